@@ -1,0 +1,17 @@
+load("//tools:rules.bzl", "lacuna_folder")
+
+lacuna_folder(
+    name = "tensor",
+    copts = ["-fopenmp"],
+    users = [
+        "engine",
+        "io",
+        "nn",
+        "ops",
+        "sparse",
+    ],
+    deps = [
+        "@lacuna_env//:highway",
+        "@lacuna_env//:openmp",
+    ],
+)

@@ -1,0 +1,44 @@
+#include "lacuna/tensor/call.h"
+
+#include <sstream>
+
+#include "lacuna/tensor/detail/check.h"
+
+namespace lacuna {
+namespace {
+
+thread_local detail::Call outermost_call;
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& stream, SourceLocation location) {
+  return location.file == nullptr ? stream << "an unknown line" : stream << location.file << ':' << location.line;
+}
+
+OpScope::OpScope(std::string_view name, SourceLocation location) : outermost_(outermost_call.name.empty()) {
+  if (outermost_) outermost_call = {name, location};
+}
+
+OpScope::~OpScope() {
+  if (outermost_) outermost_call = {};
+}
+
+namespace detail {
+
+Call& current_call() { return outermost_call; }
+
+std::string join(std::initializer_list<Printable> parts) {
+  std::ostringstream stream;
+  for (const Printable& part : parts) part.print(stream, part.value);
+  return stream.str();
+}
+
+void throw_error(const std::string& message) {
+  const auto& [name, location] = outermost_call;
+  if (name.empty()) throw Error(message);
+  if (location.file == nullptr) throw Error(text(name, ": ", message));
+  throw Error(text(name, ": ", message, " (at ", location, ")"));
+}
+
+}  // namespace detail
+}  // namespace lacuna

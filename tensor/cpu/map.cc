@@ -1,0 +1,155 @@
+#include "lacuna/tensor/cpu/map.h"
+
+#include <hwy/base.h>
+
+#include <algorithm>
+#include <array>
+
+#include "lacuna/tensor/cpu/parallel.h"
+
+namespace lacuna::detail::cpu {
+namespace {
+
+using std::int64_t;
+
+constexpr int64_t kBlock = 1024;
+
+template <class Body>
+void with_element_type(DType dtype, const Body& body) {
+  switch (dtype) {
+    case DType::f64: return body.template operator()<double>();
+    case DType::f32: return body.template operator()<float>();
+    case DType::f16: return body.template operator()<hwy::float16_t>();
+    case DType::bf16: return body.template operator()<hwy::bfloat16_t>();
+    case DType::i64: return body.template operator()<int64_t>();
+    case DType::i32: return body.template operator()<std::int32_t>();
+    case DType::u8: return body.template operator()<std::uint8_t>();
+    case DType::boolean: return body.template operator()<bool>();
+  }
+}
+
+template <class To, class From>
+To convert_element(From value) {
+  if constexpr (hwy::IsSpecialFloat<From>()) {
+    return convert<To>(hwy::ConvertScalarTo<float>(value));
+  } else if constexpr (hwy::IsSpecialFloat<To>()) {
+    return hwy::ConvertScalarTo<To>(static_cast<float>(value));
+  } else {
+    return convert<To>(value);
+  }
+}
+
+template <class To, class From>
+void convert_run(To* to, int64_t to_stride, const From* from, int64_t from_stride, int64_t count) {
+  if (to_stride == 1 && from_stride == 0) {
+    const To value = convert_element<To>(*from);
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) to[i] = value;
+  } else if (to_stride == 1 && from_stride == 1) {
+#pragma omp simd
+    for (int64_t i = 0; i < count; ++i) to[i] = convert_element<To>(from[i]);
+  } else {
+    for (int64_t i = 0; i < count; ++i) to[i * to_stride] = convert_element<To>(from[i * from_stride]);
+  }
+}
+
+/// One thread's position in a layout, and its buffers.
+template <class T>
+class Walker {
+ public:
+  Walker(const MapLayout& layout, BlockFunction<T> function) : layout_(layout), function_(function) {}
+
+  void walk(int64_t begin, int64_t end) {
+    seek(begin);
+    while (begin < end) {
+      int64_t count = std::min({kBlock, end - begin, layout_.sizes[0] - index_[0]});
+      if (function_ != nullptr && count > kBlockPadding) count -= count % kBlockPadding;
+      process(count);
+      advance(count);
+      begin += count;
+    }
+  }
+
+ private:
+  void seek(int64_t position) {
+    for (int dim = 0; position > 0; ++dim) {
+      step(dim, position % layout_.sizes[dim]);
+      position /= layout_.sizes[dim];
+      if (dim + 1 == layout_.rank) break;
+    }
+  }
+
+  void step(int dim, int64_t by) {
+    index_[dim] += by;
+    for (int i = 0; i <= layout_.input_count; ++i) offsets_[i] += by * layout_.arrays[i].strides[dim];
+  }
+
+  void advance(int64_t count) {
+    step(0, count);
+    for (int dim = 0; dim + 1 < layout_.rank && index_[dim] == layout_.sizes[dim]; ++dim) {
+      step(dim, -layout_.sizes[dim]);
+      step(dim + 1, 1);
+    }
+  }
+
+  /// The array's own memory, if the block can use it as it is.
+  T* direct(int i, int64_t count) const {
+    const MapLayout::Array& array = layout_.arrays[i];
+    const bool usable = array.data != nullptr && array.dtype == dtype_of<T>() && array.strides[0] == 1 &&
+                        (function_ == nullptr || count % kBlockPadding == 0);
+    return usable ? static_cast<T*>(array.data) + offsets_[i] : nullptr;
+  }
+
+  const T* load(int i, int64_t count) {
+    if (const T* own = direct(i, count)) return own;
+    const MapLayout::Array& array = layout_.arrays[i];
+    T* buffer = buffers_[i].data();
+    if (array.data == nullptr) {
+      if (count > filled_[i]) convert_run(buffer, 1, &array.number, 0, filled_[i] = round_up(count, kBlockPadding));
+      return buffer;
+    }
+    std::fill_n(buffer + round_up(count, kBlockPadding) - kBlockPadding, kBlockPadding, T{1});
+    with_element_type(array.dtype, [&]<class Element>() {
+      convert_run(buffer, 1, static_cast<const Element*>(array.data) + offsets_[i], array.strides[0], count);
+    });
+    return buffer;
+  }
+
+  void process(int64_t count) {
+    std::array<const T*, MapLayout::kMostInputs> inputs{};
+    for (int i = 0; i < MapLayout::kMostInputs; ++i) inputs[i] = i < layout_.input_count ? load(i + 1, count) : inputs[0];
+    const T* results = inputs[0];
+    if (function_ != nullptr) {
+      if (T* own = direct(0, count)) return function_(own, inputs[0], inputs[1], inputs[2], count);
+      function_(buffers_[0].data(), inputs[0], inputs[1], inputs[2], count);
+      results = buffers_[0].data();
+    }
+    const MapLayout::Array& out = layout_.arrays[0];
+    with_element_type(out.dtype, [&]<class Element>() {
+      convert_run(static_cast<Element*>(out.data) + offsets_[0], out.strides[0], results, 1, count);
+    });
+  }
+
+  const MapLayout& layout_;
+  BlockFunction<T> function_;
+  std::array<int64_t, kMaxRank> index_{};
+  std::array<int64_t, 1 + MapLayout::kMostInputs> offsets_{};
+  std::array<int64_t, 1 + MapLayout::kMostInputs> filled_{};  // How much of a number's buffer holds it.
+  alignas(64) std::array<std::array<T, kBlock>, 1 + MapLayout::kMostInputs> buffers_;
+};
+
+}  // namespace
+
+template <class T>
+void map(const MapLayout& layout, BlockFunction<T> function) {
+  parallel_for(ceil_div(layout.numel, kBlockPadding), kBlockPadding, [&](int64_t begin, int64_t end) {
+    Walker<T> walker(layout, function);
+    walker.walk(begin * kBlockPadding, std::min(layout.numel, end * kBlockPadding));
+  });
+}
+
+template void map(const MapLayout&, BlockFunction<float>);
+template void map(const MapLayout&, BlockFunction<double>);
+template void map(const MapLayout&, BlockFunction<int64_t>);
+
+}  // namespace lacuna::detail::cpu

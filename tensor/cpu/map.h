@@ -1,0 +1,21 @@
+#pragma once
+
+#include <cstdint>
+
+#include "lacuna/tensor/detail/map_layout.h"
+
+namespace lacuna::detail::cpu {
+
+/// Every array of a block can be read or written up to the next multiple of this, so vector loops need no tail.
+inline constexpr std::int64_t kBlockPadding = 16;
+
+/// Computes `count` results from contiguous inputs. `out` may be one of them.
+template <class T>
+using BlockFunction = void (*)(T* out, const T* a, const T* b, const T* c, std::int64_t count);
+
+/// Walks a layout in parallel. Arrays that are strided or of another type than T pass through buffers in the L1 cache,
+/// so one small function serves every dtype and every stride. A null function copies the first input.
+template <class T>
+void map(const MapLayout& layout, BlockFunction<T> function);
+
+}  // namespace lacuna::detail::cpu

@@ -1,0 +1,43 @@
+#include "lacuna/tensor/detail/tensor_kernels.h"
+
+#include "lacuna/tensor/cpu/map.h"
+#include "lacuna/tensor/cpu/parallel.h"
+
+namespace lacuna::detail {
+namespace {
+
+using std::int64_t;
+
+template <class T>
+void add_block(T* out, const T* a, const T* b, const T* /*unused*/, int64_t count) {
+#pragma omp simd
+  for (int64_t i = 0; i < count; ++i) out[i] = a[i] + b[i];
+}
+
+void copy_elements(const MapLayout& layout, DType dtype) {
+  with_compute_type(dtype, [&]<class T>() { cpu::map<T>(layout, nullptr); });
+}
+
+void add_elements(const MapLayout& layout, DType dtype) {
+  with_real_type(dtype, [&]<class T>() { cpu::map<T>(layout, add_block<T>); });
+}
+
+void count_up(const Tensor& out, int64_t begin, int64_t step) {
+  auto* values = out.data<int64_t>();
+  for (int64_t i = 0, count = out.numel(); i < count; ++i) values[i] = begin + i * step;
+}
+
+void draw_samples(const Tensor& out, const Distribution& distribution) {
+  with_compute_type(out.dtype(), [&]<class T>() {
+    T* values = out.data<T>();
+    cpu::parallel_for(out.numel(), 8, [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) values[i] = distribution.sample<T>(i);
+    });
+  });
+}
+
+}  // namespace
+
+const TensorKernels TensorKernels::cpu{copy_elements, add_elements, count_up, draw_samples};
+
+}  // namespace lacuna::detail

@@ -1,0 +1,86 @@
+#include "lacuna/tensor/create.h"
+
+#include <cstring>
+
+#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/detail/tensor_impl.h"
+#include "lacuna/tensor/detail/tensor_kernels.h"
+
+namespace lacuna {
+
+using detail::require;
+
+Tensor empty(const Shape& shape, TensorOptions options) {
+  const OpScope scope("empty");
+  detail::TensorImpl impl;
+  impl.numel = shape.numel();
+  std::int64_t bytes = 0;
+  require(!__builtin_mul_overflow(impl.numel, element_size(options.dtype), &bytes), "shape ", shape,
+          " takes more than 2^63 bytes");
+  impl.storage = std::make_shared<detail::Storage>(options.device, bytes);
+  impl.shape = shape;
+  impl.strides = detail::contiguous_strides(shape);
+  impl.options = options;
+  return detail::TensorAccess::wrap(std::move(impl));
+}
+
+Tensor full(const Shape& shape, double value, TensorOptions options) {
+  const OpScope scope("full");
+  detail::require_representable(value, options.dtype);
+  Tensor out = empty(shape, options);
+  detail::fill(out, value);
+  return out;
+}
+
+Tensor zeros(const Shape& shape, TensorOptions options) {
+  const OpScope scope("zeros");
+  return full(shape, 0, options);
+}
+
+Tensor ones(const Shape& shape, TensorOptions options) {
+  const OpScope scope("ones");
+  return full(shape, 1, options);
+}
+
+Tensor eye(std::int64_t n, TensorOptions options) {
+  const OpScope scope("eye");
+  Tensor out = zeros({n, n}, options);
+  detail::fill(detail::view(out, {n}, {n + 1}), 1);
+  return out;
+}
+
+Tensor empty_like(const Tensor& x) { return empty(x.shape(), x.options()); }
+Tensor full_like(const Tensor& x, double value) { return full(x.shape(), value, x.options()); }
+Tensor zeros_like(const Tensor& x) { return zeros(x.shape(), x.options()); }
+Tensor ones_like(const Tensor& x) { return ones(x.shape(), x.options()); }
+
+Tensor arange(std::int64_t end, TensorOptions options) { return arange(0, end, 1, options); }
+
+Tensor arange(std::int64_t begin, std::int64_t end, std::int64_t step, TensorOptions options) {
+  const OpScope scope("arange");
+  require(step != 0, "step must not be 0");
+  std::int64_t span = 0;
+  require(!__builtin_sub_overflow(end, begin, &span) && span != INT64_MIN, "the range from ", begin, " to ", end,
+          " is too long");
+  const std::int64_t count = (span > 0) == (step > 0) ? span / step + (span % step != 0 ? 1 : 0) : 0;
+  const Tensor out = empty({count}, {DType::i64, options.device});
+  if (count > 0) detail::kernels<detail::TensorKernels>(options.device).count(out, begin, step);
+  return detail::packed(out, options);
+}
+
+Tensor detail::from_host(const void* values, std::size_t count, const Shape& shape, TensorOptions options) {
+  const OpScope scope("tensor");
+  require(static_cast<std::size_t>(shape.numel()) == count, "shape ", shape, " needs ", shape.numel(),
+          " values, but there are ", count);
+  Tensor out = empty(shape, options);
+  const std::size_t bytes = count * element_size(options.dtype);
+  if (bytes == 0) return out;
+  if (options.device.is_cuda()) {
+    gpu::upload(options.device.index(), out.data_ptr(), values, bytes);
+  } else {
+    std::memcpy(out.data_ptr(), values, bytes);
+  }
+  return out;
+}
+
+}  // namespace lacuna

@@ -1,0 +1,27 @@
+// The GPU back end of a build without CUDA. No Device can name a GPU there, so only the first two are ever called.
+
+#include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/gpu.h"
+#include "lacuna/tensor/detail/tensor_kernels.h"
+
+namespace lacuna::detail {
+namespace gpu {
+
+int device_count() { return 0; }
+std::string why_absent() { return "Lacuna was built without CUDA; build with --config=cuda"; }
+
+int architecture(int /*device*/) { fail(why_absent()); }
+std::size_t total_memory(int /*device*/) { fail(why_absent()); }
+void select(int /*device*/) { fail(why_absent()); }
+void* allocate(int /*device*/, std::size_t /*bytes*/) { fail(why_absent()); }
+void release(int /*device*/, void* /*data*/) { fail(why_absent()); }
+void fill_bytes(int /*device*/, void* /*data*/, int /*byte*/, std::size_t /*bytes*/) { fail(why_absent()); }
+void upload(int /*device*/, void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) { fail(why_absent()); }
+void download(int /*device*/, void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) { fail(why_absent()); }
+void synchronize(int /*device*/) { fail(why_absent()); }
+
+}  // namespace gpu
+
+const TensorKernels TensorKernels::cuda{};
+
+}  // namespace lacuna::detail

@@ -1,0 +1,96 @@
+#pragma once
+
+#include "lacuna/tensor/cuda/launch.cuh"
+#include "lacuna/tensor/detail/map_layout.h"
+
+// The elementwise kernel. Dtypes are run-time values: the branches on them are uniform, and cost nothing beside the
+// memory traffic, while templates on them would multiply the kernels.
+
+namespace lacuna::detail::cuda {
+
+template <class Body>
+__device__ void with_element_type(DType dtype, const Body& body) {
+  switch (dtype) {
+    case DType::f64: return body(double{});
+    case DType::f32: return body(float{});
+    case DType::f16: return body(__half{});
+    case DType::bf16: return body(__nv_bfloat16{});
+    case DType::i64: return body(int64_t{});
+    case DType::i32: return body(std::int32_t{});
+    case DType::u8: return body(std::uint8_t{});
+    case DType::boolean: return body(bool{});
+  }
+}
+
+template <class T, int kCount>
+__device__ Pack<T, kCount> load_operand(const MapLayout::Array& array, int64_t offset) {
+  Pack<T, kCount> pack;
+  T repeated = convert<T>(array.number);
+  const bool varies = kCount > 1 && array.strides[0] != 0;
+  if (array.data != nullptr) {
+    with_element_type(array.dtype, [&]<class Element>(Element) {
+      const Element* from = static_cast<const Element*>(array.data) + offset;
+      if (varies) {
+        pack = load_raw<kCount>(from).template as<T>();
+      } else {
+        repeated = convert_element<T>(*from);
+      }
+    });
+  }
+  if (varies) return pack;
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) pack[i] = repeated;
+  return pack;
+}
+
+/// Each thread maps kCount neighbouring elements with `function(a, b, c)`, which takes and returns packs.
+template <class T, int kCount, class Function>
+__global__ void map_kernel(const __grid_constant__ MapLayout layout, Function function, int64_t begin, int64_t end) {
+  constexpr int kArrays = 1 + MapLayout::kMostInputs;
+  for (int64_t position = begin + thread_index() * kCount; position < end; position += thread_count() * kCount) {
+    int64_t offsets[kArrays] = {};
+    int64_t rest = position;
+    for (int dim = 0; dim < layout.rank; ++dim) {
+      const int64_t index = dim + 1 == layout.rank ? rest : take_digit(rest, layout.sizes[dim]);
+#pragma unroll
+      for (int i = 0; i < kArrays; ++i) offsets[i] += index * layout.arrays[i].strides[dim];
+    }
+    Pack<T, kCount> inputs[kArrays - 1] = {};
+#pragma unroll
+    for (int i = 1; i < kArrays; ++i) {
+      if (i <= layout.input_count) inputs[i - 1] = load_operand<T, kCount>(layout.arrays[i], offsets[i]);
+    }
+    const Pack<T, kCount> results = function(inputs[0], inputs[1], inputs[2]);
+    with_element_type(layout.arrays[0].dtype, [&]<class Element>(Element) {
+      store_pack(static_cast<Element*>(layout.arrays[0].data) + offsets[0], results);
+    });
+  }
+}
+
+inline bool moves_in_packs(const MapLayout& layout, int count) {
+  if (layout.rank > 1 && layout.sizes[0] % count != 0) return false;
+  for (int i = 0; i <= layout.input_count; ++i) {
+    const MapLayout::Array& array = layout.arrays[i];
+    if (i > 0 && array.strides[0] == 0) continue;
+    if (array.strides[0] != 1 || reinterpret_cast<std::uintptr_t>(array.data) % 16 != 0) return false;
+    for (int dim = 1; dim < layout.rank; ++dim) {
+      if (array.strides[dim] % count != 0) return false;
+    }
+  }
+  return true;
+}
+
+template <class T, class Function>
+void map(const MapLayout& layout, Function function) {
+  int64_t done = 0;
+  if constexpr (constexpr int kPack = 8; std::is_same_v<T, float>) {
+    if (layout.numel >= kPack && moves_in_packs(layout, kPack)) {
+      done = layout.numel / kPack * kPack;
+      launch(map_kernel<T, kPack, Function>, Grid::of_threads(done / kPack), layout, function, int64_t{0}, done);
+    }
+  }
+  if (done == layout.numel) return;
+  launch(map_kernel<T, 1, Function>, Grid::of_threads(layout.numel - done), layout, function, done, layout.numel);
+}
+
+}  // namespace lacuna::detail::cuda

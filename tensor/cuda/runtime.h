@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include <cstdint>
+
+// What CUDA kernels' launchers need, each for the device that this thread has selected.
+
+namespace lacuna::detail::cuda {
+
+/// Throws an Error unless the status is success.
+void check(cudaError_t status);
+
+int current_device();
+cudaStream_t stream();
+int multiprocessor_count();
+
+/// Where a kernel leaves an index that was out of range; the next synchronisation throws it.
+struct BadIndex {
+  std::int64_t index;
+  std::int64_t size;
+  const char* op;  ///< A host string; null while all is well.
+};
+BadIndex* bad_index_report();
+
+}  // namespace lacuna::detail::cuda

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "lacuna/tensor/device.h"
+
+namespace lacuna::detail {
+
+/// Memory from a device's caching allocator, aligned to 64 bytes.
+class Allocation {
+ public:
+  Allocation() = default;
+  Allocation(Device device, std::int64_t bytes);
+  Allocation(const Allocation&) = delete;
+  Allocation& operator=(const Allocation&) = delete;
+  ~Allocation();
+
+  void* data() const { return data_; }
+
+ private:
+  Device device_ = Device::cpu();
+  std::int64_t bytes_ = 0;
+  bool cacheable_ = false;
+  void* data_ = nullptr;
+};
+
+bool memory_checks_enabled();
+
+/// Refuses `count` items of `size` bytes if they would not fit under the device's limit.
+void require_memory(Device device, std::int64_t count, std::int64_t size);
+
+/// Counts host memory that is not a tensor's against the limit; negative gives it back.
+void charge_host_memory(std::int64_t bytes);
+
+template <class T>
+struct ChargedAllocator {
+  using value_type = T;
+
+  ChargedAllocator() = default;
+  template <class U>
+  ChargedAllocator(const ChargedAllocator<U>& /*other*/) {}
+
+  T* allocate(std::size_t count) {
+    charge_host_memory(static_cast<std::int64_t>(count * sizeof(T)));
+    return std::allocator<T>().allocate(count);
+  }
+  void deallocate(T* data, std::size_t count) {
+    std::allocator<T>().deallocate(data, count);
+    charge_host_memory(-static_cast<std::int64_t>(count * sizeof(T)));
+  }
+  bool operator==(const ChargedAllocator&) const = default;
+};
+
+/// A vector whose length a user's input decides: growing past the memory limit is an Error.
+template <class T>
+using HostVector = std::vector<T, ChargedAllocator<T>>;
+
+}  // namespace lacuna::detail

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "lacuna/tensor/device.h"
+
+// What the rest of the library needs of a GPU. cuda/runtime.cc provides it, or cuda/absent.cc without CUDA.
+
+namespace lacuna::detail {
+namespace gpu {
+
+int device_count();
+/// Why device_count() is 0.
+std::string why_absent();
+/// 80 for sm_80, 90 for Hopper.
+int architecture(int device);
+std::size_t total_memory(int device);
+
+/// Makes it the device that this thread's kernels run on.
+void select(int device);
+/// Null when the device is full.
+void* allocate(int device, std::size_t bytes);
+void release(int device, void* data);
+void fill_bytes(int device, void* data, int byte, std::size_t bytes);
+void upload(int device, void* to, const void* from, std::size_t bytes);
+/// Synchronises.
+void download(int device, void* to, const void* from, std::size_t bytes);
+void synchronize(int device);
+
+}  // namespace gpu
+
+/// A family of kernels is a struct of function pointers with two instances, `cpu` and `cuda`. This picks one.
+template <class Family>
+const Family& kernels(Device device) {
+  if (device.is_cpu()) return Family::cpu;
+  gpu::select(device.index());
+  return Family::cuda;
+}
+
+}  // namespace lacuna::detail

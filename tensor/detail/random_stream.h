@@ -1,0 +1,63 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+#include "lacuna/tensor/detail/portable.h"
+#include "lacuna/tensor/random.h"
+
+// Counter-based random numbers: each is a pure function of a key and its position, so every device, kernel and
+// backward pass finds the same one.
+
+namespace lacuna::detail {
+
+/// The output function of SplitMix64 (Steele, Lea and Flood, 2014).
+LACUNA_HOST_DEVICE std::uint64_t split_mix(std::uint64_t key, std::uint64_t position) {
+  std::uint64_t x = key + (position + 1) * 0x9e3779b97f4a7c15;
+  x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9;
+  x = (x ^ (x >> 27)) * 0x94d049bb133111eb;
+  return x ^ (x >> 31);
+}
+
+/// The numbers of one random op.
+struct RandomStream {
+  std::uint64_t key = 0;
+
+  /// Takes the generator's next stream.
+  static RandomStream draw(Generator& generator);
+
+  LACUNA_HOST_DEVICE std::uint64_t bits(std::int64_t position) const { return split_mix(key, position); }
+
+  /// A multiple of 2^-digits in [0, 1), which a type with that many digits holds without rounding up to 1.
+  LACUNA_HOST_DEVICE double uniform(std::int64_t position, int digits = 53) const {
+    return static_cast<double>(bits(position) >> (64 - digits)) / static_cast<double>(std::uint64_t{1} << digits);
+  }
+
+  /// By the Box-Muller transform.
+  LACUNA_HOST_DEVICE double normal(std::int64_t position) const {
+    constexpr double kTwoPi = 6.283185307179586;
+    return std::sqrt(-2 * std::log(1 - uniform(2 * position))) * std::cos(kTwoPi * uniform(2 * position + 1));
+  }
+};
+
+struct Distribution {
+  enum class Kind { uniform, normal, integer };
+
+  Kind kind;
+  RandomStream stream;
+  int digits = 53;          ///< For uniform.
+  std::int64_t low = 0;     ///< For integer.
+  std::uint64_t count = 1;  ///< For integer.
+
+  template <class T>
+  LACUNA_HOST_DEVICE T sample(std::int64_t position) const {
+    if constexpr (std::is_integral_v<T>) {
+      __extension__ using Wide = unsigned __int128;
+      return static_cast<T>(low + static_cast<std::uint64_t>((Wide{stream.bits(position)} * count) >> 64));
+    } else {
+      return static_cast<T>(kind == Kind::normal ? stream.normal(position) : stream.uniform(position, digits));
+    }
+  }
+};
+
+}  // namespace lacuna::detail

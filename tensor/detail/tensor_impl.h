@@ -1,0 +1,83 @@
+#pragma once
+
+#include <array>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "lacuna/tensor/detail/allocator.h"
+#include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/tensor.h"
+
+namespace lacuna::detail {
+
+/// The memory that a tensor and its views share.
+class Storage {
+ public:
+  Storage(Device device, std::int64_t size)
+      : bytes(size),
+        in_place_(device.is_cpu() && size <= kSmall && !memory_checks_enabled()),
+        allocation_(device, in_place_ ? 0 : size) {}
+
+  std::byte* data() { return in_place_ ? small_.data() : static_cast<std::byte*>(allocation_.data()); }
+
+  const std::int64_t bytes;
+  /// Counts writes in place, so that a node can tell that a tensor it saved has changed.
+  std::atomic<std::uint64_t> version{0};
+  /// Counts the recorded ones among them, which leave older aliases with a history that no longer fits their values.
+  std::uint64_t rewrites = 0;
+
+ private:
+  // Scalars skip the allocator and its lock.
+  static constexpr std::int64_t kSmall = 16;
+  bool in_place_;
+  alignas(kSmall) std::array<std::byte, kSmall> small_{};
+  Allocation allocation_;
+};
+
+struct Node;
+
+/// Where the gradient of one differentiable tensor arrives. A non-leaf's slot lives inside the node that produced it,
+/// and a pointer to the slot owns that node.
+struct GradSlot {
+  Shape shape;
+  TensorOptions options;
+  Node* producer = nullptr;  ///< Null for a leaf.
+  bool retains = false;
+  Tensor grad;  ///< Guarded by grad_mutex().
+};
+
+std::mutex& grad_mutex(const GradSlot& slot);
+
+struct TensorImpl {
+  std::shared_ptr<Storage> storage;
+  std::int64_t offset = 0;  ///< In elements.
+  Shape shape;
+  Shape strides;
+  std::int64_t numel = 0;
+  TensorOptions options;
+  std::shared_ptr<GradSlot> slot;  ///< Null unless a gradient is required.
+  bool is_view = false;
+  /// Made by detach(), or a view of such a tensor: a constant on purpose, whatever is recorded on its storage later.
+  bool is_detached = false;
+  std::uint64_t rewrites_seen = 0;
+};
+
+struct TensorAccess {
+  static TensorImpl& impl(const Tensor& tensor) {
+    require(tensor.defined(), "the tensor is undefined");
+    return *tensor.impl_;
+  }
+  static Tensor wrap(TensorImpl impl) {
+    Tensor tensor;
+    tensor.impl_ = std::make_shared<TensorImpl>(std::move(impl));
+    return tensor;
+  }
+  static bool is_only_handle(const Tensor& tensor) { return tensor.impl_.use_count() == 1; }
+};
+
+inline TensorImpl& impl(const Tensor& tensor) { return TensorAccess::impl(tensor); }
+
+}  // namespace lacuna::detail

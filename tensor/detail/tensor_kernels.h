@@ -1,0 +1,21 @@
+#pragma once
+
+#include "lacuna/tensor/detail/gpu.h"
+#include "lacuna/tensor/detail/map_layout.h"
+#include "lacuna/tensor/detail/random_stream.h"
+
+namespace lacuna::detail {
+
+/// No kernel of any family is called with an empty output.
+struct TensorKernels {
+  /// Both compute in compute_dtype(dtype).
+  void (*copy)(const MapLayout& layout, DType dtype);
+  void (*add)(const MapLayout& layout, DType dtype);
+  /// Both write a contiguous tensor whose dtype is a compute dtype; count's is i64.
+  void (*count)(const Tensor& out, std::int64_t begin, std::int64_t step);
+  void (*sample)(const Tensor& out, const Distribution& distribution);
+
+  static const TensorKernels cpu, cuda;
+};
+
+}  // namespace lacuna::detail

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <iosfwd>
+#include <string_view>
+
+namespace lacuna {
+
+/// Where a tensor's memory is and its kernels run.
+class Device {
+ public:
+  static Device cpu() { return Device(kCpu); }
+  /// An Error if there is no such GPU, or the library was built without CUDA.
+  static Device cuda(int index = 0);
+  /// The first GPU if there is one, else the CPU.
+  static Device best();
+  /// From "cpu", "cuda", "cuda:N" or "best".
+  static Device parse(std::string_view name);
+
+  bool is_cpu() const { return gpu_ == kCpu; }
+  bool is_cuda() const { return gpu_ != kCpu; }
+  /// The GPU's number; 0 for the CPU.
+  int index() const { return is_cuda() ? gpu_ : 0; }
+  bool operator==(const Device&) const = default;
+
+ private:
+  static constexpr int kCpu = -1;
+  explicit Device(int gpu) : gpu_(gpu) {}
+  int gpu_;
+};
+
+std::ostream& operator<<(std::ostream& stream, Device device);
+
+/// 0 without a GPU, a driver or a CUDA build.
+int cuda_device_count();
+
+/// Waits for the device's work, and throws if a kernel met an index out of range.
+void synchronize(Device device);
+
+}  // namespace lacuna

@@ -1,0 +1,78 @@
+#include "lacuna/tensor/random.h"
+
+#include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/detail/tensor_kernels.h"
+
+namespace lacuna {
+namespace {
+
+using detail::Distribution;
+using detail::require;
+
+Tensor sample(const Shape& shape, TensorOptions options, Generator& generator, Distribution distribution) {
+  const bool whole = distribution.kind == Distribution::Kind::integer;
+  require(whole || is_floating_point(options.dtype), "the dtype must be floating-point, not ", options.dtype);
+  const Tensor out = empty(shape, {whole ? DType::i64 : detail::compute_dtype(options.dtype), options.device});
+  distribution.stream = detail::RandomStream::draw(generator);
+  if (out.numel() > 0) detail::kernels<detail::TensorKernels>(options.device).sample(out, distribution);
+  return detail::packed(out, options);
+}
+
+int mantissa_digits(DType dtype) {
+  return dtype == DType::bf16 ? 8 : dtype == DType::f16 ? 11 : dtype == DType::f32 ? 24 : 53;
+}
+
+}  // namespace
+
+Generator& Generator::operator=(const Generator& other) {
+  if (this == &other) return *this;
+  seed_ = other.seed();
+  draws_ = other.draws();
+  return *this;
+}
+
+detail::RandomStream detail::RandomStream::draw(Generator& generator) {
+  return {split_mix(split_mix(generator.seed(), 0), generator.draws_++)};
+}
+
+Generator& default_generator() {
+  static Generator generator;
+  return generator;
+}
+
+void manual_seed(std::uint64_t seed) { default_generator() = Generator(seed); }
+
+Tensor rand(const Shape& shape, Generator& generator, TensorOptions options) {
+  const OpScope scope("rand");
+  return sample(shape, options, generator,
+                {.kind = Distribution::Kind::uniform, .stream = {}, .digits = mantissa_digits(options.dtype)});
+}
+
+Tensor randn(const Shape& shape, Generator& generator, TensorOptions options) {
+  const OpScope scope("randn");
+  return sample(shape, options, generator, {.kind = Distribution::Kind::normal, .stream = {}});
+}
+
+Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, Generator& generator, TensorOptions options) {
+  const OpScope scope("randint");
+  require(low < high, "low must be below high, but they are ", low, " and ", high);
+  if (options.dtype != DType::i64) {
+    detail::require_representable(static_cast<double>(low), options.dtype);
+    detail::require_representable(static_cast<double>(high - 1), options.dtype);
+  }
+  const std::uint64_t count = static_cast<std::uint64_t>(high) - static_cast<std::uint64_t>(low);
+  return sample(shape, options, generator,
+                {.kind = Distribution::Kind::integer, .stream = {}, .low = low, .count = count});
+}
+
+Tensor rand(const Shape& shape, TensorOptions options) { return rand(shape, default_generator(), options); }
+Tensor randn(const Shape& shape, TensorOptions options) { return randn(shape, default_generator(), options); }
+Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, TensorOptions options) {
+  return randint(low, high, shape, default_generator(), options);
+}
+
+Tensor rand_like(const Tensor& x) { return rand(x.shape(), x.options()); }
+Tensor randn_like(const Tensor& x) { return randn(x.shape(), x.options()); }
+
+}  // namespace lacuna

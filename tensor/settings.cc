@@ -1,0 +1,37 @@
+#include "lacuna/tensor/settings.h"
+
+#include <omp.h>
+
+#include <atomic>
+
+#include "lacuna/tensor/detail/check.h"
+
+namespace lacuna {
+namespace {
+
+constexpr int kMostThreads = 1024;
+
+std::atomic<bool> deterministic{false};
+std::atomic<bool> tf32{false};
+
+std::atomic<int>& threads() {
+  static std::atomic<int> count{omp_get_max_threads()};
+  return count;
+}
+
+}  // namespace
+
+void set_num_threads(int count) {
+  detail::require(count >= 1 && count <= kMostThreads, "set_num_threads: count must be from 1 to ", kMostThreads,
+                  ", not ", count);
+  threads() = count;
+}
+int num_threads() { return threads(); }
+
+void set_deterministic(bool on) { deterministic = on; }
+bool is_deterministic() { return deterministic; }
+
+void set_allow_tf32(bool on) { tf32 = on; }
+bool allow_tf32() { return tf32; }
+
+}  // namespace lacuna

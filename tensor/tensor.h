@@ -1,0 +1,116 @@
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+#include <map>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "lacuna/tensor/device.h"
+#include "lacuna/tensor/dtype.h"
+#include "lacuna/tensor/error.h"
+#include "lacuna/tensor/shape.h"
+
+namespace lacuna {
+namespace detail {
+struct TensorImpl;
+struct TensorAccess;
+}  // namespace detail
+
+struct TensorOptions {
+  TensorOptions(DType type = DType::f32, Device place = Device::cpu()) : dtype(type), device(place) {}
+  TensorOptions(Device place) : TensorOptions(DType::f32, place) {}
+
+  DType dtype;
+  Device device;
+};
+
+/// A handle to a strided array. Copying the handle shares the elements and the gradient.
+class Tensor {
+ public:
+  /// An undefined tensor, which stands for "absent".
+  Tensor() = default;
+
+  bool defined() const { return impl_ != nullptr; }
+  Shape shape() const;
+  /// In elements; 0 along a broadcast dimension.
+  Shape strides() const;
+  /// The number of dimensions.
+  int dim() const;
+  std::int64_t size(int dim) const;
+  std::int64_t numel() const;
+  DType dtype() const;
+  Device device() const;
+  TensorOptions options() const { return {dtype(), device()}; }
+  bool is_contiguous() const;
+
+  /// False for an undefined tensor.
+  bool requires_grad() const;
+  /// Makes a leaf learnable or constant, and returns it.
+  Tensor requires_grad(bool on) const;
+  /// Whether no recorded op produced it.
+  bool is_leaf() const;
+  /// Undefined until a gradient arrives. An Error on a non-leaf that does not retain it.
+  Tensor grad() const;
+  /// Makes grad() undefined again.
+  void zero_grad() const;
+  /// Makes backward() keep this tensor's gradient although it is not a leaf.
+  void retain_grad() const;
+
+  /// The only element, converted.
+  template <class T>
+  T item() const {
+    detail::Stored<T> value{};
+    read(detail::dtype_of<T>(), &value, 1);
+    return static_cast<T>(value);
+  }
+
+  /// The elements in row-major order, converted, from any device.
+  template <class T>
+  std::vector<T> to_vector() const {
+    std::vector<detail::Stored<T>> values(checked_length(sizeof(detail::Stored<T>)));
+    read(detail::dtype_of<T>(), values.data(), numel());
+    if constexpr (std::same_as<T, detail::Stored<T>>) {
+      return values;
+    } else {
+      return std::vector<T>(values.begin(), values.end());
+    }
+  }
+
+  /// The elements of a contiguous tensor on its own device, for custom kernels. T must be the dtype's C++ type;
+  /// any two-byte type that is not a signed integer stands for f16 and bf16.
+  template <class T>
+  T* data() const {
+    if constexpr (sizeof(T) == 2 && !std::is_signed_v<T>) {
+      return static_cast<T*>(checked_data(dtype() == DType::bf16 ? DType::bf16 : DType::f16));
+    } else {
+      static_assert(sizeof(T) == element_size(detail::dtype_of<std::remove_const_t<T>>()), "no dtype has this type");
+      return static_cast<T*>(checked_data(detail::dtype_of<std::remove_const_t<T>>()));
+    }
+  }
+
+  /// The address of the first element, whatever the dtype and strides.
+  void* data_ptr() const;
+
+  /// Whether both are handles to one tensor.
+  bool is_same(const Tensor& other) const { return impl_ == other.impl_; }
+
+ private:
+  friend struct detail::TensorAccess;
+
+  const detail::TensorImpl& impl() const;
+  void read(DType type, void* destination, std::int64_t count) const;
+  std::size_t checked_length(std::size_t element_bytes) const;
+  void* checked_data(DType type) const;
+
+  std::shared_ptr<detail::TensorImpl> impl_;
+};
+
+using TensorMap = std::map<std::string, Tensor>;
+
+/// Prints the values, shortened in the middle when there are many, then the shape, dtype and device.
+std::ostream& operator<<(std::ostream& stream, const Tensor& tensor);
+
+}  // namespace lacuna

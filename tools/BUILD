@@ -1,0 +1,16 @@
+package(default_visibility = ["//visibility:public"])
+
+exports_files(glob([
+    "*.sh",
+    "package/*",
+]))
+
+config_setting(
+    name = "cuda",
+    define_values = {"cuda": "on"},
+)
+
+config_setting(
+    name = "strict",
+    define_values = {"warnings": "errors"},
+)

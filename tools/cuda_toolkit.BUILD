@@ -1,0 +1,17 @@
+package(default_visibility = ["//visibility:public"])
+
+exports_files(["nvcc"])
+
+cc_library(
+    name = "runtime",
+    hdrs = glob(["include/*.h*", "include/crt/*", "include/nv/**"]),
+    includes = ["include"],
+    linkopts = [
+        "-L%{root}/lib64",
+        "-Wl,-rpath,%{root}/lib64",
+        "-lcudart_static",
+        "-lcublas",
+        "-ldl",
+        "-lrt",
+    ],
+)

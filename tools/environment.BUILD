@@ -1,0 +1,58 @@
+package(default_visibility = ["//visibility:public"])
+
+# What a program linked with Lacuna loads at run time.
+filegroup(
+    name = "runtime",
+    srcs = glob(
+        ["lib/*"],
+        exclude = [
+            "lib/libbenchmark*",
+            "lib/libgmock*",
+            "lib/libgtest*",
+        ],
+    ),
+)
+
+filegroup(
+    name = "all_libraries",
+    srcs = glob(["lib/*"]),
+)
+
+# OpenBLAS is built on LLVM's OpenMP runtime, which also serves code compiled by GCC: one thread pool for both.
+cc_library(
+    name = "openmp",
+    srcs = ["lib/libomp.so"],
+)
+
+cc_library(
+    name = "openblas",
+    srcs = glob([
+        "lib/libgfortran*",
+        "lib/libgomp*",
+        "lib/libopenblas*",
+        "lib/libquadmath*",
+    ]),
+    hdrs = [
+        "include/cblas.h",
+        "include/openblas_config.h",
+    ],
+    includes = ["include"],
+    deps = [":openmp"],
+)
+
+[
+    cc_library(
+        name = name,
+        srcs = glob(libraries),
+        hdrs = glob(["include/%s/**" % folder for folder in folders]),
+        includes = ["include"],
+    )
+    for name, folders, libraries in [
+        ("benchmark", ["benchmark"], ["lib/libbenchmark*"]),
+        ("cli11", ["CLI"], []),
+        ("cute", ["cute", "cutlass"], []),
+        ("gtest", ["gmock", "gtest"], ["lib/libgmock*", "lib/libgtest*"]),
+        ("highway", ["hwy"], ["lib/libhwy*"]),
+        ("json", ["nlohmann"], []),
+    ]
+]

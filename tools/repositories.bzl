@@ -1,0 +1,61 @@
+"""The external repositories: the pinned conda-forge environment and the CUDA toolkit."""
+
+def _link_existing(ctx, root, paths):
+    for path in paths:
+        source = ctx.path(root + "/" + path)
+        if source.exists:
+            ctx.symlink(source, path)
+
+def _environment(ctx):
+    root = ctx.getenv("LACUNA_ENV")
+    if not root:
+        fail("LACUNA_ENV is not set: build with ./bazelw")
+
+    # Only what Lacuna uses is linked, so that the environment's other headers never shadow the system's.
+    headers = ["CLI", "benchmark", "cblas.h", "cute", "cutlass", "gmock", "gtest", "hwy", "nlohmann", "openblas_config.h"]
+    _link_existing(ctx, root, ["include/" + name for name in headers])
+    _link_existing(ctx, root, ["lib/" + name for name in [
+        "libbenchmark.so.1",
+        "libgfortran.so.5",
+        "libgmock.so.1.18.0",
+        "libgomp.so.1",
+        "libgtest.so.1.18.0",
+        "libhwy.so.1",
+        "libomp.so",
+        "libopenblas.so.0",
+        "libquadmath.so.0",
+    ]])
+    ctx.symlink(Label("//tools:environment.BUILD"), "BUILD")
+
+def _cuda_toolkit(ctx):
+    root = ctx.getenv("CUDA_HOME", "/usr/local/cuda")
+    if not ctx.path(root + "/bin/nvcc").exists:
+        fail("--config=cuda needs the CUDA toolkit, but %s/bin/nvcc does not exist: set CUDA_HOME" % root)
+    ctx.symlink(root + "/include", "include")
+    ctx.file("nvcc", '#!/bin/sh\nexec "%s/bin/nvcc" "$@"\n' % root)
+    ctx.template("BUILD", Label("//tools:cuda_toolkit.BUILD"), {"%{root}": root})
+
+def _stub(ctx):
+    for path, text in ctx.attr.files.items():
+        ctx.file(path, text)
+        ctx.file(path.rpartition("/")[0] + "/BUILD" if "/" in path else "BUILD")
+
+_environment_repository = repository_rule(_environment, local = True)
+_cuda_toolkit_repository = repository_rule(_cuda_toolkit, local = True)
+_stub_repository = repository_rule(_stub, attrs = {"files": attr.string_dict()})
+
+def lacuna_repositories(name = "lacuna"):
+    """Declares the libraries that Lacuna builds against."""
+    _environment_repository(name = name + "_env")
+    _cuda_toolkit_repository(name = name + "_cuda")
+
+def _forward_to_native(rules):
+    return "".join(["def %s(**kwargs):\n    native.%s(**kwargs)\n" % (rule, rule) for rule in rules])
+
+# buildifier: disable=unnamed-macro
+def offline_stubs():
+    """Stands in for three repositories that Bazel's built-in files load, so that a build downloads nothing."""
+    cc_rules = ["cc_binary", "cc_import", "cc_library", "cc_test", "cc_toolchain", "cc_toolchain_suite"]
+    _stub_repository(name = "rules_cc", files = {"cc/defs.bzl": _forward_to_native(cc_rules)})
+    _stub_repository(name = "rules_python", files = {"python/defs.bzl": _forward_to_native(["py_binary", "py_library", "py_test"])})
+    _stub_repository(name = "bazel_skylib", files = {"bzl_library.bzl": "def bzl_library(**kwargs):\n    pass\n"})
