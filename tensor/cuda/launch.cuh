@@ -93,6 +93,9 @@ struct alignas(sizeof(T) * kCount < 16 ? sizeof(T) * kCount : 16) Pack {
   }
 };
 
+/// Whether a pack can be loaded from there.
+inline bool is_aligned(const void* address) { return reinterpret_cast<std::uintptr_t>(address) % 16 == 0; }
+
 template <int kCount, class T>
 __device__ Pack<T, kCount> load_raw(const T* from) {
   // Copying the struct itself would load its members one by one.
@@ -145,26 +148,26 @@ struct Larger {
 };
 
 /// Combines the values of `width` neighbouring lanes, a power of two, and gives each of them the result.
-template <class T, class Combine>
-__device__ T across_lanes(T value, Combine combine, int width = kWarp, unsigned lanes = kWholeWarp) {
+template <class T, class Merge>
+__device__ T across_lanes(T value, Merge merge, int width = kWarp, unsigned lanes = kWholeWarp) {
 #pragma unroll
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    if (distance < width) value = combine(value, __shfl_xor_sync(lanes, value, distance));
+    if (distance < width) value = merge(value, __shfl_xor_sync(lanes, value, distance));
   }
   return value;
 }
 
 /// Likewise for a team that is part of a warp, or the whole block. Every thread of the block must call it.
-template <class T, class Combine>
-__device__ T across_team(T value, Combine combine, int team) {
-  value = across_lanes(value, combine, team);
+template <class T, class Merge>
+__device__ T across_team(T value, Merge merge, int team) {
+  value = across_lanes(value, merge, team);
   if (team <= kWarp) return value;
   __shared__ T of_warp[kWarp];
   __syncthreads();
   if (threadIdx.x % kWarp == 0) of_warp[threadIdx.x / kWarp] = value;
   __syncthreads();
   value = of_warp[0];
-  for (int warp = 1; warp < team / kWarp; ++warp) value = combine(value, of_warp[warp]);
+  for (int warp = 1; warp < team / kWarp; ++warp) value = merge(value, of_warp[warp]);
   return value;
 }
 

@@ -72,7 +72,7 @@ inline bool moves_in_packs(const MapLayout& layout, int count) {
   for (int i = 0; i <= layout.input_count; ++i) {
     const MapLayout::Array& array = layout.arrays[i];
     if (i > 0 && array.strides[0] == 0) continue;
-    if (array.strides[0] != 1 || reinterpret_cast<std::uintptr_t>(array.data) % 16 != 0) return false;
+    if (array.strides[0] != 1 || !is_aligned(array.data)) return false;
     for (int dim = 1; dim < layout.rank; ++dim) {
       if (array.strides[dim] % count != 0) return false;
     }

@@ -119,6 +119,11 @@ Tensor reshaped(const Tensor& x, const Shape& shape) {
   return out;
 }
 
+Tensor owning(Tensor x) {
+  impl(x).is_view = false;
+  return x;
+}
+
 void copy(const Tensor& to, const Tensor& from) {
   if (to.numel() == 0) return;
   if (to.device() != from.device()) return copy_across_devices(to, from);

@@ -24,6 +24,8 @@ Tensor narrowed(const Tensor& x, int dim, std::int64_t begin, std::int64_t lengt
 Tensor transposed(const Tensor& x, int a, int b);
 /// A view where the strides allow one, else a copy.
 Tensor reshaped(const Tensor& x, const Shape& shape);
+/// For an op's result that is the only view of memory that the op allocated: it does not count as a view.
+Tensor owning(Tensor x);
 
 /// Converts, broadcasts and crosses devices as needed.
 void copy(const Tensor& to, const Tensor& from);

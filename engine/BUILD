@@ -1,0 +1,11 @@
+load("//tools:rules.bzl", "lacuna_folder")
+
+lacuna_folder(
+    name = "engine",
+    layers = ["tensor"],
+    users = [
+        "nn",
+        "ops",
+        "sparse",
+    ],
+)

@@ -1,0 +1,18 @@
+#pragma once
+
+#include "lacuna/tensor/tensor.h"
+
+// What the tape asks of ops that write in place.
+
+namespace lacuna::detail {
+
+/// Whether writing something computed from `source` into `target` has to be recorded. Throws if it is not allowed.
+bool check_write(const Tensor& target, const Tensor& source);
+
+/// Gives `target` the elements and the history of `result`, which has its shape and options.
+void overwrite_recorded(const Tensor& target, const Tensor& result);
+
+/// Refuses a tensor whose elements a recorded op has changed through another alias.
+void require_current_history(const Tensor& x);
+
+}  // namespace lacuna::detail

@@ -1,0 +1,23 @@
+#include "lacuna/engine/modes.h"
+
+#include <utility>
+
+#include "lacuna/engine/detail/anomaly.h"
+
+namespace lacuna {
+namespace {
+
+thread_local bool grad_enabled = true;
+thread_local int anomaly_scopes = 0;
+
+}  // namespace
+
+bool is_grad_enabled() { return grad_enabled; }
+GradMode::GradMode(bool enabled) : previous_(std::exchange(grad_enabled, enabled)) {}
+GradMode::~GradMode() { grad_enabled = previous_; }
+
+DetectAnomaly::DetectAnomaly() { ++anomaly_scopes; }
+DetectAnomaly::~DetectAnomaly() { --anomaly_scopes; }
+bool detail::is_detecting_anomalies() { return anomaly_scopes > 0; }
+
+}  // namespace lacuna

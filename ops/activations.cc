@@ -1,0 +1,69 @@
+#include "lacuna/ops/activations.h"
+
+#include <numbers>
+
+#include "lacuna/engine/detail/fused.h"
+#include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/compare.h"
+#include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/functions.h"
+#include "lacuna/ops/select.h"
+
+namespace lacuna {
+
+using namespace detail;
+
+// In each rule, g is the gradient of the output, x the input and y the output.
+
+Tensor relu(const TensorArg& input) {
+  return unary_op("relu", input, Formula::relu, Keep::output, [](auto& g, auto& y) {
+    return is_grad_enabled() ? where(y > 0, g, 0) : evaluate(Formula::relu_backward, {g, y});
+  });
+}
+
+Tensor leaky_relu(const TensorArg& x, double negative_slope) {
+  const OpScope scope("leaky_relu", x);
+  return record("leaky_relu", evaluate(Formula::leaky_relu, {x, negative_slope}), {x}, {x},
+                [negative_slope](const RuleContext& c) {
+                  return Gradients{where(c.saved[0] > 0, c.grad, c.grad * negative_slope)};
+                });
+}
+
+Tensor sigmoid(const TensorArg& input) {
+  return unary_op("sigmoid", input, Formula::sigmoid, Keep::output, [](auto& g, auto& y) { return g * y * (1 - y); });
+}
+
+Tensor tanh(const TensorArg& input) {
+  return unary_op("tanh", input, Formula::tanh, Keep::output, [](auto& g, auto& y) { return g * (1 - y * y); });
+}
+
+Tensor silu(const TensorArg& input) {
+  return unary_op("silu", input, Formula::silu, Keep::input,
+                  [](auto& g, auto& x) { return g * sigmoid(x) * (1 + x * sigmoid(-x)); });
+}
+
+Tensor softplus(const TensorArg& input) {
+  return unary_op("softplus", input, Formula::softplus, Keep::input, [](auto& g, auto& x) { return g * sigmoid(x); });
+}
+
+Tensor gelu(const TensorArg& x) {
+  const OpScope scope("gelu", x);
+  const auto definition = [](const std::vector<Tensor>& in) { return in[0] * (1 + erf(in[0] / std::numbers::sqrt2)) / 2; };
+  return record("gelu", evaluate(Formula::gelu, {x}), {x}, {x}, [definition](const RuleContext& c) {
+    if (is_grad_enabled()) return differentiate_definition(c, 1, definition);
+    return Gradients{evaluate(Formula::gelu_backward, {c.grad, c.saved[0]})};
+  });
+}
+
+Tensor gelu_tanh(const TensorArg& input) {
+  return unary_op("gelu_tanh", input, Formula::gelu_tanh, Keep::input, [](auto& g, auto& x) {
+    // y = x sigmoid(u), with u = sqrt(8 / pi) (x + 0.044715 x^3). The sigmoid is flat beyond 20, and x^3 could overflow.
+    constexpr double kScale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
+    const Tensor near = clamp(x, -20, 20);
+    const Tensor cubic = 0.044715 * near * near;
+    const Tensor u = kScale * near * (1 + cubic);
+    return g * sigmoid(u) * (1 + sigmoid(-u) * kScale * near * (1 + 3 * cubic));
+  });
+}
+
+}  // namespace lacuna

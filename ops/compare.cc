@@ -1,0 +1,65 @@
+#include "lacuna/ops/compare.h"
+
+#include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/reduce.h"
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna {
+
+using namespace detail;
+
+namespace {
+
+Tensor test(std::string_view name, const TensorArg& caller, Formula formula, Operand a, Operand b) {
+  const OpScope scope(name, caller);
+  require_defined(caller, "the input");
+  // A number is first rounded as the tensor's elements were, so that eq(full(shape, 0.1, bf16), 0.1) holds.
+  if (caller.dtype() == DType::f16 || caller.dtype() == DType::bf16) {
+    for (Operand* side : {&a, &b}) {
+      if (side->tensor == nullptr) side->number = full({}, side->number, caller.dtype()).item<double>();
+    }
+  }
+  return evaluate(formula, {a, b}, DType::boolean);
+}
+
+Tensor logic(std::string_view name, const TensorArg& a, Formula formula, Operand b) {
+  const OpScope scope(name, a);
+  require_defined(a, "the input");
+  require(a.dtype() == DType::boolean, "the input must be boolean, not ", a.dtype());
+  return evaluate(formula, {a, b});
+}
+
+}  // namespace
+
+Tensor eq(const TensorArg& a, const Tensor& b) { return test("eq", a, Formula::equal, a, b); }
+Tensor ne(const TensorArg& a, const Tensor& b) { return test("ne", a, Formula::unequal, a, b); }
+Tensor operator<(const TensorArg& a, const Tensor& b) { return test("<", a, Formula::less, a, b); }
+Tensor operator<=(const TensorArg& a, const Tensor& b) { return test("<=", a, Formula::less_or_equal, a, b); }
+Tensor operator>(const TensorArg& a, const Tensor& b) { return test(">", a, Formula::less, b, a); }
+Tensor operator>=(const TensorArg& a, const Tensor& b) { return test(">=", a, Formula::less_or_equal, b, a); }
+
+Tensor eq(const TensorArg& a, double b) { return test("eq", a, Formula::equal, a, b); }
+Tensor ne(const TensorArg& a, double b) { return test("ne", a, Formula::unequal, a, b); }
+Tensor operator<(const TensorArg& a, double b) { return test("<", a, Formula::less, a, b); }
+Tensor operator<=(const TensorArg& a, double b) { return test("<=", a, Formula::less_or_equal, a, b); }
+Tensor operator>(const TensorArg& a, double b) { return test(">", a, Formula::less, b, a); }
+Tensor operator>=(const TensorArg& a, double b) { return test(">=", a, Formula::less_or_equal, b, a); }
+
+Tensor isnan(const TensorArg& x) { return test("isnan", x, Formula::unequal, x, x); }
+
+Tensor isfinite(const TensorArg& x) {
+  const OpScope scope("isfinite", x);
+  return eq(evaluate(Formula::subtract, {x, x}), 0);
+}
+
+Tensor operator&(const TensorArg& a, const Tensor& b) { return logic("&", a, Formula::both, b); }
+Tensor operator|(const TensorArg& a, const Tensor& b) { return logic("|", a, Formula::either, b); }
+Tensor operator~(const TensorArg& x) { return logic("~", x, Formula::equal, 0.0); }
+
+bool equal(const TensorArg& a, const Tensor& b) {
+  const OpScope scope("equal", a);
+  require_alike(a, "a", b, "b");
+  return a.shape() == b.shape() && all(eq(a, b)).item<bool>();
+}
+
+}  // namespace lacuna

@@ -1,0 +1,44 @@
+#include "lacuna/tensor/cpu/parallel.h"
+#include "lacuna/tensor/detail/raw.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "lacuna/ops/cpu/dropout.cc"
+#include "lacuna/tensor/cpu/foreach_target.h"
+// This must follow the header above.
+#include "lacuna/ops/cpu/dropout_lanes.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lacuna::detail::HWY_NAMESPACE {
+namespace {
+
+template <class T>
+void drop_in_row(T* out, const T* x, int64_t width, const DropoutMask& mask, std::uint32_t key) {
+  const WordTag<T> words;
+  for_spans<T>(width, [&](auto span) HWY_ATTR {
+    const Vec<T> factors = dropout_factors<T>(mask, hn::Set(words, key), hn::Iota(words, static_cast<std::uint32_t>(span.begin)));
+    span.store(out, hn::IfThenZeroElse(factors == splat<T>(0), span.load(x) * factors));
+  });
+}
+
+void drop_elements(const Tensor& out, const Tensor& x, int64_t width, const DropoutMask& mask) {
+  with_real_type(x.dtype(), [&]<class T>() {
+    T* to = elements<T>(out);
+    const T* from = elements<T>(x);
+    cpu::parallel_for(x.numel() / width, width, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) drop_in_row(to + row * width, from + row * width, width, mask, mask.row_key(row));
+    });
+  });
+}
+
+}  // namespace
+}  // namespace lacuna::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lacuna::detail {
+
+HWY_EXPORT(drop_elements);
+const DropoutKernels DropoutKernels::cpu{LACUNA_BEST_TARGET(drop_elements)};
+
+}  // namespace lacuna::detail
+#endif

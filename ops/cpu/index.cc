@@ -1,0 +1,81 @@
+#include <algorithm>
+#include <cstring>
+#include <utility>
+
+#include "lacuna/ops/detail/index_kernels.h"
+#include "lacuna/ops/detail/sort_key.h"
+#include "lacuna/tensor/cpu/parallel.h"
+#include "lacuna/tensor/detail/allocator.h"
+
+namespace lacuna::detail {
+namespace {
+
+using std::int64_t;
+
+void gather_elements(const Lookup& lookup) {
+  const int64_t bytes = element_size(lookup.dtype), inner = lookup.inner;
+  cpu::parallel_for(lookup.outer * lookup.count, inner, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const auto* table = static_cast<const char*>(lookup.table) + row / lookup.count * lookup.size * inner * bytes;
+      auto* picked = static_cast<char*>(lookup.picked) + row * inner * bytes;
+      if (lookup.by_slice) {
+        std::memcpy(picked, table + lookup.index[row % lookup.count] * inner * bytes, inner * bytes);
+        continue;
+      }
+      for (int64_t i = 0; i < inner; ++i) {
+        std::memcpy(picked + i * bytes, table + (lookup.index[row * inner + i] * inner + i) * bytes, bytes);
+      }
+    }
+  });
+}
+
+/// Threads share out the lines along the indexed dimension, so no two write one element.
+template <class T>
+void add_elements(const Lookup& lookup) {
+  constexpr int64_t kStrip = 64;
+  const int64_t inner = lookup.inner, strips = ceil_div(inner, kStrip);
+  cpu::parallel_for(lookup.outer * strips, lookup.count * std::min(inner, kStrip), [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t outer = task / strips, first = task % strips * kStrip, last = std::min(inner, first + kStrip);
+      T* table = static_cast<T*>(lookup.table) + outer * lookup.size * inner;
+      for (int64_t j = 0; j < lookup.count; ++j) {
+        const int64_t row = (outer * lookup.count + j) * inner;
+        for (int64_t i = first; i < last; ++i) {
+          table[lookup.index[lookup.by_slice ? j : row + i] * inner + i] += static_cast<const T*>(lookup.picked)[row + i];
+        }
+      }
+    }
+  });
+}
+
+void scatter_add_elements(const Lookup& lookup) {
+  with_compute_type(lookup.dtype, [&]<class T>() { add_elements<T>(lookup); });
+}
+
+template <class T>
+void rank_rows(const Tensor& out, const Tensor& x, bool largest) {
+  const int64_t length = x.size(-1), k = out.size(-1), rows = x.numel() / length;
+  const int parts = cpu::threads_for(rows, 8 * length);
+  HostVector<std::pair<std::uint64_t, int64_t>> scratch(parts * length);
+  const T* values = x.data<T>();
+  auto* positions = out.data<int64_t>();
+  cpu::parallel_parts(rows, parts, [&](int64_t begin, int64_t end, int part) {
+    const auto ranked = scratch.begin() + part * length;
+    for (int64_t row = begin; row < end; ++row) {
+      for (int64_t i = 0; i < length; ++i) ranked[i] = {sort_key(values[row * length + i], largest), i};
+      std::partial_sort(ranked, ranked + k, ranked + length);
+      for (int64_t i = 0; i < k; ++i) positions[row * k + i] = ranked[i].second;
+    }
+  });
+}
+
+void find_best_positions(const Tensor& out, const Tensor& x, bool largest) {
+  with_compute_type(x.dtype(), [&]<class T>() { rank_rows<T>(out, x, largest); });
+}
+
+}  // namespace
+
+const IndexKernels IndexKernels::cpu{gather_elements, scatter_add_elements};
+const SortKernels SortKernels::cpu{find_best_positions};
+
+}  // namespace lacuna::detail

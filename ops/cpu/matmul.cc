@@ -1,0 +1,53 @@
+#include <cblas.h>
+
+#include <algorithm>
+
+#include "lacuna/ops/detail/matmul_kernels.h"
+#include "lacuna/tensor/cpu/parallel.h"
+
+namespace lacuna::detail {
+namespace {
+
+using std::int64_t;
+
+/// Rows and columns of one matrix of the result.
+struct Part {
+  int64_t batch, row, rows, column, columns;
+};
+
+template <class T>
+void multiply_part(const Product& p, const Part& part) {
+  const T* a = static_cast<const T*>(p.a.data) + part.batch * p.a.batch_stride + part.row * (p.a.column_major ? 1 : p.a.pitch);
+  const T* b = static_cast<const T*>(p.b.data) + part.batch * p.b.batch_stride + part.column * (p.b.column_major ? p.b.pitch : 1);
+  T* out = static_cast<T*>(p.out) + (part.batch * p.m + part.row) * p.n + part.column;
+  const auto call = [&](auto gemm) {
+    const auto narrow = [](int64_t size) { return static_cast<blasint>(size); };
+    gemm(CblasRowMajor, p.a.column_major ? CblasTrans : CblasNoTrans, p.b.column_major ? CblasTrans : CblasNoTrans,
+         narrow(part.rows), narrow(part.columns), narrow(p.k), 1, a, narrow(p.a.pitch), b, narrow(p.b.pitch),
+         p.adds_to_out ? 1 : 0, out, narrow(p.n));
+  };
+  if constexpr (std::is_same_v<T, float>) call(cblas_sgemm);
+  else call(cblas_dgemm);
+}
+
+/// Each thread gets whole matrices, or a strip along the longer side of one, and BLAS itself stays on that thread.
+void multiply_matrices(const Product& p) {
+  constexpr int64_t kProductsPerOperation = 32;
+  constexpr int64_t kStripMultiple = 16;
+  const int threads = cpu::threads_for(p.batch * p.m * p.n / kProductsPerOperation + 1, p.k);
+  const bool by_rows = p.m >= p.n;
+  const int64_t side = by_rows ? p.m : p.n;
+  const int64_t strip = round_up(ceil_div(side, ceil_div(threads, p.batch)), kStripMultiple), strips = ceil_div(side, strip);
+  const cpu::SingleThreaded blas_stays_here;
+  cpu::parallel_tasks(p.batch * strips, threads, [&](int64_t task, int /*thread*/) {
+    const int64_t first = task % strips * strip, length = std::min(strip, side - first);
+    const Part part = by_rows ? Part{task / strips, first, length, 0, p.n} : Part{task / strips, 0, p.m, first, length};
+    with_real_type(p.dtype, [&]<class T>() { multiply_part<T>(p, part); });
+  });
+}
+
+}  // namespace
+
+const MatmulKernels MatmulKernels::cpu{multiply_matrices};
+
+}  // namespace lacuna::detail

@@ -1,0 +1,86 @@
+#include <algorithm>
+#include <array>
+
+#include "lacuna/ops/detail/reduce_kernels.h"
+#include "lacuna/tensor/cpu/parallel.h"
+#include "lacuna/tensor/detail/raw.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "lacuna/ops/cpu/reduce.cc"
+#include "lacuna/tensor/cpu/foreach_target.h"
+#include "lacuna/tensor/cpu/vectors.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lacuna::detail::HWY_NAMESPACE {
+namespace {
+
+// One pass reduces pieces of this many steps, and the next reduces their results. Rounding errors then grow with the
+// logarithm of the length, and the result does not depend on the number of threads.
+constexpr int64_t kSteps = 128;
+
+template <class V>
+HWY_INLINE V combine_lanes(Combine how, V a, V b) {
+  if (how == Combine::sum) return a + b;
+  return hn::IfThenElse(hn::Or(how == Combine::max ? b > a : b < a, b != b), b, a);
+}
+
+template <class T>
+T reduce_run(Combine how, const T* x, int64_t length) {
+  const T identity = identity_of<T>(how);
+  Vec<T> partial = splat(identity);
+  for_spans<T>(length, [&](auto span) HWY_ATTR { partial = combine_lanes(how, partial, span.load(x, identity)); });
+  if (how == Combine::sum) return sum_lanes(partial);
+  std::array<T, kLanes<T>> lanes;
+  hn::StoreU(partial, Tag<T>(), lanes.data());
+  T result = identity;
+  for (const T lane : lanes) result = combine(how, result, lane);
+  return result;
+}
+
+template <class T>
+void reduce_rows(Combine how, T* out, const T* x, int64_t rows, int64_t width) {
+  std::copy_n(x, width, out);
+  for (const T* row = x + width; row < x + rows * width; row += width) {
+    for_spans<T>(width, [&](auto span) HWY_ATTR { span.store(out, combine_lanes(how, span.load(out), span.load(row))); });
+  }
+}
+
+template <class T>
+Tensor reduce_pieces(Combine how, const Tensor& x) {
+  const int64_t outer = x.size(0), length = x.size(1), inner = x.size(2);
+  const int64_t piece = inner == 1 ? kSteps * kLanes<T> : kSteps;
+  const int64_t pieces = ceil_div(length, piece);
+  Tensor partial = empty({outer, pieces, inner}, x.options());
+  const T* from = x.data<T>();
+  T* to = partial.data<T>();
+  cpu::parallel_for(outer * pieces, std::min(piece, length) * inner / 2, [&](int64_t begin, int64_t end) {
+    for (int64_t task = begin; task < end; ++task) {
+      const int64_t first = task % pieces * piece, count = std::min(piece, length - first);
+      const T* start = from + (task / pieces * length + first) * inner;
+      if (inner == 1) to[task] = reduce_run(how, start, count);
+      else reduce_rows(how, to + task * inner, start, count, inner);
+    }
+  });
+  return partial;
+}
+
+Tensor reduce_middle(Combine how, const Tensor& x) {
+  Tensor partial = packed(x, compute_dtype(x.dtype()));
+  do {
+    partial = with_compute_type(x.dtype(), [&]<class T>() { return reduce_pieces<T>(how, partial); });
+  } while (partial.size(1) > 1);
+  return partial;
+}
+
+}  // namespace
+}  // namespace lacuna::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lacuna::detail {
+
+HWY_EXPORT(reduce_middle);
+const ReduceKernels ReduceKernels::cpu{LACUNA_BEST_TARGET(reduce_middle)};
+
+}  // namespace lacuna::detail
+#endif

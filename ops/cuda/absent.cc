@@ -1,0 +1,21 @@
+// The GPU kernels of a build without CUDA. They are never called, since no Device can name a GPU there.
+
+#include "lacuna/ops/detail/dropout_mask.h"
+#include "lacuna/ops/detail/formulas.h"
+#include "lacuna/ops/detail/index_kernels.h"
+#include "lacuna/ops/detail/matmul_kernels.h"
+#include "lacuna/ops/detail/reduce_kernels.h"
+#include "lacuna/ops/detail/row_kernels.h"
+
+namespace lacuna::detail {
+
+const DropoutKernels DropoutKernels::cuda{};
+const FormulaKernels FormulaKernels::cuda{};
+const IndexKernels IndexKernels::cuda{};
+const MatmulKernels MatmulKernels::cuda{};
+const NormKernels NormKernels::cuda{};
+const ReduceKernels ReduceKernels::cuda{};
+const SoftmaxKernels SoftmaxKernels::cuda{};
+const SortKernels SortKernels::cuda{};
+
+}  // namespace lacuna::detail

@@ -1,0 +1,138 @@
+#include "lacuna/ops/cuda/teams.cuh"
+#include "lacuna/ops/detail/row_kernels.h"
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna::detail {
+namespace {
+
+using namespace cuda;
+
+template <class T, int kCount>
+struct Norm {
+  using Real = Compute<T>;
+  using Values = Pack<Real, kCount>;
+
+  explicit Norm(const NormRows& rows)
+      : teams(rows.statistics.size(0), rows.x.size(-1), kCount), x(elements<T>(rows.x)), weight(elements<Real>(rows.weight)),
+        statistics(elements<Real>(rows.statistics)), centred(rows.centred) {}
+
+  __device__ Values load(const T* matrix, int64_t row, int64_t column) const {
+    return load_pack<kCount>(matrix + row * teams.width + column);
+  }
+
+  __device__ Values normalised(int64_t row, int64_t column, Real mean, Real scale) const {
+    Values values = load(x, row, column);
+    for (Real& value : values.values) value = (value - mean) * scale;
+    return values;
+  }
+
+  __device__ Real mean_of(Real sum) const { return teams.combine(sum, Plus()) / static_cast<Real>(teams.width); }
+
+  Teams teams;
+  const T* x;
+  const Real* weight;
+  Real* statistics;
+  bool centred;
+};
+
+template <class T, int kCount, class Real = Compute<T>>
+__global__ void norm_kernel(Norm<T, kCount> norm, T* out, const Real* bias, Real eps) {
+  const Teams& teams = norm.teams;
+  teams.for_rows([&](int64_t row, bool is_real) {
+    Real mean = 0, squares = 0;
+    if (norm.centred) {
+      teams.for_packs<kCount>([&](int64_t column) {
+        for (const Real value : norm.load(norm.x, row, column).values) mean += value;
+      });
+      mean = norm.mean_of(mean);
+    }
+    teams.for_packs<kCount>([&](int64_t column) {
+      for (const Real value : norm.normalised(row, column, mean, 1).values) squares += value * value;
+    });
+    const Real scale = 1 / sqrt(norm.mean_of(squares) + eps);
+    if (!is_real) return;
+    if (teams.is_leader()) store_pack(norm.statistics + 2 * row, Pack<Real, 2>{mean, scale});
+    teams.for_packs<kCount>([&](int64_t column) {
+      auto y = norm.normalised(row, column, mean, scale);
+      const auto weight = load_pack<kCount>(norm.weight + column);
+      const auto shift = bias == nullptr ? Pack<Real, kCount>{} : load_pack<kCount>(bias + column);
+      for (int i = 0; i < kCount; ++i) y[i] = y[i] * weight[i] + shift[i];
+      store_pack(out + row * teams.width + column, y);
+    });
+  });
+}
+
+/// With n the normalised row and h = grad * weight: x_grad = scale * (h - mean(h) - n * mean(h * n)).
+template <class T, int kCount, class Real = Compute<T>>
+__global__ void input_gradient_kernel(Norm<T, kCount> norm, T* x_grad, const T* grad) {
+  const Teams& teams = norm.teams;
+  teams.for_rows([&](int64_t row, bool is_real) {
+    const Real mean = norm.statistics[2 * row], scale = norm.statistics[2 * row + 1];
+    const auto weighted_grad = [&](int64_t column) {
+      auto h = norm.load(grad, row, column);
+      const auto weight = load_pack<kCount>(norm.weight + column);
+      for (int i = 0; i < kCount; ++i) h[i] *= weight[i];
+      return h;
+    };
+    Real plain = 0, along = 0;
+    teams.for_packs<kCount>([&](int64_t column) {
+      const auto h = weighted_grad(column), n = norm.normalised(row, column, mean, scale);
+      for (int i = 0; i < kCount; ++i) plain += h[i], along += h[i] * n[i];
+    });
+    plain = norm.centred ? norm.mean_of(plain) : 0;
+    along = norm.mean_of(along);
+    if (!is_real) return;
+    teams.for_packs<kCount>([&](int64_t column) {
+      auto h = weighted_grad(column);
+      const auto n = norm.normalised(row, column, mean, scale);
+      for (int i = 0; i < kCount; ++i) h[i] = scale * (h[i] - plain - n[i] * along);
+      store_pack(x_grad + row * teams.width + column, h);
+    });
+  });
+}
+
+constexpr int64_t kRowsPerPart = 16;
+
+/// Each thread sums one pack of columns over the rows of one part.
+template <class T, int kCount, class Real = Compute<T>>
+__global__ void parameter_gradient_kernel(Norm<T, kCount> norm, Real* parts, const T* grad, int64_t tasks) {
+  const int64_t width = norm.teams.width;
+  for (int64_t task = thread_index(); task < tasks; task += thread_count()) {
+    int64_t part = task;
+    const int64_t column = take_digit(part, width / kCount) * kCount;
+    Pack<Real, kCount> for_weight{}, for_bias{};
+#pragma unroll 4
+    for (int64_t row = part * kRowsPerPart; row < min(norm.teams.rows, (part + 1) * kRowsPerPart); ++row) {
+      const auto g = norm.load(grad, row, column);
+      const auto n = norm.normalised(row, column, norm.statistics[2 * row], norm.statistics[2 * row + 1]);
+      for (int i = 0; i < kCount; ++i) for_weight[i] += g[i] * n[i], for_bias[i] += g[i];
+    }
+    store_pack(parts + 2 * part * width + column, for_weight);
+    store_pack(parts + (2 * part + 1) * width + column, for_bias);
+  }
+}
+
+void norm_forward(const NormRows& rows, const Tensor& out, const Tensor& bias, double eps) {
+  with_packs(out.dtype(), out.size(-1), {rows.x.data_ptr(), rows.weight.data_ptr(), elements<void>(bias)}, [&]<class T, int kCount>() {
+    const Norm<T, kCount> norm(rows);
+    launch(norm_kernel<T, kCount>, norm.teams.grid(), norm, elements<T>(out), elements<Compute<T>>(bias), static_cast<Compute<T>>(eps));
+  });
+}
+
+Tensor norm_backward(const NormRows& rows, const Tensor& x_grad, const Tensor& grad) {
+  const int64_t width = grad.size(-1);
+  const Tensor parts = empty({ceil_div(rows.statistics.size(0), kRowsPerPart), 2 * width}, rows.statistics.options());
+  with_packs(grad.dtype(), width, {rows.x.data_ptr(), rows.weight.data_ptr(), grad.data_ptr()}, [&]<class T, int kCount>() {
+    const Norm<T, kCount> norm(rows);
+    launch(input_gradient_kernel<T, kCount>, norm.teams.grid(), norm, elements<T>(x_grad), elements<T>(grad));
+    const int64_t tasks = parts.size(0) * width / kCount;
+    launch(parameter_gradient_kernel<T, kCount>, Grid::of_threads(tasks), norm, elements<Compute<T>>(parts), elements<T>(grad), tasks);
+  });
+  return parts;
+}
+
+}  // namespace
+
+const NormKernels NormKernels::cuda{norm_forward, norm_backward};
+
+}  // namespace lacuna::detail

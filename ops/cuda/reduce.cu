@@ -1,0 +1,92 @@
+#include <bit>
+
+#include "lacuna/ops/detail/reduce_kernels.h"
+#include "lacuna/tensor/cuda/launch.cuh"
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna::detail {
+namespace {
+
+using namespace cuda;
+
+/// A block's threads form a table: neighbours take neighbouring packs of `inner`, and the table's rows share `length`.
+/// A block reduces one piece of the length, for as many positions along `outer` as it has rows to spare.
+struct Tiling {
+  int64_t outer, length, inner;
+  int64_t piece, pieces;
+  int across, down;
+
+  __host__ __device__ int stacked() const { return kThreads / (across * down); }
+};
+
+template <class T, int kCount>
+__global__ void reduce_kernel(Combine how, Compute<T>* out, const T* x, Tiling tiling, int64_t tasks) {
+  using Values = Pack<Compute<T>, kCount>;
+  __shared__ Values table[kThreads];
+  const int row = threadIdx.x / tiling.across % tiling.down;
+  const auto merge = [how](Values& into, const Values& other) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) into[i] = combine(how, into[i], other[i]);
+  };
+  for (int64_t task = blockIdx.x; task < tasks; task += gridDim.x) {
+    int64_t rest = task;
+    const int64_t strip = take_digit(rest, ceil_div(tiling.inner, tiling.across * kCount));
+    const int64_t column = (strip * tiling.across + threadIdx.x % tiling.across) * kCount;
+    const int64_t piece = take_digit(rest, tiling.pieces);
+    const int64_t outer = rest * tiling.stacked() + threadIdx.x / (tiling.across * tiling.down);
+    const bool active = column < tiling.inner && outer < tiling.outer;
+
+    Values partial;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) partial[i] = identity_of<Compute<T>>(how);
+    const int64_t end = active ? min(tiling.length, (piece + 1) * tiling.piece) : 0;
+#pragma unroll 4
+    for (int64_t at = piece * tiling.piece + row; at < end; at += tiling.down) {
+      merge(partial, load_pack<kCount>(x + (outer * tiling.length + at) * tiling.inner + column));
+    }
+    for (int half = tiling.down / 2; half > 0; half /= 2) {
+      table[threadIdx.x] = partial;
+      __syncthreads();
+      if (row < half) merge(partial, table[threadIdx.x + half * tiling.across]);
+      __syncthreads();
+    }
+    if (active && row == 0) store_pack(out + (outer * tiling.pieces + piece) * tiling.inner + column, partial);
+  }
+}
+
+template <class T, int kCount>
+Tensor reduce_pieces(Combine how, const Tensor& x) {
+  constexpr int64_t kStepsPerThread = 16;
+  const auto fitting = [](int64_t wanted, int64_t most) {
+    return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::min(wanted, most))));
+  };
+  Tiling tiling{x.size(0), x.size(1), x.size(2)};
+  tiling.across = fitting(tiling.inner / kCount, kCount == 1 ? kWarp : kWarp / 2);
+  tiling.down = fitting(ceil_div(tiling.length, 4), kThreads / tiling.across);
+  tiling.piece = tiling.down * kStepsPerThread;
+  tiling.pieces = ceil_div(tiling.length, tiling.piece);
+  const Tensor out = empty({tiling.outer, tiling.pieces, tiling.inner}, {compute_dtype(x.dtype()), x.device()});
+  const int64_t tasks = ceil_div(tiling.outer, tiling.stacked()) * tiling.pieces * ceil_div(tiling.inner, tiling.across * kCount);
+  launch(reduce_kernel<T, kCount>, Grid(tasks), how, elements<Compute<T>>(out), elements<T>(x), tiling, tasks);
+  return out;
+}
+
+Tensor reduce_middle(Combine how, const Tensor& x) {
+  Tensor partial;
+  if (is_floating_point(x.dtype())) {
+    with_float_type(x.dtype(), [&]<class T>() {
+      constexpr int kPack = 16 / sizeof(T);
+      const bool in_packs = x.size(2) % kPack == 0 && is_aligned(x.data_ptr());
+      partial = in_packs ? reduce_pieces<T, kPack>(how, x) : reduce_pieces<T, 1>(how, x);
+    });
+  } else {
+    partial = reduce_pieces<int64_t, 1>(how, packed(x, DType::i64));
+  }
+  return partial.size(1) == 1 ? partial : reduce_middle(how, partial);
+}
+
+}  // namespace
+
+const ReduceKernels ReduceKernels::cuda{reduce_middle};
+
+}  // namespace lacuna::detail

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <bit>
+
+#include "lacuna/tensor/cuda/launch.cuh"
+
+namespace lacuna::detail::cuda {
+
+/// Gives each row of a matrix a team of threads: part of a warp for a short row, a whole block for a long one.
+/// A row is read several times, from the L1 cache after the first.
+struct Teams {
+  Teams(int64_t row_count, int64_t row_width, int pack) : rows(row_count), width(row_width) {
+    const auto packs = static_cast<std::uint64_t>(width / pack);
+    size = packs > 8 * kWarp ? kThreads : static_cast<int>(std::min<std::uint64_t>(kWarp, std::bit_floor(packs)));
+  }
+
+  Grid grid() const { return Grid::of_threads(rows * size); }
+
+  /// Calls body(row, is_real). All threads of a block take the same number of turns, as `combine` needs.
+  template <class Body>
+  __device__ void for_rows(const Body& body) const {
+    const int per_block = kThreads / size;
+    for (int64_t first = int64_t{blockIdx.x} * per_block; first < rows; first += int64_t{gridDim.x} * per_block) {
+      const int64_t row = first + threadIdx.x / size;
+      body(min(row, rows - 1), row < rows);
+    }
+  }
+
+  /// Calls body(column) for the first column of each of this thread's packs.
+  template <int kCount, class Body>
+  __device__ void for_packs(const Body& body) const {
+    for (int64_t column = (threadIdx.x & (size - 1)) * kCount; column < width; column += size * kCount) body(column);
+  }
+
+  template <class T, class Merge>
+  __device__ T combine(T value, Merge merge) const {
+    return across_team(value, merge, size);
+  }
+
+  __device__ bool is_leader() const { return (threadIdx.x & (size - 1)) == 0; }
+
+  int64_t rows;
+  int64_t width;
+  int size;
+};
+
+/// Calls `body.operator()<T, kCount>()`, with packs of 16 bytes if the rows of all these arrays allow it.
+template <class Body>
+void with_packs(DType dtype, int64_t width, std::initializer_list<const void*> arrays, const Body& body) {
+  with_float_type(dtype, [&]<class T>() {
+    if constexpr (constexpr int kPack = 16 / sizeof(T); kPack > 2) {
+      if (width % kPack == 0 && std::ranges::all_of(arrays, is_aligned)) return body.template operator()<T, kPack>();
+    }
+    body.template operator()<T, 1>();
+  });
+}
+
+}  // namespace lacuna::detail::cuda

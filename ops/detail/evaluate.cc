@@ -1,0 +1,61 @@
+#include "lacuna/ops/detail/evaluate.h"
+
+#include "lacuna/ops/reduce.h"
+#include "lacuna/ops/views.h"
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna::detail {
+namespace {
+
+struct Agreement {
+  Shape shape;
+  TensorOptions options;
+};
+
+Agreement agree(Formula formula, std::initializer_list<Operand> operands) {
+  const Tensor* first = nullptr;
+  Shape shape;
+  const Operand* values = operands.begin() + (formula == Formula::where ? 1 : 0);
+  for (const Operand& operand : operands) {
+    if (operand.tensor == nullptr) continue;
+    require_defined(*operand.tensor, "an input");
+    shape = broadcast_shapes(shape, operand.tensor->shape());
+    if (&operand < values) continue;
+    if (first == nullptr) first = operand.tensor;
+    require_alike(*first, "one input", *operand.tensor, "another");
+  }
+  if (first == nullptr) fail("an input must be a tensor");
+  if (needs_real_numbers(formula)) require_float(*first, "the input");
+  for (const Operand& operand : operands) {
+    if (operand.tensor == nullptr) require_representable(operand.number, first->dtype());
+  }
+  return {shape, first->options()};
+}
+
+void run(const Tensor& out, Formula formula, std::initializer_list<Operand> operands, DType dtype) {
+  if (out.numel() > 0) kernels<FormulaKernels>(out.device()).evaluate(formula, MapLayout(out, operands), dtype);
+}
+
+}  // namespace
+
+Tensor evaluate(Formula formula, std::initializer_list<Operand> operands, std::optional<DType> result) {
+  const auto [shape, options] = agree(formula, operands);
+  Tensor out = empty(shape, {result.value_or(options.dtype), options.device});
+  run(out, formula, operands, options.dtype);
+  return out;
+}
+
+void evaluate_into(const Tensor& target, Formula formula, std::initializer_list<Operand> operands) {
+  run(target, formula, operands, agree(formula, operands).options.dtype);
+}
+
+Tensor sum_to(const Tensor& gradient, const Shape& shape) {
+  if (gradient.shape() == shape) return gradient;
+  Dims spread;
+  for (int dim = -gradient.dim(); dim < 0; ++dim) {
+    if (dim < -static_cast<int>(shape.size()) || shape[dim] != gradient.size(dim)) spread.push_back(dim);
+  }
+  return reshape(sum(gradient, spread), shape);
+}
+
+}  // namespace lacuna::detail

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <initializer_list>
+#include <optional>
+
+#include "lacuna/engine/modes.h"
+#include "lacuna/engine/record.h"
+#include "lacuna/ops/detail/formulas.h"
+#include "lacuna/tensor/detail/check.h"
+
+// What elementwise ops share.
+
+namespace lacuna::detail {
+
+using Gradients = std::vector<Tensor>;
+
+/// Checks that the operands agree in dtype and device, broadcasts them, and applies the formula. Nothing is recorded.
+/// The first operand of Formula::where is a condition, whose dtype is its own.
+Tensor evaluate(Formula formula, std::initializer_list<Operand> operands, std::optional<DType> result = {});
+/// Likewise into `target`, which the operands must broadcast to and may overlap only element for element.
+void evaluate_into(const Tensor& target, Formula formula, std::initializer_list<Operand> operands);
+
+/// Undoes broadcasting: sums a gradient down to the shape of its input.
+Tensor sum_to(const Tensor& gradient, const Shape& shape);
+
+/// x if it will be needed, so that an op saves no more than it must.
+inline Tensor only_if(bool needed, const Tensor& x) { return needed ? x : Tensor(); }
+
+enum class Keep { nothing, input, output };
+
+/// A whole op on one tensor. `rule(gradient, kept)` gives the gradient of x.
+template <class Rule>
+Tensor unary_op(std::string_view name, const TensorArg& x, Formula formula, Keep keep, Rule rule) {
+  const OpScope scope(name, x);
+  const Tensor out = evaluate(formula, {x});
+  const Tensor kept = keep == Keep::output ? out : only_if(keep == Keep::input, x);
+  return record(name, out, {x}, {kept}, [rule](const RuleContext& c) { return Gradients{rule(c.grad, c.saved[0])}; });
+}
+
+}  // namespace lacuna::detail

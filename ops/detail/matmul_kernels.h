@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+
+#include "lacuna/tensor/detail/gpu.h"
+#include "lacuna/tensor/tensor.h"
+
+namespace lacuna::detail {
+
+/// A batch of matrices, as BLAS takes it.
+struct Matrices {
+  const void* data;
+  bool column_major;
+  std::int64_t pitch;  ///< From one row to the next, or one column if column_major.
+  std::int64_t batch_stride;
+};
+
+/// out [batch, m, n], which is contiguous, becomes a [batch, m, k] times b [batch, k, n]. No size is 0.
+struct Product {
+  void* out;
+  Matrices a, b;
+  std::int64_t batch, m, n, k;
+  DType dtype;
+  bool adds_to_out;
+};
+
+struct MatmulKernels {
+  /// The CPU's takes only compute dtypes.
+  void (*multiply)(const Product& product);
+
+  static const MatmulKernels cpu, cuda;
+};
+
+}  // namespace lacuna::detail

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+#include <limits>
+
+#include "lacuna/tensor/detail/gpu.h"
+#include "lacuna/tensor/detail/portable.h"
+#include "lacuna/tensor/tensor.h"
+
+namespace lacuna::detail {
+
+enum class Combine { sum, max, min };
+
+template <class T>
+LACUNA_HOST_DEVICE T identity_of(Combine how) {
+  using Limits = std::numeric_limits<T>;
+  if (how == Combine::sum) return 0;
+  if constexpr (Limits::has_infinity) return how == Combine::max ? -Limits::infinity() : Limits::infinity();
+  else return how == Combine::max ? Limits::lowest() : Limits::max();
+}
+
+template <class T>
+LACUNA_HOST_DEVICE T combine(Combine how, T a, T b) {
+  if (how == Combine::sum) return a + b;
+  return (how == Combine::max ? b > a : b < a) || b != b ? b : a;
+}
+
+struct ReduceKernels {
+  /// Reduces a contiguous [outer, length, inner] to [outer, inner] in its compute dtype, in an order that its shape
+  /// fixes. No size is 0.
+  Tensor (*reduce)(Combine how, const Tensor& x);
+
+  static const ReduceKernels cpu, cuda;
+};
+
+}  // namespace lacuna::detail

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+
+#include "lacuna/tensor/detail/gpu.h"
+#include "lacuna/tensor/tensor.h"
+
+// Kernels that work along the last dimension. Tensors are contiguous. Those shaped like x are in kernel_dtype(x),
+// and the others in its compute dtype.
+
+namespace lacuna::detail {
+
+/// What to write once a row's softmax p is known.
+enum class SoftmaxResult {
+  probabilities,     ///< p
+  logarithms,        ///< log p
+  target_loss,       ///< -log p[target], one for each row
+  target_gradient,   ///< (p - one_hot(target)) * row_weight
+};
+
+struct SoftmaxRows {
+  SoftmaxResult result;
+  Tensor out;
+  Tensor x;
+  Tensor targets = {};  ///< i64. An ignored row gives zeros.
+  std::int64_t ignored = 0;
+  Tensor row_weights = {};  ///< One for each row, or one for all.
+};
+
+struct SoftmaxKernels {
+  void (*forward)(const SoftmaxRows& rows);
+  /// out = y * (grad - sum(grad * y))
+  void (*backward)(const Tensor& out, const Tensor& y, const Tensor& grad);
+
+  static const SoftmaxKernels cpu, cuda;
+};
+
+struct NormRows {
+  Tensor x;
+  Tensor weight;
+  Tensor statistics;  ///< [rows, 2]: the mean, and 1 / sqrt(variance + eps).
+  bool centred;       ///< False for RMS norm, which takes the mean to be 0.
+};
+
+struct NormKernels {
+  /// Also writes the statistics.
+  void (*forward)(const NormRows& rows, const Tensor& out, const Tensor& bias, double eps);
+  /// Returns [parts, 2 * width], whose rows add up to the gradients of the weight and the bias.
+  Tensor (*backward)(const NormRows& rows, const Tensor& x_grad, const Tensor& grad);
+
+  static const NormKernels cpu, cuda;
+};
+
+}  // namespace lacuna::detail

@@ -1,0 +1,27 @@
+#include "lacuna/ops/detail/widen.h"
+
+#include "lacuna/engine/modes.h"
+#include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/reduce_kernels.h"
+#include "lacuna/ops/reduce.h"
+#include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna::detail {
+
+void require_parameter_for(const Tensor& x, const Tensor& parameter, const char* name, const Shape& shape) {
+  if (!parameter.defined()) return;
+  require_same_device(x, "the input", parameter, name);
+  if (parameter.dtype() != compute_dtype(x.dtype())) require_alike(x, "the input", parameter, name);
+  require(parameter.shape() == shape, name, " must have shape ", shape, ", not ", parameter.shape());
+}
+
+Tensor widened(const Tensor& x) { return x.defined() ? to(x, compute_dtype(x.dtype())) : x; }
+
+Tensor sum_rows(const Tensor& x, DType dtype) {
+  if (is_grad_enabled() || x.numel() == 0) return to(sum(widened(x), 0), dtype);
+  const Tensor total = kernels<ReduceKernels>(x.device()).reduce(Combine::sum, packed(reshaped(x, {1, x.size(0), x.size(1)})));
+  return packed(reshaped(total, {x.size(1)}), dtype);
+}
+
+}  // namespace lacuna::detail

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "lacuna/tensor/detail/portable.h"
+#include "lacuna/tensor/tensor.h"
+
+// How ops treat the 16-bit dtypes.
+
+namespace lacuna::detail {
+
+/// The dtype in which x reaches a kernel. GPU kernels read 16-bit types; the CPU's are given float32 copies.
+inline DType kernel_dtype(const Tensor& x) { return x.device().is_cpu() ? compute_dtype(x.dtype()) : x.dtype(); }
+
+/// Checks an optional weight or bias: it has x's device, and x's dtype or, beside a 16-bit x, float32.
+void require_parameter_for(const Tensor& x, const Tensor& parameter, const char* name, const Shape& shape);
+
+/// to(x, compute_dtype), which leaves an undefined tensor as it is.
+Tensor widened(const Tensor& x);
+
+/// The sum over dim 0 of a matrix, rounded once, to `dtype`.
+Tensor sum_rows(const Tensor& x, DType dtype);
+
+}  // namespace lacuna::detail

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "lacuna/tensor/call.h"
+
+// Elementwise functions. abs and sign take any dtype; the others need floats.
+
+namespace lacuna {
+
+Tensor abs(const TensorArg& x);
+Tensor sign(const TensorArg& x);
+Tensor exp(const TensorArg& x);
+Tensor expm1(const TensorArg& x);
+Tensor log(const TensorArg& x);
+Tensor log1p(const TensorArg& x);
+Tensor sqrt(const TensorArg& x);
+Tensor rsqrt(const TensorArg& x);
+Tensor sin(const TensorArg& x);
+Tensor cos(const TensorArg& x);
+Tensor erf(const TensorArg& x);
+Tensor pow(const TensorArg& base, double exponent);
+Tensor pow(const TensorArg& base, const Tensor& exponent);
+
+}  // namespace lacuna

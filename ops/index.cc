@@ -1,0 +1,134 @@
+#include "lacuna/ops/index.h"
+
+#include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/index_kernels.h"
+#include "lacuna/ops/detail/positions.h"
+#include "lacuna/ops/views.h"
+#include "lacuna/tensor/detail/portable.h"
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna {
+
+using namespace detail;
+using std::int64_t;
+
+namespace {
+
+/// How an index pairs a table with what is picked from it. Reading and adding are each other's gradient.
+struct Pairing {
+  const char* op;
+  int dim;
+  bool by_slice;
+  Shape table;
+  Shape picked;
+
+  Lookup lookup(const Tensor& from, const Tensor& to, const Tensor& positions) const {
+    const int64_t outer = product(table, 0, dim), inner = product(table, dim + 1, static_cast<int>(table.size()));
+    return {op, from.data_ptr(), to.data_ptr(), elements<int64_t>(positions), by_slice,
+            outer, table[dim], to.numel() / outer / inner, inner, from.dtype()};
+  }
+
+  Tensor read(const Tensor& x, const Tensor& index) const {
+    const Tensor positions = checked_positions(index, table[dim]);
+    const Tensor out = empty(picked, x.options());
+    if (out.numel() > 0) kernels<IndexKernels>(x.device()).gather(lookup(packed(x), out, positions));
+    return record(op, out, {x}, {index},
+                  [*this](const RuleContext& c) { return Gradients{add({}, c.saved[0], c.grad)}; });
+  }
+
+  /// An undefined x stands for zeros.
+  Tensor add(const Tensor& x, const Tensor& index, const Tensor& source) const {
+    const Tensor positions = checked_positions(index, table[dim]);
+    const TensorOptions wide(compute_dtype(source.dtype()), source.device());
+    const Tensor total = x.defined() ? cloned(x, wide) : zeros(table, wide);
+    if (source.numel() > 0) kernels<IndexKernels>(wide.device).scatter_add(lookup(total, packed(source, wide), positions));
+    return record(by_slice ? "index_add" : "scatter_add", packed(total, source.dtype()), {x, source}, {index},
+                  [*this](const RuleContext& c) { return Gradients{c.grad, c.needs(1) ? read(c.grad, c.saved[0]) : Tensor()}; });
+  }
+};
+
+void require_index_for(const Tensor& x, const Tensor& index) {
+  require_index(index, "index");
+  require_same_device(x, "the input", index, "index");
+}
+
+void require_source(const Tensor& x, const Tensor& source, const Shape& shape) {
+  require_alike(x, "x", source, "source");
+  require(source.shape() == shape, "source has shape ", source.shape(), ", but x and index call for ", shape);
+}
+
+/// The table is x cut down to the index's sizes in the other dimensions.
+Pairing by_element(const char* op, const Tensor& x, int dim, const Tensor& index) {
+  require_index_for(x, index);
+  dim = wrap_dim(dim, x.shape());
+  bool fits = index.dim() == x.dim();
+  for (int other = 0; fits && other < x.dim(); ++other) fits = other == dim || index.size(other) <= x.size(other);
+  require(fits, "index has shape ", index.shape(), ", which does not fit inside ", x.shape(), " apart from dim ", dim);
+  Shape table = index.shape();
+  table[dim] = x.size(dim);
+  return {op, dim, false, table, index.shape()};
+}
+
+Pairing by_slice(const char* op, const Tensor& x, int dim, const Tensor& index) {
+  require_index_for(x, index);
+  require(index.dim() == 1, "index must have one dimension, but its shape is ", index.shape());
+  Shape picked = x.shape();
+  picked[dim = wrap_dim(dim, x.shape())] = index.numel();
+  return {op, dim, true, x.shape(), picked};
+}
+
+}  // namespace
+
+Tensor gather(const TensorArg& x, int dim, const Tensor& index) {
+  const OpScope scope("gather", x);
+  const Pairing pairing = by_element("gather", x, dim, index);
+  Tensor table = x;
+  for (int at = 0; at < x.dim(); ++at) {
+    if (pairing.table[at] < x.size(at)) table = slice(table, at, 0, pairing.table[at]);
+  }
+  return pairing.read(table, index);
+}
+
+Tensor scatter_add(const TensorArg& x, int dim, const Tensor& index, const Tensor& source) {
+  const OpScope scope("scatter_add", x);
+  const Pairing pairing = by_element("scatter_add", x, dim, index);
+  require_source(x, source, pairing.picked);
+  if (pairing.table == x.shape()) return pairing.add(x, index, source);
+  // A smaller index is padded so that it adds zeros.
+  std::vector<int64_t> widths;
+  for (int at = x.dim() - 1; at >= 0; --at) widths.insert(widths.end(), {0, x.size(at) - pairing.table[at]});
+  return scatter_add(x, dim, pad(index, widths), pad(source, widths));
+}
+
+Tensor index_select(const TensorArg& x, int dim, const Tensor& index) {
+  const OpScope scope("index_select", x);
+  return by_slice("index_select", x, dim, index).read(x, index);
+}
+
+Tensor index_add(const TensorArg& x, int dim, const Tensor& index, const Tensor& source) {
+  const OpScope scope("index_add", x);
+  const Pairing pairing = by_slice("index_add", x, dim, index);
+  require_source(x, source, pairing.picked);
+  return pairing.add(x, index, source);
+}
+
+Tensor embedding(const TensorArg& index, const Tensor& weight) {
+  const OpScope scope("embedding", index);
+  require_index_for(weight, index);
+  require(weight.dim() == 2, "weight must be [count, width], but its shape is ", weight.shape());
+  return Pairing{"embedding", 0, true, weight.shape(), concatenated(index.shape(), weight.size(1))}.read(weight, index);
+}
+
+TopK topk(const TensorArg& x, int64_t k, TopKOptions options) {
+  const OpScope scope("topk", x);
+  const int dim = wrap_dim(options.dim, x.shape());
+  require(k >= 0 && k <= x.size(dim), "k is ", k, ", but dim ", dim, " of shape ", x.shape(), " has ", x.size(dim));
+  const Tensor rows = packed(transposed(x, dim, -1), compute_dtype(x.dtype()));
+  const Tensor best = empty(concatenated(leading(rows.shape(), 1), k), {DType::i64, x.device()});
+  if (best.numel() > 0) kernels<SortKernels>(x.device()).best_positions(best, rows, options.largest);
+  const Tensor indices = owning(packed(transposed(best, dim, -1)));
+  return {gather(x, dim, indices), indices};
+}
+
+}  // namespace lacuna

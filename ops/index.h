@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+
+#include "lacuna/tensor/call.h"
+
+// Ops that read or add at positions held in an i64 or i32 tensor on the same device. Repeated positions accumulate,
+// forward and backward. A position out of range is an Error: at once on the CPU, at the next synchronisation on a GPU.
+
+namespace lacuna {
+
+/// For dim 1: out[i][j][k] = x[i][index[i][j][k]][k]. `index` has x's rank, and is no larger in the other dimensions.
+Tensor gather(const TensorArg& x, int dim, const Tensor& index);
+/// For dim 1: a copy of x with source[i][j][k] added at [i][index[i][j][k]][k]. `source` has the shape of `index`.
+Tensor scatter_add(const TensorArg& x, int dim, const Tensor& index, const Tensor& source);
+
+/// The slices of x along `dim` that a one-dimensional index lists.
+Tensor index_select(const TensorArg& x, int dim, const Tensor& index);
+/// A copy of x with the slices of `source` added to those.
+Tensor index_add(const TensorArg& x, int dim, const Tensor& index, const Tensor& source);
+
+/// The rows of `weight` [count, width] for an index of any shape [...]: [..., width].
+Tensor embedding(const TensorArg& index, const Tensor& weight);
+
+struct TopKOptions {
+  int dim = -1;
+  bool largest = true;
+};
+
+struct TopK {
+  Tensor values = {};
+  Tensor indices = {};
+};
+
+/// The k largest or smallest elements, best first. Ties go to the lower index, and NaN counts as the largest.
+TopK topk(const TensorArg& x, std::int64_t k, TopKOptions options = {});
+
+}  // namespace lacuna

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+
+#include "lacuna/tensor/call.h"
+
+namespace lacuna {
+
+enum class Reduction { mean, sum, none };
+
+struct CrossEntropyOptions {
+  /// Positions with this target add nothing, and do not count in the mean. If all have it, the loss is 0.
+  std::int64_t ignore_index = -100;
+  Reduction reduction = Reduction::mean;
+};
+
+/// -log softmax(logits)[target], for logits [..., classes] and i64 or i32 targets [...]. The classes come last.
+Tensor cross_entropy(const TensorArg& logits, const Tensor& targets, CrossEntropyOptions options = {});
+
+struct LossOptions {
+  Reduction reduction = Reduction::mean;
+};
+
+// These take targets of exactly the input's shape, since broadcasting there is almost always a mistake.
+
+Tensor mse_loss(const TensorArg& input, const Tensor& targets, LossOptions options = {});
+/// The logarithms are limited to -100, so a probability of 0 or 1 gives a finite loss.
+Tensor binary_cross_entropy(const TensorArg& probabilities, const Tensor& targets, LossOptions options = {});
+Tensor binary_cross_entropy_with_logits(const TensorArg& logits, const Tensor& targets, LossOptions options = {});
+
+}  // namespace lacuna

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "lacuna/tensor/call.h"
+
+namespace lacuna {
+
+/// [..., M, K] times [..., K, N], with the leading dimensions broadcast. A vector counts as a row on the left or a
+/// column on the right, and that dimension is dropped from the result.
+Tensor matmul(const TensorArg& a, const Tensor& b);
+
+/// x [..., in] times the transpose of weight [out, in], plus an optional bias [out].
+/// The bias may be float32 beside 16-bit inputs.
+Tensor linear(const TensorArg& x, const Tensor& weight, const Tensor& bias = {});
+
+}  // namespace lacuna

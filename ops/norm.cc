@@ -1,0 +1,70 @@
+#include "lacuna/ops/norm.h"
+
+#include "lacuna/engine/detail/fused.h"
+#include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/row_kernels.h"
+#include "lacuna/ops/detail/widen.h"
+#include "lacuna/ops/functions.h"
+#include "lacuna/ops/reduce.h"
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna {
+
+using namespace detail;
+
+namespace {
+
+Tensor norm_definition(const Tensor& input, const NormOptions& options, bool centred) {
+  Tensor x = widened(input);
+  if (centred) x = x - mean(x, -1, {.keepdim = true});
+  x = x * rsqrt(mean(x * x, -1, {.keepdim = true}) + options.eps);
+  if (options.weight.defined()) x = x * widened(options.weight);
+  if (options.bias.defined()) x = x + widened(options.bias);
+  return to(x, input.dtype());
+}
+
+NormRows rows_of(const Tensor& x, const Tensor& weight, const Tensor& statistics, bool centred) {
+  const Tensor scale = weight.defined() ? packed(weight, statistics.dtype()) : ones({x.size(-1)}, statistics.options());
+  return {packed(x, kernel_dtype(x)), scale, statistics, centred};
+}
+
+Gradients norm_gradients(const RuleContext& c, bool centred) {
+  const Tensor &x = c.saved[0], &weight = c.saved[1], &bias = c.saved[2];
+  if (x.numel() == 0) return {c.grad, c.needs(1) ? zeros_like(weight) : Tensor(), c.needs(2) ? zeros_like(bias) : Tensor()};
+  const NormRows rows = rows_of(x, weight, c.saved[3], centred);
+  const Tensor x_grad = empty_like(rows.x);
+  const Tensor parts = kernels<NormKernels>(x.device()).backward(rows, x_grad, packed(c.grad, rows.x.dtype()));
+  const Tensor both = c.needs(1) || c.needs(2) ? sum(parts, 0) : Tensor();
+  const std::int64_t width = x.size(-1);
+  return {packed(x_grad, x.dtype()), c.needs(1) ? packed(narrowed(both, 0, 0, width), weight.dtype()) : Tensor(),
+          c.needs(2) ? packed(narrowed(both, 0, width, width), bias.dtype()) : Tensor()};
+}
+
+Tensor norm(std::string_view name, const TensorArg& x, const NormOptions& options, bool centred) {
+  const OpScope scope(name, x);
+  require_float(x, "x");
+  require(x.dim() > 0, "x must have a dimension to normalise");
+  require_parameter_for(x, options.weight, "weight", {x.size(-1)});
+  require_parameter_for(x, options.bias, "bias", {x.size(-1)});
+  require(options.eps >= 0, "eps must not be negative, but is ", options.eps);
+
+  const Tensor statistics = empty({leading(x.shape(), 1).numel(), 2}, {compute_dtype(x.dtype()), x.device()});
+  const NormRows rows = rows_of(x, options.weight, statistics, centred);
+  const Tensor out = empty_like(rows.x);
+  if (x.numel() > 0) kernels<NormKernels>(x.device()).forward(rows, out, packed(options.bias, statistics.dtype()), options.eps);
+
+  return record(name, packed(out, x.dtype()), {x, options.weight, options.bias}, {x, options.weight, options.bias, statistics},
+                [eps = options.eps, centred](const RuleContext& c) {
+                  if (!is_grad_enabled()) return norm_gradients(c, centred);
+                  return differentiate_definition(c, 3, [&](const auto& in) { return norm_definition(in[0], {in[1], in[2], eps}, centred); });
+                });
+}
+
+}  // namespace
+
+Tensor layer_norm(const TensorArg& x, const NormOptions& options) { return norm("layer_norm", x, options, true); }
+Tensor rms_norm(const TensorArg& x, const NormOptions& options) { return norm("rms_norm", x, options, false); }
+
+}  // namespace lacuna

@@ -1,0 +1,150 @@
+#include "lacuna/ops/reduce.h"
+
+#include <algorithm>
+#include <array>
+
+#include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/compare.h"
+#include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/reduce_kernels.h"
+#include "lacuna/ops/functions.h"
+#include "lacuna/ops/select.h"
+#include "lacuna/ops/views.h"
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna {
+
+using namespace detail;
+using std::int64_t;
+
+namespace {
+
+/// The shapes of one reduction.
+struct Reducing {
+  Reducing(const Tensor& x, const Dims& dims, bool keepdim) : input(x.shape()), kept(input) {
+    for (const int64_t dim : dims) {
+      require(!std::exchange(reduces[wrap_dim(dim, input)], true), "dims ", dims, " list a dimension twice");
+    }
+    for (int dim = 0; dim < x.dim(); ++dim) {
+      reduces[dim] = reduces[dim] || dims.empty();
+      if (reduces[dim]) count *= std::exchange(kept[dim], 1);
+      if (keepdim || !reduces[dim]) output.push_back(kept[dim]);
+    }
+  }
+
+  /// x as [outer, count, inner]. Reduced dimensions that are not neighbours are first moved behind the others.
+  Tensor three_dimensional(const Tensor& x) const {
+    const auto first = static_cast<int>(std::ranges::find(reduces, true) - reduces.begin());
+    const int64_t outer = product(input, 0, std::min(first, x.dim()));
+    int last = x.dim();
+    while (last > first && !reduces[last - 1]) --last;
+    if (last < first || product(input, first, last) == count) return packed(reshaped(x, {outer, count, kept.numel() / outer}));
+    Shape shape, strides;
+    for (const bool reduced : {false, true}) {
+      for (int dim = 0; dim < x.dim(); ++dim) {
+        if (reduces[dim] != reduced) continue;
+        shape.push_back(input[dim]);
+        strides.push_back(x.strides()[dim]);
+      }
+    }
+    return packed(reshaped(view(x, shape, strides), {kept.numel(), count, 1}));
+  }
+
+  /// The result has x's compute dtype.
+  Tensor apply(Combine how, const Tensor& x) const {
+    require(how == Combine::sum || count > 0, "shape ", input, " has no elements along a reduced dimension");
+    if (x.numel() == 0) return zeros(output, {compute_dtype(x.dtype()), x.device()});
+    return owning(reshaped(kernels<ReduceKernels>(x.device()).reduce(how, three_dimensional(x)), output));
+  }
+
+  Tensor spread(const Tensor& result) const { return expand(reshape(result, kept), input); }
+
+  Shape input, kept, output;
+  std::array<bool, kMaxRank> reduces{};
+  int64_t count = 1;
+};
+
+Tensor extreme(std::string_view name, const TensorArg& x, const Dims& dims, ReduceOptions options, Combine how) {
+  const OpScope scope(name, x);
+  const Reducing shapes(x, dims, options.keepdim);
+  const Tensor out = packed(shapes.apply(how, x), x.dtype());
+  return record(name, out, {x}, {x, out}, [shapes, dims](const RuleContext& c) {
+    const Tensor winners = eq(c.saved[0], reshape(c.saved[1], shapes.kept)) | isnan(c.saved[0]);
+    const DType wide = compute_dtype(c.grad.dtype());
+    const Tensor share = to(reshape(c.grad, shapes.kept), wide) / to(sum(winners, dims, {.keepdim = true}), wide);
+    return Gradients{where(winners, to(share, c.grad.dtype()), 0)};
+  });
+}
+
+Tensor position_of_extreme(std::string_view name, const TensorArg& x, const Dims& dims, ReduceOptions options, Combine how) {
+  const OpScope scope(name, x);
+  const Reducing shapes(x, dims, options.keepdim);
+  const Tensor best = reshaped(packed(shapes.apply(how, x), x.dtype()), shapes.kept);
+  Shape reduced_only = shapes.input;
+  for (int dim = 0; dim < x.dim(); ++dim) reduced_only[dim] = shapes.reduces[dim] ? x.size(dim) : 1;
+  const Tensor positions = reshaped(arange(shapes.count, {DType::i64, x.device()}), reduced_only);
+  return shapes.apply(Combine::min, where(eq(x, best) | isnan(x), positions, static_cast<double>(shapes.count)));
+}
+
+}  // namespace
+
+Tensor sum(const TensorArg& x) { return sum(x, {}); }
+
+Tensor sum(const TensorArg& x, const Dims& dims, ReduceOptions options) {
+  const OpScope scope("sum", x);
+  const Reducing shapes(x, dims, options.keepdim);
+  const Tensor out = packed(shapes.apply(Combine::sum, x), is_floating_point(x.dtype()) ? x.dtype() : DType::i64);
+  return record("sum", out, {x}, {}, [shapes](const RuleContext& c) { return Gradients{shapes.spread(c.grad)}; });
+}
+
+Tensor mean(const TensorArg& x) { return mean(x, {}); }
+
+Tensor mean(const TensorArg& x, const Dims& dims, ReduceOptions options) {
+  const OpScope scope("mean", x);
+  require_float(x, "x");
+  const Reducing shapes(x, dims, options.keepdim);
+  const auto count = static_cast<double>(shapes.count);
+  const Tensor total = shapes.apply(Combine::sum, x);
+  return record("mean", evaluate(Formula::divide, {total, count}, x.dtype()), {x}, {},
+                [shapes, count](const RuleContext& c) { return Gradients{shapes.spread(c.grad / count)}; });
+}
+
+Tensor var(const TensorArg& x, const Dims& dims, VarianceOptions options) {
+  const OpScope scope("var", x);
+  require_float(x, "x");
+  const auto count = static_cast<double>(Reducing(x, dims, options.keepdim).count);
+  const Tensor wide = to(x, compute_dtype(x.dtype()));
+  const Tensor squares = sum(pow(wide - mean(wide, dims, {.keepdim = true}), 2), dims, {.keepdim = options.keepdim});
+  return to(squares / std::max(count - options.correction, 0.0), x.dtype());
+}
+
+Tensor logsumexp(const TensorArg& x, const Dims& dims, ReduceOptions options) {
+  const OpScope scope("logsumexp", x);
+  require_float(x, "x");
+  const Reducing shapes(x, dims, options.keepdim);
+  const Tensor wide = to(x, compute_dtype(x.dtype()));
+  const Tensor top = shapes.count == 0 ? zeros(shapes.output, wide.options()) : shapes.apply(Combine::max, x);
+  const Tensor shift = where(isfinite(top), top, 0);
+  const Tensor total = sum(exp(wide - reshape(shift, shapes.kept)), dims, options);
+  // A sum of nothing gives -inf and a zero gradient.
+  const Tensor is_empty = eq(total, 0);
+  return to(where(is_empty, -kInfinity<double>, log(where(is_empty, 1, total)) + shift), x.dtype());
+}
+
+Tensor amax(const TensorArg& x, const Dims& dims, ReduceOptions options) { return extreme("amax", x, dims, options, Combine::max); }
+Tensor amin(const TensorArg& x, const Dims& dims, ReduceOptions options) { return extreme("amin", x, dims, options, Combine::min); }
+Tensor argmax(const TensorArg& x, const Dims& dims, ReduceOptions options) { return position_of_extreme("argmax", x, dims, options, Combine::max); }
+Tensor argmin(const TensorArg& x, const Dims& dims, ReduceOptions options) { return position_of_extreme("argmin", x, dims, options, Combine::min); }
+
+Tensor all(const TensorArg& x, const Dims& dims, ReduceOptions options) {
+  const OpScope scope("all", x);
+  return eq(sum(eq(x, 0), dims, options), 0);
+}
+
+Tensor any(const TensorArg& x, const Dims& dims, ReduceOptions options) {
+  const OpScope scope("any", x);
+  return ne(sum(ne(x, 0), dims, options), 0);
+}
+
+}  // namespace lacuna

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "lacuna/tensor/call.h"
+
+// Ops that take each element from one input or another. A NaN in the input not taken does not spread.
+
+namespace lacuna {
+
+/// `condition` is boolean, and all three broadcast.
+Tensor where(const TensorArg& condition, const Tensor& yes, const Tensor& no);
+Tensor where(const TensorArg& condition, const Tensor& yes, double no);
+Tensor where(const TensorArg& condition, double yes, const Tensor& no);
+Tensor masked_fill(const TensorArg& x, const Tensor& mask, double value);
+
+/// NaN wins. Equal inputs share the gradient evenly.
+Tensor maximum(const TensorArg& a, const Tensor& b);
+Tensor minimum(const TensorArg& a, const Tensor& b);
+/// Either bound may be infinite.
+Tensor clamp(const TensorArg& x, double low, double high);
+
+}  // namespace lacuna

@@ -1,0 +1,103 @@
+// The vector vocabulary of the CPU kernels. It is compiled once for each instruction set, hence the toggling guard.
+#if defined(LACUNA_TENSOR_CPU_VECTORS_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef LACUNA_TENSOR_CPU_VECTORS_H
+#undef LACUNA_TENSOR_CPU_VECTORS_H
+#else
+#define LACUNA_TENSOR_CPU_VECTORS_H
+#endif
+
+#include <hwy/highway.h>
+// Highway's maths needs the header above.
+#include <hwy/contrib/math/math-inl.h>
+
+#include <cstdint>
+
+#include "lacuna/tensor/detail/portable.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lacuna::detail::HWY_NAMESPACE {
+
+namespace hn = hwy::HWY_NAMESPACE;
+using std::int64_t;
+
+template <class T>
+using Tag = hn::ScalableTag<T>;
+template <class T>
+using Vec = hn::Vec<Tag<T>>;
+template <class T>
+inline constexpr int64_t kLanes = hn::MaxLanes(Tag<T>());
+
+template <class T>
+HWY_INLINE Vec<T> splat(T value) {
+  return hn::Set(Tag<T>(), value);
+}
+
+template <class V>
+HWY_INLINE hn::TFromV<V> sum_lanes(V x) {
+  return hn::ReduceSum(hn::DFromV<V>(), x);
+}
+
+/// The larger of the two, or `best` where x is NaN.
+template <class V>
+HWY_INLINE V larger(V best, V x) {
+  return hn::IfThenElse(x > best, x, best);
+}
+
+/// One vector's place in a row. The last may be short: its other lanes load as `fill` and are not stored.
+template <class T, bool kWhole>
+struct Span {
+  int64_t begin;
+  int64_t count;
+
+  HWY_INLINE Vec<T> load(const T* row, T fill = 0) const {
+    if constexpr (kWhole) return hn::LoadU(Tag<T>(), row + begin);
+    return hn::LoadNOr(splat(fill), Tag<T>(), row + begin, count);
+  }
+  HWY_INLINE void store(T* row, Vec<T> values) const {
+    if constexpr (kWhole) return hn::StoreU(values, Tag<T>(), row + begin);
+    hn::StoreN(values, Tag<T>(), row + begin, count);
+  }
+};
+
+/// Calls body(span) on the vectors that cover a row.
+template <class T, class Body>
+HWY_INLINE void for_spans(int64_t length, const Body& body) {
+  int64_t begin = 0;
+  for (; begin + kLanes<T> <= length; begin += kLanes<T>) body(Span<T, true>{begin, kLanes<T>});
+  if (begin < length) body(Span<T, false>{begin, length - begin});
+}
+
+/// e^x for every x: Highway's own is not defined for NaN, infinities or results that overflow.
+template <class V, class T = hn::TFromV<V>>
+HWY_INLINE V exp(V x) {
+  const V limit = splat<T>(sizeof(T) == 4 ? 104 : 750);
+  const V clamped = hn::IfThenElse(x > limit, limit, hn::IfThenElse(x < hn::Neg(limit), hn::Neg(limit), x));
+  return hn::IfThenElse(hn::IsNaN(x), x, hn::Exp(Tag<T>(), clamped));
+}
+
+/// e^x for x <= 0 or NaN, as a softmax needs it. In float32 it is right to 2 units in the last place, gives 0 where
+/// the result would be subnormal, and takes half the instructions.
+template <class V, class T = hn::TFromV<V>>
+HWY_INLINE V exp_nonpositive(V x) {
+  if constexpr (sizeof(T) == 8) {
+    return exp(x);
+  } else {
+    // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to a whole number, and leaves n + 127 in the low bits.
+    const V magic = splat(0x1.8p23F + 127);
+    const V shifted = hn::MulAdd(x, splat(1.44269504F), magic);
+    const V n = shifted - magic;
+    const V r = hn::MulAdd(n, splat(2.12194440e-4F), hn::MulAdd(n, splat(-0.693359375F), x));
+    V series = splat(1.38146103e-3F);
+    HWY_UNROLL(6)
+    for (const float term : {8.36871037e-3F, 4.16683874e-2F, 0.166665207F, 0.499999935F, 1.0F, 1.0F}) {
+      series = hn::MulAdd(series, r, splat(term));
+    }
+    const V power = hn::BitCast(Tag<T>(), hn::ShiftLeft<23>(hn::BitCast(Tag<std::int32_t>(), shifted)));
+    return hn::IfThenZeroElse(x < splat(-87.0F), series * power);
+  }
+}
+
+}  // namespace lacuna::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
