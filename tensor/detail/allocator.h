@@ -47,8 +47,8 @@ struct ChargedAllocator {
     return std::allocator<T>().allocate(count);
   }
   void deallocate(T* data, std::size_t count) {
-    std::allocator<T>().deallocate(data, count);
     charge_host_memory(-static_cast<std::int64_t>(count * sizeof(T)));
+    std::allocator<T>().deallocate(data, count);
   }
   bool operator==(const ChargedAllocator&) const = default;
 };

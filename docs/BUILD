@@ -1,0 +1,5 @@
+filegroup(
+    name = "pages",
+    srcs = glob(["*.md"]),
+    visibility = ["//examples:__pkg__"],
+)

@@ -1,0 +1,36 @@
+load("//tools:rules.bzl", "COPTS")
+
+# What char_lm learns from when it is given no file: this project's own manual and sources.
+genrule(
+    name = "own_text",
+    srcs = [
+        "//:README.md",
+        "//docs:pages",
+        "//engine:sources",
+        "//nn:sources",
+        "//ops:sources",
+        "//sparse:sources",
+        "//tensor:sources",
+    ],
+    outs = ["own_text.cc"],
+    cmd = r"""(
+      echo '#include <string_view>'
+      echo 'namespace char_lm { std::string_view own_text() { return'
+      cat $(SRCS) | od -An -v -to1 -w64 | sed 's/ /\\/g; s/.*/"&"/'
+      echo '; } }'
+    ) > $@""",
+)
+
+cc_binary(
+    name = "char_lm",
+    srcs = glob(["char_lm/*"]) + [":own_text"],
+    copts = COPTS,
+    visibility = [
+        "//:__pkg__",
+        "//tests:__pkg__",
+    ],
+    deps = [
+        "//:lacuna",
+        "@lacuna_env//:cli11",
+    ],
+)

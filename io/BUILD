@@ -1,0 +1,8 @@
+load("//tools:rules.bzl", "lacuna_folder")
+
+lacuna_folder(
+    name = "io",
+    layers = ["tensor"],
+    users = [],
+    deps = ["@lacuna_env//:json"],
+)

@@ -1,0 +1,17 @@
+load("//tools:rules.bzl", "lacuna_folder")
+
+lacuna_folder(
+    name = "nn",
+    # These let the compiler vectorise the optimizers' loops.
+    copts = [
+        "-O3",
+        "-fno-math-errno",
+    ],
+    layers = [
+        "engine",
+        "ops",
+        "sparse",
+        "tensor",
+    ],
+    users = ["io"],
+)

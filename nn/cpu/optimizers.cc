@@ -1,0 +1,72 @@
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <vector>
+
+#include "lacuna/nn/detail/optimizer_kernels.h"
+#include "lacuna/tensor/cpu/parallel.h"
+
+namespace lacuna::detail {
+namespace {
+
+using std::int64_t;
+
+/// Calls body.operator()<T>(slot, begin, count, chunk) for every chunk, in parallel.
+template <class Body>
+void for_chunks(std::span<const Slot> slots, DType dtype, const Body& body) {
+  std::vector<std::pair<const Slot*, int64_t>> chunks;
+  for (const Slot& slot : slots) {
+    for (int64_t begin = 0; begin < slot.count; begin += kSlotChunk) chunks.emplace_back(&slot, begin);
+  }
+  cpu::parallel_for(std::ssize(chunks), kSlotChunk, [&](int64_t first, int64_t last) {
+    for (int64_t chunk = first; chunk < last; ++chunk) {
+      const Slot& slot = *chunks[chunk].first;
+      const int64_t begin = chunks[chunk].second, count = std::min(kSlotChunk, slot.count - begin);
+      with_real_type(dtype, [&]<class T>() { body.template operator()<T>(slot, begin, count, chunk); });
+    }
+  });
+}
+
+void update_parameters(std::span<const Slot> slots, DType dtype, const UpdateRule& rule, const double* learning_rate) {
+  for (const Slot& slot : slots) slot.progress->advance(rule);
+  for_chunks(slots, dtype, [&]<class T>(const Slot& slot, int64_t begin, int64_t count, int64_t /*chunk*/) {
+    const Update<T> update(rule, slot, *learning_rate);
+    T *values = static_cast<T*>(slot.parameter), *first = static_cast<T*>(slot.first_moment), *second = static_cast<T*>(slot.second_moment);
+    const T* grads = static_cast<const T*>(slot.grad);
+    if (second != nullptr) {
+      for (int64_t i = begin; i < begin + count; ++i) values[i] = update.adam(values[i], grads[i], first[i], second[i]);
+    } else if (first != nullptr) {
+      for (int64_t i = begin; i < begin + count; ++i) values[i] = update.with_momentum(values[i], grads[i], first[i]);
+    } else {
+      for (int64_t i = begin; i < begin + count; ++i) values[i] = update.plain(values[i], grads[i]);
+    }
+  });
+}
+
+void sum_squared_gradients(std::span<const Slot> slots, DType dtype, double* sums) {
+  for_chunks(slots, dtype, [&]<class T>(const Slot& slot, int64_t begin, int64_t count, int64_t chunk) {
+    constexpr int64_t kWays = 8;  // Separate sums, which the compiler may keep in vectors.
+    const T* grads = static_cast<const T*>(slot.grad) + begin;
+    std::array<double, kWays> partial{};
+    int64_t i = 0;
+    for (; i + kWays <= count; i += kWays) {
+      for (int64_t way = 0; way < kWays; ++way) partial[way] += static_cast<double>(grads[i + way]) * grads[i + way];
+    }
+    for (; i < count; ++i) partial[0] += static_cast<double>(grads[i]) * grads[i];
+    sums[chunk] = std::accumulate(partial.begin(), partial.end(), 0.0);
+  });
+}
+
+void scale_gradients(std::span<const Slot> slots, DType dtype, const double* factor) {
+  if (*factor == 1) return;
+  for_chunks(slots, dtype, [&]<class T>(const Slot& slot, int64_t begin, int64_t count, int64_t /*chunk*/) {
+    const auto scale = static_cast<T>(*factor);
+    for (T& grad : std::span(static_cast<T*>(slot.grad) + begin, count)) grad *= scale;
+  });
+}
+
+}  // namespace
+
+const OptimizerKernels OptimizerKernels::cpu{update_parameters, sum_squared_gradients, scale_gradients};
+
+}  // namespace lacuna::detail

@@ -1,0 +1,106 @@
+#include "lacuna/nn/detail/optimizer_kernels.h"
+#include "lacuna/tensor/cuda/launch.cuh"
+
+namespace lacuna::detail {
+namespace {
+
+using namespace cuda;
+
+/// As many slots as fit among a kernel's arguments. A block takes one chunk.
+struct SlotTable {
+  static constexpr int kCapacity = 56;
+
+  /// `prepare(slot)` returns what to call for each of this thread's elements.
+  template <class Prepare>
+  __device__ void for_elements(const Prepare& prepare) const {
+    int index = 0;
+    while (blockIdx.x >= ends[index]) ++index;
+    const Slot& slot = slots[index];
+    const int64_t begin = (blockIdx.x - (index == 0 ? 0 : ends[index - 1])) * kSlotChunk, end = min(slot.count, begin + kSlotChunk);
+    const auto body = prepare(slot);
+#pragma unroll 4
+    for (int64_t i = begin + threadIdx.x; i < end; i += kThreads) body(i);
+  }
+
+  Grid grid() const { return Grid(ends[count - 1]); }
+
+  Slot slots[kCapacity];
+  unsigned ends[kCapacity];  // Of each slot's chunks.
+  int count;
+};
+
+/// Calls body.operator()<T>(table) for each tableful.
+template <class Body>
+void for_tables(std::span<const Slot> slots, DType dtype, const Body& body) {
+  while (!slots.empty()) {
+    SlotTable table{};
+    for (unsigned chunks = 0; table.count < SlotTable::kCapacity && !slots.empty(); slots = slots.subspan(1)) {
+      table.slots[table.count] = slots[0];
+      table.ends[table.count++] = chunks += static_cast<unsigned>(ceil_div(slots[0].count, kSlotChunk));
+    }
+    with_float_type(dtype, [&]<class T>() { body.template operator()<T>(table); });
+  }
+}
+
+__global__ void advance_kernel(const __grid_constant__ SlotTable table, UpdateRule rule) { table.slots[threadIdx.x].progress->advance(rule); }
+
+template <class T, class Real = Compute<T>>
+__global__ void update_kernel(const __grid_constant__ SlotTable table, UpdateRule rule, const double* learning_rate) {
+  table.for_elements([&](const Slot& slot) {
+    return [&slot, update = Update<Real>(rule, slot, *learning_rate)](int64_t i) {
+      T& stored = static_cast<T*>(slot.parameter)[i];
+      const Real value = convert_element<Real>(stored), grad = convert_element<Real>(static_cast<const T*>(slot.grad)[i]);
+      Real *first = static_cast<Real*>(slot.first_moment), *second = static_cast<Real*>(slot.second_moment);
+      stored = convert_element<T>(second != nullptr  ? update.adam(value, grad, first[i], second[i])
+                                  : first != nullptr ? update.with_momentum(value, grad, first[i])
+                                                     : update.plain(value, grad));
+    };
+  });
+}
+
+template <class T>
+__global__ void squares_kernel(const __grid_constant__ SlotTable table, double* sums) {
+  double total = 0;
+  table.for_elements([&](const Slot& slot) {
+    return [&total, grads = static_cast<const T*>(slot.grad)](int64_t i) {
+      const auto grad = convert_element<double>(grads[i]);
+      total += grad * grad;
+    };
+  });
+  total = across_team(total, Plus(), kThreads);
+  if (threadIdx.x == 0) sums[blockIdx.x] = total;
+}
+
+template <class T, class Real = Compute<T>>
+__global__ void scale_kernel(const __grid_constant__ SlotTable table, const double* factor) {
+  if (*factor == 1) return;
+  table.for_elements([&](const Slot& slot) {
+    return [scale = static_cast<Real>(*factor), grads = static_cast<T*>(slot.grad)](int64_t i) {
+      grads[i] = convert_element<T>(convert_element<Real>(grads[i]) * scale);
+    };
+  });
+}
+
+void update_parameters(std::span<const Slot> slots, DType dtype, const UpdateRule& rule, const double* learning_rate) {
+  for_tables(slots, dtype, [&]<class T>(const SlotTable& table) {
+    launch(advance_kernel, Grid(1, table.count), table, rule);
+    launch(update_kernel<T>, table.grid(), table, rule, learning_rate);
+  });
+}
+
+void sum_squared_gradients(std::span<const Slot> slots, DType dtype, double* sums) {
+  for_tables(slots, dtype, [&]<class T>(const SlotTable& table) {
+    launch(squares_kernel<T>, table.grid(), table, sums);
+    sums += table.grid().blocks;
+  });
+}
+
+void scale_gradients(std::span<const Slot> slots, DType dtype, const double* factor) {
+  for_tables(slots, dtype, [&]<class T>(const SlotTable& table) { launch(scale_kernel<T>, table.grid(), table, factor); });
+}
+
+}  // namespace
+
+const OptimizerKernels OptimizerKernels::cuda{update_parameters, sum_squared_gradients, scale_gradients};
+
+}  // namespace lacuna::detail

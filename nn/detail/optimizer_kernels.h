@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+#include <span>
+
+#include "lacuna/tensor/detail/gpu.h"
+#include "lacuna/tensor/detail/portable.h"
+#include "lacuna/tensor/tensor.h"
+
+// Kernels over many tensors at once. What changes from step to step is read from the device's memory.
+
+namespace lacuna::detail {
+
+struct UpdateRule {
+  bool is_adam = false;
+  double beta1 = 0;  ///< SGD's momentum.
+  double beta2 = 0;
+  double eps = 0;
+  bool nesterov = false;
+};
+
+/// How many steps a parameter has taken, and Adam's corrections for that.
+struct Progress {
+  double steps, first_correction, second_correction;
+
+  LACUNA_HOST_DEVICE void advance(const UpdateRule& rule) {
+    steps += 1;
+    first_correction = 1 / (1 - std::pow(rule.beta1, steps));
+    second_correction = 1 / std::sqrt(1 - std::pow(rule.beta2, steps));
+  }
+};
+
+/// One tensor's arrays, all contiguous. The moments are in the compute dtype, and null where the rule has none.
+struct Slot {
+  std::int64_t count;
+  void* grad;
+  void* parameter = nullptr;
+  void* first_moment = nullptr;
+  void* second_moment = nullptr;
+  Progress* progress = nullptr;
+  double rate_scale = 1;
+  double weight_decay = 0;
+};
+
+/// One step of one slot.
+template <class Real>
+struct Update {
+  LACUNA_HOST_DEVICE Update(const UpdateRule& rule, const Slot& slot, double learning_rate)
+      : rate(static_cast<Real>(learning_rate * slot.rate_scale)), decay(static_cast<Real>(slot.weight_decay)),
+        beta1(static_cast<Real>(rule.beta1)), first_share(static_cast<Real>(1 - rule.beta1)),
+        second_share(static_cast<Real>(1 - rule.beta2)), eps(static_cast<Real>(rule.eps)),
+        first_correction(static_cast<Real>(slot.progress->first_correction)),
+        second_correction(static_cast<Real>(slot.progress->second_correction)), nesterov(rule.nesterov) {}
+
+  LACUNA_HOST_DEVICE Real plain(Real value, Real grad) const { return value - rate * (grad + decay * value); }
+
+  LACUNA_HOST_DEVICE Real with_momentum(Real value, Real grad, Real& velocity) const {
+    grad += decay * value;
+    velocity = beta1 * velocity + grad;
+    return value - rate * (nesterov ? grad + beta1 * velocity : velocity);
+  }
+
+  LACUNA_HOST_DEVICE Real adam(Real value, Real grad, Real& first, Real& second) const {
+    first += first_share * (grad - first);
+    second += second_share * (grad * grad - second);
+    return value - rate * (decay * value + first * first_correction / (std::sqrt(second) * second_correction + eps));
+  }
+
+  Real rate, decay, beta1, first_share, second_share, eps, first_correction, second_correction;
+  bool nesterov;
+};
+
+/// Kernels share out a slot in chunks of this many elements.
+inline constexpr std::int64_t kSlotChunk = 4096;
+
+/// The slots of one call have one dtype, a kernel_dtype, and none is empty.
+struct OptimizerKernels {
+  void (*update)(std::span<const Slot> slots, DType dtype, const UpdateRule& rule, const double* learning_rate);
+  /// Writes the sum of each chunk's squared gradients.
+  void (*sum_squares)(std::span<const Slot> slots, DType dtype, double* sums);
+  void (*scale)(std::span<const Slot> slots, DType dtype, const double* factor);
+
+  static const OptimizerKernels cpu, cuda;
+};
+
+}  // namespace lacuna::detail

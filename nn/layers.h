@@ -1,0 +1,103 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "lacuna/nn/module.h"
+#include "lacuna/ops/activations.h"
+
+// Layers start in float32 on the CPU, with PyTorch's initial weights and layouts. Given a 16-bit input, float32 weights
+// act as master copies: the layer computes in 16 bits, and their gradients stay float32.
+
+namespace lacuna::nn {
+
+struct LinearOptions {
+  bool bias = true;
+};
+
+class Linear : public Module {
+ public:
+  Linear(std::int64_t in_features, std::int64_t out_features, LinearOptions options = {});
+  /// Uses these very tensors, which ties them to the modules that have them already.
+  explicit Linear(const Tensor& shared_weight, const Tensor& shared_bias = {});
+
+  Tensor operator()(const TensorArg& x) const;
+
+  const Tensor weight;  ///< [out, in]
+  const Tensor bias;    ///< [out], or undefined.
+};
+
+class Embedding : public Module {
+ public:
+  Embedding(std::int64_t count, std::int64_t width);
+
+  Tensor operator()(const TensorArg& index) const;
+
+  const Tensor weight;  ///< [count, width]
+};
+
+struct LayerNormOptions {
+  double eps = 1e-5;
+  bool bias = true;
+};
+
+class LayerNorm : public Module {
+ public:
+  explicit LayerNorm(std::int64_t width, LayerNormOptions options = {});
+
+  Tensor operator()(const TensorArg& x) const;
+
+  const Tensor weight;
+  const Tensor bias;
+
+ private:
+  double eps_;
+};
+
+struct RMSNormOptions {
+  double eps = 1e-5;
+};
+
+class RMSNorm : public Module {
+ public:
+  explicit RMSNorm(std::int64_t width, RMSNormOptions options = {});
+
+  Tensor operator()(const TensorArg& x) const;
+
+  const Tensor weight;
+
+ private:
+  double eps_;
+};
+
+/// Does nothing after eval().
+class Dropout : public Module {
+ public:
+  explicit Dropout(double p);
+
+  Tensor operator()(const TensorArg& x) const;
+
+ private:
+  double p_;
+};
+
+struct MLPOptions {
+  bool bias = true;
+  std::function<Tensor(const Tensor&)> activation = gelu;
+};
+
+/// fc2(activation(fc1(x)))
+class MLP : public Module {
+ public:
+  MLP(std::int64_t in_features, std::int64_t hidden_features, std::int64_t out_features, const MLPOptions& options = {});
+
+  Tensor operator()(const TensorArg& x) const;
+
+  Linear fc1;
+  Linear fc2;
+
+ private:
+  std::function<Tensor(const Tensor&)> activation_;
+};
+
+}  // namespace lacuna::nn

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <deque>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "lacuna/ops/copies.h"
+
+namespace lacuna::nn {
+
+/// A part of a model that owns parameters. Derive from it, keep parameters as `const Tensor` members and children as
+/// plain members, and register both in the constructor.
+class Module {
+ public:
+  Module() = default;
+  Module(const Module&) = delete;
+  Module& operator=(const Module&) = delete;
+  virtual ~Module() = default;
+
+  /// Its own and its children's, under dotted names. A tied parameter is listed once, under its first name.
+  TensorMap parameters() const;
+  std::int64_t parameter_count() const;
+  void zero_grad() const;
+
+  /// Copies values into the parameters. The names and shapes must be just those of parameters(), or nothing changes.
+  void load(const TensorMap& values);
+
+  /// Converts the parameters and their gradients. Every handle to one, such as an optimizer's, follows.
+  void to(Device device);
+  void to(DType dtype);
+
+  /// Modules start in training mode, where dropout is on.
+  void train(bool on = true);
+  void eval() { train(false); }
+  bool is_training() const { return training_; }
+
+ protected:
+  /// Makes a leaf learnable, and returns it. An undefined tensor is passed over.
+  Tensor add_parameter(const std::string& name, const Tensor& value);
+  /// The child must live as long as this module.
+  void add_module(const std::string& name, Module& child);
+
+  /// The member above would otherwise hide the op inside derived classes.
+  template <class Target>
+  static Tensor to(const TensorArg& x, Target target) {
+    return lacuna::to(x, target);
+  }
+
+ private:
+  void require_new_name(const std::string& name) const;
+  /// This module and all below it, each once and with the prefix of its names.
+  std::vector<std::pair<std::string, const Module*>> descendants() const;
+
+  std::vector<std::pair<std::string, Tensor>> parameters_;
+  std::vector<std::pair<std::string, Module*>> children_;
+  bool training_ = true;
+};
+
+/// Modules of one type, named 0, 1, 2 and so on.
+template <class Child>
+class ModuleList : public Module {
+ public:
+  template <class... Arguments>
+  Child& emplace_back(Arguments&&... arguments) {
+    Child& child = list_.emplace_back(std::forward<Arguments>(arguments)...);
+    add_module(std::to_string(list_.size() - 1), child);
+    child.train(is_training());
+    return child;
+  }
+
+  std::size_t size() const { return list_.size(); }
+  Child& operator[](std::size_t index) { return list_.at(index); }
+  const Child& operator[](std::size_t index) const { return list_.at(index); }
+  auto begin() const { return list_.begin(); }
+  auto end() const { return list_.end(); }
+
+ private:
+  std::deque<Child> list_;
+};
+
+}  // namespace lacuna::nn

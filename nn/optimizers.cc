@@ -1,0 +1,189 @@
+#include "lacuna/nn/optimizers.h"
+
+#include <map>
+
+#include "lacuna/nn/detail/optimizer_kernels.h"
+#include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/detail/widen.h"
+#include "lacuna/ops/functions.h"
+#include "lacuna/ops/reduce.h"
+#include "lacuna/ops/select.h"
+#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/detail/tensor_impl.h"
+
+namespace lacuna {
+namespace detail {
+
+struct OptimizerState {
+  struct Entry {
+    Tensor parameter;
+    double rate_scale;
+    double weight_decay;
+    Tensor first_moment = {}, second_moment = {}, progress = {};
+  };
+
+  UpdateRule rule;
+  double learning_rate = 0;
+  std::vector<Entry> entries;
+  Tensor rate_on_device;
+};
+
+namespace {
+
+void require_not_negative(double value, const char* name) { require(value >= 0 && std::isfinite(value), name, " must be finite and not negative, but is ", value); }
+
+UpdateRule checked(const char* optimizer, const UpdateRule& rule) {
+  const OpScope scope(optimizer);
+  require_not_negative(rule.eps, "eps");
+  if (!rule.is_adam) require_not_negative(rule.beta1, "momentum");
+  require(!rule.nesterov || rule.beta1 > 0, "nesterov needs a momentum");
+  require(!rule.is_adam || (rule.beta1 >= 0 && rule.beta1 < 1 && rule.beta2 >= 0 && rule.beta2 < 1),
+          "the betas must be at least 0 and below 1, not ", rule.beta1, " and ", rule.beta2);
+  return rule;
+}
+
+/// Sorts tensors into slots by dtype. One that a kernel cannot take as it is goes by way of a copy.
+class SlotLists {
+ public:
+  void* readable(const Tensor& x) {
+    if (!first_.defined()) first_ = x;
+    require_same_device(first_, "one parameter", x, "another");
+    return kept_.emplace_back(packed(x, kernel_dtype(x))).data_ptr();
+  }
+
+  void* writable(const Tensor& x) {
+    void* data = readable(x);
+    written_.emplace_back(x, kept_.back());
+    return data;
+  }
+
+  void write_back() const {
+    for (const auto& [target, result] : written_) {
+      if (!result.is_same(target)) copy(target, result);
+      note_write(target);
+    }
+  }
+
+  Device device() const { return first_.defined() ? first_.device() : Device::cpu(); }
+
+  std::map<DType, std::vector<Slot>> by_dtype;
+
+ private:
+  Tensor first_;
+  std::vector<Tensor> kept_;
+  std::vector<std::pair<Tensor, Tensor>> written_;
+};
+
+/// State starts as zeros, and follows its parameter to another device or dtype.
+void* state_for(Tensor& state, const Shape& shape, TensorOptions options) {
+  state = state.defined() ? packed(state, options) : zeros(shape, options);
+  return state.data_ptr();
+}
+
+}  // namespace
+}  // namespace detail
+
+namespace nn {
+
+using namespace detail;
+
+Optimizer::Optimizer(const std::vector<ParameterGroup>& groups, const UpdateRule& rule, double rate, double weight_decay)
+    : state_(std::make_unique<OptimizerState>()) {
+  const OpScope scope(rule.is_adam ? "AdamW" : "SGD");
+  state_->rule = rule;
+  set_learning_rate(rate);
+  std::map<const TensorImpl*, const ParameterGroup*> group_of;
+  for (const ParameterGroup& group : groups) {
+    require_not_negative(group.weight_decay.value_or(weight_decay), "weight_decay");
+    require_not_negative(group.learning_rate_scale, "learning_rate_scale");
+    for (const auto& [name, parameter] : group.parameters) {
+      require_float(parameter, name.c_str());
+      require(parameter.is_leaf(), name, " is the result of an op, not a leaf");
+      for (int dim = 0; dim < parameter.dim(); ++dim) {
+        require(parameter.strides()[dim] != 0 || parameter.size(dim) <= 1, name, " is expanded, so its elements overlap");
+      }
+      const auto [known, is_new] = group_of.emplace(&impl(parameter), &group);
+      require(known->second == &group, name, " is in two groups");
+      if (is_new) state_->entries.push_back({parameter, group.learning_rate_scale, group.weight_decay.value_or(weight_decay)});
+    }
+  }
+  require(!state_->entries.empty(), "there are no parameters");
+}
+
+Optimizer::~Optimizer() = default;
+
+void Optimizer::step() {
+  const OpScope scope("Optimizer::step");
+  const UpdateRule& rule = state_->rule;
+  SlotLists lists;
+  for (OptimizerState::Entry& entry : state_->entries) {
+    const Tensor &parameter = entry.parameter, grad = parameter.grad();
+    if (!grad.defined() || grad.numel() == 0) continue;
+    const TensorOptions wide(compute_dtype(grad.dtype()), grad.device());
+    lists.by_dtype[kernel_dtype(grad)].push_back(
+        {grad.numel(), lists.readable(grad), lists.writable(parameter),
+         rule.is_adam || rule.beta1 > 0 ? state_for(entry.first_moment, grad.shape(), wide) : nullptr,
+         rule.is_adam ? state_for(entry.second_moment, grad.shape(), wide) : nullptr,
+         static_cast<Progress*>(state_for(entry.progress, {sizeof(Progress) / sizeof(double)}, {DType::f64, wide.device})),
+         entry.rate_scale, entry.weight_decay});
+  }
+  Tensor& rate = state_->rate_on_device;
+  if (!rate.defined() || rate.device() != lists.device()) rate = full({}, state_->learning_rate, {DType::f64, lists.device()});
+  for (const auto& [dtype, slots] : lists.by_dtype) kernels<OptimizerKernels>(lists.device()).update(slots, dtype, rule, rate.data<double>());
+  lists.write_back();
+}
+
+void Optimizer::zero_grad() const {
+  for (const OptimizerState::Entry& entry : state_->entries) entry.parameter.zero_grad();
+}
+
+double Optimizer::learning_rate() const { return state_->learning_rate; }
+
+void Optimizer::set_learning_rate(double rate) {
+  const OpScope scope("set_learning_rate");
+  require_not_negative(rate, "the learning rate");
+  state_->learning_rate = rate;
+  if (state_->rate_on_device.defined()) fill(state_->rate_on_device, rate);
+}
+
+SGD::SGD(const TensorMap& parameters, SGDOptions options) : SGD(std::vector{ParameterGroup{parameters}}, options) {}
+
+SGD::SGD(const std::vector<ParameterGroup>& groups, SGDOptions options)
+    : Optimizer(groups, checked("SGD", {.beta1 = options.momentum, .nesterov = options.nesterov}), options.learning_rate, options.weight_decay) {}
+
+AdamW::AdamW(const TensorMap& parameters, AdamWOptions options) : AdamW(std::vector{ParameterGroup{parameters}}, options) {}
+
+AdamW::AdamW(const std::vector<ParameterGroup>& groups, AdamWOptions options)
+    : Optimizer(groups, checked("AdamW", {true, options.beta1, options.beta2, options.eps}), options.learning_rate, options.weight_decay) {}
+
+Tensor clip_grad_norm_(const TensorMap& parameters, double max_norm) {
+  const OpScope scope("clip_grad_norm_");
+  require(max_norm >= 0, "max_norm must not be negative, but is ", max_norm);
+  SlotLists lists;
+  std::map<const void*, bool> seen;
+  std::map<DType, std::int64_t> chunks;
+  for (const auto& [name, parameter] : parameters) {
+    require_defined(parameter, name.c_str());
+    const Tensor grad = parameter.grad();
+    if (!grad.defined() || grad.numel() == 0 || std::exchange(seen[grad.data_ptr()], true)) continue;
+    lists.by_dtype[kernel_dtype(grad)].push_back({grad.numel(), lists.writable(grad)});
+    chunks[kernel_dtype(grad)] += ceil_div(grad.numel(), kSlotChunk);
+  }
+
+  const TensorOptions options(DType::f64, lists.device());
+  Tensor squares = zeros({}, options);
+  for (const auto& [dtype, slots] : lists.by_dtype) {
+    const Tensor sums = empty({chunks[dtype]}, options);
+    kernels<OptimizerKernels>(options.device).sum_squares(slots, dtype, sums.data<double>());
+    squares = squares + sum(sums);
+  }
+  Tensor norm = sqrt(squares);
+  // The 1e-6 is PyTorch's, and keeps a norm of 0 from dividing.
+  const Tensor factor = clamp(max_norm / (norm + 1e-6), 0, 1);
+  for (const auto& [dtype, slots] : lists.by_dtype) kernels<OptimizerKernels>(options.device).scale(slots, dtype, factor.data<double>());
+  lists.write_back();
+  return norm;
+}
+
+}  // namespace nn
+}  // namespace lacuna

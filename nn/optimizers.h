@@ -1,0 +1,77 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "lacuna/tensor/tensor.h"
+
+namespace lacuna {
+namespace detail {
+struct OptimizerState;
+struct UpdateRule;
+}  // namespace detail
+
+namespace nn {
+
+/// Parameters with settings of their own.
+struct ParameterGroup {
+  TensorMap parameters = {};
+  std::optional<double> weight_decay = {};  ///< The optimizer's if absent.
+  double learning_rate_scale = 1;           ///< Times the optimizer's learning rate, so that one schedule serves all.
+};
+
+/// Parameters are leaves on one device. One that is listed twice in a group is updated once.
+class Optimizer {
+ public:
+  Optimizer(const Optimizer&) = delete;
+  Optimizer& operator=(const Optimizer&) = delete;
+  virtual ~Optimizer();
+
+  /// Updates each parameter that has a gradient, in one kernel.
+  void step();
+  void zero_grad() const;
+
+  double learning_rate() const;
+  void set_learning_rate(double rate);
+
+ protected:
+  Optimizer(const std::vector<ParameterGroup>& groups, const detail::UpdateRule& rule, double rate, double weight_decay);
+
+ private:
+  std::unique_ptr<detail::OptimizerState> state_;
+};
+
+struct SGDOptions {
+  double learning_rate = 1e-3;
+  double momentum = 0;
+  double weight_decay = 0;  ///< Added to the gradient.
+  bool nesterov = false;
+};
+
+class SGD : public Optimizer {
+ public:
+  explicit SGD(const TensorMap& parameters, SGDOptions options = {});
+  explicit SGD(const std::vector<ParameterGroup>& groups, SGDOptions options = {});
+};
+
+struct AdamWOptions {
+  double learning_rate = 1e-3;
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double eps = 1e-8;
+  double weight_decay = 0.01;  ///< Shrinks the parameter, apart from the gradient.
+};
+
+class AdamW : public Optimizer {
+ public:
+  explicit AdamW(const TensorMap& parameters, AdamWOptions options = {});
+  explicit AdamW(const std::vector<ParameterGroup>& groups, AdamWOptions options = {});
+};
+
+/// Scales the gradients so that their joint Euclidean norm is at most `max_norm`. Returns the norm that they had, as
+/// an f64 scalar on their device, without waiting for it.
+Tensor clip_grad_norm_(const TensorMap& parameters, double max_norm);
+
+}  // namespace nn
+}  // namespace lacuna

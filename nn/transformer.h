@@ -1,0 +1,84 @@
+#pragma once
+
+#include <cstdint>
+
+#include "lacuna/nn/layers.h"
+#include "lacuna/sparse/pattern.h"
+
+namespace lacuna::nn {
+
+/// The keys and values of the tokens that one attention layer has seen, so that decoding computes only the new ones.
+class KVCache {
+ public:
+  KVCache() = default;
+  KVCache(KVCache&&) = default;
+  KVCache& operator=(KVCache&&) = default;
+  ~KVCache() = default;
+
+  /// The number of tokens.
+  std::int64_t size() const { return store_.defined() ? size_ : 0; }
+  void clear() { store_ = {}; }
+
+ private:
+  friend class MultiheadAttention;
+
+  /// All the tokens, with these written after them. They count once size_ is raised.
+  Tensor extended(const Tensor& fresh);
+
+  Tensor store_;  // [..., capacity, keys and values]
+  std::int64_t size_ = 0;
+};
+
+struct MultiheadAttentionOptions {
+  bool bias = true;
+  double dropout = 0;         ///< Of the attention weights.
+  std::int64_t kv_heads = 0;  ///< Fewer heads for keys and values (grouped-query attention); 0 for as many.
+};
+
+/// Inputs are [..., tokens, width]. A pattern for each head or sample has the rank of [..., H, M, N].
+class MultiheadAttention : public Module {
+ public:
+  MultiheadAttention(std::int64_t width, std::int64_t heads, MultiheadAttentionOptions options = {});
+
+  /// Self-attention. With a cache, which needs NoGrad, the pattern is [tokens, cache->size() + tokens].
+  Tensor operator()(const TensorArg& x, const Pattern& pattern, KVCache* cache = nullptr) const;
+  /// Queries come from x, and keys and values from the context.
+  Tensor operator()(const TensorArg& x, const Tensor& context, const Pattern& pattern) const;
+
+  const Tensor in_proj_weight;  ///< The rows for q, then k, then v.
+  const Tensor in_proj_bias;
+  Linear out_proj;
+
+ private:
+  Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const Pattern& pattern) const;
+
+  std::int64_t width_, head_width_, kv_width_;
+  double dropout_;
+};
+
+struct TransformerBlockOptions {
+  bool bias = true;
+  double dropout = 0;  ///< Of the attention weights, and of both branches' outputs.
+  std::int64_t kv_heads = 0;
+  std::int64_t hidden_features = 0;  ///< Of the MLP; 0 for 4 * width.
+  std::function<Tensor(const Tensor&)> activation = gelu;
+  double eps = 1e-5;
+};
+
+/// x += self_attn(norm1(x)), then x += mlp(norm2(x)).
+class TransformerBlock : public Module {
+ public:
+  TransformerBlock(std::int64_t width, std::int64_t heads, const TransformerBlockOptions& options = {});
+
+  Tensor operator()(const TensorArg& x, const Pattern& pattern, KVCache* cache = nullptr) const;
+
+  LayerNorm norm1;
+  MultiheadAttention self_attn;
+  LayerNorm norm2;
+  MLP mlp;
+
+ private:
+  Dropout dropout_;
+};
+
+}  // namespace lacuna::nn

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+
+#include "lacuna/sparse/pattern.h"
+
+namespace lacuna {
+
+/// A Pattern cut into square tiles of any size. A partly filled tile remembers which of its entries exist.
+class BlockPattern {
+ public:
+  BlockPattern(const Pattern& pattern, int block_size);
+  /// Full tiles wherever `layout` [..., R, C] is not zero: a pattern of shape [..., R * block_size, C * block_size].
+  static BlockPattern from_layout(const Tensor& layout, int block_size);
+  static BlockPattern from_layout(const Pattern& layout, int block_size);
+
+  Pattern pattern() const { return pattern_; }
+  /// One entry for each tile that holds any.
+  Pattern layout() const { return layout_; }
+  int block_size() const { return block_size_; }
+  Shape shape() const { return pattern_.shape(); }
+  std::int64_t nnz() const { return pattern_.nnz(); }
+  std::int64_t tile_count() const { return layout_.nnz(); }
+
+ private:
+  Pattern pattern_;
+  Pattern layout_;
+  int block_size_;
+};
+
+std::ostream& operator<<(std::ostream& stream, const BlockPattern& pattern);
+
+}  // namespace lacuna

@@ -1,0 +1,110 @@
+// Products and transposes of tiles in the L1 cache. It is compiled once for each instruction set, hence the toggling guard.
+#if defined(LACUNA_SPARSE_CPU_SMALL_MATRICES_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef LACUNA_SPARSE_CPU_SMALL_MATRICES_H
+#undef LACUNA_SPARSE_CPU_SMALL_MATRICES_H
+#else
+#define LACUNA_SPARSE_CPU_SMALL_MATRICES_H
+#endif
+
+#include <algorithm>
+
+#include "lacuna/tensor/cpu/vectors.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lacuna::detail::HWY_NAMESPACE {
+
+/// c [rows, columns] = a [rows, depth] b [depth, columns]. Elements of a are broadcast one by one, so it may have any
+/// strides and needs no packing. Rows of b and c are vectors: `columns` is a multiple of 16.
+template <class T>
+struct SmallProduct {
+  T* c;
+  int64_t c_pitch;
+  const T* a;
+  int64_t a_row_stride, a_depth_stride;
+  const T* b;
+  int64_t b_pitch;
+  int64_t rows, depth, columns;
+
+  void assign() const { run(false); }
+  void add() const { run(true); }
+
+ private:
+  static constexpr bool kManyRegisters = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64;
+
+  void run(bool adds) const {
+    int64_t column = 0;
+    if constexpr (kManyRegisters) strips<6, 4>(column, adds);
+    strips<kManyRegisters ? 8 : 6, 2>(column, adds);
+    strips<8, 1>(column, adds);
+  }
+
+  template <int kRows, int kVectors>
+  HWY_INLINE void strips(int64_t& column, bool adds) const {
+    for (; column + kVectors * kLanes<T> <= columns; column += kVectors * kLanes<T>) {
+      int64_t row = 0;
+      // Eight rows left go as two blocks of four: a block of two would leave the FMA units waiting.
+      for (; row + kRows <= rows && (kRows == 8 || rows - row != 8); row += kRows) block<kRows, kVectors>(row, column, adds);
+      for (; row + 4 <= rows; row += 4) block<4, kVectors>(row, column, adds);
+      for (; row < rows; ++row) block<1, kVectors>(row, column, adds);
+    }
+  }
+
+  /// The sums stay in registers.
+  template <int kRows, int kVectors>
+  HWY_INLINE void block(int64_t row, int64_t column, bool adds) const {
+    const Tag<T> tag;
+    T* const out = c + row * c_pitch + column;
+    const int64_t out_pitch = c_pitch, row_stride = a_row_stride;
+    Vec<T> sums[kRows][kVectors];
+    HWY_UNROLL(8)
+    for (int i = 0; i < kRows; ++i) {
+      HWY_UNROLL(4)
+      for (int j = 0; j < kVectors; ++j) sums[i][j] = adds ? hn::LoadU(tag, out + i * out_pitch + j * kLanes<T>) : hn::Zero(tag);
+    }
+    const T *left = a + row * row_stride, *right = b + column;
+    for (int64_t step = depth; step > 0; --step, left += a_depth_stride, right += b_pitch) {
+      Vec<T> values[kVectors];
+      HWY_UNROLL(4)
+      for (int j = 0; j < kVectors; ++j) values[j] = hn::LoadU(tag, right + j * kLanes<T>);
+      HWY_UNROLL(8)
+      for (int i = 0; i < kRows; ++i) {
+        const Vec<T> factor = splat(left[i * row_stride]);
+        HWY_UNROLL(4)
+        for (int j = 0; j < kVectors; ++j) sums[i][j] = hn::MulAdd(factor, values[j], sums[i][j]);
+      }
+    }
+    HWY_UNROLL(8)
+    for (int i = 0; i < kRows; ++i) {
+      HWY_UNROLL(4)
+      for (int j = 0; j < kVectors; ++j) hn::StoreU(sums[i][j], tag, out + i * out_pitch + j * kLanes<T>);
+    }
+  }
+};
+
+/// Writes the transpose of a contiguous [rows, columns], both multiples of 4.
+inline void transpose_matrix(float* to, const float* from, int64_t rows, int64_t columns) {
+#if HWY_TARGET == HWY_SCALAR
+  for (int64_t at = 0; at < rows * columns; ++at) to[at % columns * rows + at / columns] = from[at];
+#else
+  const hn::Full128<float> four;
+  for (int64_t i = 0; i < rows; i += 4) {
+    for (int64_t j = 0; j < columns; j += 4) {
+      const float* in = from + i * columns + j;
+      const auto a = hn::LoadU(four, in), b = hn::LoadU(four, in + columns);
+      const auto c = hn::LoadU(four, in + 2 * columns), d = hn::LoadU(four, in + 3 * columns);
+      const auto low_ac = hn::InterleaveLower(four, a, c), low_bd = hn::InterleaveLower(four, b, d);
+      const auto high_ac = hn::InterleaveUpper(four, a, c), high_bd = hn::InterleaveUpper(four, b, d);
+      float* out = to + j * rows + i;
+      hn::StoreU(hn::InterleaveLower(four, low_ac, low_bd), four, out);
+      hn::StoreU(hn::InterleaveUpper(four, low_ac, low_bd), four, out + rows);
+      hn::StoreU(hn::InterleaveLower(four, high_ac, high_bd), four, out + 2 * rows);
+      hn::StoreU(hn::InterleaveUpper(four, high_ac, high_bd), four, out + 3 * rows);
+    }
+  }
+#endif
+}
+
+}  // namespace lacuna::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif

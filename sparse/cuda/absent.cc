@@ -1,0 +1,11 @@
+// The GPU kernels of a build without CUDA. They are never called, since no Device can name a GPU there.
+
+#include "lacuna/sparse/detail/attention_kernels.h"
+
+namespace lacuna::detail {
+
+const PlanKernels PlanKernels::cuda{};
+const RowAttentionKernels RowAttentionKernels::cuda{};
+const TileAttentionKernels TileAttentionKernels::cuda{};
+
+}  // namespace lacuna::detail

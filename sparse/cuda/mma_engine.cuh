@@ -1,0 +1,143 @@
+#pragma once
+
+#include <cute/arch/copy_sm75.hpp>
+#include <cute/arch/copy_sm80.hpp>
+#include <cute/arch/mma_sm80.hpp>
+
+#include "lacuna/sparse/cuda/tile_parts.cuh"
+
+namespace lacuna::detail::cuda {
+
+/// Tiles of 16 or 32 on any GPU from sm_80: all threads load with cp.async, and each warp multiplies with mma.sync.
+template <class T, int kTileSize, int kColumns, TilePass kWhich>
+class MmaEngine {
+ public:
+  using Element = T;
+  static constexpr int kTile = kTileSize, kWidth = kColumns;
+  static constexpr TilePass kPass = kWhich;
+  static constexpr int kMostThreads = most_tile_groups(kTile) * kTile * 2;
+  static constexpr int least_blocks(bool /*extras*/) { return 1; }
+
+  struct Sources {
+    explicit Sources(const TileLaunch&) {}
+  };
+
+  static int shared_bytes(int groups) { return kStages * sizeof(Stage) + kOwnCount * groups * kTile * sizeof(Row); }
+
+  __device__ MmaEngine(const Sources&, const TileLaunch& launch, const Band<kTile>& band) : launch_(launch), band_(band) {
+    extern __shared__ uint4 shared[];
+    stages_ = reinterpret_cast<Stage*>(shared);
+    if (band.count == 0) return;
+    const int rows = launch.lists.groups * kTile;
+#pragma unroll
+    for (int which = 0; which < kOwnCount; ++which) {
+      Row* own = reinterpret_cast<Row*>(stages_ + kStages) + which * rows;
+      load_rows(own, launch.own[which], launch.own[which].template row<T>(band.head), band.top, rows);
+      own_[which] = own + band.warp * 16;
+    }
+    for (int which = 0; which < 2; ++which) streamed_[which] = launch.streamed[which].template row<T>(band.head);
+    for (int step = 0; step < kStages - 1; ++step) load_stage(step);
+  }
+
+  /// The barrier both publishes this step's stage, and frees the last step's for the next load.
+  __device__ void acquire(int step) {
+    cute::cp_async_wait<kStages - 2>();
+    __syncthreads();
+    load_stage(step + kStages - 1);
+    stage_ = stages_ + step % kStages;
+  }
+  __device__ void release(int /*step*/) {}
+
+  /// out = own[which] streamed[which]^T
+  __device__ void multiply_own(Fragment<kTile>& out, int which) const {
+    out = {};
+    const int lane = threadIdx.x % kWarp;
+#pragma unroll
+    for (int depth = 0; depth < kWidth / 8; depth += 2) {
+      std::uint32_t a[4], b[4];
+      load_matrices<cute::SM75_U32x4_LDSM_N>(a, own_[which][lane % 16][depth + lane / 16]);
+#pragma unroll
+      for (int column = 0; column < kTile; column += 16) {
+        load_matrices<cute::SM75_U32x4_LDSM_N>(b, stage_->rows[which][column + lane / 16 * 8 + lane % 8][depth + lane / 8 % 2]);
+        multiply_16(out.values + column / 2, a, b);
+      }
+    }
+  }
+
+  /// out += left streamed[which]
+  __device__ void add_product(Fragment<kWidth>& out, const Rounded<T, kTile>& left, int which) const {
+    const int lane = threadIdx.x % kWarp;
+#pragma unroll
+    for (int depth = 0; depth < kTile; depth += 16) {
+#pragma unroll
+      for (int column = 0; column < kWidth; column += 16) {
+        std::uint32_t b[4];
+        load_matrices<cute::SM75_U16x8_LDSM_T>(b, stage_->rows[which][depth + lane % 16][column / 8 + lane / 16]);
+        multiply_16(out.values + column / 2, left.words + depth / 4, b);
+      }
+    }
+  }
+
+  template <class... Fragments>
+  __device__ void wait(Fragments&...) const {}
+
+  __device__ const QueryRecord* records() const { return stage_->records; }
+
+ private:
+  static constexpr int kStages = 3;
+  static constexpr int kOwnCount = kPass == TilePass::forward ? 1 : 2;
+
+  /// One spare pack puts the same pack of eight rows in different banks.
+  using Row = uint4[kWidth / 8 + 1];
+  struct Stage {
+    Row rows[2][kTile];
+    QueryRecord records[kPass == TilePass::keys ? kTile : 1];
+  };
+  using Copy = cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>;
+
+  /// What lies outside the matrix arrives as zeros.
+  __device__ static void load_rows(Row* to, const Heads& from, const T* matrix, int64_t first, int count) {
+    const int pack = threadIdx.x % (kWidth / 8), step = blockDim.x / (kWidth / 8);
+    const int available = pack * 8 < from.width ? static_cast<int>(min(from.rows - first, int64_t{count})) : 0;
+    int row = threadIdx.x / (kWidth / 8);
+    const T* source = matrix + (first + row) * from.row_stride + pack * 8;
+    for (; row < count; row += step, source += step * from.row_stride) {
+      Copy::copy(*reinterpret_cast<const uint4*>(row < available ? source : matrix), to[row][pack], row < available);
+    }
+  }
+
+  __device__ void load_stage(int step) const {
+    if (step < band_.count) {
+      Stage& stage = stages_[step % kStages];
+      const int left = band_.left(step);
+#pragma unroll
+      for (int which = 0; which < 2; ++which) load_rows(stage.rows[which], launch_.streamed[which], streamed_[which], left, kTile);
+      if (kPass == TilePass::keys && threadIdx.x < kTile) {
+        const QueryRecord& record = launch_.records[band_.head.flat * launch_.padded_queries + left + threadIdx.x];
+        Copy::copy(reinterpret_cast<const uint4&>(record), reinterpret_cast<uint4&>(stage.records[threadIdx.x]), true);
+      }
+    }
+    cute::cp_async_fence();
+  }
+
+  template <class Load>
+  __device__ static void load_matrices(std::uint32_t (&to)[4], const uint4& from) {
+    Load::copy(reinterpret_cast<const cute::uint128_t&>(from), to[0], to[1], to[2], to[3]);
+  }
+
+  /// c [16, 16] += a [16, 16] b [16, 16]
+  __device__ static void multiply_16(float* c, const std::uint32_t* a, const std::uint32_t* b) {
+    using Mma = std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN, cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+    Mma::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], c[2], c[3]);
+    Mma::fma(c[4], c[5], c[6], c[7], a[0], a[1], a[2], a[3], b[2], b[3], c[4], c[5], c[6], c[7]);
+  }
+
+  const TileLaunch& launch_;
+  const Band<kTile>& band_;
+  Stage* stages_;
+  const Stage* stage_;
+  const Row* own_[kOwnCount];
+  const T* streamed_[2];
+};
+
+}  // namespace lacuna::detail::cuda

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+
+#include "lacuna/ops/detail/dropout_mask.h"
+#include "lacuna/sparse/detail/batch_indexer.h"
+#include "lacuna/sparse/detail/row_plan.h"
+#include "lacuna/sparse/detail/tile_plan.h"
+
+// What every attention kernel is given. With x = scale * q.k + bias, p = softmax(x), w = dropout(p) and out = w v:
+//   delta = out_grad . out          x_grad = p * (dropout(out_grad . v) - delta)
+//   v_grad = w^T out_grad           q_grad = scale * x_grad k           k_grad = scale * x_grad^T q
+
+namespace lacuna::detail {
+
+/// One query head of one sample.
+struct Head {
+  std::int64_t flat;  ///< batch * H + query
+  std::int64_t batch, query, key;
+};
+
+/// An array [B, heads, rows, width] whose rows are contiguous. On a GPU they are aligned to 8 elements.
+struct Heads {
+  void* data = nullptr;
+  std::int64_t batch_stride = 0, head_stride = 0, row_stride = 0;
+  std::int64_t batch = 0, heads = 0, rows = 0, width = 0;
+  bool by_key_head = false;
+
+  LACUNA_HOST_DEVICE std::int64_t own(const Head& head) const { return by_key_head ? head.key : head.query; }
+
+  template <class T>
+  LACUNA_HOST_DEVICE T* row(const Head& head, std::int64_t index = 0) const {
+    return static_cast<T*>(data) + head.batch * batch_stride + own(head) * head_stride + index * row_stride;
+  }
+};
+
+/// An entry bias counts as one row, with a column for each entry.
+struct Bias {
+  const void* data = nullptr;
+  void* grad = nullptr;  ///< In the compute dtype, laid out as the data, and zero at first. Null if not wanted.
+  DType dtype = DType::f32;
+  BatchIndexer matrix;
+  std::int64_t matrix_stride = 0, row_stride = 0, column_stride = 0;
+
+  LACUNA_HOST_DEVICE std::int64_t start(const Head& head) const { return matrix(head.flat) * matrix_stride; }
+  bool is_learned_by_several_heads() const { return grad != nullptr && matrix.repeats(); }
+};
+
+struct AttentionProblem {
+  Heads q, k, v, out;
+  /// For backward. The gradients of k and v have a head for each query head, and fill their memory densely.
+  Heads out_grad, q_grad, k_grad, v_grad;
+  /// [B * H, M, 2] in the compute dtype: each row's maximum and sum, in a form of the kernel's choosing.
+  void* statistics = nullptr;
+  std::int64_t head_count = 0;  ///< B * H
+  DType dtype = DType::f32;
+  double scale = 1;
+  BatchIndexer pattern_matrix;
+  Bias bias, entry_bias;
+  DropoutMask dropout;
+
+  LACUNA_HOST_DEVICE Head head(std::int64_t flat) const {
+    const std::int64_t batch = flat / q.heads, query = flat - batch * q.heads;
+    return {flat, batch, query, k.heads == q.heads ? query : query / (q.heads / k.heads)};
+  }
+
+  bool heads_share_a_gradient() const { return bias.is_learned_by_several_heads() || entry_bias.is_learned_by_several_heads(); }
+};
+
+/// The pattern has entries, and no size is 0. Widths are multiples of 16 on the CPU and of 8 on a GPU.
+struct RowAttentionKernels {
+  void (*forward)(const AttentionProblem& problem, const RowLists& rows);
+  void (*backward)(const AttentionProblem& problem, const RowLists& rows, const RowLists& columns);
+
+  static const RowAttentionKernels cpu, cuda;
+};
+
+struct TileAttentionKernels {
+  void (*forward)(const AttentionProblem& problem, const TilePlan& plan, int tile);
+  void (*backward)(const AttentionProblem& problem, const TilePlan& plan, int tile);
+
+  static const TileAttentionKernels cpu, cuda;
+};
+
+}  // namespace lacuna::detail

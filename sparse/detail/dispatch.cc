@@ -1,0 +1,80 @@
+#include "lacuna/sparse/detail/dispatch.h"
+
+#include <algorithm>
+#include <ostream>
+
+#include "lacuna/sparse/detail/tile_plan.h"
+#include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/gpu.h"
+
+namespace lacuna {
+namespace detail {
+namespace {
+
+/// The time that a kernel takes for one pair, forward and backward, in units of the fastest kernel's. Tile kernels pay
+/// for every pair in a tile that they visit. Measured at width 64 with the `dispatch` benchmarks.
+struct Costs {
+  double tiles64, tiles32, tiles16, rows;
+};
+
+constexpr Costs kCpuCosts{.tiles64 = 1, .tiles32 = 1.1, .tiles16 = 1.4, .rows = 5};
+constexpr Costs kGpuCosts{.tiles64 = 1, .tiles32 = 2.2, .tiles16 = 4, .rows = 40};
+
+constexpr std::int64_t kWidestGpuTile = 128;
+
+/// Why a tile kernel cannot run; null if it can.
+const char* obstacle(AttentionKernel kernel, const Tensor& q, const Tensor& v, const AttentionOptions& options) {
+  if (options.entry_bias.defined()) return "only the row kernel takes an entry_bias";
+  if (q.device().is_cpu()) return q.dtype() == DType::f64 ? "on the CPU it does not take f64" : nullptr;
+  if (element_size(q.dtype()) != 2) return "on a GPU it takes only f16 and bf16";
+  if (std::max(q.size(-1), v.size(-1)) > kWidestGpuTile) return "on a GPU it takes widths up to 128";
+  const bool is_hopper = gpu::architecture(q.device().index()) == 90;
+  return kernel == AttentionKernel::tiles64 && !is_hopper ? "it needs a Hopper GPU" : nullptr;
+}
+
+AttentionKernel cheapest(const PatternImpl& pattern, const Costs& costs, bool has_tiles64) {
+  const auto entries = static_cast<double>(pattern.nnz);
+  AttentionKernel best = AttentionKernel::rows;
+  double best_cost = entries * costs.rows;
+  for (const auto& [kernel, cost] : {std::pair(AttentionKernel::tiles64, costs.tiles64), std::pair(AttentionKernel::tiles32, costs.tiles32),
+                                     std::pair(AttentionKernel::tiles16, costs.tiles16)}) {
+    // Even full tiles may not be enough to win.
+    if ((kernel == AttentionKernel::tiles64 && !has_tiles64) || entries * cost >= best_cost) continue;
+    const int tile = tile_size(kernel);
+    const double tile_cost = cost * tile * tile;
+    if (!has_at_most_tiles(pattern, tile, static_cast<std::int64_t>(best_cost / tile_cost))) continue;
+    best = kernel;
+    best_cost = tile_cost * static_cast<double>(tile_layout(pattern, tile).nnz());
+  }
+  return best;
+}
+
+}  // namespace
+
+int tile_size(AttentionKernel kernel) {
+  if (kernel == AttentionKernel::tiles64) return 64;
+  if (kernel == AttentionKernel::tiles32) return 32;
+  return kernel == AttentionKernel::tiles16 ? 16 : 0;
+}
+
+AttentionKernel choose_attention_kernel(const Tensor& q, const Tensor& v, const Pattern& pattern, const AttentionOptions& options) {
+  if (options.kernel != AttentionKernel::automatic) {
+    const char* why_not = options.kernel == AttentionKernel::rows ? nullptr : obstacle(options.kernel, q, v, options);
+    require(why_not == nullptr, "kernel ", options.kernel, " cannot run here: ", why_not);
+    return options.kernel;
+  }
+  if (obstacle(AttentionKernel::tiles16, q, v, options) != nullptr) return AttentionKernel::rows;
+  return pattern.impl().plan<AttentionKernel>(q.device(), 0, [&] {
+    return cheapest(pattern.impl(), q.device().is_cpu() ? kCpuCosts : kGpuCosts,
+                    obstacle(AttentionKernel::tiles64, q, v, options) == nullptr);
+  });
+}
+
+}  // namespace detail
+
+std::ostream& operator<<(std::ostream& stream, AttentionKernel kernel) {
+  if (const int tile = detail::tile_size(kernel); tile > 0) return stream << "tiles" << tile;
+  return stream << (kernel == AttentionKernel::rows ? "rows" : "automatic");
+}
+
+}  // namespace lacuna

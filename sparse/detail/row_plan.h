@@ -1,0 +1,87 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "lacuna/sparse/detail/pattern_impl.h"
+#include "lacuna/tensor/detail/gpu.h"
+
+// What the row kernels walk: the entries of each row, as runs or as a list of columns.
+
+namespace lacuna::detail {
+
+/// A stretch of a long row, which a GPU works on apart from the rest.
+struct Piece {
+  std::int64_t row;
+  std::int64_t skipped;  ///< The row's entries before it.
+};
+
+struct RowLists {
+  const std::int64_t* offsets = nullptr;
+  const std::int32_t* columns = nullptr;  ///< Null if there are runs.
+  const std::int64_t* run_offsets = nullptr;
+  const Run* runs = nullptr;
+  /// For transposed columns, each entry's number in the pattern itself.
+  const std::int64_t* entries = nullptr;
+
+  /// Rows longer than this are cut into pieces of this length, which are listed in order.
+  std::int64_t piece_length = INT64_MAX;
+  std::int64_t piece_count = 0;
+  const Piece* pieces = nullptr;
+
+  LACUNA_HOST_DEVICE std::int64_t length(std::int64_t row) const { return offsets[row + 1] - offsets[row]; }
+  LACUNA_HOST_DEVICE std::int64_t entry_number(std::int64_t position) const { return entries == nullptr ? position : entries[position]; }
+};
+
+/// Reads the columns of one row in order.
+class RowCursor {
+ public:
+  LACUNA_HOST_DEVICE RowCursor(const RowLists& lists, std::int64_t row, std::int64_t skipped = 0) {
+    if (lists.columns != nullptr) {
+      listed_ = lists.columns + lists.offsets[row] + skipped;
+      return;
+    }
+    next_run_ = lists.runs + lists.run_offsets[row];
+    while (skipped > 0 && skipped >= next_run_->count) skipped -= next_run_++->count;
+    if (skipped == 0) return;
+    run_ = *next_run_++;
+    taken_ = static_cast<std::int32_t>(skipped);
+  }
+
+  /// There must be one.
+  LACUNA_HOST_DEVICE std::int32_t next() {
+    if (listed_ != nullptr) return *listed_++;
+    if (taken_ == run_.count) {
+      run_ = *next_run_++;
+      taken_ = 0;
+    }
+    return run_.first + run_.step * taken_++;
+  }
+
+ private:
+  const std::int32_t* listed_ = nullptr;
+  const Run* next_run_ = nullptr;
+  Run run_{};
+  std::int32_t taken_ = 0;
+};
+
+enum class Along { rows, columns };
+
+/// Structured patterns are walked as runs, unless the kernel needs the entries' numbers.
+const RowLists& row_lists(const PatternImpl& pattern, Along along, bool numbered, Device device);
+
+struct TransposedCsr {
+  Csr csr;
+  Tensor entries;  ///< i64: each entry's number in the pattern itself.
+};
+
+const TransposedCsr& transposed_csr(const PatternImpl& pattern, Device device);
+
+struct PlanKernels {
+  /// Fills `out`, for a stack of matrices with this height and width that has entries.
+  void (*transpose)(const TransposedCsr& out, const Csr& csr, std::int64_t height, std::int64_t width);
+
+  static const PlanKernels cpu, cuda;
+};
+
+}  // namespace lacuna::detail

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+
+#include "lacuna/sparse/detail/pattern_impl.h"
+
+// What the tile kernels walk: for each band of rows, the square tiles that hold entries.
+
+namespace lacuna::detail {
+
+/// One entry for each tile that holds any. It is kept with the pattern.
+const Pattern& tile_layout(const PatternImpl& pattern, int tile);
+
+/// Whether at most `limit` tiles hold entries. It stops counting there, so a scattered graph is dismissed quickly.
+bool has_at_most_tiles(const PatternImpl& pattern, int tile, std::int64_t limit);
+
+/// In place of a mask's number. A tile that crosses the edge of the matrix is never full.
+inline constexpr std::int32_t kFullTile = -1;
+inline constexpr std::int32_t kAbsentTile = -2;
+
+constexpr int most_tile_groups(int tile) { return tile == 16 ? 4 : 2; }
+
+/// A band is `groups` neighbouring rows of tiles, which one GPU block serves with one stream of loads.
+struct TileLists {
+  /// Band b of matrix p takes the steps from offsets[p * bands + b] to the next offset.
+  const std::int64_t* offsets;
+  /// A step is a column of tiles, then a mask's number for each group.
+  const std::int32_t* steps;
+  /// Each matrix's bands, longest first.
+  const std::int32_t* order;
+  /// A mask is one word for each row of its tile, with a bit for each column. Equal masks are stored once.
+  const std::uint64_t* masks;
+  std::int64_t bands;
+  int groups;
+};
+
+struct TilePlan {
+  TileLists by_row;     ///< The pattern's.
+  TileLists by_column;  ///< Its transpose's.
+  std::vector<Tensor> memory;
+};
+
+/// For tiles of 16, 32 or 64. A plan for the CPU has one group.
+const TilePlan& tile_plan(const PatternImpl& pattern, int tile, Device device);
+
+}  // namespace lacuna::detail
