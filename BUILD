@@ -43,6 +43,7 @@ sh_binary(
         "LICENSE",
         ":liblacuna.so",
         ":public_headers",
+        "//tools:copy_libraries.sh",
         "//tools:package",
         "@lacuna_env//:runtime",
     ],
@@ -58,6 +59,7 @@ sh_binary(
         "//benchmarks:compare.py",
         "//examples:char_lm",
         "//tests:all_tests",
+        "//tools:copy_libraries.sh",
         "@lacuna_env//:all_libraries",
     ],
 )

@@ -8,7 +8,7 @@ namespace lacuna {
 namespace {
 
 thread_local bool grad_enabled = true;
-thread_local int anomaly_scopes = 0;
+thread_local int anomaly_depth = 0;
 
 }  // namespace
 
@@ -16,8 +16,8 @@ bool is_grad_enabled() { return grad_enabled; }
 GradMode::GradMode(bool enabled) : previous_(std::exchange(grad_enabled, enabled)) {}
 GradMode::~GradMode() { grad_enabled = previous_; }
 
-DetectAnomaly::DetectAnomaly() { ++anomaly_scopes; }
-DetectAnomaly::~DetectAnomaly() { --anomaly_scopes; }
-bool detail::is_detecting_anomalies() { return anomaly_scopes > 0; }
+DetectAnomaly::DetectAnomaly() { ++anomaly_depth; }
+DetectAnomaly::~DetectAnomaly() { --anomaly_depth; }
+int& detail::anomaly_scopes() { return anomaly_depth; }
 
 }  // namespace lacuna

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <initializer_list>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -53,6 +54,8 @@ class SGD : public Optimizer {
  public:
   explicit SGD(const TensorMap& parameters, SGDOptions options = {});
   explicit SGD(const std::vector<ParameterGroup>& groups, SGDOptions options = {});
+  explicit SGD(std::initializer_list<ParameterGroup> groups, SGDOptions options = {})
+      : SGD(std::vector(groups), options) {}
 };
 
 struct AdamWOptions {
@@ -67,6 +70,8 @@ class AdamW : public Optimizer {
  public:
   explicit AdamW(const TensorMap& parameters, AdamWOptions options = {});
   explicit AdamW(const std::vector<ParameterGroup>& groups, AdamWOptions options = {});
+  explicit AdamW(std::initializer_list<ParameterGroup> groups, AdamWOptions options = {})
+      : AdamW(std::vector(groups), options) {}
 };
 
 /// Scales the gradients so that their joint Euclidean norm is at most `max_norm`. Returns the norm that they had, as

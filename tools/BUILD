@@ -1,9 +1,11 @@
 package(default_visibility = ["//visibility:public"])
 
-exports_files(glob([
-    "*.sh",
-    "package/*",
-]))
+exports_files(glob(["*.sh"]))
+
+filegroup(
+    name = "package",
+    srcs = glob(["package/*"]),
+)
 
 config_setting(
     name = "cuda",

@@ -9,6 +9,7 @@ filegroup(
             "lib/libbenchmark*",
             "lib/libgmock*",
             "lib/libgtest*",
+            "lib/libstdc++*",
         ],
     ),
 )
@@ -40,6 +41,7 @@ cc_library(
     deps = [":openmp"],
 )
 
+# GoogleTest and Google Benchmark were built against a newer libstdc++ than the system may have.
 [
     cc_library(
         name = name,
@@ -48,10 +50,10 @@ cc_library(
         includes = ["include"],
     )
     for name, folders, libraries in [
-        ("benchmark", ["benchmark"], ["lib/libbenchmark*"]),
+        ("benchmark", ["benchmark"], ["lib/libbenchmark*", "lib/libstdc++*"]),
         ("cli11", ["CLI"], []),
         ("cute", ["cute", "cutlass"], []),
-        ("gtest", ["gmock", "gtest"], ["lib/libgmock*", "lib/libgtest*"]),
+        ("gtest", ["gmock", "gtest"], ["lib/libgmock*", "lib/libgtest*", "lib/libstdc++*"]),
         ("highway", ["hwy"], ["lib/libhwy*"]),
         ("json", ["nlohmann"], []),
     ]

@@ -24,6 +24,7 @@ def _environment(ctx):
         "libomp.so",
         "libopenblas.so.0",
         "libquadmath.so.0",
+        "libstdc++.so.6",
     ]])
     ctx.symlink(Label("//tools:environment.BUILD"), "BUILD")
 

@@ -41,16 +41,18 @@ void require_runnable(const Node& node) {
   }
 }
 
-/// While it lives, errors and new nodes carry the name and line of the op whose rule is running.
-class RuleScope {
+/// Gives a variable another value while it lives.
+template <class T>
+class Override {
  public:
-  explicit RuleScope(const Node& node) : outer_(std::exchange(current_call(), {node.name, node.location})) {}
-  RuleScope(const RuleScope&) = delete;
-  RuleScope& operator=(const RuleScope&) = delete;
-  ~RuleScope() { current_call() = outer_; }
+  Override(T& variable, T value) : variable_(variable), previous_(std::exchange(variable, value)) {}
+  Override(const Override&) = delete;
+  Override& operator=(const Override&) = delete;
+  ~Override() { variable_ = previous_; }
 
  private:
-  Call outer_;
+  T& variable_;
+  T previous_;
 };
 
 }  // namespace
@@ -118,7 +120,8 @@ void Walk::visit(Node& node) {
   for (GradSlot& output : node.outputs) grads.push_back(take_gradient(output));
   if (std::ranges::none_of(grads, &Tensor::defined)) return;
 
-  const RuleScope scope(node);
+  // Errors and new nodes carry the name and line of the op whose rule is running.
+  const Override caller(current_call(), Call{node.name, node.location});
   std::vector<Tensor> results = apply_rule(node, std::move(grads));
   require(results.size() == node.inputs.size(), "the gradient rule returned ", results.size(), " gradients for ",
           node.inputs.size(), " inputs");
@@ -145,7 +148,11 @@ std::vector<Tensor> Walk::apply_rule(Node& node, std::vector<Tensor> grads) cons
   if (node.lists_outputs) context.grads = grads;
   for (const auto& input : node.inputs) context.needed_.push_back(is_needed(input.get()));
 
-  std::vector<Tensor> results = node.rule(context);
+  std::vector<Tensor> results = [&] {
+    // A rule is judged by what it returns, not by its steps.
+    const Override no_checks(anomaly_scopes(), 0);
+    return node.rule(context);
+  }();
   if (is_detecting_anomalies()) refuse_new_anomaly("a gradient", results, grads);
   return results;
 }

@@ -21,7 +21,7 @@ constexpr int64_t kSteps = 128;
 template <class V>
 HWY_INLINE V combine_lanes(Combine how, V a, V b) {
   if (how == Combine::sum) return a + b;
-  return hn::IfThenElse(hn::Or(how == Combine::max ? b > a : b < a, b != b), b, a);
+  return hn::IfThenElse(hn::Or(how == Combine::max ? b > a : b < a, hn::Not(b == b)), b, a);
 }
 
 template <class T>

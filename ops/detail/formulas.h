@@ -5,6 +5,7 @@
 
 // Every elementwise kernel, as one line that both back ends compile. a, b and c are the inputs and N(x) is a constant.
 // pick(test, x, y) selects; the other functions are the usual ones, and normal_cdf is the standard normal's.
+// Avoid != where a NaN may come: on vectors it is false for them.
 
 // These also serve whole numbers and booleans.
 #define LACUNA_EXACT_FORMULAS(X)                              \
@@ -14,13 +15,13 @@
   X(negate, (N(-1) * a))                                      \
   X(abs, pick(a < N(0), N(0) - a, a + N(0)))                  \
   X(sign, pick(a > N(0), N(1), pick(a < N(0), N(-1), a)))     \
-  X(maximum, pick(a < b, b, pick(b != b, b, a)))              \
-  X(minimum, pick(b < a, b, pick(b != b, b, a)))              \
+  X(maximum, pick(a < b, b, pick(b == b, a, b)))              \
+  X(minimum, pick(b < a, b, pick(b == b, a, b)))              \
   X(clamp, pick(a < b, b, pick(a > c, c, a)))                 \
   X(relu, pick(a < N(0), N(0), a))                            \
   X(relu_backward, pick(b > N(0), a, N(0)))                   \
   X(equal, pick(a == b, N(1), N(0)))                          \
-  X(unequal, pick(a != b, N(1), N(0)))                        \
+  X(unequal, pick(a == b, N(0), N(1)))                        \
   X(less, pick(a < b, N(1), N(0)))                            \
   X(less_or_equal, pick(a <= b, N(1), N(0)))                  \
   X(both, pick(a != N(0), pick(b != N(0), N(1), N(0)), N(0))) \

@@ -22,6 +22,8 @@ Shape four_dimensional(const Shape& shape) {
 
 int64_t padded_width(int64_t width, Device device) { return round_up(std::max<int64_t>(width, 1), device.is_cpu() ? 16 : 8); }
 
+bool has_rows_outside_heads(const Tensor& x) { return x.dim() > 2 && x.strides()[-3] < x.strides()[-2]; }
+
 bool kernel_can_read(const Tensor& x) {
   if (x.dtype() != kernel_dtype(x) || x.size(3) != padded_width(x.size(3), x.device()) || x.strides()[3] != 1) return false;
   if (x.device().is_cpu()) return true;
@@ -73,7 +75,7 @@ class Arrangement {
   static Tensor allocate_like(const Tensor& model, const Shape& shape) {
     const TensorOptions options(kernel_dtype(model), model.device());
     const int64_t width = padded_width(shape[3], model.device());
-    if (model.dim() < 3 || model.strides()[-3] >= model.strides()[-2]) return empty({shape[0], shape[1], shape[2], width}, options);
+    if (!has_rows_outside_heads(model)) return empty({shape[0], shape[1], shape[2], width}, options);
     return transposed(empty({shape[0], shape[2], shape[1], width}, options), 1, 2);
   }
 
@@ -101,7 +103,10 @@ class Arrangement {
 /// Drops the padding and returns to the input's dtype.
 Tensor finished(const Tensor& result, DType dtype) {
   const bool padded = result.size(-1) != padded_width(result.size(-1), result.device());
-  return padded || result.dtype() != dtype ? cloned(result, {dtype, result.device()}) : owning(result);
+  if (!padded && result.dtype() == dtype) return owning(result);
+  const TensorOptions options(dtype, result.device());
+  if (!has_rows_outside_heads(result)) return cloned(result, options);
+  return owning(transposed(cloned(transposed(result, -3, -2), options), -3, -2));
 }
 
 /// Adds up the query heads that share each head of `input`.

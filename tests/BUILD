@@ -1,0 +1,48 @@
+load("//tools:rules.bzl", "COPTS")
+
+# Tests spend their time in the library, and compile faster with less optimisation.
+TEST_COPTS = COPTS + ["-O1"]
+
+AREAS = [source.removesuffix("_test.cc") for source in glob(["*_test.cc"])]
+
+cc_library(
+    name = "support",
+    testonly = True,
+    srcs = glob(["support/*.cc"]),
+    hdrs = glob(["support/*.h"]),
+    copts = TEST_COPTS,
+    deps = [
+        "//:lacuna",
+        "@lacuna_env//:gtest",
+        "@lacuna_env//:highway",
+    ],
+    alwayslink = True,
+)
+
+[
+    cc_library(
+        name = area,
+        testonly = True,
+        srcs = [area + "_test.cc"],
+        copts = TEST_COPTS,
+        deps = [":support"],
+        alwayslink = True,
+    )
+    for area in AREAS
+]
+
+# One binary, so that it links once and travels to a GPU host as one file. Pick tests with --test_filter.
+cc_test(
+    name = "all_tests",
+    size = "large",
+    visibility = ["//:__pkg__"],
+    deps = [":" + area for area in AREAS],
+)
+
+sh_test(
+    name = "char_lm_test",
+    size = "large",
+    srcs = ["char_lm_test.sh"],
+    args = ["$(location //examples:char_lm)"],
+    data = ["//examples:char_lm"],
+)

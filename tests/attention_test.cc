@@ -1,0 +1,207 @@
+#include <cfloat>
+
+#include "tests/support/checks.h"
+
+namespace lacuna::test {
+namespace {
+
+LACUNA_DEVICE_SUITE(AttentionEdges);
+
+/// Calls body(dtype, options) for every kernel in every dtype that it takes, with a scale of 1.
+void for_routes(Device device, const std::function<void(DType, AttentionOptions)>& body) {
+  for (const DType dtype : kFloats) {
+    for (const AttentionKernel kernel : kAttentionKernels) {
+      if (runnable(kernel, empty({}, {dtype, device})) != kernel) continue;
+      SCOPED_TRACE(printed(dtype, " ", kernel));
+      body(dtype, {.scale = 1, .kernel = kernel});
+    }
+  }
+}
+
+Pattern pattern_of(const std::vector<int>& mask, const Shape& shape) { return Pattern::from_dense(tensor(mask, shape)); }
+
+TEST_P(AttentionEdges, AnEmptyRowGivesZeros) {
+  for_routes(device(), [](DType dtype, const AttentionOptions& options) {
+    const Tensor q = learnable({0, 0}, {2, 1}, dtype), k = learnable({1, 2}, {2, 1}, dtype), v = learnable({1, 3}, {2, 1}, dtype);
+    const Tensor out = attention(q, k, v, pattern_of({1, 1, 0, 0}, {2, 2}), options);
+    backward(sum(out));
+    EXPECT_CLOSE(out, {2, 0});
+    EXPECT_CLOSE(q.grad(), {0.5, 0});
+    EXPECT_CLOSE(k.grad(), std::vector{0.0, 0.0});
+    EXPECT_CLOSE(v.grad(), {0.5, 0.5});
+  });
+}
+
+TEST_P(AttentionEdges, AFiniteMaskOverAWholeRowIsAPlainSoftmax) {
+  for_routes(device(), [](DType dtype, AttentionOptions options) {
+    for (const double mask : {-1e9, -double{FLT_MAX}, -kInf}) {
+      const Tensor q = learnable({0}, {1, 1}, dtype), k = learnable({0, 0}, {2, 1}, dtype), v = learnable({1, 3}, {2, 1}, dtype);
+      options.bias = learnable({mask, mask}, {2}, dtype == DType::f64 ? dtype : DType::f32);
+      const Tensor out = attention(q, k, v, options);
+      backward(sum(out));
+      const double share = mask == -kInf ? 0 : 0.5;
+      EXPECT_CLOSE(out, std::vector{4 * share}) << mask;
+      EXPECT_CLOSE(v.grad(), {share, share}) << mask;
+      EXPECT_CLOSE(options.bias.grad(), {-share, share}) << mask;
+    }
+  });
+}
+
+TEST_P(AttentionEdges, HugeScoresPickOneKey) {
+  for_routes(device(), [](DType dtype, AttentionOptions options) {
+    options.scale = 1.3;
+    const Tensor q = learnable({30000, -30000}, {2, 1}, dtype), k = learnable({30000, 20000}, {2, 1}, dtype), v = learnable({1, 3}, {2, 1}, dtype);
+    const Tensor out = attention(q, k, v, options);
+    backward(sum(out));
+    EXPECT_CLOSE(out, {1, 3});
+    EXPECT_CLOSE(v.grad(), {1, 1});
+  });
+}
+
+TEST_P(AttentionEdges, TheRowKernelNeverReadsAMaskedKey) {
+  for (const DType dtype : kFloats) {
+    const Tensor q = learnable({1}, {1, 1}, dtype), k = learnable({0, kNaN}, {2, 1}, dtype), v = learnable({5, kNaN}, {2, 1}, dtype);
+    const Tensor out = attention(q, k, v, pattern_of({1, 0}, {1, 2}), {.kernel = AttentionKernel::rows});
+    backward(sum(out));
+    EXPECT_CLOSE(out, std::vector{5.0});
+    EXPECT_CLOSE(q.grad(), std::vector{0.0});
+    EXPECT_CLOSE(v.grad(), {1, 0});
+  }
+}
+
+TEST_P(AttentionEdges, ANaNInsideThePatternReachesOnlyItsRow) {
+  for_routes(device(), [](DType dtype, const AttentionOptions& options) {
+    const Tensor q = constant({kNaN, 0}, {2, 1}, dtype), v = constant({1, 3}, {2, 1}, dtype);
+    EXPECT_CLOSE(attention(q, v, v, options), {kNaN, 2});
+  });
+}
+
+TEST_P(AttentionEdges, NoEntryIsDroppedForAlignment) {
+  const Pattern pattern = pattern_of({1, 1, 0, 1, 1, 0, 1, 1, 1}, {3, 3});
+  EXPECT_EQ(pattern.nnz(), 7);
+  for_routes(device(), [&](DType dtype, const AttentionOptions& options) {
+    const Tensor zero = zeros({3, 1}, {dtype, device()});
+    EXPECT_CLOSE(attention(zero, zero, constant({3, 6, 9}, {3, 1}, dtype), pattern, options), {4.5, 4.5, 6});
+  });
+}
+
+TEST_P(AttentionEdges, BackwardReplaysTheDropoutMask) {
+  for_routes(device(), [](DType dtype, AttentionOptions options) {
+    options.dropout = 0.5;
+    const Tensor q = randn({65, 4}, {dtype, device()}), v = eye(65, q.options()).requires_grad(true);
+    const Tensor out = attention(q, q, v, patterns::causal(65), options);
+    backward(sum(out));
+    EXPECT_CLOSE(v.grad(), expand(unsqueeze(sum(out, 0), 1), {65, 65}));
+  });
+}
+
+TEST_P(AttentionEdges, ReadsHeadsInPlaceAndKeepsTheirOrder) {
+  for_routes(device(), [](DType dtype, const AttentionOptions& options) {
+    const Tensor packed = (randn({2, 70, 3, 4, 16}, {dtype, device()}) / 2).requires_grad(true);
+    const auto part = [&](int which) { return transpose(select(packed, 2, which), 1, 2); };
+    const Tensor out = attention(part(0), part(1), part(2), patterns::causal(70), options), upstream = randn_like(out);
+    const Tensor expected = attention(clone(part(0)), clone(part(1)), clone(part(2)), patterns::causal(70), options);
+    EXPECT_TRUE(transpose(out, 1, 2).is_contiguous());
+    EXPECT_TRUE(equal(out, expected));
+    EXPECT_TRUE(equal(grad(out, {packed}, {.seed = upstream})[0], grad(expected, {packed}, {.seed = upstream})[0]));
+  });
+}
+
+TEST_P(AttentionEdges, TakesExpandedInputsAndMoreThan65535Heads) {
+  for_routes(device(), [](DType dtype, AttentionOptions options) {
+    if (options.kernel != AttentionKernel::rows && (dtype != DType::bf16 || device().is_cpu())) return;
+    const Tensor v = learnable({1, 3}, {1, 2, 1}, dtype), wide = expand(v, {70000, 2, 1});
+    options.bias = expand(constant({0}, {}, dtype), {70000, 2, 2});
+    const Tensor out = attention(zeros_like(wide), wide, wide, patterns::causal(2), options);
+    EXPECT_CLOSE(select(out, 0, -1), {1, 2});
+    EXPECT_CLOSE(grad(sum(select(out, 0, -1)), {v})[0], {1.5, 0.5});
+  });
+}
+
+TEST_P(AttentionEdges, GradientsAreRepeatable) {
+  set_deterministic(true);
+  const Pattern pattern = patterns::window(600, 9) | patterns::global(600, {0});
+  for_routes(device(), [&](DType dtype, AttentionOptions options) {
+    if (dtype == DType::f16) return;
+    const Tensor x = (randn({3, 600, 8}, {dtype, device()}) / 2).requires_grad(true), upstream = randn_like(x);
+    options.bias = randn({600}, {dtype == DType::f64 ? dtype : DType::f32, device()}).requires_grad(true);
+    const auto gradients = [&] { return grad(attention(x, x, x, pattern, options), {x, options.bias}, {.seed = upstream}); };
+    const Tensors first = gradients();
+    for (int run = 0; run < 3; ++run) {
+      const Tensors again = gradients();
+      EXPECT_TRUE(equal(first[0], again[0]) && equal(first[1], again[1]));
+    }
+    set_deterministic(false);
+    EXPECT_CLOSE(gradients()[1], first[1]);
+    set_deterministic(true);
+  });
+}
+
+TEST_P(AttentionEdges, MemoryFollowsTheLength) {
+  constexpr int64_t kLength = 50000;
+  const Pattern pattern = patterns::causal(kLength) & patterns::window(kLength, 40);
+  for (const DType dtype : {DType::f64, device().is_cpu() ? DType::f32 : DType::bf16}) {
+    const Tensor x = randn({kLength, 16}, {dtype, device()}).requires_grad(true);
+    reset_peak_memory(device());
+    const int64_t before = memory_stats(device()).allocated;
+    const Tensor out = attention(x, x, x, pattern);
+    EXPECT_EQ(Tape(out).size(), 1);
+    backward(out, {.seed = x});
+    EXPECT_LT(memory_stats(device()).peak - before, 6 * x.numel() * element_size(dtype));
+  }
+}
+
+TEST_P(AttentionEdges, DispatchFollowsTheStructure) {
+  const Tensor x = empty({1024, 64}, {DType::bf16, device()});
+  const auto chosen = [&](const Pattern& pattern) { return attention_kernel(x, x, x, pattern); };
+  EXPECT_EQ(chosen(patterns::causal(1024)), runnable(AttentionKernel::tiles64, x));
+  EXPECT_EQ(chosen(BlockPattern::from_layout(rand({64, 64}) < 0.05, 16).pattern()), AttentionKernel::tiles16);
+  EXPECT_EQ(chosen(Pattern::from_dense(rand({1024, 1024}) < 0.003)), AttentionKernel::rows);
+  const Tensor wide = to(x, DType::f64);
+  EXPECT_EQ(attention_kernel(wide, wide, wide, patterns::causal(1024)), AttentionKernel::rows);
+  EXPECT_REFUSED(attention(wide, wide, wide, {.kernel = AttentionKernel::tiles32}), "tiles32 cannot run");
+}
+
+TEST_P(AttentionEdges, ABlockPatternActsAsItsPattern) {
+  const Tensor x = randn({2, 50, 8}, device());
+  const Pattern pattern = patterns::window(50, 3);
+  EXPECT_TRUE(equal(attention(x, x, x, BlockPattern(pattern, 7)), attention(x, x, x, pattern)));
+}
+
+TEST(Attention, ThreadsDoNotChangeTheAnswer) {
+  const int threads = num_threads();
+  const Tensor x = randn({3, 300, 32}).requires_grad(true), bias = randn({300, 300}).requires_grad(true), upstream = randn_like(x);
+  for (const AttentionKernel kernel : kAttentionKernels) {
+    for (const Tensor& given : {Tensor(), bias}) {
+      const auto gradients = [&](int count) {
+        set_num_threads(count);
+        return grad(attention(x, x, x, patterns::causal(300), {.bias = given, .kernel = kernel}), {x, bias}, {.seed = upstream});
+      };
+      const Tensors alone = gradients(1), shared = gradients(5);
+      EXPECT_CLOSE(shared[0], alone[0]);
+      EXPECT_CLOSE(shared[1], alone[1]);
+    }
+  }
+  set_num_threads(threads);
+}
+
+TEST(Attention, RefusesWhatDoesNotFit) {
+  const Tensor x = zeros({2, 3, 4, 8});
+  const Pattern pattern = patterns::causal(4);
+  EXPECT_REFUSED(attention(x, x, x, patterns::causal(8)), "attention", "[8, 8]", "[4, 4]", "attention_test.cc");
+  EXPECT_REFUSED(attention(x, x, x, patterns::stack({pattern, pattern, pattern})), "[3, 4, 4]", "unsqueeze");
+  EXPECT_REFUSED(attention(x, x, x, expand(pattern, {3, 2, 4, 4})), "[3, 2, 4, 4]", "does not broadcast");
+  EXPECT_REFUSED(attention(x, zeros({2, 3, 4, 7}), x), "[2, 3, 4, 7]");
+  EXPECT_REFUSED(attention(x, zeros({2, 2, 4, 8}), zeros({2, 2, 4, 8})), "3 heads");
+  EXPECT_REFUSED(attention(x, to(x, DType::f64), x), "f32", "f64");
+  EXPECT_REFUSED(attention(x, x, Tensor()), "v is undefined");
+  EXPECT_REFUSED(attention(x, x, x, {.bias = zeros({5})}), "bias", "[5]");
+  EXPECT_REFUSED(attention(x, x, x, {.bias = zeros({4}, DType::boolean)}), "bias", "bool");
+  EXPECT_REFUSED(attention(x, x, x, pattern, {.entry_bias = zeros({1})}), "10 entries");
+  EXPECT_REFUSED(attention(x, x, x, {.scale = kNaN}), "scale");
+  EXPECT_REFUSED(attention(x, x, x, {.dropout = 1.5}), "dropout", "1.5");
+  EXPECT_EQ(default_generator().draws(), 0);
+}
+
+}  // namespace
+}  // namespace lacuna::test

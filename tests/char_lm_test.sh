@@ -1,0 +1,47 @@
+#!/usr/bin/env bash
+# Runs the example as a user does.
+set -euo pipefail
+program=$(readlink -f "$1")
+cd "$TEST_TMPDIR"
+
+fail() {
+  echo "FAILED: $*" >&2
+  exit 1
+}
+
+refuses() {
+  local expected=$1 output
+  shift
+  if output=$("$program" "$@" 2>&1); then fail "$* was accepted"; fi
+  [[ $output == *"$expected"* ]] || fail "$* said: $output"
+}
+
+for _ in $(seq 120); do echo 'Ünïcödé 猫は眠る 🙂 stays whole.'; done >text.txt
+mkdir user
+BUILD_WORKING_DIRECTORY=$PWD/user "$program" --data ../text.txt --steps 40 --window 8 --prompt '猫は' --out run >first.log
+loss=$(tail -n 1 first.log | sed -n 's/^val_loss=//p')
+awk -v loss="$loss" 'BEGIN { exit !(loss > 0 && loss < 1.5) }' || fail "the loss is $loss, and guessing gives 3.1"
+grep -q 'tokens/s' first.log || fail "there is no progress bar"
+grep -q '^猫は' first.log || fail "the sample does not begin with the prompt"
+iconv -f UTF-8 -t UTF-8 first.log >/dev/null || fail "the output is not UTF-8"
+[[ -s user/run/model.safetensors && $(wc -l <user/run/loss.csv) == 5 ]] || fail "--out wrote the wrong files"
+
+last_line() { "$program" --data text.txt --steps 2 --device cpu "$@" | tail -n 1; }
+first=$(last_line --seed 1 --prompt "$(head -n 5 text.txt)")
+[[ $first == val_loss=* && $first == "$(last_line --seed 1)" ]] || fail "one seed gave two results"
+[[ $first != "$(last_line --seed 2)" ]] || fail "two seeds gave one result"
+
+: >empty.txt
+echo 'too short' >short.txt
+printf 'caf\xe9 au lait' >latin1.txt
+refuses 'missing.txt does not exist' --data missing.txt
+refuses 'empty.txt is empty' --data empty.txt
+refuses 'short.txt is too short' --data short.txt
+refuses 'not UTF-8: see byte 3' --data latin1.txt
+refuses 'is a folder' --data user
+refuses 'the text never uses' --data text.txt --prompt Q
+refuses 'cannot write' --data text.txt --out text.txt/run
+refuses '--steps' --steps 0
+refuses '--preset' --preset huge
+refuses 'tpu' --device tpu
+"$program" --help | grep -q -- --window || fail "--help lacks a flag"

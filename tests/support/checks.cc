@@ -1,0 +1,72 @@
+#include "tests/support/checks.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace lacuna::test {
+
+double tolerance_of(DType dtype) {
+  if (dtype == DType::f64) return 1e-10;
+  if (dtype == DType::f32) return 3e-5;
+  if (dtype == DType::f16) return 6e-3;
+  return dtype == DType::bf16 ? 5e-2 : 0;
+}
+
+testing::AssertionResult is_close(const Tensor& actual, const std::vector<double>& expected, double tolerance) {
+  if (!actual.defined()) return testing::AssertionFailure() << "the tensor is undefined";
+  const std::vector<double> values = actual.to_vector<double>();
+  if (values.size() != expected.size()) return testing::AssertionFailure() << values.size() << " elements, not " << expected.size();
+  double floor = 0.1;
+  for (const double value : expected) floor = std::isfinite(value) ? std::max(floor, std::abs(value) / 4) : floor;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (values[i] == expected[i] || (std::isnan(values[i]) && std::isnan(expected[i]))) continue;
+    if (std::isfinite(expected[i]) && std::abs(values[i] - expected[i]) <= tolerance * std::max(floor, std::abs(expected[i]))) continue;
+    return testing::AssertionFailure() << "element " << i << " of " << printed(actual.shape(), " ", actual.dtype()) << " is " << values[i] << ", not " << expected[i];
+  }
+  return testing::AssertionSuccess();
+}
+
+testing::AssertionResult is_close(const Tensor& actual, const std::vector<double>& expected) {
+  return is_close(actual, expected, actual.defined() ? tolerance_of(actual.dtype()) : 0);
+}
+
+testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected) {
+  if (actual.defined() && actual.shape() != expected.shape()) return testing::AssertionFailure() << printed("shape ", actual.shape(), ", not ", expected.shape());
+  return is_close(actual, expected.to_vector<double>());
+}
+
+testing::AssertionResult refuses(const std::function<void()>& call, const std::vector<std::string>& parts) {
+  try {
+    call();
+  } catch (const Error& error) {
+    const std::string message = error.what();
+    for (const std::string& part : parts) {
+      if (message.find(part) == std::string::npos) return testing::AssertionFailure() << '"' << message << "\" lacks \"" << part << '"';
+    }
+    return testing::AssertionSuccess();
+  }
+  return testing::AssertionFailure() << "nothing was thrown";
+}
+
+void OnDevice::SetUp() {
+  if (GetParam() == std::string("cuda") && cuda_device_count() == 0) GTEST_SKIP() << "no GPU";
+}
+
+Tensor OnDevice::constant(const std::vector<double>& values, const Shape& shape, DType dtype) {
+  return to(tensor(values, shape), TensorOptions(dtype, device()));
+}
+
+Tensor OnDevice::learnable(const std::vector<double>& values, const Shape& shape, DType dtype) {
+  return constant(values, shape, dtype).requires_grad(true);
+}
+
+AttentionKernel runnable(AttentionKernel wanted, const Tensor& q) {
+  if (wanted == AttentionKernel::automatic) return wanted;
+  if (q.dtype() == DType::f64 || (q.device().is_cuda() && q.dtype() == DType::f32)) return AttentionKernel::rows;
+  if (wanted != AttentionKernel::tiles64) return wanted;
+  // The largest tiles that the device has are the choice for a full pattern.
+  const Tensor probe = empty({64, 8}, q.options());
+  return attention_kernel(probe, probe, probe, patterns::full(64, 64));
+}
+
+}  // namespace lacuna::test

@@ -1,0 +1,170 @@
+#include "tests/support/op_case.h"
+
+#include <hwy/targets.h>
+
+#include <cmath>
+#include <numeric>
+
+namespace lacuna::test {
+namespace {
+
+Tensors draw_inputs(const OpCase& op_case, Generator& generator) {
+  Tensors inputs;
+  for (const auto& [shape, low, high] : op_case.inputs) inputs.push_back(low + (high - low) * rand(shape, generator, DType::f64));
+  return inputs;
+}
+
+Tensors fresh_leaves(Tensors values) {
+  for (Tensor& value : values) value = detach(value).requires_grad(true);
+  return values;
+}
+
+Tensor call(const OpCase& op_case, const Tensors& inputs) {
+  manual_seed(kCaseSeed);
+  return op_case.op(inputs);
+}
+
+Array reference_at(const OpCase& op_case, const Tensors& inputs) {
+  manual_seed(kCaseSeed);
+  return op_case.reference(Arrays(inputs.begin(), inputs.end()));
+}
+
+double dot(const std::vector<double>& a, const Tensor& b) { return std::inner_product(a.begin(), a.end(), b.to_vector<double>().begin(), 0.0); }
+
+/// Compares the slope of a function along a random direction of each input with a central difference.
+void expect_slopes(const Tensors& inputs, const Tensors& gradients, Generator& generator, const std::function<double(const Tensors&)>& function) {
+  constexpr double kStep = 1e-6;
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    const Tensor direction = randn(inputs[i].shape(), generator, DType::f64);
+    const auto moved = [&](double by) {
+      Tensors shifted = inputs;
+      shifted[i] = detach(inputs[i]) + by * direction;
+      return function(shifted);
+    };
+    const double slope = (moved(kStep) - moved(-kStep)) / (2 * kStep);
+    EXPECT_NEAR(dot(gradients[i].to_vector<double>(), direction), slope, 1e-5 * (1 + std::abs(slope))) << "input " << i;
+  }
+}
+
+void check_derivatives(const OpCase& op_case) {
+  Generator generator(3);
+  const Tensors inputs = fresh_leaves(draw_inputs(op_case, generator));
+  const Tensor out = call(op_case, inputs);
+  const Array expected = reference_at(op_case, inputs);
+  ASSERT_EQ(out.shape(), Shape(expected.shape));
+  EXPECT_CLOSE(out, expected.values);
+
+  const Tensor upstream = randn(out.shape(), generator, DType::f64);
+  const Tensors gradients = grad(out, inputs, {.seed = upstream, .retain_graph = true});
+  expect_slopes(inputs, gradients, generator, [&](const Tensors& at) { return dot(reference_at(op_case, at).values, upstream); });
+
+  // Second derivatives, of a random mixture of the gradients, with respect to the inputs and the upstream gradient.
+  Tensors all = inputs, weights;
+  all.push_back(detach(upstream).requires_grad(true));
+  for (const Tensor& input : inputs) weights.push_back(randn(input.shape(), generator, DType::f64));
+  const auto mixture = [&](const Tensors& at, bool differentiable) {
+    const Tensors own(at.begin(), at.end() - 1);
+    const Tensors found = grad(call(op_case, own), own, {.seed = at.back(), .create_graph = differentiable});
+    Tensor mixed = 0 * sum(at.back());
+    for (std::size_t i = 0; i < found.size(); ++i) {
+      if (differentiable) {
+        EXPECT_CLOSE(found[i], gradients[i]) << "the recorded gradient of input " << i;
+      }
+      mixed = mixed + sum(found[i] * weights[i]);
+    }
+    return mixed;
+  };
+  SCOPED_TRACE("second derivatives");
+  expect_slopes(all, grad(mixture(all, true), all), generator, [&](const Tensors& at) { return mixture(fresh_leaves(at), false).item<double>(); });
+}
+
+/// The same values with the dimensions reversed in memory, gaps between them, and a start that is not aligned.
+Tensor strided(const Tensor& x) {
+  Dims reversed;
+  for (int dim = x.dim() - 1; dim >= 0; --dim) reversed.push_back(dim);
+  const Tensor turned = permute(x, reversed);
+  return permute(select(stack({full_like(turned, kNaN), turned}, -1), -1, 1), reversed);
+}
+
+/// What the float64 CPU path gives on inputs that a dtype holds exactly.
+struct Expectation {
+  Expectation(const OpCase& op_case, DType dtype) {
+    Generator generator(5);
+    const auto rounded = [&](const Tensor& x) { return to(to(x, dtype), DType::f64); };
+    for (const Tensor& input : draw_inputs(op_case, generator)) inputs.push_back(rounded(input));
+    values = reference_at(op_case, inputs).values;
+    const Tensors leaves = fresh_leaves(inputs);
+    const Tensor out = call(op_case, leaves);
+    upstream = rounded(randn(out.shape(), generator, DType::f64));
+    gradients = grad(out, leaves, {.seed = upstream});
+  }
+
+  /// `only` is the one input that wants a gradient, or -1 for all.
+  void check(const OpCase& op_case, TensorOptions options, bool with_strides, int only = -1) const {
+    SCOPED_TRACE(printed(options.dtype, with_strides ? ", strided" : "", only < 0 ? "" : printed(", only input ", only)));
+    const auto placed = [&](const Tensor& x) { return detach(with_strides ? strided(to(x, options)) : to(x, options)); };
+    Tensors leaves;
+    for (const Tensor& input : inputs) leaves.push_back(placed(input).requires_grad(only < 0 || only == std::ssize(leaves)));
+    const Tensor out = call(op_case, leaves);
+    ASSERT_EQ(out.dtype(), options.dtype);
+    ASSERT_EQ(out.device(), options.device);
+    EXPECT_CLOSE(out, values);
+    backward(out, {.seed = placed(upstream)});
+    for (std::size_t i = 0; i < leaves.size(); ++i) {
+      if (!leaves[i].requires_grad()) continue;
+      EXPECT_CLOSE(leaves[i].grad(), gradients[i]) << "the gradient of input " << i;
+    }
+  }
+
+  Tensors inputs, gradients;
+  Tensor upstream;
+  std::vector<double> values;
+};
+
+void check_device(const OpCase& op_case, Device device) {
+  for (const DType dtype : kFloats) {
+    const Expectation expected(op_case, dtype);
+    expected.check(op_case, {dtype, device}, false);
+    expected.check(op_case, {dtype, device}, true);
+    for (int only = 0; dtype == DType::bf16 && op_case.inputs.size() > 1 && only < std::ssize(op_case.inputs); ++only) {
+      expected.check(op_case, {dtype, device}, false, only);
+    }
+    if (device.is_cuda() || element_size(dtype) == 2) continue;
+    for (const int64_t target : {HWY_AVX2, HWY_SSE2}) {
+      if ((hwy::SupportedTargets() & target) == 0) continue;
+      SCOPED_TRACE(hwy::TargetName(target));
+      hwy::SetSupportedTargetsForTest(target);
+      expected.check(op_case, {dtype, device}, false);
+      hwy::SetSupportedTargetsForTest(0);
+    }
+  }
+}
+
+class CaseTest : public testing::Test {
+ public:
+  CaseTest(OpCase op_case, std::string check) : case_(std::move(op_case)), check_(std::move(check)) {}
+
+  void TestBody() override {
+    if (check_ == "derivatives") return check_derivatives(case_);
+    if (check_ == "cuda" && cuda_device_count() == 0) GTEST_SKIP() << "no GPU";
+    check_device(case_, Device::parse(check_));
+  }
+
+ private:
+  OpCase case_;
+  std::string check_;
+};
+
+}  // namespace
+
+bool register_cases(const char* suite, std::vector<OpCase> (*make_cases)()) noexcept {
+  for (const OpCase& op_case : make_cases()) {
+    for (const char* check : {"derivatives", "cpu", "cuda"}) {
+      testing::RegisterTest(suite, (op_case.name + "/" + check).c_str(), nullptr, nullptr, __FILE__, __LINE__,
+                            [op_case, check] { return new CaseTest(op_case, check); });
+    }
+  }
+  return true;
+}
+
+}  // namespace lacuna::test

@@ -1,0 +1,30 @@
+#!/usr/bin/env bash
+# Usage: ./bazelw run --config=cuda //:bundle -- FILE.tar.gz
+# Packs the tests, the benchmarks and the example with their libraries, for a GPU host that has no Bazel.
+set -euo pipefail
+
+if [[ $# != 1 ]]; then
+  echo "Usage: ./bazelw run --config=cuda //:bundle -- FILE.tar.gz" >&2
+  exit 2
+fi
+archive=$(cd "$BUILD_WORKING_DIRECTORY" && realpath -m -- "$1")
+staging=$(mktemp -d)
+trap 'rm -rf "$staging"' EXIT
+bundle=$staging/lacuna-bundle
+
+mkdir -p "$bundle/bin" "$bundle/lib" "$(dirname "$archive")"
+tools/copy_libraries.sh "$bundle/lib"
+cp benchmarks/compare.py "$bundle"
+for program in tests/all_tests benchmarks/benchmarks examples/char_lm; do
+  name=$(basename "$program")
+  cp "$program" "$bundle/bin"
+  cat >"$bundle/$name" <<EOF
+#!/bin/sh
+here=\$(dirname "\$(readlink -f "\$0")")
+LD_LIBRARY_PATH=\$here/lib\${LD_LIBRARY_PATH:+:\$LD_LIBRARY_PATH} exec "\$here/bin/$name" "\$@"
+EOF
+  chmod +x "$bundle/$name"
+done
+chmod -R u+w "$bundle"
+tar -C "$staging" -czf "$archive" lacuna-bundle
+echo "Wrote $archive"
