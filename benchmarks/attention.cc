@@ -23,20 +23,27 @@ MakePattern causal_window(int64_t size) {
 /// A tenth of the blocks, and those on the diagonal.
 MakePattern random_blocks(int block) {
   return [block](int64_t n) {
-    return BlockPattern::from_layout((rand({n / block, n / block}) < 0.1) | eye(n / block, DType::boolean), block).pattern();
+    return BlockPattern::from_layout((rand({n / block, n / block}) < 0.1) | eye(n / block, DType::boolean), block)
+        .pattern();
   };
 }
 
-Pattern packed_documents(int64_t n) { return patterns::causal(n) & patterns::documents({301, 1600, 200, 2400, 700, 1800, n - 7001}); }
+Pattern packed_documents(int64_t n) {
+  return patterns::causal(n) & patterns::documents({301, 1600, 200, 2400, 700, 1800, n - 7001});
+}
 
 /// Inputs are [batch, heads, length, width], in bf16 on a GPU and in float32 on the CPU.
 void add(const std::string& device, const std::string& name, const Shape& shape, const MakePattern& make_pattern,
          AttentionKernel kernel = AttentionKernel::automatic) {
   add_benchmarks(device, joined(name, "/n", shape[2], "/d", shape[3]), [=](Device place) {
-    const auto leaf = [&] { return randn(shape, {place.is_cuda() ? DType::bf16 : DType::f32, place}).requires_grad(true); };
+    const auto leaf = [&] {
+      return randn(shape, {place.is_cuda() ? DType::bf16 : DType::f32, place}).requires_grad(true);
+    };
     const Tensor q = leaf(), k = leaf(), v = leaf();
     const Pattern pattern = make_pattern(shape[2]);
-    return Work{[=] { return attention(q, k, v, pattern, {.kernel = kernel}); }, {q, k, v}, joined(attention_kernel(q, k, v, pattern, {.kernel = kernel}))};
+    return Work{[=] { return attention(q, k, v, pattern, {.kernel = kernel}); },
+                {q, k, v},
+                joined(attention_kernel(q, k, v, pattern, {.kernel = kernel}))};
   });
 }
 
@@ -62,7 +69,8 @@ void add_attention_benchmarks() {
   }
 
   // Every kernel on one pattern of full tiles: the costs by which attention chooses among them.
-  for (const AttentionKernel kernel : {AttentionKernel::tiles64, AttentionKernel::tiles32, AttentionKernel::tiles16, AttentionKernel::rows}) {
+  for (const AttentionKernel kernel :
+       {AttentionKernel::tiles64, AttentionKernel::tiles32, AttentionKernel::tiles16, AttentionKernel::rows}) {
     add("cpu", joined("dispatch/", kernel), {1, 4, 4096, 64}, random_blocks(64), kernel);
     add("cuda", joined("dispatch/", kernel), {2, 16, 8192, 64}, random_blocks(64), kernel);
   }

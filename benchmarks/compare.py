@@ -66,7 +66,9 @@ def chunked_sdpa(work: Workload, chunk: int) -> Attention:
         return torch.cat([parts[:, i : i + count] for i in range(span // chunk)], 2)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(q.view(-1, count, chunk, work.width), spans(k), spans(v), bias).reshape(q.shape)
+        return F.scaled_dot_product_attention(q.view(-1, count, chunk, work.width), spans(k), spans(v), bias).reshape(
+            q.shape
+        )
 
     return attend
 
@@ -99,7 +101,9 @@ def peer_ms(call: Callable[[], object], device: str) -> float:
 
 def lacuna_ms(binary: str, name: str) -> float:
     command = [binary, f"--benchmark_filter=^{name}/", "--benchmark_format=json"]
-    return float(json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["benchmarks"][0]["real_time"])
+    return float(
+        json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["benchmarks"][0]["real_time"]
+    )
 
 
 def compare(binary: str, work: Workload, rounds: int) -> None:
@@ -126,7 +130,9 @@ def compare(binary: str, work: Workload, rounds: int) -> None:
                 theirs[peer].append(peer_ms(partial(run, attend, passes), work.device))
         best_ms, best = min((statistics.median(times), peer) for peer, times in theirs.items())
         own_ms = statistics.median(own)
-        print(f"| {work.name} | {passes} | {own_ms:.3g} | {best} | {best_ms:.3g} | {best_ms / own_ms:.2f} |", flush=True)
+        print(
+            f"| {work.name} | {passes} | {own_ms:.3g} | {best} | {best_ms:.3g} | {best_ms / own_ms:.2f} |", flush=True
+        )
 
 
 def main() -> None:

@@ -17,7 +17,8 @@ Tape::Tape(const Tensor& out) {
   for (const Node* node : nodes_behind(*impl(out).slot)) {
     TapeEntry entry{.name = node->name, .location = node->location};
     for (const GradSlot& output : node->outputs) entry.output_shapes.push_back(output.shape);
-    for (const Saved& saved : node->saved) entry.saved_bytes += saved.tensor.numel * element_size(saved.tensor.options.dtype);
+    for (const Saved& saved : node->saved)
+      entry.saved_bytes += saved.tensor.numel * element_size(saved.tensor.options.dtype);
     entries_.push_back(std::move(entry));
   }
 }

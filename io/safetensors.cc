@@ -25,7 +25,8 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr int64_t kLongestHeader = 100'000'000;  // The format's own limit.
 constexpr const char* kMetadataKey = "__metadata__";
-constexpr std::array<std::string_view, 8> kDTypeNames{"F64", "F32", "F16", "BF16", "I64", "I32", "U8", "BOOL"};  // In DType's order.
+constexpr std::array<std::string_view, 8> kDTypeNames{"F64", "F32", "F16", "BF16",
+                                                      "I64", "I32", "U8",  "BOOL"};  // In DType's order.
 
 struct Entry {
   std::string name;
@@ -39,9 +40,11 @@ class Header {
   explicit Header(const InputFile& file) : file_(file) {
     int64_t length = 0;
     file.read(0, &length, sizeof(length));
-    file.require(length >= 0 && length <= kLongestHeader, "it is not a safetensors file: its header would take ", static_cast<std::uint64_t>(length), " bytes");
+    file.require(length >= 0 && length <= kLongestHeader, "it is not a safetensors file: its header would take ",
+                 static_cast<std::uint64_t>(length), " bytes");
     data_start = length + int64_t{sizeof(length)};
-    file.require(data_start <= file.size(), "it is truncated: its header should end at byte ", data_start, " of its ", file.size());
+    file.require(data_start <= file.size(), "it is truncated: its header should end at byte ", data_start, " of its ",
+                 file.size());
     std::string source(length, ' ');
     file.read(sizeof(length), source.data(), length);
     try {
@@ -64,16 +67,20 @@ class Header {
     });
     file_.require(root.is_object(), "its header is not a JSON object");
     for (const auto& [name, value] : root.items()) {
-      if (name != kMetadataKey) entries.push_back(parse_entry(name, value));
-      else if (!value.is_null()) metadata = value.get<Metadata>();
+      if (name != kMetadataKey)
+        entries.push_back(parse_entry(name, value));
+      else if (!value.is_null())
+        metadata = value.get<Metadata>();
     }
   }
 
   Shape sizes(const std::string& name, const json& list) const {
-    file_.require(list.is_array() && list.size() <= kMaxRank, "the shape and offsets of ", name, " must be lists of at most ", kMaxRank, " numbers");
+    file_.require(list.is_array() && list.size() <= kMaxRank, "the shape and offsets of ", name,
+                  " must be lists of at most ", kMaxRank, " numbers");
     Shape numbers;
     for (const json& number : list) {
-      file_.require(number.is_number_unsigned() && number.get<std::uint64_t>() <= INT64_MAX, name, " has ", number.dump(), " where a size should be");
+      file_.require(number.is_number_unsigned() && number.get<std::uint64_t>() <= INT64_MAX, name, " has ",
+                    number.dump(), " where a size should be");
       numbers.push_back(number.get<int64_t>());
     }
     return numbers;
@@ -85,7 +92,8 @@ class Header {
     file_.require(known != kDTypeNames.end(), name, " has dtype ", dtype, ", which Lacuna lacks");
     const Shape offsets = sizes(name, value.at("data_offsets"));
     file_.require(offsets.size() == 2 && offsets[0] <= offsets[1], name, " has data_offsets ", offsets);
-    return {name, static_cast<DType>(known - kDTypeNames.begin()), sizes(name, value.at("shape")), offsets[0], offsets[1]};
+    return {name, static_cast<DType>(known - kDTypeNames.begin()), sizes(name, value.at("shape")), offsets[0],
+            offsets[1]};
   }
 
   void check_layout() {
@@ -94,10 +102,15 @@ class Header {
     int64_t next = 0;
     for (const Entry& entry : entries) {
       int64_t bytes = element_size(entry.dtype);
-      for (const int64_t size : entry.shape) file_.require(!__builtin_mul_overflow(bytes, size, &bytes), entry.name, " has the impossible shape ", entry.shape);
-      file_.require(entry.begin == next, entry.name, " begins at offset ", entry.begin, ", but the tensor before it ends at ", next);
-      file_.require(bytes <= available - next, "it is truncated: ", entry.name, " needs ", bytes, " bytes, but ", available - next, " are left");
-      file_.require(entry.end - entry.begin == bytes, entry.name, " needs ", bytes, " bytes, but its offsets span ", entry.end - entry.begin);
+      for (const int64_t size : entry.shape)
+        file_.require(!__builtin_mul_overflow(bytes, size, &bytes), entry.name, " has the impossible shape ",
+                      entry.shape);
+      file_.require(entry.begin == next, entry.name, " begins at offset ", entry.begin,
+                    ", but the tensor before it ends at ", next);
+      file_.require(bytes <= available - next, "it is truncated: ", entry.name, " needs ", bytes, " bytes, but ",
+                    available - next, " are left");
+      file_.require(entry.end - entry.begin == bytes, entry.name, " needs ", bytes, " bytes, but its offsets span ",
+                    entry.end - entry.begin);
       next = entry.end;
     }
     file_.require(next == available, available - next, " bytes at its end belong to no tensor");
@@ -157,7 +170,8 @@ void save_safetensors(const std::filesystem::path& path, const TensorMap& tensor
     fail("names and metadata must be UTF-8: ", error.what());
   }
   const int64_t length = round_up(std::ssize(header), 8);
-  require(length <= kLongestHeader, "the names and metadata take ", length, " bytes, but the format allows ", kLongestHeader);
+  require(length <= kLongestHeader, "the names and metadata take ", length, " bytes, but the format allows ",
+          kLongestHeader);
   header.resize(length, ' ');
 
   AtomicOutputFile file(path);

@@ -44,11 +44,14 @@ Embedding::Embedding(int64_t count, int64_t width) : weight(add_parameter("weigh
 Tensor Embedding::operator()(const TensorArg& index) const { return embedding(index, weight); }
 
 LayerNorm::LayerNorm(int64_t width, LayerNormOptions options)
-    : weight(add_parameter("weight", ones({width}))), bias(add_parameter("bias", options.bias ? zeros({width}) : Tensor())), eps_(options.eps) {}
+    : weight(add_parameter("weight", ones({width}))),
+      bias(add_parameter("bias", options.bias ? zeros({width}) : Tensor())),
+      eps_(options.eps) {}
 
 Tensor LayerNorm::operator()(const TensorArg& x) const { return layer_norm(x, {weight, bias, eps_}); }
 
-RMSNorm::RMSNorm(int64_t width, RMSNormOptions options) : weight(add_parameter("weight", ones({width}))), eps_(options.eps) {}
+RMSNorm::RMSNorm(int64_t width, RMSNormOptions options)
+    : weight(add_parameter("weight", ones({width}))), eps_(options.eps) {}
 
 Tensor RMSNorm::operator()(const TensorArg& x) const { return rms_norm(x, {.weight = weight, .eps = eps_}); }
 
@@ -60,7 +63,8 @@ Dropout::Dropout(double p) : p_(p) {
 Tensor Dropout::operator()(const TensorArg& x) const { return dropout(x, is_training() ? p_ : 0); }
 
 MLP::MLP(int64_t in_features, int64_t hidden_features, int64_t out_features, const MLPOptions& options)
-    : fc1(in_features, hidden_features, {.bias = options.bias}), fc2(hidden_features, out_features, {.bias = options.bias}),
+    : fc1(in_features, hidden_features, {.bias = options.bias}),
+      fc2(hidden_features, out_features, {.bias = options.bias}),
       activation_(options.activation) {
   require(activation_ != nullptr, "MLP: the activation is empty");
   add_module("fc1", fc1);

@@ -89,7 +89,8 @@ struct MLPOptions {
 /// fc2(activation(fc1(x)))
 class MLP : public Module {
  public:
-  MLP(std::int64_t in_features, std::int64_t hidden_features, std::int64_t out_features, const MLPOptions& options = {});
+  MLP(std::int64_t in_features, std::int64_t hidden_features, std::int64_t out_features,
+      const MLPOptions& options = {});
 
   Tensor operator()(const TensorArg& x) const;
 

@@ -41,7 +41,8 @@ std::vector<std::pair<std::string, const Module*>> Module::descendants() const {
     waiting.pop_back();
     if (!seen.insert(module).second) continue;
     found.emplace_back(prefix, module);
-    for (const auto& [name, child] : std::views::reverse(module->children_)) waiting.emplace_back(prefix + name + ".", child);
+    for (const auto& [name, child] : std::views::reverse(module->children_))
+      waiting.emplace_back(prefix + name + ".", child);
   }
   return found;
 }
@@ -75,7 +76,8 @@ void Module::load(const TensorMap& values) {
   for (const auto& [name, value] : values) {
     require(own.contains(name), "the module has no parameter ", name);
     require_float(value, name.c_str());
-    require(value.shape() == own.at(name).shape(), name, " has shape ", own.at(name).shape(), ", but the value has ", value.shape());
+    require(value.shape() == own.at(name).shape(), name, " has shape ", own.at(name).shape(), ", but the value has ",
+            value.shape());
     // A value may be another of the parameters, which is about to change.
     staged[name] = value.requires_grad() || impl(value).is_view ? cloned(value) : value;
   }
@@ -102,9 +104,11 @@ void Module::train(bool on) {
 }
 
 void Module::require_new_name(const std::string& name) const {
-  require(!name.empty() && name.find('.') == std::string::npos, "a name must not be empty or hold a dot, as \"", name, "\" does");
+  require(!name.empty() && name.find('.') == std::string::npos, "a name must not be empty or hold a dot, as \"", name,
+          "\" does");
   const auto has_it = [&](const auto& named) { return named.first == name; };
-  require(std::ranges::none_of(parameters_, has_it) && std::ranges::none_of(children_, has_it), "the name ", name, " is taken");
+  require(std::ranges::none_of(parameters_, has_it) && std::ranges::none_of(children_, has_it), "the name ", name,
+          " is taken");
 }
 
 Tensor Module::add_parameter(const std::string& name, const Tensor& value) {

@@ -30,7 +30,9 @@ struct OptimizerState {
 
 namespace {
 
-void require_not_negative(double value, const char* name) { require(value >= 0 && std::isfinite(value), name, " must be finite and not negative, but is ", value); }
+void require_not_negative(double value, const char* name) {
+  require(value >= 0 && std::isfinite(value), name, " must be finite and not negative, but is ", value);
+}
 
 UpdateRule checked(const char* optimizer, const UpdateRule& rule) {
   const OpScope scope(optimizer);
@@ -87,7 +89,8 @@ namespace nn {
 
 using namespace detail;
 
-Optimizer::Optimizer(const std::vector<ParameterGroup>& groups, const UpdateRule& rule, double rate, double weight_decay)
+Optimizer::Optimizer(const std::vector<ParameterGroup>& groups, const UpdateRule& rule, double rate,
+                     double weight_decay)
     : state_(std::make_unique<OptimizerState>()) {
   const OpScope scope(rule.is_adam ? "AdamW" : "SGD");
   state_->rule = rule;
@@ -100,11 +103,13 @@ Optimizer::Optimizer(const std::vector<ParameterGroup>& groups, const UpdateRule
       require_float(parameter, name.c_str());
       require(parameter.is_leaf(), name, " is the result of an op, not a leaf");
       for (int dim = 0; dim < parameter.dim(); ++dim) {
-        require(parameter.strides()[dim] != 0 || parameter.size(dim) <= 1, name, " is expanded, so its elements overlap");
+        require(parameter.strides()[dim] != 0 || parameter.size(dim) <= 1, name,
+                " is expanded, so its elements overlap");
       }
       const auto [known, is_new] = group_of.emplace(&impl(parameter), &group);
       require(known->second == &group, name, " is in two groups");
-      if (is_new) state_->entries.push_back({parameter, group.learning_rate_scale, group.weight_decay.value_or(weight_decay)});
+      if (is_new)
+        state_->entries.push_back({parameter, group.learning_rate_scale, group.weight_decay.value_or(weight_decay)});
     }
   }
   require(!state_->entries.empty(), "there are no parameters");
@@ -124,12 +129,15 @@ void Optimizer::step() {
         {grad.numel(), lists.readable(grad), lists.writable(parameter),
          rule.is_adam || rule.beta1 > 0 ? state_for(entry.first_moment, grad.shape(), wide) : nullptr,
          rule.is_adam ? state_for(entry.second_moment, grad.shape(), wide) : nullptr,
-         static_cast<Progress*>(state_for(entry.progress, {sizeof(Progress) / sizeof(double)}, {DType::f64, wide.device})),
+         static_cast<Progress*>(
+             state_for(entry.progress, {sizeof(Progress) / sizeof(double)}, {DType::f64, wide.device})),
          entry.rate_scale, entry.weight_decay});
   }
   Tensor& rate = state_->rate_on_device;
-  if (!rate.defined() || rate.device() != lists.device()) rate = full({}, state_->learning_rate, {DType::f64, lists.device()});
-  for (const auto& [dtype, slots] : lists.by_dtype) kernels<OptimizerKernels>(lists.device()).update(slots, dtype, rule, rate.data<double>());
+  if (!rate.defined() || rate.device() != lists.device())
+    rate = full({}, state_->learning_rate, {DType::f64, lists.device()});
+  for (const auto& [dtype, slots] : lists.by_dtype)
+    kernels<OptimizerKernels>(lists.device()).update(slots, dtype, rule, rate.data<double>());
   lists.write_back();
 }
 
@@ -149,12 +157,15 @@ void Optimizer::set_learning_rate(double rate) {
 SGD::SGD(const TensorMap& parameters, SGDOptions options) : SGD(std::vector{ParameterGroup{parameters}}, options) {}
 
 SGD::SGD(const std::vector<ParameterGroup>& groups, SGDOptions options)
-    : Optimizer(groups, checked("SGD", {.beta1 = options.momentum, .nesterov = options.nesterov}), options.learning_rate, options.weight_decay) {}
+    : Optimizer(groups, checked("SGD", {.beta1 = options.momentum, .nesterov = options.nesterov}),
+                options.learning_rate, options.weight_decay) {}
 
-AdamW::AdamW(const TensorMap& parameters, AdamWOptions options) : AdamW(std::vector{ParameterGroup{parameters}}, options) {}
+AdamW::AdamW(const TensorMap& parameters, AdamWOptions options)
+    : AdamW(std::vector{ParameterGroup{parameters}}, options) {}
 
 AdamW::AdamW(const std::vector<ParameterGroup>& groups, AdamWOptions options)
-    : Optimizer(groups, checked("AdamW", {true, options.beta1, options.beta2, options.eps}), options.learning_rate, options.weight_decay) {}
+    : Optimizer(groups, checked("AdamW", {true, options.beta1, options.beta2, options.eps}), options.learning_rate,
+                options.weight_decay) {}
 
 Tensor clip_grad_norm_(const TensorMap& parameters, double max_norm) {
   const OpScope scope("clip_grad_norm_");
@@ -180,7 +191,8 @@ Tensor clip_grad_norm_(const TensorMap& parameters, double max_norm) {
   Tensor norm = sqrt(squares);
   // The 1e-6 is PyTorch's, and keeps a norm of 0 from dividing.
   const Tensor factor = clamp(max_norm / (norm + 1e-6), 0, 1);
-  for (const auto& [dtype, slots] : lists.by_dtype) kernels<OptimizerKernels>(options.device).scale(slots, dtype, factor.data<double>());
+  for (const auto& [dtype, slots] : lists.by_dtype)
+    kernels<OptimizerKernels>(options.device).scale(slots, dtype, factor.data<double>());
   lists.write_back();
   return norm;
 }

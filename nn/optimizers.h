@@ -37,7 +37,8 @@ class Optimizer {
   void set_learning_rate(double rate);
 
  protected:
-  Optimizer(const std::vector<ParameterGroup>& groups, const detail::UpdateRule& rule, double rate, double weight_decay);
+  Optimizer(const std::vector<ParameterGroup>& groups, const detail::UpdateRule& rule, double rate,
+            double weight_decay);
 
  private:
   std::unique_ptr<detail::OptimizerState> state_;

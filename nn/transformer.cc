@@ -20,9 +20,11 @@ namespace {
 /// The width of q, k and v together.
 int64_t projected_width(int64_t width, int64_t heads, const MultiheadAttentionOptions& options) {
   const OpScope scope("MultiheadAttention");
-  require(width > 0 && width <= INT32_MAX && heads > 0 && width % heads == 0, "width ", width, " does not divide into ", heads, " heads");
+  require(width > 0 && width <= INT32_MAX && heads > 0 && width % heads == 0, "width ", width, " does not divide into ",
+          heads, " heads");
   const int64_t kv_heads = options.kv_heads == 0 ? heads : options.kv_heads;
-  require(kv_heads > 0 && heads % kv_heads == 0, "kv_heads is ", kv_heads, ", which does not divide the ", heads, " heads");
+  require(kv_heads > 0 && heads % kv_heads == 0, "kv_heads is ", kv_heads, ", which does not divide the ", heads,
+          " heads");
   require_probability(options.dropout, "dropout");
   return width + 2 * kv_heads * (width / heads);
 }
@@ -60,10 +62,14 @@ Tensor KVCache::extended(const Tensor& fresh) {
 }
 
 MultiheadAttention::MultiheadAttention(int64_t width, int64_t heads, MultiheadAttentionOptions options)
-    : in_proj_weight(add_parameter("in_proj_weight", initial_projection(projected_width(width, heads, options), width))),
+    : in_proj_weight(
+          add_parameter("in_proj_weight", initial_projection(projected_width(width, heads, options), width))),
       in_proj_bias(add_parameter("in_proj_bias", options.bias ? zeros({in_proj_weight.size(0)}) : Tensor())),
-      out_proj(width, width, {.bias = options.bias}), width_(width), head_width_(width / heads),
-      kv_width_((in_proj_weight.size(0) - width) / 2), dropout_(options.dropout) {
+      out_proj(width, width, {.bias = options.bias}),
+      width_(width),
+      head_width_(width / heads),
+      kv_width_((in_proj_weight.size(0) - width) / 2),
+      dropout_(options.dropout) {
   add_module("out_proj", out_proj);
   if (options.bias) fill(out_proj.bias, 0);
 }
@@ -96,15 +102,18 @@ Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context,
   require_tokens(context, "context", width_);
   const std::vector<int64_t> sizes{width_, 2 * kv_width_};
   const std::vector<Tensor> weights = split_with_sizes(weight_for(x, in_proj_weight), sizes);
-  const std::vector<Tensor> biases = in_proj_bias.defined() ? split_with_sizes(in_proj_bias, sizes) : std::vector<Tensor>(2);
+  const std::vector<Tensor> biases =
+      in_proj_bias.defined() ? split_with_sizes(in_proj_bias, sizes) : std::vector<Tensor>(2);
   const std::vector<Tensor> kv = split(linear(context, weights[1], biases[1]), kv_width_, -1);
   return attend(linear(x, weights[0], biases[0]), kv[0], kv[1], pattern);
 }
 
 TransformerBlock::TransformerBlock(int64_t width, int64_t heads, const TransformerBlockOptions& options)
-    : norm1(width, {options.eps, options.bias}), self_attn(width, heads, {options.bias, options.dropout, options.kv_heads}),
+    : norm1(width, {options.eps, options.bias}),
+      self_attn(width, heads, {options.bias, options.dropout, options.kv_heads}),
       norm2(width, {options.eps, options.bias}),
-      mlp(width, options.hidden_features == 0 ? 4 * width : options.hidden_features, width, {options.bias, options.activation}),
+      mlp(width, options.hidden_features == 0 ? 4 * width : options.hidden_features, width,
+          {options.bias, options.activation}),
       dropout_(options.dropout) {
   add_module("norm1", norm1);
   add_module("self_attn", self_attn);

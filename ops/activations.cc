@@ -48,7 +48,9 @@ Tensor softplus(const TensorArg& input) {
 
 Tensor gelu(const TensorArg& x) {
   const OpScope scope("gelu", x);
-  const auto definition = [](const std::vector<Tensor>& in) { return in[0] * (1 + erf(in[0] / std::numbers::sqrt2)) / 2; };
+  const auto definition = [](const std::vector<Tensor>& in) {
+    return in[0] * (1 + erf(in[0] / std::numbers::sqrt2)) / 2;
+  };
   return record("gelu", evaluate(Formula::gelu, {x}), {x}, {x}, [definition](const RuleContext& c) {
     if (is_grad_enabled()) return differentiate_definition(c, 1, definition);
     return Gradients{evaluate(Formula::gelu_backward, {c.grad, c.saved[0]})};
@@ -57,7 +59,8 @@ Tensor gelu(const TensorArg& x) {
 
 Tensor gelu_tanh(const TensorArg& input) {
   return unary_op("gelu_tanh", input, Formula::gelu_tanh, Keep::input, [](auto& g, auto& x) {
-    // y = x sigmoid(u), with u = sqrt(8 / pi) (x + 0.044715 x^3). The sigmoid is flat beyond 20, and x^3 could overflow.
+    // y = x sigmoid(u), with u = sqrt(8 / pi) (x + 0.044715 x^3). The sigmoid is flat beyond 20, and x^3 could
+    // overflow.
     constexpr double kScale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
     const Tensor near = clamp(x, -20, 20);
     const Tensor cubic = 0.044715 * near * near;

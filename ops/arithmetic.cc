@@ -17,9 +17,11 @@ Tensor record_binary(std::string_view name, const Tensor& out, const Tensor& a, 
       return Gradients{c.needs(0) ? for_a(c) : Tensor(), c.needs(1) ? for_b(c) : Tensor()};
     });
   }
-  return record(name, out, {a, b}, saved, [for_a, for_b, a_shape = a.shape(), b_shape = b.shape()](const RuleContext& c) {
-    return Gradients{c.needs(0) ? sum_to(for_a(c), a_shape) : Tensor(), c.needs(1) ? sum_to(for_b(c), b_shape) : Tensor()};
-  });
+  return record(name, out, {a, b}, saved,
+                [for_a, for_b, a_shape = a.shape(), b_shape = b.shape()](const RuleContext& c) {
+                  return Gradients{c.needs(0) ? sum_to(for_a(c), a_shape) : Tensor(),
+                                   c.needs(1) ? sum_to(for_b(c), b_shape) : Tensor()};
+                });
 }
 
 constexpr auto kPassedOn = [](const RuleContext& c) { return c.grad; };
@@ -47,7 +49,8 @@ Tensor operator*(const TensorArg& a, const Tensor& b) {
   const OpScope scope("mul", a);
   return record_binary(
       "mul", evaluate(Formula::multiply, {a, b}), a, b, {only_if(b.requires_grad(), a), only_if(a.requires_grad(), b)},
-      [](const RuleContext& c) { return c.grad * c.saved[1]; }, [](const RuleContext& c) { return c.grad * c.saved[0]; });
+      [](const RuleContext& c) { return c.grad * c.saved[1]; },
+      [](const RuleContext& c) { return c.grad * c.saved[0]; });
 }
 
 Tensor operator/(const TensorArg& a, const Tensor& b) {
@@ -70,12 +73,14 @@ Tensor operator-(const TensorArg& a, double b) {
 
 Tensor operator*(const TensorArg& a, double b) {
   const OpScope scope("mul", a);
-  return record_with_number("mul", evaluate(Formula::multiply, {a, b}), a, [b](const RuleContext& c) { return c.grad * b; });
+  return record_with_number("mul", evaluate(Formula::multiply, {a, b}), a,
+                            [b](const RuleContext& c) { return c.grad * b; });
 }
 
 Tensor operator/(const TensorArg& a, double b) {
   const OpScope scope("div", a);
-  return record_with_number("div", evaluate(Formula::divide, {a, b}), a, [b](const RuleContext& c) { return c.grad / b; });
+  return record_with_number("div", evaluate(Formula::divide, {a, b}), a,
+                            [b](const RuleContext& c) { return c.grad / b; });
 }
 
 Tensor operator+(double a, const TensorArg& b) { return b + a; }

@@ -69,7 +69,8 @@ Tensor cat(const std::vector<Tensor>& tensors, int dim, SourceLocation location)
     copy(narrowed(out, dim, begin, piece.size(dim)), piece);
     begin += piece.size(dim);
   }
-  return record("cat", out, tensors, {}, [sizes, dim](const RuleContext& c) { return split_with_sizes(c.grad, sizes, dim); });
+  return record("cat", out, tensors, {},
+                [sizes, dim](const RuleContext& c) { return split_with_sizes(c.grad, sizes, dim); });
 }
 
 Tensor stack(const std::vector<Tensor>& tensors, int dim, SourceLocation location) {
@@ -91,8 +92,8 @@ Tensor pad(const TensorArg& x, const std::vector<int64_t>& widths, double value)
   Shape shape = x.shape();
   Tensor kept = x;
   for (int i = 0, dim = -1; i < 2 * pairs; i += 2, --dim) {
-    require(cut(i) <= shape[dim] - cut(i + 1), "widths ", widths[i], " and ", widths[i + 1], " crop more than dim ", dim,
-            " of shape ", x.shape(), " has");
+    require(cut(i) <= shape[dim] - cut(i + 1), "widths ", widths[i], " and ", widths[i + 1], " crop more than dim ",
+            dim, " of shape ", x.shape(), " has");
     kept = narrowed(kept, dim, cut(i), shape[dim] - cut(i) - cut(i + 1));
     shape[dim] = checked_sum(checked_sum(shape[dim], widths[i]), widths[i + 1]);
   }

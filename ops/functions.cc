@@ -62,7 +62,8 @@ Tensor erf(const TensorArg& input) {
 Tensor pow(const TensorArg& base, double exponent) {
   const OpScope scope("pow", base);
   require_float(base, "base");
-  const Tensor out = exponent == 2 ? evaluate(Formula::multiply, {base, base}) : evaluate(Formula::pow, {base, exponent});
+  const Tensor out =
+      exponent == 2 ? evaluate(Formula::multiply, {base, base}) : evaluate(Formula::pow, {base, exponent});
   return record("pow", out, {base}, {base}, [exponent](const RuleContext& c) {
     if (exponent == 0) return Gradients{zeros_like(c.grad)};
     return Gradients{c.grad * exponent * (exponent == 2 ? c.saved[0] : pow(c.saved[0], exponent - 1))};
@@ -76,8 +77,9 @@ Tensor pow(const TensorArg& base, const Tensor& exponent) {
     const Tensor &x = c.saved[0], &p = c.saved[1], &y = c.saved[2];
     // x^0 and 0^p are constant, although the formulas would give 0 * inf there.
     const Tensor at_zero = eq(x, 0);
-    return Gradients{c.needs(0) ? sum_to(c.grad * p * pow(x, where(at_zero & eq(p, 0), 0, p - 1)), x.shape()) : Tensor(),
-                     c.needs(1) ? sum_to(c.grad * y * log(where(at_zero, 1, x)), p.shape()) : Tensor()};
+    return Gradients{
+        c.needs(0) ? sum_to(c.grad * p * pow(x, where(at_zero & eq(p, 0), 0, p - 1)), x.shape()) : Tensor(),
+        c.needs(1) ? sum_to(c.grad * y * log(where(at_zero, 1, x)), p.shape()) : Tensor()};
   });
 }
 

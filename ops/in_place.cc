@@ -63,14 +63,30 @@ Tensor fill_(const TensorArg& target, double value) {
   return copy_(target, full({}, value, target.options()));
 }
 
-Tensor operator+=(const TensorArg& target, const Tensor& source) { return update("+=", target, source, Formula::add, std::plus()); }
-Tensor operator-=(const TensorArg& target, const Tensor& source) { return update("-=", target, source, Formula::subtract, std::minus()); }
-Tensor operator*=(const TensorArg& target, const Tensor& source) { return update("*=", target, source, Formula::multiply, std::multiplies()); }
-Tensor operator/=(const TensorArg& target, const Tensor& source) { return update("/=", target, source, Formula::divide, std::divides()); }
+Tensor operator+=(const TensorArg& target, const Tensor& source) {
+  return update("+=", target, source, Formula::add, std::plus());
+}
+Tensor operator-=(const TensorArg& target, const Tensor& source) {
+  return update("-=", target, source, Formula::subtract, std::minus());
+}
+Tensor operator*=(const TensorArg& target, const Tensor& source) {
+  return update("*=", target, source, Formula::multiply, std::multiplies());
+}
+Tensor operator/=(const TensorArg& target, const Tensor& source) {
+  return update("/=", target, source, Formula::divide, std::divides());
+}
 
-Tensor operator+=(const TensorArg& target, double source) { return update("+=", target, source, Formula::add, std::plus()); }
-Tensor operator-=(const TensorArg& target, double source) { return update("-=", target, source, Formula::subtract, std::minus()); }
-Tensor operator*=(const TensorArg& target, double source) { return update("*=", target, source, Formula::multiply, std::multiplies()); }
-Tensor operator/=(const TensorArg& target, double source) { return update("/=", target, source, Formula::divide, std::divides()); }
+Tensor operator+=(const TensorArg& target, double source) {
+  return update("+=", target, source, Formula::add, std::plus());
+}
+Tensor operator-=(const TensorArg& target, double source) {
+  return update("-=", target, source, Formula::subtract, std::minus());
+}
+Tensor operator*=(const TensorArg& target, double source) {
+  return update("*=", target, source, Formula::multiply, std::multiplies());
+}
+Tensor operator/=(const TensorArg& target, double source) {
+  return update("/=", target, source, Formula::divide, std::divides());
+}
 
 }  // namespace lacuna

@@ -25,8 +25,9 @@ struct Pairing {
 
   Lookup lookup(const Tensor& from, const Tensor& to, const Tensor& positions) const {
     const int64_t outer = product(table, 0, dim), inner = product(table, dim + 1, static_cast<int>(table.size()));
-    return {op, from.data_ptr(), to.data_ptr(), elements<int64_t>(positions), by_slice,
-            outer, table[dim], to.numel() / outer / inner, inner, from.dtype()};
+    return {op,       from.data_ptr(), to.data_ptr(), elements<int64_t>(positions),
+            by_slice, outer,           table[dim],    to.numel() / outer / inner,
+            inner,    from.dtype()};
   }
 
   Tensor read(const Tensor& x, const Tensor& index) const {
@@ -42,9 +43,11 @@ struct Pairing {
     const Tensor positions = checked_positions(index, table[dim]);
     const TensorOptions wide(compute_dtype(source.dtype()), source.device());
     const Tensor total = x.defined() ? cloned(x, wide) : zeros(table, wide);
-    if (source.numel() > 0) kernels<IndexKernels>(wide.device).scatter_add(lookup(total, packed(source, wide), positions));
-    return record(by_slice ? "index_add" : "scatter_add", packed(total, source.dtype()), {x, source}, {index},
-                  [*this](const RuleContext& c) { return Gradients{c.grad, c.needs(1) ? read(c.grad, c.saved[0]) : Tensor()}; });
+    if (source.numel() > 0)
+      kernels<IndexKernels>(wide.device).scatter_add(lookup(total, packed(source, wide), positions));
+    return record(
+        by_slice ? "index_add" : "scatter_add", packed(total, source.dtype()), {x, source}, {index},
+        [*this](const RuleContext& c) { return Gradients{c.grad, c.needs(1) ? read(c.grad, c.saved[0]) : Tensor()}; });
   }
 };
 

@@ -46,20 +46,23 @@ Tensor cross_entropy_definition(const Tensor& logits, const Tensor& targets, con
   return reduce_rows(losses, options.reduction, denominator(targets, options, losses.dtype()), logits.dtype());
 }
 
-void run_rows(SoftmaxResult result, const Tensor& out, const Tensor& logits, const Tensor& targets, std::int64_t ignored,
-              const Tensor& row_weights = {}) {
+void run_rows(SoftmaxResult result, const Tensor& out, const Tensor& logits, const Tensor& targets,
+              std::int64_t ignored, const Tensor& row_weights = {}) {
   const Tensor positions = checked_positions(targets, logits.size(-1), ignored);
   if (out.numel() == 0) return;
-  kernels<SoftmaxKernels>(out.device()).forward({result, out, packed(logits, kernel_dtype(logits)), positions, ignored, row_weights});
+  kernels<SoftmaxKernels>(out.device())
+      .forward({result, out, packed(logits, kernel_dtype(logits)), positions, ignored, row_weights});
 }
 
 /// Applies `loss` to each pair of elements, in the compute dtype, and reduces.
 template <class Loss>
-Tensor elementwise_loss(std::string_view name, const TensorArg& input, const Tensor& targets, LossOptions options, Loss loss) {
+Tensor elementwise_loss(std::string_view name, const TensorArg& input, const Tensor& targets, LossOptions options,
+                        Loss loss) {
   const OpScope scope(name, input);
   require_float(input, "the input");
   require_alike(input, "the input", targets, "targets");
-  require(input.shape() == targets.shape(), "the input has shape ", input.shape(), " but targets has ", targets.shape());
+  require(input.shape() == targets.shape(), "the input has shape ", input.shape(), " but targets has ",
+          targets.shape());
   const Tensor losses = loss(widened(input), widened(targets));
   if (options.reduction == Reduction::none) return to(losses, input.dtype());
   return to(options.reduction == Reduction::sum || losses.numel() == 0 ? sum(losses) : mean(losses), input.dtype());
@@ -75,7 +78,8 @@ Tensor cross_entropy(const TensorArg& logits, const Tensor& targets, CrossEntrop
   require(logits.dim() > 0 && logits.size(-1) > 0 && leading(logits.shape(), 1) == targets.shape(), "logits has shape ",
           logits.shape(), " and targets ", targets.shape(), ", but they must be [..., classes] and [...]");
   constexpr std::int64_t kExact = std::int64_t{1} << 53;
-  require(options.ignore_index >= -kExact && options.ignore_index <= kExact, "ignore_index must be within 2^53 of 0, not ", options.ignore_index);
+  require(options.ignore_index >= -kExact && options.ignore_index <= kExact,
+          "ignore_index must be within 2^53 of 0, not ", options.ignore_index);
 
   const Tensor losses = empty(targets.shape(), {compute_dtype(logits.dtype()), logits.device()});
   run_rows(SoftmaxResult::target_loss, losses, logits, targets, options.ignore_index);
@@ -85,7 +89,8 @@ Tensor cross_entropy(const TensorArg& logits, const Tensor& targets, CrossEntrop
   return record("cross_entropy", out, {logits}, {logits, targets, count}, [options](const RuleContext& c) {
     const Tensor& x = c.saved[0];
     if (is_grad_enabled()) {
-      return differentiate_definition(c, 1, [&](const auto& in) { return cross_entropy_definition(in[0], c.saved[1], options); });
+      return differentiate_definition(
+          c, 1, [&](const auto& in) { return cross_entropy_definition(in[0], c.saved[1], options); });
     }
     const Tensor weights = packed(c.saved[2].defined() ? widened(c.grad) / c.saved[2] : widened(c.grad));
     const Tensor x_grad = empty(x.shape(), {kernel_dtype(x), x.device()});
@@ -95,18 +100,20 @@ Tensor cross_entropy(const TensorArg& logits, const Tensor& targets, CrossEntrop
 }
 
 Tensor mse_loss(const TensorArg& input, const Tensor& targets, LossOptions options) {
-  return elementwise_loss("mse_loss", input, targets, options, [](const Tensor& x, const Tensor& y) { return pow(x - y, 2); });
+  return elementwise_loss("mse_loss", input, targets, options,
+                          [](const Tensor& x, const Tensor& y) { return pow(x - y, 2); });
 }
 
 Tensor binary_cross_entropy(const TensorArg& probabilities, const Tensor& targets, LossOptions options) {
-  return elementwise_loss("binary_cross_entropy", probabilities, targets, options, [](const Tensor& p, const Tensor& y) {
-    // The inner selection keeps 0 * inf out of the gradient.
-    const auto limited_log = [](const Tensor& x) {
-      const Tensor is_zero = eq(x, 0);
-      return clamp(where(is_zero, -100, log(where(is_zero, 1, x))), -100, kInfinity<double>);
-    };
-    return (y - 1) * limited_log(1 - p) - y * limited_log(p);
-  });
+  return elementwise_loss("binary_cross_entropy", probabilities, targets, options,
+                          [](const Tensor& p, const Tensor& y) {
+                            // The inner selection keeps 0 * inf out of the gradient.
+                            const auto limited_log = [](const Tensor& x) {
+                              const Tensor is_zero = eq(x, 0);
+                              return clamp(where(is_zero, -100, log(where(is_zero, 1, x))), -100, kInfinity<double>);
+                            };
+                            return (y - 1) * limited_log(1 - p) - y * limited_log(p);
+                          });
 }
 
 Tensor binary_cross_entropy_with_logits(const TensorArg& logits, const Tensor& targets, LossOptions options) {

@@ -40,11 +40,13 @@ Tensor product_of(const Tensor& a, const Tensor& b, const Tensor& bias = {}) {
   // Against a single matrix, the whole batch is one tall matrix.
   const bool folds = leading(b.shape(), 2).numel() == 1;
   const int64_t count = folds ? 1 : batch.numel(), m = out.numel() / n / count;
-  require(m <= INT32_MAX && n <= INT32_MAX && k <= INT32_MAX, "BLAS takes sizes of up to ", INT32_MAX, ", not ", Shape(m, n, k));
+  require(m <= INT32_MAX && n <= INT32_MAX && k <= INT32_MAX, "BLAS takes sizes of up to ", INT32_MAX, ", not ",
+          Shape(m, n, k));
   Tensor left = reshaped(broadcast(a, concatenated(batch, {a.size(-2), k})), {count, m, k});
   Tensor right = reshaped(folds ? b : broadcast(b, concatenated(batch, {k, n})), {count, k, n});
-  kernels<MatmulKernels>(a.device()).multiply({out.data_ptr(), for_blas(left, out.dtype()), for_blas(right, out.dtype()),
-                                               count, m, n, k, out.dtype(), bias.defined()});
+  kernels<MatmulKernels>(a.device())
+      .multiply({out.data_ptr(), for_blas(left, out.dtype()), for_blas(right, out.dtype()), count, m, n, k, out.dtype(),
+                 bias.defined()});
   return packed(out, a.dtype());
 }
 
@@ -82,9 +84,11 @@ Tensor linear(const TensorArg& x, const Tensor& weight, const Tensor& bias) {
           ", which does not suit a weight [out, in] of shape ", weight.shape());
   require_parameter_for(x, bias, "bias", {weight.size(0)});
 
-  const Tensor rows = product_of(x.dim() == 1 ? reshaped(x, {1, x.size(0)}) : Tensor(x), transposed(weight, 0, 1), bias);
+  const Tensor rows =
+      product_of(x.dim() == 1 ? reshaped(x, {1, x.size(0)}) : Tensor(x), transposed(weight, 0, 1), bias);
   const Tensor out = x.dim() == 1 ? owning(reshaped(rows, {weight.size(0)})) : rows;
-  return record("linear", out, {x, weight, bias}, {only_if(weight.requires_grad(), x), only_if(x.requires_grad(), weight)},
+  return record("linear", out, {x, weight, bias},
+                {only_if(weight.requires_grad(), x), only_if(x.requires_grad(), weight)},
                 [bias_dtype = bias.defined() ? bias.dtype() : x.dtype()](const RuleContext& c) {
                   const Tensor grad_rows = as_rows(c.grad);
                   return Gradients{c.needs(0) ? matmul(c.grad, c.saved[1]) : Tensor(),

@@ -32,7 +32,8 @@ NormRows rows_of(const Tensor& x, const Tensor& weight, const Tensor& statistics
 
 Gradients norm_gradients(const RuleContext& c, bool centred) {
   const Tensor &x = c.saved[0], &weight = c.saved[1], &bias = c.saved[2];
-  if (x.numel() == 0) return {c.grad, c.needs(1) ? zeros_like(weight) : Tensor(), c.needs(2) ? zeros_like(bias) : Tensor()};
+  if (x.numel() == 0)
+    return {c.grad, c.needs(1) ? zeros_like(weight) : Tensor(), c.needs(2) ? zeros_like(bias) : Tensor()};
   const NormRows rows = rows_of(x, weight, c.saved[3], centred);
   const Tensor x_grad = empty_like(rows.x);
   const Tensor parts = kernels<NormKernels>(x.device()).backward(rows, x_grad, packed(c.grad, rows.x.dtype()));
@@ -53,12 +54,14 @@ Tensor norm(std::string_view name, const TensorArg& x, const NormOptions& option
   const Tensor statistics = empty({leading(x.shape(), 1).numel(), 2}, {compute_dtype(x.dtype()), x.device()});
   const NormRows rows = rows_of(x, options.weight, statistics, centred);
   const Tensor out = empty_like(rows.x);
-  if (x.numel() > 0) kernels<NormKernels>(x.device()).forward(rows, out, packed(options.bias, statistics.dtype()), options.eps);
+  if (x.numel() > 0)
+    kernels<NormKernels>(x.device()).forward(rows, out, packed(options.bias, statistics.dtype()), options.eps);
 
-  return record(name, packed(out, x.dtype()), {x, options.weight, options.bias}, {x, options.weight, options.bias, statistics},
-                [eps = options.eps, centred](const RuleContext& c) {
+  return record(name, packed(out, x.dtype()), {x, options.weight, options.bias},
+                {x, options.weight, options.bias, statistics}, [eps = options.eps, centred](const RuleContext& c) {
                   if (!is_grad_enabled()) return norm_gradients(c, centred);
-                  return differentiate_definition(c, 3, [&](const auto& in) { return norm_definition(in[0], {in[1], in[2], eps}, centred); });
+                  return differentiate_definition(
+                      c, 3, [&](const auto& in) { return norm_definition(in[0], {in[1], in[2], eps}, centred); });
                 });
 }
 

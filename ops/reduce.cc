@@ -39,7 +39,8 @@ struct Reducing {
     const int64_t outer = product(input, 0, std::min(first, x.dim()));
     int last = x.dim();
     while (last > first && !reduces[last - 1]) --last;
-    if (last < first || product(input, first, last) == count) return packed(reshaped(x, {outer, count, kept.numel() / outer}));
+    if (last < first || product(input, first, last) == count)
+      return packed(reshaped(x, {outer, count, kept.numel() / outer}));
     Shape shape, strides;
     for (const bool reduced : {false, true}) {
       for (int dim = 0; dim < x.dim(); ++dim) {
@@ -77,7 +78,8 @@ Tensor extreme(std::string_view name, const TensorArg& x, const Dims& dims, Redu
   });
 }
 
-Tensor position_of_extreme(std::string_view name, const TensorArg& x, const Dims& dims, ReduceOptions options, Combine how) {
+Tensor position_of_extreme(std::string_view name, const TensorArg& x, const Dims& dims, ReduceOptions options,
+                           Combine how) {
   const OpScope scope(name, x);
   const Reducing shapes(x, dims, options.keepdim);
   const Tensor best = reshaped(packed(shapes.apply(how, x), x.dtype()), shapes.kept);
@@ -132,10 +134,18 @@ Tensor logsumexp(const TensorArg& x, const Dims& dims, ReduceOptions options) {
   return to(where(is_empty, -kInfinity<double>, log(where(is_empty, 1, total)) + shift), x.dtype());
 }
 
-Tensor amax(const TensorArg& x, const Dims& dims, ReduceOptions options) { return extreme("amax", x, dims, options, Combine::max); }
-Tensor amin(const TensorArg& x, const Dims& dims, ReduceOptions options) { return extreme("amin", x, dims, options, Combine::min); }
-Tensor argmax(const TensorArg& x, const Dims& dims, ReduceOptions options) { return position_of_extreme("argmax", x, dims, options, Combine::max); }
-Tensor argmin(const TensorArg& x, const Dims& dims, ReduceOptions options) { return position_of_extreme("argmin", x, dims, options, Combine::min); }
+Tensor amax(const TensorArg& x, const Dims& dims, ReduceOptions options) {
+  return extreme("amax", x, dims, options, Combine::max);
+}
+Tensor amin(const TensorArg& x, const Dims& dims, ReduceOptions options) {
+  return extreme("amin", x, dims, options, Combine::min);
+}
+Tensor argmax(const TensorArg& x, const Dims& dims, ReduceOptions options) {
+  return position_of_extreme("argmax", x, dims, options, Combine::max);
+}
+Tensor argmin(const TensorArg& x, const Dims& dims, ReduceOptions options) {
+  return position_of_extreme("argmin", x, dims, options, Combine::min);
+}
 
 Tensor all(const TensorArg& x, const Dims& dims, ReduceOptions options) {
   const OpScope scope("all", x);

@@ -27,14 +27,15 @@ Tensor choose(const TensorArg& condition, Operand yes, Operand no) {
 
 Tensor extreme(std::string_view name, const TensorArg& first, const Tensor& second, Formula formula) {
   const OpScope scope(name, first);
-  return record(name, evaluate(formula, {first, second}), {first, second}, {first, second}, [formula](const RuleContext& c) {
-    const Tensor &a = c.saved[0], &b = c.saved[1];
-    const Tensor share = where(eq(a, b), c.grad / 2, c.grad);
-    const auto for_input = [&](const Tensor& own, const Tensor& other) {
-      return sum_to(where(formula == Formula::maximum ? own < other : own > other, 0, share), own.shape());
-    };
-    return Gradients{c.needs(0) ? for_input(a, b) : Tensor(), c.needs(1) ? for_input(b, a) : Tensor()};
-  });
+  return record(
+      name, evaluate(formula, {first, second}), {first, second}, {first, second}, [formula](const RuleContext& c) {
+        const Tensor &a = c.saved[0], &b = c.saved[1];
+        const Tensor share = where(eq(a, b), c.grad / 2, c.grad);
+        const auto for_input = [&](const Tensor& own, const Tensor& other) {
+          return sum_to(where(formula == Formula::maximum ? own < other : own > other, 0, share), own.shape());
+        };
+        return Gradients{c.needs(0) ? for_input(a, b) : Tensor(), c.needs(1) ? for_input(b, a) : Tensor()};
+      });
 }
 
 }  // namespace

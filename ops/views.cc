@@ -48,12 +48,14 @@ Tensor take_steps(const Tensor& x, const Steps& steps);
 Tensor put_steps(const Tensor& x, const Steps& steps, const Shape& shape) {
   const Tensor out = zeros(shape, x.options());
   copy(steps.view_of(out), x);
-  return record("slice_backward", out, {x}, {}, [steps](const RuleContext& c) { return Gradients{take_steps(c.grad, steps)}; });
+  return record("slice_backward", out, {x}, {},
+                [steps](const RuleContext& c) { return Gradients{take_steps(c.grad, steps)}; });
 }
 
 Tensor take_steps(const Tensor& x, const Steps& steps) {
-  return record("slice", steps.view_of(x), {x}, {},
-                [steps, shape = x.shape()](const RuleContext& c) { return Gradients{put_steps(c.grad, steps, shape)}; });
+  return record("slice", steps.view_of(x), {x}, {}, [steps, shape = x.shape()](const RuleContext& c) {
+    return Gradients{put_steps(c.grad, steps, shape)};
+  });
 }
 
 }  // namespace
@@ -127,7 +129,9 @@ Tensor slice(const TensorArg& x, int dim, int64_t begin, int64_t end, int64_t st
   const OpScope scope("slice", x);
   dim = wrap_dim(dim, x.shape());
   require(step > 0, "step must be positive, not ", step);
-  const auto bounded = [size = x.size(dim)](int64_t at) { return std::clamp<int64_t>(at < 0 ? at + size : at, 0, size); };
+  const auto bounded = [size = x.size(dim)](int64_t at) {
+    return std::clamp<int64_t>(at < 0 ? at + size : at, 0, size);
+  };
   const int64_t length = bounded(end) - bounded(begin);
   return take_steps(x, {dim, bounded(begin), length > 0 ? (length - 1) / step + 1 : 0, step});
 }
@@ -156,8 +160,8 @@ std::vector<Tensor> split_with_sizes(const TensorArg& x, const std::vector<int64
   std::vector<Tensor> pieces;
   int64_t begin = 0;
   for (const int64_t size : sizes) {
-    require(size >= 0 && size <= x.size(dim) - begin, "a piece of size ", size, " at ", begin, " does not fit dim ", dim,
-            " of shape ", x.shape());
+    require(size >= 0 && size <= x.size(dim) - begin, "a piece of size ", size, " at ", begin, " does not fit dim ",
+            dim, " of shape ", x.shape());
     pieces.push_back(narrowed(x, dim, begin, size));
     begin += size;
   }

@@ -33,10 +33,11 @@ void check_inputs(const Tensor& q, const Tensor& k, const Tensor& v) {
   require_alike(q, "q", v, "v");
   const bool fits = q.dim() >= 2 && k.dim() == q.dim() && v.dim() == q.dim() && k.size(-1) == q.size(-1) &&
                     leading(k.shape(), 3) == leading(q.shape(), 3) && leading(v.shape(), 1) == leading(k.shape(), 1);
-  require(fits, "q, k and v must be [..., H, M, D], [..., Hk, N, D] and [..., Hk, N, Dv], but they are ", q.shape(), ", ",
-          k.shape(), " and ", v.shape());
+  require(fits, "q, k and v must be [..., H, M, D], [..., Hk, N, D] and [..., Hk, N, Dv], but they are ", q.shape(),
+          ", ", k.shape(), " and ", v.shape());
   if (q.dim() == 2 || q.size(-3) == k.size(-3)) return;
-  require(k.size(-3) > 0 && q.size(-3) % k.size(-3) == 0, "the ", q.size(-3), " heads of q are not a multiple of the ", k.size(-3), " of k and v");
+  require(k.size(-3) > 0 && q.size(-3) % k.size(-3) == 0, "the ", q.size(-3), " heads of q are not a multiple of the ",
+          k.size(-3), " of k and v");
 }
 
 void check_bias(const Tensor& q, const Tensor& bias, const char* name, const Shape& shape) {
@@ -45,13 +46,15 @@ void check_bias(const Tensor& q, const Tensor& bias, const char* name, const Sha
   require_broadcasts_to(bias.shape(), name, shape);
 }
 
-void check_arguments(const Tensor& q, const Tensor& k, const Tensor& v, const Pattern& pattern, const AttentionOptions& options) {
+void check_arguments(const Tensor& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
+                     const AttentionOptions& options) {
   check_inputs(q, k, v);
-  const Shape batch = leading(q.shape(), 2), scores = concatenated(batch, {q.size(-2), k.size(-2)}), own = pattern.shape();
+  const Shape batch = leading(q.shape(), 2), scores = concatenated(batch, {q.size(-2), k.size(-2)}),
+              own = pattern.shape();
   require(own[-2] == scores[-2] && own[-1] == scores[-1], "the pattern has shape ", own, ", but q and k call for ",
           Shape(scores[-2], scores[-1]), "; crop it with slice()");
-  require(own.size() == 2 || own.size() == scores.size(), "the pattern has shape ", own, ", but the scores have ", scores,
-          "; give it none of their leading dimensions, or all of them with unsqueeze()");
+  require(own.size() == 2 || own.size() == scores.size(), "the pattern has shape ", own, ", but the scores have ",
+          scores, "; give it none of their leading dimensions, or all of them with unsqueeze()");
   require_broadcasts_to(own, "the pattern", scores);
   check_bias(q, options.bias, "bias", scores);
   check_bias(q, options.entry_bias, "entry_bias", concatenated(own.size() == 2 ? batch : Shape(), pattern.nnz()));
@@ -66,14 +69,16 @@ void check_arguments(const Tensor& q, const Tensor& k, const Tensor& v, const Pa
 /// Values [..., nnz] at their places in a dense tensor of zeros.
 Tensor scattered(const Tensor& values, const Pattern& pattern) {
   const Shape batch = leading(values.shape(), 1);
-  const Tensor places = to(pattern.rows() * static_cast<double>(pattern.shape()[-1]) + pattern.columns(), values.device());
+  const Tensor places =
+      to(pattern.rows() * static_cast<double>(pattern.shape()[-1]) + pattern.columns(), values.device());
   const Tensor blank = zeros(concatenated(batch, pattern.shape().numel()), values.options());
   return reshape(index_add(blank, -1, places, values), concatenated(batch, pattern.shape()));
 }
 
 /// What the node computes, in dense ops. Second derivatives go this way.
 Tensor attention_definition(const FusedAttention& call, const std::vector<Tensor>& inputs) {
-  const Tensor &q = inputs[FusedAttention::kQuery], &bias = inputs[FusedAttention::kBias], &entry_bias = inputs[FusedAttention::kEntryBias];
+  const Tensor &q = inputs[FusedAttention::kQuery], &bias = inputs[FusedAttention::kBias],
+               &entry_bias = inputs[FusedAttention::kEntryBias];
   const auto per_query_head = [&](const Tensor& x) {
     if (q.dim() == 2 || q.size(-3) == x.size(-3)) return widened(x);
     Shape repeated = x.shape();
@@ -100,7 +105,8 @@ Pattern full_pattern(int64_t rows, int64_t columns) {
 
 }  // namespace
 
-Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern, const AttentionOptions& options) {
+Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
+                 const AttentionOptions& options) {
   const OpScope scope("attention", q);
   const AttentionKernel kernel = attention_kernel(q, k, v, pattern, options);
   const double scale = options.scale.value_or(1 / std::sqrt(std::max(1.0, static_cast<double>(q.size(-1)))));
@@ -108,13 +114,16 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Pat
   const std::vector<Tensor> inputs{q, k, v, options.bias, options.entry_bias};
   const auto [out, statistics] = call.forward(inputs);
 
-  return record("attention", out, inputs, {q, k, v, options.bias, options.entry_bias, out, statistics}, [call](const RuleContext& c) {
-    if (!is_grad_enabled()) return call.backward(c);
-    return differentiate_definition(c, FusedAttention::kInputCount, [&](const auto& in) { return attention_definition(call, in); });
-  });
+  return record("attention", out, inputs, {q, k, v, options.bias, options.entry_bias, out, statistics},
+                [call](const RuleContext& c) {
+                  if (!is_grad_enabled()) return call.backward(c);
+                  return differentiate_definition(c, FusedAttention::kInputCount,
+                                                  [&](const auto& in) { return attention_definition(call, in); });
+                });
 }
 
-Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const BlockPattern& pattern, const AttentionOptions& options) {
+Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const BlockPattern& pattern,
+                 const AttentionOptions& options) {
   return attention(q, k, v, pattern.pattern(), options);
 }
 
@@ -124,7 +133,8 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Att
   return attention(q, k, v, full_pattern(q.size(-2), k.size(-2)), options);
 }
 
-AttentionKernel attention_kernel(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern, const AttentionOptions& options) {
+AttentionKernel attention_kernel(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
+                                 const AttentionOptions& options) {
   const OpScope scope("attention_kernel", q);
   check_arguments(q, k, v, pattern, options);
   return choose_attention_kernel(q, v, pattern, options);

@@ -22,7 +22,7 @@ std::ostream& operator<<(std::ostream& stream, AttentionKernel kernel);
 /// Biases have q's dtype, or are float32 beside 16-bit inputs. They may be learned.
 struct AttentionOptions {
   std::optional<double> scale = {};  ///< 1 / sqrt(D) if absent.
-  Tensor bias = {};                  ///< Added to the scaled scores; broadcasts to [..., H, M, N] without being expanded.
+  Tensor bias = {};  ///< Added to the scaled scores; broadcasts to [..., H, M, N] without being expanded.
   /// One value for each entry of the pattern, added likewise. It broadcasts to [..., H, nnz], or is [nnz] if the
   /// pattern has leading dimensions. Only the row kernel takes it.
   Tensor entry_bias = {};
@@ -35,8 +35,10 @@ struct AttentionOptions {
 /// q is [..., H, M, D], k is [..., Hk, N, D] and v is [..., Hk, N, Dv]; the result is [..., H, M, Dv]. Hk divides H,
 /// and query head h uses key head h / (H / Hk). The pattern is [M, N], or has q's rank with 1s that broadcast.
 /// A query with nothing to attend to gives zeros.
-Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern, const AttentionOptions& options = {});
-Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const BlockPattern& pattern, const AttentionOptions& options = {});
+Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
+                 const AttentionOptions& options = {});
+Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const BlockPattern& pattern,
+                 const AttentionOptions& options = {});
 /// Over every pair.
 Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {});
 

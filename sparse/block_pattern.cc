@@ -39,7 +39,8 @@ BlockPattern BlockPattern::from_layout(const Pattern& layout, int block_size) {
   const auto fill = [&](RunRows& runs, int64_t row) {
     for (const Run run : tile_rows[row / block_size]) {
       const int64_t together = run.step == 1 ? run.count : 1;
-      for (int64_t i = 0; i < run.count; i += together) runs.add(Run::of(run.at(i) * block_size, together * block_size));
+      for (int64_t i = 0; i < run.count; i += together)
+        runs.add(Run::of(run.at(i) * block_size, together * block_size));
     }
   };
   const Shape shape = concatenated(leading(tiles.shape, 2), {tiles.height * block_size, tiles.width * block_size});
@@ -47,7 +48,8 @@ BlockPattern BlockPattern::from_layout(const Pattern& layout, int block_size) {
 }
 
 std::ostream& operator<<(std::ostream& stream, const BlockPattern& pattern) {
-  return stream << "Block" << pattern.pattern() << " in " << pattern.tile_count() << " tiles of " << pattern.block_size();
+  return stream << "Block" << pattern.pattern() << " in " << pattern.tile_count() << " tiles of "
+                << pattern.block_size();
 }
 
 }  // namespace lacuna

@@ -37,7 +37,8 @@ Pattern Pattern::from_csr(const Tensor& row_offsets, const Tensor& columns, cons
   const HostVector<int64_t> offsets = host_indices(row_offsets, "row_offsets", nnz + 1);
   const HostVector<int64_t> listed = host_indices(columns, "columns", shape[-1]);
   for (int64_t row = 0; row < row_count; ++row) {
-    require(offsets[row] <= offsets[row + 1], "row_offsets falls from ", offsets[row], " to ", offsets[row + 1], " at row ", row);
+    require(offsets[row] <= offsets[row + 1], "row_offsets falls from ", offsets[row], " to ", offsets[row + 1],
+            " at row ", row);
     for (int64_t entry = offsets[row] + 1; entry < offsets[row + 1]; ++entry) {
       require(listed[entry - 1] < listed[entry], "row ", row, " lists column ", listed[entry], " after column ",
               listed[entry - 1], "; columns must be sorted and unique, which from_coo sees to");
@@ -45,7 +46,8 @@ Pattern Pattern::from_csr(const Tensor& row_offsets, const Tensor& columns, cons
   }
   require(offsets.front() == 0 && offsets.back() == nnz, "row_offsets must run from 0 to the ", nnz,
           " entries, not from ", offsets.front(), " to ", offsets.back());
-  return make_pattern(shape, {cloned(row_offsets, {DType::i64, columns.device()}), cloned(columns, {DType::i32, columns.device()})});
+  return make_pattern(
+      shape, {cloned(row_offsets, {DType::i64, columns.device()}), cloned(columns, {DType::i32, columns.device()})});
 }
 
 Pattern Pattern::from_coo(const Tensor& rows, const Tensor& columns, const Shape& shape) {
@@ -53,7 +55,8 @@ Pattern Pattern::from_coo(const Tensor& rows, const Tensor& columns, const Shape
   const int64_t row_count = checked_pattern_shape(shape);
   require_lists(rows, "rows", columns, "columns");
   require_pairs(rows, columns);
-  const HostVector<int64_t> row_of = host_indices(rows, "rows", row_count), column_of = host_indices(columns, "columns", shape[-1]);
+  const HostVector<int64_t> row_of = host_indices(rows, "rows", row_count),
+                            column_of = host_indices(columns, "columns", shape[-1]);
 
   // A counting sort by row, which leaves each row's end in `ends`; then each row is sorted by itself.
   require_memory(Device::cpu(), row_count, 2 * sizeof(int64_t));
@@ -96,7 +99,8 @@ Tensor Pattern::rows() const {
   const Tensor result = empty({nnz()}, DType::i64), host = packed(row_offsets(), {DType::i64, Device::cpu()});
   const auto* offsets = host.data<int64_t>();
   auto* row_of = result.data<int64_t>();
-  for (int64_t row = 0; row < impl_->row_count(); ++row) std::fill(row_of + offsets[row], row_of + offsets[row + 1], row);
+  for (int64_t row = 0; row < impl_->row_count(); ++row)
+    std::fill(row_of + offsets[row], row_of + offsets[row + 1], row);
   return packed(result, {DType::i64, device()});
 }
 
@@ -107,7 +111,8 @@ Tensor Pattern::columns() const {
 
 Tensor Pattern::row_offsets() const {
   const OpScope scope("Pattern::row_offsets");
-  return cloned(impl_->is_structured() ? entry_offsets(impl_->runs()) : impl_->csr(device()).offsets, {DType::i64, device()});
+  return cloned(impl_->is_structured() ? entry_offsets(impl_->runs()) : impl_->csr(device()).offsets,
+                {DType::i64, device()});
 }
 
 Tensor Pattern::find(const Tensor& rows, const Tensor& columns) const {
@@ -140,7 +145,8 @@ Tensor to_dense(const Pattern& pattern) {
 }
 
 std::ostream& operator<<(std::ostream& stream, const Pattern& pattern) {
-  return stream << "Pattern " << pattern.shape() << " with " << pattern.nnz() << (pattern.nnz() == 1 ? " entry" : " entries");
+  return stream << "Pattern " << pattern.shape() << " with " << pattern.nnz()
+                << (pattern.nnz() == 1 ? " entry" : " entries");
 }
 
 }  // namespace lacuna

@@ -20,7 +20,9 @@ namespace {
 class BroadcastRows {
  public:
   BroadcastRows(const Pattern& pattern, const Shape& shape)
-      : runs_(pattern.impl().runs()), matrix_(leading(pattern.shape(), 2), leading(shape, 2)), height_(shape[-2]),
+      : runs_(pattern.impl().runs()),
+        matrix_(leading(pattern.shape(), 2), leading(shape, 2)),
+        height_(shape[-2]),
         same_(pattern.shape() == shape) {}
 
   RunRow operator[](int64_t row) const { return runs_[same_ ? row : matrix_(row / height_) * height_ + row % height_]; }
@@ -34,13 +36,15 @@ class BroadcastRows {
 
 Pattern merge(std::string_view name, const Pattern& a, const Pattern& b, void (RunRows::*add)(RunRow, RunRow)) {
   const OpScope scope(name);
-  require(a.impl().height == b.impl().height && a.impl().width == b.impl().width, "the patterns have shapes ", a.shape(),
-          " and ", b.shape());
-  const Shape shape = concatenated(broadcast_shapes(leading(a.shape(), 2), leading(b.shape(), 2)), {a.impl().height, a.impl().width});
+  require(a.impl().height == b.impl().height && a.impl().width == b.impl().width, "the patterns have shapes ",
+          a.shape(), " and ", b.shape());
+  const Shape shape =
+      concatenated(broadcast_shapes(leading(a.shape(), 2), leading(b.shape(), 2)), {a.impl().height, a.impl().width});
   checked_pattern_shape(shape);
   const BroadcastRows first(a, shape), second(b, shape);
-  return pattern_by_rows(shape, [&](RunRows& runs, int64_t row) { (runs.*add)(first[row], second[row]); },
-                         a.device().is_cuda() ? a.device() : b.device());
+  return pattern_by_rows(
+      shape, [&](RunRows& runs, int64_t row) { (runs.*add)(first[row], second[row]); },
+      a.device().is_cuda() ? a.device() : b.device());
 }
 
 Pattern with_same_entries(const Pattern& pattern, const Shape& shape, Device device) {
@@ -56,8 +60,9 @@ Pattern operator|(const Pattern& a, const Pattern& b) { return merge("|", a, b, 
 Pattern operator~(const Pattern& pattern) {
   const OpScope scope("~");
   const RunRows& present = pattern.impl().runs();
-  return pattern_by_rows(pattern.shape(), [&](RunRows& runs, int64_t row) { runs.add_complement(present[row], pattern.impl().width); },
-                         pattern.device());
+  return pattern_by_rows(
+      pattern.shape(), [&](RunRows& runs, int64_t row) { runs.add_complement(present[row], pattern.impl().width); },
+      pattern.device());
 }
 
 Pattern slice(const Pattern& pattern, int dim, int64_t begin, int64_t end) {

@@ -48,8 +48,10 @@ Pattern global(int64_t n, const std::vector<int64_t>& tokens) {
     columns.add(Run::of(token, 1));
   }
   return pattern_by_rows({n, n}, [&](RunRows& runs, int64_t i) {
-    if (std::ranges::binary_search(sorted, i)) runs.add(Run::of(0, n));
-    else runs.add(columns.runs());
+    if (std::ranges::binary_search(sorted, i))
+      runs.add(Run::of(0, n));
+    else
+      runs.add(columns.runs());
   });
 }
 
@@ -97,8 +99,9 @@ Pattern stack(const std::vector<Pattern>& layers) {
     sources.push_back(&layer.impl().runs());
   }
   const int64_t each = sources[0]->size();
-  return pattern_by_rows(concatenated(layers.size(), layers[0].shape()),
-                         [&](RunRows& runs, int64_t row) { runs.add((*sources[row / each])[row % each]); }, layers[0].device());
+  return pattern_by_rows(
+      concatenated(layers.size(), layers[0].shape()),
+      [&](RunRows& runs, int64_t row) { runs.add((*sources[row / each])[row % each]); }, layers[0].device());
 }
 
 }  // namespace lacuna::patterns

@@ -37,10 +37,10 @@ constexpr DType dtype_of() {
 
 /// The type in which dtype_of<T>() is stored; booleans are bytes, since std::vector<bool> has no data().
 template <class T, DType kDType = dtype_of<T>()>
-using Stored = std::conditional_t<
-    std::floating_point<T>, std::conditional_t<kDType == DType::f32, float, double>,
-    std::conditional_t<kDType == DType::i64, std::int64_t,
-                       std::conditional_t<kDType == DType::i32, std::int32_t, std::uint8_t>>>;
+using Stored =
+    std::conditional_t<std::floating_point<T>, std::conditional_t<kDType == DType::f32, float, double>,
+                       std::conditional_t<kDType == DType::i64, std::int64_t,
+                                          std::conditional_t<kDType == DType::i32, std::int32_t, std::uint8_t>>>;
 
 }  // namespace detail
 }  // namespace lacuna

@@ -25,7 +25,8 @@ Tensor edges(Tensor x) {
     const Tensor kept = empty(stored, x.options());
     for (const auto& [to, from] : {std::pair{std::int64_t{0}, std::int64_t{0}}, {kEdge, x.size(dim) - kEdge}}) {
       stored[dim] = kEdge;
-      detail::copy(detail::narrowed(kept, dim, to, kEdge), detail::view(x, stored, x.strides(), from * x.strides()[dim]));
+      detail::copy(detail::narrowed(kept, dim, to, kEdge),
+                   detail::view(x, stored, x.strides(), from * x.strides()[dim]));
     }
     x = detail::broadcast(kept, shape);
   }

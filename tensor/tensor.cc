@@ -52,8 +52,9 @@ bool Tensor::is_leaf() const { return impl().slot == nullptr || impl().slot->pro
 Tensor Tensor::grad() const {
   const auto& slot = impl().slot;
   if (slot == nullptr) return {};
-  require(is_leaf() || slot->retains,
-          "grad: this tensor is the result of an op, so its gradient is not kept; call retain_grad() before backward()");
+  require(
+      is_leaf() || slot->retains,
+      "grad: this tensor is the result of an op, so its gradient is not kept; call retain_grad() before backward()");
   const std::scoped_lock lock(detail::grad_mutex(*slot));
   return slot->grad;
 }

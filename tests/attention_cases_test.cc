@@ -27,7 +27,8 @@ struct Setting {
   Array mask() const {
     Index shape = pattern_batch;
     shape.insert(shape.end(), {queries, keys});
-    return {shape, [&](const Index& i) { return rule(i.size() == 2 ? 0 : i[0] * 5 + i[1], i.end()[-2], i.back()) ? 1 : 0; }};
+    return {shape,
+            [&](const Index& i) { return rule(i.size() == 2 ? 0 : i[0] * 5 + i[1], i.end()[-2], i.back()) ? 1 : 0; }};
   }
 };
 
@@ -41,7 +42,8 @@ Array scores_of(const Setting& setting, const Arrays& x) {
             if (mask(at) == 0) return -kInf;
             const int64_t b = at[0], h = at[1], key_head = h / (setting.heads / setting.key_heads);
             const double* q = x[0].values.data() + ((b * setting.heads + h) * setting.queries + at[2]) * setting.width;
-            const double* k = x[1].values.data() + ((b * setting.key_heads + key_head) * setting.keys + at[3]) * setting.width;
+            const double* k =
+                x[1].values.data() + ((b * setting.key_heads + key_head) * setting.keys + at[3]) * setting.width;
             double score = 0;
             for (int64_t d = 0; d < setting.width; ++d) score += q[d] * k[d];
             score *= setting.scale.value_or(1 / std::sqrt(std::max<int64_t>(setting.width, 1)));
@@ -53,13 +55,16 @@ Array scores_of(const Setting& setting, const Arrays& x) {
 Array formula(const Setting& setting, const Arrays& x) {
   const Array scores = scores_of(setting, x);
   const std::vector<double> kept = dropout(ones(scores.shape, DType::f64), setting.dropout).to_vector<double>();
-  const int64_t rows = setting.batch * setting.heads * setting.queries, keys = setting.keys, width = setting.value_width;
+  const int64_t rows = setting.batch * setting.heads * setting.queries, keys = setting.keys,
+                width = setting.value_width;
   std::vector<double> out(rows * width);
   for (int64_t row = 0; row < rows; ++row) {
-    const std::vector<double> weights = softmax_of({scores.values.begin() + row * keys, scores.values.begin() + (row + 1) * keys});
+    const std::vector<double> weights =
+        softmax_of({scores.values.begin() + row * keys, scores.values.begin() + (row + 1) * keys});
     const double* v = x[2].values.data() + row / setting.queries / (setting.heads / setting.key_heads) * keys * width;
     for (int64_t j = 0; j < keys; ++j) {
-      for (int64_t d = 0; d < width && weights[j] != 0; ++d) out[row * width + d] += weights[j] * kept[row * keys + j] * v[j * width + d];
+      for (int64_t d = 0; d < width && weights[j] != 0; ++d)
+        out[row * width + d] += weights[j] * kept[row * keys + j] * v[j * width + d];
     }
   }
   return {with(scores.shape, 3, width), out};
@@ -77,7 +82,8 @@ OpCase case_for(const Setting& s, AttentionKernel kernel) {
   const auto op = [s, kernel, pattern = std::make_shared<std::optional<Pattern>>()](const Tensors& x) {
     if (!pattern->has_value()) *pattern = Pattern::from_dense(tensor(s.mask().values, s.mask().shape));
     return attention(x[0], x[1], x[2], **pattern,
-                     {s.scale, s.bias ? x[3] : Tensor(), s.entry_bias_batch ? x.back() : Tensor(), s.dropout, runnable(kernel, x[0])});
+                     {s.scale, s.bias ? x[3] : Tensor(), s.entry_bias_batch ? x.back() : Tensor(), s.dropout,
+                      runnable(kernel, x[0])});
   };
   return {printed(s.name, "_", kernel), inputs, op, [s](const Arrays& x) { return formula(s, x); }};
 }
@@ -87,7 +93,9 @@ bool nothing(int64_t /*p*/, int64_t /*i*/, int64_t /*j*/) { return false; }
 bool causal(int64_t /*p*/, int64_t i, int64_t j) { return j <= i; }
 bool window(int64_t p, int64_t i, int64_t j) { return j <= i && i - j < 20 + 9 * p; }
 /// With empty rows and columns.
-bool scattered(int64_t p, int64_t i, int64_t j) { return i % 7 != 3 && j % 11 != 5 && (i * 31 + j * j * 17 + p * 3) % 13 < 2; }
+bool scattered(int64_t p, int64_t i, int64_t j) {
+  return i % 7 != 3 && j % 11 != 5 && (i * 31 + j * j * 17 + p * 3) % 13 < 2;
+}
 /// Whole rows and columns of tiles are empty, and neighbouring rows of tiles share few.
 bool blocks(int64_t /*p*/, int64_t i, int64_t j) { return i / 64 != 1 && j / 64 != 2 && (i / 64 + j / 64) % 2 == 0; }
 /// Rows and columns long enough for a GPU to split.
@@ -111,20 +119,75 @@ std::vector<OpCase> cases() {
       {.name = "no_entries", .rule = nothing, .queries = 5, .keys = 4, .bias = Shape(5, 4)},
       {.name = "scattered", .rule = scattered, .queries = 90, .keys = 131, .width = 40},
       {.name = "blocks", .rule = blocks, .queries = 260, .keys = 200, .heads = 1},
-      {.name = "grouped_heads", .rule = window, .queries = 50, .keys = 50, .batch = 2, .heads = 6, .key_heads = 2, .pattern_batch = {1, 6}},
+      {.name = "grouped_heads",
+       .rule = window,
+       .queries = 50,
+       .keys = 50,
+       .batch = 2,
+       .heads = 6,
+       .key_heads = 2,
+       .pattern_batch = {1, 6}},
       {.name = "pattern_per_sample", .rule = scattered, .queries = 33, .keys = 40, .batch = 3, .pattern_batch = {3, 1}},
       {.name = "negative_scale", .rule = window, .queries = 40, .keys = 40, .scale = -0.3},
       {.name = "zero_scale", .rule = window, .queries = 40, .keys = 40, .scale = 0},
       {.name = "bias", .rule = causal, .queries = 135, .keys = 135, .batch = 2, .bias = Shape(2, 135, 135)},
-      {.name = "bias_per_key", .rule = window, .queries = 70, .keys = 75, .width = 64, .batch = 2, .bias = Shape(2, 1, 1, 75)},
+      {.name = "bias_per_key",
+       .rule = window,
+       .queries = 70,
+       .keys = 75,
+       .width = 64,
+       .batch = 2,
+       .bias = Shape(2, 1, 1, 75)},
       {.name = "bias_per_query", .rule = window, .queries = 20, .keys = 20, .bias = Shape(20, 1)},
       {.name = "dropout", .rule = causal, .queries = 130, .keys = 130, .width = 64, .key_heads = 1, .dropout = 0.3},
-      {.name = "dropout_and_bias", .rule = scattered, .queries = 70, .keys = 66, .width = 128, .bias = Shape(1, 2, 70, 66), .dropout = 0.5},
-      {.name = "very_wide", .rule = window, .queries = 20, .keys = 20, .width = 300, .value_width = 520, .rows_only = true},
-      {.name = "entry_bias", .rule = scattered, .queries = 30, .keys = 45, .batch = 2, .bias = Shape(45), .entry_bias_batch = Shape(2), .dropout = 0.2, .rows_only = true},
-      {.name = "entry_bias_per_head", .rule = window, .queries = 30, .keys = 30, .batch = 2, .pattern_batch = {1, 2}, .entry_bias_batch = Shape(), .rows_only = true},
-      {.name = "hubs", .rule = hubs, .queries = 560, .keys = 540, .width = 8, .value_width = 24, .pattern_batch = {1, 2}, .entry_bias_batch = Shape(), .rows_only = true},
-      {.name = "hubs_in_runs", .rule = window_with_hubs, .queries = 560, .keys = 560, .width = 8, .heads = 1, .dropout = 0.1, .rows_only = true},
+      {.name = "dropout_and_bias",
+       .rule = scattered,
+       .queries = 70,
+       .keys = 66,
+       .width = 128,
+       .bias = Shape(1, 2, 70, 66),
+       .dropout = 0.5},
+      {.name = "very_wide",
+       .rule = window,
+       .queries = 20,
+       .keys = 20,
+       .width = 300,
+       .value_width = 520,
+       .rows_only = true},
+      {.name = "entry_bias",
+       .rule = scattered,
+       .queries = 30,
+       .keys = 45,
+       .batch = 2,
+       .bias = Shape(45),
+       .entry_bias_batch = Shape(2),
+       .dropout = 0.2,
+       .rows_only = true},
+      {.name = "entry_bias_per_head",
+       .rule = window,
+       .queries = 30,
+       .keys = 30,
+       .batch = 2,
+       .pattern_batch = {1, 2},
+       .entry_bias_batch = Shape(),
+       .rows_only = true},
+      {.name = "hubs",
+       .rule = hubs,
+       .queries = 560,
+       .keys = 540,
+       .width = 8,
+       .value_width = 24,
+       .pattern_batch = {1, 2},
+       .entry_bias_batch = Shape(),
+       .rows_only = true},
+      {.name = "hubs_in_runs",
+       .rule = window_with_hubs,
+       .queries = 560,
+       .keys = 560,
+       .width = 8,
+       .heads = 1,
+       .dropout = 0.1,
+       .rows_only = true},
   };
   std::vector<OpCase> all;
   for (const Setting& setting : settings) {

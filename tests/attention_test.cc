@@ -18,11 +18,14 @@ void for_routes(Device device, const std::function<void(DType, AttentionOptions)
   }
 }
 
-Pattern pattern_of(const std::vector<int>& mask, const Shape& shape) { return Pattern::from_dense(tensor(mask, shape)); }
+Pattern pattern_of(const std::vector<int>& mask, const Shape& shape) {
+  return Pattern::from_dense(tensor(mask, shape));
+}
 
 TEST_P(AttentionEdges, AnEmptyRowGivesZeros) {
   for_routes(device(), [](DType dtype, const AttentionOptions& options) {
-    const Tensor q = learnable({0, 0}, {2, 1}, dtype), k = learnable({1, 2}, {2, 1}, dtype), v = learnable({1, 3}, {2, 1}, dtype);
+    const Tensor q = learnable({0, 0}, {2, 1}, dtype), k = learnable({1, 2}, {2, 1}, dtype),
+                 v = learnable({1, 3}, {2, 1}, dtype);
     const Tensor out = attention(q, k, v, pattern_of({1, 1, 0, 0}, {2, 2}), options);
     backward(sum(out));
     EXPECT_CLOSE(out, {2, 0});
@@ -35,7 +38,8 @@ TEST_P(AttentionEdges, AnEmptyRowGivesZeros) {
 TEST_P(AttentionEdges, AFiniteMaskOverAWholeRowIsAPlainSoftmax) {
   for_routes(device(), [](DType dtype, AttentionOptions options) {
     for (const double mask : {-1e9, -double{FLT_MAX}, -kInf}) {
-      const Tensor q = learnable({0}, {1, 1}, dtype), k = learnable({0, 0}, {2, 1}, dtype), v = learnable({1, 3}, {2, 1}, dtype);
+      const Tensor q = learnable({0}, {1, 1}, dtype), k = learnable({0, 0}, {2, 1}, dtype),
+                   v = learnable({1, 3}, {2, 1}, dtype);
       options.bias = learnable({mask, mask}, {2}, dtype == DType::f64 ? dtype : DType::f32);
       const Tensor out = attention(q, k, v, options);
       backward(sum(out));
@@ -50,7 +54,8 @@ TEST_P(AttentionEdges, AFiniteMaskOverAWholeRowIsAPlainSoftmax) {
 TEST_P(AttentionEdges, HugeScoresPickOneKey) {
   for_routes(device(), [](DType dtype, AttentionOptions options) {
     options.scale = 1.3;
-    const Tensor q = learnable({30000, -30000}, {2, 1}, dtype), k = learnable({30000, 20000}, {2, 1}, dtype), v = learnable({1, 3}, {2, 1}, dtype);
+    const Tensor q = learnable({30000, -30000}, {2, 1}, dtype), k = learnable({30000, 20000}, {2, 1}, dtype),
+                 v = learnable({1, 3}, {2, 1}, dtype);
     const Tensor out = attention(q, k, v, options);
     backward(sum(out));
     EXPECT_CLOSE(out, {1, 3});
@@ -60,7 +65,8 @@ TEST_P(AttentionEdges, HugeScoresPickOneKey) {
 
 TEST_P(AttentionEdges, TheRowKernelNeverReadsAMaskedKey) {
   for (const DType dtype : kFloats) {
-    const Tensor q = learnable({1}, {1, 1}, dtype), k = learnable({0, kNaN}, {2, 1}, dtype), v = learnable({5, kNaN}, {2, 1}, dtype);
+    const Tensor q = learnable({1}, {1, 1}, dtype), k = learnable({0, kNaN}, {2, 1}, dtype),
+                 v = learnable({5, kNaN}, {2, 1}, dtype);
     const Tensor out = attention(q, k, v, pattern_of({1, 0}, {1, 2}), {.kernel = AttentionKernel::rows});
     backward(sum(out));
     EXPECT_CLOSE(out, std::vector{5.0});
@@ -125,7 +131,9 @@ TEST_P(AttentionEdges, GradientsAreRepeatable) {
     if (dtype == DType::f16) return;
     const Tensor x = (randn({3, 600, 8}, {dtype, device()}) / 2).requires_grad(true), upstream = randn_like(x);
     options.bias = randn({600}, {dtype == DType::f64 ? dtype : DType::f32, device()}).requires_grad(true);
-    const auto gradients = [&] { return grad(attention(x, x, x, pattern, options), {x, options.bias}, {.seed = upstream}); };
+    const auto gradients = [&] {
+      return grad(attention(x, x, x, pattern, options), {x, options.bias}, {.seed = upstream});
+    };
     const Tensors first = gradients();
     for (int run = 0; run < 3; ++run) {
       const Tensors again = gradients();
@@ -170,12 +178,14 @@ TEST_P(AttentionEdges, ABlockPatternActsAsItsPattern) {
 
 TEST(Attention, ThreadsDoNotChangeTheAnswer) {
   const int threads = num_threads();
-  const Tensor x = randn({3, 300, 32}).requires_grad(true), bias = randn({300, 300}).requires_grad(true), upstream = randn_like(x);
+  const Tensor x = randn({3, 300, 32}).requires_grad(true), bias = randn({300, 300}).requires_grad(true),
+               upstream = randn_like(x);
   for (const AttentionKernel kernel : kAttentionKernels) {
     for (const Tensor& given : {Tensor(), bias}) {
       const auto gradients = [&](int count) {
         set_num_threads(count);
-        return grad(attention(x, x, x, patterns::causal(300), {.bias = given, .kernel = kernel}), {x, bias}, {.seed = upstream});
+        return grad(attention(x, x, x, patterns::causal(300), {.bias = given, .kernel = kernel}), {x, bias},
+                    {.seed = upstream});
       };
       const Tensors alone = gradients(1), shared = gradients(5);
       EXPECT_CLOSE(shared[0], alone[0]);

@@ -124,10 +124,11 @@ TEST(Gradients, TheSeedMustFit) {
 
 TEST(CustomOps, RecordSeveralOutputs) {
   const Tensor x = leaf(3), frozen = tensor(2.0);
-  const Tensors outs = record("two_scalings", {detach(x) * 2, detach(x) * 5, tensor(1)}, {x, frozen}, {}, [](const RuleContext& c) {
-    EXPECT_FALSE(c.needs(1));
-    return Tensors{c.grads[0] * 2 + c.grads[1] * 5, {}};
-  });
+  const Tensors outs =
+      record("two_scalings", {detach(x) * 2, detach(x) * 5, tensor(1)}, {x, frozen}, {}, [](const RuleContext& c) {
+        EXPECT_FALSE(c.needs(1));
+        return Tensors{c.grads[0] * 2 + c.grads[1] * 5, {}};
+      });
   EXPECT_FALSE(outs[2].requires_grad());
   backward(outs[1]);
   EXPECT_EQ(x.grad().item<double>(), 5);
@@ -135,10 +136,14 @@ TEST(CustomOps, RecordSeveralOutputs) {
 
 TEST(CustomOps, AFaultyRuleIsNamedAndChangesNothing) {
   const Tensor x = leaf({1, 2});
-  const auto loss_through = [&](const GradientRule& rule) { return sum(record("mine", detach(x), {x}, {}, rule)) + sum(x); };
+  const auto loss_through = [&](const GradientRule& rule) {
+    return sum(record("mine", detach(x), {x}, {}, rule)) + sum(x);
+  };
   EXPECT_REFUSED(backward(loss_through(nullptr)), "mine", "no gradient rule", "engine_test.cc");
-  EXPECT_REFUSED(backward(loss_through([](const RuleContext& c) { return Tensors{sum(c.grad)}; })), "mine", "[] f64", "[2] f64");
-  EXPECT_REFUSED(backward(loss_through([](const RuleContext& /*c*/) { return Tensors(); })), "0 gradients for 1 inputs");
+  EXPECT_REFUSED(backward(loss_through([](const RuleContext& c) { return Tensors{sum(c.grad)}; })), "mine", "[] f64",
+                 "[2] f64");
+  EXPECT_REFUSED(backward(loss_through([](const RuleContext& /*c*/) { return Tensors(); })),
+                 "0 gradients for 1 inputs");
   EXPECT_FALSE(x.grad().defined());
   EXPECT_TRUE(is_grad_enabled());
 }
@@ -177,7 +182,8 @@ TEST(InPlace, AConstantThatTakesInALearnableJoinsTheTape) {
 
 TEST(InPlace, ResultsOfOpsAreNotViews) {
   const Tensor x = randn({2, 3, 16}).requires_grad(true), weight = randn({4, 16}), row = select(weight, 0, 0);
-  for (const Tensor& result : {sum(x, 1), matmul(x, row), linear(row, weight), softmax(x, 0), attention(x, x, x), embedding(arange(2), weight)}) {
+  for (const Tensor& result : {sum(x, 1), matmul(x, row), linear(row, weight), softmax(x, 0), attention(x, x, x),
+                               embedding(arange(2), weight)}) {
     EXPECT_NO_THROW(result += sum(x));
   }
 }

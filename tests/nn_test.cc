@@ -31,7 +31,8 @@ static_assert(!std::is_assignable_v<decltype((std::declval<nn::Linear&>().weight
 
 TEST(Modules, ParametersHaveDottedNamesAndPyTorchsLayouts) {
   const nn::TransformerBlock block(8, 4, {.bias = false, .kv_heads = 2});
-  EXPECT_THAT(names_of(block), ElementsAre("mlp.fc1.weight", "mlp.fc2.weight", "norm1.weight", "norm2.weight", "self_attn.in_proj_weight", "self_attn.out_proj.weight"));
+  EXPECT_THAT(names_of(block), ElementsAre("mlp.fc1.weight", "mlp.fc2.weight", "norm1.weight", "norm2.weight",
+                                           "self_attn.in_proj_weight", "self_attn.out_proj.weight"));
   EXPECT_EQ(block.mlp.fc1.weight.shape(), Shape(32, 8));
   EXPECT_EQ(block.self_attn.in_proj_weight.shape(), Shape(16, 8));
   EXPECT_EQ(block.parameter_count(), 720);
@@ -166,41 +167,50 @@ void expect_rule(Device device, const std::function<std::unique_ptr<nn::Optimize
     for (const auto& [name, parameter] : parameters) backward(parameter, {.seed = full_like(parameter, gradient)});
     optimizer->step();
   }
-  for (const auto& [name, parameter] : parameters) EXPECT_CLOSE(parameter, std::vector(parameter.numel(), rule(gradients))) << name;
+  for (const auto& [name, parameter] : parameters)
+    EXPECT_CLOSE(parameter, std::vector(parameter.numel(), rule(gradients))) << name;
 }
 
 TEST_P(Optimizers, SGDFollowsItsRule) {
-  for (const nn::SGDOptions options : {nn::SGDOptions{0.1, 0, 0.5}, nn::SGDOptions{0.1, 0.9, 0.5}, nn::SGDOptions{0.1, 0.9, 0, true}}) {
-    expect_rule(device(), [&](const TensorMap& parameters) { return std::make_unique<nn::SGD>(parameters, options); },
-                [&](const std::vector<double>& gradients) {
-                  double value = 1, velocity = 0;
-                  for (double g : gradients) {
-                    g += options.weight_decay * value;
-                    velocity = options.momentum * velocity + g;
-                    value -= options.learning_rate * (options.nesterov ? g + options.momentum * velocity : velocity);
-                  }
-                  return value;
-                });
+  for (const nn::SGDOptions options :
+       {nn::SGDOptions{0.1, 0, 0.5}, nn::SGDOptions{0.1, 0.9, 0.5}, nn::SGDOptions{0.1, 0.9, 0, true}}) {
+    expect_rule(
+        device(), [&](const TensorMap& parameters) { return std::make_unique<nn::SGD>(parameters, options); },
+        [&](const std::vector<double>& gradients) {
+          double value = 1, velocity = 0;
+          for (double g : gradients) {
+            g += options.weight_decay * value;
+            velocity = options.momentum * velocity + g;
+            value -= options.learning_rate * (options.nesterov ? g + options.momentum * velocity : velocity);
+          }
+          return value;
+        });
   }
 }
 
 TEST_P(Optimizers, AdamWFollowsItsRule) {
-  expect_rule(device(), [](const TensorMap& parameters) { return std::make_unique<nn::AdamW>(parameters, nn::AdamWOptions{0.1, 0.8, 0.9, 0.01, 0.5}); },
-              [](const std::vector<double>& gradients) {
-                double value = 1, m = 0, v = 0, t = 0;
-                for (const double g : gradients) {
-                  m = 0.8 * m + 0.2 * g;
-                  v = 0.9 * v + 0.1 * g * g;
-                  t += 1;
-                  value = value * (1 - 0.1 * 0.5) - 0.1 * m / (1 - std::pow(0.8, t)) / (std::sqrt(v / (1 - std::pow(0.9, t))) + 0.01);
-                }
-                return value;
-              });
+  expect_rule(
+      device(),
+      [](const TensorMap& parameters) {
+        return std::make_unique<nn::AdamW>(parameters, nn::AdamWOptions{0.1, 0.8, 0.9, 0.01, 0.5});
+      },
+      [](const std::vector<double>& gradients) {
+        double value = 1, m = 0, v = 0, t = 0;
+        for (const double g : gradients) {
+          m = 0.8 * m + 0.2 * g;
+          v = 0.9 * v + 0.1 * g * g;
+          t += 1;
+          value = value * (1 - 0.1 * 0.5) -
+                  0.1 * m / (1 - std::pow(0.8, t)) / (std::sqrt(v / (1 - std::pow(0.9, t))) + 0.01);
+        }
+        return value;
+      });
 }
 
 TEST_P(Optimizers, GroupsHaveTheirOwnSettingsAndAnUnusedParameterRests) {
   const Tensor a = learnable({1}), b = learnable({1}), unused = learnable({1});
-  nn::SGD optimizer({nn::ParameterGroup{{{"a", a}, {"unused", unused}}}, nn::ParameterGroup{{{"b", b}}, 0, 0.5}}, {.weight_decay = 1});
+  nn::SGD optimizer({nn::ParameterGroup{{{"a", a}, {"unused", unused}}}, nn::ParameterGroup{{{"b", b}}, 0, 0.5}},
+                    {.weight_decay = 1});
   backward(a + b);
   for (const double rate : {0.0, 0.1}) {
     optimizer.set_learning_rate(rate);
@@ -241,7 +251,8 @@ TEST(OptimizerSettings, AreChecked) {
 
 TEST(Schedules, RiseThenFall) {
   const nn::CosineSchedule cosine{.peak = 1, .warmup_steps = 4, .total_steps = 14, .floor = 0.2};
-  EXPECT_CLOSE(tensor({cosine(0), cosine(3), cosine(4), cosine(9), cosine(14), cosine(99)}), {0.25, 1, 1, 0.6, 0.2, 0.2});
+  EXPECT_CLOSE(tensor({cosine(0), cosine(3), cosine(4), cosine(9), cosine(14), cosine(99)}),
+               {0.25, 1, 1, 0.6, 0.2, 0.2});
   const nn::WarmupSchedule warmup{.peak = 2, .warmup_steps = 2};
   EXPECT_CLOSE(tensor({warmup(0), warmup(99)}), {1, 2});
   EXPECT_REFUSED(nn::CosineSchedule()(0), "total_steps");

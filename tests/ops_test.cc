@@ -60,14 +60,17 @@ TEST_P(OpEdges, CrossEntropyCountsOnlyItsTargets) {
   EXPECT_EQ(ignored.item<double>(), 0);
   EXPECT_CLOSE(grad(ignored, {logits})[0], zeros({4, 4}));
   // Micro-batches with unequal counts are summed and then divided, which averaging their means would get wrong.
-  const auto part = [&](const std::vector<int64_t>& targets) { return cross_entropy(logits, indices(targets), {.reduction = Reduction::sum}); };
+  const auto part = [&](const std::vector<int64_t>& targets) {
+    return cross_entropy(logits, indices(targets), {.reduction = Reduction::sum});
+  };
   EXPECT_NEAR(((part({0, -100, -100, -100}) + part({-100, 1, 2, 3})) / 4).item<double>(), 1.213008, 1e-6);
   EXPECT_NEAR(cross_entropy(logits, indices({0, 1, 2, 3})).item<double>(), 1.213008, 1e-6);
   EXPECT_NEAR(cross_entropy(constant({1e9, 1e9}, {1, 2}), indices({1})).item<double>(), std::numbers::ln2, 1e-6);
 }
 
 TEST_P(OpEdges, BinaryCrossEntropyStaysFinite) {
-  const Tensor p = learnable({0, 1, 0}), loss = binary_cross_entropy(p, constant({0, 1, 1}), {.reduction = Reduction::none});
+  const Tensor p = learnable({0, 1, 0}),
+               loss = binary_cross_entropy(p, constant({0, 1, 1}), {.reduction = Reduction::none});
   EXPECT_CLOSE(loss, {0, 0, 100});
   EXPECT_TRUE(all(isfinite(grad(sum(loss), {p})[0])).item<bool>());
   EXPECT_CLOSE(binary_cross_entropy_with_logits(constant({1e4, -1e4}), constant({1, 1})), std::vector{5e3});
@@ -84,7 +87,8 @@ TEST_P(OpEdges, LongSumsLoseNothing) {
 
 TEST_P(OpEdges, ScattersAreRepeatable) {
   set_deterministic(true);
-  const Tensor values = flatten(expand(constant({1e8, 1, -1e8, 1}), {1024, 4})), index = zeros({4096}, {DType::i64, device()});
+  const Tensor values = flatten(expand(constant({1e8, 1, -1e8, 1}), {1024, 4})),
+               index = zeros({4096}, {DType::i64, device()});
   for (int run = 0; run < 100; ++run) ASSERT_EQ(index_add(constant({0}), 0, index, values).item<float>(), 1);
 }
 
@@ -134,7 +138,8 @@ TEST_P(OpEdges, DropoutKeepsItsShareWithoutStructure) {
   EXPECT_NEAR(mean(kept).item<double>(), 0, 0.004);
   for (const int dim : {0, 1}) {
     EXPECT_NEAR(var(mean(kept, dim)).item<double>() * 512, 0.1875, 0.05);
-    for (const int lag : {1, 2, 8, 64}) EXPECT_NEAR(mean(slice(kept, dim, lag, 512) * slice(kept, dim, 0, -lag)).item<double>(), 0, 0.002);
+    for (const int lag : {1, 2, 8, 64})
+      EXPECT_NEAR(mean(slice(kept, dim, lag, 512) * slice(kept, dim, 0, -lag)).item<double>(), 0, 0.002);
   }
   EXPECT_CLOSE(dropout(constant({kInf, 1}), 1), std::vector{0.0, 0.0});
 }

@@ -11,7 +11,8 @@ using testing::ElementsAre;
 testing::AssertionResult follows(const Pattern& pattern, int64_t n, const std::function<bool(int64_t, int64_t)>& rule) {
   std::vector<bool> expected;
   for (int64_t at = 0; at < n * n; ++at) expected.push_back(rule(at / n, at % n));
-  if (pattern.shape() == Shape(n, n) && to_dense(pattern).to_vector<bool>() == expected) return testing::AssertionSuccess();
+  if (pattern.shape() == Shape(n, n) && to_dense(pattern).to_vector<bool>() == expected)
+    return testing::AssertionSuccess();
   return testing::AssertionFailure() << printed(to_dense(pattern));
 }
 
@@ -20,13 +21,18 @@ TEST(Patterns, BuildersFollowTheirRules) {
     EXPECT_TRUE(follows(patterns::full(n, n), n, [](int64_t /*i*/, int64_t /*j*/) { return true; }));
     EXPECT_TRUE(follows(patterns::causal(n), n, [](int64_t i, int64_t j) { return j <= i; }));
     for (const int64_t radius : {int64_t{0}, int64_t{2}, INT64_MAX}) {
-      EXPECT_TRUE(follows(patterns::window(n, radius), n, [&](int64_t i, int64_t j) { return std::abs(i - j) <= radius; }));
-      EXPECT_TRUE(follows(patterns::dilated(n, radius, 3), n, [&](int64_t i, int64_t j) { return (i - j) % 3 == 0 && std::abs(i - j) / 3 <= radius; }));
+      EXPECT_TRUE(
+          follows(patterns::window(n, radius), n, [&](int64_t i, int64_t j) { return std::abs(i - j) <= radius; }));
+      EXPECT_TRUE(follows(patterns::dilated(n, radius, 3), n,
+                          [&](int64_t i, int64_t j) { return (i - j) % 3 == 0 && std::abs(i - j) / 3 <= radius; }));
     }
   }
-  EXPECT_TRUE(follows(patterns::global(6, {4, 0, 4}), 6, [](int64_t i, int64_t j) { return i % 4 == 0 || j % 4 == 0; }));
-  EXPECT_TRUE(follows(patterns::documents({0, 2, 0, 3, 0}), 5, [](int64_t i, int64_t j) { return (i < 2) == (j < 2); }));
-  EXPECT_TRUE(equal(patterns::block_diagonal({patterns::causal(2), patterns::causal(3)}), patterns::documents({2, 3}) & patterns::causal(5)));
+  EXPECT_TRUE(
+      follows(patterns::global(6, {4, 0, 4}), 6, [](int64_t i, int64_t j) { return i % 4 == 0 || j % 4 == 0; }));
+  EXPECT_TRUE(
+      follows(patterns::documents({0, 2, 0, 3, 0}), 5, [](int64_t i, int64_t j) { return (i < 2) == (j < 2); }));
+  EXPECT_TRUE(equal(patterns::block_diagonal({patterns::causal(2), patterns::causal(3)}),
+                    patterns::documents({2, 3}) & patterns::causal(5)));
 }
 
 constexpr int64_t kSize = 41;
@@ -34,14 +40,14 @@ constexpr int64_t kSize = 41;
 int64_t below(int64_t limit) { return randint(0, limit, {}).item<int64_t>(); }
 
 Pattern random_pattern() {
-    switch (below(6)) {
-      case 0: return patterns::causal(kSize);
-      case 1: return patterns::dilated(kSize, below(12), 1 + below(6));
-      case 2: return patterns::dilated(kSize, kSize, 2 + below(20));
-      case 3: return patterns::global(kSize, {below(kSize), below(kSize)});
-      case 4: return Pattern::from_coo(randint(0, kSize, {60}), randint(0, kSize, {60}), {kSize, kSize});
-      default: return ~patterns::dilated(kSize, below(30), 1 + below(4));
-    }
+  switch (below(6)) {
+    case 0: return patterns::causal(kSize);
+    case 1: return patterns::dilated(kSize, below(12), 1 + below(6));
+    case 2: return patterns::dilated(kSize, kSize, 2 + below(20));
+    case 3: return patterns::global(kSize, {below(kSize), below(kSize)});
+    case 4: return Pattern::from_coo(randint(0, kSize, {60}), randint(0, kSize, {60}), {kSize, kSize});
+    default: return ~patterns::dilated(kSize, below(30), 1 + below(4));
+  }
 }
 
 TEST(Patterns, AlgebraAgreesWithDenseMasks) {
@@ -59,7 +65,8 @@ TEST(Patterns, AlgebraAgreesWithDenseMasks) {
       ASSERT_TRUE(equal(to_dense(~pattern), ~mask));
       ASSERT_TRUE(equal(to_dense(transpose(pattern)), transpose(mask, 0, 1)));
     }
-    ASSERT_TRUE(equal(to_dense(transpose(slice(slice(pattern, 0, 5, -3), 1, 7, 30))), transpose(slice(slice(mask, 0, 5, -3), 1, 7, 30), 0, 1)));
+    ASSERT_TRUE(equal(to_dense(transpose(slice(slice(pattern, 0, 5, -3), 1, 7, 30))),
+                      transpose(slice(slice(mask, 0, 5, -3), 1, 7, 30), 0, 1)));
     ASSERT_TRUE(equal(Pattern::from_csr(pattern.row_offsets(), pattern.columns(), pattern.shape()), pattern));
     const Tensor tiles = any(reshape(pad(mask, {0, 1, 0, 1}), {7, 6, 7, 6}), {1, 3});
     ASSERT_TRUE(equal(to_dense(BlockPattern(pattern, 6).layout()), tiles));
@@ -75,9 +82,11 @@ TEST_P(PatternsOnDevice, EveryKernelWalksJustTheEntries) {
     const Pattern pattern = random_pattern() | (random_pattern() & random_pattern());
     const Tensor mask = to(to_dense(pattern), device());
     for (const AttentionKernel kernel : kAttentionKernels) {
-      const Tensor v = detach(identity).requires_grad(true), weights = attention(zero, zero, v, pattern, {.kernel = runnable(kernel, zero)});
+      const Tensor v = detach(identity).requires_grad(true),
+                   weights = attention(zero, zero, v, pattern, {.kernel = runnable(kernel, zero)});
       ASSERT_TRUE(equal(weights > 0, mask)) << trial << " " << kernel;
-      ASSERT_TRUE(equal(grad(weights, {v}, {.seed = identity})[0] > 0, transpose(mask, 0, 1))) << trial << " " << kernel;
+      ASSERT_TRUE(equal(grad(weights, {v}, {.seed = identity})[0] > 0, transpose(mask, 0, 1)))
+          << trial << " " << kernel;
     }
   }
 }
@@ -111,7 +120,9 @@ TEST(Patterns, LeadingDimensionsBroadcastAndSlice) {
   EXPECT_TRUE(equal(to_dense(expand(unsqueeze(both, 0), {4, 2, 3, 5, 6})), expand(a & b, {4, 2, 3, 5, 6})));
 }
 
-TEST(Patterns, ACropEqualsAFreshPattern) { EXPECT_TRUE(equal(slice(slice(patterns::causal(8), 0, 0, 4), 1, 0, 4), patterns::causal(4))); }
+TEST(Patterns, ACropEqualsAFreshPattern) {
+  EXPECT_TRUE(equal(slice(slice(patterns::causal(8), 0, 0, 4), 1, 0, 4), patterns::causal(4)));
+}
 
 TEST(Patterns, KeepTheirShapeWithoutEntries) {
   const Pattern pattern = Pattern::from_coo(zeros({0}, DType::i64), zeros({0}, DType::i64), {3, 5});
@@ -141,14 +152,17 @@ TEST(Patterns, ThreadsShareOnePatternAndOneLeaf) {
     std::vector<std::jthread> threads;
     threads.reserve(kAttentionKernels.size());
     for (const AttentionKernel kernel : kAttentionKernels) {
-      threads.emplace_back([&, kernel] { backward(attention(x, x, x, pattern, {.kernel = kernel}), {.seed = upstream}); });
+      threads.emplace_back(
+          [&, kernel] { backward(attention(x, x, x, pattern, {.kernel = kernel}), {.seed = upstream}); });
     }
   }
   EXPECT_CLOSE(x.grad(), 4 * grad(attention(x, x, x, pattern), {x}, {.seed = upstream})[0]);
 }
 
 TEST(Patterns, RefuseBadInput) {
-  const auto csr = [](const std::vector<int>& offsets, const std::vector<int>& columns) { return Pattern::from_csr(tensor(offsets), tensor(columns), {2, 2}); };
+  const auto csr = [](const std::vector<int>& offsets, const std::vector<int>& columns) {
+    return Pattern::from_csr(tensor(offsets), tensor(columns), {2, 2});
+  };
   EXPECT_REFUSED(csr({0, 2, 1}, {0, 1}), "falls from 2 to 1");
   EXPECT_REFUSED(csr({0, 1}, {0}), "one more offset");
   EXPECT_REFUSED(csr({0, 1, 1}, {2}), "columns[0] is 2");

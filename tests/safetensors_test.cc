@@ -30,7 +30,8 @@ fs::path file_with(const std::string& header, const std::string& data) {
 std::string one_and_a_half() { return {"\0\0\xc0\x3f", 4}; }
 
 TEST_P(SafetensorsOnDevice, EveryDTypeAndShapeComesBack) {
-  TensorMap saved{{"", tensor(2.5, device())}, {"empty", zeros({3, 0}, device())}, {"flags \"é\"", rand({5}, device()) < 0.5}};
+  TensorMap saved{
+      {"", tensor(2.5, device())}, {"empty", zeros({3, 0}, device())}, {"flags \"é\"", rand({5}, device()) < 0.5}};
   for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::bf16, DType::i64, DType::i32, DType::u8}) {
     saved[printed(dtype)] = transpose(to(rand({3, 5}, device()) * 100, dtype), 0, 1);
   }
@@ -49,7 +50,9 @@ TEST(Safetensors, TheHeaderMayHaveAnOddLength) {
 }
 
 TEST(Safetensors, TheHeaderIsNotTrusted) {
-  const auto load = [](const std::string& entry) { return load_safetensors(file_with("{\"x\":{" + entry + "}}", one_and_a_half())); };
+  const auto load = [](const std::string& entry) {
+    return load_safetensors(file_with("{\"x\":{" + entry + "}}", one_and_a_half()));
+  };
   EXPECT_REFUSED(load(R"("dtype":"F32","shape":[2,2],"data_offsets":[0,16])"), "given.safetensors", "truncated");
   EXPECT_REFUSED(load(R"("dtype":"F32","shape":[2,2],"data_offsets":[0,4])"), "truncated");
   EXPECT_REFUSED(load(R"("dtype":"F32","shape":[4294967296,4294967296],"data_offsets":[0,0])"), "impossible shape");
@@ -85,7 +88,8 @@ TEST(Safetensors, AFailedSaveLeavesTheOldFile) {
   const rlimit tight{1 << 16, usual.rlim_max};
   const auto handler = std::signal(SIGXFSZ, SIG_IGN);
   setrlimit(RLIMIT_FSIZE, &tight);
-  const testing::AssertionResult refused = refuses([&] { save_safetensors(path, {{"x", ones({1 << 16})}}); }, {"cannot write", "model.safetensors"});
+  const testing::AssertionResult refused =
+      refuses([&] { save_safetensors(path, {{"x", ones({1 << 16})}}); }, {"cannot write", "model.safetensors"});
   setrlimit(RLIMIT_FSIZE, &usual);
   static_cast<void>(std::signal(SIGXFSZ, handler));
 

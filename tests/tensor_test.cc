@@ -5,7 +5,8 @@ namespace {
 
 using testing::ElementsAre;
 
-constexpr std::array kDTypes{DType::f64, DType::f32, DType::f16, DType::bf16, DType::i64, DType::i32, DType::u8, DType::boolean};
+constexpr std::array kDTypes{DType::f64, DType::f32, DType::f16, DType::bf16,
+                             DType::i64, DType::i32, DType::u8,  DType::boolean};
 
 LACUNA_DEVICE_SUITE(TensorsOnDevice);
 
@@ -47,7 +48,8 @@ TEST(Tensors, RefuseMisuse) {
 TEST(Tensors, PrintTheirValues) {
   EXPECT_EQ(printed(tensor({1, 2, 3, 40}, {2, 2})), "[[ 1,  2],\n [ 3, 40]] (i32 [2, 2], cpu)");
   EXPECT_THAT(printed(ones({}).requires_grad(true)), testing::EndsWith("(f32 [], cpu, requires grad)"));
-  EXPECT_THAT(printed(expand(arange(1000), {1000000, 1000})), testing::AllOf(testing::HasSubstr("..."), testing::SizeIs(testing::Lt(1000))));
+  EXPECT_THAT(printed(expand(arange(1000), {1000000, 1000})),
+              testing::AllOf(testing::HasSubstr("..."), testing::SizeIs(testing::Lt(1000))));
   EXPECT_EQ(printed(Tensor()), "(undefined tensor)");
 }
 
@@ -57,13 +59,15 @@ TEST_P(TensorsOnDevice, EveryDTypeConvertsToEveryOther) {
       const Tensor x = to(arange(19, {DType::i64, device()}), from);
       const bool is_flag = from == DType::boolean || into == DType::boolean;
       EXPECT_EQ(sum(to(to(x, into), DType::f64)).item<int>(), is_flag ? 18 : 171) << from << " to " << into;
-      EXPECT_EQ(to(slice(x, 0, 1, 9, 3), TensorOptions(into)).to_vector<int>().back(), is_flag ? 1 : 7) << from << " to " << into;
+      EXPECT_EQ(to(slice(x, 0, 1, 9, 3), TensorOptions(into)).to_vector<int>().back(), is_flag ? 1 : 7)
+          << from << " to " << into;
     }
   }
 }
 
 TEST_P(TensorsOnDevice, ConversionsRoundAndSaturate) {
-  EXPECT_THAT(to(constant({-1.9, 1e20, -1e20, kNaN}), DType::i32).to_vector<int>(), ElementsAre(-1, INT32_MAX, INT32_MIN, 0));
+  EXPECT_THAT(to(constant({-1.9, 1e20, -1e20, kNaN}), DType::i32).to_vector<int>(),
+              ElementsAre(-1, INT32_MAX, INT32_MIN, 0));
   EXPECT_CLOSE(to(constant({257, 259, kInf, kNaN}), DType::bf16), {256, 260, kInf, kNaN}, 0);
   EXPECT_CLOSE(to(constant({2049, 2051, 1e6, 0x1p-24, kNaN}), DType::f16), {2048, 2052, kInf, 0x1p-24, kNaN}, 0);
 }

@@ -4,7 +4,11 @@ exports_files(["nvcc"])
 
 cc_library(
     name = "runtime",
-    hdrs = glob(["include/*.h*", "include/crt/*", "include/nv/**"]),
+    hdrs = glob([
+        "include/*.h*",
+        "include/crt/*",
+        "include/nv/**",
+    ]),
     includes = ["include"],
     linkopts = [
         "-L%{root}/lib64",

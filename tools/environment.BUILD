@@ -50,11 +50,48 @@ cc_library(
         includes = ["include"],
     )
     for name, folders, libraries in [
-        ("benchmark", ["benchmark"], ["lib/libbenchmark*", "lib/libstdc++*"]),
-        ("cli11", ["CLI"], []),
-        ("cute", ["cute", "cutlass"], []),
-        ("gtest", ["gmock", "gtest"], ["lib/libgmock*", "lib/libgtest*", "lib/libstdc++*"]),
-        ("highway", ["hwy"], ["lib/libhwy*"]),
-        ("json", ["nlohmann"], []),
+        (
+            "benchmark",
+            ["benchmark"],
+            [
+                "lib/libbenchmark*",
+                "lib/libstdc++*",
+            ],
+        ),
+        (
+            "cli11",
+            ["CLI"],
+            [],
+        ),
+        (
+            "cute",
+            [
+                "cute",
+                "cutlass",
+            ],
+            [],
+        ),
+        (
+            "gtest",
+            [
+                "gmock",
+                "gtest",
+            ],
+            [
+                "lib/libgmock*",
+                "lib/libgtest*",
+                "lib/libstdc++*",
+            ],
+        ),
+        (
+            "highway",
+            ["hwy"],
+            ["lib/libhwy*"],
+        ),
+        (
+            "json",
+            ["nlohmann"],
+            [],
+        ),
     ]
 ]

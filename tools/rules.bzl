@@ -40,7 +40,7 @@ def _nvcc(ctx):
             unused_inputs_list = unused,
             use_default_shell_env = True,
             mnemonic = "Nvcc",
-            progress_message = "Compiling %{input}",
+            progress_message = "Compiling " + source.short_path,
         )
         objects.append(output)
     return DefaultInfo(files = depset(objects))

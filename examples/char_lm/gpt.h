@@ -31,7 +31,8 @@ class Gpt : public nn::Module {
         norm_(shape.width, {.bias = false}),
         head_(characters_.weight) {  // Tied: one table both reads characters in and scores them.
     for (std::int64_t layer = 0; layer < shape.layers; ++layer) {
-      blocks_.emplace_back(shape.width, shape.heads, nn::TransformerBlockOptions{.bias = false, .dropout = shape.dropout});
+      blocks_.emplace_back(shape.width, shape.heads,
+                           nn::TransformerBlockOptions{.bias = false, .dropout = shape.dropout});
     }
     add_module("characters", characters_);
     add_module("positions", positions_);

@@ -25,9 +25,11 @@ struct Preset {
 };
 
 constexpr Preset kSmall{{.layers = 4, .heads = 4, .width = 128, .context = 64, .window = 32, .dropout = 0},
-                        {.steps = 2000, .batch = 12, .learning_rate = 3e-3}, DType::f32};
+                        {.steps = 2000, .batch = 12, .learning_rate = 3e-3},
+                        DType::f32};
 constexpr Preset kBase{{.layers = 6, .heads = 6, .width = 384, .context = 256, .window = 128, .dropout = 0.2},
-                       {.steps = 3000, .batch = 64, .learning_rate = 1e-3}, DType::bf16};
+                       {.steps = 3000, .batch = 64, .learning_rate = 1e-3},
+                       DType::bf16};
 
 struct Flags {
   std::optional<std::string> data, out;
@@ -58,7 +60,8 @@ fs::path prepare_folder(const std::string& given) {
   fs::path folder = users_path(given);
   std::error_code error;
   fs::create_directories(folder, error);
-  if (error || access(folder.c_str(), W_OK) != 0) throw std::runtime_error("cannot write into the folder " + folder.string());
+  if (error || access(folder.c_str(), W_OK) != 0)
+    throw std::runtime_error("cannot write into the folder " + folder.string());
   return folder;
 }
 
@@ -73,9 +76,11 @@ void run(const Flags& flags) {
   const Vocabulary vocabulary(text, name);
   const std::vector<int64_t> tokens = vocabulary.encode(text, name);
   if (const int64_t least = 10 * (preset.shape.context + 1); std::ssize(tokens) < least) {
-    throw std::runtime_error(name + " is too short: it has " + std::to_string(tokens.size()) + " characters, and the " + flags.preset + " preset needs " + std::to_string(least));
+    throw std::runtime_error(name + " is too short: it has " + std::to_string(tokens.size()) + " characters, and the " +
+                             flags.preset + " preset needs " + std::to_string(least));
   }
-  const std::vector<int64_t> prompt = flags.prompt.empty() ? std::vector{tokens.front()} : vocabulary.encode(flags.prompt, "the prompt");
+  const std::vector<int64_t> prompt =
+      flags.prompt.empty() ? std::vector{tokens.front()} : vocabulary.encode(flags.prompt, "the prompt");
   const fs::path folder = flags.out ? prepare_folder(*flags.out) : fs::path();
 
   manual_seed(flags.seed);
@@ -83,7 +88,8 @@ void run(const Flags& flags) {
   Gpt model(vocabulary.size(), preset.shape, dtype);
   model.to(device);
   std::cout << name << ": " << tokens.size() << " characters, " << vocabulary.size() << " distinct\n"
-            << flags.preset << " model: " << model.parameter_count() << " parameters, window " << preset.shape.window << ", " << dtype << " on " << device << std::endl;
+            << flags.preset << " model: " << model.parameter_count() << " parameters, window " << preset.shape.window
+            << ", " << dtype << " on " << device << std::endl;
 
   const int64_t held_out = std::ssize(tokens) / 10;
   const std::vector<Tensor> parts = split_with_sizes(tensor(tokens, device), {std::ssize(tokens) - held_out, held_out});
@@ -91,7 +97,9 @@ void run(const Flags& flags) {
 
   if (flags.out) {
     save_safetensors(folder / "model.safetensors", model.parameters(),
-                     {{"alphabet", vocabulary.alphabet()}, {"preset", flags.preset}, {"window", std::to_string(preset.shape.window)}});
+                     {{"alphabet", vocabulary.alphabet()},
+                      {"preset", flags.preset},
+                      {"window", std::to_string(preset.shape.window)}});
     write_curve(folder / "loss.csv", curve);
     std::cout << "Wrote model.safetensors and loss.csv in " << folder.string() << '\n';
   }
@@ -103,15 +111,20 @@ void run(const Flags& flags) {
 
 int parse_and_run(int argc, char** argv) {
   Flags flags;
-  CLI::App app("Trains a character-level GPT with sliding-window attention, prints a sample, and ends with the loss on "
-               "the last tenth of the text, which it never trains on.", "char_lm");
+  CLI::App app(
+      "Trains a character-level GPT with sliding-window attention, prints a sample, and ends with the loss on "
+      "the last tenth of the text, which it never trains on.",
+      "char_lm");
   const CLI::Range positive(1, INT32_MAX);
   app.add_option("--data", flags.data, "A UTF-8 text (default: Lacuna's own manual and sources)")->type_name("FILE");
-  app.add_option("--preset", flags.preset, "small suits a CPU, and base a GPU")->check(CLI::IsMember({"small", "base"}))->capture_default_str();
+  app.add_option("--preset", flags.preset, "small suits a CPU, and base a GPU")
+      ->check(CLI::IsMember({"small", "base"}))
+      ->capture_default_str();
   app.add_option("--steps", flags.steps, "Training steps (default: 2000 for small, 3000 for base)")->check(positive);
   app.add_option("--seed", flags.seed, "Fixes the weights, the batches and the sample")->capture_default_str();
   app.add_option("--device", flags.device, "cpu, cuda, cuda:N or best")->capture_default_str();
-  app.add_option("--window", flags.window, "Tokens that each attends to (default: 32 for small, 128 for base)")->check(positive);
+  app.add_option("--window", flags.window, "Tokens that each attends to (default: 32 for small, 128 for base)")
+      ->check(positive);
   app.add_option("--prompt", flags.prompt, "How the sample begins (default: as the text does)");
   app.add_option("--out", flags.out, "A folder for the best weights and the loss curve")->type_name("DIR");
   CLI11_PARSE(app, argc, argv);

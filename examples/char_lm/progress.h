@@ -27,8 +27,8 @@ class ProgressBar {
     if (validation_loss || on_terminal_) {
       constexpr std::int64_t kWidth = 24;
       const std::int64_t filled = kWidth * step_ / steps_;
-      std::cout << (on_terminal_ ? "\r\x1b[K[" : "[") << std::string(filled, '#') << std::string(kWidth - filled, '.') << "] "
-                << step_ << '/' << steps_ << std::fixed << std::setprecision(3) << "  loss " << loss << "  "
+      std::cout << (on_terminal_ ? "\r\x1b[K[" : "[") << std::string(filled, '#') << std::string(kWidth - filled, '.')
+                << "] " << step_ << '/' << steps_ << std::fixed << std::setprecision(3) << "  loss " << loss << "  "
                 << static_cast<std::int64_t>(tokens_per_second_) << " tokens/s";
       if (validation_loss) std::cout << "  val " << *validation_loss << '\n';
       std::cout << std::flush;

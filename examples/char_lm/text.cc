@@ -61,7 +61,8 @@ std::vector<std::int64_t> Vocabulary::encode(std::string_view text, const std::s
   std::vector<std::int64_t> tokens;
   for_characters(text, name, [&](std::string_view character) {
     const auto found = numbers_.find(character);
-    if (found == numbers_.end()) throw std::runtime_error(name + " has \"" + std::string(character) + "\", which the text never uses");
+    if (found == numbers_.end())
+      throw std::runtime_error(name + " has \"" + std::string(character) + "\", which the text never uses");
     tokens.push_back(found->second);
   });
   return tokens;

@@ -15,7 +15,8 @@ std::string_view own_text();
 /// The whole file, without a byte-order mark. Throws if it is missing or empty.
 std::string read_text(const std::filesystem::path& path);
 
-/// Numbers the distinct characters of a UTF-8 text. A token is a whole code point, so a sample is never cut mid-character.
+/// Numbers the distinct characters of a UTF-8 text. A token is a whole code point, so a sample is never cut
+/// mid-character.
 class Vocabulary {
  public:
   /// `name` says in an error which text was at fault.

@@ -17,7 +17,8 @@ constexpr int64_t kMostTokensPerValidation = 1 << 17;
 /// Weight decay is for matrices: the norms' gains are left alone.
 std::vector<nn::ParameterGroup> decay_groups(const Gpt& model) {
   nn::ParameterGroup matrices{.weight_decay = 0.1}, gains{.weight_decay = 0};
-  for (const auto& [name, parameter] : model.parameters()) (parameter.dim() == 2 ? matrices : gains).parameters[name] = parameter;
+  for (const auto& [name, parameter] : model.parameters())
+    (parameter.dim() == 2 ? matrices : gains).parameters[name] = parameter;
   return {matrices, gains};
 }
 
@@ -25,7 +26,8 @@ std::vector<nn::ParameterGroup> decay_groups(const Gpt& model) {
 Tensor batch_loss(const Gpt& model, const Tensor& text, int64_t batch) {
   const int64_t length = model.context();
   const Tensor starts = randint(0, text.numel() - length, {batch, 1}, text.options());
-  const Tensor stretches = reshape(index_select(text, 0, flatten(starts + arange(length + 1, text.options()))), {batch, length + 1});
+  const Tensor stretches =
+      reshape(index_select(text, 0, flatten(starts + arange(length + 1, text.options()))), {batch, length + 1});
   return cross_entropy(model(slice(stretches, 1, 0, length)), slice(stretches, 1, 1, length + 1));
 }
 

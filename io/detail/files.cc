@@ -27,9 +27,11 @@ InputFile::InputFile(const fs::path& path) : path_(path) {
 }
 
 void InputFile::read(std::int64_t offset, void* to, std::int64_t bytes) const {
-  require(offset <= size_ && bytes <= size_ - offset, "it is truncated: ", bytes, " bytes should follow byte ", offset, " of its ", size_);
+  require(offset <= size_ && bytes <= size_ - offset, "it is truncated: ", bytes, " bytes should follow byte ", offset,
+          " of its ", size_);
   if (bytes == 0) return;
-  require(fseeko(file_.get(), offset, SEEK_SET) == 0 && std::fread(to, bytes, 1, file_.get()) == 1, "reading at byte ", offset, " failed");
+  require(fseeko(file_.get(), offset, SEEK_SET) == 0 && std::fread(to, bytes, 1, file_.get()) == 1, "reading at byte ",
+          offset, " failed");
 }
 
 AtomicOutputFile::AtomicOutputFile(const fs::path& path) : path_(path) {
@@ -53,7 +55,9 @@ AtomicOutputFile::~AtomicOutputFile() {
   fs::remove(temporary_, ignored);
 }
 
-void AtomicOutputFile::write(const void* from, std::int64_t bytes) { check(bytes == 0 || std::fwrite(from, bytes, 1, file_.get()) == 1); }
+void AtomicOutputFile::write(const void* from, std::int64_t bytes) {
+  check(bytes == 0 || std::fwrite(from, bytes, 1, file_.get()) == 1);
+}
 
 void AtomicOutputFile::commit() {
   check(std::fflush(file_.get()) == 0 && fsync(fileno(file_.get())) == 0);

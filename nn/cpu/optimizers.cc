@@ -31,7 +31,8 @@ void update_parameters(std::span<const Slot> slots, DType dtype, const UpdateRul
   for (const Slot& slot : slots) slot.progress->advance(rule);
   for_chunks(slots, dtype, [&]<class T>(const Slot& slot, int64_t begin, int64_t count, int64_t /*chunk*/) {
     const Update<T> update(rule, slot, *learning_rate);
-    T *values = static_cast<T*>(slot.parameter), *first = static_cast<T*>(slot.first_moment), *second = static_cast<T*>(slot.second_moment);
+    T *values = static_cast<T*>(slot.parameter), *first = static_cast<T*>(slot.first_moment),
+      *second = static_cast<T*>(slot.second_moment);
     const T* grads = static_cast<const T*>(slot.grad);
     if (second != nullptr) {
       for (int64_t i = begin; i < begin + count; ++i) values[i] = update.adam(values[i], grads[i], first[i], second[i]);

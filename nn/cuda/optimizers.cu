@@ -16,7 +16,8 @@ struct SlotTable {
     int index = 0;
     while (blockIdx.x >= ends[index]) ++index;
     const Slot& slot = slots[index];
-    const int64_t begin = (blockIdx.x - (index == 0 ? 0 : ends[index - 1])) * kSlotChunk, end = min(slot.count, begin + kSlotChunk);
+    const int64_t begin = (blockIdx.x - (index == 0 ? 0 : ends[index - 1])) * kSlotChunk,
+                  end = min(slot.count, begin + kSlotChunk);
     const auto body = prepare(slot);
 #pragma unroll 4
     for (int64_t i = begin + threadIdx.x; i < end; i += kThreads) body(i);
@@ -42,14 +43,17 @@ void for_tables(std::span<const Slot> slots, DType dtype, const Body& body) {
   }
 }
 
-__global__ void advance_kernel(const __grid_constant__ SlotTable table, UpdateRule rule) { table.slots[threadIdx.x].progress->advance(rule); }
+__global__ void advance_kernel(const __grid_constant__ SlotTable table, UpdateRule rule) {
+  table.slots[threadIdx.x].progress->advance(rule);
+}
 
 template <class T, class Real = Compute<T>>
 __global__ void update_kernel(const __grid_constant__ SlotTable table, UpdateRule rule, const double* learning_rate) {
   table.for_elements([&](const Slot& slot) {
     return [&slot, update = Update<Real>(rule, slot, *learning_rate)](int64_t i) {
       T& stored = static_cast<T*>(slot.parameter)[i];
-      const Real value = convert_element<Real>(stored), grad = convert_element<Real>(static_cast<const T*>(slot.grad)[i]);
+      const Real value = convert_element<Real>(stored),
+                 grad = convert_element<Real>(static_cast<const T*>(slot.grad)[i]);
       Real *first = static_cast<Real*>(slot.first_moment), *second = static_cast<Real*>(slot.second_moment);
       stored = convert_element<T>(second != nullptr  ? update.adam(value, grad, first[i], second[i])
                                   : first != nullptr ? update.with_momentum(value, grad, first[i])
@@ -96,7 +100,8 @@ void sum_squared_gradients(std::span<const Slot> slots, DType dtype, double* sum
 }
 
 void scale_gradients(std::span<const Slot> slots, DType dtype, const double* factor) {
-  for_tables(slots, dtype, [&]<class T>(const SlotTable& table) { launch(scale_kernel<T>, table.grid(), table, factor); });
+  for_tables(slots, dtype,
+             [&]<class T>(const SlotTable& table) { launch(scale_kernel<T>, table.grid(), table, factor); });
 }
 
 }  // namespace

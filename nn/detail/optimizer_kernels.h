@@ -47,11 +47,15 @@ struct Slot {
 template <class Real>
 struct Update {
   LACUNA_HOST_DEVICE Update(const UpdateRule& rule, const Slot& slot, double learning_rate)
-      : rate(static_cast<Real>(learning_rate * slot.rate_scale)), decay(static_cast<Real>(slot.weight_decay)),
-        beta1(static_cast<Real>(rule.beta1)), first_share(static_cast<Real>(1 - rule.beta1)),
-        second_share(static_cast<Real>(1 - rule.beta2)), eps(static_cast<Real>(rule.eps)),
+      : rate(static_cast<Real>(learning_rate * slot.rate_scale)),
+        decay(static_cast<Real>(slot.weight_decay)),
+        beta1(static_cast<Real>(rule.beta1)),
+        first_share(static_cast<Real>(1 - rule.beta1)),
+        second_share(static_cast<Real>(1 - rule.beta2)),
+        eps(static_cast<Real>(rule.eps)),
         first_correction(static_cast<Real>(slot.progress->first_correction)),
-        second_correction(static_cast<Real>(slot.progress->second_correction)), nesterov(rule.nesterov) {}
+        second_correction(static_cast<Real>(slot.progress->second_correction)),
+        nesterov(rule.nesterov) {}
 
   LACUNA_HOST_DEVICE Real plain(Real value, Real grad) const { return value - rate * (grad + decay * value); }
 

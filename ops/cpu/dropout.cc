@@ -15,7 +15,8 @@ template <class T>
 void drop_in_row(T* out, const T* x, int64_t width, const DropoutMask& mask, std::uint32_t key) {
   const WordTag<T> words;
   for_spans<T>(width, [&](auto span) HWY_ATTR {
-    const Vec<T> factors = dropout_factors<T>(mask, hn::Set(words, key), hn::Iota(words, static_cast<std::uint32_t>(span.begin)));
+    const Vec<T> factors =
+        dropout_factors<T>(mask, hn::Set(words, key), hn::Iota(words, static_cast<std::uint32_t>(span.begin)));
     span.store(out, hn::IfThenZeroElse(factors == splat<T>(0), span.load(x) * factors));
   });
 }
@@ -25,7 +26,8 @@ void drop_elements(const Tensor& out, const Tensor& x, int64_t width, const Drop
     T* to = elements<T>(out);
     const T* from = elements<T>(x);
     cpu::parallel_for(x.numel() / width, width, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) drop_in_row(to + row * width, from + row * width, width, mask, mask.row_key(row));
+      for (int64_t row = begin; row < end; ++row)
+        drop_in_row(to + row * width, from + row * width, width, mask, mask.row_key(row));
     });
   });
 }

@@ -29,9 +29,9 @@ V lane_by_lane(V a, V b, Function function) {
   return hn::LoadU(Tag<T>(), first);
 }
 
-#define LACUNA_FROM_LIBM(name)                                                         \
-  template <class V>                                                                   \
-  V name(V x) {                                                                        \
+#define LACUNA_FROM_LIBM(name)                                                             \
+  template <class V>                                                                       \
+  V name(V x) {                                                                            \
     return lane_by_lane(x, x, [](auto lane, auto /*unused*/) { return std::name(lane); }); \
   }
 LACUNA_FROM_LIBM(cos)
@@ -73,14 +73,14 @@ HWY_INLINE Vec<float> normal_cdf(Vec<float> x) {
 }
 
 #define N(x) splat<T>(x)
-#define LACUNA_BLOCK_FUNCTION(name, expression)                                                   \
-  template <class T>                                                                              \
-  void name##_block(T* out, const T* first, const T* second, const T* third, int64_t count) {     \
-    for (int64_t i = 0; i < count; i += kLanes<T>) {                                              \
+#define LACUNA_BLOCK_FUNCTION(name, expression)                                                              \
+  template <class T>                                                                                         \
+  void name##_block(T* out, const T* first, const T* second, const T* third, int64_t count) {                \
+    for (int64_t i = 0; i < count; i += kLanes<T>) {                                                         \
       [[maybe_unused]] const Vec<T> a = hn::LoadU(Tag<T>(), first + i), b = hn::LoadU(Tag<T>(), second + i), \
-                                    c = hn::LoadU(Tag<T>(), third + i);                           \
-      hn::StoreU(expression, Tag<T>(), out + i);                                                  \
-    }                                                                                             \
+                                    c = hn::LoadU(Tag<T>(), third + i);                                      \
+      hn::StoreU(expression, Tag<T>(), out + i);                                                             \
+    }                                                                                                        \
   }
 LACUNA_EXACT_FORMULAS(LACUNA_BLOCK_FUNCTION)
 LACUNA_REAL_FORMULAS(LACUNA_BLOCK_FUNCTION)
@@ -94,7 +94,8 @@ cpu::BlockFunction<T> block_function(Formula formula) {
     static constexpr cpu::BlockFunction<T> kTable[] = {LACUNA_EXACT_FORMULAS(LACUNA_ADDRESS)};
     return kTable[static_cast<int>(formula)];
   } else {
-    static constexpr cpu::BlockFunction<T> kTable[] = {LACUNA_EXACT_FORMULAS(LACUNA_ADDRESS) LACUNA_REAL_FORMULAS(LACUNA_ADDRESS)};
+    static constexpr cpu::BlockFunction<T> kTable[] = {LACUNA_EXACT_FORMULAS(LACUNA_ADDRESS)
+                                                           LACUNA_REAL_FORMULAS(LACUNA_ADDRESS)};
     return kTable[static_cast<int>(formula)];
   }
 #undef LACUNA_ADDRESS

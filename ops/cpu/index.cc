@@ -41,7 +41,8 @@ void add_elements(const Lookup& lookup) {
       for (int64_t j = 0; j < lookup.count; ++j) {
         const int64_t row = (outer * lookup.count + j) * inner;
         for (int64_t i = first; i < last; ++i) {
-          table[lookup.index[lookup.by_slice ? j : row + i] * inner + i] += static_cast<const T*>(lookup.picked)[row + i];
+          table[lookup.index[lookup.by_slice ? j : row + i] * inner + i] +=
+              static_cast<const T*>(lookup.picked)[row + i];
         }
       }
     }

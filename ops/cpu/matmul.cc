@@ -17,8 +17,10 @@ struct Part {
 
 template <class T>
 void multiply_part(const Product& p, const Part& part) {
-  const T* a = static_cast<const T*>(p.a.data) + part.batch * p.a.batch_stride + part.row * (p.a.column_major ? 1 : p.a.pitch);
-  const T* b = static_cast<const T*>(p.b.data) + part.batch * p.b.batch_stride + part.column * (p.b.column_major ? p.b.pitch : 1);
+  const T* a =
+      static_cast<const T*>(p.a.data) + part.batch * p.a.batch_stride + part.row * (p.a.column_major ? 1 : p.a.pitch);
+  const T* b = static_cast<const T*>(p.b.data) + part.batch * p.b.batch_stride +
+               part.column * (p.b.column_major ? p.b.pitch : 1);
   T* out = static_cast<T*>(p.out) + (part.batch * p.m + part.row) * p.n + part.column;
   const auto call = [&](auto gemm) {
     const auto narrow = [](int64_t size) { return static_cast<blasint>(size); };
@@ -26,8 +28,10 @@ void multiply_part(const Product& p, const Part& part) {
          narrow(part.rows), narrow(part.columns), narrow(p.k), 1, a, narrow(p.a.pitch), b, narrow(p.b.pitch),
          p.adds_to_out ? 1 : 0, out, narrow(p.n));
   };
-  if constexpr (std::is_same_v<T, float>) call(cblas_sgemm);
-  else call(cblas_dgemm);
+  if constexpr (std::is_same_v<T, float>)
+    call(cblas_sgemm);
+  else
+    call(cblas_dgemm);
 }
 
 /// Each thread gets whole matrices, or a strip along the longer side of one, and BLAS itself stays on that thread.
@@ -37,7 +41,8 @@ void multiply_matrices(const Product& p) {
   const int threads = cpu::threads_for(p.batch * p.m * p.n / kProductsPerOperation + 1, p.k);
   const bool by_rows = p.m >= p.n;
   const int64_t side = by_rows ? p.m : p.n;
-  const int64_t strip = round_up(ceil_div(side, ceil_div(threads, p.batch)), kStripMultiple), strips = ceil_div(side, strip);
+  const int64_t strip = round_up(ceil_div(side, ceil_div(threads, p.batch)), kStripMultiple),
+                strips = ceil_div(side, strip);
   const cpu::SingleThreaded blas_stays_here;
   cpu::parallel_tasks(p.batch * strips, threads, [&](int64_t task, int /*thread*/) {
     const int64_t first = task % strips * strip, length = std::min(strip, side - first);

@@ -16,8 +16,11 @@ namespace {
 template <class T>
 struct Norm {
   explicit Norm(const NormRows& rows)
-      : inputs(elements<T>(rows.x)), weight(elements<T>(rows.weight)), statistics(elements<T>(rows.statistics)),
-        width(rows.x.size(-1)), centred(rows.centred) {}
+      : inputs(elements<T>(rows.x)),
+        weight(elements<T>(rows.weight)),
+        statistics(elements<T>(rows.statistics)),
+        width(rows.x.size(-1)),
+        centred(rows.centred) {}
 
   T mean_of(Vec<T> sums) const { return sum_lanes(sums) / static_cast<T>(width); }
 
@@ -71,7 +74,8 @@ void norm_forward(const NormRows& rows, const Tensor& out, const Tensor& bias, d
     T* outputs = elements<T>(out);
     const T* shift = elements<T>(bias);
     cpu::parallel_for(rows.statistics.size(0), norm.width, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row) norm.forward(row, outputs + row * norm.width, shift, static_cast<T>(eps));
+      for (int64_t row = begin; row < end; ++row)
+        norm.forward(row, outputs + row * norm.width, shift, static_cast<T>(eps));
     });
   });
 }

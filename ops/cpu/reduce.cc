@@ -41,7 +41,8 @@ template <class T>
 void reduce_rows(Combine how, T* out, const T* x, int64_t rows, int64_t width) {
   std::copy_n(x, width, out);
   for (const T* row = x + width; row < x + rows * width; row += width) {
-    for_spans<T>(width, [&](auto span) HWY_ATTR { span.store(out, combine_lanes(how, span.load(out), span.load(row))); });
+    for_spans<T>(width,
+                 [&](auto span) HWY_ATTR { span.store(out, combine_lanes(how, span.load(out), span.load(row))); });
   }
 }
 
@@ -57,8 +58,10 @@ Tensor reduce_pieces(Combine how, const Tensor& x) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t first = task % pieces * piece, count = std::min(piece, length - first);
       const T* start = from + (task / pieces * length + first) * inner;
-      if (inner == 1) to[task] = reduce_run(how, start, count);
-      else reduce_rows(how, to + task * inner, start, count, inner);
+      if (inner == 1)
+        to[task] = reduce_run(how, start, count);
+      else
+        reduce_rows(how, to + task * inner, start, count, inner);
     }
   });
   return partial;

@@ -20,12 +20,12 @@ struct Evaluate {
   template <class N, int kCount>
   __device__ Pack<N, kCount> operator()(Pack<N, kCount> first, const Pack<N, kCount>& second,
                                         const Pack<N, kCount>& third) const {
-#define LACUNA_CASE(name, expression)                                         \
-  case Formula::name:                                                         \
-    _Pragma("unroll") for (int i = 0; i < kCount; ++i) {                      \
-      [[maybe_unused]] const N a = first[i], b = second[i], c = third[i];     \
-      first[i] = expression;                                                  \
-    }                                                                         \
+#define LACUNA_CASE(name, expression)                                     \
+  case Formula::name:                                                     \
+    _Pragma("unroll") for (int i = 0; i < kCount; ++i) {                  \
+      [[maybe_unused]] const N a = first[i], b = second[i], c = third[i]; \
+      first[i] = expression;                                              \
+    }                                                                     \
     return first;
     switch (formula) {
       LACUNA_EXACT_FORMULAS(LACUNA_CASE)

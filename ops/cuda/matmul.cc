@@ -11,7 +11,9 @@
 namespace lacuna::detail {
 namespace {
 
-void check(cublasStatus_t status) { require(status == CUBLAS_STATUS_SUCCESS, "cuBLAS error: ", cublasGetStatusString(status)); }
+void check(cublasStatus_t status) {
+  require(status == CUBLAS_STATUS_SUCCESS, "cuBLAS error: ", cublasGetStatusString(status));
+}
 
 /// This thread's handle for the selected device.
 cublasHandle_t handle() {
@@ -42,8 +44,9 @@ void multiply_with(const Product& p, cublasComputeType_t compute) {
   const cudaDataType type = data_type(p.dtype);
   const auto operation = [](const Matrices& x) { return x.column_major ? CUBLAS_OP_T : CUBLAS_OP_N; };
   if (p.batch == 1) {
-    return check(cublasGemmEx_64(handle(), operation(p.b), operation(p.a), p.n, p.m, p.k, &one, p.b.data, type, p.b.pitch,
-                                 p.a.data, type, p.a.pitch, &kept, p.out, type, p.n, compute, CUBLAS_GEMM_DEFAULT));
+    return check(cublasGemmEx_64(handle(), operation(p.b), operation(p.a), p.n, p.m, p.k, &one, p.b.data, type,
+                                 p.b.pitch, p.a.data, type, p.a.pitch, &kept, p.out, type, p.n, compute,
+                                 CUBLAS_GEMM_DEFAULT));
   }
   check(cublasGemmStridedBatchedEx_64(handle(), operation(p.b), operation(p.a), p.n, p.m, p.k, &one, p.b.data, type,
                                       p.b.pitch, p.b.batch_stride, p.a.data, type, p.a.pitch, p.a.batch_stride, &kept,

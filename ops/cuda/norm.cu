@@ -13,8 +13,11 @@ struct Norm {
   using Values = Pack<Real, kCount>;
 
   explicit Norm(const NormRows& rows)
-      : teams(rows.statistics.size(0), rows.x.size(-1), kCount), x(elements<T>(rows.x)), weight(elements<Real>(rows.weight)),
-        statistics(elements<Real>(rows.statistics)), centred(rows.centred) {}
+      : teams(rows.statistics.size(0), rows.x.size(-1), kCount),
+        x(elements<T>(rows.x)),
+        weight(elements<Real>(rows.weight)),
+        statistics(elements<Real>(rows.statistics)),
+        centred(rows.centred) {}
 
   __device__ Values load(const T* matrix, int64_t row, int64_t column) const {
     return load_pack<kCount>(matrix + row * teams.width + column);
@@ -113,21 +116,25 @@ __global__ void parameter_gradient_kernel(Norm<T, kCount> norm, Real* parts, con
 }
 
 void norm_forward(const NormRows& rows, const Tensor& out, const Tensor& bias, double eps) {
-  with_packs(out.dtype(), out.size(-1), {rows.x.data_ptr(), rows.weight.data_ptr(), elements<void>(bias)}, [&]<class T, int kCount>() {
-    const Norm<T, kCount> norm(rows);
-    launch(norm_kernel<T, kCount>, norm.teams.grid(), norm, elements<T>(out), elements<Compute<T>>(bias), static_cast<Compute<T>>(eps));
-  });
+  with_packs(out.dtype(), out.size(-1), {rows.x.data_ptr(), rows.weight.data_ptr(), elements<void>(bias)},
+             [&]<class T, int kCount>() {
+               const Norm<T, kCount> norm(rows);
+               launch(norm_kernel<T, kCount>, norm.teams.grid(), norm, elements<T>(out), elements<Compute<T>>(bias),
+                      static_cast<Compute<T>>(eps));
+             });
 }
 
 Tensor norm_backward(const NormRows& rows, const Tensor& x_grad, const Tensor& grad) {
   const int64_t width = grad.size(-1);
   const Tensor parts = empty({ceil_div(rows.statistics.size(0), kRowsPerPart), 2 * width}, rows.statistics.options());
-  with_packs(grad.dtype(), width, {rows.x.data_ptr(), rows.weight.data_ptr(), grad.data_ptr()}, [&]<class T, int kCount>() {
-    const Norm<T, kCount> norm(rows);
-    launch(input_gradient_kernel<T, kCount>, norm.teams.grid(), norm, elements<T>(x_grad), elements<T>(grad));
-    const int64_t tasks = parts.size(0) * width / kCount;
-    launch(parameter_gradient_kernel<T, kCount>, Grid::of_threads(tasks), norm, elements<Compute<T>>(parts), elements<T>(grad), tasks);
-  });
+  with_packs(
+      grad.dtype(), width, {rows.x.data_ptr(), rows.weight.data_ptr(), grad.data_ptr()}, [&]<class T, int kCount>() {
+        const Norm<T, kCount> norm(rows);
+        launch(input_gradient_kernel<T, kCount>, norm.teams.grid(), norm, elements<T>(x_grad), elements<T>(grad));
+        const int64_t tasks = parts.size(0) * width / kCount;
+        launch(parameter_gradient_kernel<T, kCount>, Grid::of_threads(tasks), norm, elements<Compute<T>>(parts),
+               elements<T>(grad), tasks);
+      });
   return parts;
 }
 

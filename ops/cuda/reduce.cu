@@ -66,7 +66,8 @@ Tensor reduce_pieces(Combine how, const Tensor& x) {
   tiling.piece = tiling.down * kStepsPerThread;
   tiling.pieces = ceil_div(tiling.length, tiling.piece);
   const Tensor out = empty({tiling.outer, tiling.pieces, tiling.inner}, {compute_dtype(x.dtype()), x.device()});
-  const int64_t tasks = ceil_div(tiling.outer, tiling.stacked()) * tiling.pieces * ceil_div(tiling.inner, tiling.across * kCount);
+  const int64_t tasks =
+      ceil_div(tiling.outer, tiling.stacked()) * tiling.pieces * ceil_div(tiling.inner, tiling.across * kCount);
   launch(reduce_kernel<T, kCount>, Grid(tasks), how, elements<Compute<T>>(out), elements<T>(x), tiling, tasks);
   return out;
 }

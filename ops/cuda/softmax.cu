@@ -27,7 +27,8 @@ struct Targets {
 };
 
 template <class T, int kCount, class Real = Compute<T>>
-__global__ void softmax_kernel(Teams teams, SoftmaxResult result, void* outputs, const T* inputs, Targets<Real> targets) {
+__global__ void softmax_kernel(Teams teams, SoftmaxResult result, void* outputs, const T* inputs,
+                               Targets<Real> targets) {
   teams.for_rows([&](int64_t row, bool is_real) {
     const T* x = inputs + row * teams.width;
     Real shift = -kInfinity<Real>, total = 0;
@@ -59,7 +60,8 @@ __global__ void softmax_kernel(Teams teams, SoftmaxResult result, void* outputs,
         if (result == SoftmaxResult::logarithms) {
           values[i] = values[i] - shift - log_total;
         } else {
-          values[i] = is_gradient && target < 0 ? 0 : weight * (exp(values[i] - shift) * inverse - (column + i == target));
+          values[i] =
+              is_gradient && target < 0 ? 0 : weight * (exp(values[i] - shift) * inverse - (column + i == target));
         }
       }
       store_pack(static_cast<T*>(outputs) + row * teams.width + column, values);
@@ -92,9 +94,14 @@ void softmax_forward(const SoftmaxRows& rows) {
   with_packs(rows.x.dtype(), width, {rows.x.data_ptr()}, [&]<class T, int kCount>() {
     const Teams teams(rows.x.numel() / width, width, kCount);
     const int weight_stride = rows.row_weights.defined() && rows.row_weights.numel() > 1;
-    const Targets<Compute<T>> targets{elements<int64_t>(rows.targets), rows.ignored, elements<Compute<T>>(rows.row_weights),
-                                      weight_stride, "cross_entropy", bad_index_report()};
-    launch(softmax_kernel<T, kCount>, teams.grid(), teams, rows.result, rows.out.data_ptr(), elements<T>(rows.x), targets);
+    const Targets<Compute<T>> targets{elements<int64_t>(rows.targets),
+                                      rows.ignored,
+                                      elements<Compute<T>>(rows.row_weights),
+                                      weight_stride,
+                                      "cross_entropy",
+                                      bad_index_report()};
+    launch(softmax_kernel<T, kCount>, teams.grid(), teams, rows.result, rows.out.data_ptr(), elements<T>(rows.x),
+           targets);
   });
 }
 
@@ -102,7 +109,8 @@ void softmax_backward(const Tensor& out, const Tensor& y, const Tensor& grad) {
   const int64_t width = y.size(-1);
   with_packs(y.dtype(), width, {y.data_ptr(), grad.data_ptr()}, [&]<class T, int kCount>() {
     const Teams teams(y.numel() / width, width, kCount);
-    launch(softmax_backward_kernel<T, kCount>, teams.grid(), teams, elements<T>(out), elements<T>(y), elements<T>(grad));
+    launch(softmax_backward_kernel<T, kCount>, teams.grid(), teams, elements<T>(out), elements<T>(y),
+           elements<T>(grad));
   });
 }
 

@@ -12,7 +12,8 @@ namespace {
 using namespace cuda;
 
 template <class T>
-__global__ void keys_kernel(std::uint64_t* keys, int* positions, const T* x, int64_t count, int64_t length, bool largest) {
+__global__ void keys_kernel(std::uint64_t* keys, int* positions, const T* x, int64_t count, int64_t length,
+                            bool largest) {
   for (int64_t i = thread_index(); i < count; i += thread_count()) {
     keys[i] = sort_key(x[i], largest);
     positions[i] = static_cast<int>(i % length);
@@ -28,13 +29,14 @@ void sort_rows(const Tensor& out, const Tensor& x, bool largest) {
   auto* key = elements<std::uint64_t>(keys);
   int* position = elements<int>(positions);
   with_compute_type(x.dtype(), [&]<class T>() {
-    launch(keys_kernel<T>, Grid::of_threads(count), key + count, position + count, elements<T>(x), count, length, largest);
+    launch(keys_kernel<T>, Grid::of_threads(count), key + count, position + count, elements<T>(x), count, length,
+           largest);
   });
   std::size_t bytes = 0;
   const auto sort = [&](void* workspace) {
     const int64_t* begins = elements<int64_t>(offsets);
-    check(cub::DeviceSegmentedRadixSort::SortPairs(workspace, bytes, key + count, key, position + count, position, count,
-                                                   rows, begins, begins + 1, 0, 64, stream()));
+    check(cub::DeviceSegmentedRadixSort::SortPairs(workspace, bytes, key + count, key, position + count, position,
+                                                   count, rows, begins, begins + 1, 0, 64, stream()));
   };
   sort(nullptr);
   sort(empty({bytes}, {DType::u8, x.device()}).data_ptr());

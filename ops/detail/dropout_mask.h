@@ -16,7 +16,9 @@ struct DropoutMask {
   LACUNA_HOST_DEVICE bool drops_any() const { return threshold != 0; }
 
   /// The costly part of the hash, once for a row.
-  LACUNA_HOST_DEVICE std::uint32_t row_key(std::int64_t row) const { return static_cast<std::uint32_t>(stream.bits(row) >> 32); }
+  LACUNA_HOST_DEVICE std::uint32_t row_key(std::int64_t row) const {
+    return static_cast<std::uint32_t>(stream.bits(row) >> 32);
+  }
 
   /// The multipliers are those of Wellons' lowbias32, and the golden ratio.
   LACUNA_HOST_DEVICE bool keeps(std::uint32_t key, std::uint32_t column) const {

@@ -8,45 +8,45 @@
 // Avoid != where a NaN may come: on vectors it is false for them.
 
 // These also serve whole numbers and booleans.
-#define LACUNA_EXACT_FORMULAS(X)                              \
-  X(add, a + b)                                               \
-  X(subtract, a - b)                                          \
-  X(multiply, (a * b))                                        \
-  X(negate, (N(-1) * a))                                      \
-  X(abs, pick(a < N(0), N(0) - a, a + N(0)))                  \
-  X(sign, pick(a > N(0), N(1), pick(a < N(0), N(-1), a)))     \
-  X(maximum, pick(a < b, b, pick(b == b, a, b)))              \
-  X(minimum, pick(b < a, b, pick(b == b, a, b)))              \
-  X(clamp, pick(a < b, b, pick(a > c, c, a)))                 \
-  X(relu, pick(a < N(0), N(0), a))                            \
-  X(relu_backward, pick(b > N(0), a, N(0)))                   \
-  X(equal, pick(a == b, N(1), N(0)))                          \
-  X(unequal, pick(a == b, N(0), N(1)))                        \
-  X(less, pick(a < b, N(1), N(0)))                            \
-  X(less_or_equal, pick(a <= b, N(1), N(0)))                  \
-  X(both, pick(a != N(0), pick(b != N(0), N(1), N(0)), N(0))) \
+#define LACUNA_EXACT_FORMULAS(X)                                \
+  X(add, a + b)                                                 \
+  X(subtract, a - b)                                            \
+  X(multiply, (a * b))                                          \
+  X(negate, (N(-1) * a))                                        \
+  X(abs, pick(a < N(0), N(0) - a, a + N(0)))                    \
+  X(sign, pick(a > N(0), N(1), pick(a < N(0), N(-1), a)))       \
+  X(maximum, pick(a < b, b, pick(b == b, a, b)))                \
+  X(minimum, pick(b < a, b, pick(b == b, a, b)))                \
+  X(clamp, pick(a < b, b, pick(a > c, c, a)))                   \
+  X(relu, pick(a < N(0), N(0), a))                              \
+  X(relu_backward, pick(b > N(0), a, N(0)))                     \
+  X(equal, pick(a == b, N(1), N(0)))                            \
+  X(unequal, pick(a == b, N(0), N(1)))                          \
+  X(less, pick(a < b, N(1), N(0)))                              \
+  X(less_or_equal, pick(a <= b, N(1), N(0)))                    \
+  X(both, pick(a != N(0), pick(b != N(0), N(1), N(0)), N(0)))   \
   X(either, pick(a != N(0), N(1), pick(b != N(0), N(1), N(0)))) \
   X(where, pick(a != N(0), b, c))
 
-#define LACUNA_REAL_FORMULAS(X)                                                                          \
-  X(divide, a / b)                                                                                       \
-  X(exp, exp(a))                                                                                         \
-  X(expm1, expm1(a))                                                                                     \
-  X(log, log(a))                                                                                         \
-  X(log1p, log1p(a))                                                                                     \
-  X(sqrt, sqrt(a))                                                                                       \
-  X(rsqrt, N(1) / sqrt(a))                                                                               \
-  X(pow, pow(a, b))                                                                                      \
-  X(sin, sin(a))                                                                                         \
-  X(cos, cos(a))                                                                                         \
-  X(erf, erf(a))                                                                                         \
-  X(tanh, tanh(a))                                                                                       \
-  X(sigmoid, N(1) / (N(1) + exp(N(0) - a)))                                                              \
-  X(silu, a / (N(1) + exp(N(0) - a)))                                                                    \
-  X(softplus, pick(a > N(0), a, N(0)) + log1p(exp(pick(a > N(0), N(0) - a, a))))                         \
-  X(leaky_relu, pick(a < N(0), (a * b), a))                                                              \
-  X(gelu, (a * normal_cdf(a)))                                                                           \
-  X(gelu_backward, (a * (normal_cdf(b) + b * N(0.3989422804014327) * exp(N(-0.5) * b * b))))             \
+#define LACUNA_REAL_FORMULAS(X)                                                              \
+  X(divide, a / b)                                                                           \
+  X(exp, exp(a))                                                                             \
+  X(expm1, expm1(a))                                                                         \
+  X(log, log(a))                                                                             \
+  X(log1p, log1p(a))                                                                         \
+  X(sqrt, sqrt(a))                                                                           \
+  X(rsqrt, N(1) / sqrt(a))                                                                   \
+  X(pow, pow(a, b))                                                                          \
+  X(sin, sin(a))                                                                             \
+  X(cos, cos(a))                                                                             \
+  X(erf, erf(a))                                                                             \
+  X(tanh, tanh(a))                                                                           \
+  X(sigmoid, N(1) / (N(1) + exp(N(0) - a)))                                                  \
+  X(silu, a / (N(1) + exp(N(0) - a)))                                                        \
+  X(softplus, pick(a > N(0), a, N(0)) + log1p(exp(pick(a > N(0), N(0) - a, a))))             \
+  X(leaky_relu, pick(a < N(0), (a * b), a))                                                  \
+  X(gelu, (a * normal_cdf(a)))                                                               \
+  X(gelu_backward, (a * (normal_cdf(b) + b * N(0.3989422804014327) * exp(N(-0.5) * b * b)))) \
   X(gelu_tanh, a / (N(1) + exp(a * (N(-1.5957691216057308) - N(0.07135481627260025) * a * a))))
 
 namespace lacuna::detail {

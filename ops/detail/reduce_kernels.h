@@ -15,8 +15,10 @@ template <class T>
 LACUNA_HOST_DEVICE T identity_of(Combine how) {
   using Limits = std::numeric_limits<T>;
   if (how == Combine::sum) return 0;
-  if constexpr (Limits::has_infinity) return how == Combine::max ? -Limits::infinity() : Limits::infinity();
-  else return how == Combine::max ? Limits::lowest() : Limits::max();
+  if constexpr (Limits::has_infinity)
+    return how == Combine::max ? -Limits::infinity() : Limits::infinity();
+  else
+    return how == Combine::max ? Limits::lowest() : Limits::max();
 }
 
 template <class T>

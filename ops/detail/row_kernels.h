@@ -12,10 +12,10 @@ namespace lacuna::detail {
 
 /// What to write once a row's softmax p is known.
 enum class SoftmaxResult {
-  probabilities,     ///< p
-  logarithms,        ///< log p
-  target_loss,       ///< -log p[target], one for each row
-  target_gradient,   ///< (p - one_hot(target)) * row_weight
+  probabilities,    ///< p
+  logarithms,       ///< log p
+  target_loss,      ///< -log p[target], one for each row
+  target_gradient,  ///< (p - one_hot(target)) * row_weight
 };
 
 struct SoftmaxRows {

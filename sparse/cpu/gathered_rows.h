@@ -1,4 +1,5 @@
-// Products with rows that lie anywhere in memory. It is compiled once for each instruction set, hence the toggling guard.
+// Products with rows that lie anywhere in memory. It is compiled once for each instruction set, hence the toggling
+// guard.
 #if defined(LACUNA_SPARSE_CPU_GATHERED_ROWS_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef LACUNA_SPARSE_CPU_GATHERED_ROWS_H
 #undef LACUNA_SPARSE_CPU_GATHERED_ROWS_H
@@ -18,13 +19,15 @@ HWY_INLINE void dot_rows(T* out, const T* x, const T* const* rows, int count, in
   for (int i = 0; i < count; ++i) {
     const T* row = rows[i];
     Vec<T> sums = hn::Zero(tag);
-    for (int64_t at = 0; at < width; at += kLanes<T>) sums = hn::MulAdd(hn::LoadU(tag, x + at), hn::LoadU(tag, row + at), sums);
+    for (int64_t at = 0; at < width; at += kLanes<T>)
+      sums = hn::MulAdd(hn::LoadU(tag, x + at), hn::LoadU(tag, row + at), sums);
     out[i] = sum_lanes(sums);
   }
 }
 
 template <int kVectors, class T>
-HWY_INLINE void add_row_strips(T* out, T kept, const T* weights, const T* const* rows, int count, int64_t& at, int64_t width) {
+HWY_INLINE void add_row_strips(T* out, T kept, const T* weights, const T* const* rows, int count, int64_t& at,
+                               int64_t width) {
   const Tag<T> tag;
   for (; at + kVectors * kLanes<T> <= width; at += kVectors * kLanes<T>) {
     Vec<T> sums[kVectors];
@@ -33,7 +36,8 @@ HWY_INLINE void add_row_strips(T* out, T kept, const T* weights, const T* const*
     for (int i = 0; i < count; ++i) {
       const Vec<T> weight = splat(weights[i]);
       HWY_UNROLL(4)
-      for (int j = 0; j < kVectors; ++j) sums[j] = hn::MulAdd(weight, hn::LoadU(tag, rows[i] + at + j * kLanes<T>), sums[j]);
+      for (int j = 0; j < kVectors; ++j)
+        sums[j] = hn::MulAdd(weight, hn::LoadU(tag, rows[i] + at + j * kLanes<T>), sums[j]);
     }
     HWY_UNROLL(4)
     for (int j = 0; j < kVectors; ++j) {

@@ -14,7 +14,8 @@ void transpose_entries(const TransposedCsr& out, const Csr& csr, int64_t height,
   const auto for_entries = [&, rows = csr.offsets.numel() - 1](const auto& visit) {
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t first_column = row / height * width, own_row = row % height;
-      for (int64_t entry = offsets[row]; entry < offsets[row + 1]; ++entry) visit(own_row, first_column + columns[entry], entry);
+      for (int64_t entry = offsets[row]; entry < offsets[row + 1]; ++entry)
+        visit(own_row, first_column + columns[entry], entry);
     }
   };
   auto* starts = out.csr.offsets.data<int64_t>();

@@ -25,10 +25,15 @@ class Lines {
   static constexpr bool kByRow = kAlong == Along::rows;
 
   Lines(const AttentionProblem& problem, const RowLists& lists, int64_t flat_head, T* deltas)
-      : p_(problem), lists_(lists), head_(problem.head(flat_head)),
+      : p_(problem),
+        lists_(lists),
+        head_(problem.head(flat_head)),
         first_line_(problem.pattern_matrix(flat_head) * (kByRow ? problem.q.rows : problem.k.rows)),
-        first_query_(flat_head * problem.q.rows), bias_start_(problem.bias.start(head_)),
-        entry_bias_start_(problem.entry_bias.start(head_)), statistics_(static_cast<T*>(problem.statistics)), deltas_(deltas) {}
+        first_query_(flat_head * problem.q.rows),
+        bias_start_(problem.bias.start(head_)),
+        entry_bias_start_(problem.entry_bias.start(head_)),
+        statistics_(static_cast<T*>(problem.statistics)),
+        deltas_(deltas) {}
 
   void forward(int64_t query) {
     T* out = p_.out.row<T>(head_, query);
@@ -71,7 +76,8 @@ class Lines {
       dot_rows(slopes_.data(), own_second, seconds_.data(), count_, p_.v.width);
       for (int i = 0; i < count_; ++i) {
         const int64_t row = first_query_ + query_of(own, i);
-        const T probability = scores_[i] * statistics_[2 * row + 1], factor = dropout_factor(query_of(own, i), key_of(own, i));
+        const T probability = scores_[i] * statistics_[2 * row + 1],
+                factor = dropout_factor(query_of(own, i), key_of(own, i));
         const T score_grad = probability * (factor * slopes_[i] - deltas_[row]);
         if constexpr (!kByRow) add_to_bias_gradients(own, i, score_grad);
         scores_[i] = probability * factor;
@@ -90,12 +96,15 @@ class Lines {
   int64_t bias_offset(int64_t own, int i) const {
     return bias_start_ + query_of(own, i) * p_.bias.row_stride + key_of(own, i) * p_.bias.column_stride;
   }
-  int64_t entry_bias_offset(int i) const { return entry_bias_start_ + lists_.entry_number(position_ + i) * p_.entry_bias.column_stride; }
+  int64_t entry_bias_offset(int i) const {
+    return entry_bias_start_ + lists_.entry_number(position_ + i) * p_.entry_bias.column_stride;
+  }
 
   T dropout_factor(int64_t query, int64_t key) const {
     const DropoutMask& mask = p_.dropout;
     if (!mask.drops_any()) return 1;
-    return mask.keeps(mask.row_key(first_query_ + query), static_cast<std::uint32_t>(key)) ? static_cast<T>(mask.scale) : 0;
+    return mask.keeps(mask.row_key(first_query_ + query), static_cast<std::uint32_t>(key)) ? static_cast<T>(mask.scale)
+                                                                                           : 0;
   }
 
   void add_to_bias_gradients(int64_t own, int i, T score_grad) const {
@@ -104,7 +113,8 @@ class Lines {
   }
 
   void exponentiate() {
-    for_spans<T>(count_, [&](auto span) HWY_ATTR { span.store(scores_.data(), exp_nonpositive(span.load(scores_.data()))); });
+    for_spans<T>(count_,
+                 [&](auto span) HWY_ATTR { span.store(scores_.data(), exp_nonpositive(span.load(scores_.data()))); });
   }
 
   /// Finds each chunk's rows and scores, then calls `body`.
@@ -131,10 +141,12 @@ class Lines {
     dot_rows(scores_.data(), (kByRow ? p_.q : p_.k).template row<T>(head_, own), firsts_.data(), count_, p_.q.width);
     const T *bias = static_cast<const T*>(p_.bias.data), *entry_bias = static_cast<const T*>(p_.entry_bias.data);
     for (int i = 0; i < count_ && (bias != nullptr || entry_bias != nullptr); ++i) {
-      biases_[i] = (bias == nullptr ? 0 : bias[bias_offset(own, i)]) + (entry_bias == nullptr ? 0 : entry_bias[entry_bias_offset(i)]);
+      biases_[i] = (bias == nullptr ? 0 : bias[bias_offset(own, i)]) +
+                   (entry_bias == nullptr ? 0 : entry_bias[entry_bias_offset(i)]);
     }
     for_spans<T>(count_, [&](auto span) HWY_ATTR {
-      span.store(scores_.data(), hn::MulAdd(span.load(scores_.data()), splat(static_cast<T>(p_.scale)), span.load(biases_.data())));
+      span.store(scores_.data(),
+                 hn::MulAdd(span.load(scores_.data()), splat(static_cast<T>(p_.scale)), span.load(biases_.data())));
     });
   }
 
@@ -155,7 +167,8 @@ class Lines {
 template <class T, Along kAlong, auto kVisit>
 void for_lines(const AttentionProblem& problem, const RowLists& lists, T* deltas) {
   constexpr int64_t kLinesPerTask = 64;
-  const int64_t count = kAlong == Along::rows ? problem.q.rows : problem.k.rows, blocks = ceil_div(count, kLinesPerTask);
+  const int64_t count = kAlong == Along::rows ? problem.q.rows : problem.k.rows,
+                blocks = ceil_div(count, kLinesPerTask);
   // Heads that add to one bias gradient go to the same task.
   const int64_t heads_per_task = kAlong == Along::columns && problem.heads_share_a_gradient() ? problem.head_count : 1;
   const int threads = cpu::threads_for(problem.head_count * std::max(count, lists.offsets[count]), problem.q.width);
@@ -169,7 +182,9 @@ void for_lines(const AttentionProblem& problem, const RowLists& lists, T* deltas
 }
 
 void row_forward(const AttentionProblem& problem, const RowLists& rows) {
-  with_real_type(problem.dtype, [&]<class T>() { for_lines<T, Along::rows, &Lines<T, Along::rows>::forward>(problem, rows, nullptr); });
+  with_real_type(problem.dtype, [&]<class T>() {
+    for_lines<T, Along::rows, &Lines<T, Along::rows>::forward>(problem, rows, nullptr);
+  });
 }
 
 void row_backward(const AttentionProblem& problem, const RowLists& rows, const RowLists& columns) {

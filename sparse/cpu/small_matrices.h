@@ -1,4 +1,5 @@
-// Products and transposes of tiles in the L1 cache. It is compiled once for each instruction set, hence the toggling guard.
+// Products and transposes of tiles in the L1 cache. It is compiled once for each instruction set, hence the toggling
+// guard.
 #if defined(LACUNA_SPARSE_CPU_SMALL_MATRICES_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef LACUNA_SPARSE_CPU_SMALL_MATRICES_H
 #undef LACUNA_SPARSE_CPU_SMALL_MATRICES_H
@@ -43,7 +44,8 @@ struct SmallProduct {
     for (; column + kVectors * kLanes<T> <= columns; column += kVectors * kLanes<T>) {
       int64_t row = 0;
       // Eight rows left go as two blocks of four: a block of two would leave the FMA units waiting.
-      for (; row + kRows <= rows && (kRows == 8 || rows - row != 8); row += kRows) block<kRows, kVectors>(row, column, adds);
+      for (; row + kRows <= rows && (kRows == 8 || rows - row != 8); row += kRows)
+        block<kRows, kVectors>(row, column, adds);
       for (; row + 4 <= rows; row += 4) block<4, kVectors>(row, column, adds);
       for (; row < rows; ++row) block<1, kVectors>(row, column, adds);
     }
@@ -59,7 +61,8 @@ struct SmallProduct {
     HWY_UNROLL(8)
     for (int i = 0; i < kRows; ++i) {
       HWY_UNROLL(4)
-      for (int j = 0; j < kVectors; ++j) sums[i][j] = adds ? hn::LoadU(tag, out + i * out_pitch + j * kLanes<T>) : hn::Zero(tag);
+      for (int j = 0; j < kVectors; ++j)
+        sums[i][j] = adds ? hn::LoadU(tag, out + i * out_pitch + j * kLanes<T>) : hn::Zero(tag);
     }
     const T *left = a + row * row_stride, *right = b + column;
     for (int64_t step = depth; step > 0; --step, left += a_depth_stride, right += b_pitch) {

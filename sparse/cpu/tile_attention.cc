@@ -35,8 +35,14 @@ class Band {
   }
 
   Band(const AttentionProblem& problem, const TilePlan& plan, int tile, int64_t flat_head, int64_t band, float* scratch)
-      : p_(problem), masks_(plan.by_column.masks), head_(problem.head(flat_head)), tile_(tile), top_(band * tile),
-        queries_(std::min<int64_t>(tile, problem.q.rows - top_)), width_(problem.q.width), value_width_(problem.v.width),
+      : p_(problem),
+        masks_(plan.by_column.masks),
+        head_(problem.head(flat_head)),
+        tile_(tile),
+        top_(band * tile),
+        queries_(std::min<int64_t>(tile, problem.q.rows - top_)),
+        width_(problem.q.width),
+        value_width_(problem.v.width),
         bias_start_(problem.bias.start(head_) + top_ * problem.bias.row_stride),
         statistics_(static_cast<float*>(problem.statistics) + 2 * (flat_head * problem.q.rows + top_)) {
     const int64_t* offsets = plan.by_row.offsets + problem.pattern_matrix(flat_head) * plan.by_row.bands + band;
@@ -45,7 +51,8 @@ class Band {
     for (float** matrix : {&q_, &q_across_, &q_grad_across_}) *matrix = take(width_);
     for (float** matrix : {&out_, &out_across_, &out_grad_across_}) *matrix = take(value_width_);
     for (float** matrix : {&scores_, &slopes_, &biases_}) *matrix = take(tile);
-    for (int64_t i = 0; i < queries_ && p_.dropout.drops_any(); ++i) row_keys_[i] = p_.dropout.row_key(flat_head * p_.q.rows + top_ + i);
+    for (int64_t i = 0; i < queries_ && p_.dropout.drops_any(); ++i)
+      row_keys_[i] = p_.dropout.row_key(flat_head * p_.q.rows + top_ + i);
   }
 
   void forward() {
@@ -55,14 +62,18 @@ class Band {
     for (std::size_t step = 0; step < steps_.size(); step += 2) {
       find_scores(step);
       for (int64_t i = 0; i < tile_; i += kLanes<float>) update_softmax(i);
-      Product{out_across_, tile_, p_.v.row<float>(head_, left_), 1, p_.v.row_stride, scores_, tile_, value_width_, keys_, tile_}.add();
+      Product{out_across_, tile_, p_.v.row<float>(head_, left_), 1, p_.v.row_stride, scores_, tile_, value_width_,
+              keys_,       tile_}
+          .add();
     }
     transpose_matrix(out_, out_across_, value_width_, tile_);
     for (int64_t i = 0; i < queries_; ++i) {
       statistics_[2 * i] = tops_[i] == -kInfinity<float> ? 0 : tops_[i];
       const float inverse = statistics_[2 * i + 1] = totals_[i] == 0 ? 0 : 1 / totals_[i];
       float* row = p_.out.row<float>(head_, top_ + i);
-      for_spans<float>(value_width_, [&](auto span) HWY_ATTR { span.store(row, span.load(out_ + i * value_width_) * splat(inverse)); });
+      for_spans<float>(value_width_, [&](auto span) HWY_ATTR {
+        span.store(row, span.load(out_ + i * value_width_) * splat(inverse));
+      });
     }
   }
 
@@ -73,18 +84,44 @@ class Band {
       if (modulus > 1 && steps_[step] % modulus != remainder) continue;
       if (!std::exchange(started, true)) start_backward();
       find_scores(step);
-      Product{slopes_, tile_, p_.v.row<float>(head_, left_), p_.v.row_stride, 1, out_grad_across_, tile_, keys_, value_width_, tile_}.assign();
+      Product{slopes_,      tile_, p_.v.row<float>(head_, left_), p_.v.row_stride, 1, out_grad_across_, tile_, keys_,
+              value_width_, tile_}
+          .assign();
       for (int64_t i = 0; i < tile_; i += kLanes<float>) differentiate_softmax(i);
       if (p_.bias.grad != nullptr) add_to_bias_gradient();
-      Product{p_.v_grad.row<float>(head_, left_), p_.v_grad.row_stride, scores_, tile_, 1, out_, value_width_, keys_, queries_, value_width_}.add();
-      Product{p_.k_grad.row<float>(head_, left_), p_.k_grad.row_stride, slopes_, tile_, 1, q_, width_, keys_, queries_, width_}.add();
-      Product{q_grad_across_, tile_, p_.k.row<float>(head_, left_), 1, p_.k.row_stride, slopes_, tile_, width_, keys_, tile_}.add();
+      Product{p_.v_grad.row<float>(head_, left_),
+              p_.v_grad.row_stride,
+              scores_,
+              tile_,
+              1,
+              out_,
+              value_width_,
+              keys_,
+              queries_,
+              value_width_}
+          .add();
+      Product{p_.k_grad.row<float>(head_, left_),
+              p_.k_grad.row_stride,
+              slopes_,
+              tile_,
+              1,
+              q_,
+              width_,
+              keys_,
+              queries_,
+              width_}
+          .add();
+      Product{q_grad_across_, tile_, p_.k.row<float>(head_, left_), 1, p_.k.row_stride, slopes_, tile_, width_,
+              keys_,          tile_}
+          .add();
     }
     if (!started) return;
     transpose_matrix(q_, q_grad_across_, width_, tile_);
     for (int64_t i = 0; i < queries_; ++i) {
       float* row = p_.q_grad.row<float>(head_, top_ + i);
-      for_spans<float>(width_, [&](auto span) HWY_ATTR { span.store(row, hn::MulAdd(span.load(q_ + i * width_), scale(), span.load(row))); });
+      for_spans<float>(width_, [&](auto span) HWY_ATTR {
+        span.store(row, hn::MulAdd(span.load(q_ + i * width_), scale(), span.load(row)));
+      });
     }
   }
 
@@ -93,7 +130,8 @@ class Band {
 
   /// Copies the band's rows, padded with zeros, and their transpose.
   void load_across(const Heads& from, float* rows, float* across) const {
-    for (int64_t i = 0; i < queries_; ++i) std::copy_n(from.row<float>(head_, top_ + i), from.width, rows + i * from.width);
+    for (int64_t i = 0; i < queries_; ++i)
+      std::copy_n(from.row<float>(head_, top_ + i), from.width, rows + i * from.width);
     std::fill(rows + queries_ * from.width, rows + tile_ * from.width, 0);
     transpose_matrix(across, rows, tile_, from.width);
   }
@@ -106,7 +144,9 @@ class Band {
     for (int64_t i = 0; i < queries_; ++i) {
       const float* out = p_.out.row<float>(head_, top_ + i);
       Floats delta = splat(0.0F);
-      for_spans<float>(value_width_, [&](auto span) HWY_ATTR { delta = hn::MulAdd(span.load(out), span.load(out_ + i * value_width_), delta); });
+      for_spans<float>(value_width_, [&](auto span) HWY_ATTR {
+        delta = hn::MulAdd(span.load(out), span.load(out_ + i * value_width_), delta);
+      });
       deltas_[i] = sum_lanes(delta);
       tops_[i] = statistics_[2 * i];
       totals_[i] = statistics_[2 * i + 1];
@@ -117,17 +157,22 @@ class Band {
     left_ = steps_[step] * tile_;
     keys_ = std::min(tile_, p_.k.rows - left_);
     mask_ = steps_[step + 1] == kFullTile ? nullptr : masks_ + steps_[step + 1] * tile_;
-    Product{scores_, tile_, p_.k.row<float>(head_, left_), p_.k.row_stride, 1, q_across_, tile_, keys_, width_, tile_}.assign();
+    Product{scores_, tile_, p_.k.row<float>(head_, left_), p_.k.row_stride, 1, q_across_, tile_, keys_, width_, tile_}
+        .assign();
     if (p_.bias.data == nullptr) return;
     for (int64_t i = 0; i < queries_; ++i) {
       const float* row = static_cast<const float*>(p_.bias.data) + bias_offset(i);
-      if (p_.bias.column_stride == 0) std::fill_n(slopes_ + i * tile_, keys_, *row);
-      else std::copy_n(row, keys_, slopes_ + i * tile_);
+      if (p_.bias.column_stride == 0)
+        std::fill_n(slopes_ + i * tile_, keys_, *row);
+      else
+        std::copy_n(row, keys_, slopes_ + i * tile_);
     }
     transpose_matrix(biases_, slopes_, tile_, tile_);
   }
 
-  int64_t bias_offset(int64_t query) const { return bias_start_ + query * p_.bias.row_stride + left_ * p_.bias.column_stride; }
+  int64_t bias_offset(int64_t query) const {
+    return bias_start_ + query * p_.bias.row_stride + left_ * p_.bias.column_stride;
+  }
 
   /// Scaled, biased and masked. Both passes must find the same bits, hence a MulAdd even without a bias.
   struct Scores {
@@ -138,18 +183,23 @@ class Band {
     Floats scale;
 
     HWY_INLINE Floats operator()(int64_t key) const {
-      const Floats x = hn::MulAdd(load(products + key * tile), scale, biases == nullptr ? splat(0.0F) : load(biases + key * tile));
+      const Floats x =
+          hn::MulAdd(load(products + key * tile), scale, biases == nullptr ? splat(0.0F) : load(biases + key * tile));
       if (mask == nullptr) return x;
       const std::uint64_t bits = mask[key] >> first_query;
-      return hn::IfThenElse(hn::LoadMaskBits(Tag<float>(), reinterpret_cast<const std::uint8_t*>(&bits)), x, splat(-kInfinity<float>));
+      return hn::IfThenElse(hn::LoadMaskBits(Tag<float>(), reinterpret_cast<const std::uint8_t*>(&bits)), x,
+                            splat(-kInfinity<float>));
     }
   };
 
-  HWY_INLINE Scores scores_of(int64_t i) const { return {scores_ + i, p_.bias.data == nullptr ? nullptr : biases_ + i, mask_, tile_, i, scale()}; }
+  HWY_INLINE Scores scores_of(int64_t i) const {
+    return {scores_ + i, p_.bias.data == nullptr ? nullptr : biases_ + i, mask_, tile_, i, scale()};
+  }
 
   HWY_INLINE Floats dropout_of(int64_t i, int64_t key) const {
     const WordTag<float> words;
-    return dropout_factors<float>(p_.dropout, hn::Load(words, &row_keys_[i]), hn::Set(words, static_cast<std::uint32_t>(left_ + key)));
+    return dropout_factors<float>(p_.dropout, hn::Load(words, &row_keys_[i]),
+                                  hn::Set(words, static_cast<std::uint32_t>(left_ + key)));
   }
 
   /// The online softmax, for one vector of queries: what was summed under the old maximum is rescaled to the new.
@@ -200,7 +250,8 @@ class Band {
     transpose_matrix(biases_, slopes_, tile_, tile_);
     for (int64_t i = 0; i < queries_; ++i) {
       float* row = static_cast<float*>(p_.bias.grad) + bias_offset(i);
-      for_spans<float>(keys_, [&](auto span) HWY_ATTR { span.store(row, span.load(row) + span.load(biases_ + i * tile_)); });
+      for_spans<float>(keys_,
+                       [&](auto span) HWY_ATTR { span.store(row, span.load(row) + span.load(biases_ + i * tile_)); });
     }
   }
 
@@ -224,7 +275,8 @@ class Band {
 };
 
 int threads_for_tiles(const AttentionProblem& problem, const TilePlan& plan, int tile) {
-  return cpu::threads_for(problem.head_count * std::max(plan.by_row.bands, plan.by_row.offsets[plan.by_row.bands]), tile * problem.q.width * 8);
+  return cpu::threads_for(problem.head_count * std::max(plan.by_row.bands, plan.by_row.offsets[plan.by_row.bands]),
+                          tile * problem.q.width * 8);
 }
 
 void tile_forward(const AttentionProblem& problem, const TilePlan& plan, int tile) {
@@ -233,7 +285,8 @@ void tile_forward(const AttentionProblem& problem, const TilePlan& plan, int til
   const Tensor memory = zeros({threads, size});
   auto* scratch = memory.data<float>();
   // A task takes neighbouring bands, which mostly read the same keys.
-  const int64_t count = problem.head_count * bands, per_task = std::clamp<int64_t>(count / (int64_t{16} * threads), 1, 16);
+  const int64_t count = problem.head_count * bands,
+                per_task = std::clamp<int64_t>(count / (int64_t{16} * threads), 1, 16);
   cpu::parallel_tasks(ceil_div(count, per_task), threads, [&](int64_t task, int thread) {
     for (int64_t at = task * per_task; at < std::min(count, (task + 1) * per_task); ++at) {
       Band(problem, plan, tile, at / bands, bands - 1 - at % bands, scratch + thread * size).forward();
@@ -243,21 +296,24 @@ void tile_forward(const AttentionProblem& problem, const TilePlan& plan, int til
 
 void clear(const Heads& gradient, int64_t head_count) {
   auto* data = static_cast<float*>(gradient.data);
-  cpu::parallel_for(head_count * gradient.rows * gradient.width, 1, [&](int64_t begin, int64_t end) { std::fill(data + begin, data + end, 0); });
+  cpu::parallel_for(head_count * gradient.rows * gradient.width, 1,
+                    [&](int64_t begin, int64_t end) { std::fill(data + begin, data + end, 0); });
 }
 
 /// A tile adds to the gradients of its queries and of its keys. Whole heads go to threads where there are enough.
 /// Otherwise rows and columns of tiles are dealt into `parts` sets, and each round pairs the sets off differently, as
 /// in a Latin square: no two threads ever write one row, and the order of the sums is fixed.
 void tile_backward(const AttentionProblem& problem, const TilePlan& plan, int tile) {
-  for (const Heads* gradient : {&problem.q_grad, &problem.k_grad, &problem.v_grad}) clear(*gradient, problem.head_count);
+  for (const Heads* gradient : {&problem.q_grad, &problem.k_grad, &problem.v_grad})
+    clear(*gradient, problem.head_count);
   const int threads = threads_for_tiles(problem, plan, tile);
   const int64_t size = Band::scratch_size(problem, tile);
   const Tensor memory = zeros({threads, size});
   auto* scratch = memory.data<float>();
   const int64_t heads_per_task = problem.heads_share_a_gradient() ? problem.head_count : 1;
   const int64_t apart = problem.head_count / heads_per_task;
-  const int64_t parts = apart >= int64_t{4} * threads ? 1 : std::min(plan.by_row.bands, threads / std::gcd<int64_t>(threads, apart));
+  const int64_t parts =
+      apart >= int64_t{4} * threads ? 1 : std::min(plan.by_row.bands, threads / std::gcd<int64_t>(threads, apart));
   for (int64_t round = 0; round < parts; ++round) {
     cpu::parallel_tasks(apart * parts, threads, [&](int64_t task, int thread) {
       const int64_t part = task % parts;
@@ -279,7 +335,8 @@ namespace lacuna::detail {
 
 HWY_EXPORT(tile_forward);
 HWY_EXPORT(tile_backward);
-const TileAttentionKernels TileAttentionKernels::cpu{LACUNA_BEST_TARGET(tile_forward), LACUNA_BEST_TARGET(tile_backward)};
+const TileAttentionKernels TileAttentionKernels::cpu{LACUNA_BEST_TARGET(tile_forward),
+                                                     LACUNA_BEST_TARGET(tile_backward)};
 
 }  // namespace lacuna::detail
 #endif

@@ -24,7 +24,8 @@ class MmaEngine {
 
   static int shared_bytes(int groups) { return kStages * sizeof(Stage) + kOwnCount * groups * kTile * sizeof(Row); }
 
-  __device__ MmaEngine(const Sources&, const TileLaunch& launch, const Band<kTile>& band) : launch_(launch), band_(band) {
+  __device__ MmaEngine(const Sources&, const TileLaunch& launch, const Band<kTile>& band)
+      : launch_(launch), band_(band) {
     extern __shared__ uint4 shared[];
     stages_ = reinterpret_cast<Stage*>(shared);
     if (band.count == 0) return;
@@ -58,7 +59,8 @@ class MmaEngine {
       load_matrices<cute::SM75_U32x4_LDSM_N>(a, own_[which][lane % 16][depth + lane / 16]);
 #pragma unroll
       for (int column = 0; column < kTile; column += 16) {
-        load_matrices<cute::SM75_U32x4_LDSM_N>(b, stage_->rows[which][column + lane / 16 * 8 + lane % 8][depth + lane / 8 % 2]);
+        load_matrices<cute::SM75_U32x4_LDSM_N>(
+            b, stage_->rows[which][column + lane / 16 * 8 + lane % 8][depth + lane / 8 % 2]);
         multiply_16(out.values + column / 2, a, b);
       }
     }
@@ -111,7 +113,8 @@ class MmaEngine {
       Stage& stage = stages_[step % kStages];
       const int left = band_.left(step);
 #pragma unroll
-      for (int which = 0; which < 2; ++which) load_rows(stage.rows[which], launch_.streamed[which], streamed_[which], left, kTile);
+      for (int which = 0; which < 2; ++which)
+        load_rows(stage.rows[which], launch_.streamed[which], streamed_[which], left, kTile);
       if (kPass == TilePass::keys && threadIdx.x < kTile) {
         const QueryRecord& record = launch_.records[band_.head.flat * launch_.padded_queries + left + threadIdx.x];
         Copy::copy(reinterpret_cast<const uint4&>(record), reinterpret_cast<uint4&>(stage.records[threadIdx.x]), true);
@@ -127,13 +130,14 @@ class MmaEngine {
 
   /// c [16, 16] += a [16, 16] b [16, 16]
   __device__ static void multiply_16(float* c, const std::uint32_t* a, const std::uint32_t* b) {
-    using Mma = std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN, cute::SM80_16x8x16_F32BF16BF16F32_TN>;
+    using Mma = std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
+                                   cute::SM80_16x8x16_F32BF16BF16F32_TN>;
     Mma::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], c[2], c[3]);
     Mma::fma(c[4], c[5], c[6], c[7], a[0], a[1], a[2], a[3], b[2], b[3], c[4], c[5], c[6], c[7]);
   }
 
   const TileLaunch& launch_;
-  const Band<kTile>& band_;
+  const Band<kTile> band_;  // A reference into the worker would keep both out of registers.
   Stage* stages_;
   const Stage* stage_;
   const Row* own_[kOwnCount];

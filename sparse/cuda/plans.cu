@@ -16,8 +16,10 @@ __device__ int64_t count_below(const T* sorted, int64_t count, int64_t limit) {
   int64_t low = 0;
   while (low < count) {
     const int64_t middle = (low + count) / 2;
-    if (static_cast<int64_t>(sorted[middle]) < limit) low = middle + 1;
-    else count = middle;
+    if (static_cast<int64_t>(sorted[middle]) < limit)
+      low = middle + 1;
+    else
+      count = middle;
   }
   return low;
 }
@@ -49,7 +51,8 @@ __global__ void finish_kernel(int64_t* offsets, int64_t offset_count, std::int32
 /// A stable sort of the entries by column.
 void transpose_entries(const TransposedCsr& out, const Csr& csr, int64_t height, int64_t width) {
   const int64_t nnz = csr.columns.numel(), offset_count = out.csr.offsets.numel();
-  const Source source{elements<int64_t>(csr.offsets), elements<std::int32_t>(csr.columns), csr.offsets.numel() - 1, nnz, height, width};
+  const Source source{
+      elements<int64_t>(csr.offsets), elements<std::int32_t>(csr.columns), csr.offsets.numel() - 1, nnz, height, width};
   const Tensor scratch = empty({3, nnz}, csr.offsets.options());
   std::uint64_t *keys = elements<std::uint64_t>(scratch), *sorted_keys = keys + nnz;
   int64_t *numbers = elements<int64_t>(scratch) + 2 * nnz, *entries = elements<int64_t>(out.entries);
@@ -58,7 +61,8 @@ void transpose_entries(const TransposedCsr& out, const Csr& csr, int64_t height,
   std::size_t bytes = 0;
   const auto sort = [&](void* workspace) {
     const auto bits = static_cast<int>(std::bit_width(static_cast<std::uint64_t>(offset_count)));
-    check(cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, sorted_keys, numbers, entries, nnz, 0, bits, stream()));
+    check(
+        cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, sorted_keys, numbers, entries, nnz, 0, bits, stream()));
   };
   sort(nullptr);
   sort(empty({bytes}, {DType::u8, scratch.device()}).data_ptr());

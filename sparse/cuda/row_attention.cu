@@ -65,8 +65,10 @@ class Team {
 
   __device__ void run() {
     if (!has_work_) return;
-    if constexpr (kPass == Pass::forward) forward();
-    else backward();
+    if constexpr (kPass == Pass::forward)
+      forward();
+    else
+      backward();
   }
 
  private:
@@ -119,7 +121,8 @@ class Team {
         for (int i = 0; i < kPerLane; ++i) v_grad[i] += probability * factor * entry.second[i];
         if (column_ != 0) return;
         if (p_.bias.grad != nullptr) atomicAdd(static_cast<Real*>(p_.bias.grad) + bias_offset(entry), score_grad);
-        if (p_.entry_bias.grad != nullptr) atomicAdd(static_cast<Real*>(p_.entry_bias.grad) + entry_bias_offset(entry), score_grad);
+        if (p_.entry_bias.grad != nullptr)
+          atomicAdd(static_cast<Real*>(p_.entry_bias.grad) + entry_bias_offset(entry), score_grad);
       }
     });
     for (Real& value : first_grad.values) value *= static_cast<Real>(p_.scale);
@@ -149,16 +152,24 @@ class Team {
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (done + i >= count_) break;
-        Entry entry{kByRow ? own_ : others[i], kByRow ? others[i] : own_, start + done + i, 0,
-                    second_rows + others[i] * second.row_stride, firsts[i].template as<Real>(), seconds[i].template as<Real>()};
-        const Real product = dot(own_first, entry.first, own_row, first_rows + others[i] * first.row_stride, first.width);
+        Entry entry{kByRow ? own_ : others[i],
+                    kByRow ? others[i] : own_,
+                    start + done + i,
+                    0,
+                    second_rows + others[i] * second.row_stride,
+                    firsts[i].template as<Real>(),
+                    seconds[i].template as<Real>()};
+        const Real product =
+            dot(own_first, entry.first, own_row, first_rows + others[i] * first.row_stride, first.width);
         entry.score = fma(product, static_cast<Real>(p_.scale), bias_of(entry));
         body(entry);
       }
     }
   }
 
-  __device__ Pack<T, kPerLane> load(const T* row, int64_t width) const { return column_ < width ? load_raw<kPerLane>(row + column_) : Pack<T, kPerLane>{}; }
+  __device__ Pack<T, kPerLane> load(const T* row, int64_t width) const {
+    return column_ < width ? load_raw<kPerLane>(row + column_) : Pack<T, kPerLane>{};
+  }
 
   /// Every slice and pass sums in the same order, since a score of -1e9 has its maximum subtracted.
   __device__ Real dot(const Values& a, const Values& b, const T* a_row, const T* b_row, int64_t width) const {
@@ -167,25 +178,31 @@ class Team {
       for (int i = 0; i < kPerLane; ++i) total = fma(a[i], b[i], total);
     } else {
 #pragma unroll 1
-      for (int64_t at = threadIdx.x % kWarp; at < width; at += kWarp) total = fma(convert_element<Real>(a_row[at]), convert_element<Real>(b_row[at]), total);
+      for (int64_t at = threadIdx.x % kWarp; at < width; at += kWarp)
+        total = fma(convert_element<Real>(a_row[at]), convert_element<Real>(b_row[at]), total);
     }
     const unsigned lanes = (kWholeWarp >> (kWarp - split_.lanes)) << (threadIdx.x % kWarp & ~(split_.lanes - 1));
     return across_lanes(total, Plus(), split_.lanes, lanes);
   }
 
   __device__ static Real exponential(Real x) {
-    if constexpr (kIsHalf<T>) return __expf(x);
-    else return exp(x);
+    if constexpr (kIsHalf<T>)
+      return __expf(x);
+    else
+      return exp(x);
   }
 
-  __device__ int64_t bias_offset(const Entry& entry) const { return bias_start_ + entry.query * p_.bias.row_stride + entry.key * p_.bias.column_stride; }
+  __device__ int64_t bias_offset(const Entry& entry) const {
+    return bias_start_ + entry.query * p_.bias.row_stride + entry.key * p_.bias.column_stride;
+  }
   __device__ int64_t entry_bias_offset(const Entry& entry) const {
     return entry_bias_start_ + split_.lists.entry_number(entry.position) * p_.entry_bias.column_stride;
   }
 
   __device__ Real bias_of(const Entry& entry) const {
     const auto read = [&](const Bias& bias, int64_t at) {
-      return bias.dtype == p_.dtype ? convert_element<Real>(static_cast<const T*>(bias.data)[at]) : static_cast<const Real*>(bias.data)[at];
+      return bias.dtype == p_.dtype ? convert_element<Real>(static_cast<const T*>(bias.data)[at])
+                                    : static_cast<const Real*>(bias.data)[at];
     };
     return (p_.bias.data == nullptr ? 0 : read(p_.bias, bias_offset(entry))) +
            (p_.entry_bias.data == nullptr ? 0 : read(p_.entry_bias, entry_bias_offset(entry)));
@@ -197,12 +214,16 @@ class Team {
     return mask.keeps(mask.row_key(first_query_ + entry.query), entry.key) ? static_cast<Real>(mask.scale) : 0;
   }
 
-  __device__ Real* statistics(int64_t query) const { return static_cast<Real*>(p_.statistics) + 2 * (first_query_ + query); }
+  __device__ Real* statistics(int64_t query) const {
+    return static_cast<Real*>(p_.statistics) + 2 * (first_query_ + query);
+  }
 
   __device__ void write(const Heads& result, int64_t partial_offset, const Values& values) const {
     if (column_ >= result.width) return;
-    if (partial_ != nullptr) store_pack(partial_ + partial_offset + column_, values);
-    else store_pack(result.row<T>(head_, own_) + column_, values);
+    if (partial_ != nullptr)
+      store_pack(partial_ + partial_offset + column_, values);
+    else
+      store_pack(result.row<T>(head_, own_) + column_, values);
   }
 
   const AttentionProblem& p_;
@@ -215,14 +236,17 @@ class Team {
 };
 
 template <class T, Pass kPass>
-__global__ void __launch_bounds__(kBlock) lines_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ Split split) {
+__global__ void __launch_bounds__(kBlock)
+    lines_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ Split split) {
   const int shift = __ffs(split.lanes) - 1;
-  for (int64_t task = thread_index() >> shift; task < split.tasks(); task += thread_count() >> shift) Team<T, kPass>(problem, split, task).run();
+  for (int64_t task = thread_index() >> shift; task < split.tasks(); task += thread_count() >> shift)
+    Team<T, kPass>(problem, split, task).run();
 }
 
 /// Adds up the pieces of each long line, in order. A thread takes one element.
 template <class T, class Real = Compute<T>>
-__global__ void merge_kernel(const __grid_constant__ AttentionProblem p, const __grid_constant__ Split split, Pass pass, int64_t width) {
+__global__ void merge_kernel(const __grid_constant__ AttentionProblem p, const __grid_constant__ Split split, Pass pass,
+                             int64_t width) {
   for (int64_t task = thread_index(); task < split.lists.piece_count * split.heads * width; task += thread_count()) {
     int64_t piece = task;
     const int64_t column = take_digit(piece, width), own_head = take_digit(piece, split.heads);
@@ -251,11 +275,14 @@ __global__ void merge_kernel(const __grid_constant__ AttentionProblem p, const _
     }
     const Real inverse = total == 0 ? 0 : 1 / total;
     p.out.row<T>(head, own)[column] = convert_element<T>(value * inverse);
-    if (column == 0) store_pack(static_cast<Real*>(p.statistics) + 2 * (head.flat * p.q.rows + own), Pack<Real, 2>{shift, inverse});
+    if (column == 0)
+      store_pack(static_cast<Real*>(p.statistics) + 2 * (head.flat * p.q.rows + own), Pack<Real, 2>{shift, inverse});
   }
 }
 
-TensorOptions scratch_options(const AttentionProblem& problem) { return {compute_dtype(problem.dtype), Device::cuda(current_device())}; }
+TensorOptions scratch_options(const AttentionProblem& problem) {
+  return {compute_dtype(problem.dtype), Device::cuda(current_device())};
+}
 
 template <Pass kPass>
 void run_pass(const AttentionProblem& p, const RowLists& lists, void* deltas, int64_t first_head, int64_t heads) {
@@ -263,15 +290,19 @@ void run_pass(const AttentionProblem& p, const RowLists& lists, void* deltas, in
   const auto lanes = static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::min<int64_t>(packs, kWarp))));
   const int64_t width = kPass == Pass::forward ? p.v.width : kPass == Pass::rows ? p.q.width : p.q.width + p.v.width;
   const Tensor partials = empty({lists.piece_count, heads, width + kPerLane}, scratch_options(p));
-  const Split split{lists, kPass == Pass::columns ? p.k.rows : p.q.rows, first_head, heads, lanes,
-                    static_cast<int>(ceil_div(packs, lanes)), partials.data_ptr(), partials.size(2), deltas};
+  const Split split{lists, kPass == Pass::columns ? p.k.rows : p.q.rows, first_head,          heads,
+                    lanes, static_cast<int>(ceil_div(packs, lanes)),     partials.data_ptr(), partials.size(2),
+                    deltas};
   with_float_type(p.dtype, [&]<class T>() {
     launch(lines_kernel<T, kPass>, Grid(ceil_div(split.tasks() * lanes, kBlock), kBlock), p, split);
-    if (lists.piece_count > 0) launch(merge_kernel<T>, Grid::of_threads(lists.piece_count * heads * width), p, split, kPass, width);
+    if (lists.piece_count > 0)
+      launch(merge_kernel<T>, Grid::of_threads(lists.piece_count * heads * width), p, split, kPass, width);
   });
 }
 
-void row_forward(const AttentionProblem& problem, const RowLists& rows) { run_pass<Pass::forward>(problem, rows, nullptr, 0, problem.head_count); }
+void row_forward(const AttentionProblem& problem, const RowLists& rows) {
+  run_pass<Pass::forward>(problem, rows, nullptr, 0, problem.head_count);
+}
 
 void row_backward(const AttentionProblem& problem, const RowLists& rows, const RowLists& columns) {
   const Tensor deltas = empty({problem.head_count, problem.q.rows}, scratch_options(problem));
@@ -283,7 +314,8 @@ void row_backward(const AttentionProblem& problem, const RowLists& rows, const R
     lists.piece_count = 0;
   }
   const int64_t together = is_deterministic() && problem.heads_share_a_gradient() ? 1 : problem.head_count;
-  for (int64_t head = 0; head < problem.head_count; head += together) run_pass<Pass::columns>(problem, lists, deltas.data_ptr(), head, together);
+  for (int64_t head = 0; head < problem.head_count; head += together)
+    run_pass<Pass::columns>(problem, lists, deltas.data_ptr(), head, together);
 }
 
 }  // namespace

@@ -12,11 +12,13 @@ using namespace cuda;
 void run_pass(TilePass pass, const AttentionProblem& p, const TilePlan& plan, int tile, QueryRecord* records) {
   constexpr int64_t kStreamedBytesPerSet = 16 << 20;
   const bool owns_keys = pass == TilePass::keys;
-  TileLaunch work = owns_keys ? TileLaunch{plan.by_column, {p.k, p.v}, {p.q, p.out_grad}} : TileLaunch{plan.by_row, {p.q, p.out_grad}, {p.k, p.v}};
+  TileLaunch work = owns_keys ? TileLaunch{plan.by_column, {p.k, p.v}, {p.q, p.out_grad}}
+                              : TileLaunch{plan.by_row, {p.q, p.out_grad}, {p.k, p.v}};
   work.records = records;
   work.padded_queries = round_up(p.q.rows, tile);
   // To be repeatable, each element of a bias gradient must have one writer at a time.
-  const int64_t together = owns_keys && is_deterministic() && p.heads_share_a_gradient() ? 1 : INT32_MAX / work.lists.bands;
+  const int64_t together =
+      owns_keys && is_deterministic() && p.heads_share_a_gradient() ? 1 : INT32_MAX / work.lists.bands;
   const int64_t per_set = ceil_div(kStreamedBytesPerSet, 2 * work.streamed[0].rows * (p.q.width + p.v.width));
   for (work.first_head = 0; work.first_head < p.head_count; work.first_head += together) {
     work.heads = static_cast<unsigned>(std::min(together, p.head_count - work.first_head));
@@ -25,11 +27,15 @@ void run_pass(TilePass pass, const AttentionProblem& p, const TilePlan& plan, in
   }
 }
 
-void tile_forward(const AttentionProblem& problem, const TilePlan& plan, int tile) { run_pass(TilePass::forward, problem, plan, tile, nullptr); }
+void tile_forward(const AttentionProblem& problem, const TilePlan& plan, int tile) {
+  run_pass(TilePass::forward, problem, plan, tile, nullptr);
+}
 
 void tile_backward(const AttentionProblem& problem, const TilePlan& plan, int tile) {
-  const Tensor records = empty({problem.head_count, round_up(problem.q.rows, tile), sizeof(QueryRecord)}, {DType::u8, Device::cuda(current_device())});
-  for (const TilePass pass : {TilePass::queries, TilePass::keys}) run_pass(pass, problem, plan, tile, elements<QueryRecord>(records));
+  const Tensor records = empty({problem.head_count, round_up(problem.q.rows, tile), sizeof(QueryRecord)},
+                               {DType::u8, Device::cuda(current_device())});
+  for (const TilePass pass : {TilePass::queries, TilePass::keys})
+    run_pass(pass, problem, plan, tile, elements<QueryRecord>(records));
 }
 
 }  // namespace

@@ -116,7 +116,8 @@ struct Rounded {
 
 /// Writes a fragment, each row times its factor. Neighbouring lanes trade halves, so that stores fill 32-byte sectors.
 template <class T, int kColumns, int kTile>
-__device__ void store_rows(const Heads& to, const Band<kTile>& band, Fragment<kColumns>& from, const float (&factors)[2]) {
+__device__ void store_rows(const Heads& to, const Band<kTile>& band, Fragment<kColumns>& from,
+                           const float (&factors)[2]) {
   from.for_each([&](float& value, int half, int, int) { value *= factors[half]; });
   const Rounded<T, kColumns> rounded(from);
   const bool is_odd = threadIdx.x % 2 == 1;
@@ -129,7 +130,8 @@ __device__ void store_rows(const Heads& to, const Band<kTile>& band, Fragment<kC
     for (int column = 0; column < kColumns; column += 16) {
       const std::uint32_t left = rounded.words[column / 4 + half], right = rounded.words[column / 4 + 2 + half];
       const std::uint32_t traded = __shfl_xor_sync(kWholeWarp, is_odd ? left : right, 1);
-      if (exists && column + first < width) *reinterpret_cast<uint2*>(row + column) = is_odd ? uint2{traded, right} : uint2{left, traded};
+      if (exists && column + first < width)
+        *reinterpret_cast<uint2*>(row + column) = is_odd ? uint2{traded, right} : uint2{left, traded};
     }
   }
 }
@@ -140,11 +142,15 @@ struct TileMask {
   __device__ TileMask(const TileLists& lists, const Band<kTile>& band, int number) : is_full(number == kFullTile) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      words[half] = is_full ? ~std::uint64_t{0} : lists.masks[int64_t{number} * kTile + (band.row(half) & (kTile - 1))] >> Fragment<kTile>::first_column();
+      words[half] = is_full ? ~std::uint64_t{0}
+                            : lists.masks[int64_t{number} * kTile + (band.row(half) & (kTile - 1))] >>
+                                  Fragment<kTile>::first_column();
     }
   }
 
-  __device__ bool has(int half, int offset) const { return (static_cast<std::uint32_t>(words[half] >> (offset & 32)) >> (offset & 31) & 1) != 0; }
+  __device__ bool has(int half, int offset) const {
+    return (static_cast<std::uint32_t>(words[half] >> (offset & 32)) >> (offset & 31) & 1) != 0;
+  }
 
   bool is_full;
   std::uint64_t words[2];

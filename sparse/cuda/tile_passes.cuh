@@ -22,10 +22,16 @@ class TileWorker {
   using Scores = Fragment<kTile>;
   using Result = Fragment<Engine::kWidth>;
 
-  __device__ TileWorker(const AttentionProblem& problem, const TileLaunch& launch, const typename Engine::Sources& sources)
-      : p_(problem), launch_(launch), band_(problem, launch), engine_(sources, launch, band_),
-        scale_(static_cast<float>(problem.scale)), to_log2_(std::numbers::log2e_v<float> * (kExtras ? 1 : scale_)),
-        drops_(kExtras && problem.dropout.drops_any()), dropout_scale_(static_cast<float>(problem.dropout.scale)) {
+  __device__ TileWorker(const AttentionProblem& problem, const TileLaunch& launch,
+                        const typename Engine::Sources& sources)
+      : p_(problem),
+        launch_(launch),
+        band_(problem, launch),
+        engine_(sources, launch, band_),
+        scale_(static_cast<float>(problem.scale)),
+        to_log2_(std::numbers::log2e_v<float> * (kExtras ? 1 : scale_)),
+        drops_(kExtras && problem.dropout.drops_any()),
+        dropout_scale_(static_cast<float>(problem.dropout.scale)) {
     if (kExtras) bias_start_ = problem.bias.start(band_.head);
   }
 
@@ -49,8 +55,11 @@ class TileWorker {
         tops[half] = top;
         totals[half] *= kept[half];
       }
-      scores.for_each([&](float& x, int half, int, int) { totals[half] += x = fast_exp2((x - shifts[half]) * to_log2_); });
-      if (drops_) scores.for_each([&](float& x, int half, int offset, int) { x = p_.dropout.keeps(keys[half], left + offset) ? x : 0; });
+      scores.for_each(
+          [&](float& x, int half, int, int) { totals[half] += x = fast_exp2((x - shifts[half]) * to_log2_); });
+      if (drops_)
+        scores.for_each(
+            [&](float& x, int half, int offset, int) { x = p_.dropout.keeps(keys[half], left + offset) ? x : 0; });
       out.for_each([&](float& value, int half, int, int) { value *= kept[half]; });
 
       engine_.add_product(out, Rounded<T, kTile>(scores), 1);
@@ -76,7 +85,8 @@ class TileWorker {
       engine_.multiply_own(slopes, 1);
       engine_.wait(scores, slopes);
       adjust(scores, left, mask);
-      differentiate_softmax(scores, slopes, [&](int half, int) { return records[half]; }, [&](int, int offset) { return left + offset; });
+      differentiate_softmax(
+          scores, slopes, [&](int half, int) { return records[half]; }, [&](int, int offset) { return left + offset; });
       engine_.add_product(q_grad, Rounded<T, kTile>(slopes), 0);
       engine_.wait(q_grad);
     });
@@ -93,7 +103,9 @@ class TileWorker {
       engine_.wait(scores, slopes);
       adjust(scores, left, mask);
       const QueryRecord* records = engine_.records() + Scores::first_column();
-      differentiate_softmax(scores, slopes, [&](int, int offset) { return records[offset]; }, [&](int half, int) { return band_.row(half); });
+      differentiate_softmax(
+          scores, slopes, [&](int, int offset) { return records[offset]; },
+          [&](int half, int) { return band_.row(half); });
       if (kExtras && p_.bias.grad != nullptr) add_to_bias_gradient(slopes, left, mask);
       const Rounded<T, kTile> weights(scores), score_grads(slopes);
       engine_.add_product(v_grad, weights, 1);
@@ -120,7 +132,8 @@ class TileWorker {
 
   __device__ int64_t bias_offset(int half, int column) const {
     const Bias& bias = p_.bias;
-    return bias_start_ + band_.row(half) * (kOwnsKeys ? bias.column_stride : bias.row_stride) + column * (kOwnsKeys ? bias.row_stride : bias.column_stride);
+    return bias_start_ + band_.row(half) * (kOwnsKeys ? bias.column_stride : bias.row_stride) +
+           column * (kOwnsKeys ? bias.row_stride : bias.column_stride);
   }
 
   /// With extras, scores are scaled and biased here. Without, the scale is folded into the exponential.
@@ -131,16 +144,21 @@ class TileWorker {
           x = fmaf(x, scale_, mask.has(half, offset) ? static_cast<float>(bias[bias_offset(half, left + offset)]) : 0);
         });
       };
-      if (p_.bias.data == nullptr) scores.for_each([&](float& x, int, int, int) { x = __fmul_rn(x, scale_); });
-      else if (p_.bias.dtype == DType::f32) add_bias(static_cast<const float*>(p_.bias.data));
-      else add_bias(static_cast<const T*>(p_.bias.data));
+      if (p_.bias.data == nullptr)
+        scores.for_each([&](float& x, int, int, int) { x = __fmul_rn(x, scale_); });
+      else if (p_.bias.dtype == DType::f32)
+        add_bias(static_cast<const float*>(p_.bias.data));
+      else
+        add_bias(static_cast<const T*>(p_.bias.data));
     }
-    if (!mask.is_full) scores.for_each([&](float& x, int half, int offset, int) { x = mask.has(half, offset) ? x : -kInfinity<float>; });
+    if (!mask.is_full)
+      scores.for_each([&](float& x, int half, int offset, int) { x = mask.has(half, offset) ? x : -kInfinity<float>; });
   }
 
   /// Turns the scores into the weights (short of dropout's scale), and the weights' gradient into the scores'.
   template <class RecordOf, class KeyOf>
-  __device__ void differentiate_softmax(Scores& scores, Scores& slopes, const RecordOf& record_of, const KeyOf& key_of) const {
+  __device__ void differentiate_softmax(Scores& scores, Scores& slopes, const RecordOf& record_of,
+                                        const KeyOf& key_of) const {
     const auto run = [&](auto drops) {
       scores.for_each([&](float& x, int half, int offset, int i) {
         const QueryRecord record = record_of(half, offset);
@@ -150,8 +168,10 @@ class TileWorker {
         slopes[i] = probability * ((!drops ? slopes[i] : keeps ? slopes[i] * dropout_scale_ : 0) - record.delta);
       });
     };
-    if (drops_) run(std::true_type());
-    else run(std::false_type());
+    if (drops_)
+      run(std::true_type());
+    else
+      run(std::false_type());
   }
 
   __device__ void add_to_bias_gradient(Scores& score_grads, int left, const TileMask<kTile>& mask) const {
@@ -192,7 +212,8 @@ class TileWorker {
       }
     }
     const QueryRecord record{saved.x, saved.y, across_lanes(delta, Plus(), 4), dropout_key(half)};
-    if (threadIdx.x % 4 == 0 && row < launch_.padded_queries) launch_.records[band_.head.flat * launch_.padded_queries + row] = record;
+    if (threadIdx.x % 4 == 0 && row < launch_.padded_queries)
+      launch_.records[band_.head.flat * launch_.padded_queries + row] = record;
     return record;
   }
 
@@ -220,9 +241,12 @@ __global__ void __launch_bounds__(Engine::kMostThreads, Engine::least_blocks(kEx
 template <template <class, int, TilePass> class Engine, TilePass kPass>
 void launch_instance(const AttentionProblem& problem, const TileLaunch& work) {
   const auto with_engine = [&]<class Chosen>() {
-    const bool extras = problem.bias.data != nullptr || problem.dropout.drops_any() || !(static_cast<float>(problem.scale) >= std::numeric_limits<float>::min());
-    const Grid grid(work.heads * work.lists.bands, work.lists.groups * Chosen::kTile * 2, Chosen::shared_bytes(work.lists.groups));
-    launch(extras ? tile_kernel<Chosen, true> : tile_kernel<Chosen, false>, grid, problem, work, typename Chosen::Sources(work));
+    const bool extras = problem.bias.data != nullptr || problem.dropout.drops_any() ||
+                        !(static_cast<float>(problem.scale) >= std::numeric_limits<float>::min());
+    const Grid grid(work.heads * work.lists.bands, work.lists.groups * Chosen::kTile * 2,
+                    Chosen::shared_bytes(work.lists.groups));
+    launch(extras ? tile_kernel<Chosen, true> : tile_kernel<Chosen, false>, grid, problem, work,
+           typename Chosen::Sources(work));
   };
   const auto with_element = [&]<class T>() {
     const int64_t width = std::max(problem.q.width, problem.v.width);
@@ -230,8 +254,10 @@ void launch_instance(const AttentionProblem& problem, const TileLaunch& work) {
     if (width <= 64) return with_engine.template operator()<Engine<T, 64, kPass>>();
     with_engine.template operator()<Engine<T, 128, kPass>>();
   };
-  if (problem.dtype == DType::f16) with_element.template operator()<__half>();
-  else with_element.template operator()<__nv_bfloat16>();
+  if (problem.dtype == DType::f16)
+    with_element.template operator()<__half>();
+  else
+    with_element.template operator()<__nv_bfloat16>();
 }
 
 template <template <class, int, TilePass> class Engine>

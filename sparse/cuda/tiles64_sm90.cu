@@ -3,6 +3,8 @@
 
 namespace lacuna::detail::cuda {
 
-void launch_tiles64(TilePass pass, const AttentionProblem& problem, const TileLaunch& work) { launch_pass<WgmmaEngine>(pass, problem, work); }
+void launch_tiles64(TilePass pass, const AttentionProblem& problem, const TileLaunch& work) {
+  launch_pass<WgmmaEngine>(pass, problem, work);
+}
 
 }  // namespace lacuna::detail::cuda

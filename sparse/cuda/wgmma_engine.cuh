@@ -40,11 +40,13 @@ class WgmmaEngine {
 
   static int shared_bytes(int groups) { return sizeof(Shared) + groups * kOwnCount * sizeof(Matrix); }
 
-  __device__ WgmmaEngine(const Sources& sources, const TileLaunch& launch, const Band<kTile>& band) : sources_(sources), launch_(launch), band_(band) {
+  __device__ WgmmaEngine(const Sources& sources, const TileLaunch& launch, const Band<kTile>& band)
+      : sources_(sources), launch_(launch), band_(band) {
     if (band.count == 0) return;
     if (threadIdx.x == 0) {
       for (int stage = 0; stage < kStages; ++stage) {
         cute::initialize_barrier(shared().loaded[stage]);
+        cute::initialize_barrier(shared().consumed[stage], blockDim.x / kWarp);
         shared().finished[stage] = 0;
       }
       cute::tma_store_fence();  // Shows the barriers to the copy engine.
@@ -64,20 +66,28 @@ class WgmmaEngine {
     __syncwarp();
     if (threadIdx.x % kWarp == 0) {
       const unsigned last = blockDim.x / kWarp - 1;
-      if (atomicInc(&shared().finished[stage_], last) == last) load_stage(step + kStages, next_left_);
+      cute::arrive_barrier(shared().consumed[stage_]);
+      if (atomicInc(&shared().finished[stage_], last) == last) {
+        // The count only elects a warp. The barrier, which is complete by now, puts the others' reads before the load.
+        cute::wait_barrier(shared().consumed[stage_], step / kStages % 2);
+        load_stage(step + kStages, next_left_);
+      }
     }
     __syncwarp();
   }
 
   /// Starts out = own[which] streamed[which]^T.
   __device__ void multiply_own(Fragment<kTile>& out, int which) const {
-    using Mma = std::conditional_t<kIsF16, gmma::MMA_64x64x16_F32F16F16_SS<kAlongDepth, kAlongDepth>, gmma::MMA_64x64x16_F32BF16BF16_SS<kAlongDepth, kAlongDepth>>;
+    using Mma = std::conditional_t<kIsF16, gmma::MMA_64x64x16_F32F16F16_SS<kAlongDepth, kAlongDepth>,
+                                   gmma::MMA_64x64x16_F32BF16BF16_SS<kAlongDepth, kAlongDepth>>;
     const std::uint64_t a = descriptor(own(band_.group(), which)), b = descriptor(shared().streamed[stage_][which]);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int depth = 0; depth < kWidth; depth += 16) {
       const int advance = (depth / kPanelSide * sizeof(Panel) + depth % kPanelSide * sizeof(T)) >> 4;
-      with_registers(out, [&](auto&... sums) { Mma::fma(a + advance, b + advance, sums..., depth == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One); });
+      with_registers(out, [&](auto&... sums) {
+        Mma::fma(a + advance, b + advance, sums..., depth == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One);
+      });
     }
     cute::warpgroup_commit_batch();
   }
@@ -91,7 +101,8 @@ class WgmmaEngine {
     for (int depth = 0; depth < kTile; depth += 16) {
       const std::uint32_t* a = left.words + depth / 4;
       const int advance = depth * kPanelSide * sizeof(T) >> 4;
-      with_registers(out, [&](auto&... sums) { decltype(wide_mma())::fma(a[0], a[1], a[2], a[3], b + advance, sums...); });
+      with_registers(out,
+                     [&](auto&... sums) { decltype(wide_mma())::fma(a[0], a[1], a[2], a[3], b + advance, sums...); });
     }
     cute::warpgroup_commit_batch();
   }
@@ -121,7 +132,7 @@ class WgmmaEngine {
   struct Shared {
     Matrix streamed[kStages][2];
     QueryRecord records[kStages][kPass == TilePass::keys ? kTile : 1];
-    std::uint64_t loaded[kStages];
+    std::uint64_t loaded[kStages], consumed[kStages];
     unsigned finished[kStages];  // Counts warps.
   };
 
@@ -129,13 +140,17 @@ class WgmmaEngine {
     extern __shared__ __align__(1024) uint4 aligned_shared[];
     return *reinterpret_cast<Shared*>(aligned_shared);
   }
-  __device__ static Matrix& own(int group, int which) { return reinterpret_cast<Matrix*>(&shared() + 1)[group * kOwnCount + which]; }
+  __device__ static Matrix& own(int group, int which) {
+    return reinterpret_cast<Matrix*>(&shared() + 1)[group * kOwnCount + which];
+  }
 
-  __device__ void load_matrix(Matrix& to, const CUtensorMap& map, const Heads& array, int row, std::uint64_t& barrier) const {
+  __device__ void load_matrix(Matrix& to, const CUtensorMap& map, const Heads& array, int row,
+                              std::uint64_t& barrier) const {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      cute::SM90_TMA_LOAD_4D::copy(&map, &barrier, static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL), &to[panel],
-                                   panel * kPanelSide, row, static_cast<int>(array.own(band_.head)), static_cast<int>(band_.head.batch));
+      cute::SM90_TMA_LOAD_4D::copy(&map, &barrier, static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                   &to[panel], panel * kPanelSide, row, static_cast<int>(array.own(band_.head)),
+                                   static_cast<int>(band_.head.batch));
     }
   }
 
@@ -146,11 +161,14 @@ class WgmmaEngine {
     std::uint64_t& barrier = shared().loaded[stage];
     cute::set_barrier_transaction_bytes(barrier, (2 + own_groups * kOwnCount) * sizeof(Matrix) + kRecordBytes);
     for (int group = 0; group < own_groups; ++group) {
-      for (int which = 0; which < kOwnCount; ++which) load_matrix(own(group, which), sources_.own[which], launch_.own[which], band_.top + group * kTile, barrier);
+      for (int which = 0; which < kOwnCount; ++which)
+        load_matrix(own(group, which), sources_.own[which], launch_.own[which], band_.top + group * kTile, barrier);
     }
-    for (int which = 0; which < 2; ++which) load_matrix(shared().streamed[stage][which], sources_.streamed[which], launch_.streamed[which], left, barrier);
+    for (int which = 0; which < 2; ++which)
+      load_matrix(shared().streamed[stage][which], sources_.streamed[which], launch_.streamed[which], left, barrier);
     if constexpr (kRecordBytes > 0) {
-      cute::SM90_BULK_COPY_G2S::copy(launch_.records + band_.head.flat * launch_.padded_queries + left, &barrier, shared().records[stage], kRecordBytes);
+      cute::SM90_BULK_COPY_G2S::copy(launch_.records + band_.head.flat * launch_.padded_queries + left, &barrier,
+                                     shared().records[stage], kRecordBytes);
     }
   }
 
@@ -165,17 +183,22 @@ class WgmmaEngine {
 
   __device__ static auto wide_mma() {
     if constexpr (kWidth == 32) {
-      return std::conditional_t<kIsF16, gmma::MMA_64x32x16_F32F16F16_RS<kAlongDepth, kAcross>, gmma::MMA_64x32x16_F32BF16BF16_RS<kAlongDepth, kAcross>>();
+      return std::conditional_t<kIsF16, gmma::MMA_64x32x16_F32F16F16_RS<kAlongDepth, kAcross>,
+                                gmma::MMA_64x32x16_F32BF16BF16_RS<kAlongDepth, kAcross>>();
     } else if constexpr (kWidth == 64) {
-      return std::conditional_t<kIsF16, gmma::MMA_64x64x16_F32F16F16_RS<kAlongDepth, kAcross>, gmma::MMA_64x64x16_F32BF16BF16_RS<kAlongDepth, kAcross>>();
+      return std::conditional_t<kIsF16, gmma::MMA_64x64x16_F32F16F16_RS<kAlongDepth, kAcross>,
+                                gmma::MMA_64x64x16_F32BF16BF16_RS<kAlongDepth, kAcross>>();
     } else {
-      return std::conditional_t<kIsF16, gmma::MMA_64x128x16_F32F16F16_RS<kAlongDepth, kAcross>, gmma::MMA_64x128x16_F32BF16BF16_RS<kAlongDepth, kAcross>>();
+      return std::conditional_t<kIsF16, gmma::MMA_64x128x16_F32F16F16_RS<kAlongDepth, kAcross>,
+                                gmma::MMA_64x128x16_F32BF16BF16_RS<kAlongDepth, kAcross>>();
     }
   }
 
   template <int kCount, class Body>
   __device__ static void with_registers(Fragment<kCount>& fragment, const Body& body) {
-    [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) { body(fragment.values[kIndex]...); }(std::make_integer_sequence<int, kCount / 2>());
+    [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
+      body(fragment.values[kIndex]...);
+    }(std::make_integer_sequence<int, kCount / 2>());
   }
 
   /// Keeps the compiler from moving a use of these registers to where a product in flight owns them.
@@ -186,7 +209,7 @@ class WgmmaEngine {
 
   const Sources& sources_;
   const TileLaunch& launch_;
-  const Band<kTile>& band_;
+  const Band<kTile> band_;  // A reference into the worker would keep both out of registers.
   int stage_, next_left_;
 };
 

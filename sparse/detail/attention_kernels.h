@@ -64,7 +64,9 @@ struct AttentionProblem {
     return {flat, batch, query, k.heads == q.heads ? query : query / (q.heads / k.heads)};
   }
 
-  bool heads_share_a_gradient() const { return bias.is_learned_by_several_heads() || entry_bias.is_learned_by_several_heads(); }
+  bool heads_share_a_gradient() const {
+    return bias.is_learned_by_several_heads() || entry_bias.is_learned_by_several_heads();
+  }
 };
 
 /// The pattern has entries, and no size is 0. Widths are multiples of 16 on the CPU and of 8 on a GPU.

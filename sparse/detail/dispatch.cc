@@ -17,8 +17,8 @@ struct Costs {
   double tiles64, tiles32, tiles16, rows;
 };
 
-constexpr Costs kCpuCosts{.tiles64 = 1, .tiles32 = 1.1, .tiles16 = 1.4, .rows = 5};
-constexpr Costs kGpuCosts{.tiles64 = 1, .tiles32 = 2.2, .tiles16 = 4, .rows = 40};
+constexpr Costs kCpuCosts{.tiles64 = 1, .tiles32 = 1.1, .tiles16 = 1.5, .rows = 8};
+constexpr Costs kGpuCosts{.tiles64 = 1, .tiles32 = 2, .tiles16 = 2.8, .rows = 100};
 
 constexpr std::int64_t kWidestGpuTile = 128;
 
@@ -36,8 +36,9 @@ AttentionKernel cheapest(const PatternImpl& pattern, const Costs& costs, bool ha
   const auto entries = static_cast<double>(pattern.nnz);
   AttentionKernel best = AttentionKernel::rows;
   double best_cost = entries * costs.rows;
-  for (const auto& [kernel, cost] : {std::pair(AttentionKernel::tiles64, costs.tiles64), std::pair(AttentionKernel::tiles32, costs.tiles32),
-                                     std::pair(AttentionKernel::tiles16, costs.tiles16)}) {
+  for (const auto& [kernel, cost] :
+       {std::pair(AttentionKernel::tiles64, costs.tiles64), std::pair(AttentionKernel::tiles32, costs.tiles32),
+        std::pair(AttentionKernel::tiles16, costs.tiles16)}) {
     // Even full tiles may not be enough to win.
     if ((kernel == AttentionKernel::tiles64 && !has_tiles64) || entries * cost >= best_cost) continue;
     const int tile = tile_size(kernel);
@@ -57,7 +58,8 @@ int tile_size(AttentionKernel kernel) {
   return kernel == AttentionKernel::tiles16 ? 16 : 0;
 }
 
-AttentionKernel choose_attention_kernel(const Tensor& q, const Tensor& v, const Pattern& pattern, const AttentionOptions& options) {
+AttentionKernel choose_attention_kernel(const Tensor& q, const Tensor& v, const Pattern& pattern,
+                                        const AttentionOptions& options) {
   if (options.kernel != AttentionKernel::automatic) {
     const char* why_not = options.kernel == AttentionKernel::rows ? nullptr : obstacle(options.kernel, q, v, options);
     require(why_not == nullptr, "kernel ", options.kernel, " cannot run here: ", why_not);

@@ -10,6 +10,7 @@ namespace lacuna::detail {
 int tile_size(AttentionKernel kernel);
 
 /// The kernel that the options force, if it can run, or else the one with the least estimated cost.
-AttentionKernel choose_attention_kernel(const Tensor& q, const Tensor& v, const Pattern& pattern, const AttentionOptions& options);
+AttentionKernel choose_attention_kernel(const Tensor& q, const Tensor& v, const Pattern& pattern,
+                                        const AttentionOptions& options);
 
 }  // namespace lacuna::detail

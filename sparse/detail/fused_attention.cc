@@ -20,12 +20,15 @@ Shape four_dimensional(const Shape& shape) {
   return {leading(shape, 3).numel(), shape.size() > 2 ? shape[-3] : 1, shape[-2], shape[-1]};
 }
 
-int64_t padded_width(int64_t width, Device device) { return round_up(std::max<int64_t>(width, 1), device.is_cpu() ? 16 : 8); }
+int64_t padded_width(int64_t width, Device device) {
+  return round_up(std::max<int64_t>(width, 1), device.is_cpu() ? 16 : 8);
+}
 
 bool has_rows_outside_heads(const Tensor& x) { return x.dim() > 2 && x.strides()[-3] < x.strides()[-2]; }
 
 bool kernel_can_read(const Tensor& x) {
-  if (x.dtype() != kernel_dtype(x) || x.size(3) != padded_width(x.size(3), x.device()) || x.strides()[3] != 1) return false;
+  if (x.dtype() != kernel_dtype(x) || x.size(3) != padded_width(x.size(3), x.device()) || x.strides()[3] != 1)
+    return false;
   if (x.device().is_cpu()) return true;
   for (int dim = 0; dim < 3; ++dim) {
     if (x.size(dim) > 1 && (x.strides()[dim] == 0 || x.strides()[dim] % 8 != 0)) return false;
@@ -92,8 +95,12 @@ class Arrangement {
     }
     const Tensor& x = kept_.emplace_back(packed(bias, kernel_dtype(bias)));
     const int64_t rows = own_dims == 2 && x.dim() > 1 ? x.size(-2) : 1, columns = x.dim() > 0 ? x.size(-1) : 1;
-    return {.data = x.data_ptr(), .dtype = x.dtype(), .matrix = BatchIndexer(leading(x.shape(), own_dims), batch_),
-            .matrix_stride = rows * columns, .row_stride = rows > 1 ? columns : 0, .column_stride = columns > 1 ? 1 : 0};
+    return {.data = x.data_ptr(),
+            .dtype = x.dtype(),
+            .matrix = BatchIndexer(leading(x.shape(), own_dims), batch_),
+            .matrix_stride = rows * columns,
+            .row_stride = rows > 1 ? columns : 0,
+            .column_stride = columns > 1 ? 1 : 0};
   }
 
   Shape batch_;
@@ -161,7 +168,9 @@ std::vector<Tensor> FusedAttention::backward(const RuleContext& context) const {
   problem.out = arranged.read(saved[kInputCount]);
   problem.out_grad = arranged.read(context.grad);
   problem.statistics = statistics.data_ptr();
-  const auto per_query_head = [&](const Tensor& x) { return concatenated(leading(q.shape(), 2), {x.size(-2), x.size(-1)}); };
+  const auto per_query_head = [&](const Tensor& x) {
+    return concatenated(leading(q.shape(), 2), {x.size(-2), x.size(-1)});
+  };
   const Tensor q_grad = arranged.write(problem.q_grad, q, q.shape());
   const Tensor k_grad = arranged.write(problem.k_grad, k, per_query_head(k));
   const Tensor v_grad = arranged.write(problem.v_grad, v, per_query_head(v));

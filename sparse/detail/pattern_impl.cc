@@ -35,14 +35,20 @@ RunRows runs_of(const Csr& csr) {
 
 PatternImpl::PatternImpl(const Shape& sizes, RunRows runs, Device home)
     : shape(sizes), matrices(leading(sizes, 2).numel()), height(sizes[-2]), width(sizes[-1]), device(home) {
-  for (const Run run : runs.runs()) require(!__builtin_add_overflow(nnz, run.count, &nnz), "there are over 2^63 entries");
+  for (const Run run : runs.runs())
+    require(!__builtin_add_overflow(nnz, run.count, &nnz), "there are over 2^63 entries");
   structured_ = nnz >= kEntriesPerStructuredRun * std::ssize(runs.runs());
   plan<RunRows>(Device::cpu(), 0, [&] { return std::move(runs); });
 }
 
 PatternImpl::PatternImpl(const Shape& sizes, Csr csr)
-    : shape(sizes), matrices(leading(sizes, 2).numel()), height(sizes[-2]), width(sizes[-1]),
-      device(csr.offsets.device()), nnz(csr.columns.numel()), born_as_csr_(true) {
+    : shape(sizes),
+      matrices(leading(sizes, 2).numel()),
+      height(sizes[-2]),
+      width(sizes[-1]),
+      device(csr.offsets.device()),
+      nnz(csr.columns.numel()),
+      born_as_csr_(true) {
   plan<Csr>(device, 0, [&] { return std::move(csr); });
 }
 
@@ -66,7 +72,9 @@ int64_t checked_pattern_shape(const Shape& shape) {
   return leading(shape, 1).numel();
 }
 
-Pattern make_pattern(const Shape& shape, Csr csr) { return Pattern(std::make_shared<PatternImpl>(shape, std::move(csr))); }
+Pattern make_pattern(const Shape& shape, Csr csr) {
+  return Pattern(std::make_shared<PatternImpl>(shape, std::move(csr)));
+}
 
 Pattern make_pattern(const Shape& shape, RunRows runs, Device device) {
   return Pattern(std::make_shared<PatternImpl>(shape, std::move(runs), device));
@@ -85,7 +93,8 @@ HostVector<int64_t> host_indices(const Tensor& index, const char* name, int64_t 
   const Tensor host = packed(index, {DType::i64, Device::cpu()});
   HostVector<int64_t> values(elements<int64_t>(host), elements<int64_t>(host) + host.numel());
   for (std::size_t i = 0; i < values.size(); ++i) {
-    require(values[i] >= 0 && values[i] < size, name, "[", i, "] is ", values[i], ", which is out of range for size ", size);
+    require(values[i] >= 0 && values[i] < size, name, "[", i, "] is ", values[i], ", which is out of range for size ",
+            size);
   }
   return values;
 }

@@ -72,7 +72,8 @@ const RowLists& row_lists(const PatternImpl& pattern, Along along, bool numbered
 
 const TransposedCsr& transposed_csr(const PatternImpl& pattern, Device device) {
   return pattern.plan<TransposedCsr>(device, 0, [&] {
-    TransposedCsr out{{zeros({pattern.matrices * pattern.width + 1}, {DType::i64, device}), empty({pattern.nnz}, {DType::i32, device})},
+    TransposedCsr out{{zeros({pattern.matrices * pattern.width + 1}, {DType::i64, device}),
+                       empty({pattern.nnz}, {DType::i32, device})},
                       empty({pattern.nnz}, {DType::i64, device})};
     if (pattern.nnz == 0) return out;
     const Csr& csr = pattern.csr(device);

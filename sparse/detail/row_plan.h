@@ -30,7 +30,9 @@ struct RowLists {
   const Piece* pieces = nullptr;
 
   LACUNA_HOST_DEVICE std::int64_t length(std::int64_t row) const { return offsets[row + 1] - offsets[row]; }
-  LACUNA_HOST_DEVICE std::int64_t entry_number(std::int64_t position) const { return entries == nullptr ? position : entries[position]; }
+  LACUNA_HOST_DEVICE std::int64_t entry_number(std::int64_t position) const {
+    return entries == nullptr ? position : entries[position];
+  }
 };
 
 /// Reads the columns of one row in order.

@@ -38,7 +38,8 @@ bool covers(Run whole, Run part) {
 
 Run Run::of(int64_t first, int64_t count, int64_t step) {
   if (count <= 0) return {0, 0, 1};
-  return {static_cast<std::int32_t>(first), static_cast<std::int32_t>(count), static_cast<std::int32_t>(count == 1 ? 1 : step)};
+  return {static_cast<std::int32_t>(first), static_cast<std::int32_t>(count),
+          static_cast<std::int32_t>(count == 1 ? 1 : step)};
 }
 
 Run Run::within(int64_t begin, int64_t end) const {

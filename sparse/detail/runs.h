@@ -22,7 +22,9 @@ struct Run {
   LACUNA_HOST_DEVICE std::int64_t last() const { return at(count - 1); }
   /// The part from column `begin` up to, but not including, `end`.
   Run within(std::int64_t begin, std::int64_t end) const;
-  bool contains(std::int64_t column) const { return column >= first && column <= last() && (column - first) % step == 0; }
+  bool contains(std::int64_t column) const {
+    return column >= first && column <= last() && (column - first) % step == 0;
+  }
   bool operator==(const Run&) const = default;
 };
 

@@ -33,7 +33,8 @@ class Sweep {
     changes_.clear();
     std::ranges::merge(previous_, bounds_, std::back_inserter(changes_));
     for (std::size_t i = 0; i < changes_.size(); i += 2) {
-      for (int64_t at = changes_[i]; at < changes_[i + 1]; ++at) toggle(at % class_size_ * step_ + at / class_size_, row);
+      for (int64_t at = changes_[i]; at < changes_[i + 1]; ++at)
+        toggle(at % class_size_ * step_ + at / class_size_, row);
     }
   }
 

@@ -15,7 +15,9 @@ using std::int64_t;
 class TileFinder {
  public:
   TileFinder(const PatternImpl& pattern, int tile)
-      : tile_rows(ceil_div(pattern.height, tile)), pattern_(pattern), tile_(tile),
+      : tile_rows(ceil_div(pattern.height, tile)),
+        pattern_(pattern),
+        tile_(tile),
         runs_(pattern.is_structured() ? &pattern.runs() : nullptr),
         csr_(pattern.is_structured() ? nullptr : &pattern.csr(Device::cpu())) {}
 
@@ -23,8 +25,10 @@ class TileFinder {
     const int64_t top = index % tile_rows * tile_, first = index / tile_rows * pattern_.height + top;
     const int64_t end = first + std::min<int64_t>(tile_, pattern_.height - top);
     spans_.clear();
-    if (runs_ != nullptr) note_runs(first, end);
-    else note_columns(first, end);
+    if (runs_ != nullptr)
+      note_runs(first, end);
+    else
+      note_columns(first, end);
     std::ranges::sort(spans_);
     int64_t done = 0;
     for (const auto& [low, high] : spans_) {
@@ -78,7 +82,8 @@ const Pattern& tile_layout(const PatternImpl& pattern, int tile) {
   return pattern.plan<Pattern>(Device::cpu(), tile, [&] {
     TileFinder finder(pattern, tile);
     const Shape shape = concatenated(leading(pattern.shape, 2), {finder.tile_rows, ceil_div(pattern.width, tile)});
-    return pattern_by_rows(shape, [&](RunRows& tiles, int64_t row) { finder.add_tile_row(tiles, row); }, pattern.device);
+    return pattern_by_rows(
+        shape, [&](RunRows& tiles, int64_t row) { finder.add_tile_row(tiles, row); }, pattern.device);
   });
 }
 

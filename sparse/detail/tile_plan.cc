@@ -34,7 +34,8 @@ uint64_t low_bits(int64_t count) { return count >= 64 ? ~uint64_t{0} : (uint64_t
 /// Lists the tiles of one row of tiles after another. Only those that some row does not cover get a mask.
 class TileCutter {
  public:
-  TileCutter(const PatternImpl& pattern, int tile) : runs_(pattern.runs()), tile_(tile), shift_(std::countr_zero<unsigned>(tile)) {
+  TileCutter(const PatternImpl& pattern, int tile)
+      : runs_(pattern.runs()), tile_(tile), shift_(std::countr_zero<unsigned>(tile)) {
     const PatternImpl& layout = tile_layout(pattern, tile).impl();
     result = {layout.matrices, layout.height, layout.width, {0}, {}, {}};
     require_memory(Device::cpu(), layout.nnz, 4 * sizeof(Tile));
@@ -42,7 +43,8 @@ class TileCutter {
     place_.resize(layout.width);
     for (int64_t index = 0; index < layout.row_count(); ++index) {
       const int64_t top = index % layout.height * tile;
-      cut(layout.runs()[index], index / layout.height * pattern.height + top, std::min<int64_t>(tile, pattern.height - top));
+      cut(layout.runs()[index], index / layout.height * pattern.height + top,
+          std::min<int64_t>(tile, pattern.height - top));
     }
   }
 
@@ -65,7 +67,8 @@ class TileCutter {
     for (int64_t row = 0; row < rows && !partial_.empty(); ++row) {
       for (const Run run : runs_[first_row + row]) mark(run, row);
     }
-    for (std::size_t i = 0; i < partial_.size(); ++i) tiles[place_[partial_[i]]].mask = number_of({&words_[i * tile_], std::size_t(tile_)});
+    for (std::size_t i = 0; i < partial_.size(); ++i)
+      tiles[place_[partial_[i]]].mask = number_of({&words_[i * tile_], std::size_t(tile_)});
   }
 
   void find_partial(std::span<const Tile> tiles, int64_t first_row, int64_t rows) {
@@ -98,11 +101,13 @@ class TileCutter {
 
   int32_t number_of(std::span<const uint64_t> mask) {
     if (std::ranges::count(mask, low_bits(tile_)) == tile_) return kFullTile;
-    const std::size_t hash = std::hash<std::string_view>()({reinterpret_cast<const char*>(mask.data()), mask.size_bytes()});
+    const std::size_t hash =
+        std::hash<std::string_view>()({reinterpret_cast<const char*>(mask.data()), mask.size_bytes()});
     const int64_t fresh = std::ssize(result.masks) / tile_;
     require(fresh < INT32_MAX, "the pattern has too many different tiles");
     const int32_t known = by_hash_.try_emplace(hash, fresh).first->second;
-    if (known != fresh && std::equal(mask.begin(), mask.end(), result.masks.begin() + int64_t{known} * tile_)) return known;
+    if (known != fresh && std::equal(mask.begin(), mask.end(), result.masks.begin() + int64_t{known} * tile_))
+      return known;
     result.masks.insert(result.masks.end(), mask.begin(), mask.end());
     return static_cast<int32_t>(fresh);
   }
@@ -116,8 +121,12 @@ class TileCutter {
 };
 
 Tiles transposed_tiles(const Tiles& source, int tile) {
-  Tiles result{source.matrices, source.width, source.height, HostVector<int64_t>(source.matrices * source.width + 1),
-               HostVector<Tile>(source.tiles.size()), HostVector<uint64_t>(source.masks.size())};
+  Tiles result{source.matrices,
+               source.width,
+               source.height,
+               HostVector<int64_t>(source.matrices * source.width + 1),
+               HostVector<Tile>(source.tiles.size()),
+               HostVector<uint64_t>(source.masks.size())};
   const auto for_tiles = [&](const auto& visit) {
     for (int64_t row = 0; row < source.matrices * source.height; ++row) {
       const int64_t base = row / source.height * source.width;
@@ -152,7 +161,8 @@ struct Bands {
     for (int64_t band = 0; band < source.matrices * count; ++band) {
       const int64_t top = band % count * groups, first = band / count * source.height + top;
       for (int64_t group = 0; group < std::min<int64_t>(groups, source.height - top); ++group) {
-        rest[group] = {source.tiles.data() + source.offsets[first + group], source.tiles.data() + source.offsets[first + group + 1]};
+        rest[group] = {source.tiles.data() + source.offsets[first + group],
+                       source.tiles.data() + source.offsets[first + group + 1]};
       }
       while (take_step(rest)) {
       }
@@ -178,7 +188,8 @@ struct Bands {
     for (int64_t first = 0; first < std::ssize(order); first += count) {
       const std::span<int32_t> own(&order[first], count);
       std::iota(own.begin(), own.end(), 0);
-      std::ranges::stable_sort(own, {}, [&](int32_t band) { return offsets[first + band] - offsets[first + band + 1]; });
+      std::ranges::stable_sort(own, {},
+                               [&](int32_t band) { return offsets[first + band] - offsets[first + band + 1]; });
     }
     return order;
   }
@@ -199,7 +210,8 @@ TileLists upload_lists(const Tiles& tiles, int tile, Device device, std::vector<
   const auto keep = [&]<class T>(const HostVector<T>& values) {
     return elements<T>(memory.emplace_back(upload(values, sizeof(T) == 8 ? DType::i64 : DType::i32, device)));
   };
-  return {keep(bands.offsets), keep(bands.steps), keep(bands.longest_first()), keep(tiles.masks), bands.count, bands.groups};
+  return {keep(bands.offsets), keep(bands.steps), keep(bands.longest_first()),
+          keep(tiles.masks),   bands.count,       bands.groups};
 }
 
 }  // namespace

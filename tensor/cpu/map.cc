@@ -117,7 +117,8 @@ class Walker {
 
   void process(int64_t count) {
     std::array<const T*, MapLayout::kMostInputs> inputs{};
-    for (int i = 0; i < MapLayout::kMostInputs; ++i) inputs[i] = i < layout_.input_count ? load(i + 1, count) : inputs[0];
+    for (int i = 0; i < MapLayout::kMostInputs; ++i)
+      inputs[i] = i < layout_.input_count ? load(i + 1, count) : inputs[0];
     const T* results = inputs[0];
     if (function_ != nullptr) {
       if (T* own = direct(0, count)) return function_(own, inputs[0], inputs[1], inputs[2], count);

@@ -78,7 +78,8 @@ std::string why_absent() {
 }
 
 int architecture(int device) {
-  return 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) + attribute(cudaDevAttrComputeCapabilityMinor, device);
+  return 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
+         attribute(cudaDevAttrComputeCapabilityMinor, device);
 }
 
 std::size_t total_memory(int device) {

@@ -33,7 +33,9 @@ void require_broadcasts_to(const Shape& from, const char* name, const Shape& to)
   require(fits, name, " has shape ", from, ", which does not broadcast to ", to);
 }
 
-void require_probability(double p, const char* name) { require(p >= 0 && p <= 1, name, " must be from 0 to 1, not ", p); }
+void require_probability(double p, const char* name) {
+  require(p >= 0 && p <= 1, name, " must be from 0 to 1, not ", p);
+}
 
 int wrap_dim(std::int64_t dim, const Shape& shape) {
   const auto rank = static_cast<std::int64_t>(shape.size());

@@ -15,13 +15,17 @@ double tolerance_of(DType dtype) {
 testing::AssertionResult is_close(const Tensor& actual, const std::vector<double>& expected, double tolerance) {
   if (!actual.defined()) return testing::AssertionFailure() << "the tensor is undefined";
   const std::vector<double> values = actual.to_vector<double>();
-  if (values.size() != expected.size()) return testing::AssertionFailure() << values.size() << " elements, not " << expected.size();
+  if (values.size() != expected.size())
+    return testing::AssertionFailure() << values.size() << " elements, not " << expected.size();
   double floor = 0.1;
   for (const double value : expected) floor = std::isfinite(value) ? std::max(floor, std::abs(value) / 4) : floor;
   for (std::size_t i = 0; i < values.size(); ++i) {
     if (values[i] == expected[i] || (std::isnan(values[i]) && std::isnan(expected[i]))) continue;
-    if (std::isfinite(expected[i]) && std::abs(values[i] - expected[i]) <= tolerance * std::max(floor, std::abs(expected[i]))) continue;
-    return testing::AssertionFailure() << "element " << i << " of " << printed(actual.shape(), " ", actual.dtype()) << " is " << values[i] << ", not " << expected[i];
+    if (std::isfinite(expected[i]) &&
+        std::abs(values[i] - expected[i]) <= tolerance * std::max(floor, std::abs(expected[i])))
+      continue;
+    return testing::AssertionFailure() << "element " << i << " of " << printed(actual.shape(), " ", actual.dtype())
+                                       << " is " << values[i] << ", not " << expected[i];
   }
   return testing::AssertionSuccess();
 }
@@ -31,7 +35,8 @@ testing::AssertionResult is_close(const Tensor& actual, const std::vector<double
 }
 
 testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected) {
-  if (actual.defined() && actual.shape() != expected.shape()) return testing::AssertionFailure() << printed("shape ", actual.shape(), ", not ", expected.shape());
+  if (actual.defined() && actual.shape() != expected.shape())
+    return testing::AssertionFailure() << printed("shape ", actual.shape(), ", not ", expected.shape());
   return is_close(actual, expected.to_vector<double>());
 }
 
@@ -41,7 +46,8 @@ testing::AssertionResult refuses(const std::function<void()>& call, const std::v
   } catch (const Error& error) {
     const std::string message = error.what();
     for (const std::string& part : parts) {
-      if (message.find(part) == std::string::npos) return testing::AssertionFailure() << '"' << message << "\" lacks \"" << part << '"';
+      if (message.find(part) == std::string::npos)
+        return testing::AssertionFailure() << '"' << message << "\" lacks \"" << part << '"';
     }
     return testing::AssertionSuccess();
   }

@@ -53,13 +53,14 @@ class OnDevice : public testing::TestWithParam<const char*> {
 /// The attention kernel that a test wants, or the nearest that can run on q's device in q's dtype.
 AttentionKernel runnable(AttentionKernel wanted, const Tensor& q);
 
-inline constexpr std::array kAttentionKernels{AttentionKernel::rows, AttentionKernel::tiles16, AttentionKernel::tiles32, AttentionKernel::tiles64};
+inline constexpr std::array kAttentionKernels{AttentionKernel::rows, AttentionKernel::tiles16, AttentionKernel::tiles32,
+                                              AttentionKernel::tiles64};
 
 }  // namespace lacuna::test
 
 #define EXPECT_CLOSE(...) EXPECT_TRUE(::lacuna::test::is_close(__VA_ARGS__))
 #define EXPECT_REFUSED(call, ...) EXPECT_TRUE(::lacuna::test::refuses([&] { static_cast<void>(call); }, {__VA_ARGS__}))
 
-#define LACUNA_DEVICE_SUITE(Suite)     \
+#define LACUNA_DEVICE_SUITE(Suite)        \
   using Suite = ::lacuna::test::OnDevice; \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values("cpu", "cuda"), [](const auto& each) { return each.param; })

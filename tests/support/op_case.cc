@@ -10,7 +10,8 @@ namespace {
 
 Tensors draw_inputs(const OpCase& op_case, Generator& generator) {
   Tensors inputs;
-  for (const auto& [shape, low, high] : op_case.inputs) inputs.push_back(low + (high - low) * rand(shape, generator, DType::f64));
+  for (const auto& [shape, low, high] : op_case.inputs)
+    inputs.push_back(low + (high - low) * rand(shape, generator, DType::f64));
   return inputs;
 }
 
@@ -29,10 +30,13 @@ Array reference_at(const OpCase& op_case, const Tensors& inputs) {
   return op_case.reference(Arrays(inputs.begin(), inputs.end()));
 }
 
-double dot(const std::vector<double>& a, const Tensor& b) { return std::inner_product(a.begin(), a.end(), b.to_vector<double>().begin(), 0.0); }
+double dot(const std::vector<double>& a, const Tensor& b) {
+  return std::inner_product(a.begin(), a.end(), b.to_vector<double>().begin(), 0.0);
+}
 
 /// Compares the slope of a function along a random direction of each input with a central difference.
-void expect_slopes(const Tensors& inputs, const Tensors& gradients, Generator& generator, const std::function<double(const Tensors&)>& function) {
+void expect_slopes(const Tensors& inputs, const Tensors& gradients, Generator& generator,
+                   const std::function<double(const Tensors&)>& function) {
   constexpr double kStep = 1e-6;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const Tensor direction = randn(inputs[i].shape(), generator, DType::f64);
@@ -56,7 +60,8 @@ void check_derivatives(const OpCase& op_case) {
 
   const Tensor upstream = randn(out.shape(), generator, DType::f64);
   const Tensors gradients = grad(out, inputs, {.seed = upstream, .retain_graph = true});
-  expect_slopes(inputs, gradients, generator, [&](const Tensors& at) { return dot(reference_at(op_case, at).values, upstream); });
+  expect_slopes(inputs, gradients, generator,
+                [&](const Tensors& at) { return dot(reference_at(op_case, at).values, upstream); });
 
   // Second derivatives, of a random mixture of the gradients, with respect to the inputs and the upstream gradient.
   Tensors all = inputs, weights;
@@ -75,7 +80,8 @@ void check_derivatives(const OpCase& op_case) {
     return mixed;
   };
   SCOPED_TRACE("second derivatives");
-  expect_slopes(all, grad(mixture(all, true), all), generator, [&](const Tensors& at) { return mixture(fresh_leaves(at), false).item<double>(); });
+  expect_slopes(all, grad(mixture(all, true), all), generator,
+                [&](const Tensors& at) { return mixture(fresh_leaves(at), false).item<double>(); });
 }
 
 /// The same values with the dimensions reversed in memory, gaps between them, and a start that is not aligned.
@@ -101,10 +107,14 @@ struct Expectation {
 
   /// `only` is the one input that wants a gradient, or -1 for all.
   void check(const OpCase& op_case, TensorOptions options, bool with_strides, int only = -1) const {
-    SCOPED_TRACE(printed(options.dtype, with_strides ? ", strided" : "", only < 0 ? "" : printed(", only input ", only)));
-    const auto placed = [&](const Tensor& x) { return detach(with_strides ? strided(to(x, options)) : to(x, options)); };
+    SCOPED_TRACE(
+        printed(options.dtype, with_strides ? ", strided" : "", only < 0 ? "" : printed(", only input ", only)));
+    const auto placed = [&](const Tensor& x) {
+      return detach(with_strides ? strided(to(x, options)) : to(x, options));
+    };
     Tensors leaves;
-    for (const Tensor& input : inputs) leaves.push_back(placed(input).requires_grad(only < 0 || only == std::ssize(leaves)));
+    for (const Tensor& input : inputs)
+      leaves.push_back(placed(input).requires_grad(only < 0 || only == std::ssize(leaves)));
     const Tensor out = call(op_case, leaves);
     ASSERT_EQ(out.dtype(), options.dtype);
     ASSERT_EQ(out.device(), options.device);
