@@ -58,6 +58,7 @@ sh_binary(
         "//benchmarks",
         "//benchmarks:compare.py",
         "//examples:char_lm",
+        "//examples:graph_attention",
         "//tests:all_tests",
         "//tools:copy_libraries.sh",
         "@lacuna_env//:all_libraries",

@@ -1,5 +1,3 @@
-#include <sstream>
-
 #include "benchmarks/timing.h"
 
 namespace lacuna::benchmarks {
@@ -7,13 +5,6 @@ namespace {
 
 using std::int64_t;
 using MakePattern = std::function<Pattern(int64_t length)>;
-
-template <class... Parts>
-std::string joined(const Parts&... parts) {
-  std::ostringstream stream;
-  (stream << ... << parts);
-  return stream.str();
-}
 
 /// Each token attends to `size` tokens: itself and those before it.
 MakePattern causal_window(int64_t size) {

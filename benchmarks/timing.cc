@@ -39,7 +39,7 @@ void add_benchmarks(const std::string& device, const std::string& name, const st
       manual_seed(0);
       measure(state, Device::parse(device), prepare(Device::parse(device)), with_backward);
     };
-    benchmark::RegisterBenchmark(device + "/" + name + (with_backward ? "/both" : "/forward"), body)
+    benchmark::RegisterBenchmark(joined(device, "/", name, with_backward ? "/both" : "/forward"), body)
         ->UseManualTime()
         ->Iterations(10)
         ->Unit(benchmark::kMillisecond);
@@ -50,6 +50,7 @@ void add_benchmarks(const std::string& device, const std::string& name, const st
 
 int main(int argc, char** argv) {
   lacuna::benchmarks::add_attention_benchmarks();
+  lacuna::benchmarks::add_graph_benchmarks();
   benchmark::Initialize(&argc, argv);
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 1;
   benchmark::RunSpecifiedBenchmarks();

@@ -3,10 +3,18 @@
 #include <lacuna/lacuna.h>
 
 #include <functional>
+#include <sstream>
 #include <string>
 #include <vector>
 
 namespace lacuna::benchmarks {
+
+template <class... Parts>
+std::string joined(const Parts&... parts) {
+  std::ostringstream stream;
+  (stream << ... << parts);
+  return stream.str();
+}
 
 /// A computation with its inputs in place.
 struct Work {
@@ -20,5 +28,6 @@ struct Work {
 void add_benchmarks(const std::string& device, const std::string& name, const std::function<Work(Device)>& prepare);
 
 void add_attention_benchmarks();
+void add_graph_benchmarks();
 
 }  // namespace lacuna::benchmarks

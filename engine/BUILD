@@ -4,6 +4,7 @@ lacuna_folder(
     name = "engine",
     layers = ["tensor"],
     users = [
+        "io",
         "nn",
         "ops",
         "sparse",

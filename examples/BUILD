@@ -21,16 +21,26 @@ genrule(
     ) > $@""",
 )
 
-cc_binary(
-    name = "char_lm",
-    srcs = glob(["char_lm/*"]) + [":own_text"],
-    copts = COPTS,
-    visibility = [
-        "//:__pkg__",
-        "//tests:__pkg__",
-    ],
-    deps = [
-        "//:lacuna",
-        "@lacuna_env//:cli11",
-    ],
-)
+[
+    cc_binary(
+        name = name,
+        srcs = glob([
+            name + "/*.cc",
+            name + "/*.h",
+            "common/*.h",
+        ]) + generated,
+        copts = COPTS,
+        visibility = [
+            "//:__pkg__",
+            "//tests:__pkg__",
+        ],
+        deps = [
+            "//:lacuna",
+            "@lacuna_env//:cli11",
+        ],
+    )
+    for name, generated in [
+        ("char_lm", [":own_text"]),
+        ("graph_attention", []),
+    ]
+]

@@ -2,7 +2,15 @@ load("//tools:rules.bzl", "lacuna_folder")
 
 lacuna_folder(
     name = "io",
-    layers = ["tensor"],
+    layers = [
+        "engine",
+        "ops",
+        "sparse",
+        "tensor",
+    ],
     users = [],
-    deps = ["@lacuna_env//:json"],
+    deps = [
+        "@lacuna_env//:json",
+        "@lacuna_env//:zip",
+    ],
 )

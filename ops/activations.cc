@@ -13,10 +13,10 @@ namespace lacuna {
 
 using namespace detail;
 
-// In each rule, g is the gradient of the output, x the input and y the output.
+// In each rule, g is the gradient of the output, `in` the input and y the output.
 
-Tensor relu(const TensorArg& input) {
-  return unary_op("relu", input, Formula::relu, Keep::output, [](auto& g, auto& y) {
+Tensor relu(const TensorArg& x) {
+  return unary_op("relu", x, Formula::relu, Keep::output, [](auto& g, auto& y) {
     return is_grad_enabled() ? where(y > 0, g, 0) : evaluate(Formula::relu_backward, {g, y});
   });
 }
@@ -29,21 +29,29 @@ Tensor leaky_relu(const TensorArg& x, double negative_slope) {
                 });
 }
 
-Tensor sigmoid(const TensorArg& input) {
-  return unary_op("sigmoid", input, Formula::sigmoid, Keep::output, [](auto& g, auto& y) { return g * y * (1 - y); });
+Tensor elu(const TensorArg& x, double alpha) {
+  const OpScope scope("elu", x);
+  return record("elu", evaluate(Formula::elu, {x, alpha}), {x}, {x}, [alpha](const RuleContext& c) {
+    const Tensor positive = c.saved[0] > 0;
+    return Gradients{c.grad * where(positive, 1, alpha * exp(where(positive, 0, c.saved[0])))};
+  });
 }
 
-Tensor tanh(const TensorArg& input) {
-  return unary_op("tanh", input, Formula::tanh, Keep::output, [](auto& g, auto& y) { return g * (1 - y * y); });
+Tensor sigmoid(const TensorArg& x) {
+  return unary_op("sigmoid", x, Formula::sigmoid, Keep::output, [](auto& g, auto& y) { return g * y * (1 - y); });
 }
 
-Tensor silu(const TensorArg& input) {
-  return unary_op("silu", input, Formula::silu, Keep::input,
-                  [](auto& g, auto& x) { return g * sigmoid(x) * (1 + x * sigmoid(-x)); });
+Tensor tanh(const TensorArg& x) {
+  return unary_op("tanh", x, Formula::tanh, Keep::output, [](auto& g, auto& y) { return g * (1 - y * y); });
 }
 
-Tensor softplus(const TensorArg& input) {
-  return unary_op("softplus", input, Formula::softplus, Keep::input, [](auto& g, auto& x) { return g * sigmoid(x); });
+Tensor silu(const TensorArg& x) {
+  return unary_op("silu", x, Formula::silu, Keep::input,
+                  [](auto& g, auto& in) { return g * sigmoid(in) * (1 + in * sigmoid(-in)); });
+}
+
+Tensor softplus(const TensorArg& x) {
+  return unary_op("softplus", x, Formula::softplus, Keep::input, [](auto& g, auto& in) { return g * sigmoid(in); });
 }
 
 Tensor gelu(const TensorArg& x) {
@@ -57,12 +65,12 @@ Tensor gelu(const TensorArg& x) {
   });
 }
 
-Tensor gelu_tanh(const TensorArg& input) {
-  return unary_op("gelu_tanh", input, Formula::gelu_tanh, Keep::input, [](auto& g, auto& x) {
-    // y = x sigmoid(u), with u = sqrt(8 / pi) (x + 0.044715 x^3). The sigmoid is flat beyond 20, and x^3 could
+Tensor gelu_tanh(const TensorArg& x) {
+  return unary_op("gelu_tanh", x, Formula::gelu_tanh, Keep::input, [](auto& g, auto& in) {
+    // y = x sigmoid(u), with u = sqrt(8 / pi) (in + 0.044715 in^3). The sigmoid is flat beyond 20, and in^3 could
     // overflow.
     constexpr double kScale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-    const Tensor near = clamp(x, -20, 20);
+    const Tensor near = clamp(in, -20, 20);
     const Tensor cubic = 0.044715 * near * near;
     const Tensor u = kScale * near * (1 + cubic);
     return g * sigmoid(u) * (1 + sigmoid(-u) * kScale * near * (1 + 3 * cubic));

@@ -7,6 +7,8 @@ namespace lacuna {
 /// The gradient at 0 is 0.
 Tensor relu(const TensorArg& x);
 Tensor leaky_relu(const TensorArg& x, double negative_slope = 0.01);
+/// x above 0, and alpha * (exp(x) - 1) below.
+Tensor elu(const TensorArg& x, double alpha = 1);
 Tensor sigmoid(const TensorArg& x);
 Tensor tanh(const TensorArg& x);
 /// x * sigmoid(x).

@@ -12,51 +12,51 @@ namespace lacuna {
 
 using namespace detail;
 
-// In each rule, g is the gradient of the output, x the input and y the output.
+// In each rule, g is the gradient of the output, `in` the input and y the output.
 
-Tensor abs(const TensorArg& input) {
-  return unary_op("abs", input, Formula::abs, Keep::input, [](auto& g, auto& x) { return g * sign(x); });
+Tensor abs(const TensorArg& x) {
+  return unary_op("abs", x, Formula::abs, Keep::input, [](auto& g, auto& in) { return g * sign(in); });
 }
 
-Tensor sign(const TensorArg& input) {
-  return unary_op("sign", input, Formula::sign, Keep::nothing, [](auto& g, auto& /*kept*/) { return zeros_like(g); });
+Tensor sign(const TensorArg& x) {
+  return unary_op("sign", x, Formula::sign, Keep::nothing, [](auto& g, auto& /*kept*/) { return zeros_like(g); });
 }
 
-Tensor exp(const TensorArg& input) {
-  return unary_op("exp", input, Formula::exp, Keep::output, [](auto& g, auto& y) { return g * y; });
+Tensor exp(const TensorArg& x) {
+  return unary_op("exp", x, Formula::exp, Keep::output, [](auto& g, auto& y) { return g * y; });
 }
 
-Tensor expm1(const TensorArg& input) {
-  return unary_op("expm1", input, Formula::expm1, Keep::input, [](auto& g, auto& x) { return g * exp(x); });
+Tensor expm1(const TensorArg& x) {
+  return unary_op("expm1", x, Formula::expm1, Keep::input, [](auto& g, auto& in) { return g * exp(in); });
 }
 
-Tensor log(const TensorArg& input) {
-  return unary_op("log", input, Formula::log, Keep::input, [](auto& g, auto& x) { return g / x; });
+Tensor log(const TensorArg& x) {
+  return unary_op("log", x, Formula::log, Keep::input, [](auto& g, auto& in) { return g / in; });
 }
 
-Tensor log1p(const TensorArg& input) {
-  return unary_op("log1p", input, Formula::log1p, Keep::input, [](auto& g, auto& x) { return g / (1 + x); });
+Tensor log1p(const TensorArg& x) {
+  return unary_op("log1p", x, Formula::log1p, Keep::input, [](auto& g, auto& in) { return g / (1 + in); });
 }
 
-Tensor sqrt(const TensorArg& input) {
-  return unary_op("sqrt", input, Formula::sqrt, Keep::output, [](auto& g, auto& y) { return g / (2 * y); });
+Tensor sqrt(const TensorArg& x) {
+  return unary_op("sqrt", x, Formula::sqrt, Keep::output, [](auto& g, auto& y) { return g / (2 * y); });
 }
 
-Tensor rsqrt(const TensorArg& input) {
-  return unary_op("rsqrt", input, Formula::rsqrt, Keep::output, [](auto& g, auto& y) { return -0.5 * g * y * y * y; });
+Tensor rsqrt(const TensorArg& x) {
+  return unary_op("rsqrt", x, Formula::rsqrt, Keep::output, [](auto& g, auto& y) { return -0.5 * g * y * y * y; });
 }
 
-Tensor sin(const TensorArg& input) {
-  return unary_op("sin", input, Formula::sin, Keep::input, [](auto& g, auto& x) { return g * cos(x); });
+Tensor sin(const TensorArg& x) {
+  return unary_op("sin", x, Formula::sin, Keep::input, [](auto& g, auto& in) { return g * cos(in); });
 }
 
-Tensor cos(const TensorArg& input) {
-  return unary_op("cos", input, Formula::cos, Keep::input, [](auto& g, auto& x) { return -g * sin(x); });
+Tensor cos(const TensorArg& x) {
+  return unary_op("cos", x, Formula::cos, Keep::input, [](auto& g, auto& in) { return -g * sin(in); });
 }
 
-Tensor erf(const TensorArg& input) {
-  return unary_op("erf", input, Formula::erf, Keep::input,
-                  [](auto& g, auto& x) { return g * (2 * std::numbers::inv_sqrtpi * exp(-x * x)); });
+Tensor erf(const TensorArg& x) {
+  return unary_op("erf", x, Formula::erf, Keep::input,
+                  [](auto& g, auto& in) { return g * (2 * std::numbers::inv_sqrtpi * exp(-in * in)); });
 }
 
 Tensor pow(const TensorArg& base, double exponent) {

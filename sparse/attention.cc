@@ -10,13 +10,15 @@
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/index.h"
-#include "lacuna/ops/matmul.h"
-#include "lacuna/ops/select.h"
-#include "lacuna/ops/softmax.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/sparse/detail/dispatch.h"
 #include "lacuna/sparse/detail/fused_attention.h"
+#include "lacuna/sparse/conversions.h"
+#include "lacuna/sparse/detail/places.h"
+#include "lacuna/sparse/elementwise.h"
 #include "lacuna/sparse/patterns.h"
+#include "lacuna/sparse/products.h"
+#include "lacuna/sparse/softmax.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -66,30 +68,45 @@ void check_arguments(const Tensor& q, const Tensor& k, const Tensor& v, const Pa
   require_probability(options.dropout, "dropout");
 }
 
-/// Values [..., nnz] at their places in a dense tensor of zeros.
-Tensor scattered(const Tensor& values, const Pattern& pattern) {
-  const Shape batch = leading(values.shape(), 1);
-  const Tensor places =
-      to(pattern.rows() * static_cast<double>(pattern.shape()[-1]) + pattern.columns(), values.device());
-  const Tensor blank = zeros(concatenated(batch, pattern.shape().numel()), values.options());
-  return reshape(index_add(blank, -1, places, values), concatenated(batch, pattern.shape()));
+Tensor per_query_head(const Tensor& x, const Tensor& q) {
+  if (q.dim() == 2 || q.size(-3) == x.size(-3)) return x;
+  Shape repeated = x.shape();
+  repeated.insert(-3, q.size(-3) / x.size(-3));
+  return flatten(expand(unsqueeze(x, -3), repeated), -4, -3);
 }
 
-/// What the node computes, in dense ops. Second derivatives go this way.
+double scale_for(const Tensor& q, const AttentionOptions& options) {
+  return options.scale.value_or(1 / std::sqrt(std::max(1.0, static_cast<double>(q.size(-1)))));
+}
+
+/// The weights in the compute dtype, on the pattern expanded to the batch if it has leading dimensions.
+CsrTensor weights_of(const Tensor& q, const Tensor& k, const Pattern& given, const AttentionOptions& options) {
+  const Shape shape = given.shape();
+  const Pattern pattern = shape.size() == 2 ? given : expand(given, concatenated(leading(q.shape(), 1), shape[-1]));
+  Tensor scores = sddmm(widened(q), per_query_head(widened(k), q), pattern).values() * scale_for(q, options);
+  if (options.bias.defined()) scores = scores + values_at(widened(options.bias), pattern);
+  if (options.entry_bias.defined()) {
+    Tensor bias = widened(options.entry_bias);
+    if (pattern.shape() != shape) {
+      const Tensor own_rows = reshape(arange(leading(shape, 1).numel(), {DType::i64, given.device()}), concatenated(leading(shape, 1), 1));
+      bias = index_select(bias, -1, to(given.find(values_at(own_rows, pattern), pattern.columns()), bias.device()));
+    }
+    scores = scores + bias;
+  }
+  return softmax(CsrTensor(pattern, scores));
+}
+
+/// What the node computes, in simple ops. Second derivatives go this way.
 Tensor attention_definition(const FusedAttention& call, const std::vector<Tensor>& inputs) {
-  const Tensor &q = inputs[FusedAttention::kQuery], &bias = inputs[FusedAttention::kBias],
-               &entry_bias = inputs[FusedAttention::kEntryBias];
-  const auto per_query_head = [&](const Tensor& x) {
-    if (q.dim() == 2 || q.size(-3) == x.size(-3)) return widened(x);
-    Shape repeated = x.shape();
-    repeated.insert(-3, q.size(-3) / x.size(-3));
-    return flatten(expand(unsqueeze(widened(x), -3), repeated), -4, -3);
-  };
-  Tensor scores = matmul(widened(q), transpose(per_query_head(inputs[FusedAttention::kKey]), -2, -1)) * call.scale;
-  if (bias.defined()) scores = scores + widened(bias);
-  if (entry_bias.defined()) scores = scores + scattered(widened(entry_bias), call.pattern);
-  const Tensor weights = softmax(where(to(to_dense(call.pattern), q.device()), scores, -kInfinity<double>));
-  return to(matmul(apply_dropout(weights, call.dropout), per_query_head(inputs[FusedAttention::kValue])), q.dtype());
+  const Tensor& q = inputs[FusedAttention::kQuery];
+  CsrTensor weights = weights_of(q, inputs[FusedAttention::kKey], call.pattern,
+                                 {call.scale, inputs[FusedAttention::kBias], inputs[FusedAttention::kEntryBias]});
+  if (call.dropout.drops_any()) {
+    // The mask goes by row and column, which only a dense tensor has.
+    const Tensor factors = apply_dropout(ones(weights.shape(), weights.options()), call.dropout);
+    weights = weights * to_csr(factors, weights.pattern());
+  }
+  return to(spmm(weights, per_query_head(widened(inputs[FusedAttention::kValue]), q)), q.dtype());
 }
 
 /// The last few are kept, and their plans with them.
@@ -109,8 +126,7 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Pat
                  const AttentionOptions& options) {
   const OpScope scope("attention", q);
   const AttentionKernel kernel = attention_kernel(q, k, v, pattern, options);
-  const double scale = options.scale.value_or(1 / std::sqrt(std::max(1.0, static_cast<double>(q.size(-1)))));
-  const FusedAttention call{pattern, kernel, scale, DropoutMask::draw(options.dropout, default_generator())};
+  const FusedAttention call{pattern, kernel, scale_for(q, options), DropoutMask::draw(options.dropout, default_generator())};
   const std::vector<Tensor> inputs{q, k, v, options.bias, options.entry_bias};
   const auto [out, statistics] = call.forward(inputs);
 
@@ -131,6 +147,12 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Att
   const OpScope scope("attention", q);
   check_inputs(q, k, v);
   return attention(q, k, v, full_pattern(q.size(-2), k.size(-2)), options);
+}
+
+CsrTensor attention_weights(const TensorArg& q, const Tensor& k, const Pattern& pattern, const AttentionOptions& options) {
+  const OpScope scope("attention_weights", q);
+  check_arguments(q, k, k, pattern, options);
+  return to(weights_of(q, k, pattern, options), q.dtype());
 }
 
 AttentionKernel attention_kernel(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,

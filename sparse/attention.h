@@ -5,6 +5,7 @@
 
 #include "lacuna/sparse/block_pattern.h"
 #include "lacuna/sparse/pattern.h"
+#include "lacuna/sparse/tensors.h"
 #include "lacuna/tensor/call.h"
 
 namespace lacuna {
@@ -41,6 +42,9 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Blo
                  const AttentionOptions& options = {});
 /// Over every pair.
 Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {});
+
+/// The softmax that attention() applies to v, before dropout: [..., H, M, N] on the pattern. It is differentiable.
+CsrTensor attention_weights(const TensorArg& q, const Tensor& k, const Pattern& pattern, const AttentionOptions& options = {});
 
 /// The kernel that attention() runs for these arguments. The choice follows the pattern's structure, never a timing.
 AttentionKernel attention_kernel(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,

@@ -47,6 +47,8 @@ BlockPattern BlockPattern::from_layout(const Pattern& layout, int block_size) {
   return {pattern_by_rows(shape, fill, tiles.device), block_size};
 }
 
+BlockPattern transpose(const BlockPattern& pattern) { return {transpose(pattern.pattern()), pattern.block_size()}; }
+
 std::ostream& operator<<(std::ostream& stream, const BlockPattern& pattern) {
   return stream << "Block" << pattern.pattern() << " in " << pattern.tile_count() << " tiles of "
                 << pattern.block_size();

@@ -29,6 +29,9 @@ class BlockPattern {
   int block_size_;
 };
 
+/// Swaps rows and columns.
+BlockPattern transpose(const BlockPattern& pattern);
+
 std::ostream& operator<<(std::ostream& stream, const BlockPattern& pattern);
 
 }  // namespace lacuna

@@ -5,6 +5,7 @@
 #include <ostream>
 
 #include "lacuna/sparse/detail/pattern_impl.h"
+#include "lacuna/sparse/detail/row_plan.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -96,12 +97,7 @@ Device Pattern::device() const { return impl_->device; }
 
 Tensor Pattern::rows() const {
   const OpScope scope("Pattern::rows");
-  const Tensor result = empty({nnz()}, DType::i64), host = packed(row_offsets(), {DType::i64, Device::cpu()});
-  const auto* offsets = host.data<int64_t>();
-  auto* row_of = result.data<int64_t>();
-  for (int64_t row = 0; row < impl_->row_count(); ++row)
-    std::fill(row_of + offsets[row], row_of + offsets[row + 1], row);
-  return packed(result, {DType::i64, device()});
+  return cloned(entry_rows(*impl_, device()));
 }
 
 Tensor Pattern::columns() const {

@@ -90,8 +90,11 @@ Pattern transpose(const Pattern& pattern) {
   const OpScope scope("transpose");
   const PatternImpl& self = pattern.impl();
   const Shape shape = concatenated(leading(self.shape, 2), {self.width, self.height});
-  if (!self.is_structured()) return make_pattern(shape, transposed_csr(self, self.device).csr);
-  return make_pattern(shape, transposed_runs(self.runs(), self.matrices, self.height, self.width), self.device);
+  // Tile layouts are plans of this type too, with their tile's size as the variant.
+  return self.plan<Pattern>(Device::cpu(), 0, [&] {
+    if (!self.is_structured()) return make_pattern(shape, transposed_csr(self, self.device).csr);
+    return make_pattern(shape, transposed_runs(self.runs(), self.matrices, self.height, self.width), self.device);
+  });
 }
 
 Pattern unsqueeze(const Pattern& pattern, int dim) {

@@ -1,7 +1,10 @@
 #include "lacuna/sparse/patterns.h"
 
 #include <algorithm>
+#include <bit>
+#include <cmath>
 
+#include "lacuna/ops/arithmetic.h"
 #include "lacuna/sparse/detail/pattern_impl.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -68,6 +71,57 @@ Pattern documents(const std::vector<int64_t>& lengths) {
     while (i == end) begin = std::exchange(end, end + *next++);
     runs.add(Run::of(begin, end - begin));
   });
+}
+
+Pattern from_predicate(int64_t rows, int64_t columns, const std::function<bool(int64_t, int64_t)>& allows) {
+  const OpScope scope("patterns::from_predicate");
+  require(allows != nullptr, "the predicate is empty");
+  return pattern_by_rows({rows, columns}, [&](RunRows& runs, int64_t i) {
+    for (int64_t j = 0; j < columns; ++j) {
+      if (allows(i, j)) runs.add(Run::of(j, 1));
+    }
+  });
+}
+
+Tensor alibi_slopes(int64_t heads) {
+  const OpScope scope("patterns::alibi_slopes");
+  Tensor slopes = empty({heads}, DType::f64);
+  // Heads beyond a power of two take every other slope of the next power's list.
+  const auto whole = static_cast<double>(std::bit_floor(static_cast<std::uint64_t>(heads)));
+  for (int64_t head = 0; head < heads; ++head) {
+    const auto number = static_cast<double>(head);
+    slopes.data<double>()[head] = std::exp2(-8 * (number < whole ? number + 1 : number - whole + 0.5) / whole);
+  }
+  return slopes;
+}
+
+Pattern alibi(int64_t heads, int64_t n, double threshold) {
+  const OpScope scope("patterns::alibi");
+  require(!std::isnan(threshold), "threshold is NaN");
+  const std::vector<double> slopes = alibi_slopes(heads).to_vector<double>();
+  return pattern_by_rows({heads, n, n}, [&](RunRows& runs, int64_t row) {
+    const double slope = slopes[row / n];
+    auto radius = static_cast<int64_t>(std::clamp(std::ceil(threshold / slope), -1.0, static_cast<double>(n)));
+    while (radius >= 0 && slope * static_cast<double>(radius) >= threshold) --radius;
+    runs.add(Run::of(0, n).within(row % n - radius, row % n + radius + 1));
+  });
+}
+
+Pattern symmetrize(const Pattern& graph) {
+  const OpScope scope("patterns::symmetrize");
+  return graph | transpose(graph);
+}
+
+Pattern with_self_loops(const Pattern& graph) {
+  const OpScope scope("patterns::with_self_loops");
+  return graph | window(graph.impl().height, 0);
+}
+
+Tensor degrees(const Pattern& graph) {
+  const OpScope scope("patterns::degrees");
+  const Tensor offsets = graph.row_offsets();
+  const int64_t rows = graph.impl().row_count();
+  return owning(reshaped(narrowed(offsets, 0, 1, rows) - narrowed(offsets, 0, 0, rows), leading(graph.shape(), 1)));
 }
 
 Pattern block_diagonal(const std::vector<Pattern>& blocks) {

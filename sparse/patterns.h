@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "lacuna/sparse/pattern.h"
+#include "lacuna/tensor/random.h"
 
-// Patterns over sequences, where query i may attend to key j. Combine them with &, | and ~.
+// Patterns over sequences and graphs, where query i may attend to key j. Combine them with &, | and ~.
 
 namespace lacuna::patterns {
 
@@ -21,6 +23,25 @@ Pattern dilated(std::int64_t n, std::int64_t radius, std::int64_t dilation);
 Pattern global(std::int64_t n, const std::vector<std::int64_t>& tokens);
 /// i and j lie in the same document, for documents of these lengths packed one after another.
 Pattern documents(const std::vector<std::int64_t>& lengths);
+
+/// Where `allows(i, j)` holds. It is called for every pair.
+Pattern from_predicate(std::int64_t rows, std::int64_t columns, const std::function<bool(std::int64_t, std::int64_t)>& allows);
+
+/// Each pair by itself with this probability. The time taken follows the entries.
+Pattern random(std::int64_t rows, std::int64_t columns, double density, Generator& generator = default_generator());
+/// Exactly `nnz` pairs, drawn without replacement in proportion to weights [..., M, N].
+Pattern random_weighted(const Tensor& weights, std::int64_t nnz, Generator& generator = default_generator());
+
+/// ALiBi's slope for each head (Press, Smith and Lewis, 2022), as f64.
+Tensor alibi_slopes(std::int64_t heads);
+/// [heads, n, n]: the pairs whose penalty, slope * |i - j|, is below the threshold.
+Pattern alibi(std::int64_t heads, std::int64_t n, double threshold);
+
+/// A graph with every edge in both directions.
+Pattern symmetrize(const Pattern& graph);
+Pattern with_self_loops(const Pattern& graph);
+/// The entries in each row, as i64 [P..., M]: a node's incoming edges. Transpose first for the outgoing ones.
+Tensor degrees(const Pattern& graph);
 
 /// Matrices along the diagonal of a larger one: several graphs or sequences as one.
 Pattern block_diagonal(const std::vector<Pattern>& blocks);

@@ -21,11 +21,11 @@ struct SourceLocation {
 
 std::ostream& operator<<(std::ostream& stream, SourceLocation location);
 
-/// An op's first argument: a Tensor converts to it by itself, and it notes the line where that happened.
-class TensorArg : public Tensor {
+/// An op's first argument: a tensor converts to it by itself, and it notes the line where that happened.
+template <class Value>
+class Located : public Value {
  public:
-  TensorArg(Tensor tensor, SourceLocation location = SourceLocation::current())
-      : Tensor(std::move(tensor)), location_(location) {}
+  Located(Value value, SourceLocation location = SourceLocation::current()) : Value(std::move(value)), location_(location) {}
 
   SourceLocation location() const { return location_; }
 
@@ -33,11 +33,14 @@ class TensorArg : public Tensor {
   SourceLocation location_;
 };
 
+using TensorArg = Located<Tensor>;
+
 /// Marks a call to an op. While it lives, errors on this thread carry the name and line of the outermost one.
 class OpScope {
  public:
   [[nodiscard]] explicit OpScope(std::string_view name, SourceLocation location = {});
-  [[nodiscard]] OpScope(std::string_view name, const TensorArg& first) : OpScope(name, first.location()) {}
+  template <class Value>
+  [[nodiscard]] OpScope(std::string_view name, const Located<Value>& first) : OpScope(name, first.location()) {}
   OpScope(const OpScope&) = delete;
   OpScope& operator=(const OpScope&) = delete;
   ~OpScope();

@@ -39,10 +39,19 @@ cc_test(
     deps = [":" + area for area in AREAS],
 )
 
-sh_test(
-    name = "char_lm_test",
-    size = "large",
-    srcs = ["char_lm_test.sh"],
-    args = ["$(location //examples:char_lm)"],
-    data = ["//examples:char_lm"],
-)
+[
+    sh_test(
+        name = example + "_test",
+        size = "large",
+        srcs = [example + "_test.sh"],
+        args = ["$(location //examples:%s)" % example],
+        data = [
+            "support/example.sh",
+            "//examples:" + example,
+        ],
+    )
+    for example in [
+        "char_lm",
+        "graph_attention",
+    ]
+]

@@ -170,6 +170,13 @@ TEST_P(AttentionEdges, DispatchFollowsTheStructure) {
   EXPECT_REFUSED(attention(wide, wide, wide, {.kernel = AttentionKernel::tiles32}), "tiles32 cannot run");
 }
 
+TEST_P(AttentionEdges, TheWeightsAreThoseThatItApplies) {
+  const Pattern pattern = unsqueeze(patterns::stack({patterns::causal(9), patterns::window(9, 1)}), 0);
+  const Tensor q = randn({3, 2, 9, 4}, device()), k = randn({3, 1, 9, 4}, device()), identity = expand(eye(9, device()), {3, 1, 9, 9});
+  const AttentionOptions options{.bias = randn({3, 1, 1, 9}, device()), .entry_bias = randn({pattern.nnz()}, device())};
+  EXPECT_CLOSE(to_dense(attention_weights(q, k, pattern, options)), attention(q, k, identity, pattern, options));
+}
+
 TEST_P(AttentionEdges, ABlockPatternActsAsItsPattern) {
   const Tensor x = randn({2, 50, 8}, device());
   const Pattern pattern = patterns::window(50, 3);

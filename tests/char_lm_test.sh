@@ -1,20 +1,7 @@
 #!/usr/bin/env bash
 # Runs the example as a user does.
 set -euo pipefail
-program=$(readlink -f "$1")
-cd "$TEST_TMPDIR"
-
-fail() {
-  echo "FAILED: $*" >&2
-  exit 1
-}
-
-refuses() {
-  local expected=$1 output
-  shift
-  if output=$("$program" "$@" 2>&1); then fail "$* was accepted"; fi
-  [[ $output == *"$expected"* ]] || fail "$* said: $output"
-}
+source tests/support/example.sh
 
 for _ in $(seq 120); do echo 'Ünïcödé 猫は眠る 🙂 stays whole.'; done >text.txt
 mkdir user

@@ -29,7 +29,7 @@ std::vector<OpCase> shapes() {
       regrouped("flatten", [](auto& x) { return flatten(x, 1); }, {4, 30}),
       regrouped("unsqueeze_and_squeeze", [](auto& x) { return squeeze(unsqueeze(unsqueeze(x, -1), 1), 1); },
                 {4, 5, 6, 1}),
-      regrouped("clone", lacuna::clone, {4, 5, 6}),
+      regrouped("clone", [](auto& x) { return clone(x); }, {4, 5, 6}),
       regrouped("to", [](auto& x) { return to(to(x, TensorOptions(DType::f64, Device::cpu())), x.options()); },
                 {4, 5, 6}),
       moved(

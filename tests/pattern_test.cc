@@ -9,8 +9,8 @@ namespace {
 using testing::ElementsAre;
 
 testing::AssertionResult follows(const Pattern& pattern, int64_t n, const std::function<bool(int64_t, int64_t)>& rule) {
-  std::vector<bool> expected;
-  for (int64_t at = 0; at < n * n; ++at) expected.push_back(rule(at / n, at % n));
+  std::vector<bool> expected(n * n);
+  for (int64_t at = 0; at < n * n; ++at) expected[at] = rule(at / n, at % n);
   if (pattern.shape() == Shape(n, n) && to_dense(pattern).to_vector<bool>() == expected)
     return testing::AssertionSuccess();
   return testing::AssertionFailure() << printed(to_dense(pattern));

@@ -8,3 +8,16 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 result=$(./bazelw run "${@:2}" //examples:char_lm -- --data "$data/text/tinyshakespeare.txt" --preset small --steps 2000 --device cpu | tail -n 1)
 echo "Tiny Shakespeare: $result"
 awk -F = '{ exit !($1 == "val_loss" && $2 > 0 && $2 <= 1.90) }' <<<"$result"
+
+./bazelw build "${@:2}" //examples:graph_attention
+mean=$(for seed in $(seq 0 9); do
+  bazel-bin/examples/graph_attention --data "$data/graphs/cora" --seed "$seed" --device cpu | tail -n 1
+done | awk -F = '$1 == "test_accuracy" { total += $2 } END { print total / 10 }')
+echo "Cora, mean of 10 seeds: test_accuracy=$mean"
+awk -v mean="$mean" 'BEGIN { exit !(mean >= 0.815) }'
+
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+python=$(tools/environment.sh lint)/bin/python
+"$python" examples/graph_attention/planetoid.py cora "$work" --source "file://$data/graphs/cora_planetoid"
+"$python" tests/same_graph.py "$work" "$data/graphs/cora"

@@ -1,7 +1,6 @@
 #include <sys/resource.h>
 
 #include <csignal>
-#include <fstream>
 
 #include "tests/support/checks.h"
 
@@ -12,19 +11,10 @@ namespace fs = std::filesystem;
 
 LACUNA_DEVICE_SUITE(SafetensorsOnDevice);
 
-fs::path fresh_folder() {
-  fs::path folder = fs::path(testing::TempDir()) / "lacuna_safetensors";
-  fs::remove_all(folder);
-  fs::create_directories(folder);
-  return folder;
-}
-
 fs::path file_with(const std::string& header, const std::string& data) {
-  fs::path path = fresh_folder() / "given.safetensors";
-  std::ofstream file(path, std::ios::binary);
-  for (int byte = 0; byte < 8; ++byte) file.put(static_cast<char>(header.size() >> (8 * byte)));
-  file << header << data;
-  return path;
+  std::string length;
+  for (int byte = 0; byte < 8; ++byte) length += static_cast<char>(header.size() >> (8 * byte));
+  return file_holding(length + header + data);
 }
 
 std::string one_and_a_half() { return {"\0\0\xc0\x3f", 4}; }
@@ -53,7 +43,7 @@ TEST(Safetensors, TheHeaderIsNotTrusted) {
   const auto load = [](const std::string& entry) {
     return load_safetensors(file_with("{\"x\":{" + entry + "}}", one_and_a_half()));
   };
-  EXPECT_REFUSED(load(R"("dtype":"F32","shape":[2,2],"data_offsets":[0,16])"), "given.safetensors", "truncated");
+  EXPECT_REFUSED(load(R"("dtype":"F32","shape":[2,2],"data_offsets":[0,16])"), "given", "truncated");
   EXPECT_REFUSED(load(R"("dtype":"F32","shape":[2,2],"data_offsets":[0,4])"), "truncated");
   EXPECT_REFUSED(load(R"("dtype":"F32","shape":[4294967296,4294967296],"data_offsets":[0,0])"), "impossible shape");
   EXPECT_REFUSED(load(R"("dtype":"F32","shape":[-1],"data_offsets":[0,4])"), "-1");

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Usage: ./bazelw run --config=cuda //:bundle -- FILE.tar.gz
-# Packs the tests, the benchmarks and the example with their libraries, for a GPU host that has no Bazel.
+# Packs the tests, the benchmarks and the examples with their libraries, for a GPU host that has no Bazel.
 set -euo pipefail
 
 if [[ $# != 1 ]]; then
@@ -15,7 +15,7 @@ bundle=$staging/lacuna-bundle
 mkdir -p "$bundle/bin" "$bundle/lib" "$(dirname "$archive")"
 tools/copy_libraries.sh "$bundle/lib"
 cp benchmarks/compare.py "$bundle"
-for program in tests/all_tests benchmarks/benchmarks examples/char_lm; do
+for program in tests/all_tests benchmarks/benchmarks examples/char_lm examples/graph_attention; do
   name=$(basename "$program")
   cp "$program" "$bundle/bin"
   cat >"$bundle/$name" <<EOF

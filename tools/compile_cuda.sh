@@ -5,5 +5,5 @@ set -euo pipefail
 nvcc=$1 headers=$2 unused=$3
 shift 3
 "$nvcc" "$@" -MMD -MF "$unused.d"
-grep -vE 'lacuna_(env|cuda)/' "$headers" | grep -vxFf <(tr -s ' \\' '\n' <"$unused.d") >"$unused" || true
+grep -vE 'lacuna_(env|cuda)/' "$headers" | grep -vxFf <(tr -s ' ' '\n' <"$unused.d") >"$unused" || true
 rm "$unused.d"

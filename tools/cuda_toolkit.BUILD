@@ -15,6 +15,7 @@ cc_library(
         "-Wl,-rpath,%{root}/lib64",
         "-lcudart_static",
         "-lcublas",
+        "-lcusparse",
         "-ldl",
         "-lrt",
     ],

@@ -95,3 +95,14 @@ cc_library(
         ),
     ]
 ]
+
+cc_library(
+    name = "zip",
+    srcs = glob([
+        "lib/libbz2*",
+        "lib/libcrypto*",
+        "lib/libz*",
+    ]),
+    hdrs = glob(["include/zip*.h"]),
+    includes = ["include"],
+)

@@ -16,7 +16,7 @@ tidy() {
   includes=$(mktemp -d)
   trap 'rm -rf "$includes"' EXIT
   ln -s "$PWD" "$includes/lacuna"
-  local flags=(-std=c++20 -fopenmp -DHWY_COMPILE_ONLY_STATIC -I. -I "$includes" --gcc-toolchain=/usr
+  local flags=(-std=c++20 -fopenmp -Wno-deprecated-declarations -DHWY_COMPILE_ONLY_STATIC -I. -I "$includes" --gcc-toolchain=/usr
     "--target=$(gcc -dumpmachine)" -isystem "$(tools/environment.sh build)/include" -isystem "${CUDA_HOME:-/usr/local/cuda}/include")
   if (($# > 0)); then printf '%s\n' "$@"; else sources '*.cc'; fi |
     xargs -P "$(nproc)" -I {} clang-tidy --quiet {} -- "${flags[@]}" 2>&1 | { grep -v ' generated\.$' || true; }
@@ -31,10 +31,10 @@ format)
 check)
   cpp_files | xargs clang-format --dry-run --Werror
   bazel_files | xargs buildifier -mode=check
-  sources '*.sh' bazelw .ci/run | xargs shellcheck
+  sources '*.sh' bazelw .ci/run | xargs shellcheck -x
   ruff format --check --no-cache
   ruff check --no-cache
-  sources '*.py' | xargs mypy --cache-dir=/dev/null
+  sources '*.py' ':!tests' | xargs mypy --cache-dir=/dev/null
   ;;
 tidy) tidy "${@:2}" ;;
 *)

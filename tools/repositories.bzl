@@ -12,10 +12,12 @@ def _environment(ctx):
         fail("LACUNA_ENV is not set: build with ./bazelw")
 
     # Only what Lacuna uses is linked, so that the environment's other headers never shadow the system's.
-    headers = ["CLI", "benchmark", "cblas.h", "cute", "cutlass", "gmock", "gtest", "hwy", "nlohmann", "openblas_config.h"]
+    headers = ["CLI", "benchmark", "cblas.h", "cute", "cutlass", "gmock", "gtest", "hwy", "nlohmann", "openblas_config.h", "zip.h", "zipconf.h"]
     _link_existing(ctx, root, ["include/" + name for name in headers])
     _link_existing(ctx, root, ["lib/" + name for name in [
         "libbenchmark.so.1",
+        "libbz2.so.1.0",
+        "libcrypto.so.3",
         "libgfortran.so.5",
         "libgmock.so.1.18.0",
         "libgomp.so.1",
@@ -25,6 +27,8 @@ def _environment(ctx):
         "libopenblas.so.0",
         "libquadmath.so.0",
         "libstdc++.so.6",
+        "libz.so.1",
+        "libzip.so.5",
     ]])
     ctx.symlink(Label("//tools:environment.BUILD"), "BUILD")
 

@@ -3,19 +3,19 @@
 
 #include <unistd.h>
 
-#include <CLI/CLI.hpp>
-#include <cstdlib>
 #include <fstream>
 #include <iomanip>
 #include <iostream>
 
 #include "examples/char_lm/text.h"
 #include "examples/char_lm/train.h"
+#include "examples/common/command_line.h"
 
 namespace char_lm {
 namespace {
 
 namespace fs = std::filesystem;
+using examples::users_path;
 using std::int64_t;
 
 struct Preset {
@@ -37,12 +37,6 @@ struct Flags {
   std::optional<int64_t> steps, window;
   std::uint64_t seed = 0;
 };
-
-/// `bazel run` changes directory, and says here where the user was.
-fs::path users_path(const std::string& path) {
-  const char* folder = std::getenv("BUILD_WORKING_DIRECTORY");
-  return folder == nullptr ? fs::path(path) : fs::path(folder) / path;
-}
 
 void write_curve(const fs::path& path, const std::vector<CurvePoint>& curve) {
   std::ofstream file(path);
@@ -89,7 +83,7 @@ void run(const Flags& flags) {
   model.to(device);
   std::cout << name << ": " << tokens.size() << " characters, " << vocabulary.size() << " distinct\n"
             << flags.preset << " model: " << model.parameter_count() << " parameters, window " << preset.shape.window
-            << ", " << dtype << " on " << device << std::endl;
+            << ", " << dtype << " on " << device << '\n' << std::flush;
 
   const int64_t held_out = std::ssize(tokens) / 10;
   const std::vector<Tensor> parts = split_with_sizes(tensor(tokens, device), {std::ssize(tokens) - held_out, held_out});
@@ -109,12 +103,10 @@ void run(const Flags& flags) {
   std::cout << "val_loss=" << std::fixed << std::setprecision(4) << loss << '\n';
 }
 
-int parse_and_run(int argc, char** argv) {
-  Flags flags;
-  CLI::App app(
+void declare(CLI::App& app, Flags& flags) {
+  app.description(
       "Trains a character-level GPT with sliding-window attention, prints a sample, and ends with the loss on "
-      "the last tenth of the text, which it never trains on.",
-      "char_lm");
+      "the last tenth of the text, which it never trains on.");
   const CLI::Range positive(1, INT32_MAX);
   app.add_option("--data", flags.data, "A UTF-8 text (default: Lacuna's own manual and sources)")->type_name("FILE");
   app.add_option("--preset", flags.preset, "small suits a CPU, and base a GPU")
@@ -127,19 +119,9 @@ int parse_and_run(int argc, char** argv) {
       ->check(positive);
   app.add_option("--prompt", flags.prompt, "How the sample begins (default: as the text does)");
   app.add_option("--out", flags.out, "A folder for the best weights and the loss curve")->type_name("DIR");
-  CLI11_PARSE(app, argc, argv);
-  run(flags);
-  return EXIT_SUCCESS;
 }
 
 }  // namespace
 }  // namespace char_lm
 
-int main(int argc, char** argv) {
-  try {
-    return char_lm::parse_and_run(argc, argv);
-  } catch (const std::exception& error) {
-    std::cerr << "char_lm: " << error.what() << '\n';
-    return EXIT_FAILURE;
-  }
-}
+int main(int argc, char** argv) { return examples::run_main(argc, argv, "char_lm", char_lm::declare, char_lm::run); }

@@ -68,6 +68,6 @@ void scale_gradients(std::span<const Slot> slots, DType dtype, const double* fac
 
 }  // namespace
 
-const OptimizerKernels OptimizerKernels::cpu{update_parameters, sum_squared_gradients, scale_gradients};
+constinit const OptimizerKernels OptimizerKernels::cpu{update_parameters, sum_squared_gradients, scale_gradients};
 
 }  // namespace lacuna::detail

@@ -40,7 +40,7 @@ HWY_AFTER_NAMESPACE();
 namespace lacuna::detail {
 
 HWY_EXPORT(drop_elements);
-const DropoutKernels DropoutKernels::cpu{LACUNA_BEST_TARGET(drop_elements)};
+constinit const DropoutKernels DropoutKernels::cpu{LACUNA_BEST_TARGET(drop_elements)};
 
 }  // namespace lacuna::detail
 #endif

@@ -113,7 +113,7 @@ HWY_AFTER_NAMESPACE();
 namespace lacuna::detail {
 
 HWY_EXPORT(evaluate_formula);
-const FormulaKernels FormulaKernels::cpu{LACUNA_BEST_TARGET(evaluate_formula)};
+constinit const FormulaKernels FormulaKernels::cpu{LACUNA_BEST_TARGET(evaluate_formula)};
 
 }  // namespace lacuna::detail
 #endif

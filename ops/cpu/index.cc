@@ -76,7 +76,7 @@ void find_best_positions(const Tensor& out, const Tensor& x, bool largest) {
 
 }  // namespace
 
-const IndexKernels IndexKernels::cpu{gather_elements, scatter_add_elements};
-const SortKernels SortKernels::cpu{find_best_positions};
+constinit const IndexKernels IndexKernels::cpu{gather_elements, scatter_add_elements};
+constinit const SortKernels SortKernels::cpu{find_best_positions};
 
 }  // namespace lacuna::detail

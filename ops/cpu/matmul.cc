@@ -53,6 +53,6 @@ void multiply_matrices(const Product& p) {
 
 }  // namespace
 
-const MatmulKernels MatmulKernels::cpu{multiply_matrices};
+constinit const MatmulKernels MatmulKernels::cpu{multiply_matrices};
 
 }  // namespace lacuna::detail

@@ -107,7 +107,7 @@ namespace lacuna::detail {
 
 HWY_EXPORT(norm_forward);
 HWY_EXPORT(norm_backward);
-const NormKernels NormKernels::cpu{LACUNA_BEST_TARGET(norm_forward), LACUNA_BEST_TARGET(norm_backward)};
+constinit const NormKernels NormKernels::cpu{LACUNA_BEST_TARGET(norm_forward), LACUNA_BEST_TARGET(norm_backward)};
 
 }  // namespace lacuna::detail
 #endif

@@ -21,7 +21,9 @@ constexpr int64_t kSteps = 128;
 template <class V>
 HWY_INLINE V combine_lanes(Combine how, V a, V b) {
   if (how == Combine::sum) return a + b;
-  return hn::IfThenElse(hn::Or(how == Combine::max ? b > a : b < a, hn::Not(b == b)), b, a);
+  const V best = hn::IfThenElse(how == Combine::max ? b > a : b < a, b, a);
+  if constexpr (hwy::IsFloat<hn::TFromV<V>>()) return hn::IfThenElse(hn::IsNaN(b), b, best);
+  return best;
 }
 
 template <class T>
@@ -83,7 +85,7 @@ HWY_AFTER_NAMESPACE();
 namespace lacuna::detail {
 
 HWY_EXPORT(reduce_middle);
-const ReduceKernels ReduceKernels::cpu{LACUNA_BEST_TARGET(reduce_middle)};
+constinit const ReduceKernels ReduceKernels::cpu{LACUNA_BEST_TARGET(reduce_middle)};
 
 }  // namespace lacuna::detail
 #endif

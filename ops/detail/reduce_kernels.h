@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 #include <limits>
 
@@ -24,7 +25,10 @@ LACUNA_HOST_DEVICE T identity_of(Combine how) {
 template <class T>
 LACUNA_HOST_DEVICE T combine(Combine how, T a, T b) {
   if (how == Combine::sum) return a + b;
-  return (how == Combine::max ? b > a : b < a) || b != b ? b : a;
+  if constexpr (std::is_floating_point_v<T>) {
+    if (std::isnan(b)) return b;
+  }
+  return (how == Combine::max ? b > a : b < a) ? b : a;
 }
 
 struct ReduceKernels {

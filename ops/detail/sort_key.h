@@ -1,6 +1,7 @@
 #pragma once
 
 #include <bit>
+#include <cmath>
 #include <cstdint>
 #include <type_traits>
 
@@ -15,7 +16,7 @@ LACUNA_HOST_DEVICE std::uint64_t sort_key(T value, bool largest) {
   std::uint64_t key = UINT64_MAX;
   if constexpr (std::is_integral_v<T>) {
     key = static_cast<std::uint64_t>(value) ^ kSign;
-  } else if (value == value) {
+  } else if (!std::isnan(value)) {
     const auto bits = std::bit_cast<std::uint64_t>(static_cast<double>(value) + 0.0);
     key = (bits & kSign) != 0 ? ~bits : bits | kSign;
   }

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <numeric>
 
 #include "lacuna/sparse/detail/row_plan.h"
@@ -32,8 +33,21 @@ void transpose_entries(const TransposedCsr& out, const Csr& csr, int64_t height,
   });
 }
 
+void find_entry_rows(const Tensor& out, const Csr& csr) {
+  const auto* offsets = csr.offsets.data<int64_t>();
+  auto* rows = out.data<int64_t>();
+  for (int64_t row = 0, count = csr.offsets.numel() - 1; row < count; ++row) std::fill(rows + offsets[row], rows + offsets[row + 1], row);
+}
+
+void order_longest_first(const Tensor& out, const Csr& csr, int64_t /*longest*/) {
+  const auto* offsets = csr.offsets.data<int64_t>();
+  const std::span order(out.data<int64_t>(), out.numel());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](int64_t row) { return offsets[row] - offsets[row + 1]; });
+}
+
 }  // namespace
 
-const PlanKernels PlanKernels::cpu{transpose_entries};
+constinit const PlanKernels PlanKernels::cpu{transpose_entries, find_entry_rows, order_longest_first};
 
 }  // namespace lacuna::detail

@@ -204,7 +204,7 @@ namespace lacuna::detail {
 
 HWY_EXPORT(row_forward);
 HWY_EXPORT(row_backward);
-const RowAttentionKernels RowAttentionKernels::cpu{LACUNA_BEST_TARGET(row_forward), LACUNA_BEST_TARGET(row_backward)};
+constinit const RowAttentionKernels RowAttentionKernels::cpu{LACUNA_BEST_TARGET(row_forward), LACUNA_BEST_TARGET(row_backward)};
 
 }  // namespace lacuna::detail
 #endif

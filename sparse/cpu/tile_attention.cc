@@ -335,7 +335,7 @@ namespace lacuna::detail {
 
 HWY_EXPORT(tile_forward);
 HWY_EXPORT(tile_backward);
-const TileAttentionKernels TileAttentionKernels::cpu{LACUNA_BEST_TARGET(tile_forward),
+constinit const TileAttentionKernels TileAttentionKernels::cpu{LACUNA_BEST_TARGET(tile_forward),
                                                      LACUNA_BEST_TARGET(tile_backward)};
 
 }  // namespace lacuna::detail

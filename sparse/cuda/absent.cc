@@ -1,10 +1,13 @@
 // The GPU kernels of a build without CUDA. They are never called, since no Device can name a GPU there.
 
 #include "lacuna/sparse/detail/attention_kernels.h"
+#include "lacuna/sparse/detail/product_kernels.h"
 
 namespace lacuna::detail {
 
 const PlanKernels PlanKernels::cuda{};
+const ProductKernels ProductKernels::cuda{};
+const SparseSoftmaxKernels SparseSoftmaxKernels::cuda{};
 const RowAttentionKernels RowAttentionKernels::cuda{};
 const TileAttentionKernels TileAttentionKernels::cuda{};
 

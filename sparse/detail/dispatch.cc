@@ -1,11 +1,14 @@
 #include "lacuna/sparse/detail/dispatch.h"
 
 #include <algorithm>
+#include <array>
 #include <ostream>
 
+#include "lacuna/sparse/detail/row_plan.h"
 #include "lacuna/sparse/detail/tile_plan.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/gpu.h"
+#include "lacuna/tensor/settings.h"
 
 namespace lacuna {
 namespace detail {
@@ -50,7 +53,59 @@ AttentionKernel cheapest(const PatternImpl& pattern, const Costs& costs, bool ha
   return best;
 }
 
+/// The share of its tiles' slots that a pattern must fill for the tile kernels to win, measured with the `products`
+/// benchmarks. A CsrTensor's values must also be moved to the tiles and back.
+constexpr double kLeastCpuFill = 0.4;
+constexpr double kLeastGpuFill = 0.2;
+/// A row is a hub if it alone would keep its team busy for longer than the rest of the GPU needs for all the others.
+constexpr std::int64_t kGpuTeams = 4096;
+constexpr std::int64_t kCpuTeams = 64;
+constexpr std::int64_t kShortestHub = 128;
+/// Below this mean length a team spends more on starting a row than on its entries.
+constexpr std::int64_t kShortestMeanRow = 4;
+
+const char* obstacle(ProductKernel kernel, const PatternImpl& pattern, int block_size, const Tensor& x) {
+  const bool is_half = element_size(x.dtype()) == 2;
+  if (kernel == ProductKernel::tiles) {
+    if (block_size % 16 != 0) return "the block size must be a multiple of 16";
+    return x.device().is_cuda() && !is_half ? "on a GPU it takes only f16 and bf16" : nullptr;
+  }
+  if (kernel != ProductKernel::cusparse) return nullptr;
+  if (x.device().is_cpu() || is_half) return "it takes only f32 and f64 on a GPU";
+  if (pattern.matrices != 1 || pattern.nnz > INT32_MAX) return "it takes one matrix of fewer than 2^31 entries";
+  return is_deterministic() ? "it is not deterministic" : nullptr;
+}
+
+bool fills_tiles(const PatternImpl& pattern, int tile, double share) {
+  return has_at_most_tiles(pattern, tile, static_cast<std::int64_t>(static_cast<double>(pattern.nnz) / share / tile / tile));
+}
+
+struct TileVerdict {
+  bool wins;
+};
+
 }  // namespace
+
+int product_tile(const Pattern& pattern) {
+  return pattern.impl().plan<int>(Device::cpu(), 0, [&] { return fills_tiles(pattern.impl(), 32, 0.7) ? 32 : 16; });
+}
+
+ProductKernel choose_product_kernel(Product product, const Pattern& pattern, int block_size, const Tensor& x, ProductKernel forced) {
+  const PatternImpl& self = pattern.impl();
+  if (forced != ProductKernel::automatic) {
+    const char* why_not = obstacle(forced, self, block_size, x);
+    require(why_not == nullptr, "kernel ", forced, " cannot run here: ", why_not);
+    return forced;
+  }
+  const bool on_gpu = x.device().is_cuda();
+  if (obstacle(ProductKernel::tiles, self, block_size, x) == nullptr) {
+    const auto judge = [&] { return TileVerdict{fills_tiles(self, 16, on_gpu ? kLeastGpuFill : kLeastCpuFill)}; };
+    if (block_size > 0 || self.plan<TileVerdict>(x.device(), 0, judge).wins) return ProductKernel::tiles;
+  }
+  const bool has_hubs = row_lengths(self).longest > std::max(kShortestHub, self.nnz / (on_gpu ? kGpuTeams : kCpuTeams));
+  const bool is_very_sparse = self.nnz / kShortestMeanRow < self.row_count();
+  return has_hubs || (is_very_sparse && product == Product::sddmm) ? ProductKernel::entries : ProductKernel::rows;
+}
 
 int tile_size(AttentionKernel kernel) {
   if (kernel == AttentionKernel::tiles64) return 64;
@@ -73,6 +128,11 @@ AttentionKernel choose_attention_kernel(const Tensor& q, const Tensor& v, const 
 }
 
 }  // namespace detail
+
+std::ostream& operator<<(std::ostream& stream, ProductKernel kernel) {
+  constexpr std::array kNames{"automatic", "rows", "entries", "tiles", "cusparse"};
+  return stream << kNames.at(static_cast<int>(kernel));
+}
 
 std::ostream& operator<<(std::ostream& stream, AttentionKernel kernel) {
   if (const int tile = detail::tile_size(kernel); tile > 0) return stream << "tiles" << tile;

@@ -13,7 +13,7 @@ constexpr int64_t kEntriesPerStructuredRun = 4;
 
 Csr csr_of(const RunRows& runs, int64_t nnz) {
   Csr csr{entry_offsets(runs), empty({nnz}, DType::i32)};
-  auto* column = elements<std::int32_t>(csr.columns);
+  auto* column = csr.columns.data<std::int32_t>();
   for (const Run run : runs.runs()) {
     for (int64_t i = 0; i < run.count; ++i) *column++ = static_cast<std::int32_t>(run.at(i));
   }

@@ -2,12 +2,16 @@
 
 #include <algorithm>
 
+#include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/reduce.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
 namespace {
 
 using std::int64_t;
+
+enum TensorPlan { kEntryRows, kRowOrder };
 
 struct RowPlan {
   RowLists lists;
@@ -68,6 +72,35 @@ const RowLists& row_lists(const PatternImpl& pattern, Along along, bool numbered
     return plan;
   };
   return pattern.plan<RowPlan>(device, 2 * static_cast<int>(along) + (as_runs ? 1 : 0), build).lists;
+}
+
+const Tensor& entry_rows(const PatternImpl& pattern, Device device) {
+  return pattern.plan<Tensor>(device, kEntryRows, [&] {
+    Tensor rows = empty({pattern.nnz}, {DType::i64, device});
+    const Csr& csr = pattern.csr(device);
+    if (pattern.nnz > 0) kernels<PlanKernels>(device).find_rows(rows, csr);
+    return rows;
+  });
+}
+
+const Tensor& rows_by_length(const PatternImpl& pattern, Device device) {
+  return pattern.plan<Tensor>(device, kRowOrder, [&] {
+    Tensor order = empty({pattern.row_count()}, {DType::i64, device});
+    const Csr& csr = pattern.csr(device);
+    const int64_t longest = row_lengths(pattern).longest;
+    if (order.numel() > 0) kernels<PlanKernels>(device).order_rows(order, csr, longest);
+    return order;
+  });
+}
+
+const RowLengths& row_lengths(const PatternImpl& pattern) {
+  return pattern.plan<RowLengths>(Device::cpu(), 0, [&] {
+    const int64_t rows = pattern.row_count();
+    if (rows == 0) return RowLengths();
+    const Tensor offsets = pattern.is_structured() ? entry_offsets(pattern.runs()) : pattern.csr(pattern.device).offsets;
+    const Tensor lengths = narrowed(offsets, 0, 1, rows) - narrowed(offsets, 0, 0, rows);
+    return RowLengths{amin(lengths).item<int64_t>(), amax(lengths).item<int64_t>()};
+  });
 }
 
 const TransposedCsr& transposed_csr(const PatternImpl& pattern, Device device) {

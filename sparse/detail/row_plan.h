@@ -79,9 +79,23 @@ struct TransposedCsr {
 
 const TransposedCsr& transposed_csr(const PatternImpl& pattern, Device device);
 
+/// i64 [nnz]: each entry's row.
+const Tensor& entry_rows(const PatternImpl& pattern, Device device);
+/// i64 [rows]: the rows, longest first.
+const Tensor& rows_by_length(const PatternImpl& pattern, Device device);
+
+struct RowLengths {
+  std::int64_t shortest = 0, longest = 0;
+};
+
+const RowLengths& row_lengths(const PatternImpl& pattern);
+
 struct PlanKernels {
   /// Fills `out`, for a stack of matrices with this height and width that has entries.
   void (*transpose)(const TransposedCsr& out, const Csr& csr, std::int64_t height, std::int64_t width);
+
+  void (*find_rows)(const Tensor& out, const Csr& csr);
+  void (*order_rows)(const Tensor& out, const Csr& csr, std::int64_t longest);
 
   static const PlanKernels cpu, cuda;
 };

@@ -87,7 +87,7 @@ void RunRows::add_intersection(RunRow a, RunRow b) {
     // Common columns recur every lcm(steps), so the first is among the first b.step of these, if there is one.
     for (int64_t i = 0; i < std::min(part.count, b[0].step); ++i) {
       if (!b[0].contains(part.at(i))) continue;
-      const int64_t step = std::lcm<int64_t, int64_t>(part.step, b[0].step);
+      const int64_t step = std::max<int64_t>(1, std::lcm<int64_t, int64_t>(part.step, b[0].step));
       add(Run::of(part.at(i), (part.last() - part.at(i)) / step + 1, step));
       break;
     }

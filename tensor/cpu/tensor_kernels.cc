@@ -38,6 +38,6 @@ void draw_samples(const Tensor& out, const Distribution& distribution) {
 
 }  // namespace
 
-const TensorKernels TensorKernels::cpu{copy_elements, add_elements, count_up, draw_samples};
+constinit const TensorKernels TensorKernels::cpu{copy_elements, add_elements, count_up, draw_samples};
 
 }  // namespace lacuna::detail

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <fstream>
 
 namespace lacuna::test {
 
@@ -64,6 +65,26 @@ Tensor OnDevice::constant(const std::vector<double>& values, const Shape& shape,
 
 Tensor OnDevice::learnable(const std::vector<double>& values, const Shape& shape, DType dtype) {
   return constant(values, shape, dtype).requires_grad(true);
+}
+
+std::filesystem::path fresh_folder() {
+  std::filesystem::path folder = std::filesystem::path(testing::TempDir()) / "lacuna_test_files";
+  std::filesystem::remove_all(folder);
+  std::filesystem::create_directories(folder);
+  return folder;
+}
+
+std::filesystem::path file_holding(const std::string& bytes) {
+  std::filesystem::path path = fresh_folder() / "given";
+  std::ofstream(path, std::ios::binary) << bytes;
+  return path;
+}
+
+ProductKernel runnable(ProductKernel wanted, const Tensor& x, const Pattern& pattern) {
+  const bool on_gpu = x.device().is_cuda(), is_half = element_size(x.dtype()) == 2;
+  if (wanted == ProductKernel::tiles && on_gpu && !is_half) return ProductKernel::rows;
+  if (wanted == ProductKernel::cusparse && (!on_gpu || is_half || pattern.shape().size() > 2)) return ProductKernel::rows;
+  return wanted;
 }
 
 AttentionKernel runnable(AttentionKernel wanted, const Tensor& q) {

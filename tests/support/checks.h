@@ -4,6 +4,7 @@
 #include <lacuna/lacuna.h>
 
 #include <array>
+#include <filesystem>
 #include <functional>
 #include <limits>
 #include <sstream>
@@ -37,6 +38,11 @@ testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected);
 /// Whether the call throws an Error whose message holds all these parts.
 testing::AssertionResult refuses(const std::function<void()>& call, const std::vector<std::string>& parts);
 
+/// An empty folder for a test's files.
+std::filesystem::path fresh_folder();
+/// A file there with these bytes.
+std::filesystem::path file_holding(const std::string& bytes);
+
 /// Tests that run on the CPU and on a GPU, and are skipped for the GPU where there is none.
 class OnDevice : public testing::TestWithParam<const char*> {
  protected:
@@ -53,6 +59,10 @@ class OnDevice : public testing::TestWithParam<const char*> {
 /// The attention kernel that a test wants, or the nearest that can run on q's device in q's dtype.
 AttentionKernel runnable(AttentionKernel wanted, const Tensor& q);
 
+/// Likewise for sddmm and spmm.
+ProductKernel runnable(ProductKernel wanted, const Tensor& x, const Pattern& pattern);
+
+inline constexpr std::array kProductKernels{ProductKernel::rows, ProductKernel::entries, ProductKernel::tiles, ProductKernel::cusparse};
 inline constexpr std::array kAttentionKernels{AttentionKernel::rows, AttentionKernel::tiles16, AttentionKernel::tiles32,
                                               AttentionKernel::tiles64};
 

@@ -1,0 +1,166 @@
+#include "lacuna/io/detail/npy.h"
+
+#include <algorithm>
+#include <array>
+#include <charconv>
+#include <cstring>
+
+#include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/portable.h"
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna::detail {
+namespace {
+
+using std::int64_t;
+
+constexpr std::string_view kMagic = "\x93NUMPY";
+constexpr int64_t kLongestHeader = 1 << 20;
+
+struct NumpyType {
+  std::string_view code;
+  DType dtype;
+};
+
+constexpr std::array<NumpyType, 12> kTypes{{{"f8", DType::f64}, {"f4", DType::f32}, {"f2", DType::f16}, {"i8", DType::i64},
+                                            {"i4", DType::i32}, {"u1", DType::u8}, {"b1", DType::boolean}, {"i1", DType::i32},
+                                            {"i2", DType::i32}, {"u2", DType::i32}, {"u4", DType::i64}, {"u8", DType::i64}}};
+
+class NpyReader {
+ public:
+  explicit NpyReader(const NpySource& source) : source_(source), left_(source.size) {
+    const std::string start = take(8);
+    require(start.starts_with(kMagic), "it is not a .npy file");
+    require(start[6] >= 1 && start[6] <= 3, "it has the unknown version ", int{start[6]});
+    const std::string length_bytes = take(start[6] == 1 ? 2 : 4);
+    int64_t length = 0;
+    std::memcpy(&length, length_bytes.data(), length_bytes.size());
+    require(length <= kLongestHeader, "its header would take ", length, " bytes");
+    header_ = take(length);
+    std::erase_if(header_, [](char letter) { return letter == ' ' || letter == '\t' || letter == '\n'; });
+    std::ranges::replace(header_, '"', '\'');
+
+    require(!field("descr").starts_with('['), "it holds records, which Lacuna lacks");
+    std::string_view type = between(field("descr"), '\'', '\'');
+    is_big_endian_ = type.starts_with('>');
+    if (type.find_first_of("<>|=") == 0) type.remove_prefix(1);
+    code_ = type;
+    require(!type.starts_with('O'), "it holds pickled Python objects, which are not safe to load");
+    is_fortran_ = field("fortran_order").starts_with("True");
+    require(is_fortran_ || field("fortran_order").starts_with("False"), "its fortran_order is neither True nor False");
+    parse_shape(between(field("shape"), '(', ')'));
+  }
+
+  Tensor tensor() {
+    const auto* type = std::ranges::find(kTypes, code_, &NumpyType::code);
+    require(type != kTypes.end(), "it has dtype ", code_.substr(0, 20), ", which Lacuna lacks");
+    const int64_t size = code_[1] - '0';
+    int64_t bytes = size;
+    for (const int64_t length : shape_) require(!__builtin_mul_overflow(bytes, length, &bytes), "it has the impossible shape ", shape_);
+    require_left(bytes);
+    const Tensor flat = empty({bytes / size}, type->dtype);
+    auto* data = static_cast<std::uint8_t*>(flat.data_ptr());
+    if (bytes > 0) source_.read(data, bytes);
+    for (int64_t at = 0; is_big_endian_ && at < bytes; at += size) std::reverse(data + at, data + at + size);
+    convert_in_place(flat, size);
+
+    if (!is_fortran_) return owning(reshaped(flat, shape_));
+    Shape strides;
+    for (int dim = 0; dim < static_cast<int>(shape_.size()); ++dim) strides.push_back(product(shape_, 0, dim));
+    return cloned(view(flat, shape_, strides));
+  }
+
+  std::string ascii() {
+    require((code_.starts_with('S') || code_.starts_with('U')) && shape_.numel() == 1 && left_ <= kLongestHeader, "it is not a string");
+    std::string letters = take(left_);
+    std::erase(letters, '\0');
+    return letters;
+  }
+
+ private:
+  template <class... Parts>
+  void require(bool holds, const Parts&... parts) const {
+    detail::require(holds, source_.name, ": ", parts...);
+  }
+
+  void require_left(int64_t bytes) const { require(bytes <= left_, "it is truncated: ", bytes, " bytes should follow, but ", left_, " do"); }
+
+  std::string take(int64_t bytes) {
+    require_left(bytes);
+    std::string taken(bytes, '\0');
+    source_.read(taken.data(), bytes);
+    left_ -= bytes;
+    return taken;
+  }
+
+  /// The header from a key's value on.
+  std::string_view field(const std::string& key) const {
+    const std::size_t at = header_.find("'" + key + "':");
+    require(at != std::string::npos, "its header has no ", key);
+    return std::string_view(header_).substr(at + key.size() + 3);
+  }
+
+  std::string_view between(std::string_view rest, char open, char close) const {
+    const std::size_t end = rest.find(close, 1);
+    require(rest.starts_with(open) && end != std::string_view::npos, "its header is malformed");
+    return rest.substr(1, end - 1);
+  }
+
+  void parse_shape(std::string_view list) {
+    while (!list.empty()) {
+      std::string_view item = list.substr(0, list.find(','));
+      list.remove_prefix(std::min(list.size(), item.size() + 1));
+      if (item.ends_with('L')) item.remove_suffix(1);  // Python 2's long.
+      int64_t size = -1;
+      const char* end = std::from_chars(item.begin(), item.end(), size).ptr;
+      require(size >= 0 && end == item.end(), "its shape is malformed");
+      require(shape_.size() < kMaxRank, "it has more than ", kMaxRank, " dimensions");
+      shape_.push_back(size);
+    }
+  }
+
+  /// The tensor's memory begins with elements of `size` bytes. Widening goes from the last, to overwrite none unread.
+  void convert_in_place(const Tensor& flat, int64_t size) const {
+    auto* data = static_cast<std::uint8_t*>(flat.data_ptr());
+    const int64_t wide = element_size(flat.dtype());
+    for (int64_t i = flat.numel() - 1; i >= 0 && (size < wide || code_ == "b1" || code_ == "u8"); --i) {
+      int64_t value = 0;
+      std::memcpy(&value, data + i * size, size);
+      require(value >= 0, "it holds a uint64 that does not fit i64");
+      if (code_[0] == 'i' && value >> (8 * size - 1) != 0) value -= int64_t{1} << (8 * size);
+      if (code_[0] == 'b' && value != 0) value = 1;
+      std::memcpy(data + i * wide, &value, wide);
+    }
+  }
+
+  const NpySource& source_;
+  int64_t left_;
+  std::string header_, code_;
+  bool is_big_endian_, is_fortran_;
+  Shape shape_;
+};
+
+std::string header_for(const std::string& type, const Shape& shape) {
+  std::string sizes;
+  for (const int64_t size : shape) sizes += std::to_string(size) + ", ";
+  std::string dict = "{'descr': '" + type + "', 'fortran_order': False, 'shape': (" + sizes + "), }";
+  // The elements start at a multiple of 64 bytes.
+  constexpr int64_t kBefore = 10;
+  dict.resize(round_up(kBefore + std::ssize(dict) + 1, 64) - kBefore - 1, ' ');
+  dict += '\n';
+  return std::string(kMagic) + '\1' + '\0' + static_cast<char>(dict.size() % 256) + static_cast<char>(dict.size() / 256) + dict;
+}
+
+}  // namespace
+
+Tensor read_npy(const NpySource& source) { return NpyReader(source).tensor(); }
+std::string read_npy_string(const NpySource& source) { return NpyReader(source).ascii(); }
+
+NpyBytes::NpyBytes(const Tensor& x) : data(packed(x, {x.dtype() == DType::bf16 ? DType::f32 : x.dtype(), Device::cpu()})) {
+  header = header_for(text(element_size(data.dtype()) == 1 ? '|' : '<', std::ranges::find(kTypes, data.dtype(), &NumpyType::dtype)->code), x.shape());
+}
+
+NpyBytes::NpyBytes(const std::string& ascii)
+    : header(header_for("|S" + std::to_string(ascii.size()), {})), data(tensor(std::vector<std::uint8_t>(ascii.begin(), ascii.end()))) {}
+
+}  // namespace lacuna::detail

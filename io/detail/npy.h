@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+
+#include "lacuna/tensor/tensor.h"
+
+// The .npy format: a magic string, a version, the header's length, a header that is a Python dict, then the elements.
+
+namespace lacuna::detail {
+
+/// A file, or a member of an archive, that is read once from its start.
+struct NpySource {
+  std::string name;  ///< For errors.
+  std::int64_t size;
+  std::function<void(void* to, std::int64_t bytes)> read;
+};
+
+Tensor read_npy(const NpySource& source);
+/// An array that holds one ASCII string.
+std::string read_npy_string(const NpySource& source);
+
+struct NpyBytes {
+  explicit NpyBytes(const Tensor& x);
+  explicit NpyBytes(const std::string& ascii);
+
+  std::int64_t data_size() const { return data.numel() * element_size(data.dtype()); }
+
+  std::string header;
+  Tensor data;  ///< Contiguous, on the CPU.
+};
+
+}  // namespace lacuna::detail

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "lacuna/sparse/detail/product_kernels.h"
+
+namespace lacuna::detail::cuda {
+
+/// Each has a file of its own.
+void multiply_tiles(const SparseProduct& problem);
+void multiply_with_cusparse(const SparseProduct& problem);
+
+}  // namespace lacuna::detail::cuda

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <iosfwd>
+
+#include "lacuna/sparse/tensors.h"
+
+// A pattern's leading dimensions P are taken as they stand: expand() it to broadcast it. Dense operands and values
+// broadcast over P and over the dimensions before it.
+
+namespace lacuna {
+
+enum class ProductKernel {
+  automatic,
+  rows,      ///< Shares out rows, longest first.
+  entries,   ///< Shares out equal numbers of entries: for hubs, and for very short rows.
+  tiles,     ///< Dense products on tiles whose side is a multiple of 16. On a GPU: tensor cores, for f16 and bf16.
+  cusparse,  ///< NVIDIA's library: f32 and f64 on a GPU, with a pattern of one matrix.
+};
+
+std::ostream& operator<<(std::ostream& stream, ProductKernel kernel);
+
+struct ProductOptions {
+  ProductKernel kernel = ProductKernel::automatic;  ///< A kernel forced here also finds the gradients.
+};
+
+/// a [..., M, K] times the transpose of b [..., N, K], at the pattern's entries only.
+CsrTensor sddmm(const TensorArg& a, const Tensor& b, const Pattern& pattern, ProductOptions options = {});
+BlockSparseTensor sddmm(const TensorArg& a, const Tensor& b, const BlockPattern& pattern, ProductOptions options = {});
+
+/// The same, with b given as [..., K, N].
+CsrTensor masked_matmul(const TensorArg& a, const Tensor& b, const Pattern& pattern, ProductOptions options = {});
+BlockSparseTensor masked_matmul(const TensorArg& a, const Tensor& b, const BlockPattern& pattern, ProductOptions options = {});
+
+/// A sparse [..., M, N] times a dense x [..., N, K]. An empty row gives zeros.
+Tensor spmm(const CsrArg& sparse, const Tensor& x, ProductOptions options = {});
+Tensor spmm(const BlockSparseArg& sparse, const Tensor& x, ProductOptions options = {});
+
+/// spmm, where x may also be a vector.
+Tensor matmul(const CsrArg& sparse, const Tensor& x);
+Tensor matmul(const BlockSparseArg& sparse, const Tensor& x);
+
+/// The kernel that runs for these arguments. The choice follows the pattern's structure, never a timing.
+ProductKernel sddmm_kernel(const TensorArg& a, const Tensor& b, const Pattern& pattern, ProductOptions options = {});
+ProductKernel sddmm_kernel(const TensorArg& a, const Tensor& b, const BlockPattern& pattern, ProductOptions options = {});
+ProductKernel spmm_kernel(const CsrArg& sparse, const Tensor& x, ProductOptions options = {});
+ProductKernel spmm_kernel(const BlockSparseArg& sparse, const Tensor& x, ProductOptions options = {});
+
+}  // namespace lacuna
