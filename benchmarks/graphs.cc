@@ -23,35 +23,48 @@ MakePattern graph(int64_t nodes, int64_t edges, double skew) {
 
 /// This share of the entries in a tenth of the tiles of 16.
 MakePattern partly_filled(double fill) {
-  return [=](Device /*device*/) { return BlockPattern::from_layout(patterns::random(512, 512, 0.1), 16).pattern() & patterns::random(8192, 8192, fill); };
+  return [=](Device /*device*/) {
+    return BlockPattern::from_layout(patterns::random(512, 512, 0.1), 16).pattern() &
+           patterns::random(8192, 8192, fill);
+  };
 }
 
 /// Built once, since that takes longer than all the timing.
 MakePattern kept(const MakePattern& make) {
-  return [make, pattern = std::make_shared<std::optional<Pattern>>()](Device device) { return pattern->has_value() ? **pattern : pattern->emplace(make(device)); };
+  return [make, pattern = std::make_shared<std::optional<Pattern>>()](Device device) {
+    return pattern->has_value() ? **pattern : pattern->emplace(make(device));
+  };
 }
 
-void add_attention(const std::string& device, const std::string& name, const MakePattern& make, int64_t heads, int64_t width, DType dtype) {
+void add_attention(const std::string& device, const std::string& name, const MakePattern& make, int64_t heads,
+                   int64_t width, DType dtype) {
   add_benchmarks(device, joined(name, "/", dtype), [=](Device place) {
     const Pattern pattern = make(place);
-    const auto leaf = [&] { return detach(transpose(randn({pattern.shape()[0], heads, width}, {dtype, place}), 0, 1)).requires_grad(true); };
+    const auto leaf = [&] {
+      return detach(transpose(randn({pattern.shape()[0], heads, width}, {dtype, place}), 0, 1)).requires_grad(true);
+    };
     const Tensor q = leaf(), k = leaf(), v = leaf();
     return Work{[=] { return attention(q, k, v, pattern); }, {q, k, v}, joined(attention_kernel(q, k, v, pattern))};
   });
 }
 
 /// The label is the kernel that would be chosen.
-void add_products(const std::string& device, const std::string& name, const MakePattern& make, DType dtype, const std::vector<ProductKernel>& kernels) {
+void add_products(const std::string& device, const std::string& name, const MakePattern& make, DType dtype,
+                  const std::vector<ProductKernel>& kernels, int64_t width = 64) {
   for (const ProductKernel kernel : kernels) {
     for (const bool is_sddmm : {true, false}) {
-      add_benchmarks(device, joined("products/", name, "/", dtype, is_sddmm ? "/sddmm/" : "/spmm/", kernel), [=](Device place) {
-        const Pattern pattern = make(place);
-        const auto leaf = [&](const Shape& shape) { return randn(shape, {dtype, place}).requires_grad(true); };
-        const Tensor a = leaf({pattern.shape()[0], 64}), b = leaf({pattern.shape()[1], 64});
-        const CsrTensor sparse(pattern, leaf({pattern.nnz()}));
-        if (is_sddmm) return Work{[=] { return sddmm(a, b, pattern, {kernel}).values(); }, {a, b}, joined(sddmm_kernel(a, b, pattern))};
-        return Work{[=] { return spmm(sparse, b, {kernel}); }, {sparse.values(), b}, joined(spmm_kernel(sparse, b))};
-      });
+      add_benchmarks(
+          device, joined("products/", name, "/", dtype, is_sddmm ? "/sddmm/" : "/spmm/", kernel), [=](Device place) {
+            const Pattern pattern = make(place);
+            const auto leaf = [&](const Shape& shape) { return randn(shape, {dtype, place}).requires_grad(true); };
+            const Tensor a = leaf({pattern.shape()[0], width}), b = leaf({pattern.shape()[1], width});
+            const CsrTensor sparse(pattern, leaf({pattern.nnz()}));
+            if (is_sddmm)
+              return Work{
+                  [=] { return sddmm(a, b, pattern, {kernel}).values(); }, {a, b}, joined(sddmm_kernel(a, b, pattern))};
+            return Work{
+                [=] { return spmm(sparse, b, {kernel}); }, {sparse.values(), b}, joined(spmm_kernel(sparse, b))};
+          });
     }
   }
 }
@@ -62,18 +75,24 @@ void add_graph_benchmarks() {
   using enum ProductKernel;
   for (const std::string device : {"cpu", "cuda"}) {
     const bool on_gpu = device == "cuda";
-    const std::vector<std::pair<std::string, MakePattern>> graphs{
-        {"uniform", kept(graph(8192, int64_t{8192} * 82, 1))}, {"skewed", kept(graph(200000, 4000000, 3))},
-        {"short_rows", kept(graph(1000000, 1000000, 1))}, {"rows_of_10", kept(graph(200000, 1800000, 1))}, {"small", kept(graph(2000, 10000, 2))}};
+    const std::vector<std::pair<std::string, MakePattern>> graphs{{"uniform", kept(graph(8192, int64_t{8192} * 82, 1))},
+                                                                  {"skewed", kept(graph(200000, 4000000, 3))},
+                                                                  {"short_rows", kept(graph(1000000, 1000000, 1))},
+                                                                  {"rows_of_10", kept(graph(200000, 1800000, 1))},
+                                                                  {"small", kept(graph(2000, 10000, 2))}};
     for (const auto& [name, make] : graphs) {
       if (name == "uniform" || (on_gpu && name == "skewed")) {
         add_attention(device, "graph/" + name, make, 8, 64, DType::f32);
         if (on_gpu) add_attention(device, "graph/" + name, make, 8, 64, DType::bf16);
       }
-      add_products(device, name, make, DType::f32, on_gpu ? std::vector{rows, entries, cusparse} : std::vector{rows, entries});
+      add_products(device, name, make, DType::f32,
+                   on_gpu ? std::vector{rows, entries, cusparse} : std::vector{rows, entries});
     }
-    for (const double fill : {0.2, 0.5, 1.0}) {
-      add_products(device, joined("fill", fill), kept(partly_filled(fill)), on_gpu ? DType::bf16 : DType::f32, {rows, tiles});
+    for (const double fill : {0.3, 0.6, 1.0}) {
+      const MakePattern make = kept(partly_filled(fill));
+      for (const int64_t width : {64, 256})
+        add_products(device, joined("fill", fill, "/d", width), make, on_gpu ? DType::bf16 : DType::f32, {rows, tiles},
+                     width);
     }
   }
 

@@ -40,7 +40,10 @@ genrule(
         ],
     )
     for name, generated in [
-        ("char_lm", [":own_text"]),
+        (
+            "char_lm",
+            [":own_text"],
+        ),
         ("graph_attention", []),
     ]
 ]

@@ -54,11 +54,15 @@ class Words {
     std::string digits = word();
     require(!digits.empty(), what, " is missing");
     std::ranges::replace(digits, 'd', 'e');  // Fortran's exponent.
-    const char *first = digits.data() + (digits.starts_with('+') && !digits.starts_with("+-") ? 1 : 0), *last = digits.data() + digits.size();
+    const char *first = digits.data() + (digits.starts_with('+') && !digits.starts_with("+-") ? 1 : 0),
+               *last = digits.data() + digits.size();
     T value{};
     const auto [end, error] = std::from_chars(first, last, value);
-    if (std::is_floating_point_v<T> && error == std::errc::result_out_of_range && end == last && digits.find("e-") != std::string::npos) return 0;
-    require(error == std::errc() && end == last, what, error == std::errc::result_out_of_range ? " is too large: " : " cannot be ", digits.substr(0, kQuoted));
+    if (std::is_floating_point_v<T> && error == std::errc::result_out_of_range && end == last &&
+        digits.find("e-") != std::string::npos)
+      return 0;
+    require(error == std::errc() && end == last, what,
+            error == std::errc::result_out_of_range ? " is too large: " : " cannot be ", digits.substr(0, kQuoted));
     return value;
   }
 
@@ -107,8 +111,10 @@ class MatrixReader {
     height_ = words_.number_within("the number of rows", 0, INT32_MAX);
     width_ = is_vector_ ? 1 : words_.number_within("the number of columns", 0, INT32_MAX);
     words_.require(mirror_ == 0 || (!is_vector_ && height_ == width_), "only a square matrix can be ", symmetry);
-    if (!is_array_) count_ = words_.number_within("the number of entries", 0, INT64_MAX);
-    else count_ = mirror_ == 0 ? height_ * width_ : height_ * (height_ + mirror_) / 2;
+    if (!is_array_)
+      count_ = words_.number_within("the number of entries", 0, INT64_MAX);
+    else
+      count_ = mirror_ == 0 ? height_ * width_ : height_ * (height_ + mirror_) / 2;
   }
 
   bool has_whole_numbers() const { return field_.ends_with("integer"); }
@@ -131,7 +137,8 @@ class MatrixReader {
         column = is_vector_ ? 0 : words_.number_within("the column", 1, width_) - 1;
       }
       const T value = field_ == "pattern" ? 1 : words_.number<T>("the value");
-      words_.require(mirror_ >= 0 || std::is_floating_point_v<T> || value > std::numeric_limits<T>::lowest(), "the value has no negative");
+      words_.require(mirror_ >= 0 || std::is_floating_point_v<T> || value > std::numeric_limits<T>::lowest(),
+                     "the value has no negative");
       if (!is_array_ || value != 0) {
         add(row, column, value);
         if (mirror_ != 0 && row != column) add(column, row, mirror_ * value);
@@ -139,7 +146,9 @@ class MatrixReader {
       if (is_array_ && ++row == height_) row = top_of(++column);
     }
     words_.require(!words_.next_line(), "there are more than the ", count_, " entries that the file declares");
-    const auto flat = [](const auto& list) { return upload(list, dtype_of<std::decay_t<decltype(list[0])>>(), Device::cpu()); };
+    const auto flat = [](const auto& list) {
+      return upload(list, dtype_of<std::decay_t<decltype(list[0])>>(), Device::cpu());
+    };
     return CsrTensor::from_coo(flat(rows), flat(columns), flat(values), {height_, width_});
   }
 
@@ -168,7 +177,10 @@ void write_matrix(const std::filesystem::path& path, const Shape& shape, const P
   const Tensor values = packed(given, {is_real ? DType::f64 : DType::i64, Device::cpu()});
 
   AtomicOutputFile file(path);
-  std::string lines = "%%MatrixMarket matrix coordinate " + text(is_real ? "real" : given.defined() ? "integer" : "pattern", " general\n");
+  std::string lines = "%%MatrixMarket matrix coordinate " + text(is_real           ? "real"
+                                                                 : given.defined() ? "integer"
+                                                                                   : "pattern",
+                                                                 " general\n");
   append(lines, shape[0], ' ');
   append(lines, shape[1], ' ');
   append(lines, pattern.nnz(), '\n');
@@ -176,8 +188,10 @@ void write_matrix(const std::filesystem::path& path, const Shape& shape, const P
     for (int64_t entry = offsets[row]; entry < offsets[row + 1]; ++entry) {
       append(lines, row + 1, ' ');
       append(lines, columns[entry] + int64_t{1}, values.defined() ? ' ' : '\n');
-      if (is_real) append(lines, elements<double>(values)[entry], '\n');
-      else if (values.defined()) append(lines, elements<int64_t>(values)[entry], '\n');
+      if (is_real)
+        append(lines, elements<double>(values)[entry], '\n');
+      else if (values.defined())
+        append(lines, elements<int64_t>(values)[entry], '\n');
     }
     file.write(lines.data(), std::ssize(lines));
     lines.clear();
@@ -202,7 +216,11 @@ CsrTensor load_matrix_market(const std::filesystem::path& path, TensorOptions op
   return {to(exact.pattern(), options.device), packed(values, options)};
 }
 
-void save_matrix_market(const std::filesystem::path& path, const CsrTensor& matrix) { write_matrix(path, matrix.shape(), matrix.pattern(), matrix.values()); }
-void save_matrix_market(const std::filesystem::path& path, const Pattern& pattern) { write_matrix(path, pattern.shape(), pattern, {}); }
+void save_matrix_market(const std::filesystem::path& path, const CsrTensor& matrix) {
+  write_matrix(path, matrix.shape(), matrix.pattern(), matrix.values());
+}
+void save_matrix_market(const std::filesystem::path& path, const Pattern& pattern) {
+  write_matrix(path, pattern.shape(), pattern, {});
+}
 
 }  // namespace lacuna

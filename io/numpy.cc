@@ -18,7 +18,8 @@ namespace {
 /// The row (or column) of each entry, from a compressed format's offsets.
 Tensor expanded_offsets(const Tensor& given, int64_t lines, int64_t nnz) {
   const HostVector<int64_t> offsets = host_indices(given, "indptr", nnz + 1);
-  require(std::ssize(offsets) == lines + 1 && offsets.front() == 0 && offsets.back() == nnz && std::ranges::is_sorted(offsets),
+  require(std::ssize(offsets) == lines + 1 && offsets.front() == 0 && offsets.back() == nnz &&
+              std::ranges::is_sorted(offsets),
           "indptr must rise from 0 to the ", nnz, " entries in ", lines, " steps");
   Tensor expanded = empty({nnz}, DType::i64);
   auto* line_of = expanded.data<int64_t>();
@@ -35,10 +36,12 @@ CsrTensor sparse_matrix(const std::string& format, const TensorMap& arrays) {
   require(array("shape").numel() == 2 && values.dim() == 1, "it does not hold one matrix");
   const Shape shape(array("shape").to_vector<int64_t>());
   checked_pattern_shape(shape);
-  if (format == "coo" && arrays.contains("coords")) return CsrTensor::from_coo(select(array("coords"), 0, 0), select(array("coords"), 0, 1), values, shape);
+  if (format == "coo" && arrays.contains("coords"))
+    return CsrTensor::from_coo(select(array("coords"), 0, 0), select(array("coords"), 0, 1), values, shape);
   if (format == "coo") return CsrTensor::from_coo(array("row"), array("col"), values, shape);
   const bool by_row = format == "csr";
-  const Tensor lines = expanded_offsets(array("indptr"), shape[by_row ? 0 : 1], values.numel()), others = array("indices");
+  const Tensor lines = expanded_offsets(array("indptr"), shape[by_row ? 0 : 1], values.numel()),
+               others = array("indices");
   return CsrTensor::from_coo(by_row ? lines : others, by_row ? others : lines, values, shape);
 }
 
@@ -48,7 +51,8 @@ Tensor load_npy(const std::filesystem::path& path) {
   const OpScope scope("load_npy");
   const InputFile file(path);
   int64_t offset = 0;
-  return read_npy({text(path), file.size(), [&](void* to, int64_t bytes) { file.read(std::exchange(offset, offset + bytes), to, bytes); }});
+  return read_npy({text(path), file.size(),
+                   [&](void* to, int64_t bytes) { file.read(std::exchange(offset, offset + bytes), to, bytes); }});
 }
 
 void save_npy(const std::filesystem::path& path, const Tensor& tensor) {
@@ -89,7 +93,8 @@ CsrTensor load_sparse_npz(const std::filesystem::path& path) {
   const OpScope scope(name);
   const NpzReader reader(path);
   const std::string format = reader.ascii("format");
-  require(format == "csr" || format == "csc" || format == "coo", "its format is ", format.substr(0, 20), "; convert it with tocsr() before saving");
+  require(format == "csr" || format == "csc" || format == "coo", "its format is ", format.substr(0, 20),
+          "; convert it with tocsr() before saving");
   TensorMap arrays;
   for (const char* member : {"shape", "data", "indptr", "indices", "row", "col", "coords"}) {
     if (reader.contains(member)) arrays[member] = reader.tensor(member);

@@ -11,9 +11,9 @@
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/index.h"
 #include "lacuna/ops/views.h"
+#include "lacuna/sparse/conversions.h"
 #include "lacuna/sparse/detail/dispatch.h"
 #include "lacuna/sparse/detail/fused_attention.h"
-#include "lacuna/sparse/conversions.h"
 #include "lacuna/sparse/detail/places.h"
 #include "lacuna/sparse/elementwise.h"
 #include "lacuna/sparse/patterns.h"
@@ -88,7 +88,8 @@ CsrTensor weights_of(const Tensor& q, const Tensor& k, const Pattern& given, con
   if (options.entry_bias.defined()) {
     Tensor bias = widened(options.entry_bias);
     if (pattern.shape() != shape) {
-      const Tensor own_rows = reshape(arange(leading(shape, 1).numel(), {DType::i64, given.device()}), concatenated(leading(shape, 1), 1));
+      const Tensor own_rows =
+          reshape(arange(leading(shape, 1).numel(), {DType::i64, given.device()}), concatenated(leading(shape, 1), 1));
       bias = index_select(bias, -1, to(given.find(values_at(own_rows, pattern), pattern.columns()), bias.device()));
     }
     scores = scores + bias;
@@ -126,7 +127,8 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Pat
                  const AttentionOptions& options) {
   const OpScope scope("attention", q);
   const AttentionKernel kernel = attention_kernel(q, k, v, pattern, options);
-  const FusedAttention call{pattern, kernel, scale_for(q, options), DropoutMask::draw(options.dropout, default_generator())};
+  const FusedAttention call{pattern, kernel, scale_for(q, options),
+                            DropoutMask::draw(options.dropout, default_generator())};
   const std::vector<Tensor> inputs{q, k, v, options.bias, options.entry_bias};
   const auto [out, statistics] = call.forward(inputs);
 
@@ -149,7 +151,8 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Att
   return attention(q, k, v, full_pattern(q.size(-2), k.size(-2)), options);
 }
 
-CsrTensor attention_weights(const TensorArg& q, const Tensor& k, const Pattern& pattern, const AttentionOptions& options) {
+CsrTensor attention_weights(const TensorArg& q, const Tensor& k, const Pattern& pattern,
+                            const AttentionOptions& options) {
   const OpScope scope("attention_weights", q);
   check_arguments(q, k, k, pattern, options);
   return to(weights_of(q, k, pattern, options), q.dtype());

@@ -44,7 +44,8 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Blo
 Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {});
 
 /// The softmax that attention() applies to v, before dropout: [..., H, M, N] on the pattern. It is differentiable.
-CsrTensor attention_weights(const TensorArg& q, const Tensor& k, const Pattern& pattern, const AttentionOptions& options = {});
+CsrTensor attention_weights(const TensorArg& q, const Tensor& k, const Pattern& pattern,
+                            const AttentionOptions& options = {});
 
 /// The kernel that attention() runs for these arguments. The choice follows the pattern's structure, never a timing.
 AttentionKernel attention_kernel(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,

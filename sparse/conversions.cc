@@ -39,7 +39,8 @@ CsrTensor to_csr(const TensorArg& x, const Pattern& pattern) {
 
 CsrTensor to_csr(const CsrArg& x, const Pattern& pattern) {
   const OpScope scope("to_csr", x);
-  require(pattern.shape() == x.pattern().shape(), "the patterns have shapes ", x.pattern().shape(), " and ", pattern.shape());
+  require(pattern.shape() == x.pattern().shape(), "the patterns have shapes ", x.pattern().shape(), " and ",
+          pattern.shape());
   if (&pattern.impl() == &x.pattern().impl()) return x;
   // A zero in front of the values stands for the entries that are not found.
   const Tensor found = to(x.pattern().find(pattern.rows(), pattern.columns()), x.device());

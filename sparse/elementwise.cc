@@ -40,7 +40,8 @@ Sparse computed(std::string_view name, const Located<Sparse>& x, const Op& op) {
 template <class Sparse, class Op, class Merge>
 Sparse combined(std::string_view name, const Located<Sparse>& a, const Sparse& b, Op op, Merge merge) {
   const OpScope scope(name, a);
-  require(a.pattern().shape() == b.pattern().shape(), "the patterns have shapes ", a.pattern().shape(), " and ", b.pattern().shape());
+  require(a.pattern().shape() == b.pattern().shape(), "the patterns have shapes ", a.pattern().shape(), " and ",
+          b.pattern().shape());
   if (stored_alike(a, b)) return a.with_values(op(present_values(a), present_values(b)));
   if constexpr (std::is_same_v<Sparse, CsrTensor>) {
     const Pattern pattern = merge(a.pattern(), b.pattern());
@@ -54,29 +55,41 @@ Sparse combined(std::string_view name, const Located<Sparse>& a, const Sparse& b
 
 }  // namespace
 
-#define LACUNA_DEFINE_FOR(Sparse, Arg)                                                                   \
-  Sparse operator+(const Arg& a, const Sparse& b) { return combined("add", a, b, std::plus(), std::bit_or()); } \
-  Sparse operator-(const Arg& a, const Sparse& b) { return combined("sub", a, b, std::minus(), std::bit_or()); } \
+#define LACUNA_DEFINE_FOR(Sparse, Arg)                                                                                 \
+  Sparse operator+(const Arg& a, const Sparse& b) { return combined("add", a, b, std::plus(), std::bit_or()); }        \
+  Sparse operator-(const Arg& a, const Sparse& b) { return combined("sub", a, b, std::minus(), std::bit_or()); }       \
   Sparse operator*(const Arg& a, const Sparse& b) { return combined("mul", a, b, std::multiplies(), std::bit_and()); } \
-  Sparse operator*(const Arg& x, double factor) { return computed("mul", x, [&](const Tensor& v) { return v * factor; }); } \
-  Sparse operator*(double factor, const Arg& x) { return x * factor; } \
-  Sparse operator/(const Arg& x, double divisor) { return computed("div", x, [&](const Tensor& v) { return v / divisor; }); } \
-  Sparse operator-(const Arg& x) { return computed("neg", x, std::negate()); } \
-  Sparse dropout(const Arg& x, double p, Generator& generator) { return computed("dropout", x, [&](const Tensor& v) { return dropout(v, p, generator); }); } \
-  Sparse clone(const Arg& x) { return computed("clone", x, [](const Tensor& v) { return clone(v); }); } \
-  Sparse detach(const Arg& x) { return mapped("detach", x, [](const Tensor& v) { return detach(v); }); } \
-  Sparse to(const Arg& x, DType dtype) { return to(x, TensorOptions(dtype, x.device())); } \
-  Sparse to(const Arg& x, Device device) { return to(x, TensorOptions(x.dtype(), device)); } \
-  Sparse to(const Arg& x, TensorOptions options) { return mapped("to", x, [&](const Tensor& v) { return to(v, options); }); } \
-  Sparse copy_(const Arg& target, const Sparse& source) { \
-    return mapped("copy_", target, [&](const Tensor& v) { \
-      require(stored_alike(target, source), "the patterns differ: ", target.pattern(), ", and ", source.pattern()); \
-      return copy_(v, present_values(source)); \
-    }); \
-  } \
-  bool equal(const Arg& a, const Sparse& b) { \
-    const OpScope scope("equal", a); \
-    return stored_alike(a, b) && equal(present_values(a), present_values(b)); \
+  Sparse operator*(const Arg& x, double factor) {                                                                      \
+    return computed("mul", x, [&](const Tensor& v) { return v * factor; });                                            \
+  }                                                                                                                    \
+  Sparse operator*(double factor, const Arg& x) { return x * factor; }                                                 \
+  Sparse operator/(const Arg& x, double divisor) {                                                                     \
+    return computed("div", x, [&](const Tensor& v) { return v / divisor; });                                           \
+  }                                                                                                                    \
+  Sparse operator-(const Arg& x) { return computed("neg", x, std::negate()); }                                         \
+  Sparse dropout(const Arg& x, double p, Generator& generator) {                                                       \
+    return computed("dropout", x, [&](const Tensor& v) { return dropout(v, p, generator); });                          \
+  }                                                                                                                    \
+  Sparse clone(const Arg& x) {                                                                                         \
+    return computed("clone", x, [](const Tensor& v) { return clone(v); });                                             \
+  }                                                                                                                    \
+  Sparse detach(const Arg& x) {                                                                                        \
+    return mapped("detach", x, [](const Tensor& v) { return detach(v); });                                             \
+  }                                                                                                                    \
+  Sparse to(const Arg& x, DType dtype) { return to(x, TensorOptions(dtype, x.device())); }                             \
+  Sparse to(const Arg& x, Device device) { return to(x, TensorOptions(x.dtype(), device)); }                           \
+  Sparse to(const Arg& x, TensorOptions options) {                                                                     \
+    return mapped("to", x, [&](const Tensor& v) { return to(v, options); });                                           \
+  }                                                                                                                    \
+  Sparse copy_(const Arg& target, const Sparse& source) {                                                              \
+    return mapped("copy_", target, [&](const Tensor& v) {                                                              \
+      require(stored_alike(target, source), "the patterns differ: ", target.pattern(), ", and ", source.pattern());    \
+      return copy_(v, present_values(source));                                                                         \
+    });                                                                                                                \
+  }                                                                                                                    \
+  bool equal(const Arg& a, const Sparse& b) {                                                                          \
+    const OpScope scope("equal", a);                                                                                   \
+    return stored_alike(a, b) && equal(present_values(a), present_values(b));                                          \
   }
 
 LACUNA_DEFINE_FOR(CsrTensor, CsrArg)

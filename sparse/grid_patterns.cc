@@ -31,7 +31,8 @@ Shape coordinates(int64_t point, Shape sizes) {
 
 void check_options(const Shape& sizes, const DistanceOptions& options) {
   require(options.p >= 0, "p must not be negative, but is ", options.p);
-  require(options.weights.empty() || options.weights.size() == sizes.size(), options.weights.size(), " weights do not suit a grid of sizes ", sizes);
+  require(options.weights.empty() || options.weights.size() == sizes.size(), options.weights.size(),
+          " weights do not suit a grid of sizes ", sizes);
   for (const double weight : options.weights) require(std::isfinite(weight), "a weight is ", weight);
 }
 
@@ -39,9 +40,12 @@ double distance_between(const Shape& a, const Shape& b, const DistanceOptions& o
   const double p = options.p;
   double total = 0;
   for (int dim = 0; dim < static_cast<int>(a.size()); ++dim) {
-    const double difference = std::abs(static_cast<double>(a[dim] - b[dim]) * (options.weights.empty() ? 1 : options.weights[dim]));
-    if (std::isinf(p)) total = std::max(total, difference);
-    else if (difference != 0) total += p == 2 ? difference * difference : std::pow(difference, p);
+    const double difference =
+        std::abs(static_cast<double>(a[dim] - b[dim]) * (options.weights.empty() ? 1 : options.weights[dim]));
+    if (std::isinf(p))
+      total = std::max(total, difference);
+    else if (difference != 0)
+      total += p == 2 ? difference * difference : std::pow(difference, p);
   }
   if (p == 0 || std::isinf(p)) return total;
   return p == 2 ? std::sqrt(total) : std::pow(total, 1 / p);
@@ -98,8 +102,10 @@ Pattern local(const Shape& sizes, double distance, const DistanceOptions& option
     while (near < far) {
       const int64_t middle = (near + far) / 2;
       key[dim] = query[dim] + middle;
-      if (distance_between(query, key, options) < distance) near = middle + 1;
-      else far = middle;
+      if (distance_between(query, key, options) < distance)
+        near = middle + 1;
+      else
+        far = middle;
     }
     return Run::of(0, sizes[dim]).within(query[dim] - far + 1, query[dim] + far);
   });
@@ -107,7 +113,9 @@ Pattern local(const Shape& sizes, double distance, const DistanceOptions& option
 
 Pattern axial(const Shape& sizes) {
   const OpScope scope("patterns::axial");
-  return grid_pattern(sizes, [&](const Shape& query, const Shape& key, int dim) { return key == query ? Run::of(0, sizes[dim]) : Run::of(query[dim], 1); });
+  return grid_pattern(sizes, [&](const Shape& query, const Shape& key, int dim) {
+    return key == query ? Run::of(0, sizes[dim]) : Run::of(query[dim], 1);
+  });
 }
 
 Pattern dilated_grid(const Shape& sizes, int64_t dilation) {
@@ -121,7 +129,8 @@ Pattern dilated_grid(const Shape& sizes, int64_t dilation) {
 
 Pattern swin(const Shape& sizes, int64_t window, int64_t shift) {
   const OpScope scope("patterns::swin");
-  require(window <= INT32_MAX && shift >= 0 && shift < window, "shift must be at least 0 and below the window, but they are ", shift, " and ", window);
+  require(window <= INT32_MAX && shift >= 0 && shift < window,
+          "shift must be at least 0 and below the window, but they are ", shift, " and ", window);
   return grid_pattern(sizes, [&](const Shape& query, const Shape& /*key*/, int dim) {
     const int64_t begin = query[dim] - (query[dim] + window - shift) % window;
     return Run::of(0, sizes[dim]).within(begin, begin + window);

@@ -10,7 +10,7 @@
 namespace lacuna::patterns {
 
 struct DistanceOptions {
-  double p = 2;                      ///< The norm: 0 counts the coordinates that differ, and infinity takes the largest.
+  double p = 2;  ///< The norm: 0 counts the coordinates that differ, and infinity takes the largest.
   std::vector<double> weights = {};  ///< One factor for each coordinate's difference; 1s if empty.
 };
 

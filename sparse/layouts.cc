@@ -19,7 +19,8 @@ namespace {
 Pattern groups(int64_t blocks, const std::vector<int64_t>& sizes) {
   require(!sizes.empty() && std::ranges::min(sizes) > 0, "the local groups need positive sizes");
   std::vector<int64_t> lengths;
-  for (int64_t left = blocks; left > 0; left -= lengths.back()) lengths.push_back(std::min(left, sizes[std::min(lengths.size(), sizes.size() - 1)]));
+  for (int64_t left = blocks; left > 0; left -= lengths.back())
+    lengths.push_back(std::min(left, sizes[std::min(lengths.size(), sizes.size() - 1)]));
   return patterns::documents(lengths);
 }
 
@@ -38,7 +39,8 @@ Pattern stripes(int64_t blocks, std::vector<Range> ranges, bool horizontal) {
     columns.add(Run::of(0, blocks).within(std::max(begin, done), std::min(end, blocks)));
     done = std::max(done, end);
   }
-  const Pattern vertical = pattern_by_rows({blocks, blocks}, [&](RunRows& runs, int64_t /*row*/) { runs.add(columns.runs()); });
+  const Pattern vertical =
+      pattern_by_rows({blocks, blocks}, [&](RunRows& runs, int64_t /*row*/) { runs.add(columns.runs()); });
   return horizontal ? patterns::symmetrize(vertical) : vertical;
 }
 
@@ -50,7 +52,8 @@ Pattern scattered(int64_t blocks, int64_t count, bool causal, Generator& generat
     const int64_t available = causal ? row + 1 : blocks;
     std::set<int64_t> chosen;
     for (int64_t last = std::max<int64_t>(available - count, 0); last < available; ++last) {
-      if (!chosen.insert(static_cast<int64_t>(stream.bits(row * blocks + last) % (last + 1))).second) chosen.insert(last);
+      if (!chosen.insert(static_cast<int64_t>(stream.bits(row * blocks + last) % (last + 1))).second)
+        chosen.insert(last);
     }
     for (const int64_t column : chosen) runs.add(Run::of(column, 1));
   });
@@ -67,21 +70,25 @@ Pattern layout(int64_t blocks, int64_t heads, bool causal, const ForHead& for_he
   return patterns::stack(layers);
 }
 
-void require_direction(bool horizontal, bool causal) { require(!horizontal || !causal, "a layout cannot be both horizontal and causal"); }
+void require_direction(bool horizontal, bool causal) {
+  require(!horizontal || !causal, "a layout cannot be both horizontal and causal");
+}
 
 }  // namespace
 
 Pattern fixed(int64_t blocks, const FixedOptions& options) {
   const OpScope scope("layouts::fixed");
   const int64_t local = options.local, global = options.global;
-  require(global > 0 && local > 0 && local <= INT32_MAX && local % global == 0, "global is ", global, ", which does not divide local, ", local);
-  require(options.variants > 0 && options.variants <= std::min(local / global, std::max<int64_t>(options.heads, 1)), "variants is ",
-          options.variants, ", but must be from 1 to local / global, and at most the heads");
+  require(global > 0 && local > 0 && local <= INT32_MAX && local % global == 0, "global is ", global,
+          ", which does not divide local, ", local);
+  require(options.variants > 0 && options.variants <= std::min(local / global, std::max<int64_t>(options.heads, 1)),
+          "variants is ", options.variants, ", but must be from 1 to local / global, and at most the heads");
   require_direction(options.horizontal, options.causal);
   return layout(blocks, options.heads, options.causal, [&](int64_t head) {
     std::vector<Range> ranges;
     for (int64_t group = 0; group < blocks; group += local) {
-      const int64_t begin = std::max<int64_t>(0, std::min(group + local - (1 + head % options.variants) * global, blocks - global));
+      const int64_t begin =
+          std::max<int64_t>(0, std::min(group + local - (1 + head % options.variants) * global, blocks - global));
       ranges.push_back({begin, begin + global});
     }
     return groups(blocks, {local}) | stripes(blocks, ranges, options.horizontal);
@@ -107,7 +114,8 @@ Pattern bigbird(int64_t blocks, const BigBirdOptions& options, Generator& genera
 
 Pattern longformer(int64_t blocks, const LongformerOptions& options) {
   const OpScope scope("layouts::longformer");
-  return layout(blocks, options.heads, options.causal, [&](int64_t /*head*/) { return band(blocks, options.window) | stripes(blocks, options.global, true); });
+  return layout(blocks, options.heads, options.causal,
+                [&](int64_t /*head*/) { return band(blocks, options.window) | stripes(blocks, options.global, true); });
 }
 
 }  // namespace lacuna::layouts

@@ -25,7 +25,8 @@ Pattern global(std::int64_t n, const std::vector<std::int64_t>& tokens);
 Pattern documents(const std::vector<std::int64_t>& lengths);
 
 /// Where `allows(i, j)` holds. It is called for every pair.
-Pattern from_predicate(std::int64_t rows, std::int64_t columns, const std::function<bool(std::int64_t, std::int64_t)>& allows);
+Pattern from_predicate(std::int64_t rows, std::int64_t columns,
+                       const std::function<bool(std::int64_t, std::int64_t)>& allows);
 
 /// Each pair by itself with this probability. The time taken follows the entries.
 Pattern random(std::int64_t rows, std::int64_t columns, double density, Generator& generator = default_generator());

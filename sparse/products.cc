@@ -22,15 +22,18 @@ namespace {
 Shape batch_before(const Shape& pattern, const Shape& common) {
   const Shape own = leading(pattern, 2), whole = broadcast_shapes(common, own);
   const Shape batch = leading(whole, static_cast<int>(own.size()));
-  require(whole == concatenated(batch, own), "the operands' leading dimensions ", common, " do not end with those of the pattern, ", pattern, "; expand() the pattern");
+  require(whole == concatenated(batch, own), "the operands' leading dimensions ", common,
+          " do not end with those of the pattern, ", pattern, "; expand() the pattern");
   return batch;
 }
 
 Shape checked_batch(const Tensor& a, const Tensor& b, const Shape& pattern) {
   require_float(a, "a");
   require_alike(a, "a", b, "b");
-  require(a.dim() >= 2 && b.dim() >= 2 && a.size(-1) == b.size(-1) && a.size(-2) == pattern[-2] && b.size(-2) == pattern[-1],
-          "a pattern of shape ", pattern, " calls for [..., ", pattern[-2], ", K] and [..., ", pattern[-1], ", K], not ", a.shape(), " and ", b.shape());
+  require(a.dim() >= 2 && b.dim() >= 2 && a.size(-1) == b.size(-1) && a.size(-2) == pattern[-2] &&
+              b.size(-2) == pattern[-1],
+          "a pattern of shape ", pattern, " calls for [..., ", pattern[-2], ", K] and [..., ", pattern[-1],
+          ", K], not ", a.shape(), " and ", b.shape());
   return batch_before(pattern, broadcast_shapes(leading(a.shape(), 2), leading(b.shape(), 2)));
 }
 
@@ -38,12 +41,14 @@ template <class Sparse>
 Shape checked_batch(const Sparse& sparse, const Tensor& x) {
   require_float(x, "x");
   require_alike(sparse.values(), "the sparse tensor", x, "x");
-  require(x.dim() >= 2 && x.size(-2) == sparse.shape()[-1], "shapes ", sparse.shape(), " and ", x.shape(), " cannot be multiplied");
+  require(x.dim() >= 2 && x.size(-2) == sparse.shape()[-1], "shapes ", sparse.shape(), " and ", x.shape(),
+          " cannot be multiplied");
   return batch_before(sparse.pattern().shape(), broadcast_shapes(leading(sparse.shape(), 2), leading(x.shape(), 2)));
 }
 
 template <class Sparse, class Structure>
-Tensor record_sddmm(const Tensor& values, const Tensor& a, const Tensor& b, const Structure& pattern, ProductOptions options) {
+Tensor record_sddmm(const Tensor& values, const Tensor& a, const Tensor& b, const Structure& pattern,
+                    ProductOptions options) {
   return record("sddmm", values, {a, b}, {only_if(b.requires_grad(), a), only_if(a.requires_grad(), b)},
                 [pattern, options, a_shape = a.shape(), b_shape = b.shape()](const RuleContext& c) {
                   const Sparse grad(pattern, c.grad);
@@ -55,11 +60,13 @@ Tensor record_sddmm(const Tensor& values, const Tensor& a, const Tensor& b, cons
 template <class Sparse>
 Tensor record_spmm(const Tensor& out, const Sparse& sparse, const Tensor& x, ProductOptions options) {
   const Tensor values = sparse.values();
-  return record("spmm", out, {values, x}, {only_if(x.requires_grad(), values), only_if(values.requires_grad(), x)},
-                [pattern = sparse.pattern(), options, values_shape = values.shape(), x_shape = x.shape()](const RuleContext& c) {
-                  return Gradients{c.needs(0) ? sum_to(sddmm(c.grad, c.saved[1], pattern, options).values(), values_shape) : Tensor(),
-                                   c.needs(1) ? sum_to(spmm(transpose(Sparse(pattern, c.saved[0])), c.grad, options), x_shape) : Tensor()};
-                });
+  return record(
+      "spmm", out, {values, x}, {only_if(x.requires_grad(), values), only_if(values.requires_grad(), x)},
+      [pattern = sparse.pattern(), options, values_shape = values.shape(), x_shape = x.shape()](const RuleContext& c) {
+        return Gradients{
+            c.needs(0) ? sum_to(sddmm(c.grad, c.saved[1], pattern, options).values(), values_shape) : Tensor(),
+            c.needs(1) ? sum_to(spmm(transpose(Sparse(pattern, c.saved[0])), c.grad, options), x_shape) : Tensor()};
+      });
 }
 
 Tensor turned(const Tensor& b) {
@@ -98,7 +105,8 @@ ProductKernel spmm_kernel(const CsrArg& sparse, const Tensor& x, ProductOptions 
 ProductKernel spmm_kernel(const BlockSparseArg& sparse, const Tensor& x, ProductOptions options) {
   const OpScope scope("spmm_kernel", sparse);
   checked_batch(sparse, x);
-  return choose_product_kernel(Product::spmm, sparse.pattern().pattern(), sparse.pattern().block_size(), x, options.kernel);
+  return choose_product_kernel(Product::spmm, sparse.pattern().pattern(), sparse.pattern().block_size(), x,
+                               options.kernel);
 }
 
 // The tile kernels work on blocks and the others on CSR, so each format turns into the other where its kernel says so.
@@ -106,8 +114,10 @@ ProductKernel spmm_kernel(const BlockSparseArg& sparse, const Tensor& x, Product
 CsrTensor sddmm(const TensorArg& a, const Tensor& b, const Pattern& pattern, ProductOptions options) {
   const OpScope scope("sddmm", a);
   const ProductKernel kernel = sddmm_kernel(a, b, pattern, options);
-  if (kernel == ProductKernel::tiles) return to_csr(sddmm(a, b, BlockPattern(pattern, product_tile(pattern)), {kernel}));
-  const Tensor values = RawProduct{kernel, pattern, 1, checked_batch(a, b, pattern.shape()), pattern.shape()}.sddmm(a, b);
+  if (kernel == ProductKernel::tiles)
+    return to_csr(sddmm(a, b, BlockPattern(pattern, product_tile(pattern)), {kernel}));
+  const Tensor values =
+      RawProduct{kernel, pattern, 1, checked_batch(a, b, pattern.shape()), pattern.shape()}.sddmm(a, b);
   return {pattern, record_sddmm<CsrTensor>(values, a, b, pattern, options)};
 }
 
@@ -118,7 +128,8 @@ BlockSparseTensor sddmm(const TensorArg& a, const Tensor& b, const BlockPattern&
   if (kernel != ProductKernel::tiles) return to_blocks(sddmm(a, b, pattern.pattern(), {kernel}), side);
   const Shape batch = checked_batch(a, b, pattern.shape());
   const Tensor flat = RawProduct{kernel, pattern.layout(), side, batch, pattern.shape()}.sddmm(a, b);
-  const Tensor values = with_absent_slots(pattern, owning(reshaped(flat, concatenated(batch, {pattern.tile_count(), side, side}))), 0);
+  const Tensor values =
+      with_absent_slots(pattern, owning(reshaped(flat, concatenated(batch, {pattern.tile_count(), side, side}))), 0);
   return {pattern, record_sddmm<BlockSparseTensor>(values, a, b, pattern, options)};
 }
 
@@ -137,7 +148,9 @@ Tensor spmm(const BlockSparseArg& sparse, const Tensor& x, ProductOptions option
   if (kernel != ProductKernel::tiles) return spmm(to_csr(sparse), x, {kernel});
   const BlockPattern pattern = sparse.pattern();
   const Tensor values = flatten(with_absent_slots(pattern, detach(sparse.values()), 0), -3);
-  const Tensor out = RawProduct{kernel, pattern.layout(), pattern.block_size(), checked_batch(sparse, x), pattern.shape()}.spmm(values, x);
+  const Tensor out =
+      RawProduct{kernel, pattern.layout(), pattern.block_size(), checked_batch(sparse, x), pattern.shape()}.spmm(values,
+                                                                                                                 x);
   return record_spmm<BlockSparseTensor>(out, sparse, x, options);
 }
 
@@ -146,7 +159,8 @@ CsrTensor masked_matmul(const TensorArg& a, const Tensor& b, const Pattern& patt
   return sddmm(a, turned(b), pattern, options);
 }
 
-BlockSparseTensor masked_matmul(const TensorArg& a, const Tensor& b, const BlockPattern& pattern, ProductOptions options) {
+BlockSparseTensor masked_matmul(const TensorArg& a, const Tensor& b, const BlockPattern& pattern,
+                                ProductOptions options) {
   const OpScope scope("masked_matmul", a);
   return sddmm(a, turned(b), pattern, options);
 }

@@ -29,7 +29,8 @@ BlockSparseTensor sddmm(const TensorArg& a, const Tensor& b, const BlockPattern&
 
 /// The same, with b given as [..., K, N].
 CsrTensor masked_matmul(const TensorArg& a, const Tensor& b, const Pattern& pattern, ProductOptions options = {});
-BlockSparseTensor masked_matmul(const TensorArg& a, const Tensor& b, const BlockPattern& pattern, ProductOptions options = {});
+BlockSparseTensor masked_matmul(const TensorArg& a, const Tensor& b, const BlockPattern& pattern,
+                                ProductOptions options = {});
 
 /// A sparse [..., M, N] times a dense x [..., N, K]. An empty row gives zeros.
 Tensor spmm(const CsrArg& sparse, const Tensor& x, ProductOptions options = {});
@@ -41,7 +42,8 @@ Tensor matmul(const BlockSparseArg& sparse, const Tensor& x);
 
 /// The kernel that runs for these arguments. The choice follows the pattern's structure, never a timing.
 ProductKernel sddmm_kernel(const TensorArg& a, const Tensor& b, const Pattern& pattern, ProductOptions options = {});
-ProductKernel sddmm_kernel(const TensorArg& a, const Tensor& b, const BlockPattern& pattern, ProductOptions options = {});
+ProductKernel sddmm_kernel(const TensorArg& a, const Tensor& b, const BlockPattern& pattern,
+                           ProductOptions options = {});
 ProductKernel spmm_kernel(const CsrArg& sparse, const Tensor& x, ProductOptions options = {});
 ProductKernel spmm_kernel(const BlockSparseArg& sparse, const Tensor& x, ProductOptions options = {});
 

@@ -17,7 +17,8 @@ Pattern random(int64_t rows, int64_t columns, double density, Generator& generat
   require_probability(density, "density");
   checked_pattern_shape({rows, columns});
   if (density == 1) return full(rows, columns);
-  require_memory(Device::cpu(), static_cast<int64_t>(static_cast<double>(rows * columns) * density * (1 - density)), sizeof(Run));
+  require_memory(Device::cpu(), static_cast<int64_t>(static_cast<double>(rows * columns) * density * (1 - density)),
+                 sizeof(Run));
   const RandomStream stream = RandomStream::draw(generator);
   int64_t drawn = 0;
   return pattern_by_rows({rows, columns}, [&](RunRows& runs, int64_t /*row*/) {
@@ -37,10 +38,12 @@ Pattern random_weighted(const Tensor& weights, int64_t nnz, Generator& generator
   const std::vector<double> values = weights.to_vector<double>();
   HostVector<std::pair<double, int64_t>> arrivals;
   for (int64_t at = 0; at < std::ssize(values); ++at) {
-    require(values[at] >= 0 && std::isfinite(values[at]), "weights must be finite and not negative, but one is ", values[at]);
+    require(values[at] >= 0 && std::isfinite(values[at]), "weights must be finite and not negative, but one is ",
+            values[at]);
     if (values[at] > 0) arrivals.emplace_back(values[at], at);
   }
-  require(nnz >= 0 && nnz <= std::ssize(arrivals), "cannot draw ", nnz, " of the ", arrivals.size(), " pairs that have weight");
+  require(nnz >= 0 && nnz <= std::ssize(arrivals), "cannot draw ", nnz, " of the ", arrivals.size(),
+          " pairs that have weight");
   // Each pair arrives after an exponential wait whose rate is its weight, and the first to arrive are taken.
   const RandomStream stream = RandomStream::draw(generator);
   for (auto& [wait, at] : arrivals) wait = std::log(-std::log1p(-stream.uniform(at))) - std::log(wait);

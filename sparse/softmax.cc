@@ -51,7 +51,8 @@ struct SparseRows {
 
 void check_arguments(const Tensor& values, const Shape& shape, int dim) {
   require_float(values, "the sparse tensor");
-  require(wrap_dim(dim, shape) == wrap_dim(-1, shape), "a sparse softmax runs along the last dimension of ", shape, ", not along ", dim);
+  require(wrap_dim(dim, shape) == wrap_dim(-1, shape), "a sparse softmax runs along the last dimension of ", shape,
+          ", not along ", dim);
 }
 
 }  // namespace
@@ -67,7 +68,8 @@ BlockSparseTensor softmax(const BlockSparseArg& x, int dim) {
   check_arguments(x.values(), x.shape(), dim);
   const BlockPattern pattern = x.pattern();
   const Tensor scores = with_absent_slots(pattern, x.values(), -kInfinity<double>);
-  return x.with_values(with_absent_slots(pattern, SparseRows{pattern.layout(), pattern.block_size()}.softmax(scores), 0));
+  return x.with_values(
+      with_absent_slots(pattern, SparseRows{pattern.layout(), pattern.block_size()}.softmax(scores), 0));
 }
 
 }  // namespace lacuna

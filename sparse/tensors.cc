@@ -20,13 +20,15 @@ Shape checked_shape(const char* type, const Tensor& values, const Shape& stored,
   const OpScope scope(type);
   require_defined(values, "values");
   const Shape batch = leading(values.shape(), static_cast<int>(stored.size()));
-  require(values.shape() == concatenated(batch, stored), "values has shape ", values.shape(), ", but for this pattern it must end with ", stored);
+  require(values.shape() == concatenated(batch, stored), "values has shape ", values.shape(),
+          ", but for this pattern it must end with ", stored);
   return concatenated(batch, pattern);
 }
 
 void require_last_two(const Shape& shape, int a, int b) {
   const int first = wrap_dim(a, shape), second = wrap_dim(b, shape), last = static_cast<int>(shape.size()) - 1;
-  require(std::min(first, second) == last - 1 && std::max(first, second) == last, "a sparse tensor swaps only its last two dimensions, not ", a, " and ", b);
+  require(std::min(first, second) == last - 1 && std::max(first, second) == last,
+          "a sparse tensor swaps only its last two dimensions, not ", a, " and ", b);
 }
 
 }  // namespace
@@ -38,13 +40,16 @@ CsrTensor CsrTensor::from_coo(const Tensor& rows, const Tensor& columns, const T
   const OpScope scope("CsrTensor::from_coo");
   const Pattern pattern = Pattern::from_coo(rows, columns, shape);
   require_same_device(rows, "rows", values, "values");
-  require(values.dim() > 0 && values.size(-1) == rows.numel(), "values has shape ", values.shape(), ", but there are ", rows.numel(), " places");
+  require(values.dim() > 0 && values.size(-1) == rows.numel(), "values has shape ", values.shape(), ", but there are ",
+          rows.numel(), " places");
   return {pattern, spread(values, pattern.find(rows, columns), pattern.nnz())};
 }
 
 BlockSparseTensor::BlockSparseTensor(const BlockPattern& pattern, const Tensor& values)
     : SparseTensor(pattern, values,
-                   checked_shape("BlockSparseTensor", values, {pattern.tile_count(), pattern.block_size(), pattern.block_size()}, pattern.shape())) {}
+                   checked_shape("BlockSparseTensor", values,
+                                 {pattern.tile_count(), pattern.block_size(), pattern.block_size()}, pattern.shape())) {
+}
 
 CsrTensor transpose(const CsrArg& x, int a, int b) {
   const OpScope scope("transpose", x);
@@ -60,12 +65,15 @@ BlockSparseTensor transpose(const BlockSparseArg& x, int a, int b) {
 }
 
 std::ostream& operator<<(std::ostream& stream, const CsrTensor& x) {
-  return stream << "CsrTensor " << x.shape() << "\nrow_offsets " << x.pattern().row_offsets() << "\ncolumns " << x.pattern().columns() << "\nvalues " << x.values();
+  return stream << "CsrTensor " << x.shape() << "\nrow_offsets " << x.pattern().row_offsets() << "\ncolumns "
+                << x.pattern().columns() << "\nvalues " << x.values();
 }
 
 std::ostream& operator<<(std::ostream& stream, const BlockSparseTensor& x) {
   const Pattern layout = x.pattern().layout();
-  return stream << "BlockSparseTensor " << x.shape() << "\ntile rows " << layout.rows() << "\ntile columns " << layout.columns() << "\nvalues\n" << x.values();
+  return stream << "BlockSparseTensor " << x.shape() << "\ntile rows " << layout.rows() << "\ntile columns "
+                << layout.columns() << "\nvalues\n"
+                << x.values();
 }
 
 }  // namespace lacuna

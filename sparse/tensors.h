@@ -34,7 +34,8 @@ class SparseTensor {
 
  private:
   friend Self;
-  SparseTensor(const Structure& pattern, const Tensor& values, const Shape& shape) : pattern_(pattern), values_(values), shape_(shape) {}
+  SparseTensor(const Structure& pattern, const Tensor& values, const Shape& shape)
+      : pattern_(pattern), values_(values), shape_(shape) {}
 
   Structure pattern_;
   Tensor values_;

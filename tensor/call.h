@@ -25,7 +25,8 @@ std::ostream& operator<<(std::ostream& stream, SourceLocation location);
 template <class Value>
 class Located : public Value {
  public:
-  Located(Value value, SourceLocation location = SourceLocation::current()) : Value(std::move(value)), location_(location) {}
+  Located(Value value, SourceLocation location = SourceLocation::current())
+      : Value(std::move(value)), location_(location) {}
 
   SourceLocation location() const { return location_; }
 

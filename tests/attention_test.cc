@@ -63,6 +63,16 @@ TEST_P(AttentionEdges, HugeScoresPickOneKey) {
   });
 }
 
+TEST_P(AttentionEdges, ScoresMayRiseSlowlyOrLeapFromTileToTile) {
+  for_routes(device(), [](DType dtype, AttentionOptions options) {
+    const Tensor q = constant({0.01, 0.1, 4, -0.1, 30}, {5, 1}, dtype), k = reshape(arange(256, q.options()), {256, 1});
+    const Tensor v = randn({256, 3}, q.options()).requires_grad(true), upstream = randn({5, 3}, q.options());
+    const Tensor weights = softmax(linear(to(q, DType::f64), to(k, DType::f64))), out = attention(q, k, v, options);
+    EXPECT_CLOSE(out, matmul(weights, to(v, DType::f64)));
+    EXPECT_CLOSE(grad(out, {v}, {.seed = upstream})[0], matmul(transpose(weights, 0, 1), to(upstream, DType::f64)));
+  });
+}
+
 TEST_P(AttentionEdges, TheRowKernelNeverReadsAMaskedKey) {
   for (const DType dtype : kFloats) {
     const Tensor q = learnable({1}, {1, 1}, dtype), k = learnable({0, kNaN}, {2, 1}, dtype),
@@ -172,7 +182,8 @@ TEST_P(AttentionEdges, DispatchFollowsTheStructure) {
 
 TEST_P(AttentionEdges, TheWeightsAreThoseThatItApplies) {
   const Pattern pattern = unsqueeze(patterns::stack({patterns::causal(9), patterns::window(9, 1)}), 0);
-  const Tensor q = randn({3, 2, 9, 4}, device()), k = randn({3, 1, 9, 4}, device()), identity = expand(eye(9, device()), {3, 1, 9, 9});
+  const Tensor q = randn({3, 2, 9, 4}, device()), k = randn({3, 1, 9, 4}, device()),
+               identity = expand(eye(9, device()), {3, 1, 9, 9});
   const AttentionOptions options{.bias = randn({3, 1, 1, 9}, device()), .entry_bias = randn({pattern.nnz()}, device())};
   EXPECT_CLOSE(to_dense(attention_weights(q, k, pattern, options)), attention(q, k, identity, pattern, options));
 }

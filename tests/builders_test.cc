@@ -16,18 +16,26 @@ Pattern on_grid(const std::function<bool(int64_t, int64_t, int64_t, int64_t)>& r
 
 TEST(GridPatterns, FollowTheirRules) {
   EXPECT_TRUE(equal(patterns::axial({5, 7}), on_grid([](auto y, auto x, auto v, auto u) { return y == v || x == u; })));
-  EXPECT_TRUE(equal(patterns::dilated_grid({5, 7}, 3), on_grid([](auto y, auto x, auto v, auto u) { return (y - v) % 3 == 0 && (x - u) % 3 == 0; })));
-  EXPECT_TRUE(equal(patterns::swin({5, 7}, 3, 1), on_grid([](auto y, auto x, auto v, auto u) { return (y + 2) / 3 == (v + 2) / 3 && (x + 2) / 3 == (u + 2) / 3; })));
-  EXPECT_TRUE(equal(patterns::local({5, 7}, 5), on_grid([](auto y, auto x, auto v, auto u) { return (y - v) * (y - v) + (x - u) * (x - u) < 25; })));
+  EXPECT_TRUE(equal(patterns::dilated_grid({5, 7}, 3),
+                    on_grid([](auto y, auto x, auto v, auto u) { return (y - v) % 3 == 0 && (x - u) % 3 == 0; })));
+  EXPECT_TRUE(equal(patterns::swin({5, 7}, 3, 1), on_grid([](auto y, auto x, auto v, auto u) {
+                      return (y + 2) / 3 == (v + 2) / 3 && (x + 2) / 3 == (u + 2) / 3;
+                    })));
+  EXPECT_TRUE(equal(patterns::local({5, 7}, 5), on_grid([](auto y, auto x, auto v, auto u) {
+                      return (y - v) * (y - v) + (x - u) * (x - u) < 25;
+                    })));
 }
 
 TEST(GridPatterns, LocalIsAThresholdOnTheDistances) {
   EXPECT_CLOSE(select(patterns::grid_distances({2, 2}, {.p = 1, .weights = {3, 1}}), 0, 0), {0, 1, 3, 4});
-  EXPECT_CLOSE(select(patterns::grid_gaussian({2, 2}, 2), 0, 0), {1, std::exp(-0.125), std::exp(-0.125), std::exp(-0.25)});
+  EXPECT_CLOSE(select(patterns::grid_gaussian({2, 2}, 2), 0, 0),
+               {1, std::exp(-0.125), std::exp(-0.125), std::exp(-0.25)});
   for (const double p : {0.0, 0.5, 1.0, 2.0, kInf}) {
     for (const double distance : {0.0, 1.0, 2.0, 2.5, kInf}) {
       const patterns::DistanceOptions options{p, {1, 0, -1.5}};
-      EXPECT_TRUE(equal(to_dense(patterns::local({4, 2, 5}, distance, options)), patterns::grid_distances({4, 2, 5}, options) < distance)) << p << " " << distance;
+      EXPECT_TRUE(equal(to_dense(patterns::local({4, 2, 5}, distance, options)),
+                        patterns::grid_distances({4, 2, 5}, options) < distance))
+          << p << " " << distance;
     }
   }
 }
@@ -36,7 +44,9 @@ TEST(Alibi, GoesByTheDistanceFromTheQuery) {
   const Tensor slopes = patterns::alibi_slopes(6);
   EXPECT_CLOSE(slopes, {0x1p-2, 0x1p-4, 0x1p-6, 0x1p-8, 0x1p-1, 0x1p-3});
   for (const double threshold : {-1.0, 0.0, 0.5, 0.7, kInf}) {
-    EXPECT_TRUE(equal(to_dense(patterns::alibi(6, 20, threshold)), reshape(slopes, {6, 1, 1}) * patterns::grid_distances({20}) < threshold)) << threshold;
+    EXPECT_TRUE(equal(to_dense(patterns::alibi(6, 20, threshold)),
+                      reshape(slopes, {6, 1, 1}) * patterns::grid_distances({20}) < threshold))
+        << threshold;
   }
 }
 
@@ -60,15 +70,20 @@ TEST(RandomPatterns, FollowTheirWeights) {
 TEST(Graphs, GainReverseEdgesAndLoops) {
   const Pattern graph = Pattern::from_coo(tensor({0, 0}), tensor({1, 2}), {4, 4});
   EXPECT_THAT(patterns::degrees(graph).to_vector<int>(), ElementsAre(2, 0, 0, 0));
-  EXPECT_THAT(patterns::degrees(patterns::with_self_loops(patterns::symmetrize(graph))).to_vector<int>(), ElementsAre(3, 2, 2, 1));
+  EXPECT_THAT(patterns::degrees(patterns::with_self_loops(patterns::symmetrize(graph))).to_vector<int>(),
+              ElementsAre(3, 2, 2, 1));
   EXPECT_REFUSED(patterns::symmetrize(patterns::full(2, 3)), "symmetrize", "[2, 3]");
 }
 
 TEST(Layouts, FollowTheirRules) {
-  const auto where = [](const std::function<bool(int64_t, int64_t)>& rule) { return patterns::from_predicate(10, 10, rule); };
+  const auto where = [](const std::function<bool(int64_t, int64_t)>& rule) {
+    return patterns::from_predicate(10, 10, rule);
+  };
   EXPECT_TRUE(equal(layouts::fixed(10), where([](auto i, auto j) { return i / 4 == j / 4 || j % 4 == 3 || j == 9; })));
-  EXPECT_TRUE(equal(layouts::variable(10, {.windows = {1, 3}}), where([](auto i, auto j) { return (i + 2) / 3 == (j + 2) / 3 || j == 0; })));
-  EXPECT_TRUE(equal(layouts::longformer(10, {.global = {{4, 6}}}), where([](auto i, auto j) { return std::abs(i - j) < 2 || i / 2 == 2 || j / 2 == 2; })));
+  EXPECT_TRUE(equal(layouts::variable(10, {.windows = {1, 3}}),
+                    where([](auto i, auto j) { return (i + 2) / 3 == (j + 2) / 3 || j == 0; })));
+  EXPECT_TRUE(equal(layouts::longformer(10, {.global = {{4, 6}}}),
+                    where([](auto i, auto j) { return std::abs(i - j) < 2 || i / 2 == 2 || j / 2 == 2; })));
   EXPECT_TRUE(equal(layouts::bigbird(10, {.random = 0}), layouts::longformer(10)));
 }
 

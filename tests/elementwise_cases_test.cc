@@ -59,8 +59,9 @@ std::vector<OpCase> functions() {
       unary("relu", relu, [](double x) { return std::max(x, 0.0); }),
       unary(
           "leaky_relu", [](auto& x) { return leaky_relu(x, 0.2); }, [](double x) { return std::max(x, 0.2 * x); }),
-      unary("elu", [](auto& x) { return elu(x, 0.5); }, [](double x) { return x > 0 ? x : 0.5 * std::expm1(x); }),
- unary("sigmoid", sigmoid, logistic),
+      unary(
+          "elu", [](auto& x) { return elu(x, 0.5); }, [](double x) { return x > 0 ? x : 0.5 * std::expm1(x); }),
+      unary("sigmoid", sigmoid, logistic),
       unary("tanh", lacuna::tanh, [](double x) { return std::tanh(x); }),
       unary("silu", silu, [](double x) { return x * logistic(x); }),
       unary("softplus", softplus, [](double x) { return std::log(1 + std::exp(x)); }),

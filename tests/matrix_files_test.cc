@@ -10,7 +10,9 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::string_literals;
 
-Tensor read_matrix(const std::string& text, DType dtype = DType::f64) { return to_dense(load_matrix_market(file_holding("%%MatrixMarket " + text), dtype)); }
+Tensor read_matrix(const std::string& text, DType dtype = DType::f64) {
+  return to_dense(load_matrix_market(file_holding("%%MatrixMarket " + text), dtype));
+}
 
 TEST(MatrixMarket, ReadsEveryFormAndSymmetry) {
   EXPECT_CLOSE(read_matrix("matrix coordinate real general\n2 2 3\n1 2 2\n2 1 4\n1 2 3\n"), {0, 5, 4, 0});
@@ -23,7 +25,9 @@ TEST(MatrixMarket, ReadsEveryFormAndSymmetry) {
 }
 
 TEST(MatrixMarket, ReadsFilesAsPeopleSaveThem) {
-  const std::string text = "\xef\xbb\xbf%%matrixmarket MATRIX Coordinate REAL General\r\n% note\r\n\r\n 1\t3  3\r\n1 1 0.5" + std::string(40, '0') + "\r\n\r\n1 2 +1.5D+1\r\n1 3 1e-999";
+  const std::string text =
+      "\xef\xbb\xbf%%matrixmarket MATRIX Coordinate REAL General\r\n% note\r\n\r\n 1\t3  3\r\n1 1 0.5" +
+      std::string(40, '0') + "\r\n\r\n1 2 +1.5D+1\r\n1 3 1e-999";
   const CsrTensor matrix = load_matrix_market(file_holding(text));
   EXPECT_CLOSE(matrix.values(), {0.5, 15, 0});
 }
@@ -45,8 +49,9 @@ TEST(MatrixMarket, ErrorsNameTheFileAndTheLine) {
 TEST(SparseFiles, ComeBackExactly) {
   const Pattern pattern = patterns::random(20, 30, 0.2);
   const fs::path path = fresh_folder() / "matrix";
-  for (const CsrTensor& matrix : {CsrTensor(pattern, exp(50 * randn({pattern.nnz()}, DType::f64))), CsrTensor(pattern, randn({pattern.nnz()})),
-                                  CsrTensor(pattern, randint(INT64_MIN / 2, INT64_MAX / 2, {pattern.nnz()})), to_csr(zeros({3, 4}))}) {
+  for (const CsrTensor& matrix :
+       {CsrTensor(pattern, exp(50 * randn({pattern.nnz()}, DType::f64))), CsrTensor(pattern, randn({pattern.nnz()})),
+        CsrTensor(pattern, randint(INT64_MIN / 2, INT64_MAX / 2, {pattern.nnz()})), to_csr(zeros({3, 4}))}) {
     save_matrix_market(path, matrix);
     EXPECT_TRUE(equal(load_matrix_market(path, matrix.dtype()), matrix));
     save_sparse_npz(path, matrix, {.compress = true});
@@ -82,7 +87,8 @@ TEST(Npy, RefusesWhatItCannotHold) {
 TEST(Npz, ComesBackWholeOrByName) {
   const fs::path path = fresh_folder() / "arrays";
   TensorMap saved{{"a", tensor(true)}, {"b", tensor({2, 3})}, {"猫/empty", zeros({0, 2})}};
-  for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::i64, DType::u8}) saved[printed(dtype)] = transpose(to(rand({3, 4}) * 99, dtype), 0, 1);
+  for (const DType dtype : {DType::f64, DType::f32, DType::f16, DType::i64, DType::u8})
+    saved[printed(dtype)] = transpose(to(rand({3, 4}) * 99, dtype), 0, 1);
   for (const bool compress : {false, true}) {
     save_npz(path, saved, {compress});
     const TensorMap loaded = load_npz(path);

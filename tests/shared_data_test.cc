@@ -39,7 +39,8 @@ void expect_routes(const Known& known, const BlockPattern& blocks, Device device
     const auto expect = [&](const Tensor& out, const std::string& route) {
       Tensors found = grad(out, {q, k, v}, {.seed = detach(x[3])});
       found.insert(found.begin(), out);
-      for (std::size_t i = 0; i < found.size(); ++i) EXPECT_CLOSE(found[i], known.expected[i]) << route << ", result " << i;
+      for (std::size_t i = 0; i < found.size(); ++i)
+        EXPECT_CLOSE(found[i], known.expected[i]) << route << ", result " << i;
     };
     for (const AttentionKernel kernel : kAttentionKernels) {
       const Pattern own = pattern.shape().size() == 2 ? pattern : unsqueeze(pattern, 0);
@@ -58,12 +59,15 @@ void expect_routes(const Known& known, const BlockPattern& blocks, Device device
 Known dense_attention(const Pattern& pattern) {
   constexpr int64_t kWidth = 16, kRowsAtOnce = 256;
   const int64_t rows = pattern.shape()[0], columns = pattern.shape()[1];
-  const auto draw = [](int64_t count) { return to(randn({count, kWidth}, DType::f16), DType::f64).requires_grad(true); };
+  const auto draw = [](int64_t count) {
+    return to(randn({count, kWidth}, DType::f16), DType::f64).requires_grad(true);
+  };
   const Tensor q = draw(rows), k = draw(columns), v = draw(columns), upstream = detach(draw(rows));
   Tensors outs;
   for (int64_t top = 0; top < rows; top += kRowsAtOnce) {
     const auto some = [&](const auto& whole) { return slice(whole, 0, top, top + kRowsAtOnce); };
-    const Tensor out = matmul(softmax(where(to_dense(some(pattern)), linear(some(q) / std::sqrt(kWidth), k), -kInf)), v);
+    const Tensor out =
+        matmul(softmax(where(to_dense(some(pattern)), linear(some(q) / std::sqrt(kWidth), k), -kInf)), v);
     backward(out, {.seed = some(upstream)});
     outs.push_back(detach(out));
   }
@@ -71,8 +75,9 @@ Known dense_attention(const Pattern& pattern) {
 }
 
 TEST_P(SharedData, EveryRouteAgreesWithDenseAttentionOnRealMatrices) {
-  const std::map<std::string, int64_t> entries{{"Erdos971", 2628}, {"Ragusa16", 81},     {"ash219", 438},    {"bcsstk13", 83883}, {"dwt_992", 16744},
-                                               {"lp_e226", 2768},  {"netscience", 5484}, {"rajat01", 43250}, {"west0479", 1910}};
+  const std::map<std::string, int64_t> entries{{"Erdos971", 2628},   {"Ragusa16", 81},   {"ash219", 438},
+                                               {"bcsstk13", 83883},  {"dwt_992", 16744}, {"lp_e226", 2768},
+                                               {"netscience", 5484}, {"rajat01", 43250}, {"west0479", 1910}};
   for (const auto& [name, nnz] : entries) {
     SCOPED_TRACE(name);
     const Pattern pattern = load_matrix_market(folder / "data/matrices" / (name + ".mtx"), device()).pattern();
@@ -85,7 +90,9 @@ TEST_P(SharedData, BlockAttentionMatchesXFormers) {
   const TensorMap t = load_safetensors(folder / "reference/block_attention.safetensors");
   const BlockPattern blocks = BlockPattern::from_layout(t.at("layout"), t.at("block_size").item<int>());
   EXPECT_CLOSE(sddmm(to(t.at("q"), device()), to(t.at("k"), device()), blocks).values(), t.at("scores"));
-  expect_routes({{t.at("q"), t.at("k"), t.at("v"), t.at("grad_out")}, {t.at("out"), t.at("grad_q"), t.at("grad_k"), t.at("grad_v")}}, blocks, device());
+  expect_routes({{t.at("q"), t.at("k"), t.at("v"), t.at("grad_out")},
+                 {t.at("out"), t.at("grad_q"), t.at("grad_k"), t.at("grad_v")}},
+                blocks, device());
 }
 
 TEST_P(SharedData, PatternsMatchXFormers) {
@@ -93,19 +100,27 @@ TEST_P(SharedData, PatternsMatchXFormers) {
   const std::map<std::string, Pattern> built{
       {"axial_2d(h=4,w=6)", axial({4, 6})},
       {"axial_nd(sizes=[2,3,4])", axial({2, 3, 4})},
-      {"bigbird_layout(heads=2,seq=144,block=16,random=0,window=5,globals=1,uni=1)", layouts::bigbird(9, {0, 5, 1, true, 2})},
-      {"bigbird_layout(heads=2,seq=160,block=16,random=0,window=3,globals=2,uni=0)", layouts::bigbird(10, {0, 3, 2, false, 2})},
-      {"bslongformer_layout(heads=2,seq=160,block=16,window=5,starts=[3],ends=[],uni=1)", layouts::longformer(10, {5, {{3}}, true, 2})},
-      {"bslongformer_layout(heads=2,seq=192,block=16,window=3,starts=[0,6],ends=[2,7],uni=0)", layouts::longformer(12, {3, {{0, 2}, {6, 7}}, false, 2})},
+      {"bigbird_layout(heads=2,seq=144,block=16,random=0,window=5,globals=1,uni=1)",
+       layouts::bigbird(9, {0, 5, 1, true, 2})},
+      {"bigbird_layout(heads=2,seq=160,block=16,random=0,window=3,globals=2,uni=0)",
+       layouts::bigbird(10, {0, 3, 2, false, 2})},
+      {"bslongformer_layout(heads=2,seq=160,block=16,window=5,starts=[3],ends=[],uni=1)",
+       layouts::longformer(10, {5, {{3}}, true, 2})},
+      {"bslongformer_layout(heads=2,seq=192,block=16,window=3,starts=[0,6],ends=[2,7],uni=0)",
+       layouts::longformer(12, {3, {{0, 2}, {6, 7}}, false, 2})},
       {"causal_1d(n=13)", causal(13)},
       {"dense_layout(heads=2,seq=48,block=16)", expand(patterns::full(3, 3), {2, 3, 3})},
       {"dilated_2d(h=5,w=7,k=3)", dilated_grid({5, 7}, 3)},
       {"dilated_2d(h=6,w=8,k=2)", dilated_grid({6, 8})},
-      {"fixed_layout(heads=2,seq=176,block=16,local=4,globals=2,patterns=2,uni=0,horizontal=1)", layouts::fixed(11, {4, 2, 2, true, false, 2})},
-      {"fixed_layout(heads=2,seq=192,block=16,local=3,globals=1,patterns=1,uni=1,horizontal=0)", layouts::fixed(12, {3, 1, 1, false, true, 2})},
-      {"fixed_layout(heads=4,seq=176,block=16,local=4,globals=1,patterns=3,uni=0,horizontal=0)", layouts::fixed(11, {4, 1, 3, false, false, 4})},
+      {"fixed_layout(heads=2,seq=176,block=16,local=4,globals=2,patterns=2,uni=0,horizontal=1)",
+       layouts::fixed(11, {4, 2, 2, true, false, 2})},
+      {"fixed_layout(heads=2,seq=192,block=16,local=3,globals=1,patterns=1,uni=1,horizontal=0)",
+       layouts::fixed(12, {3, 1, 1, false, true, 2})},
+      {"fixed_layout(heads=4,seq=176,block=16,local=4,globals=1,patterns=3,uni=0,horizontal=0)",
+       layouts::fixed(11, {4, 1, 3, false, false, 4})},
       {"global_token(n=14,tokens=[0,5,13])", global(14, {0, 5, 13})},
-      {"layout_to_pattern(layout=quick_fixed_layout(heads=2,seq=24,block=4),block=4)", BlockPattern::from_layout(layouts::fixed(6, {.heads = 2}), 4).pattern()},
+      {"layout_to_pattern(layout=quick_fixed_layout(heads=2,seq=24,block=4),block=4)",
+       BlockPattern::from_layout(layouts::fixed(6, {.heads = 2}), 4).pattern()},
       {"local_1d(n=17,window=5)", window(17, 2)},
       {"local_1d(n=32,window=9)", window(32, 4)},
       {"local_2d(h=5,w=7,distance=2,p=2)", local({5, 7}, 2)},
@@ -113,28 +128,34 @@ TEST_P(SharedData, PatternsMatchXFormers) {
       {"local_nd(sizes=[2,3,4],distance=2,p=1)", local({2, 3, 4}, 2, {.p = 1})},
       {"local_nd(sizes=[3,4,5],distance=2.5,p=2)", local({3, 4, 5}, 2.5)},
       {"pattern_to_layout(mask=local_1d(n=48,window=11),block=4)", BlockPattern(window(48, 5), 4).layout()},
-      {"pattern_to_layout(mask=swin(h=8,w=12,window=4,shift=2),block=8)", BlockPattern(swin({8, 12}, 4, 2), 8).layout()},
+      {"pattern_to_layout(mask=swin(h=8,w=12,window=4,shift=2),block=8)",
+       BlockPattern(swin({8, 12}, 4, 2), 8).layout()},
       {"quick_bslongformer_layout(heads=2,seq=128,block=16)", layouts::longformer(8, {.heads = 2})},
       {"quick_fixed_layout(heads=2,seq=160,block=16)", layouts::fixed(10, {.heads = 2})},
       {"quick_variable_layout(heads=2,seq=160,block=16)", layouts::variable(10, {.heads = 2})},
       {"swin(h=6,w=9,window=3,shift=0)", swin({6, 9}, 3)},
       {"swin(h=6,w=9,window=3,shift=1)", swin({6, 9}, 3, 1)},
       {"swin(h=8,w=12,window=4,shift=2)", swin({8, 12}, 4, 2)},
-      {"variable_layout(heads=2,seq=176,block=16,random=0,windows=[1,4],starts=[0,6],ends=[],uni=1,horizontal=0)", layouts::variable(11, {0, {1, 4}, {{0}, {6}}, false, true, 2})},
-      {"variable_layout(heads=2,seq=192,block=16,random=0,windows=[2,3],starts=[1,7],ends=[3,8],uni=0,horizontal=1)", layouts::variable(12, {0, {2, 3}, {{1, 3}, {7, 8}}, true, false, 2})},
+      {"variable_layout(heads=2,seq=176,block=16,random=0,windows=[1,4],starts=[0,6],ends=[],uni=1,horizontal=0)",
+       layouts::variable(11, {0, {1, 4}, {{0}, {6}}, false, true, 2})},
+      {"variable_layout(heads=2,seq=192,block=16,random=0,windows=[2,3],starts=[1,7],ends=[3,8],uni=0,horizontal=1)",
+       layouts::variable(12, {0, {2, 3}, {{1, 3}, {7, 8}}, true, false, 2})},
   };
   const TensorMap masks = load_safetensors(folder / "reference/patterns.safetensors");
   ASSERT_EQ(masks.size(), built.size());
-  for (const auto& [name, mask] : masks) EXPECT_TRUE(equal(to_dense(to(built.at(name), device())), to(mask, {DType::boolean, device()}))) << name;
+  for (const auto& [name, mask] : masks)
+    EXPECT_TRUE(equal(to_dense(to(built.at(name), device())), to(mask, {DType::boolean, device()}))) << name;
 }
 
 TEST_P(SharedData, FilesThatNumPyAndSciPyWroteLoad) {
   const fs::path formats = folder / "data/formats";
-  for (const char* name : {"csc_py2.npz", "csc_py3.npz"}) EXPECT_CLOSE(to_dense(to(load_sparse_npz(formats / "scipy" / name), device())), std::vector{0.0});
+  for (const char* name : {"csc_py2.npz", "csc_py3.npz"})
+    EXPECT_CLOSE(to_dense(to(load_sparse_npz(formats / "scipy" / name), device())), std::vector{0.0});
   for (const char* name : {"python3.npy", "win64python2.npy"}) EXPECT_CLOSE(load_npy(formats / "numpy" / name), {1, 1});
   EXPECT_EQ(load_npz(formats / "scipy/carex_19_data.npz", "B").shape(), Shape(60, 2));
   EXPECT_EQ(load_safetensors(formats / "safetensors/model.safetensors").size(), 2);
-  for (const auto& file : fs::directory_iterator(formats / "mtx/invalid")) EXPECT_REFUSED(load_matrix_market(file.path()), file.path().filename(), "line");
+  for (const auto& file : fs::directory_iterator(formats / "mtx/invalid"))
+    EXPECT_REFUSED(load_matrix_market(file.path()), file.path().filename(), "line");
 }
 
 }  // namespace

@@ -44,13 +44,18 @@ Array masked(const Array& x, const Array& mask, double fill = 0) {
   return {x.shape, [&](const Index& i) { return mask(i) != 0 ? x(i) : fill; }};
 }
 
-double dot(const std::vector<double>& a, const std::vector<double>& b) { return std::inner_product(a.begin(), a.end(), b.begin(), 0.0); }
+double dot(const std::vector<double>& a, const std::vector<double>& b) {
+  return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+}
 
 Index sizes(const Shape& shape) { return {shape.begin(), shape.end()}; }
 
 OpCase sddmm_case(const Storage& s, ProductKernel kernel, int64_t depth) {
-  return {printed("sddmm_", s.name, "_", kernel), {{s.dense_shape({2}, s.height(), depth)}, {s.dense_shape({}, s.width(), depth)}},
-          s.with_pattern([=](const Tensors& x, const auto& pattern, const Pattern& plain) { return to_dense(sddmm(x[0], x[1], pattern, {runnable(kernel, x[0], plain)})); }),
+  return {printed("sddmm_", s.name, "_", kernel),
+          {{s.dense_shape({2}, s.height(), depth)}, {s.dense_shape({}, s.width(), depth)}},
+          s.with_pattern([=](const Tensors& x, const auto& pattern, const Pattern& plain) {
+            return to_dense(sddmm(x[0], x[1], pattern, {runnable(kernel, x[0], plain)}));
+          }),
           [=](const Arrays& x) {
             const Array mask = s.mask();
             return Array(sizes(s.dense_shape({2}, s.height(), s.width())), [&](const Index& i) {
@@ -60,20 +65,28 @@ OpCase sddmm_case(const Storage& s, ProductKernel kernel, int64_t depth) {
 }
 
 OpCase spmm_case(const Storage& s, ProductKernel kernel, int64_t depth) {
-  return {printed("spmm_", s.name, "_", kernel), {{s.shape}, {s.dense_shape({2}, s.width(), depth)}},
-          s.with_pattern([=](const Tensors& x, const auto& pattern, const Pattern& plain) { return spmm(sparse(x[0], pattern), x[1], {runnable(kernel, x[0], plain)}); }),
+  return {printed("spmm_", s.name, "_", kernel),
+          {{s.shape}, {s.dense_shape({2}, s.width(), depth)}},
+          s.with_pattern([=](const Tensors& x, const auto& pattern, const Pattern& plain) {
+            return spmm(sparse(x[0], pattern), x[1], {runnable(kernel, x[0], plain)});
+          }),
           [=](const Arrays& x) {
             const Array matrix = masked(x[0], s.mask());
-            return Array(sizes(s.dense_shape({2}, s.height(), depth)), [&](const Index& i) { return dot(matrix.line(i, -1), x[1].line(i, -2)); });
+            return Array(sizes(s.dense_shape({2}, s.height(), depth)),
+                         [&](const Index& i) { return dot(matrix.line(i, -1), x[1].line(i, -2)); });
           }};
 }
 
 OpCase softmax_case(const Storage& s) {
-  return {"softmax_" + s.name, {{s.dense_shape({2}, s.height(), s.width())}},
-          s.with_pattern([](const Tensors& x, const auto& pattern, const Pattern& /*plain*/) { return to_dense(softmax(sparse(x[0], pattern))); }),
+  return {"softmax_" + s.name,
+          {{s.dense_shape({2}, s.height(), s.width())}},
+          s.with_pattern([](const Tensors& x, const auto& pattern, const Pattern& /*plain*/) {
+            return to_dense(softmax(sparse(x[0], pattern)));
+          }),
           [=](const Arrays& x) {
             Array result = masked(x[0], s.mask(), -kInf);
-            for (auto row = result.values.begin(); row != result.values.end(); row += s.width()) std::ranges::copy(softmax_of({row, row + s.width()}), row);
+            for (auto row = result.values.begin(); row != result.values.end(); row += s.width())
+              std::ranges::copy(softmax_of({row, row + s.width()}), row);
             return result;
           }};
 }
@@ -81,12 +94,15 @@ OpCase softmax_case(const Storage& s) {
 /// With another pattern, the diagonal band, on the right.
 OpCase algebra_case(const Storage& s) {
   const Storage band{"", s.shape, [](const Index& i) { return std::abs(i.end()[-2] - i.back()) < 3; }};
-  return {"algebra_" + s.name, {{s.dense_shape({2}, s.height(), s.width())}, {s.shape}},
+  return {"algebra_" + s.name,
+          {{s.dense_shape({2}, s.height(), s.width())}, {s.shape}},
           s.with_pattern([=](const Tensors& x, const auto& pattern, const Pattern& /*plain*/) {
             const auto a = sparse(x[0], pattern), b = sparse(x[1], pattern);
             const auto c = [&] {
-              if constexpr (std::is_same_v<decltype(a), const CsrTensor>) return sparse(x[1], band.pattern());
-              else return sparse(x[1], BlockPattern(band.pattern(), s.block_size));
+              if constexpr (std::is_same_v<decltype(a), const CsrTensor>)
+                return sparse(x[1], band.pattern());
+              else
+                return sparse(x[1], BlockPattern(band.pattern(), s.block_size));
             }();
             return to_dense(transpose(2 * clone(a) * b + (-a) * c - c / 4));
           }),

@@ -35,7 +35,8 @@ TEST_P(SparseEdges, MembersOfABatchMayDiffer) {
 
 TEST_P(SparseEdges, CoordinatesAreSortedAndRepeatsAddUp) {
   const Tensor values = learnable({7, 2, 9, 3});
-  const auto [rows, columns, merged] = to_coo(CsrTensor::from_coo(indices({0, 0, 0, 0}), indices({2, 1, 0, 1}), values, {1, 3}));
+  const auto [rows, columns, merged] =
+      to_coo(CsrTensor::from_coo(indices({0, 0, 0, 0}), indices({2, 1, 0, 1}), values, {1, 3}));
   EXPECT_THAT(columns.to_vector<int>(), ElementsAre(0, 1, 2));
   EXPECT_CLOSE(merged, {9, 5, 7});
   EXPECT_CLOSE(grad(merged, {values}, {.seed = constant({1, 2, 3})})[0], {3, 2, 1, 2});
@@ -62,7 +63,8 @@ TEST_P(SparseEdges, SlotsOutsideThePatternTakeNoPart) {
 TEST_P(SparseEdges, EachRowOfASoftmaxHasItsOwnMaximum) {
   const Tensor x = learnable({70, 0, 0, 0, -kInf, -kInf, -kInf, 5}, {4, 2});
   const Pattern pattern = patterns::full(4, 2);
-  for (const Tensor& y : {to_dense(softmax(to_csr(x, pattern))), to_dense(softmax(to_blocks(x, BlockPattern(pattern, 1))))}) {
+  for (const Tensor& y :
+       {to_dense(softmax(to_csr(x, pattern))), to_dense(softmax(to_blocks(x, BlockPattern(pattern, 1))))}) {
     EXPECT_CLOSE(y, {1, 0, 0.5, 0.5, 0, 0, 0, 1});
     EXPECT_CLOSE(grad(y, {x}, {.seed = expand(constant({1, 0}), {4, 2})})[0], {0, 0, 0.25, -0.25, 0, 0, 0, 0});
   }
@@ -91,14 +93,17 @@ TEST_P(SparseEdges, GradientsAreRepeatable) {
 }
 
 TEST_P(SparseEdges, DispatchFollowsTheStructure) {
-  const Tensor x = empty({4096, 64}, {DType::bf16, device()});
+  const Tensor x = empty({4096, 256}, {DType::bf16, device()});
   const auto chosen = [&](const Pattern& pattern) {
-    return std::pair(sddmm_kernel(x, x, pattern), spmm_kernel(CsrTensor(pattern, empty({pattern.nnz()}, x.options())), x));
+    return std::pair(sddmm_kernel(x, x, pattern),
+                     spmm_kernel(CsrTensor(pattern, empty({pattern.nnz()}, x.options())), x));
   };
   const Pattern even = patterns::random(4096, 4096, 0.005);
   EXPECT_EQ(chosen(even).second, ProductKernel::rows);
-  EXPECT_EQ(chosen(even | patterns::global(4096, {7})), std::pair(ProductKernel::entries, ProductKernel::entries));
-  EXPECT_EQ(chosen(patterns::random(4096, 4096, 0.0003)).first, ProductKernel::entries);
+  EXPECT_EQ(chosen(patterns::window(4096, 0) | patterns::global(4096, {7})),
+            std::pair(ProductKernel::entries, ProductKernel::entries));
+  EXPECT_EQ(chosen(patterns::random(4096, 4096, 0.0003)).second,
+            device().is_cuda() ? ProductKernel::entries : ProductKernel::rows);
   EXPECT_EQ(chosen(patterns::window(4096, 64)), std::pair(ProductKernel::tiles, ProductKernel::tiles));
   EXPECT_REFUSED(sddmm(x, x, BlockPattern(even, 5), {ProductKernel::tiles}), "multiple of 16");
   EXPECT_REFUSED(sddmm(x, x, even, {ProductKernel::cusparse}), "cusparse cannot run");

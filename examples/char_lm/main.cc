@@ -83,7 +83,8 @@ void run(const Flags& flags) {
   model.to(device);
   std::cout << name << ": " << tokens.size() << " characters, " << vocabulary.size() << " distinct\n"
             << flags.preset << " model: " << model.parameter_count() << " parameters, window " << preset.shape.window
-            << ", " << dtype << " on " << device << '\n' << std::flush;
+            << ", " << dtype << " on " << device << '\n'
+            << std::flush;
 
   const int64_t held_out = std::ssize(tokens) / 10;
   const std::vector<Tensor> parts = split_with_sizes(tensor(tokens, device), {std::ssize(tokens) - held_out, held_out});

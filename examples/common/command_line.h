@@ -18,7 +18,8 @@ inline std::filesystem::path users_path(const std::string& path) {
 
 /// Reads the flags that `declare` lists, and runs. An exception becomes one line and a failing status.
 template <class Flags>
-int run_main(int argc, char** argv, const char* name, void (*declare)(CLI::App&, Flags&), void (*run)(const Flags&)) noexcept {
+int run_main(int argc, char** argv, const char* name, void (*declare)(CLI::App&, Flags&),
+             void (*run)(const Flags&)) noexcept {
   try {
     Flags flags;
     CLI::App app("", name);

@@ -14,14 +14,17 @@ void require(bool holds, const std::string& message) {
 
 Tensor load_numbers(const std::filesystem::path& path, int64_t limit) {
   const Tensor numbers = load_npy(path);
-  require(numbers.dim() == 1 && numbers.numel() > 0 && !is_floating_point(numbers.dtype()) && numbers.dtype() != DType::boolean,
+  require(numbers.dim() == 1 && numbers.numel() > 0 && !is_floating_point(numbers.dtype()) &&
+              numbers.dtype() != DType::boolean,
           path.string() + " must be a list of whole numbers, with at least one");
   Tensor wide = to(numbers, DType::i64);
-  require(amin(wide).item<int64_t>() >= 0 && amax(wide).item<int64_t>() < limit, path.string() + " must hold numbers from 0 to " + std::to_string(limit - 1));
+  require(amin(wide).item<int64_t>() >= 0 && amax(wide).item<int64_t>() < limit,
+          path.string() + " must hold numbers from 0 to " + std::to_string(limit - 1));
   return wide;
 }
 
-Dataset assemble(const Pattern& links, const CsrTensor& features, const Tensor& labels, const std::vector<Tensor>& splits, Device device) {
+Dataset assemble(const Pattern& links, const CsrTensor& features, const Tensor& labels,
+                 const std::vector<Tensor>& splits, Device device) {
   const Tensor totals = matmul(features.with_values(abs(features.values())), ones({features.shape()[1]}));
   const Tensor scaled = features.values() / index_select(clamp(totals, 1e-12, 1e30), 0, features.pattern().rows());
   return {to(patterns::with_self_loops(patterns::symmetrize(links)), device),
@@ -42,7 +45,8 @@ Dataset load_dataset(const std::filesystem::path& folder, Device device) {
   const int64_t nodes = links.shape()[0];
   const Tensor labels = load_numbers(folder / "labels.npy", nodes);
   require(links.shape()[1] == nodes, "adjacency.mtx must be square");
-  require(features.shape()[0] == nodes && labels.numel() == nodes, "features.mtx and labels.npy must have a row for each of the " + std::to_string(nodes) + " nodes");
+  require(features.shape()[0] == nodes && labels.numel() == nodes,
+          "features.mtx and labels.npy must have a row for each of the " + std::to_string(nodes) + " nodes");
   require(all(isfinite(features.values())).item<bool>(), "features.mtx holds a NaN or an infinity");
   std::vector<Tensor> splits;
   Tensor uses = zeros({nodes});

@@ -52,8 +52,9 @@ Tensor train(NodeClassifier& model, const Dataset& data, int epochs) {
       best_epoch = epoch;
     }
     if (epoch == 1 || epoch % 50 == 0) {
-      std::cout << "epoch " << epoch << "  loss " << loss.item<double>() << "  val_loss " << validation_loss << "  val_accuracy "
-                << accuracy_on(data.validation, scores, data) << '\n' << std::flush;
+      std::cout << "epoch " << epoch << "  loss " << loss.item<double>() << "  val_loss " << validation_loss
+                << "  val_accuracy " << accuracy_on(data.validation, scores, data) << '\n'
+                << std::flush;
     }
   }
   return best_scores;
@@ -63,14 +64,19 @@ void run(const Flags& flags) {
   const Device device = Device::parse(flags.device);
   const Dataset data = flags.data ? load_dataset(examples::users_path(*flags.data), device) : generate_dataset(device);
   const std::int64_t features = data.features.shape()[1];
-  std::cout << flags.data.value_or("A generated graph, not real data (examples/graph_attention/planetoid.py fetches some)") << ":\n"
-            << data.edges.shape()[0] << " nodes, " << data.edges.nnz() << " directed edges with self-loops, " << features << " features, "
-            << data.classes << " classes; " << flags.model << " on " << device << '\n' << std::fixed << std::setprecision(3);
+  std::cout << flags.data.value_or(
+                   "A generated graph, not real data (examples/graph_attention/planetoid.py fetches some)")
+            << ":\n"
+            << data.edges.shape()[0] << " nodes, " << data.edges.nnz() << " directed edges with self-loops, "
+            << features << " features, " << data.classes << " classes; " << flags.model << " on " << device << '\n'
+            << std::fixed << std::setprecision(3);
 
   manual_seed(flags.seed);
   std::unique_ptr<NodeClassifier> model;
-  if (flags.model == "gat") model = std::make_unique<Gat>(features, data.classes);
-  else model = std::make_unique<GraphTransformer>(features, data.classes);
+  if (flags.model == "gat")
+    model = std::make_unique<Gat>(features, data.classes);
+  else
+    model = std::make_unique<GraphTransformer>(features, data.classes);
   model->to(device);
   const double accuracy = accuracy_on(data.test, train(*model, data, flags.epochs), data);
   std::cout << "test_accuracy=" << accuracy << '\n';
@@ -78,9 +84,14 @@ void run(const Flags& flags) {
 
 void declare(CLI::App& app, Flags& flags) {
   app.description("Classifies the nodes of a graph from a few labels, and ends with the accuracy on its test nodes.");
-  app.add_option("--data", flags.data, "A folder that planetoid.py wrote, or one like it (default: a generated graph)")->type_name("DIR");
-  app.add_option("--model", flags.model, "Additive or dot-product attention")->check(CLI::IsMember({"gat", "transformer"}))->capture_default_str();
-  app.add_option("--epochs", flags.epochs, "At most; it stops after 100 without gain")->check(CLI::Range(1, 1000000))->capture_default_str();
+  app.add_option("--data", flags.data, "A folder that planetoid.py wrote, or one like it (default: a generated graph)")
+      ->type_name("DIR");
+  app.add_option("--model", flags.model, "Additive or dot-product attention")
+      ->check(CLI::IsMember({"gat", "transformer"}))
+      ->capture_default_str();
+  app.add_option("--epochs", flags.epochs, "At most; it stops after 100 without gain")
+      ->check(CLI::Range(1, 1000000))
+      ->capture_default_str();
   app.add_option("--seed", flags.seed, "Fixes the weights and the dropout")->capture_default_str();
   app.add_option("--device", flags.device, "cpu, cuda, cuda:N or best")->capture_default_str();
 }
@@ -88,4 +99,6 @@ void declare(CLI::App& app, Flags& flags) {
 }  // namespace
 }  // namespace graph_attention
 
-int main(int argc, char** argv) { return examples::run_main(argc, argv, "graph_attention", graph_attention::declare, graph_attention::run); }
+int main(int argc, char** argv) {
+  return examples::run_main(argc, argv, "graph_attention", graph_attention::declare, graph_attention::run);
+}

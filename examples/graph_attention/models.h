@@ -42,8 +42,10 @@ class Gat : public NodeClassifier {
   };
 
   Layer add_layer(const std::string& name, std::int64_t in, std::int64_t heads, std::int64_t width) {
-    return {add_parameter(name + "_weight", glorot(in, heads * width)), add_parameter(name + "_as_target", glorot(heads, width)),
-            add_parameter(name + "_as_source", glorot(heads, width)), add_parameter(name + "_bias", zeros({heads * width}))};
+    return {add_parameter(name + "_weight", glorot(in, heads * width)),
+            add_parameter(name + "_as_target", glorot(heads, width)),
+            add_parameter(name + "_as_source", glorot(heads, width)),
+            add_parameter(name + "_bias", zeros({heads * width}))};
   }
 
   /// An edge's score is a term for its target plus a term for its source. There is no dot product, so q and k have
@@ -51,10 +53,14 @@ class Gat : public NodeClassifier {
   Tensor attend(const Layer& layer, const Tensor& projected, const Pattern& edges) const {
     const std::int64_t nodes = projected.size(0), heads = layer.as_target.size(0);
     const Tensor values = transpose(reshape(projected, {nodes, heads, -1}), 0, 1);
-    const auto at_ends = [&](const Tensor& direction, const Tensor& ends) { return index_select(sum(values * unsqueeze(direction, 1), -1), 1, ends); };
-    const Tensor scores = leaky_relu(at_ends(layer.as_target, edges.rows()) + at_ends(layer.as_source, edges.columns()), 0.2);
+    const auto at_ends = [&](const Tensor& direction, const Tensor& ends) {
+      return index_select(sum(values * unsqueeze(direction, 1), -1), 1, ends);
+    };
+    const Tensor scores =
+        leaky_relu(at_ends(layer.as_target, edges.rows()) + at_ends(layer.as_source, edges.columns()), 0.2);
     const Tensor nothing = zeros({heads, nodes, 0}, projected.options());
-    const Tensor mixed = attention(nothing, nothing, dropout(values, dropout_rate()), edges, {.entry_bias = scores, .dropout = dropout_rate()});
+    const Tensor mixed = attention(nothing, nothing, dropout(values, dropout_rate()), edges,
+                                   {.entry_bias = scores, .dropout = dropout_rate()});
     return flatten(transpose(mixed, 0, 1), 1) + layer.bias;
   }
 
@@ -66,7 +72,8 @@ class GraphTransformer : public NodeClassifier {
  public:
   GraphTransformer(std::int64_t features, std::int64_t classes)
       : embedding_(add_parameter("embedding", glorot(features, kWidth))), head_(kWidth, classes) {
-    for (int layer = 0; layer < 2; ++layer) layers_.emplace_back(kWidth, 4, nn::MultiheadAttentionOptions{.dropout = kDropout / 2});
+    for (int layer = 0; layer < 2; ++layer)
+      layers_.emplace_back(kWidth, 4, nn::MultiheadAttentionOptions{.dropout = kDropout / 2});
     add_module("layers", layers_);
     add_module("head", head_);
   }

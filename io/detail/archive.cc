@@ -51,10 +51,13 @@ auto NpzReader::read_member(const std::string& name, const Read& read) const {
   require(contains(name), path_, ": it has no array named ", name);
   const std::string place = text(path_, ", array ", name);
   zip_stat_t status;
-  const std::unique_ptr<zip_file_t, decltype([](zip_file_t* file) { zip_fclose(file); })> member(zip_fopen_index(archive_.get(), indices_.at(name), 0));
-  if (member == nullptr || zip_stat_index(archive_.get(), indices_.at(name), 0, &status) != 0) fail(place, ": ", zip_strerror(archive_.get()));
+  const std::unique_ptr<zip_file_t, decltype([](zip_file_t* file) { zip_fclose(file); })> member(
+      zip_fopen_index(archive_.get(), indices_.at(name), 0));
+  if (member == nullptr || zip_stat_index(archive_.get(), indices_.at(name), 0, &status) != 0)
+    fail(place, ": ", zip_strerror(archive_.get()));
   const std::uint64_t ratio = status.comp_method == ZIP_CM_STORE ? 1 : kBestDeflateRatio;
-  require(status.size / ratio <= static_cast<std::uint64_t>(file_size_), place, ": it claims ", status.size, " bytes, which the file cannot hold");
+  require(status.size / ratio <= static_cast<std::uint64_t>(file_size_), place, ": it claims ", status.size,
+          " bytes, which the file cannot hold");
 
   const auto read_some = [&](void* to, int64_t bytes) {
     const int64_t count = zip_fread(member.get(), to, bytes);
@@ -82,15 +85,18 @@ void write_npz(const std::filesystem::path& path, const std::map<std::string, Np
     return file.commit();
   }
   // The archive is put together in memory, so that one piece of code answers for the file.
-  const std::unique_ptr<zip_source_t, decltype([](zip_source_t* source) { zip_source_free(source); })> memory(zip_source_buffer_create(nullptr, 0, 0, nullptr));
-  std::unique_ptr<zip, DiscardArchive> archive(memory == nullptr ? nullptr : zip_open_from_source(memory.get(), ZIP_TRUNCATE, nullptr));
+  const std::unique_ptr<zip_source_t, decltype([](zip_source_t* source) { zip_source_free(source); })> memory(
+      zip_source_buffer_create(nullptr, 0, 0, nullptr));
+  std::unique_ptr<zip, DiscardArchive> archive(
+      memory == nullptr ? nullptr : zip_open_from_source(memory.get(), ZIP_TRUNCATE, nullptr));
   require(archive != nullptr, "cannot write ", path, ": out of memory");
   zip_source_keep(memory.get());
   const auto check = [&](bool succeeded) {
     if (!succeeded) fail("cannot write ", path, ": ", zip_strerror(archive.get()));
   };
   for (const auto& [name, bytes] : members) {
-    require(name.find('\0') == std::string::npos && name.size() + kSuffix.size() <= UINT16_MAX, "a name holds a zero byte or is too long");
+    require(name.find('\0') == std::string::npos && name.size() + kSuffix.size() <= UINT16_MAX,
+            "a name holds a zero byte or is too long");
     const std::array<zip_buffer_fragment_t, 2> parts{
         {{reinterpret_cast<zip_uint8_t*>(const_cast<char*>(bytes.header.data())), bytes.header.size()},
          {static_cast<zip_uint8_t*>(bytes.data.data_ptr()), static_cast<zip_uint64_t>(bytes.data_size())}}};
@@ -98,14 +104,16 @@ void write_npz(const std::filesystem::path& path, const std::map<std::string, Np
     check(source != nullptr);
     const int64_t index = zip_file_add(archive.get(), (name + std::string(kSuffix)).c_str(), source, ZIP_FL_ENC_UTF_8);
     if (index < 0) zip_source_free(source);
-    check(index >= 0 && zip_set_file_compression(archive.get(), index, compress ? ZIP_CM_DEFLATE : ZIP_CM_STORE, 0) == 0);
+    check(index >= 0 &&
+          zip_set_file_compression(archive.get(), index, compress ? ZIP_CM_DEFLATE : ZIP_CM_STORE, 0) == 0);
   }
   check(zip_close(archive.get()) == 0);
   [[maybe_unused]] const zip* const closed = archive.release();
 
   std::vector<char> buffer(1 << 20);
   int64_t count = zip_source_open(memory.get());
-  while (count >= 0 && (count = zip_source_read(memory.get(), buffer.data(), buffer.size())) > 0) file.write(buffer.data(), count);
+  while (count >= 0 && (count = zip_source_read(memory.get(), buffer.data(), buffer.size())) > 0)
+    file.write(buffer.data(), count);
   require(count == 0, "cannot write ", path, ": ", zip_error_strerror(zip_source_error(memory.get())));
   file.commit();
 }

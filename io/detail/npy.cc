@@ -22,9 +22,18 @@ struct NumpyType {
   DType dtype;
 };
 
-constexpr std::array<NumpyType, 12> kTypes{{{"f8", DType::f64}, {"f4", DType::f32}, {"f2", DType::f16}, {"i8", DType::i64},
-                                            {"i4", DType::i32}, {"u1", DType::u8}, {"b1", DType::boolean}, {"i1", DType::i32},
-                                            {"i2", DType::i32}, {"u2", DType::i32}, {"u4", DType::i64}, {"u8", DType::i64}}};
+constexpr std::array<NumpyType, 12> kTypes{{{"f8", DType::f64},
+                                            {"f4", DType::f32},
+                                            {"f2", DType::f16},
+                                            {"i8", DType::i64},
+                                            {"i4", DType::i32},
+                                            {"u1", DType::u8},
+                                            {"b1", DType::boolean},
+                                            {"i1", DType::i32},
+                                            {"i2", DType::i32},
+                                            {"u2", DType::i32},
+                                            {"u4", DType::i64},
+                                            {"u8", DType::i64}}};
 
 class NpyReader {
  public:
@@ -56,7 +65,8 @@ class NpyReader {
     require(type != kTypes.end(), "it has dtype ", code_.substr(0, 20), ", which Lacuna lacks");
     const int64_t size = code_[1] - '0';
     int64_t bytes = size;
-    for (const int64_t length : shape_) require(!__builtin_mul_overflow(bytes, length, &bytes), "it has the impossible shape ", shape_);
+    for (const int64_t length : shape_)
+      require(!__builtin_mul_overflow(bytes, length, &bytes), "it has the impossible shape ", shape_);
     require_left(bytes);
     const Tensor flat = empty({bytes / size}, type->dtype);
     auto* data = static_cast<std::uint8_t*>(flat.data_ptr());
@@ -71,7 +81,8 @@ class NpyReader {
   }
 
   std::string ascii() {
-    require((code_.starts_with('S') || code_.starts_with('U')) && shape_.numel() == 1 && left_ <= kLongestHeader, "it is not a string");
+    require((code_.starts_with('S') || code_.starts_with('U')) && shape_.numel() == 1 && left_ <= kLongestHeader,
+            "it is not a string");
     std::string letters = take(left_);
     std::erase(letters, '\0');
     return letters;
@@ -83,7 +94,9 @@ class NpyReader {
     detail::require(holds, source_.name, ": ", parts...);
   }
 
-  void require_left(int64_t bytes) const { require(bytes <= left_, "it is truncated: ", bytes, " bytes should follow, but ", left_, " do"); }
+  void require_left(int64_t bytes) const {
+    require(bytes <= left_, "it is truncated: ", bytes, " bytes should follow, but ", left_, " do");
+  }
 
   std::string take(int64_t bytes) {
     require_left(bytes);
@@ -148,7 +161,8 @@ std::string header_for(const std::string& type, const Shape& shape) {
   constexpr int64_t kBefore = 10;
   dict.resize(round_up(kBefore + std::ssize(dict) + 1, 64) - kBefore - 1, ' ');
   dict += '\n';
-  return std::string(kMagic) + '\1' + '\0' + static_cast<char>(dict.size() % 256) + static_cast<char>(dict.size() / 256) + dict;
+  return std::string(kMagic) + '\1' + '\0' + static_cast<char>(dict.size() % 256) +
+         static_cast<char>(dict.size() / 256) + dict;
 }
 
 }  // namespace
@@ -156,11 +170,15 @@ std::string header_for(const std::string& type, const Shape& shape) {
 Tensor read_npy(const NpySource& source) { return NpyReader(source).tensor(); }
 std::string read_npy_string(const NpySource& source) { return NpyReader(source).ascii(); }
 
-NpyBytes::NpyBytes(const Tensor& x) : data(packed(x, {x.dtype() == DType::bf16 ? DType::f32 : x.dtype(), Device::cpu()})) {
-  header = header_for(text(element_size(data.dtype()) == 1 ? '|' : '<', std::ranges::find(kTypes, data.dtype(), &NumpyType::dtype)->code), x.shape());
+NpyBytes::NpyBytes(const Tensor& x)
+    : data(packed(x, {x.dtype() == DType::bf16 ? DType::f32 : x.dtype(), Device::cpu()})) {
+  header = header_for(text(element_size(data.dtype()) == 1 ? '|' : '<',
+                           std::ranges::find(kTypes, data.dtype(), &NumpyType::dtype)->code),
+                      x.shape());
 }
 
 NpyBytes::NpyBytes(const std::string& ascii)
-    : header(header_for("|S" + std::to_string(ascii.size()), {})), data(tensor(std::vector<std::uint8_t>(ascii.begin(), ascii.end()))) {}
+    : header(header_for("|S" + std::to_string(ascii.size()), {})),
+      data(tensor(std::vector<std::uint8_t>(ascii.begin(), ascii.end()))) {}
 
 }  // namespace lacuna::detail

@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <cstring>
+#include <array>
 #include <utility>
 
 #include "lacuna/ops/detail/index_kernels.h"
@@ -12,21 +12,31 @@ namespace {
 
 using std::int64_t;
 
-void gather_elements(const Lookup& lookup) {
-  const int64_t bytes = element_size(lookup.dtype), inner = lookup.inner;
-  cpu::parallel_for(lookup.outer * lookup.count, inner, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const auto* table = static_cast<const char*>(lookup.table) + row / lookup.count * lookup.size * inner * bytes;
-      auto* picked = static_cast<char*>(lookup.picked) + row * inner * bytes;
-      if (lookup.by_slice) {
-        std::memcpy(picked, table + lookup.index[row % lookup.count] * inner * bytes, inner * bytes);
-        continue;
+template <class Word>
+void gather_words(const Lookup& lookup) {
+  const int64_t inner = lookup.inner, count = lookup.count;
+  cpu::parallel_for(lookup.outer * count, inner, [&](int64_t begin, int64_t end) {
+    const Word* table = static_cast<const Word*>(lookup.table) + begin / count * lookup.size * inner;
+    Word* picked = static_cast<Word*>(lookup.picked) + begin * inner;
+    for (int64_t row = begin, j = begin % count; row < end; ++row, picked += inner) {
+      if (lookup.by_slice && inner > 1) {
+        std::copy_n(table + lookup.index[j] * inner, inner, picked);
+      } else {
+        const int64_t* index = lookup.index + (lookup.by_slice ? j : row * inner);
+        for (int64_t i = 0; i < inner; ++i) picked[i] = table[index[i] * inner + i];
       }
-      for (int64_t i = 0; i < inner; ++i) {
-        std::memcpy(picked + i * bytes, table + (lookup.index[row * inner + i] * inner + i) * bytes, bytes);
-      }
+      if (++j < count) continue;
+      j = 0;
+      table += lookup.size * inner;
     }
   });
+}
+
+void gather_elements(const Lookup& lookup) {
+  const int64_t bytes = element_size(lookup.dtype);
+  if (bytes == 8) return gather_words<std::array<char, 8>>(lookup);
+  if (bytes == 4) return gather_words<std::array<char, 4>>(lookup);
+  bytes == 2 ? gather_words<std::array<char, 2>>(lookup) : gather_words<char>(lookup);
 }
 
 /// Threads share out the lines along the indexed dimension, so no two write one element.
@@ -38,6 +48,12 @@ void add_elements(const Lookup& lookup) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t outer = task / strips, first = task % strips * kStrip, last = std::min(inner, first + kStrip);
       T* table = static_cast<T*>(lookup.table) + outer * lookup.size * inner;
+      if (inner == 1) {
+        const int64_t* index = lookup.index + (lookup.by_slice ? 0 : outer * lookup.count);
+        const T* picked = static_cast<const T*>(lookup.picked) + outer * lookup.count;
+        for (int64_t j = 0, count = lookup.count; j < count; ++j) table[index[j]] += picked[j];
+        continue;
+      }
       for (int64_t j = 0; j < lookup.count; ++j) {
         const int64_t row = (outer * lookup.count + j) * inner;
         for (int64_t i = first; i < last; ++i) {

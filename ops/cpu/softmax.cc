@@ -121,7 +121,8 @@ namespace lacuna::detail {
 
 HWY_EXPORT(softmax_forward);
 HWY_EXPORT(softmax_backward);
-constinit const SoftmaxKernels SoftmaxKernels::cpu{LACUNA_BEST_TARGET(softmax_forward), LACUNA_BEST_TARGET(softmax_backward)};
+constinit const SoftmaxKernels SoftmaxKernels::cpu{LACUNA_BEST_TARGET(softmax_forward),
+                                                   LACUNA_BEST_TARGET(softmax_backward)};
 
 }  // namespace lacuna::detail
 #endif

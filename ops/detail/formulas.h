@@ -45,7 +45,7 @@
   X(silu, a / (N(1) + exp(N(0) - a)))                                                        \
   X(softplus, pick(a > N(0), a, N(0)) + log1p(exp(pick(a > N(0), N(0) - a, a))))             \
   X(leaky_relu, pick(a < N(0), (a * b), a))                                                  \
-  X(elu, pick(a > N(0), a, (b * expm1(a)))) \
+  X(elu, pick(a > N(0), a, (b * expm1(a))))                                                  \
   X(gelu, (a * normal_cdf(a)))                                                               \
   X(gelu_backward, (a * (normal_cdf(b) + b * N(0.3989422804014327) * exp(N(-0.5) * b * b)))) \
   X(gelu_tanh, a / (N(1) + exp(a * (N(-1.5957691216057308) - N(0.07135481627260025) * a * a))))

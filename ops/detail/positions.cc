@@ -11,8 +11,8 @@ Tensor checked_positions(const Tensor& index, std::int64_t size, std::optional<s
   Tensor positions = packed(index, DType::i64);
   if (index.device().is_cuda()) return positions;
   for (const std::int64_t position : std::span(elements<std::int64_t>(positions), positions.numel())) {
-    require((position >= 0 && position < size) || position == ignored, "index ", position, " is out of range for size ",
-            size);
+    if ((position < 0 || position >= size) && position != ignored)
+      fail("index ", int64_t{position}, " is out of range for size ", size);
   }
   return positions;
 }

@@ -36,7 +36,8 @@ void transpose_entries(const TransposedCsr& out, const Csr& csr, int64_t height,
 void find_entry_rows(const Tensor& out, const Csr& csr) {
   const auto* offsets = csr.offsets.data<int64_t>();
   auto* rows = out.data<int64_t>();
-  for (int64_t row = 0, count = csr.offsets.numel() - 1; row < count; ++row) std::fill(rows + offsets[row], rows + offsets[row + 1], row);
+  for (int64_t row = 0, count = csr.offsets.numel() - 1; row < count; ++row)
+    std::fill(rows + offsets[row], rows + offsets[row + 1], row);
 }
 
 void order_longest_first(const Tensor& out, const Csr& csr, int64_t /*longest*/) {

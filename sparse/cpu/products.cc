@@ -20,7 +20,10 @@ template <class T>
 class Multiplier {
  public:
   explicit Multiplier(const SparseProduct& problem)
-      : problem_(problem), p_(problem), entries_(problem.entries), is_sddmm_(problem.product == Product::sddmm),
+      : problem_(problem),
+        p_(problem),
+        entries_(problem.entries),
+        is_sddmm_(problem.product == Product::sddmm),
         threads_(cpu::threads_for(p_.batch * std::max(entries_.stored(), entries_.rows), p_.width / 2)) {}
 
   /// A free thread takes the next few rows, so they need no ordering.
@@ -46,7 +49,8 @@ class Multiplier {
       for (int64_t begin = task * kEntriesPerTask; begin < last;) {
         const int64_t row = rows[begin], end = std::min(last, entries_.offsets[row + 1]);
         const bool is_carried = !is_sddmm_ && begin > entries_.offsets[row];
-        multiply_stretch(member, row, begin, end, is_carried ? carries + (member * tasks + task) * p_.width : p_.by_row(member, row));
+        multiply_stretch(member, row, begin, end,
+                         is_carried ? carries + (member * tasks + task) * p_.width : p_.by_row(member, row));
         begin = end;
       }
     });
@@ -61,7 +65,8 @@ class Multiplier {
   void by_tiles() const {
     const int64_t side = entries_.side, width = p_.width, columns = problem_.by_column.size(1) / side;
     // sddmm wants each tile of keys with its rows across the lanes.
-    const Tensor across = is_sddmm_ ? cloned(transposed(reshaped(problem_.by_column, {p_.batch, columns, side, width}), 2, 3)) : Tensor();
+    const Tensor across =
+        is_sddmm_ ? cloned(transposed(reshaped(problem_.by_column, {p_.batch, columns, side, width}), 2, 3)) : Tensor();
     const T* turned = elements<T>(across);
     for_tasks(entries_.rows, [&](int64_t member, int64_t row) {
       T* own = p_.by_row(member, row * side);
@@ -69,8 +74,13 @@ class Multiplier {
       for (int64_t tile = entries_.offsets[row]; tile < entries_.offsets[row + 1]; ++tile) {
         const int64_t column = entries_.first_column(row) + entries_.columns[tile];
         T* values = p_.values(member) + tile * side * side;
-        if (is_sddmm_) SmallProduct<T>{values, side, own, width, 1, turned + (member * columns + column) * side * width, side, side, width, side}.assign();
-        else SmallProduct<T>{own, width, values, side, 1, p_.by_column(member, column * side), width, side, side, width}.add();
+        if (is_sddmm_)
+          SmallProduct<T>{values, side, own,   width, 1, turned + (member * columns + column) * side * width,
+                          side,   side, width, side}
+              .assign();
+        else
+          SmallProduct<T>{own, width, values, side, 1, p_.by_column(member, column * side), width, side, side, width}
+              .add();
       }
     });
   }
@@ -78,7 +88,8 @@ class Multiplier {
  private:
   template <class Body>
   void for_tasks(int64_t per_member, const Body& body) const {
-    cpu::parallel_tasks(p_.batch * per_member, threads_, [&](int64_t task, int /*thread*/) { body(task / per_member, task % per_member); });
+    cpu::parallel_tasks(p_.batch * per_member, threads_,
+                        [&](int64_t task, int /*thread*/) { body(task / per_member, task % per_member); });
   }
 
   /// Some entries of one row: sddmm reads `own`, and spmm writes it.
@@ -90,8 +101,10 @@ class Multiplier {
     for (; begin < end; begin += kChunk) {
       const auto count = static_cast<int>(std::min(kChunk, end - begin));
       for (int i = 0; i < count; ++i) prefetch_row(rows[i] = others + entries_.columns[begin + i] * p_.width, p_.width);
-      if (is_sddmm_) dot_rows(p_.values(member) + begin, own, rows.data(), count, p_.width);
-      else add_rows<T>(own, 1, p_.values(member) + begin, rows.data(), count, p_.width);
+      if (is_sddmm_)
+        dot_rows(p_.values(member) + begin, own, rows.data(), count, p_.width);
+      else
+        add_rows<T>(own, 1, p_.values(member) + begin, rows.data(), count, p_.width);
     }
   }
 

@@ -127,7 +127,7 @@ class Lines {
     for (position_ = lists_.offsets[line]; position_ < end; position_ += kChunk) {
       count_ = static_cast<int>(std::min<int64_t>(kChunk, end - position_));
       for (int i = 0; i < count_; ++i) {
-        others_[i] = cursor.next();
+        others_[i] = cursor.column(static_cast<std::int32_t>(position_ - lists_.offsets[line] + i));
         prefetch_row(firsts_[i] = first_rows + others_[i] * first.row_stride, first.width);
         prefetch_row(seconds_[i] = second_rows + others_[i] * second.row_stride, second.width);
       }
@@ -204,7 +204,8 @@ namespace lacuna::detail {
 
 HWY_EXPORT(row_forward);
 HWY_EXPORT(row_backward);
-constinit const RowAttentionKernels RowAttentionKernels::cpu{LACUNA_BEST_TARGET(row_forward), LACUNA_BEST_TARGET(row_backward)};
+constinit const RowAttentionKernels RowAttentionKernels::cpu{LACUNA_BEST_TARGET(row_forward),
+                                                             LACUNA_BEST_TARGET(row_backward)};
 
 }  // namespace lacuna::detail
 #endif

@@ -15,7 +15,8 @@ namespace {
 template <class T>
 struct StoredRow {
   StoredRow(const Entries& entries, int64_t member, int64_t row) {
-    const int64_t side = entries.side, begin = entries.offsets[row / side], count = entries.offsets[row / side + 1] - begin;
+    const int64_t side = entries.side, begin = entries.offsets[row / side],
+                  count = entries.offsets[row / side + 1] - begin;
     first = member * entries.stored() + (begin * side + row % side) * side;
     length = side == 1 ? count : side;
     stride = length * side;
@@ -44,9 +45,11 @@ struct StoredRow {
 
   void gradient(T* out, const T* y, const T* grad) const {
     Vec<T> dot = splat<T>(0);
-    for_vectors([&](auto span, int64_t at) HWY_ATTR { dot = hn::MulAdd(span.load(y + at), span.load(grad + at), dot); });
+    for_vectors([&](auto span, int64_t at)
+                    HWY_ATTR { dot = hn::MulAdd(span.load(y + at), span.load(grad + at), dot); });
     dot = splat(sum_lanes(dot));
-    for_vectors([&](auto span, int64_t at) HWY_ATTR { span.store(out + at, span.load(y + at) * (span.load(grad + at) - dot)); });
+    for_vectors([&](auto span, int64_t at)
+                    HWY_ATTR { span.store(out + at, span.load(y + at) * (span.load(grad + at) - dot)); });
   }
 
   int64_t first, length, stride, end;
@@ -60,8 +63,10 @@ void normalise_rows(const Tensor& out, const Tensor& x, const Tensor& grad, cons
     cpu::parallel_for(count, 16 + 4 * x.numel() / count, [&](int64_t begin, int64_t end) {
       for (int64_t at = begin; at < end; ++at) {
         const StoredRow<T> row(entries, at / rows, at % rows);
-        if (grads == nullptr) row.softmax(outputs, inputs);
-        else row.gradient(outputs, inputs, grads);
+        if (grads == nullptr)
+          row.softmax(outputs, inputs);
+        else
+          row.gradient(outputs, inputs, grads);
       }
     });
   });

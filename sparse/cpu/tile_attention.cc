@@ -336,7 +336,7 @@ namespace lacuna::detail {
 HWY_EXPORT(tile_forward);
 HWY_EXPORT(tile_backward);
 constinit const TileAttentionKernels TileAttentionKernels::cpu{LACUNA_BEST_TARGET(tile_forward),
-                                                     LACUNA_BEST_TARGET(tile_backward)};
+                                                               LACUNA_BEST_TARGET(tile_backward)};
 
 }  // namespace lacuna::detail
 #endif

@@ -11,7 +11,9 @@
 namespace lacuna::detail::cuda {
 namespace {
 
-void check_status(cusparseStatus_t status) { require(status == CUSPARSE_STATUS_SUCCESS, "cuSPARSE error: ", cusparseGetErrorString(status)); }
+void check_status(cusparseStatus_t status) {
+  require(status == CUSPARSE_STATUS_SUCCESS, "cuSPARSE error: ", cusparseGetErrorString(status));
+}
 
 template <auto kDestroy>
 struct Destroy {
@@ -46,26 +48,32 @@ void multiply_members(const SparseProduct& problem, cudaDataType type) {
   const Entries& entries = p.entries;
   const Device device = problem.values.device();
   const Csr& csr = problem.pattern.csr(device);
-  const Tensor& offsets = problem.pattern.plan<NarrowOffsets>(device, 0, [&] { return NarrowOffsets{packed(csr.offsets, DType::i32)}; }).offsets;
+  const Tensor& offsets =
+      problem.pattern.plan<NarrowOffsets>(device, 0, [&] { return NarrowOffsets{packed(csr.offsets, DType::i32)}; })
+          .offsets;
   const T one = 1, zero = 0;
   constexpr auto kAsItIs = CUSPARSE_OPERATION_NON_TRANSPOSE;
   for (std::int64_t member = 0; member < p.batch; ++member) {
     const auto dense = [&](std::int64_t rows, T* data) {
-      return make<cusparseDnMatDescr, cusparseDestroyDnMat>(cusparseCreateDnMat, rows, p.width, p.width, data, type, CUSPARSE_ORDER_ROW);
+      return make<cusparseDnMatDescr, cusparseDestroyDnMat>(cusparseCreateDnMat, rows, p.width, p.width, data, type,
+                                                            CUSPARSE_ORDER_ROW);
     };
-    const auto by_row = dense(entries.height, p.by_row(member, 0)), by_column = dense(entries.width, p.by_column(member, 0));
+    const auto by_row = dense(entries.height, p.by_row(member, 0)),
+               by_column = dense(entries.width, p.by_column(member, 0));
     const auto sparse = make<cusparseSpMatDescr, cusparseDestroySpMat>(
-        cusparseCreateCsr, entries.height, entries.width, entries.nnz, offsets.data_ptr(), csr.columns.data_ptr(), p.values(member),
-        CUSPARSE_INDEX_32I, CUSPARSE_INDEX_32I, CUSPARSE_INDEX_BASE_ZERO, type);
+        cusparseCreateCsr, entries.height, entries.width, entries.nnz, offsets.data_ptr(), csr.columns.data_ptr(),
+        p.values(member), CUSPARSE_INDEX_32I, CUSPARSE_INDEX_32I, CUSPARSE_INDEX_BASE_ZERO, type);
     const auto run = [&](auto find_size, auto multiply, auto... arguments) {
       std::size_t bytes = 0;
       check_status(find_size(handle(), arguments..., &bytes));
       check_status(multiply(handle(), arguments..., empty({bytes}, {DType::u8, device}).data_ptr()));
     };
     if (problem.product == Product::spmm) {
-      run(cusparseSpMM_bufferSize, cusparseSpMM, kAsItIs, kAsItIs, &one, sparse.get(), by_column.get(), &zero, by_row.get(), type, CUSPARSE_SPMM_CSR_ALG2);
+      run(cusparseSpMM_bufferSize, cusparseSpMM, kAsItIs, kAsItIs, &one, sparse.get(), by_column.get(), &zero,
+          by_row.get(), type, CUSPARSE_SPMM_CSR_ALG2);
     } else {
-      run(cusparseSDDMM_bufferSize, cusparseSDDMM, kAsItIs, CUSPARSE_OPERATION_TRANSPOSE, &one, by_row.get(), by_column.get(), &zero, sparse.get(), type, CUSPARSE_SDDMM_ALG_DEFAULT);
+      run(cusparseSDDMM_bufferSize, cusparseSDDMM, kAsItIs, CUSPARSE_OPERATION_TRANSPOSE, &one, by_row.get(),
+          by_column.get(), &zero, sparse.get(), type, CUSPARSE_SDDMM_ALG_DEFAULT);
     }
   }
 }
@@ -73,8 +81,10 @@ void multiply_members(const SparseProduct& problem, cudaDataType type) {
 }  // namespace
 
 void multiply_with_cusparse(const SparseProduct& problem) {
-  if (problem.values.dtype() == DType::f64) multiply_members<double>(problem, CUDA_R_64F);
-  else multiply_members<float>(problem, CUDA_R_32F);
+  if (problem.values.dtype() == DType::f64)
+    multiply_members<double>(problem, CUDA_R_64F);
+  else
+    multiply_members<float>(problem, CUDA_R_32F);
 }
 
 }  // namespace lacuna::detail::cuda

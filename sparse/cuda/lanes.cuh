@@ -6,12 +6,19 @@
 
 namespace lacuna::detail::cuda {
 
+/// The elements of a 16-byte load.
+template <class T>
+inline constexpr int kPerLane = 16 / sizeof(T);
+/// The entries whose rows a team loads before it uses any.
+inline constexpr int kInFlight = 8;
+
 /// Teams of neighbouring lanes, each with a task of its own. The teams of a warp need not keep in step.
 struct Lanes {
   static constexpr int kBlock = 128;
 
   /// The least power of two that gives each of `parts` a lane, up to a warp.
-  explicit Lanes(int64_t parts) : size(static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::min<int64_t>(parts, kWarp))))) {}
+  explicit Lanes(int64_t parts)
+      : size(static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::min<int64_t>(parts, kWarp))))) {}
 
   Grid grid(int64_t tasks) const { return Grid(ceil_div(tasks * size, kBlock), kBlock); }
 
@@ -27,6 +34,42 @@ struct Lanes {
   template <class T, class Merge>
   __device__ T combine(T value, Merge merge) const {
     return across_lanes(value, merge, size, mask());
+  }
+
+  // A team of at least kInFlight lanes is also cut into that many slots, each for the scalar work of one entry.
+
+  __device__ int spacing() const { return size / kInFlight; }
+  __device__ int slot() const { return lane() >> (__ffs(spacing()) - 1); }
+  __device__ bool leads_slot() const { return (threadIdx.x & (spacing() - 1)) == 0; }
+
+  template <class T>
+  __device__ T from_slot(T value, int slot) const {
+    return __shfl_sync(mask(), value, slot * spacing(), size);
+  }
+
+  template <class T, class Merge>
+  __device__ T combine_slots(T value, Merge merge) const {
+#pragma unroll
+    for (int apart = kInFlight / 2; apart > 0; apart /= 2)
+      value = merge(value, __shfl_xor_sync(mask(), value, apart * spacing()));
+    return value;
+  }
+
+  /// Adds up each of the values across the team, and returns the total of this slot's. Each of the first steps halves
+  /// the values that a lane holds, so the whole takes a third of the shuffles of separate sums.
+  template <class T>
+  __device__ T sum_for_slot(T (&values)[kInFlight]) const {
+#pragma unroll
+    for (int held = kInFlight / 2; held > 0; held /= 2) {
+      const bool is_upper = (threadIdx.x & held * spacing()) != 0;
+#pragma unroll
+      for (int i = 0; i < held; ++i) {
+        values[i] = (is_upper ? values[held + i] : values[i]) +
+                    __shfl_xor_sync(mask(), is_upper ? values[i] : values[held + i], held * spacing());
+      }
+    }
+    for (int apart = spacing() / 2; apart > 0; apart /= 2) values[0] += __shfl_xor_sync(mask(), values[0], apart);
+    return values[0];
   }
 
   int size;

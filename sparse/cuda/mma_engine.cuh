@@ -15,8 +15,9 @@ class MmaEngine {
   using Element = T;
   static constexpr int kTile = kTileSize, kWidth = kColumns;
   static constexpr TilePass kPass = kWhich;
-  static constexpr int kMostThreads = most_tile_groups(kTile) * kTile * 2;
-  static constexpr int least_blocks(bool /*extras*/) { return 1; }
+  static constexpr int most_registers(bool extras) {
+    return kWidth > 64 || extras ? 255 : kPass == TilePass::keys && kTile > 16 ? 168 : 128;
+  }
 
   struct Sources {
     explicit Sources(const TileLaunch&) {}
@@ -47,7 +48,7 @@ class MmaEngine {
     load_stage(step + kStages - 1);
     stage_ = stages_ + step % kStages;
   }
-  __device__ void release(int /*step*/) {}
+  __device__ void refill(int /*step*/) {}
 
   /// out = own[which] streamed[which]^T
   __device__ void multiply_own(Fragment<kTile>& out, int which) const {
@@ -80,7 +81,7 @@ class MmaEngine {
     }
   }
 
-  template <class... Fragments>
+  template <int kStillRunning = 0, class... Fragments>
   __device__ void wait(Fragments&...) const {}
 
   __device__ const QueryRecord* records() const { return stage_->records; }

@@ -52,11 +52,17 @@ __global__ void rows_kernel(int64_t* rows, Source source) {
 }
 
 __global__ void shortfall_kernel(std::uint64_t* keys, Source source, int64_t longest) {
-  for (int64_t row = thread_index(); row < source.rows; row += thread_count()) keys[row] = longest - (source.offsets[row + 1] - source.offsets[row]);
+  for (int64_t row = thread_index(); row < source.rows; row += thread_count())
+    keys[row] = longest - (source.offsets[row + 1] - source.offsets[row]);
 }
 
 Source source_of(const Csr& csr, int64_t height = 0, int64_t width = 0) {
-  return {elements<int64_t>(csr.offsets), elements<std::int32_t>(csr.columns), csr.offsets.numel() - 1, csr.columns.numel(), height, width};
+  return {elements<int64_t>(csr.offsets),
+          elements<std::int32_t>(csr.columns),
+          csr.offsets.numel() - 1,
+          csr.columns.numel(),
+          height,
+          width};
 }
 
 /// A stable sort of keys that are at most `largest`. It returns them sorted, and writes where each came from.
@@ -65,8 +71,9 @@ Tensor sort_keys(const Tensor& origins, const Tensor& keys, int64_t largest) {
   std::size_t bytes = 0;
   const auto sort = [&](void* workspace) {
     const auto bits = static_cast<int>(std::bit_width(static_cast<std::uint64_t>(largest) | 1));
-    check(cub::DeviceRadixSort::SortPairs(workspace, bytes, elements<const std::uint64_t>(keys), elements<std::uint64_t>(sorted),
-                                          elements<const int64_t>(numbers), elements<int64_t>(origins), keys.numel(), 0, bits, stream()));
+    check(cub::DeviceRadixSort::SortPairs(workspace, bytes, elements<const std::uint64_t>(keys),
+                                          elements<std::uint64_t>(sorted), elements<const int64_t>(numbers),
+                                          elements<int64_t>(origins), keys.numel(), 0, bits, stream()));
   };
   sort(nullptr);
   sort(empty({bytes}, {DType::u8, keys.device()}).data_ptr());
@@ -79,11 +86,14 @@ void transpose_entries(const TransposedCsr& out, const Csr& csr, int64_t height,
   const Tensor keys = empty_like(out.entries);
   launch(keys_kernel, Grid::of_threads(source.nnz), elements<std::uint64_t>(keys), source);
   const Tensor sorted = sort_keys(out.entries, keys, offset_count);
-  launch(finish_kernel, Grid::of_threads(std::max(source.nnz, offset_count)), elements<int64_t>(out.csr.offsets), offset_count,
-         elements<std::int32_t>(out.csr.columns), elements<std::uint64_t>(sorted), elements<int64_t>(out.entries), source);
+  launch(finish_kernel, Grid::of_threads(std::max(source.nnz, offset_count)), elements<int64_t>(out.csr.offsets),
+         offset_count, elements<std::int32_t>(out.csr.columns), elements<std::uint64_t>(sorted),
+         elements<int64_t>(out.entries), source);
 }
 
-void find_entry_rows(const Tensor& out, const Csr& csr) { launch(rows_kernel, Grid::of_threads(out.numel()), elements<int64_t>(out), source_of(csr)); }
+void find_entry_rows(const Tensor& out, const Csr& csr) {
+  launch(rows_kernel, Grid::of_threads(out.numel()), elements<int64_t>(out), source_of(csr));
+}
 
 void order_longest_first(const Tensor& out, const Csr& csr, int64_t longest) {
   const Tensor keys = empty_like(out);

@@ -10,10 +10,6 @@ namespace {
 
 using namespace cuda;
 
-template <class T>
-constexpr int kPerLane = 16 / sizeof(T);
-constexpr int kInFlight = 8;
-
 struct Shares {
   Lanes team;
   const int64_t* order;  ///< Null unless teams take rows.
@@ -22,23 +18,6 @@ struct Shares {
   int64_t count;         ///< Rows or chunks.
   int slices;            ///< Of spmm's width, if a warp cannot hold it.
 };
-
-/// Adds up kInFlight values across a team, leaving total i in the lane i * size / kInFlight. Each of the first steps
-/// halves the values that a lane holds, so the whole takes a third of the shuffles of separate sums.
-template <class Real>
-__device__ Real transposed_sums(Real (&values)[kInFlight], Lanes team) {
-  int distance = team.size;
-#pragma unroll
-  for (int held = kInFlight / 2; held > 0; held /= 2) {
-    distance /= 2;
-    const bool is_upper = (threadIdx.x & distance) != 0;
-#pragma unroll
-    for (int i = 0; i < held; ++i) {
-      values[i] = (is_upper ? values[held + i] : values[i]) + __shfl_xor_sync(team.mask(), is_upper ? values[i] : values[held + i], distance);
-    }
-  }
-  return across_lanes(values[0], Plus(), distance, team.mask());
-}
 
 template <class T, bool kByRows>
 __global__ void __launch_bounds__(Lanes::kBlock) sddmm_kernel(ProductArrays<T> p, Shares shares) {
@@ -55,7 +34,8 @@ __global__ void __launch_bounds__(Lanes::kBlock) sddmm_kernel(ProductArrays<T> p
       for (int i = 0; i < kInFlight; ++i) {
         const int64_t entry = min(begin + i, end - 1), own_row = kByRows ? row : shares.rows[entry];
         owns[i] = p.by_row(member, own_row);
-        others[i] = p.by_column(member, (kByRows ? first_column : entries.first_column(own_row)) + entries.columns[entry]);
+        others[i] =
+            p.by_column(member, (kByRows ? first_column : entries.first_column(own_row)) + entries.columns[entry]);
       }
       Compute<T> sums[kInFlight] = {};
       for (int column = team.lane() * kPack; column < p.width; column += team.size * kPack) {
@@ -65,10 +45,9 @@ __global__ void __launch_bounds__(Lanes::kBlock) sddmm_kernel(ProductArrays<T> p
           for (int j = 0; j < kPack; ++j) sums[i] += a[j] * b[j];
         }
       }
-      const Compute<T> total = transposed_sums(sums, team);
-      const int spacing = team.size / kInFlight;
-      const int64_t entry = begin + (team.lane() >> (__ffs(spacing) - 1));
-      if ((team.lane() & (spacing - 1)) == 0 && entry < end) p.values(member)[entry] = convert_element<T>(total);
+      const Compute<T> total = team.sum_for_slot(sums);
+      if (team.leads_slot() && begin + team.slot() < end)
+        p.values(member)[begin + team.slot()] = convert_element<T>(total);
     }
   });
 }
@@ -84,14 +63,18 @@ __global__ void __launch_bounds__(Lanes::kBlock) spmm_kernel(ProductArrays<T> p,
     if (column >= p.width) return;
     int64_t row = kByRows ? shares.order[task] : shares.rows[task * shares.chunk];
     const int64_t first = kByRows ? entries.offsets[row] : task * shares.chunk;
-    const int count = static_cast<int>((kByRows ? entries.offsets[row + 1] : min(entries.nnz, first + shares.chunk)) - first);
-    const T *values = p.values(member) + first, *others = p.by_column(member, kByRows ? entries.first_column(row) : 0) + column;
+    const int count =
+        static_cast<int>((kByRows ? entries.offsets[row + 1] : min(entries.nnz, first + shares.chunk)) - first);
+    const T *values = p.values(member) + first,
+            *others = p.by_column(member, kByRows ? entries.first_column(row) : 0) + column;
     const std::int32_t* columns = entries.columns + first;
     bool began_before = !kByRows && entries.offsets[row] < first;
     Pack<Real, kPack> total{};
     const auto flush = [&](bool goes_on) {
-      if (began_before || goes_on) store_pack(carries + (2 * (member * shares.count + task) + !began_before) * p.width + column, total);
-      else store_pack(p.by_row(member, row) + column, total);
+      if (began_before || goes_on)
+        store_pack(carries + (2 * (member * shares.count + task) + !began_before) * p.width + column, total);
+      else
+        store_pack(p.by_row(member, row) + column, total);
       began_before = false;
       total = {};
     };
@@ -113,7 +96,8 @@ __global__ void __launch_bounds__(Lanes::kBlock) spmm_kernel(ProductArrays<T> p,
           row = rows[i];
         }
         if (done + i >= count) continue;
-        for (int j = 0; j < kPack; ++j) total[j] += convert_element<Real>(weights[i]) * convert_element<Real>(loaded[i][j]);
+        for (int j = 0; j < kPack; ++j)
+          total[j] += convert_element<Real>(weights[i]) * convert_element<Real>(loaded[i][j]);
       }
     }
     flush(!kByRows && entries.offsets[row + 1] > first + count);
@@ -152,10 +136,14 @@ void multiply_csr(const SparseProduct& problem) {
   } else {
     shares.rows = elements<int64_t>(entry_rows(problem.pattern, device));
     // Long chunks leave fewer carries, but there must be enough of them to fill the GPU.
-    shares.chunk = is_sddmm ? kInFlight : static_cast<int>(std::clamp<int64_t>(round_up(p.batch * p.entries.nnz >> 15, kInFlight), 16, 128));
+    shares.chunk =
+        is_sddmm ? kInFlight
+                 : static_cast<int>(std::clamp<int64_t>(round_up(p.batch * p.entries.nnz >> 15, kInFlight), 16, 128));
     shares.count = ceil_div(p.entries.nnz, shares.chunk);
   }
-  if (is_sddmm) return launch(by_rows ? sddmm_kernel<T, true> : sddmm_kernel<T, false>, shares.team.grid(p.batch * shares.count), p, shares);
+  if (is_sddmm)
+    return launch(by_rows ? sddmm_kernel<T, true> : sddmm_kernel<T, false>, shares.team.grid(p.batch * shares.count), p,
+                  shares);
 
   const Grid grid = shares.team.grid(p.batch * shares.count * shares.slices);
   if (by_rows) return launch(spmm_kernel<T, true>, grid, p, shares, nullptr);

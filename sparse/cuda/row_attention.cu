@@ -1,11 +1,9 @@
 // Attention entry by entry, for scattered patterns and for what the tile kernels do not take. It is bound by gathers.
-// A team of lanes takes one line of one head, each lane holding 8 elements of a vector. Backward goes along the rows
+// A team of lanes takes one line of one head, each lane holding 16 bytes of a vector. Backward goes along the rows
 // for q's gradient and then along the columns for the others, so only bias gradients need atomics.
 
-#include <bit>
-
+#include "lacuna/sparse/cuda/lanes.cuh"
 #include "lacuna/sparse/detail/attention_kernels.h"
-#include "lacuna/tensor/cuda/launch.cuh"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/settings.h"
 
@@ -14,9 +12,6 @@ namespace {
 
 using namespace cuda;
 
-constexpr int kPerLane = 8;
-constexpr int kBlock = 128;
-
 enum class Pass { forward, rows, columns };
 
 /// How one launch shares out its work.
@@ -24,7 +19,7 @@ struct Split {
   RowLists lists;
   int64_t lines;  ///< Of one matrix.
   int64_t first_head, heads;
-  int lanes;
+  Lanes team;
   /// A vector wider than a warp holds is written in slices, each by a team that works out the scores for itself.
   int slices;
   /// [pieces, heads, partial_width]: what the pieces of long lines leave for merge_kernel.
@@ -35,25 +30,26 @@ struct Split {
   __host__ __device__ int64_t tasks() const { return (lists.piece_count + lines) * heads * slices; }
 };
 
-template <class T, Pass kPass>
+template <class T, Pass kPass, bool kSliced>
 class Team {
  public:
   using Real = Compute<T>;
-  using Values = Pack<Real, kPerLane>;
+  static constexpr int kPack = kPerLane<T>;
+  using Values = Pack<Real, kPack>;
   static constexpr bool kByRow = kPass != Pass::columns;
-  static constexpr int kInFlight = 8 / sizeof(T);
 
   /// Pieces come first, since they are the longest tasks. Neighbouring teams take the heads of one line.
-  __device__ Team(const AttentionProblem& problem, const Split& split, int64_t task) : p_(problem), split_(split) {
+  __device__ Team(const AttentionProblem& problem, const Split& split, int64_t task)
+      : p_(problem), split_(split), team_(split.team) {
     const RowLists& lists = split.lists;
-    column_ = (take_digit(task, split.slices) * split.lanes + (threadIdx.x & (split.lanes - 1))) * kPerLane;
+    column_ = ((kSliced ? take_digit(task, split.slices) * team_.size : 0) + team_.lane()) * kPack;
     const int64_t own_head = take_digit(task, split.heads);
     head_ = problem.head(split.first_head + own_head);
     const int64_t first_line = problem.pattern_matrix(head_.flat) * split.lines;
     const bool is_piece = task < lists.piece_count;
     line_ = is_piece ? lists.pieces[task].row : first_line + task - lists.piece_count;
     own_ = line_ - first_line;
-    skipped_ = is_piece ? lists.pieces[task].skipped : 0;
+    skipped_ = is_piece ? static_cast<int>(lists.pieces[task].skipped) : 0;
     const int64_t length = lists.length(line_);
     count_ = static_cast<int>(min(length - skipped_, lists.piece_length));
     has_work_ = is_piece ? own_ >= 0 && own_ < split.lines : length <= lists.piece_length;
@@ -72,24 +68,31 @@ class Team {
   }
 
  private:
-  struct Entry {
+  using Loaded = uint4[kInFlight];
+
+  /// Up to kInFlight entries: this lane's part of their rows, and the scalars of the one in its slot.
+  struct Batch {
+    Loaded firsts, seconds;  // Of k and v, or of q and out_grad.
+    int count;
+    bool has_entry;
+    int other;
     int64_t query, key, position;
     Real score;
-    const T* second_row;
-    Values first, second;  // This lane's part of k and v, or of q and out_grad.
   };
 
   __device__ void forward() {
     Values out{};
     Real top = -kInfinity<Real>, total = 0;
-    for_entries([&](const Entry& entry) {
+    for_batches([&](const Batch& batch) {
       const Real previous = top;
-      top = fmax(top, entry.score);
+      top = fmax(top, team_.combine_slots(batch.score, Larger()));
       const Real shift = top == -kInfinity<Real> ? 0 : top, kept = exponential(previous - shift);
-      const Real weight = exponential(entry.score - shift), dropped = weight * dropout_factor(entry);
+      const Real weight = exponential(batch.score - shift);
       total = total * kept + weight;
-      for (int i = 0; i < kPerLane; ++i) out[i] = out[i] * kept + dropped * entry.second[i];
+      for (Real& value : out.values) value *= kept;
+      add_rows(out, weight * dropout_factor(batch), batch.seconds, batch.count);
     });
+    total = team_.combine_slots(total, Plus());
     if (partial_ != nullptr) {
       if (column_ == 0) store_pack(partial_ + p_.v.width, Pack<Real, 2>{top, total});
     } else {
@@ -102,87 +105,129 @@ class Team {
 
   __device__ void backward() {
     const T* own_row = (kByRow ? p_.out_grad : p_.v).template row<T>(head_, own_);
-    const Values own_second = load(own_row, p_.v.width).template as<Real>();
+    const Values own_second = unpacked(load(own_row, p_.v.width));
     Real* deltas = static_cast<Real*>(split_.deltas) + first_query_;
     Real own_delta = 0;
     if constexpr (kByRow) {
-      const T* out = p_.out.row<T>(head_, own_);
-      own_delta = dot(own_second, load(out, p_.v.width).template as<Real>(), own_row, out, p_.v.width);
+      own_delta = team_.combine(part_of_dot(own_row, p_.out.row<T>(head_, own_), p_.v.width), Plus());
       if (column_ == 0 && skipped_ == 0) deltas[own_] = own_delta;
     }
     Values first_grad{}, v_grad{};
-    for_entries([&](const Entry& entry) {
-      const Pack<Real, 2> saved = load_raw<2>(statistics(entry.query));
-      const Real probability = exponential(entry.score - saved[0]) * saved[1], factor = dropout_factor(entry);
-      const Real slope = dot(own_second, entry.second, own_row, entry.second_row, p_.v.width);
-      const Real score_grad = probability * (factor * slope - (kByRow ? own_delta : deltas[entry.query]));
-      for (int i = 0; i < kPerLane; ++i) first_grad[i] += score_grad * entry.first[i];
+    for_batches([&](const Batch& batch) {
+      const Pack<Real, 2> saved = load_raw<2>(statistics(batch.query));
+      const Real delta = kByRow ? own_delta : deltas[batch.query];
+      const Real slope = dots(own_second, own_row, batch.seconds, kByRow ? p_.v : p_.out_grad, batch.other);
+      const Real probability = exponential(batch.score - saved[0]) * saved[1], factor = dropout_factor(batch);
+      const Real score_grad = probability * (factor * slope - delta);
+      add_rows(first_grad, score_grad, batch.firsts, batch.count);
       if constexpr (!kByRow) {
-        for (int i = 0; i < kPerLane; ++i) v_grad[i] += probability * factor * entry.second[i];
-        if (column_ != 0) return;
-        if (p_.bias.grad != nullptr) atomicAdd(static_cast<Real*>(p_.bias.grad) + bias_offset(entry), score_grad);
+        add_rows(v_grad, probability * factor, batch.seconds, batch.count);
+        if (!batch.has_entry || !team_.leads_slot() || column_ >= team_.size * kPack) return;
+        if (p_.bias.grad != nullptr) add_to_bias_gradient(batch, score_grad);
         if (p_.entry_bias.grad != nullptr)
-          atomicAdd(static_cast<Real*>(p_.entry_bias.grad) + entry_bias_offset(entry), score_grad);
+          atomicAdd(static_cast<Real*>(p_.entry_bias.grad) + entry_bias_offset(batch), score_grad);
       }
     });
+    if (!kByRow && p_.bias.grad != nullptr && p_.bias.row_stride == 0) {
+      const Real total = team_.combine_slots(key_bias_grad_, Plus());
+      if (column_ == 0) atomicAdd(static_cast<Real*>(p_.bias.grad) + bias_start_ + own_, total);
+    }
     for (Real& value : first_grad.values) value *= static_cast<Real>(p_.scale);
     write(kByRow ? p_.q_grad : p_.k_grad, 0, first_grad);
     if constexpr (!kByRow) write(p_.v_grad, p_.q.width, v_grad);
   }
 
-  /// Starts the loads of several entries before it uses any.
+  /// A bias that all queries share is summed here first.
+  __device__ void add_to_bias_gradient(const Batch& batch, Real score_grad) {
+    if (p_.bias.row_stride == 0)
+      key_bias_grad_ += score_grad;
+    else
+      atomicAdd(static_cast<Real*>(p_.bias.grad) + bias_offset(batch), score_grad);
+  }
+
+  /// Slots past the end of the line repeat its last entry, with a score of -inf.
   template <class Body>
-  __device__ void for_entries(const Body& body) const {
+  __device__ void for_batches(const Body& body) const {
     const Heads &first = kByRow ? p_.k : p_.q, &second = kByRow ? p_.v : p_.out_grad;
     const T *first_rows = first.row<T>(head_), *second_rows = second.row<T>(head_);
     const T* own_row = (kByRow ? p_.q : p_.k).template row<T>(head_, own_);
-    const Values own_first = load(own_row, first.width).template as<Real>();
-    const int64_t start = split_.lists.offsets[line_] + skipped_;
-    RowCursor cursor(split_.lists, line_, skipped_);
-    for (int64_t done = 0; done < count_; done += kInFlight) {
-      int others[kInFlight];
-      Pack<T, kPerLane> firsts[kInFlight], seconds[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) others[i] = done + i < count_ ? cursor.next() : others[0];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        firsts[i] = load(first_rows + others[i] * first.row_stride, first.width);
-        seconds[i] = load(second_rows + others[i] * second.row_stride, second.width);
-      }
+    const Values own_first = unpacked(load(own_row, first.width));
+    RowCursor cursor(split_.lists, line_);
+    for (int left = count_; left > 0; left -= kInFlight) {
+      Batch batch;
+      batch.count = min(left, kInFlight);
+      batch.has_entry = team_.slot() < left;
+      const int index = skipped_ + count_ - left + min(team_.slot(), left - 1);
+      batch.other = cursor.column(index);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (done + i >= count_) break;
-        Entry entry{kByRow ? own_ : others[i],
-                    kByRow ? others[i] : own_,
-                    start + done + i,
-                    0,
-                    second_rows + others[i] * second.row_stride,
-                    firsts[i].template as<Real>(),
-                    seconds[i].template as<Real>()};
-        const Real product =
-            dot(own_first, entry.first, own_row, first_rows + others[i] * first.row_stride, first.width);
-        entry.score = fma(product, static_cast<Real>(p_.scale), bias_of(entry));
-        body(entry);
+        const int other = team_.from_slot(batch.other, i);
+        batch.firsts[i] = load(first_rows + other * first.row_stride, first.width);
+        batch.seconds[i] = load(second_rows + other * second.row_stride, second.width);
       }
+      batch.query = kByRow ? own_ : batch.other;
+      batch.key = kByRow ? batch.other : own_;
+      batch.position = p_.entry_bias.data == nullptr ? 0 : split_.lists.offsets[line_] + index;
+      const Real bias = bias_of(batch), product = dots(own_first, own_row, batch.firsts, first, batch.other);
+      batch.score = batch.has_entry ? fma(product, static_cast<Real>(p_.scale), bias) : -kInfinity<Real>;
+      body(batch);
     }
   }
 
-  __device__ Pack<T, kPerLane> load(const T* row, int64_t width) const {
-    return column_ < width ? load_raw<kPerLane>(row + column_) : Pack<T, kPerLane>{};
+  __device__ uint4 load(const T* row, int64_t width) const {
+    return column_ < width ? *reinterpret_cast<const uint4*>(row + column_) : uint4{};
   }
 
-  /// Every slice and pass sums in the same order, since a score of -1e9 has its maximum subtracted.
-  __device__ Real dot(const Values& a, const Values& b, const T* a_row, const T* b_row, int64_t width) const {
-    Real total = 0;
-    if (split_.slices == 1) {
-      for (int i = 0; i < kPerLane; ++i) total = fma(a[i], b[i], total);
+  /// Rows wait in registers as plain words: the compiler would give each 16-bit element a register of its own.
+  __device__ static Values unpacked(uint4 words) {
+    if constexpr (std::is_same_v<T, __nv_bfloat16>) {
+      const auto low = [](unsigned word) { return __uint_as_float(word << 16); };
+      const auto high = [](unsigned word) { return __uint_as_float(word & 0xffff0000); };
+      return {low(words.x), high(words.x), low(words.y), high(words.y),
+              low(words.z), high(words.z), low(words.w), high(words.w)};
     } else {
-#pragma unroll 1
-      for (int64_t at = threadIdx.x % kWarp; at < width; at += kWarp)
-        total = fma(convert_element<Real>(a_row[at]), convert_element<Real>(b_row[at]), total);
+      return reinterpret_cast<const Pack<T, kPack>&>(words).template as<Real>();
     }
-    const unsigned lanes = (kWholeWarp >> (kWarp - split_.lanes)) << (threadIdx.x % kWarp & ~(split_.lanes - 1));
-    return across_lanes(total, Plus(), split_.lanes, lanes);
+  }
+
+  __device__ static Real add_products(Real total, const Values& a, const Values& b) {
+    for (int i = 0; i < kPack; ++i) total = fma(a[i], b[i], total);
+    return total;
+  }
+
+  /// This lane's share of a dot product, over all the slices.
+  __device__ Real part_of_dot(const T* a, const T* b, int64_t width) const {
+    Real total = 0;
+#pragma unroll 1
+    for (int64_t at = team_.lane() * kPack; at < width; at += team_.size * kPack)
+      total = add_products(total, load_pack<kPack>(a + at), load_pack<kPack>(b + at));
+    return total;
+  }
+
+  /// The own row times that of this slot's entry. Every slice and pass sums in the same order, since a score of -1e9
+  /// has its maximum subtracted.
+  __device__ Real dots(const Values& own, const T* own_row, const Loaded& loaded, const Heads& others,
+                       int other) const {
+    Real parts[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if constexpr (kSliced)
+        parts[i] = part_of_dot(own_row, others.row<T>(head_, team_.from_slot(other, i)), others.width);
+      else
+        parts[i] = add_products(0, own, unpacked(loaded[i]));
+    }
+    return team_.sum_for_slot(parts);
+  }
+
+  /// Adds each row times the weight in its slot.
+  __device__ void add_rows(Values& total, Real weight, const Loaded& rows, int count) const {
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const Real factor = team_.from_slot(weight, i);
+      const Values row = unpacked(rows[i]);
+      if (i >= count) continue;
+      for (int j = 0; j < kPack; ++j) total[j] = fma(factor, row[j], total[j]);
+    }
   }
 
   __device__ static Real exponential(Real x) {
@@ -192,14 +237,14 @@ class Team {
       return exp(x);
   }
 
-  __device__ int64_t bias_offset(const Entry& entry) const {
+  __device__ int64_t bias_offset(const Batch& entry) const {
     return bias_start_ + entry.query * p_.bias.row_stride + entry.key * p_.bias.column_stride;
   }
-  __device__ int64_t entry_bias_offset(const Entry& entry) const {
+  __device__ int64_t entry_bias_offset(const Batch& entry) const {
     return entry_bias_start_ + split_.lists.entry_number(entry.position) * p_.entry_bias.column_stride;
   }
 
-  __device__ Real bias_of(const Entry& entry) const {
+  __device__ Real bias_of(const Batch& entry) const {
     const auto read = [&](const Bias& bias, int64_t at) {
       return bias.dtype == p_.dtype ? convert_element<Real>(static_cast<const T*>(bias.data)[at])
                                     : static_cast<const Real*>(bias.data)[at];
@@ -208,7 +253,7 @@ class Team {
            (p_.entry_bias.data == nullptr ? 0 : read(p_.entry_bias, entry_bias_offset(entry)));
   }
 
-  __device__ Real dropout_factor(const Entry& entry) const {
+  __device__ Real dropout_factor(const Batch& entry) const {
     const DropoutMask& mask = p_.dropout;
     if (!mask.drops_any()) return 1;
     return mask.keeps(mask.row_key(first_query_ + entry.query), entry.key) ? static_cast<Real>(mask.scale) : 0;
@@ -228,19 +273,19 @@ class Team {
 
   const AttentionProblem& p_;
   const Split& split_;
+  const Lanes team_;
   Head head_;
-  int64_t column_, line_, own_, skipped_, first_query_, bias_start_ = 0, entry_bias_start_ = 0;
-  int count_;
+  int64_t column_, line_, own_, first_query_, bias_start_ = 0, entry_bias_start_ = 0;
+  int skipped_, count_;
+  Real key_bias_grad_ = 0;
   bool has_work_;
   Real* partial_ = nullptr;
 };
 
-template <class T, Pass kPass>
-__global__ void __launch_bounds__(kBlock)
+template <class T, Pass kPass, bool kSliced>
+__global__ void __launch_bounds__(Lanes::kBlock, kPass == Pass::forward ? 4 : 3)
     lines_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ Split split) {
-  const int shift = __ffs(split.lanes) - 1;
-  for (int64_t task = thread_index() >> shift; task < split.tasks(); task += thread_count() >> shift)
-    Team<T, kPass>(problem, split, task).run();
+  split.team.for_tasks(split.tasks(), [&](int64_t task) { Team<T, kPass, kSliced>(problem, split, task).run(); });
 }
 
 /// Adds up the pieces of each long line, in order. A thread takes one element.
@@ -286,15 +331,17 @@ TensorOptions scratch_options(const AttentionProblem& problem) {
 
 template <Pass kPass>
 void run_pass(const AttentionProblem& p, const RowLists& lists, void* deltas, int64_t first_head, int64_t heads) {
-  const int64_t packs = std::max(p.q.width, p.v.width) / kPerLane;
-  const auto lanes = static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::min<int64_t>(packs, kWarp))));
+  constexpr int64_t kRoomForStatistics = 4;  // Two numbers, and two more to keep the next piece aligned.
+  const int64_t packs = std::max(p.q.width, p.v.width) * element_size(p.dtype) / 16;
+  const Lanes team(std::max<int64_t>(packs, kInFlight));
   const int64_t width = kPass == Pass::forward ? p.v.width : kPass == Pass::rows ? p.q.width : p.q.width + p.v.width;
-  const Tensor partials = empty({lists.piece_count, heads, width + kPerLane}, scratch_options(p));
+  const Tensor partials = empty({lists.piece_count, heads, width + kRoomForStatistics}, scratch_options(p));
   const Split split{lists, kPass == Pass::columns ? p.k.rows : p.q.rows, first_head,          heads,
-                    lanes, static_cast<int>(ceil_div(packs, lanes)),     partials.data_ptr(), partials.size(2),
+                    team,  static_cast<int>(ceil_div(packs, team.size)), partials.data_ptr(), partials.size(2),
                     deltas};
   with_float_type(p.dtype, [&]<class T>() {
-    launch(lines_kernel<T, kPass>, Grid(ceil_div(split.tasks() * lanes, kBlock), kBlock), p, split);
+    launch(split.slices > 1 ? lines_kernel<T, kPass, true> : lines_kernel<T, kPass, false>, team.grid(split.tasks()), p,
+           split);
     if (lists.piece_count > 0)
       launch(merge_kernel<T>, Grid::of_threads(lists.piece_count * heads * width), p, split, kPass, width);
   });

@@ -12,8 +12,10 @@ template <class T, class Real = Compute<T>>
 __global__ void softmax_kernel(T* out, const T* x, const T* grad, Entries entries, Lanes team, int64_t tasks) {
   team.for_tasks(tasks, [&](int64_t task) {
     const int side = entries.side;
-    const int64_t inner_row = take_digit(task, side), row = take_digit(task, entries.rows), begin = entries.offsets[row];
-    const int64_t first = task * entries.stored() + (begin * side + inner_row) * side, length = (entries.offsets[row + 1] - begin) * side;
+    const int64_t inner_row = take_digit(task, side), row = take_digit(task, entries.rows),
+                  begin = entries.offsets[row];
+    const int64_t first = task * entries.stored() + (begin * side + inner_row) * side,
+                  length = (entries.offsets[row + 1] - begin) * side;
     const auto for_values = [&](const auto& body) {
 #pragma unroll 4
       for (int64_t i = team.lane(); i < length; i += team.size) {
@@ -26,7 +28,8 @@ __global__ void softmax_kernel(T* out, const T* x, const T* grad, Entries entrie
     if (grad != nullptr) {
       for_values([&](Real y, int64_t at) { total += y * convert_element<Real>(grad[at]); });
       total = team.combine(total, Plus());
-      return for_values([&](Real y, int64_t at) { out[at] = convert_element<T>(y * (convert_element<Real>(grad[at]) - total)); });
+      return for_values(
+          [&](Real y, int64_t at) { out[at] = convert_element<T>(y * (convert_element<Real>(grad[at]) - total)); });
     }
     Real shift = -kInfinity<Real>;
     for_values([&](Real value, int64_t) { shift = fmax(shift, value); });
@@ -43,7 +46,8 @@ void normalise_rows(const Tensor& out, const Tensor& x, const Tensor& grad, cons
   const int64_t tasks = x.numel() / entries.stored() * entries.rows * entries.side;
   const Lanes team(std::max<int64_t>(x.numel() / tasks, 8));
   with_float_type(x.dtype(), [&]<class T>() {
-    launch(softmax_kernel<T>, team.grid(tasks), elements<T>(out), elements<T>(x), elements<T>(grad), entries, team, tasks);
+    launch(softmax_kernel<T>, team.grid(tasks), elements<T>(out), elements<T>(x), elements<T>(grad), entries, team,
+           tasks);
   });
 }
 

@@ -12,8 +12,9 @@ using namespace cuda;
 void run_pass(TilePass pass, const AttentionProblem& p, const TilePlan& plan, int tile, QueryRecord* records) {
   constexpr int64_t kStreamedBytesPerSet = 16 << 20;
   const bool owns_keys = pass == TilePass::keys;
-  TileLaunch work = owns_keys ? TileLaunch{plan.by_column, {p.k, p.v}, {p.q, p.out_grad}}
-                              : TileLaunch{plan.by_row, {p.q, p.out_grad}, {p.k, p.v}};
+  TileLaunch work =
+      owns_keys ? TileLaunch{plan.by_column, {p.k, p.v}, {p.q, p.out_grad}}
+                : TileLaunch{pass == TilePass::forward ? plan.forward : plan.by_row, {p.q, p.out_grad}, {p.k, p.v}};
   work.records = records;
   work.padded_queries = round_up(p.q.rows, tile);
   // To be repeatable, each element of a bias gradient must have one writer at a time.

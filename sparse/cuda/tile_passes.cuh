@@ -14,6 +14,42 @@ __device__ inline float fast_exp2(float x) {
   return y;
 }
 
+/// The softmax of a thread's two rows, a tile at a time. Scores are taken relative to the largest one so far, and when
+/// that changes, what has been summed is rescaled. To make this rare, it may lag until the weights would pass 2^8.
+struct OnlineSoftmax {
+  template <class Scores, class Result>
+  __device__ void exponentiate(Scores& scores, Result& out) {
+    constexpr float kMostLag = 8, kLargestFusedShift = 1024;
+    float largest[2] = {tops[0], tops[1]};
+    scores.for_each([&](float x, int half, int, int) { largest[half] = fmaxf(largest[half], x); });
+    if (__any_sync(kWholeWarp, fmaxf(largest[0] - tops[0], largest[1] - tops[1]) * to_log2 > kMostLag)) {
+      float kept[2];
+      for (int half = 0; half < 2; ++half) {
+        const float top = across_lanes(largest[half], Larger(), 4);
+        kept[half] = fast_exp2((tops[half] - finite(top)) * to_log2);
+        totals[half] *= kept[half];
+        tops[half] = top;
+        shifts[half] = finite(top) * to_log2;
+      }
+      out.for_each([&](float& value, int half, int, int) { value *= kept[half]; });
+      subtracts_first = __any_sync(kWholeWarp, fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) > kLargestFusedShift);
+      if (subtracts_first) shifts[0] = shifts[1] = 0;
+    }
+    // Scaling and shifting in one instruction rounds the shift, which a score like -1e9 would not survive.
+    if (subtracts_first) scores.for_each([&](float& x, int half, int, int) { x -= finite(tops[half]); });
+    scores.for_each(
+        [&](float& x, int half, int, int) { totals[half] += x = fast_exp2(fmaf(x, to_log2, -shifts[half])); });
+  }
+
+  __device__ static float finite(float top) { return top == -kInfinity<float> ? 0 : top; }
+
+  float to_log2;
+  float tops[2] = {-kInfinity<float>, -kInfinity<float>};
+  float shifts[2] = {};
+  float totals[2] = {};  ///< Of this thread's columns.
+  bool subtracts_first = false;
+};
+
 template <class Engine, bool kExtras>
 class TileWorker {
  public:
@@ -37,41 +73,25 @@ class TileWorker {
 
   __device__ void forward() {
     Result out{};
-    float tops[2] = {-kInfinity<float>, -kInfinity<float>}, totals[2] = {};
+    OnlineSoftmax softmax{to_log2_};
     const std::uint32_t keys[2] = {dropout_key(0), dropout_key(1)};
-    for_tiles([&](int left, const TileMask<kTile>& mask) {
-      Scores scores;
-      engine_.multiply_own(scores, 0);
+    for_tiles([&](Scores& scores, Scores& /*slopes*/, int left, const TileMask<kTile>& mask) {
       engine_.wait(scores);
       adjust(scores, left, mask);
-
-      // The online softmax: what was summed under the old maximum is rescaled to the new.
-      float shifts[2] = {tops[0], tops[1]}, kept[2];
-      scores.for_each([&](float x, int half, int, int) { shifts[half] = fmaxf(shifts[half], x); });
-      for (int half = 0; half < 2; ++half) {
-        const float top = across_lanes(shifts[half], Larger(), 4);
-        shifts[half] = top == -kInfinity<float> ? 0 : top;
-        kept[half] = fast_exp2((tops[half] - shifts[half]) * to_log2_);
-        tops[half] = top;
-        totals[half] *= kept[half];
-      }
-      scores.for_each(
-          [&](float& x, int half, int, int) { totals[half] += x = fast_exp2((x - shifts[half]) * to_log2_); });
+      softmax.exponentiate(scores, out);
       if (drops_)
         scores.for_each(
             [&](float& x, int half, int offset, int) { x = p_.dropout.keeps(keys[half], left + offset) ? x : 0; });
-      out.for_each([&](float& value, int half, int, int) { value *= kept[half]; });
-
       engine_.add_product(out, Rounded<T, kTile>(scores), 1);
       engine_.wait(out);
     });
 
     float factors[2];
     for (int half = 0; half < 2; ++half) {
-      const float total = across_lanes(totals[half], Plus(), 4);
+      const float total = across_lanes(softmax.totals[half], Plus(), 4);
       factors[half] = total == 0 ? 0 : dropout_scale_ / total;
       if (threadIdx.x % 4 != 0 || band_.row(half) >= p_.q.rows) continue;
-      *statistics(half) = total == 0 ? float2{0, 0} : float2{tops[half], __log2f(total)};
+      *statistics(half) = total == 0 ? float2{0, 0} : float2{softmax.tops[half], __log2f(total)};
     }
     store_rows<T>(p_.out, band_, out, factors);
   }
@@ -79,14 +99,10 @@ class TileWorker {
   __device__ void differentiate_queries() {
     const QueryRecord records[2] = {write_record(0), write_record(1)};
     Result q_grad{};
-    for_tiles([&](int left, const TileMask<kTile>& mask) {
-      Scores scores, slopes;
-      engine_.multiply_own(scores, 0);
-      engine_.multiply_own(slopes, 1);
-      engine_.wait(scores, slopes);
-      adjust(scores, left, mask);
-      differentiate_softmax(
-          scores, slopes, [&](int half, int) { return records[half]; }, [&](int, int offset) { return left + offset; });
+    for_tiles([&](Scores& scores, Scores& slopes, int left, const TileMask<kTile>& mask) {
+      differentiate_tile(
+          scores, slopes, left, mask, [&](int half, int) -> auto& { return records[half]; },
+          [&](int, int offset) { return left + offset; });
       engine_.add_product(q_grad, Rounded<T, kTile>(slopes), 0);
       engine_.wait(q_grad);
     });
@@ -96,15 +112,10 @@ class TileWorker {
   /// Here a tile of scores is [keys, queries].
   __device__ void differentiate_keys() {
     Result k_grad{}, v_grad{};
-    for_tiles([&](int left, const TileMask<kTile>& mask) {
-      Scores scores, slopes;
-      engine_.multiply_own(scores, 0);
-      engine_.multiply_own(slopes, 1);
-      engine_.wait(scores, slopes);
-      adjust(scores, left, mask);
+    for_tiles([&](Scores& scores, Scores& slopes, int left, const TileMask<kTile>& mask) {
       const QueryRecord* records = engine_.records() + Scores::first_column();
-      differentiate_softmax(
-          scores, slopes, [&](int, int offset) { return records[offset]; },
+      differentiate_tile(
+          scores, slopes, left, mask, [&](int, int offset) -> auto& { return records[offset]; },
           [&](int half, int) { return band_.row(half); });
       if (kExtras && p_.bias.grad != nullptr) add_to_bias_gradient(slopes, left, mask);
       const Rounded<T, kTile> weights(scores), score_grads(slopes);
@@ -119,14 +130,25 @@ class TileWorker {
  private:
   static constexpr bool kOwnsKeys = Engine::kPass == TilePass::keys;
 
-  /// Calls body(left, mask) for this group's tiles, where `left` is the thread's first column.
+  /// For each of this group's tiles, starts the products of the own matrices with the streamed ones, and calls
+  /// body(first product, second product, the thread's first column, mask).
   template <class Body>
   __device__ void for_tiles(const Body& body) {
+    int next_number = band_.count > 0 ? band_.mask_number(0) : 0;
     for (int step = 0; step < band_.count; ++step) {
-      const int number = band_.mask_number(step), left = kExtras ? band_.left(step) + Scores::first_column() : 0;
+      const int number = next_number, left = kExtras ? band_.left(step) + Scores::first_column() : 0;
+      next_number = band_.mask_number(min(step + 1, band_.count - 1));
       engine_.acquire(step);
-      if (number != kAbsentTile) body(left, TileMask<kTile>(launch_.lists, band_, number));
-      engine_.release(step);
+      if (number == kAbsentTile) {
+        engine_.refill(step);
+        continue;
+      }
+      const TileMask<kTile> mask(launch_.lists, band_, number);
+      Scores scores, slopes;
+      engine_.multiply_own(scores, 0);
+      if constexpr (Engine::kPass != TilePass::forward) engine_.multiply_own(slopes, 1);
+      engine_.refill(step);
+      body(scores, slopes, left, mask);
     }
   }
 
@@ -155,23 +177,27 @@ class TileWorker {
       scores.for_each([&](float& x, int half, int offset, int) { x = mask.has(half, offset) ? x : -kInfinity<float>; });
   }
 
-  /// Turns the scores into the weights (short of dropout's scale), and the weights' gradient into the scores'.
+  /// Finds the weights (short of dropout's scale) and the scores' gradient. The exponentials overlap the second
+  /// product.
   template <class RecordOf, class KeyOf>
-  __device__ void differentiate_softmax(Scores& scores, Scores& slopes, const RecordOf& record_of,
-                                        const KeyOf& key_of) const {
-    const auto run = [&](auto drops) {
-      scores.for_each([&](float& x, int half, int offset, int i) {
-        const QueryRecord record = record_of(half, offset);
-        const float probability = fast_exp2(fmaf(x - record.top, to_log2_, -record.log2_total));
-        const bool keeps = !drops || p_.dropout.keeps(record.dropout_key, key_of(half, offset));
-        x = keeps ? probability : 0;
-        slopes[i] = probability * ((!drops ? slopes[i] : keeps ? slopes[i] * dropout_scale_ : 0) - record.delta);
-      });
-    };
-    if (drops_)
-      run(std::true_type());
-    else
-      run(std::false_type());
+  __device__ void differentiate_tile(Scores& weights, Scores& slopes, int left, const TileMask<kTile>& mask,
+                                     const RecordOf& record_of, const KeyOf& key_of) {
+    engine_.template wait<1>(weights);
+    adjust(weights, left, mask);
+    weights.for_each([&](float& x, int half, int offset, int) {
+      const QueryRecord& record = record_of(half, offset);
+      x = fast_exp2(fmaf(x - record.top, to_log2_, -record.log2_total));
+    });
+    engine_.wait(slopes, weights);
+    if (!drops_)
+      return slopes.for_each(
+          [&](float& x, int half, int offset, int i) { x = weights[i] * (x - record_of(half, offset).delta); });
+    slopes.for_each([&](float& x, int half, int offset, int i) {
+      const QueryRecord& record = record_of(half, offset);
+      const bool keeps = p_.dropout.keeps(record.dropout_key, key_of(half, offset));
+      x = weights[i] * ((keeps ? x * dropout_scale_ : 0) - record.delta);
+      weights[i] = keeps ? weights[i] : 0;
+    });
   }
 
   __device__ void add_to_bias_gradient(Scores& score_grads, int left, const TileMask<kTile>& mask) const {
@@ -228,7 +254,7 @@ class TileWorker {
 };
 
 template <class Engine, bool kExtras>
-__global__ void __launch_bounds__(Engine::kMostThreads, Engine::least_blocks(kExtras))
+__global__ void __maxnreg__(Engine::most_registers(kExtras))
     tile_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ TileLaunch launch,
                 const __grid_constant__ typename Engine::Sources sources) {
   TileWorker<Engine, kExtras> worker(problem, launch, sources);

@@ -30,7 +30,9 @@ class Patch {
     wmma::fragment<wmma::matrix_b, kStep, kStep, kStep, T, Layout> right[kAcross];
     for_squares([&](int i, int j) {
       if (j == 0) wmma::load_matrix_sync(left[i], a + i * kStep * a_pitch, a_pitch);
-      if (i == 0) wmma::load_matrix_sync(right[j], b + j * kStep * (std::is_same_v<Layout, wmma::row_major> ? 1 : b_pitch), b_pitch);
+      if (i == 0)
+        wmma::load_matrix_sync(right[j], b + j * kStep * (std::is_same_v<Layout, wmma::row_major> ? 1 : b_pitch),
+                               b_pitch);
       wmma::mma_sync(sums_[i][j], left[i], right[j], sums_[i][j]);
     });
   }
@@ -62,7 +64,8 @@ class Patch {
 };
 
 template <class T, int kSquares>
-__global__ void __launch_bounds__(Lanes::kBlock) sddmm_kernel(ProductArrays<T> p, const int64_t* rows, Lanes warps, int64_t tasks) {
+__global__ void __launch_bounds__(Lanes::kBlock)
+    sddmm_kernel(ProductArrays<T> p, const int64_t* rows, Lanes warps, int64_t tasks) {
   constexpr int kSpan = kSquares * kStep;
   const int64_t side = p.entries.side;
   warps.for_tasks(tasks, [&](int64_t member) {
@@ -72,7 +75,8 @@ __global__ void __launch_bounds__(Lanes::kBlock) sddmm_kernel(ProductArrays<T> p
     const T* b = p.by_column(member, (p.entries.first_column(row) + p.entries.columns[tile]) * side + left);
     Patch<T, kSquares, kSquares> patch(kSquares);
 #pragma unroll 2
-    for (int64_t depth = 0; depth < p.width; depth += kStep) patch.template add<wmma::col_major>(a + depth, p.width, b + depth, p.width);
+    for (int64_t depth = 0; depth < p.width; depth += kStep)
+      patch.template add<wmma::col_major>(a + depth, p.width, b + depth, p.width);
     patch.store(p.values(member) + (tile * side + top) * side + left, side);
   });
 }
@@ -80,17 +84,20 @@ __global__ void __launch_bounds__(Lanes::kBlock) sddmm_kernel(ProductArrays<T> p
 constexpr int kSquaresAcross = 4;
 
 template <class T, int kSquares>
-__global__ void __launch_bounds__(Lanes::kBlock) spmm_kernel(ProductArrays<T> p, const int64_t* order, Lanes warps, int64_t tasks) {
+__global__ void __launch_bounds__(Lanes::kBlock)
+    spmm_kernel(ProductArrays<T> p, const int64_t* order, Lanes warps, int64_t tasks) {
   constexpr int kSpan = kSquares * kStep, kStrip = kSquaresAcross * kStep;
   const int64_t side = p.entries.side;
   warps.for_tasks(tasks, [&](int64_t member) {
-    const int64_t left = take_digit(member, ceil_div(p.width, kStrip)) * kStrip, top = take_digit(member, side / kSpan) * kSpan;
+    const int64_t left = take_digit(member, ceil_div(p.width, kStrip)) * kStrip,
+                  top = take_digit(member, side / kSpan) * kSpan;
     const int64_t row = order[take_digit(member, p.entries.rows)], first_column = p.entries.first_column(row);
     Patch<T, kSquares, kSquaresAcross> patch(static_cast<int>(min(p.width - left, int64_t{kStrip}) / kStep));
     for (int64_t tile = p.entries.offsets[row]; tile < p.entries.offsets[row + 1]; ++tile) {
       const T* a = p.values(member) + (tile * side + top) * side;
       const T* b = p.by_column(member, (first_column + p.entries.columns[tile]) * side) + left;
-      for (int64_t depth = 0; depth < side; depth += kStep) patch.template add<wmma::row_major>(a + depth, side, b + depth * p.width, p.width);
+      for (int64_t depth = 0; depth < side; depth += kStep)
+        patch.template add<wmma::row_major>(a + depth, side, b + depth * p.width, p.width);
     }
     patch.store(p.by_row(member, row * side + top) + left, p.width);
   });
@@ -104,10 +111,12 @@ void multiply_with(const SparseProduct& problem) {
   const int64_t parts = p.entries.side / (kSquares * kStep);
   if (problem.product == Product::sddmm) {
     const int64_t tasks = p.batch * p.entries.nnz * parts * parts;
-    launch(sddmm_kernel<T, kSquares>, warps.grid(tasks), p, elements<int64_t>(entry_rows(problem.pattern, device)), warps, tasks);
+    launch(sddmm_kernel<T, kSquares>, warps.grid(tasks), p, elements<int64_t>(entry_rows(problem.pattern, device)),
+           warps, tasks);
   } else {
     const int64_t tasks = p.batch * p.entries.rows * parts * ceil_div(p.width, kSquaresAcross * kStep);
-    launch(spmm_kernel<T, kSquares>, warps.grid(tasks), p, elements<int64_t>(rows_by_length(problem.pattern, device)), warps, tasks);
+    launch(spmm_kernel<T, kSquares>, warps.grid(tasks), p, elements<int64_t>(rows_by_length(problem.pattern, device)),
+           warps, tasks);
   }
 }
 
@@ -115,7 +124,8 @@ void multiply_with(const SparseProduct& problem) {
 
 void multiply_tiles(const SparseProduct& problem) {
   const bool is_large = problem.entries.side % (2 * kStep) == 0;
-  if (problem.values.dtype() == DType::f16) return is_large ? multiply_with<__half, 2>(problem) : multiply_with<__half, 1>(problem);
+  if (problem.values.dtype() == DType::f16)
+    return is_large ? multiply_with<__half, 2>(problem) : multiply_with<__half, 1>(problem);
   is_large ? multiply_with<__nv_bfloat16, 2>(problem) : multiply_with<__nv_bfloat16, 1>(problem);
 }
 

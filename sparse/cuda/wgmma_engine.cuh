@@ -20,13 +20,13 @@ class WgmmaEngine {
   using Element = T;
   static constexpr int kTile = 64, kWidth = kColumns;
   static constexpr TilePass kPass = kWhich;
-  static constexpr int kMostThreads = most_tile_groups(kTile) * kTile * 2;
+
   static constexpr int kOwnCount = kPass == TilePass::forward ? 1 : 2;
 
-  /// Two blocks of 256 threads leave each thread 128 registers, which suffice while the results are narrow.
-  static constexpr int least_blocks(bool extras) {
-    if (kPass == TilePass::keys) return 1;
-    return kWidth <= 64 || (kPass == TilePass::forward && !extras) ? 2 : 1;
+  /// 128 registers let four groups share a multiprocessor, and 168 three: one's softmax hides in the others' products.
+  static constexpr int most_registers(bool extras) {
+    if (kPass == TilePass::keys) return kWidth <= 64 && !extras ? 168 : 255;
+    return kWidth <= 64 || (kPass == TilePass::forward && !extras) ? 128 : extras ? 255 : 168;
   }
 
   struct Sources {
@@ -57,20 +57,23 @@ class WgmmaEngine {
 
   __device__ void acquire(int step) {
     stage_ = step % kStages;
-    next_left_ = step + kStages < band_.count ? band_.left(step + kStages) : -1;
+    next_left_ = step > 0 && step - 1 + kStages < band_.count ? band_.left(step - 1 + kStages) : -1;
     cute::wait_barrier(shared().loaded[stage_], step / kStages % 2);
   }
 
-  __device__ void release(int step) {
+  /// Gives up the stage of the step before. It is called while this step's products run, which hides its latency.
+  __device__ void refill(int step) {
     if (next_left_ < 0) return;
+    const int stage = (step - 1) % kStages;
     __syncwarp();
     if (threadIdx.x % kWarp == 0) {
+      // The count only elects a warp. Products are complete by now, but reads of the records need a barrier's ordering.
+      constexpr bool kHasRecords = kPass == TilePass::keys;
       const unsigned last = blockDim.x / kWarp - 1;
-      cute::arrive_barrier(shared().consumed[stage_]);
-      if (atomicInc(&shared().finished[stage_], last) == last) {
-        // The count only elects a warp. The barrier, which is complete by now, puts the others' reads before the load.
-        cute::wait_barrier(shared().consumed[stage_], step / kStages % 2);
-        load_stage(step + kStages, next_left_);
+      if (kHasRecords) cute::arrive_barrier(shared().consumed[stage]);
+      if (atomicInc(&shared().finished[stage], last) == last) {
+        if (kHasRecords) cute::wait_barrier(shared().consumed[stage], (step - 1) / kStages % 2);
+        load_stage(step - 1 + kStages, next_left_);
       }
     }
     __syncwarp();
@@ -107,17 +110,18 @@ class WgmmaEngine {
     cute::warpgroup_commit_batch();
   }
 
-  /// Waits for the products that were started, which wrote these.
-  template <class... Fragments>
+  /// Waits for all but the last few products that were started. They wrote these.
+  template <int kStillRunning = 0, class... Fragments>
   __device__ void wait(Fragments&... results) const {
-    cute::warpgroup_wait<0>();
+    cute::warpgroup_wait<kStillRunning>();
     (pin(results), ...);
   }
 
   __device__ const QueryRecord* records() const { return shared().records[stage_]; }
 
  private:
-  static constexpr int kStages = kWidth <= 64 ? 3 : 2;
+  static constexpr int kStages =
+      kWidth <= 64 && kPass != TilePass::queries ? 3 : 2;  // What leaves room for the most groups.
   static constexpr int kPanels = (kWidth + kPanelSide - 1) / kPanelSide;
   static constexpr bool kIsF16 = std::is_same_v<T, __half>;
   static constexpr auto kAlongDepth = gmma::Major::K, kAcross = gmma::Major::MN;

@@ -21,7 +21,7 @@ struct Costs {
 };
 
 constexpr Costs kCpuCosts{.tiles64 = 1, .tiles32 = 1.1, .tiles16 = 1.5, .rows = 8};
-constexpr Costs kGpuCosts{.tiles64 = 1, .tiles32 = 2, .tiles16 = 2.8, .rows = 100};
+constexpr Costs kGpuCosts{.tiles64 = 1, .tiles32 = 2, .tiles16 = 3, .rows = 60};
 
 constexpr std::int64_t kWidestGpuTile = 128;
 
@@ -53,16 +53,21 @@ AttentionKernel cheapest(const PatternImpl& pattern, const Costs& costs, bool ha
   return best;
 }
 
-/// The share of its tiles' slots that a pattern must fill for the tile kernels to win, measured with the `products`
-/// benchmarks. A CsrTensor's values must also be moved to the tiles and back.
-constexpr double kLeastCpuFill = 0.4;
-constexpr double kLeastGpuFill = 0.2;
-/// A row is a hub if it alone would keep its team busy for longer than the rest of the GPU needs for all the others.
+// The thresholds for sddmm and spmm, measured with the `products` benchmarks.
+
+/// A CsrTensor's values must move to tiles and back. That pays only for well filled tiles and wide operands.
+constexpr double kLeastGpuFill = 0.6;
+constexpr double kLeastCpuFill = 0.8;
+constexpr std::int64_t kLeastWidthForGpuSddmmTiles = 64;
+constexpr std::int64_t kLeastWidthForTiles = 256;
+/// A row is a hub if it alone would keep its team busy for longer than the other teams need for all the rest.
 constexpr std::int64_t kGpuTeams = 4096;
-constexpr std::int64_t kCpuTeams = 64;
-constexpr std::int64_t kShortestHub = 128;
-/// Below this mean length a team spends more on starting a row than on its entries.
+constexpr std::int64_t kCpuTeams = 16;
+constexpr std::int64_t kShortestHub = 512;
+/// Below this mean length, a GPU's team spends more on starting a row than on its entries.
 constexpr std::int64_t kShortestMeanRow = 4;
+/// From this mean length on, cuSPARSE has the fastest float32 sddmm, if there are no hubs.
+constexpr std::int64_t kCusparseMeanRow = 64;
 
 const char* obstacle(ProductKernel kernel, const PatternImpl& pattern, int block_size, const Tensor& x) {
   const bool is_half = element_size(x.dtype()) == 2;
@@ -77,7 +82,8 @@ const char* obstacle(ProductKernel kernel, const PatternImpl& pattern, int block
 }
 
 bool fills_tiles(const PatternImpl& pattern, int tile, double share) {
-  return has_at_most_tiles(pattern, tile, static_cast<std::int64_t>(static_cast<double>(pattern.nnz) / share / tile / tile));
+  return has_at_most_tiles(pattern, tile,
+                           static_cast<std::int64_t>(static_cast<double>(pattern.nnz) / share / tile / tile));
 }
 
 struct TileVerdict {
@@ -90,21 +96,29 @@ int product_tile(const Pattern& pattern) {
   return pattern.impl().plan<int>(Device::cpu(), 0, [&] { return fills_tiles(pattern.impl(), 32, 0.7) ? 32 : 16; });
 }
 
-ProductKernel choose_product_kernel(Product product, const Pattern& pattern, int block_size, const Tensor& x, ProductKernel forced) {
+ProductKernel choose_product_kernel(Product product, const Pattern& pattern, int block_size, const Tensor& x,
+                                    ProductKernel forced) {
   const PatternImpl& self = pattern.impl();
   if (forced != ProductKernel::automatic) {
     const char* why_not = obstacle(forced, self, block_size, x);
     require(why_not == nullptr, "kernel ", forced, " cannot run here: ", why_not);
     return forced;
   }
-  const bool on_gpu = x.device().is_cuda();
-  if (obstacle(ProductKernel::tiles, self, block_size, x) == nullptr) {
+  const bool on_gpu = x.device().is_cuda(), is_gpu_sddmm = on_gpu && product == Product::sddmm;
+  const auto can_run = [&](ProductKernel kernel) { return obstacle(kernel, self, block_size, x) == nullptr; };
+  if (can_run(ProductKernel::tiles)) {
+    if (block_size > 0) return ProductKernel::tiles;
     const auto judge = [&] { return TileVerdict{fills_tiles(self, 16, on_gpu ? kLeastGpuFill : kLeastCpuFill)}; };
-    if (block_size > 0 || self.plan<TileVerdict>(x.device(), 0, judge).wins) return ProductKernel::tiles;
+    const bool is_wide = x.size(-1) >= (is_gpu_sddmm ? kLeastWidthForGpuSddmmTiles : kLeastWidthForTiles);
+    if (is_wide && self.plan<TileVerdict>(x.device(), 0, judge).wins) return ProductKernel::tiles;
   }
-  const bool has_hubs = row_lengths(self).longest > std::max(kShortestHub, self.nnz / (on_gpu ? kGpuTeams : kCpuTeams));
-  const bool is_very_sparse = self.nnz / kShortestMeanRow < self.row_count();
-  return has_hubs || (is_very_sparse && product == Product::sddmm) ? ProductKernel::entries : ProductKernel::rows;
+  if (row_lengths(self).longest > std::max(kShortestHub, self.nnz / (on_gpu ? kGpuTeams : kCpuTeams)))
+    return ProductKernel::entries;
+  const std::int64_t mean_row = self.nnz / std::max<std::int64_t>(self.row_count(), 1);
+  if (!is_gpu_sddmm) return on_gpu && mean_row < kShortestMeanRow ? ProductKernel::entries : ProductKernel::rows;
+  // It takes the members of a batch one at a time.
+  const bool suits_cusparse = x.dim() == 2 && x.dtype() == DType::f32 && mean_row >= kCusparseMeanRow;
+  return suits_cusparse && can_run(ProductKernel::cusparse) ? ProductKernel::cusparse : ProductKernel::entries;
 }
 
 int tile_size(AttentionKernel kernel) {

@@ -20,6 +20,7 @@ enum class Product { sddmm, spmm };
 int product_tile(const Pattern& pattern);
 
 /// Likewise for a product with the dense operand x. The block size is 0 for a CsrTensor.
-ProductKernel choose_product_kernel(Product product, const Pattern& pattern, int block_size, const Tensor& x, ProductKernel forced);
+ProductKernel choose_product_kernel(Product product, const Pattern& pattern, int block_size, const Tensor& x,
+                                    ProductKernel forced);
 
 }  // namespace lacuna::detail

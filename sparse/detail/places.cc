@@ -56,7 +56,8 @@ Tensor values_at(const Tensor& dense, const Pattern& pattern) {
   const TensorOptions options(DType::i64, dense.device());
   const Shape own_rows = leading(own, 1);
   const Tensor row_starts = reshaped(arange(own_rows.numel(), options) * static_cast<double>(own[-1]), own_rows);
-  Tensor positions = index_select(reshaped(broadcast(row_starts, leading(shape, 1)), pattern.impl().row_count()), 0, entry_rows(pattern.impl(), options.device));
+  Tensor positions = index_select(reshaped(broadcast(row_starts, leading(shape, 1)), pattern.impl().row_count()), 0,
+                                  entry_rows(pattern.impl(), options.device));
   if (own[-1] > 1) positions = positions + packed(pattern.impl().csr(options.device).columns, options);
   return index_select(reshape(dense, concatenated(leading(dense.shape(), rank), own.numel())), -1, positions);
 }
@@ -80,7 +81,8 @@ Tensor with_absent_slots(const BlockPattern& pattern, const Tensor& values, doub
     for_slots(pattern, [&](int64_t slot) { present[slot] = true; });
     return SlotMask{packed(mask, {DType::boolean, values.device()})};
   };
-  return where(pattern.pattern().impl().plan<SlotMask>(values.device(), pattern.block_size(), build).present, values, fill);
+  return where(pattern.pattern().impl().plan<SlotMask>(values.device(), pattern.block_size(), build).present, values,
+               fill);
 }
 
 }  // namespace lacuna::detail

@@ -17,11 +17,19 @@ struct Entries {
 
   static Entries of(const PatternImpl& pattern, int side, Device device) {
     const Csr& csr = pattern.csr(device);
-    return {csr.offsets.data<std::int64_t>(), csr.columns.data<std::int32_t>(), pattern.row_count(), pattern.nnz, pattern.height, pattern.width, side};
+    return {csr.offsets.data<std::int64_t>(),
+            csr.columns.data<std::int32_t>(),
+            pattern.row_count(),
+            pattern.nnz,
+            pattern.height,
+            pattern.width,
+            side};
   }
 
   /// Columns too are counted through all the matrices: this is where those of a row's matrix begin.
-  LACUNA_HOST_DEVICE std::int64_t first_column(std::int64_t row) const { return rows == height ? 0 : row / height * width; }
+  LACUNA_HOST_DEVICE std::int64_t first_column(std::int64_t row) const {
+    return rows == height ? 0 : row / height * width;
+  }
   LACUNA_HOST_DEVICE std::int64_t stored() const { return nnz * side * side; }
 };
 
@@ -41,13 +49,20 @@ struct SparseProduct {
 template <class T>
 struct ProductArrays {
   explicit ProductArrays(const SparseProduct& p)
-      : entries(p.entries), batch(p.values.size(0)), width(p.by_row.size(2)),
-        data{static_cast<T*>(p.values.data_ptr()), static_cast<T*>(p.by_row.data_ptr()), static_cast<T*>(p.by_column.data_ptr())},
+      : entries(p.entries),
+        batch(p.values.size(0)),
+        width(p.by_row.size(2)),
+        data{static_cast<T*>(p.values.data_ptr()), static_cast<T*>(p.by_row.data_ptr()),
+             static_cast<T*>(p.by_column.data_ptr())},
         strides{p.values.strides()[0], p.by_row.strides()[0], p.by_column.strides()[0]} {}
 
   LACUNA_HOST_DEVICE T* values(std::int64_t member) const { return data[0] + member * strides[0]; }
-  LACUNA_HOST_DEVICE T* by_row(std::int64_t member, std::int64_t row) const { return data[1] + member * strides[1] + row * width; }
-  LACUNA_HOST_DEVICE T* by_column(std::int64_t member, std::int64_t column) const { return data[2] + member * strides[2] + column * width; }
+  LACUNA_HOST_DEVICE T* by_row(std::int64_t member, std::int64_t row) const {
+    return data[1] + member * strides[1] + row * width;
+  }
+  LACUNA_HOST_DEVICE T* by_column(std::int64_t member, std::int64_t column) const {
+    return data[2] + member * strides[2] + column * width;
+  }
 
   Entries entries;
   std::int64_t batch, width;

@@ -21,7 +21,8 @@ Tensor members_of(const Tensor& x, const Shape& batch, const Shape& own) {
 
 /// Tiles are whole, so rows are padded with zeros to a multiple of their side, and so is the width.
 Shape padded_shape(const RawProduct& call, const Shape& shape, Device device) {
-  return concatenated(leading(shape, 2), {round_up(shape[-2], call.side), round_up(shape[-1], device.is_cuda() && call.side == 1 ? 8 : 16)});
+  return concatenated(leading(shape, 2), {round_up(shape[-2], call.side),
+                                          round_up(shape[-1], device.is_cuda() && call.side == 1 ? 8 : 16)});
 }
 
 Tensor corner(const Tensor& x, const Shape& shape) { return view(x, shape, x.strides()); }
@@ -29,7 +30,8 @@ Tensor corner(const Tensor& x, const Shape& shape) { return view(x, shape, x.str
 Tensor flat_rows(const RawProduct& call, const Tensor& x) {
   const auto outer = static_cast<int>(call.batch.size());
   const int64_t rows = product(x.shape(), outer, x.dim() - 1);
-  return broadcast(reshaped(x, {product(x.shape(), 0, outer), rows, x.size(-1)}), {call.batch.numel(), rows, x.size(-1)});
+  return broadcast(reshaped(x, {product(x.shape(), 0, outer), rows, x.size(-1)}),
+                   {call.batch.numel(), rows, x.size(-1)});
 }
 
 Tensor dense_operand(const RawProduct& call, const Tensor& x) {
@@ -43,7 +45,8 @@ Tensor dense_operand(const RawProduct& call, const Tensor& x) {
 
 void run(const RawProduct& call, Product product, const Tensor& values, const Tensor& by_row, const Tensor& by_column) {
   const PatternImpl& pattern = call.layout.impl();
-  const SparseProduct problem{product, call.kernel, pattern, Entries::of(pattern, call.side, values.device()), values, by_row, by_column};
+  const SparseProduct problem{product, call.kernel, pattern,  Entries::of(pattern, call.side, values.device()),
+                              values,  by_row,      by_column};
   kernels<ProductKernels>(values.device()).multiply(problem);
 }
 
@@ -53,7 +56,8 @@ Tensor RawProduct::sddmm(const Tensor& a, const Tensor& b) const {
   const int64_t stored = Shape(layout.nnz(), side, side).numel();
   if (batch.numel() == 0 || stored == 0 || a.size(-1) == 0) return zeros(concatenated(batch, stored), a.options());
   const Tensor values = empty(concatenated(batch, stored), {kernel_dtype(a), a.device()});
-  run(*this, Product::sddmm, reshaped(values, {batch.numel(), stored}), dense_operand(*this, a), dense_operand(*this, b));
+  run(*this, Product::sddmm, reshaped(values, {batch.numel(), stored}), dense_operand(*this, a),
+      dense_operand(*this, b));
   return packed(values, a.dtype());
 }
 
@@ -63,7 +67,8 @@ Tensor RawProduct::spmm(const Tensor& values, const Tensor& x) const {
   if (result.numel() == 0 || stored == 0) return zeros(result, x.options());
   const Tensor out = empty(padded_shape(*this, result, x.device()), {kernel_dtype(x), x.device()});
   const Tensor weights = aligned(members_of(values, batch, {stored}));
-  run(*this, Product::spmm, broadcast(reshaped(weights, {weights.numel() / stored, stored}), {batch.numel(), stored}), flat_rows(*this, out), dense_operand(*this, x));
+  run(*this, Product::spmm, broadcast(reshaped(weights, {weights.numel() / stored, stored}), {batch.numel(), stored}),
+      flat_rows(*this, out), dense_operand(*this, x));
   return out.shape() == result ? packed(out, x.dtype()) : cloned(corner(out, result), x.options());
 }
 

@@ -97,7 +97,8 @@ const RowLengths& row_lengths(const PatternImpl& pattern) {
   return pattern.plan<RowLengths>(Device::cpu(), 0, [&] {
     const int64_t rows = pattern.row_count();
     if (rows == 0) return RowLengths();
-    const Tensor offsets = pattern.is_structured() ? entry_offsets(pattern.runs()) : pattern.csr(pattern.device).offsets;
+    const Tensor offsets =
+        pattern.is_structured() ? entry_offsets(pattern.runs()) : pattern.csr(pattern.device).offsets;
     const Tensor lengths = narrowed(offsets, 0, 1, rows) - narrowed(offsets, 0, 0, rows);
     return RowLengths{amin(lengths).item<int64_t>(), amax(lengths).item<int64_t>()};
   });

@@ -35,36 +35,27 @@ struct RowLists {
   }
 };
 
-/// Reads the columns of one row in order.
+/// Reads the columns of one row from left to right.
 class RowCursor {
  public:
-  LACUNA_HOST_DEVICE RowCursor(const RowLists& lists, std::int64_t row, std::int64_t skipped = 0) {
-    if (lists.columns != nullptr) {
-      listed_ = lists.columns + lists.offsets[row] + skipped;
-      return;
-    }
-    next_run_ = lists.runs + lists.run_offsets[row];
-    while (skipped > 0 && skipped >= next_run_->count) skipped -= next_run_++->count;
-    if (skipped == 0) return;
-    run_ = *next_run_++;
-    taken_ = static_cast<std::int32_t>(skipped);
+  LACUNA_HOST_DEVICE RowCursor(const RowLists& lists, std::int64_t row) {
+    if (lists.columns != nullptr)
+      listed_ = lists.columns + lists.offsets[row];
+    else
+      run_ = lists.runs + lists.run_offsets[row];
   }
 
-  /// There must be one.
-  LACUNA_HOST_DEVICE std::int32_t next() {
-    if (listed_ != nullptr) return *listed_++;
-    if (taken_ == run_.count) {
-      run_ = *next_run_++;
-      taken_ = 0;
-    }
-    return run_.first + run_.step * taken_++;
+  /// The column of the row's entry with this index, which must exist and must not be less than the last one asked for.
+  LACUNA_HOST_DEVICE std::int32_t column(std::int32_t index) {
+    if (listed_ != nullptr) return listed_[index];
+    while (index - before_run_ >= run_->count) before_run_ += run_++->count;
+    return run_->first + run_->step * (index - before_run_);
   }
 
  private:
   const std::int32_t* listed_ = nullptr;
-  const Run* next_run_ = nullptr;
-  Run run_{};
-  std::int32_t taken_ = 0;
+  const Run* run_ = nullptr;
+  std::int32_t before_run_ = 0;
 };
 
 enum class Along { rows, columns };

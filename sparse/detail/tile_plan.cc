@@ -205,8 +205,8 @@ Bands best_bands(const Tiles& tiles, int most_groups) {
   }
 }
 
-TileLists upload_lists(const Tiles& tiles, int tile, Device device, std::vector<Tensor>& memory) {
-  const Bands bands = best_bands(tiles, device.is_cpu() ? 1 : most_tile_groups(tile));
+TileLists upload_lists(const Tiles& tiles, int most_groups, Device device, std::vector<Tensor>& memory) {
+  const Bands bands = best_bands(tiles, most_groups);
   const auto keep = [&]<class T>(const HostVector<T>& values) {
     return elements<T>(memory.emplace_back(upload(values, sizeof(T) == 8 ? DType::i64 : DType::i32, device)));
   };
@@ -220,8 +220,11 @@ const TilePlan& tile_plan(const PatternImpl& pattern, int tile, Device device) {
   return pattern.plan<TilePlan>(device, tile, [&] {
     const Tiles tiles = std::move(TileCutter(pattern, tile).result);
     TilePlan plan{};
-    plan.by_row = upload_lists(tiles, tile, device, plan.memory);
-    plan.by_column = upload_lists(transposed_tiles(tiles, tile), tile, device, plan.memory);
+    const int groups = device.is_cpu() ? 1 : most_tile_groups(tile), backward_groups = tile == 64 ? 1 : groups;
+    plan.forward = upload_lists(tiles, groups, device, plan.memory);
+    plan.by_row = plan.forward.groups <= backward_groups ? plan.forward
+                                                         : upload_lists(tiles, backward_groups, device, plan.memory);
+    plan.by_column = upload_lists(transposed_tiles(tiles, tile), backward_groups, device, plan.memory);
     return plan;
   });
 }

@@ -35,8 +35,9 @@ struct TileLists {
 };
 
 struct TilePlan {
-  TileLists by_row;     ///< The pattern's.
-  TileLists by_column;  ///< Its transpose's.
+  TileLists forward;
+  /// For backward. Its Hopper kernels have one group: they take so many registers that smaller blocks pack better.
+  TileLists by_row, by_column;
   std::vector<Tensor> memory;
 };
 

@@ -13,6 +13,7 @@ namespace {
 using std::int64_t;
 
 constexpr int64_t kBlock = 1024;
+constexpr int64_t kShortRow = 64;
 
 template <class Body>
 void with_element_type(DType dtype, const Body& body) {
@@ -61,12 +62,16 @@ class Walker {
 
   void walk(int64_t begin, int64_t end) {
     seek(begin);
-    while (begin < end) {
-      int64_t count = std::min({kBlock, end - begin, layout_.sizes[0] - index_[0]});
-      if (function_ != nullptr && count > kBlockPadding) count -= count % kBlockPadding;
-      process(count);
-      advance(count);
-      begin += count;
+    const int64_t width = layout_.sizes[0];
+    for (; begin < end; begin += rows_ * length_) {
+      length_ = std::min({kBlock, end - begin, width - index_[0]});
+      // Short rows go several to a block.
+      const bool stacks = length_ == width && width < kShortRow && layout_.rank > 1;
+      rows_ = stacks ? std::min(std::min(kBlock, end - begin) / width, layout_.sizes[1] - index_[1]) : 1;
+      if (!stacks && function_ != nullptr && length_ > kBlockPadding) length_ -= length_ % kBlockPadding;
+      process(rows_ * length_);
+      if (stacks) step(1, rows_ - 1);
+      advance(length_);
     }
   }
 
@@ -96,6 +101,7 @@ class Walker {
   T* direct(int i, int64_t count) const {
     const MapLayout::Array& array = layout_.arrays[i];
     const bool usable = array.data != nullptr && array.dtype == dtype_of<T>() && array.strides[0] == 1 &&
+                        (rows_ == 1 || array.strides[1] == length_) &&
                         (function_ == nullptr || count % kBlockPadding == 0);
     return usable ? static_cast<T*>(array.data) + offsets_[i] : nullptr;
   }
@@ -110,7 +116,9 @@ class Walker {
     }
     std::fill_n(buffer + round_up(count, kBlockPadding) - kBlockPadding, kBlockPadding, T{1});
     with_element_type(array.dtype, [&]<class Element>() {
-      convert_run(buffer, 1, static_cast<const Element*>(array.data) + offsets_[i], array.strides[0], count);
+      const Element* from = static_cast<const Element*>(array.data) + offsets_[i];
+      for (int64_t row = 0; row < rows_; ++row)
+        convert_run(buffer + row * length_, 1, from + row * array.strides[1], array.strides[0], length_);
     });
     return buffer;
   }
@@ -127,12 +135,15 @@ class Walker {
     }
     const MapLayout::Array& out = layout_.arrays[0];
     with_element_type(out.dtype, [&]<class Element>() {
-      convert_run(static_cast<Element*>(out.data) + offsets_[0], out.strides[0], results, 1, count);
+      Element* to = static_cast<Element*>(out.data) + offsets_[0];
+      for (int64_t row = 0; row < rows_; ++row)
+        convert_run(to + row * out.strides[1], out.strides[0], results + row * length_, 1, length_);
     });
   }
 
   const MapLayout& layout_;
   BlockFunction<T> function_;
+  int64_t rows_ = 0, length_ = 0;  // Of the block in hand.
   std::array<int64_t, kMaxRank> index_{};
   std::array<int64_t, 1 + MapLayout::kMostInputs> offsets_{};
   std::array<int64_t, 1 + MapLayout::kMostInputs> filled_{};  // How much of a number's buffer holds it.

@@ -62,7 +62,8 @@ AttentionKernel runnable(AttentionKernel wanted, const Tensor& q);
 /// Likewise for sddmm and spmm.
 ProductKernel runnable(ProductKernel wanted, const Tensor& x, const Pattern& pattern);
 
-inline constexpr std::array kProductKernels{ProductKernel::rows, ProductKernel::entries, ProductKernel::tiles, ProductKernel::cusparse};
+inline constexpr std::array kProductKernels{ProductKernel::rows, ProductKernel::entries, ProductKernel::tiles,
+                                            ProductKernel::cusparse};
 inline constexpr std::array kAttentionKernels{AttentionKernel::rows, AttentionKernel::tiles16, AttentionKernel::tiles32,
                                               AttentionKernel::tiles64};
 
