@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # For the tests of the examples: takes the program from $1, and moves to an empty folder.
 program=$(readlink -f "$1")
-cd "$TEST_TMPDIR"
+cd "$TEST_TMPDIR" || exit
 
 fail() {
   echo "FAILED: $*" >&2
