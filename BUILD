@@ -59,6 +59,8 @@ sh_binary(
         "//benchmarks:compare.py",
         "//examples:char_lm",
         "//examples:graph_attention",
+        "//examples:protein_contacts",
+        "//examples:stereo_matching",
         "//tests:all_tests",
         "//tools:copy_libraries.sh",
         "@lacuna_env//:all_libraries",

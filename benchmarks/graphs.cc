@@ -1,5 +1,7 @@
 // Attention, sddmm and spmm on scattered patterns.
 
+#include <deque>
+
 #include "benchmarks/timing.h"
 
 namespace lacuna::benchmarks {
@@ -31,8 +33,10 @@ MakePattern partly_filled(double fill) {
 
 /// Built once, since that takes longer than all the timing.
 MakePattern kept(const MakePattern& make) {
-  return [make, pattern = std::make_shared<std::optional<Pattern>>()](Device device) {
-    return pattern->has_value() ? **pattern : pattern->emplace(make(device));
+  static std::deque<std::pair<MakePattern, std::optional<Pattern>>> all;
+  return [entry = &all.emplace_back(make, std::nullopt)](Device device) {
+    auto& [build, pattern] = *entry;
+    return pattern.has_value() ? *pattern : pattern.emplace(build(device));
   };
 }
 

@@ -51,6 +51,7 @@ void add_benchmarks(const std::string& device, const std::string& name, const st
 int main(int argc, char** argv) {
   lacuna::benchmarks::add_attention_benchmarks();
   lacuna::benchmarks::add_graph_benchmarks();
+  lacuna::benchmarks::add_structured_benchmarks();
   benchmark::Initialize(&argc, argv);
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) return 1;
   benchmark::RunSpecifiedBenchmarks();

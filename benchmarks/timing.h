@@ -29,5 +29,6 @@ void add_benchmarks(const std::string& device, const std::string& name, const st
 
 void add_attention_benchmarks();
 void add_graph_benchmarks();
+void add_structured_benchmarks();
 
 }  // namespace lacuna::benchmarks

@@ -21,13 +21,33 @@ genrule(
     ) > $@""",
 )
 
+cc_library(
+    name = "command_line",
+    hdrs = [
+        "common/command_line.h",
+        "common/files.h",
+    ],
+    deps = ["@lacuna_env//:cli11"],
+)
+
+cc_library(
+    name = "pictures",
+    srcs = ["common/pictures.cc"],
+    hdrs = ["common/pictures.h"],
+    copts = COPTS,
+    deps = [
+        ":command_line",
+        "//:lacuna",
+        "@lacuna_env//:png",
+    ],
+)
+
 [
     cc_binary(
         name = name,
         srcs = glob([
             name + "/*.cc",
             name + "/*.h",
-            "common/*.h",
         ]) + generated,
         copts = COPTS,
         visibility = [
@@ -35,15 +55,26 @@ genrule(
             "//tests:__pkg__",
         ],
         deps = [
+            ":command_line",
             "//:lacuna",
-            "@lacuna_env//:cli11",
-        ],
+        ] + libraries,
     )
-    for name, generated in [
+    for name, generated, libraries in [
         (
             "char_lm",
             [":own_text"],
+            [],
         ),
-        ("graph_attention", []),
+        ("graph_attention", [], []),
+        (
+            "protein_contacts",
+            [],
+            [":pictures"],
+        ),
+        (
+            "stereo_matching",
+            [],
+            [":pictures"],
+        ),
     ]
 ]

@@ -6,19 +6,11 @@
 
 #include "lacuna/engine/detail/fused.h"
 #include "lacuna/engine/modes.h"
-#include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/widen.h"
-#include "lacuna/ops/index.h"
-#include "lacuna/ops/views.h"
-#include "lacuna/sparse/conversions.h"
 #include "lacuna/sparse/detail/dispatch.h"
 #include "lacuna/sparse/detail/fused_attention.h"
-#include "lacuna/sparse/detail/places.h"
 #include "lacuna/sparse/elementwise.h"
 #include "lacuna/sparse/patterns.h"
-#include "lacuna/sparse/products.h"
-#include "lacuna/sparse/softmax.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -42,12 +34,6 @@ void check_inputs(const Tensor& q, const Tensor& k, const Tensor& v) {
           k.size(-3), " of k and v");
 }
 
-void check_bias(const Tensor& q, const Tensor& bias, const char* name, const Shape& shape) {
-  if (!bias.defined()) return;
-  require_parameter_for(q, bias, name, bias.shape());
-  require_broadcasts_to(bias.shape(), name, shape);
-}
-
 void check_arguments(const Tensor& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
                      const AttentionOptions& options) {
   check_inputs(q, k, v);
@@ -68,50 +54,15 @@ void check_arguments(const Tensor& q, const Tensor& k, const Tensor& v, const Pa
   require_probability(options.dropout, "dropout");
 }
 
-Tensor per_query_head(const Tensor& x, const Tensor& q) {
-  if (q.dim() == 2 || q.size(-3) == x.size(-3)) return x;
-  Shape repeated = x.shape();
-  repeated.insert(-3, q.size(-3) / x.size(-3));
-  return flatten(expand(unsqueeze(x, -3), repeated), -4, -3);
+}  // namespace
+
+void detail::check_bias(const Tensor& q, const Tensor& bias, const char* name, const Shape& shape) {
+  if (!bias.defined()) return;
+  require_parameter_for(q, bias, name, bias.shape());
+  require_broadcasts_to(bias.shape(), name, shape);
 }
 
-double scale_for(const Tensor& q, const AttentionOptions& options) {
-  return options.scale.value_or(1 / std::sqrt(std::max(1.0, static_cast<double>(q.size(-1)))));
-}
-
-/// The weights in the compute dtype, on the pattern expanded to the batch if it has leading dimensions.
-CsrTensor weights_of(const Tensor& q, const Tensor& k, const Pattern& given, const AttentionOptions& options) {
-  const Shape shape = given.shape();
-  const Pattern pattern = shape.size() == 2 ? given : expand(given, concatenated(leading(q.shape(), 1), shape[-1]));
-  Tensor scores = sddmm(widened(q), per_query_head(widened(k), q), pattern).values() * scale_for(q, options);
-  if (options.bias.defined()) scores = scores + values_at(widened(options.bias), pattern);
-  if (options.entry_bias.defined()) {
-    Tensor bias = widened(options.entry_bias);
-    if (pattern.shape() != shape) {
-      const Tensor own_rows =
-          reshape(arange(leading(shape, 1).numel(), {DType::i64, given.device()}), concatenated(leading(shape, 1), 1));
-      bias = index_select(bias, -1, to(given.find(values_at(own_rows, pattern), pattern.columns()), bias.device()));
-    }
-    scores = scores + bias;
-  }
-  return softmax(CsrTensor(pattern, scores));
-}
-
-/// What the node computes, in simple ops. Second derivatives go this way.
-Tensor attention_definition(const FusedAttention& call, const std::vector<Tensor>& inputs) {
-  const Tensor& q = inputs[FusedAttention::kQuery];
-  CsrTensor weights = weights_of(q, inputs[FusedAttention::kKey], call.pattern,
-                                 {call.scale, inputs[FusedAttention::kBias], inputs[FusedAttention::kEntryBias]});
-  if (call.dropout.drops_any()) {
-    // The mask goes by row and column, which only a dense tensor has.
-    const Tensor factors = apply_dropout(ones(weights.shape(), weights.options()), call.dropout);
-    weights = weights * to_csr(factors, weights.pattern());
-  }
-  return to(spmm(weights, per_query_head(widened(inputs[FusedAttention::kValue]), q)), q.dtype());
-}
-
-/// The last few are kept, and their plans with them.
-Pattern full_pattern(int64_t rows, int64_t columns) {
+Pattern detail::full_pattern(int64_t rows, int64_t columns) {
   constexpr std::size_t kKept = 4;
   thread_local std::deque<Pattern> recent;
   const auto found = std::ranges::find(recent, Shape(rows, columns), &Pattern::shape);
@@ -121,22 +72,22 @@ Pattern full_pattern(int64_t rows, int64_t columns) {
   return recent.front();
 }
 
-}  // namespace
+double detail::default_scale(const Tensor& q) { return 1 / std::sqrt(std::max(1.0, static_cast<double>(q.size(-1)))); }
 
 Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
                  const AttentionOptions& options) {
   const OpScope scope("attention", q);
   const AttentionKernel kernel = attention_kernel(q, k, v, pattern, options);
-  const FusedAttention call{pattern, kernel, scale_for(q, options),
+  const FusedAttention call{pattern, kernel, options.scale.value_or(default_scale(q)),
                             DropoutMask::draw(options.dropout, default_generator())};
-  const std::vector<Tensor> inputs{q, k, v, options.bias, options.entry_bias};
+  const std::vector<Tensor> inputs{q, k, v, options.bias, options.entry_bias, {}};
   const auto [out, statistics] = call.forward(inputs);
 
-  return record("attention", out, inputs, {q, k, v, options.bias, options.entry_bias, out, statistics},
+  return record("attention", out, inputs, {q, k, v, options.bias, options.entry_bias, {}, out, statistics},
                 [call](const RuleContext& c) {
                   if (!is_grad_enabled()) return call.backward(c);
                   return differentiate_definition(c, FusedAttention::kInputCount,
-                                                  [&](const auto& in) { return attention_definition(call, in); });
+                                                  [&](const auto& in) { return call.definition(in); });
                 });
 }
 
@@ -155,7 +106,9 @@ CsrTensor attention_weights(const TensorArg& q, const Tensor& k, const Pattern& 
                             const AttentionOptions& options) {
   const OpScope scope("attention_weights", q);
   check_arguments(q, k, k, pattern, options);
-  return to(weights_of(q, k, pattern, options), q.dtype());
+  return to(attention_weights_of({q, k, {}, options.bias, options.entry_bias, {}}, pattern,
+                                 options.scale.value_or(default_scale(q))),
+            q.dtype());
 }
 
 AttentionKernel attention_kernel(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,

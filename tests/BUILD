@@ -53,5 +53,7 @@ cc_test(
     for example in [
         "char_lm",
         "graph_attention",
+        "protein_contacts",
+        "stereo_matching",
     ]
 ]

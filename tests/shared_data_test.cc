@@ -147,6 +147,52 @@ TEST_P(SharedData, PatternsMatchXFormers) {
     EXPECT_TRUE(equal(to_dense(to(built.at(name), device())), to(mask, {DType::boolean, device()}))) << name;
 }
 
+/// Checks `out`, and every gradient that a reference file holds, in float64 and float32.
+void expect_file(const fs::path& path, Device device, const std::function<Tensor(TensorMap&)>& op) {
+  const TensorMap file = load_safetensors(path);
+  for (const DType dtype : {DType::f64, DType::f32}) {
+    TensorMap t;
+    for (const auto& [name, x] : file) {
+      t[name] = clone(to(x, {is_floating_point(x.dtype()) ? dtype : x.dtype(), device}))
+                    .requires_grad(file.contains("grad_" + name) && name != "out");
+    }
+    const Tensor out = op(t);
+    EXPECT_CLOSE(out, file.at("out")) << path;
+    backward(out, {.seed = t["grad_out"]});
+    for (const auto& [name, x] : t) {
+      if (!x.requires_grad()) continue;
+      EXPECT_CLOSE(x.grad(), file.at("grad_" + name)) << path << " " << name;
+    }
+  }
+}
+
+TEST_P(SharedData, IndexingEvoformerAndQuadTreeMatchTheOriginals) {
+  const auto expect = [&](const std::string& name, const std::function<Tensor(TensorMap&)>& op) {
+    expect_file(folder / "reference" / (name + ".safetensors"), device(), op);
+  };
+  const auto levels = [](TensorMap& t) {
+    return std::vector<QuadTreeLevel>{
+        {t["q0"], t["k0"], t["v0"]}, {t["q1"], t["k1"], t["v1"]}, {t["q2"], t["k2"], t["v2"]}};
+  };
+  const auto three = [](TensorMap& t, const std::string& name) {
+    return Tensors{t[name + "0"], t[name + "1"], t[name + "2"]};
+  };
+  expect("scaled_index_add", [](TensorMap& t) {
+    return scaled_index_add(t["x"], t["index"], t["source"], {t["scaling"], t["alpha"].item<double>()});
+  });
+  expect("index_select_cat",
+         [](TensorMap& t) { return index_select_cat({t["source0"], t["source1"]}, {t["index0"], t["index1"]}); });
+  expect("evoformer",
+         [](TensorMap& t) { return evoformer_attention(t["q"], t["k"], t["v"], {t["bias1"], t["bias2"]}); });
+  expect("quadtree_a", [&](TensorMap& t) { return quadtree_attention_a(levels(t), t["topk"].to_vector<int>()); });
+  expect("quadtree_b",
+         [&](TensorMap& t) { return quadtree_attention_b(levels(t), t["topk"].to_vector<int>(), t["level_logits"]); });
+  expect("quadtree_b_lepe", [&](TensorMap& t) {
+    return quadtree_attention_b(levels(t), t["topk"].to_vector<int>(), t["level_logits"],
+                                {three(t, "lepe_weight"), three(t, "lepe_bias")});
+  });
+}
+
 TEST_P(SharedData, FilesThatNumPyAndSciPyWroteLoad) {
   const fs::path formats = folder / "data/formats";
   for (const char* name : {"csc_py2.npz", "csc_py3.npz"})

@@ -9,6 +9,7 @@ filegroup(
             "lib/libbenchmark*",
             "lib/libgmock*",
             "lib/libgtest*",
+            "lib/libpng*",
             "lib/libstdc++*",
         ],
     ),
@@ -104,5 +105,15 @@ cc_library(
         "lib/libz*",
     ]),
     hdrs = glob(["include/zip*.h"]),
+    includes = ["include"],
+)
+
+cc_library(
+    name = "png",
+    srcs = glob([
+        "lib/libpng*",
+        "lib/libz.*",
+    ]),
+    hdrs = glob(["include/png*.h"]),
     includes = ["include"],
 )

@@ -23,7 +23,7 @@ bool check_write(const Tensor& target, const Tensor& source) {
 }
 
 void overwrite_recorded(const Tensor& target, const Tensor& result) {
-  copy(target, result);
+  if (target.data_ptr() != result.data_ptr() || target.strides() != result.strides()) copy(target, result);
   note_write(target);
   TensorImpl& self = impl(target);
   const bool retains = self.slot != nullptr && self.slot->retains;

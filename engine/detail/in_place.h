@@ -9,7 +9,7 @@ namespace lacuna::detail {
 /// Whether writing something computed from `source` into `target` has to be recorded. Throws if it is not allowed.
 bool check_write(const Tensor& target, const Tensor& source);
 
-/// Gives `target` the elements and the history of `result`, which has its shape and options.
+/// Gives `target` the elements and the history of `result`, which has its shape and options, and may be its alias.
 void overwrite_recorded(const Tensor& target, const Tensor& result);
 
 /// Refuses a tensor whose elements a recorded op has changed through another alias.

@@ -1,8 +1,6 @@
 // Trains a character-level GPT with sliding-window attention, and lets it write.
 // Read gpt.h for the model and train.cc for the loop; this file handles the command line and the files.
 
-#include <unistd.h>
-
 #include <fstream>
 #include <iomanip>
 #include <iostream>
@@ -49,16 +47,6 @@ void write_curve(const fs::path& path, const std::vector<CurvePoint>& curve) {
   if (!file.flush()) throw std::runtime_error("cannot write " + path.string());
 }
 
-/// Finds out before training whether the results can be kept.
-fs::path prepare_folder(const std::string& given) {
-  fs::path folder = users_path(given);
-  std::error_code error;
-  fs::create_directories(folder, error);
-  if (error || access(folder.c_str(), W_OK) != 0)
-    throw std::runtime_error("cannot write into the folder " + folder.string());
-  return folder;
-}
-
 void run(const Flags& flags) {
   Preset preset = flags.preset == "base" ? kBase : kSmall;
   preset.recipe.steps = flags.steps.value_or(preset.recipe.steps);
@@ -75,7 +63,7 @@ void run(const Flags& flags) {
   }
   const std::vector<int64_t> prompt =
       flags.prompt.empty() ? std::vector{tokens.front()} : vocabulary.encode(flags.prompt, "the prompt");
-  const fs::path folder = flags.out ? prepare_folder(*flags.out) : fs::path();
+  const fs::path folder = flags.out ? examples::output_folder(*flags.out) : fs::path();
 
   manual_seed(flags.seed);
   const DType dtype = device.is_cuda() ? preset.gpu_dtype : DType::f32;
@@ -114,8 +102,7 @@ void declare(CLI::App& app, Flags& flags) {
       ->check(CLI::IsMember({"small", "base"}))
       ->capture_default_str();
   app.add_option("--steps", flags.steps, "Training steps (default: 2000 for small, 3000 for base)")->check(positive);
-  app.add_option("--seed", flags.seed, "Fixes the weights, the batches and the sample")->capture_default_str();
-  app.add_option("--device", flags.device, "cpu, cuda, cuda:N or best")->capture_default_str();
+  examples::add_common_flags(app, flags);
   app.add_option("--window", flags.window, "Tokens that each attends to (default: 32 for small, 128 for base)")
       ->check(positive);
   app.add_option("--prompt", flags.prompt, "How the sample begins (default: as the text does)");

@@ -2,18 +2,16 @@
 
 #include <CLI/CLI.hpp>
 #include <cstdlib>
-#include <filesystem>
 #include <iostream>
-#include <string>
 
-// What the examples' main functions share.
+#include "examples/common/files.h"
 
 namespace examples {
 
-/// `bazel run` changes directory, and says here where the user was.
-inline std::filesystem::path users_path(const std::string& path) {
-  const char* folder = std::getenv("BUILD_WORKING_DIRECTORY");
-  return folder == nullptr ? std::filesystem::path(path) : std::filesystem::path(folder) / path;
+template <class Flags>
+void add_common_flags(CLI::App& app, Flags& flags) {
+  app.add_option("--seed", flags.seed, "Fixes every random choice")->capture_default_str();
+  app.add_option("--device", flags.device, "cpu, cuda, cuda:N or best")->capture_default_str();
 }
 
 /// Reads the flags that `declare` lists, and runs. An exception becomes one line and a failing status.

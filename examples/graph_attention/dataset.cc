@@ -1,16 +1,14 @@
 #include "examples/graph_attention/dataset.h"
 
-#include <stdexcept>
 #include <string>
+
+#include "examples/common/files.h"
 
 namespace graph_attention {
 namespace {
 
+using examples::require;
 using std::int64_t;
-
-void require(bool holds, const std::string& message) {
-  if (!holds) throw std::runtime_error(message);
-}
 
 Tensor load_numbers(const std::filesystem::path& path, int64_t limit) {
   const Tensor numbers = load_npy(path);

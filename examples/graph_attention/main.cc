@@ -92,8 +92,7 @@ void declare(CLI::App& app, Flags& flags) {
   app.add_option("--epochs", flags.epochs, "At most; it stops after 100 without gain")
       ->check(CLI::Range(1, 1000000))
       ->capture_default_str();
-  app.add_option("--seed", flags.seed, "Fixes the weights and the dropout")->capture_default_str();
-  app.add_option("--device", flags.device, "cpu, cuda, cuda:N or best")->capture_default_str();
+  examples::add_common_flags(app, flags);
 }
 
 }  // namespace

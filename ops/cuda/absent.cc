@@ -6,6 +6,7 @@
 #include "lacuna/ops/detail/matmul_kernels.h"
 #include "lacuna/ops/detail/reduce_kernels.h"
 #include "lacuna/ops/detail/row_kernels.h"
+#include "lacuna/ops/detail/slice_kernels.h"
 
 namespace lacuna::detail {
 
@@ -15,6 +16,7 @@ const IndexKernels IndexKernels::cuda{};
 const MatmulKernels MatmulKernels::cuda{};
 const NormKernels NormKernels::cuda{};
 const ReduceKernels ReduceKernels::cuda{};
+const SliceKernels SliceKernels::cuda{};
 const SoftmaxKernels SoftmaxKernels::cuda{};
 const SortKernels SortKernels::cuda{};
 

@@ -32,6 +32,7 @@ class Lines {
         first_query_(flat_head * problem.q.rows),
         bias_start_(problem.bias.start(head_)),
         entry_bias_start_(problem.entry_bias.start(head_)),
+        key_bias_start_(problem.key_bias.start(head_)),
         statistics_(static_cast<T*>(problem.statistics)),
         deltas_(deltas) {}
 
@@ -109,6 +110,7 @@ class Lines {
 
   void add_to_bias_gradients(int64_t own, int i, T score_grad) const {
     if (p_.bias.grad != nullptr) static_cast<T*>(p_.bias.grad)[bias_offset(own, i)] += score_grad;
+    if (p_.key_bias.grad != nullptr) static_cast<T*>(p_.key_bias.grad)[key_bias_start_ + own] += score_grad;
     if (p_.entry_bias.grad != nullptr) static_cast<T*>(p_.entry_bias.grad)[entry_bias_offset(i)] += score_grad;
   }
 
@@ -140,9 +142,11 @@ class Lines {
   void find_scores(int64_t own) {
     dot_rows(scores_.data(), (kByRow ? p_.q : p_.k).template row<T>(head_, own), firsts_.data(), count_, p_.q.width);
     const T *bias = static_cast<const T*>(p_.bias.data), *entry_bias = static_cast<const T*>(p_.entry_bias.data);
-    for (int i = 0; i < count_ && (bias != nullptr || entry_bias != nullptr); ++i) {
+    const T* key_bias = static_cast<const T*>(p_.key_bias.data);
+    for (int i = 0; i < count_ && (bias != nullptr || entry_bias != nullptr || key_bias != nullptr); ++i) {
       biases_[i] = (bias == nullptr ? 0 : bias[bias_offset(own, i)]) +
                    (entry_bias == nullptr ? 0 : entry_bias[entry_bias_offset(i)]);
+      if (key_bias != nullptr) biases_[i] += key_bias[key_bias_start_ + key_of(own, i) * p_.key_bias.column_stride];
     }
     for_spans<T>(count_, [&](auto span) HWY_ATTR {
       span.store(scores_.data(),
@@ -153,7 +157,7 @@ class Lines {
   const AttentionProblem& p_;
   const RowLists& lists_;
   Head head_;
-  int64_t first_line_, first_query_, bias_start_, entry_bias_start_;
+  int64_t first_line_, first_query_, bias_start_, entry_bias_start_, key_bias_start_;
   T* statistics_;  // Each row's maximum, and 1 / sum.
   T* deltas_;
 

@@ -44,6 +44,7 @@ class Band {
         width_(problem.q.width),
         value_width_(problem.v.width),
         bias_start_(problem.bias.start(head_) + top_ * problem.bias.row_stride),
+        key_bias_start_(problem.key_bias.start(head_)),
         statistics_(static_cast<float*>(problem.statistics) + 2 * (flat_head * problem.q.rows + top_)) {
     const int64_t* offsets = plan.by_row.offsets + problem.pattern_matrix(flat_head) * plan.by_row.bands + band;
     steps_ = {plan.by_row.steps + 2 * offsets[0], plan.by_row.steps + 2 * offsets[1]};
@@ -89,6 +90,7 @@ class Band {
           .assign();
       for (int64_t i = 0; i < tile_; i += kLanes<float>) differentiate_softmax(i);
       if (p_.bias.grad != nullptr) add_to_bias_gradient();
+      if (p_.key_bias.grad != nullptr) add_to_key_bias_gradient();
       Product{p_.v_grad.row<float>(head_, left_),
               p_.v_grad.row_stride,
               scores_,
@@ -159,7 +161,17 @@ class Band {
     mask_ = steps_[step + 1] == kFullTile ? nullptr : masks_ + steps_[step + 1] * tile_;
     Product{scores_, tile_, p_.k.row<float>(head_, left_), p_.k.row_stride, 1, q_across_, tile_, keys_, width_, tile_}
         .assign();
-    if (p_.bias.data == nullptr) return;
+    if (p_.bias.data != nullptr) load_bias();
+    if (p_.key_bias.data == nullptr) return;
+    for (int64_t key = 0; key < keys_; ++key) {
+      const Floats bias = splat(
+          static_cast<const float*>(p_.key_bias.data)[key_bias_start_ + (left_ + key) * p_.key_bias.column_stride]);
+      for (float* at = biases_ + key * tile_; at < biases_ + (key + 1) * tile_; at += kLanes<float>)
+        store(at, p_.bias.data == nullptr ? bias : bias + load(at));
+    }
+  }
+
+  void load_bias() {
     for (int64_t i = 0; i < queries_; ++i) {
       const float* row = static_cast<const float*>(p_.bias.data) + bias_offset(i);
       if (p_.bias.column_stride == 0)
@@ -193,7 +205,9 @@ class Band {
   };
 
   HWY_INLINE Scores scores_of(int64_t i) const {
-    return {scores_ + i, p_.bias.data == nullptr ? nullptr : biases_ + i, mask_, tile_, i, scale()};
+    return {scores_ + i, p_.bias.data == nullptr && p_.key_bias.data == nullptr ? nullptr : biases_ + i,
+            mask_,       tile_,
+            i,           scale()};
   }
 
   HWY_INLINE Floats dropout_of(int64_t i, int64_t key) const {
@@ -246,6 +260,14 @@ class Band {
     }
   }
 
+  void add_to_key_bias_gradient() const {
+    for (int64_t key = 0; key < keys_; ++key) {
+      Floats total = splat(0.0F);
+      for (int64_t i = 0; i < tile_; i += kLanes<float>) total += load(slopes_ + key * tile_ + i);
+      static_cast<float*>(p_.key_bias.grad)[key_bias_start_ + left_ + key] += sum_lanes(total);
+    }
+  }
+
   void add_to_bias_gradient() const {
     transpose_matrix(biases_, slopes_, tile_, tile_);
     for (int64_t i = 0; i < queries_; ++i) {
@@ -258,7 +280,7 @@ class Band {
   const AttentionProblem& p_;
   const std::uint64_t* masks_;
   Head head_;
-  int64_t tile_, top_, queries_, width_, value_width_, bias_start_;
+  int64_t tile_, top_, queries_, width_, value_width_, bias_start_, key_bias_start_;
   float* statistics_;  // Each row's maximum, and 1 / sum.
   std::span<const std::int32_t> steps_;
 

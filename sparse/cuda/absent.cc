@@ -2,12 +2,14 @@
 
 #include "lacuna/sparse/detail/attention_kernels.h"
 #include "lacuna/sparse/detail/product_kernels.h"
+#include "lacuna/sparse/detail/quadtree_kernels.h"
 
 namespace lacuna::detail {
 
 const PlanKernels PlanKernels::cuda{};
 const ProductKernels ProductKernels::cuda{};
 const SparseSoftmaxKernels SparseSoftmaxKernels::cuda{};
+const QuadTreeKernels QuadTreeKernels::cuda{};
 const RowAttentionKernels RowAttentionKernels::cuda{};
 const TileAttentionKernels TileAttentionKernels::cuda{};
 

@@ -56,6 +56,7 @@ class Team {
     if (is_piece) partial_ = static_cast<Real*>(split.partials) + (task * split.heads + own_head) * split.partial_width;
     first_query_ = head_.flat * problem.q.rows;
     if (problem.bias.data != nullptr) bias_start_ = problem.bias.start(head_);
+    if (problem.key_bias.data != nullptr) key_bias_start_ = problem.key_bias.start(head_);
     if (problem.entry_bias.data != nullptr) entry_bias_start_ = problem.entry_bias.start(head_);
   }
 
@@ -113,6 +114,7 @@ class Team {
       if (column_ == 0 && skipped_ == 0) deltas[own_] = own_delta;
     }
     Values first_grad{}, v_grad{};
+    Real score_grad_total = 0;
     for_batches([&](const Batch& batch) {
       const Pack<Real, 2> saved = load_raw<2>(statistics(batch.query));
       const Real delta = kByRow ? own_delta : deltas[batch.query];
@@ -123,26 +125,23 @@ class Team {
       if constexpr (!kByRow) {
         add_rows(v_grad, probability * factor, batch.seconds, batch.count);
         if (!batch.has_entry || !team_.leads_slot() || column_ >= team_.size * kPack) return;
-        if (p_.bias.grad != nullptr) add_to_bias_gradient(batch, score_grad);
+        score_grad_total += score_grad;
+        if (p_.bias.grad != nullptr && p_.bias.row_stride != 0)
+          atomicAdd(static_cast<Real*>(p_.bias.grad) + bias_offset(batch), score_grad);
         if (p_.entry_bias.grad != nullptr)
           atomicAdd(static_cast<Real*>(p_.entry_bias.grad) + entry_bias_offset(batch), score_grad);
       }
     });
-    if (!kByRow && p_.bias.grad != nullptr && p_.bias.row_stride == 0) {
-      const Real total = team_.combine_slots(key_bias_grad_, Plus());
-      if (column_ == 0) atomicAdd(static_cast<Real*>(p_.bias.grad) + bias_start_ + own_, total);
+    if (!kByRow && p_.queries_share_a_gradient()) {
+      const Real total = team_.combine_slots(score_grad_total, Plus());
+      if (column_ == 0 && p_.bias.is_learned_by_key())
+        atomicAdd(static_cast<Real*>(p_.bias.grad) + bias_start_ + own_, total);
+      if (column_ == 0 && p_.key_bias.is_learned_by_key())
+        atomicAdd(static_cast<Real*>(p_.key_bias.grad) + key_bias_start_ + own_, total);
     }
     for (Real& value : first_grad.values) value *= static_cast<Real>(p_.scale);
     write(kByRow ? p_.q_grad : p_.k_grad, 0, first_grad);
     if constexpr (!kByRow) write(p_.v_grad, p_.q.width, v_grad);
-  }
-
-  /// A bias that all queries share is summed here first.
-  __device__ void add_to_bias_gradient(const Batch& batch, Real score_grad) {
-    if (p_.bias.row_stride == 0)
-      key_bias_grad_ += score_grad;
-    else
-      atomicAdd(static_cast<Real*>(p_.bias.grad) + bias_offset(batch), score_grad);
   }
 
   /// Slots past the end of the line repeat its last entry, with a score of -inf.
@@ -250,7 +249,9 @@ class Team {
                                     : static_cast<const Real*>(bias.data)[at];
     };
     return (p_.bias.data == nullptr ? 0 : read(p_.bias, bias_offset(entry))) +
-           (p_.entry_bias.data == nullptr ? 0 : read(p_.entry_bias, entry_bias_offset(entry)));
+           (p_.entry_bias.data == nullptr ? 0 : read(p_.entry_bias, entry_bias_offset(entry))) +
+           (p_.key_bias.data == nullptr ? 0
+                                        : read(p_.key_bias, key_bias_start_ + entry.key * p_.key_bias.column_stride));
   }
 
   __device__ Real dropout_factor(const Batch& entry) const {
@@ -275,9 +276,9 @@ class Team {
   const Split& split_;
   const Lanes team_;
   Head head_;
-  int64_t column_, line_, own_, first_query_, bias_start_ = 0, entry_bias_start_ = 0;
+  int64_t column_, line_, own_, first_query_, bias_start_ = 0, entry_bias_start_ = 0, key_bias_start_ = 0;
   int skipped_, count_;
-  Real key_bias_grad_ = 0;
+
   bool has_work_;
   Real* partial_ = nullptr;
 };
@@ -356,7 +357,7 @@ void row_backward(const AttentionProblem& problem, const RowLists& rows, const R
   run_pass<Pass::rows>(problem, rows, deltas.data_ptr(), 0, problem.head_count);
   // To be repeatable, each element of a bias gradient must have one writer at a time.
   RowLists lists = columns;
-  if (is_deterministic() && problem.bias.grad != nullptr && problem.bias.row_stride == 0) {
+  if (is_deterministic() && problem.queries_share_a_gradient()) {
     lists.piece_length = INT64_MAX;
     lists.piece_count = 0;
   }

@@ -69,6 +69,7 @@ class TileWorker {
         drops_(kExtras && problem.dropout.drops_any()),
         dropout_scale_(static_cast<float>(problem.dropout.scale)) {
     if (kExtras) bias_start_ = problem.bias.start(band_.head);
+    if (kExtras) key_bias_start_ = problem.key_bias.start(band_.head);
   }
 
   __device__ void forward() {
@@ -117,7 +118,7 @@ class TileWorker {
       differentiate_tile(
           scores, slopes, left, mask, [&](int, int offset) -> auto& { return records[offset]; },
           [&](int half, int) { return band_.row(half); });
-      if (kExtras && p_.bias.grad != nullptr) add_to_bias_gradient(slopes, left, mask);
+      if constexpr (kExtras) add_to_bias_gradients(slopes, left, mask);
       const Rounded<T, kTile> weights(scores), score_grads(slopes);
       engine_.add_product(v_grad, weights, 1);
       engine_.add_product(k_grad, score_grads, 0);
@@ -152,26 +153,37 @@ class TileWorker {
     }
   }
 
-  __device__ int64_t bias_offset(int half, int column) const {
-    const Bias& bias = p_.bias;
-    return bias_start_ + band_.row(half) * (kOwnsKeys ? bias.column_stride : bias.row_stride) +
-           column * (kOwnsKeys ? bias.row_stride : bias.column_stride);
+  /// Calls body(x, offset) for each element in the pattern, with its offset in a bias's matrix.
+  template <class Body>
+  __device__ void for_biased(Scores& scores, const Bias& bias, int left, const TileMask<kTile>& mask,
+                             const Body& body) const {
+    const int64_t own_stride = kOwnsKeys ? bias.column_stride : bias.row_stride,
+                  stride = kOwnsKeys ? bias.row_stride : bias.column_stride;
+    const int64_t first = band_.row(0) * own_stride + left * stride;
+    scores.for_each([&](float& x, int half, int offset, int) {
+      if (mask.has(half, offset)) body(x, first + 8 * half * own_stride + offset * stride);
+    });
+  }
+
+  __device__ void add_bias(Scores& scores, const Bias& bias, int64_t start, int left,
+                           const TileMask<kTile>& mask) const {
+    const auto add = [&](const auto* data) {
+      for_biased(scores, bias, left, mask, [&](float& x, int64_t at) { x += static_cast<float>(data[at]); });
+    };
+    if (bias.data == nullptr) return;
+    if (bias.dtype == DType::f32)
+      add(static_cast<const float*>(bias.data) + start);
+    else
+      add(static_cast<const T*>(bias.data) + start);
   }
 
   /// With extras, scores are scaled and biased here. Without, the scale is folded into the exponential.
   __device__ void adjust(Scores& scores, int left, const TileMask<kTile>& mask) const {
     if constexpr (kExtras) {
-      const auto add_bias = [&](const auto* bias) {
-        scores.for_each([&](float& x, int half, int offset, int) {
-          x = fmaf(x, scale_, mask.has(half, offset) ? static_cast<float>(bias[bias_offset(half, left + offset)]) : 0);
-        });
-      };
-      if (p_.bias.data == nullptr)
-        scores.for_each([&](float& x, int, int, int) { x = __fmul_rn(x, scale_); });
-      else if (p_.bias.dtype == DType::f32)
-        add_bias(static_cast<const float*>(p_.bias.data));
-      else
-        add_bias(static_cast<const T*>(p_.bias.data));
+      // Every pass must find the same bits, so this product is kept from fusing with a sum.
+      scores.for_each([&](float& x, int, int, int) { x = __fmul_rn(x, scale_); });
+      add_bias(scores, p_.bias, bias_start_, left, mask);
+      add_bias(scores, p_.key_bias, key_bias_start_, left, mask);
     }
     if (!mask.is_full)
       scores.for_each([&](float& x, int half, int offset, int) { x = mask.has(half, offset) ? x : -kInfinity<float>; });
@@ -200,18 +212,21 @@ class TileWorker {
     });
   }
 
-  __device__ void add_to_bias_gradient(Scores& score_grads, int left, const TileMask<kTile>& mask) const {
-    auto* gradient = static_cast<float*>(p_.bias.grad);
-    if (p_.bias.row_stride != 0) {
-      return score_grads.for_each([&](float x, int half, int offset, int) {
-        if (mask.has(half, offset)) atomicAdd(gradient + bias_offset(half, left + offset), x);
-      });
+  __device__ void add_to_bias_gradients(Scores& score_grads, int left, const TileMask<kTile>& mask) const {
+    if (p_.bias.grad != nullptr && p_.bias.row_stride != 0) {
+      float* gradient = static_cast<float*>(p_.bias.grad) + bias_start_;
+      for_biased(score_grads, p_.bias, left, mask, [&](float x, int64_t at) { atomicAdd(gradient + at, x); });
     }
+    if (!p_.queries_share_a_gradient()) return;
     float sums[2] = {};
     score_grads.for_each([&](float x, int half, int, int) { sums[half] += x; });
     for (int half = 0; half < 2; ++half) {
       const float total = across_lanes(sums[half], Plus(), 4);
-      if (threadIdx.x % 4 == 0 && band_.row(half) < p_.k.rows) atomicAdd(gradient + bias_offset(half, 0), total);
+      if (threadIdx.x % 4 != 0 || band_.row(half) >= p_.k.rows) continue;
+      if (p_.bias.is_learned_by_key())
+        atomicAdd(static_cast<float*>(p_.bias.grad) + bias_start_ + band_.row(half), total);
+      if (p_.key_bias.is_learned_by_key())
+        atomicAdd(static_cast<float*>(p_.key_bias.grad) + key_bias_start_ + band_.row(half), total);
     }
   }
 
@@ -250,7 +265,7 @@ class TileWorker {
   const float scale_, to_log2_;
   const bool drops_;
   const float dropout_scale_;
-  int64_t bias_start_ = 0;
+  int64_t bias_start_ = 0, key_bias_start_ = 0;
 };
 
 template <class Engine, bool kExtras>
@@ -267,7 +282,8 @@ __global__ void __maxnreg__(Engine::most_registers(kExtras))
 template <template <class, int, TilePass> class Engine, TilePass kPass>
 void launch_instance(const AttentionProblem& problem, const TileLaunch& work) {
   const auto with_engine = [&]<class Chosen>() {
-    const bool extras = problem.bias.data != nullptr || problem.dropout.drops_any() ||
+    const bool extras = problem.bias.data != nullptr || problem.key_bias.data != nullptr ||
+                        problem.dropout.drops_any() ||
                         !(static_cast<float>(problem.scale) >= std::numeric_limits<float>::min());
     const Grid grid(work.heads * work.lists.bands, work.lists.groups * Chosen::kTile * 2,
                     Chosen::shared_bytes(work.lists.groups));

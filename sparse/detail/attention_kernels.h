@@ -43,6 +43,7 @@ struct Bias {
   std::int64_t matrix_stride = 0, row_stride = 0, column_stride = 0;
 
   LACUNA_HOST_DEVICE std::int64_t start(const Head& head) const { return matrix(head.flat) * matrix_stride; }
+  LACUNA_HOST_DEVICE bool is_learned_by_key() const { return grad != nullptr && row_stride == 0; }
   bool is_learned_by_several_heads() const { return grad != nullptr && matrix.repeats(); }
 };
 
@@ -57,6 +58,7 @@ struct AttentionProblem {
   double scale = 1;
   BatchIndexer pattern_matrix;
   Bias bias, entry_bias;
+  Bias key_bias;  ///< A second bias, which all the queries of a head share.
   DropoutMask dropout;
 
   LACUNA_HOST_DEVICE Head head(std::int64_t flat) const {
@@ -64,8 +66,13 @@ struct AttentionProblem {
     return {flat, batch, query, k.heads == q.heads ? query : query / (q.heads / k.heads)};
   }
 
+  LACUNA_HOST_DEVICE bool queries_share_a_gradient() const {
+    return bias.is_learned_by_key() || key_bias.is_learned_by_key();
+  }
+
   bool heads_share_a_gradient() const {
-    return bias.is_learned_by_several_heads() || entry_bias.is_learned_by_several_heads();
+    return bias.is_learned_by_several_heads() || entry_bias.is_learned_by_several_heads() ||
+           key_bias.is_learned_by_several_heads();
   }
 };
 

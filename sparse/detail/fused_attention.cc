@@ -50,6 +50,7 @@ class Arrangement {
     problem.pattern_matrix = BatchIndexer(leading(call.pattern.shape(), 2), batch_);
     problem.bias = read_bias(inputs[FusedAttention::kBias], 2);
     problem.entry_bias = read_bias(inputs[FusedAttention::kEntryBias], 1);
+    problem.key_bias = read_bias(inputs[FusedAttention::kKeyBias], 2);
     problem.dropout = call.dropout;
   }
 
@@ -175,6 +176,7 @@ std::vector<Tensor> FusedAttention::backward(const RuleContext& context) const {
   const Tensor k_grad = arranged.write(problem.k_grad, k, per_query_head(k));
   const Tensor v_grad = arranged.write(problem.v_grad, v, per_query_head(v));
   if (context.needs(kBias)) gradients[kBias] = zero_gradient_for(problem.bias, saved[kBias]);
+  if (context.needs(kKeyBias)) gradients[kKeyBias] = zero_gradient_for(problem.key_bias, saved[kKeyBias]);
   if (context.needs(kEntryBias)) gradients[kEntryBias] = zero_gradient_for(problem.entry_bias, saved[kEntryBias]);
 
   if (const int tile = tile_size(kernel); tile > 0) {
@@ -189,7 +191,7 @@ std::vector<Tensor> FusedAttention::backward(const RuleContext& context) const {
   gradients[kQuery] = finished(q_grad, q.dtype());
   gradients[kKey] = summed_over_groups(k_grad, k);
   gradients[kValue] = summed_over_groups(v_grad, v);
-  for (const int bias : {kBias, kEntryBias}) {
+  for (const int bias : {kBias, kEntryBias, kKeyBias}) {
     if (gradients[bias].defined()) gradients[bias] = packed(gradients[bias], saved[bias].dtype());
   }
   return gradients;

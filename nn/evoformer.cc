@@ -1,0 +1,105 @@
+#include "lacuna/nn/evoformer.h"
+
+#include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/select.h"
+#include "lacuna/ops/views.h"
+#include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/portable.h"
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna::nn {
+
+using namespace detail;
+using std::int64_t;
+
+namespace {
+
+int64_t inner_width(int64_t heads, int64_t head_width) {
+  require(heads > 0 && head_width > 0, "GatedAttention: heads and head_width must be positive, not ", heads, " and ",
+          head_width);
+  return Shape(3, heads, head_width).numel() / 3;
+}
+
+void check_input(const Tensor& x, const Tensor& mask) {
+  require_float(x, "the input");
+  require(x.dim() == 4, "the input must have four dimensions, not shape ", x.shape());
+  if (mask.defined())
+    require(mask.shape() == leading(x.shape(), 1), "the mask has shape ", mask.shape(), ", but the input has ",
+            x.shape());
+}
+
+Tensor turned(const Tensor& x) { return x.defined() ? transpose(x, 1, 2) : x; }
+
+}  // namespace
+
+GatedAttention::GatedAttention(int64_t width, int64_t heads, int64_t head_width)
+    : qkv(width, 3 * inner_width(heads, head_width), {.bias = false}),
+      gate(width, heads * head_width),
+      out_proj(heads * head_width, width),
+      heads_(heads) {
+  add_module("qkv", qkv);
+  add_module("gate", gate);
+  add_module("out_proj", out_proj);
+  // The gates start mostly open.
+  fill(gate.weight, 0);
+  fill(gate.bias, 1);
+}
+
+Tensor GatedAttention::operator()(const TensorArg& x, const Tensor& pair_bias, const Tensor& mask) const {
+  const OpScope scope("GatedAttention", x);
+  check_input(x, mask);
+  EvoformerBiases biases;
+  if (pair_bias.defined()) biases.pair = unsqueeze(permute(pair_bias, {0, 3, 1, 2}), 1);
+  if (mask.defined())
+    biases.mask =
+        unsqueeze(unsqueeze(where(mask, zeros({}, {compute_dtype(x.dtype()), x.device()}), -kInfinity<double>), 2), 2);
+  const std::vector<Tensor> parts = split(
+      reshape(qkv(x), concatenated(leading(x.shape(), 1), {3 * heads_, gate.weight.size(0) / heads_})), heads_, 3);
+  return out_proj(sigmoid(gate(x)) * flatten(evoformer_attention(parts[0], parts[1], parts[2], biases), 3));
+}
+
+MSARowAttention::MSARowAttention(int64_t width, int64_t pair_width, int64_t heads, int64_t head_width)
+    : norm(width),
+      pair_norm(pair_width),
+      pair_proj(pair_width, heads, {.bias = false}),
+      attn(width, heads, head_width) {
+  add_module("norm", norm);
+  add_module("pair_norm", pair_norm);
+  add_module("pair_proj", pair_proj);
+  add_module("attn", attn);
+}
+
+Tensor MSARowAttention::operator()(const TensorArg& msa, const Tensor& pair, const Tensor& mask) const {
+  const OpScope scope("MSARowAttention", msa);
+  return attn(norm(msa), pair_proj(pair_norm(pair)), mask);
+}
+
+MSAColumnAttention::MSAColumnAttention(int64_t width, int64_t heads, int64_t head_width)
+    : norm(width), attn(width, heads, head_width) {
+  add_module("norm", norm);
+  add_module("attn", attn);
+}
+
+Tensor MSAColumnAttention::operator()(const TensorArg& msa, const Tensor& mask) const {
+  const OpScope scope("MSAColumnAttention", msa);
+  check_input(msa, mask);
+  return turned(attn(norm(turned(msa)), {}, turned(mask)));
+}
+
+TriangleAttention::TriangleAttention(int64_t width, int64_t heads, int64_t head_width, TriangleNode node)
+    : norm(width), pair_proj(width, heads, {.bias = false}), attn(width, heads, head_width), node_(node) {
+  add_module("norm", norm);
+  add_module("pair_proj", pair_proj);
+  add_module("attn", attn);
+}
+
+Tensor TriangleAttention::operator()(const TensorArg& pair, const Tensor& mask) const {
+  const OpScope scope("TriangleAttention", pair);
+  check_input(pair, mask);
+  require(pair.size(1) == pair.size(2), "the pair representation must be [B, L, L, width], not ", pair.shape());
+  const auto oriented = [&](const Tensor& x) { return node_ == TriangleNode::ending ? turned(x) : x; };
+  const Tensor x = norm(oriented(pair));
+  return oriented(attn(x, pair_proj(x), oriented(mask)));
+}
+
+}  // namespace lacuna::nn

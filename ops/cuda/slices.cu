@@ -1,0 +1,192 @@
+#include <vector>
+
+#include "lacuna/ops/cuda/teams.cuh"
+#include "lacuna/ops/detail/slice_kernels.h"
+#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/settings.h"
+
+namespace lacuna::detail {
+namespace {
+
+using namespace cuda;
+
+/// A job, and where its share begins among the elements, the table rows and the indices of all the jobs.
+struct Placed : SliceJob {
+  int64_t first_element, first_row, first_index;
+};
+
+struct JobList {
+  /// The last job that begins at or before a position.
+  __device__ const Placed& find(int64_t Placed::* begin, int64_t position) const {
+    int low = 0;
+    for (int high = count - 1; low < high;) {
+      const int middle = (low + high + 1) / 2;
+      if (jobs[middle].*begin <= position)
+        low = middle;
+      else
+        high = middle - 1;
+    }
+    return jobs[low];
+  }
+
+  const Placed* jobs;
+  int count;
+  int64_t elements, rows, indices;
+  SliceScaling scaling;
+  BadIndex* report;
+};
+
+__device__ int64_t checked_row(const SliceJob& job, int64_t i, const SliceScaling& scaling, BadIndex* report) {
+  const int64_t row = job.index[i];
+  if (row >= 0 && row < job.rows) return row;
+  report_bad_index(report, scaling.op, row, job.rows);
+  return -1;
+}
+
+template <class Real, int kCount>
+__device__ Pack<Real, kCount> factors_at(const SliceScaling& scaling, int64_t column) {
+  Pack<Real, kCount> factors;
+  if (scaling.values != nullptr)
+    factors = load_pack<kCount>(static_cast<const Real*>(scaling.values) + take_digit(column, scaling.period));
+  for (Real& factor : factors.values)
+    factor = static_cast<Real>(scaling.alpha) * (scaling.values == nullptr ? 1 : factor);
+  return factors;
+}
+
+/// Calls body(job, row, column) for each of this thread's packs.
+template <int kCount, class Body>
+__device__ void for_packs(const JobList& list, const Body& body) {
+  for (int64_t at = thread_index() * kCount; at < list.elements; at += thread_count() * kCount) {
+    const Placed& job = list.find(&Placed::first_element, at);
+    int64_t row = at - job.first_element;
+    const int64_t column = take_digit(row, job.width);
+    body(job, row, column);
+  }
+}
+
+template <class T, int kCount, class Real = Compute<T>>
+__global__ void take_kernel(JobList list) {
+  for_packs<kCount>(list, [&](const Placed& job, int64_t i, int64_t column) {
+    const int64_t row = checked_row(job, i, list.scaling, list.report);
+    auto values =
+        row < 0 ? Pack<Real, kCount>{} : load_pack<kCount>(static_cast<const T*>(job.table) + row * job.width + column);
+    const auto factors = factors_at<Real, kCount>(list.scaling, column);
+    for (int j = 0; j < kCount; ++j) values[j] *= factors[j];
+    store_pack(static_cast<T*>(job.picked) + i * job.width + column, values);
+  });
+}
+
+/// Puts each row's slices on a list, so that one thread can add them all and round once. `links` holds each row's first
+/// slice and then each slice's next, counted from 1. With one thread, the lists' order is fixed.
+__global__ void link_kernel(JobList list, unsigned long long* links) {
+  for (int64_t at = thread_index(); at < list.indices; at += thread_count()) {
+    const Placed& job = list.find(&Placed::first_index, at);
+    const int64_t i = at - job.first_index, row = checked_row(job, i, list.scaling, list.report);
+    if (row >= 0) links[list.rows + at] = atomicExch(links + job.first_row + row, i + 1);
+  }
+}
+
+template <class T, int kCount, class Real = Compute<T>>
+__global__ void add_kernel(JobList list, const int64_t* links) {
+  for_packs<kCount>(list, [&](const Placed& job, int64_t row, int64_t column) {
+    int64_t link = links[job.first_row + row];
+    if (link == 0 && job.base == job.table) return;
+    const int64_t at = row * job.width + column;
+    auto total = job.base == nullptr ? Pack<Real, kCount>{} : load_pack<kCount>(static_cast<const T*>(job.base) + at);
+    const auto factors = factors_at<Real, kCount>(list.scaling, column);
+    for (; link != 0; link = links[list.rows + job.first_index + link - 1]) {
+      const auto values = load_pack<kCount>(static_cast<const T*>(job.picked) + (link - 1) * job.width + column);
+      for (int j = 0; j < kCount; ++j) total[j] += factors[j] * values[j];
+    }
+    store_pack(static_cast<T*>(job.table) + at, total);
+  });
+}
+
+constexpr int64_t kPeriodsPerPart = 16;
+
+/// A thread takes one pack of the scaling through the periods of one part.
+template <class T, int kCount, class Real = Compute<T>>
+__global__ void correlate_kernel(SliceJob job, SliceScaling scaling, const T* source, Real* parts, int64_t tasks,
+                                 BadIndex* report) {
+  const int64_t period = scaling.period, per_row = job.width / period;
+  for (int64_t task = thread_index(); task < tasks; task += thread_count()) {
+    int64_t part = task;
+    const int64_t column = take_digit(part, period / kCount) * kCount;
+    const auto factors = factors_at<Real, kCount>(scaling, column);
+    Pack<Real, kCount> sums{};
+    for (int64_t at = part * kPeriodsPerPart; at < min(job.count * per_row, (part + 1) * kPeriodsPerPart); ++at) {
+      int64_t i = at;
+      const int64_t within = take_digit(i, per_row), row = checked_row(job, i, scaling, report);
+      auto values =
+          row < 0 ? Pack<Real, kCount>{}
+                  : load_pack<kCount>(static_cast<const T*>(job.table) + row * job.width + within * period + column);
+      const auto others = load_pack<kCount>(source + at * period + column);
+      for (int j = 0; j < kCount; ++j)
+        sums[j] += static_cast<Real>(scaling.alpha) * values[j] * others[j], values[j] *= factors[j];
+      store_pack(static_cast<T*>(job.picked) + at * period + column, values);
+    }
+    store_pack(parts + part * period + column, sums);
+  }
+}
+
+/// Calls `body.operator()<T, kCount>()`, with packs if every job allows them.
+template <class Body>
+void with_slice_packs(std::span<const SliceJob> jobs, const SliceScaling& scaling, const void* further,
+                      const Body& body) {
+  int64_t widths = scaling.values == nullptr ? 0 : scaling.period;
+  for (const SliceJob& job : jobs)
+    widths |= is_aligned(job.table) && is_aligned(job.picked) && is_aligned(job.base) ? job.width : 1;
+  with_packs(scaling.dtype, widths, {scaling.values, further}, body);
+}
+
+Device selected() { return Device::cuda(current_device()); }
+
+/// `memory` keeps the list on the device.
+JobList upload_jobs(std::span<const SliceJob> jobs, const SliceScaling& scaling, int64_t SliceJob::* written,
+                    Tensor& memory) {
+  JobList list{nullptr, static_cast<int>(jobs.size()), 0, 0, 0, scaling, bad_index_report()};
+  std::vector<Placed> placed;
+  for (const SliceJob& job : jobs) {
+    placed.push_back({job, list.elements, list.rows, list.indices});
+    list.elements += job.*written * job.width, list.rows += job.rows, list.indices += job.count;
+  }
+  const std::size_t bytes = placed.size() * sizeof(Placed);
+  list.jobs = elements<Placed>(memory = from_host(placed.data(), bytes, {bytes}, {DType::u8, selected()}));
+  return list;
+}
+
+void take_slices(std::span<const SliceJob> jobs, const SliceScaling& scaling) {
+  Tensor memory;
+  const JobList list = upload_jobs(jobs, scaling, &SliceJob::count, memory);
+  with_slice_packs(jobs, scaling, nullptr, [&]<class T, int kCount>() {
+    launch(take_kernel<T, kCount>, Grid::of_threads(list.elements / kCount), list);
+  });
+}
+
+void add_slices(std::span<const SliceJob> jobs, const SliceScaling& scaling) {
+  Tensor memory;
+  const JobList list = upload_jobs(jobs, scaling, &SliceJob::rows, memory);
+  const Tensor links = zeros({list.rows + list.indices}, {DType::i64, selected()});
+  launch(link_kernel, is_deterministic() ? Grid(1, 1) : Grid::of_threads(list.indices), list,
+         elements<unsigned long long>(links));
+  with_slice_packs(jobs, scaling, nullptr, [&]<class T, int kCount>() {
+    launch(add_kernel<T, kCount>, Grid::of_threads(list.elements / kCount), list, elements<int64_t>(links));
+  });
+}
+
+Tensor correlate_slices(const SliceJob& job, const SliceScaling& scaling, const void* source) {
+  const Tensor parts = empty({ceil_div(job.count * job.width / scaling.period, kPeriodsPerPart), scaling.period},
+                             {compute_dtype(scaling.dtype), selected()});
+  with_slice_packs({&job, 1}, scaling, source, [&]<class T, int kCount>() {
+    const int64_t tasks = parts.numel() / kCount;
+    launch(correlate_kernel<T, kCount>, Grid::of_threads(tasks), job, scaling, static_cast<const T*>(source),
+           elements<Compute<T>>(parts), tasks, bad_index_report());
+  });
+  return parts;
+}
+
+}  // namespace
+
+const SliceKernels SliceKernels::cuda{take_slices, add_slices, correlate_slices};
+
+}  // namespace lacuna::detail
