@@ -55,6 +55,7 @@ Sparse combined(std::string_view name, const Located<Sparse>& a, const Sparse& b
 
 }  // namespace
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types.
 #define LACUNA_DEFINE_FOR(Sparse, Arg)                                                                                 \
   Sparse operator+(const Arg& a, const Sparse& b) { return combined("add", a, b, std::plus(), std::bit_or()); }        \
   Sparse operator-(const Arg& a, const Sparse& b) { return combined("sub", a, b, std::minus(), std::bit_or()); }       \
@@ -91,6 +92,8 @@ Sparse combined(std::string_view name, const Located<Sparse>& a, const Sparse& b
     const OpScope scope("equal", a);                                                                                   \
     return stored_alike(a, b) && equal(present_values(a), present_values(b));                                          \
   }
+
+// NOLINTEND(bugprone-macro-parentheses)
 
 LACUNA_DEFINE_FOR(CsrTensor, CsrArg)
 LACUNA_DEFINE_FOR(BlockSparseTensor, BlockSparseArg)

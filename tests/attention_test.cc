@@ -64,7 +64,7 @@ TEST_P(AttentionEdges, HugeScoresPickOneKey) {
 }
 
 TEST_P(AttentionEdges, ScoresMayRiseSlowlyOrLeapFromTileToTile) {
-  for_routes(device(), [](DType dtype, AttentionOptions options) {
+  for_routes(device(), [](DType dtype, const AttentionOptions& options) {
     const Tensor q = constant({0.01, 0.1, 4, -0.1, 30}, {5, 1}, dtype), k = reshape(arange(256, q.options()), {256, 1});
     const Tensor v = randn({256, 3}, q.options()).requires_grad(true), upstream = randn({5, 3}, q.options());
     const Tensor weights = softmax(linear(to(q, DType::f64), to(k, DType::f64))), out = attention(q, k, v, options);

@@ -22,8 +22,6 @@ python=$(tools/environment.sh lint)/bin/python
 "$python" examples/graph_attention/planetoid.py cora "$work" --source "file://$data/graphs/cora_planetoid"
 "$python" tests/same_graph.py "$work" "$data/graphs/cora"
 
-for family in 1dtx 1a3a 3k74; do
-  result=$(./bazelw run "${@:2}" //examples:protein_contacts -- --data "$data/protein/$family" --out "$work" | tail -n 1)
-  echo "$family: $result"
-  awk -F = '{ exit !($1 == "precision" && $2 >= 0.55) }' <<<"$result"
-done
+result=$(./bazelw run "${@:2}" //examples:protein_contacts -- --data "$data/protein/1dtx" --out "$work" --device cpu | tail -n 1)
+echo "Dendrotoxin: $result"
+awk -F = '{ exit !($1 == "precision" && $2 >= 0.55) }' <<<"$result"

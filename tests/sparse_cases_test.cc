@@ -29,7 +29,7 @@ struct Storage {
 
   /// Calls `op` with the Pattern or the BlockPattern.
   template <class Op>
-  std::function<Tensor(const Tensors&)> with_pattern(Op op) const {
+  std::function<Tensor(const Tensors&)> with_pattern(const Op& op) const {
     return [*this, op, kept = std::make_shared<std::optional<Pattern>>()](const Tensors& x) {
       const Pattern own = kept->has_value() ? **kept : kept->emplace(pattern());
       return block_size == 0 ? op(x, own, own) : op(x, BlockPattern(own, block_size), own);

@@ -46,7 +46,6 @@ class WgmmaEngine {
     if (threadIdx.x == 0) {
       for (int stage = 0; stage < kStages; ++stage) {
         cute::initialize_barrier(shared().loaded[stage]);
-        cute::initialize_barrier(shared().consumed[stage], blockDim.x / kWarp);
         shared().finished[stage] = 0;
       }
       cute::tma_store_fence();  // Shows the barriers to the copy engine.
@@ -64,15 +63,14 @@ class WgmmaEngine {
   /// Gives up the stage of the step before. It is called while this step's products run, which hides its latency.
   __device__ void refill(int step) {
     if (next_left_ < 0) return;
-    const int stage = (step - 1) % kStages;
-    __syncwarp();
-    if (threadIdx.x % kWarp == 0) {
-      // The count only elects a warp. Products are complete by now, but reads of the records need a barrier's ordering.
-      constexpr bool kHasRecords = kPass == TilePass::keys;
+    if constexpr (kPass == TilePass::keys) {
+      // Ordinary reads of the records need a barrier before the load. This pass has one group, so it costs little.
+      __syncthreads();
+      if (threadIdx.x == 0) load_stage(step - 1 + kStages, next_left_);
+    } else {
       const unsigned last = blockDim.x / kWarp - 1;
-      if (kHasRecords) cute::arrive_barrier(shared().consumed[stage]);
-      if (atomicInc(&shared().finished[stage], last) == last) {
-        if (kHasRecords) cute::wait_barrier(shared().consumed[stage], (step - 1) / kStages % 2);
+      __syncwarp();
+      if (threadIdx.x % kWarp == 0 && atomicInc(&shared().finished[(step - 1) % kStages], last) == last) {
         load_stage(step - 1 + kStages, next_left_);
       }
     }
@@ -136,7 +134,7 @@ class WgmmaEngine {
   struct Shared {
     Matrix streamed[kStages][2];
     QueryRecord records[kStages][kPass == TilePass::keys ? kTile : 1];
-    std::uint64_t loaded[kStages], consumed[kStages];
+    std::uint64_t loaded[kStages];
     unsigned finished[kStages];  // Counts warps.
   };
 
