@@ -31,4 +31,4 @@ refuses 'cannot write' --data text.txt --out text.txt/run
 refuses '--steps' --steps 0
 refuses '--preset' --preset huge
 refuses 'tpu' --device tpu
-"$program" --help | grep -q -- --window || fail "--help lacks a flag"
+"$program" --help | grep -- --window || fail "--help lacks a flag"

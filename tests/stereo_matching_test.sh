@@ -15,4 +15,4 @@ for name in left right disparity; do cp results/predicted_disparity.png "scenes/
 refuses 'at least two folders' --data scenes
 cp -r scenes/one scenes/two
 refuses 'no scene named three' --data scenes --test three
-"$program" --data scenes --steps 1 | grep -q 'testing on two' || fail "pictures that it wrote cannot be read"
+"$program" --data scenes --steps 1 | grep 'testing on two' || fail "pictures that it wrote cannot be read"
