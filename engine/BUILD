@@ -4,6 +4,7 @@ lacuna_folder(
     name = "engine",
     layers = ["tensor"],
     users = [
+        "inspect",
         "io",
         "nn",
         "ops",

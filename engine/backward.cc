@@ -2,6 +2,7 @@
 
 #include "lacuna/engine/detail/walk.h"
 #include "lacuna/engine/modes.h"
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {
@@ -10,10 +11,14 @@ using namespace detail;
 
 void backward(const TensorArg& out, const BackwardOptions& options) {
   const OpScope scope("backward", out);
-  Walk::Gradients gradients = Walk(out, {.seed = options.seed, .retain_graph = options.retain_graph}, nullptr).run();
+  Walk::Gradients gradients = Walk(out, {.seed = options.seed, .retain_graph = options.retain_graph}).run();
 
   // A stored gradient shares its memory with nothing. All copies are made first, since one may run out of memory.
   for (auto& [slot, gradient] : gradients) {
+    if (const Capture* capture = current_capture()) {
+      require(!slot->grad.defined() || impl(slot->grad).storage->is_from(*capture->arena),
+              "each replay would add to the same old gradient; call zero_grad() inside the CapturedStep");
+    }
     gradient = is_exclusive(gradient) ? owning(gradient) : cloned(gradient);
   }
   for (auto& [slot, gradient] : gradients) {
@@ -29,7 +34,7 @@ std::vector<Tensor> grad(const TensorArg& out, const std::vector<Tensor>& inputs
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     require(inputs[i].requires_grad(), "input ", i, " does not require a gradient");
   }
-  const Walk::Gradients gradients = Walk(out, options, &inputs).run();
+  const Walk::Gradients gradients = Walk(out, options, {Targets::Kind::listed, inputs}).run();
 
   std::vector<Tensor> results;
   for (const Tensor& input : inputs) {

@@ -2,22 +2,32 @@
 
 #include <utility>
 
-#include "lacuna/engine/detail/anomaly.h"
+#include "lacuna/engine/detail/thread_modes.h"
 
 namespace lacuna {
 namespace {
 
-thread_local bool grad_enabled = true;
-thread_local int anomaly_depth = 0;
+constinit thread_local detail::ThreadModes modes;
 
 }  // namespace
 
-bool is_grad_enabled() { return grad_enabled; }
-GradMode::GradMode(bool enabled) : previous_(std::exchange(grad_enabled, enabled)) {}
-GradMode::~GradMode() { grad_enabled = previous_; }
+detail::ThreadModes& detail::thread_modes() { return modes; }
 
-DetectAnomaly::DetectAnomaly() { ++anomaly_depth; }
-DetectAnomaly::~DetectAnomaly() { --anomaly_depth; }
-int& detail::anomaly_scopes() { return anomaly_depth; }
+bool is_grad_enabled() { return modes.grad_enabled; }
+
+GradMode::GradMode(bool enabled, SourceLocation location)
+    : previous_(std::exchange(modes.grad_enabled, enabled)),
+      previous_location_(std::exchange(modes.grad_mode_location, location)) {}
+
+GradMode::~GradMode() {
+  modes.grad_enabled = previous_;
+  modes.grad_mode_location = previous_location_;
+}
+
+DetectAnomaly::DetectAnomaly() { ++modes.anomaly_scopes; }
+DetectAnomaly::~DetectAnomaly() { --modes.anomaly_scopes; }
+
+KeepValues::KeepValues() { ++modes.keep_values_scopes; }
+KeepValues::~KeepValues() { --modes.keep_values_scopes; }
 
 }  // namespace lacuna

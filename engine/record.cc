@@ -1,24 +1,30 @@
 #include "lacuna/engine/record.h"
 
 #include <algorithm>
-#include <atomic>
-#include <span>
 
 #include "lacuna/engine/detail/anomaly.h"
+#include "lacuna/engine/detail/cuts.h"
 #include "lacuna/engine/detail/in_place.h"
 #include "lacuna/engine/detail/node.h"
-#include "lacuna/engine/modes.h"
+#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {
 namespace {
 
 using namespace detail;
 
-std::atomic<std::uint64_t> next_order{0};
+bool is_differentiable(const Tensor& x) { return is_floating_point(impl(x).options.dtype); }
 
-bool is_differentiable(const Tensor& x) { return is_floating_point(x.dtype()); }
+/// The set of leaves behind the inputs: empty if none requires a gradient.
+std::uint64_t leaves_behind(TensorList inputs) {
+  std::uint64_t leaves = 0;
+  for (const Tensor& input : inputs) {
+    if (input.defined() && impl(input).slot != nullptr) leaves |= impl(input).slot->leaves;
+  }
+  return leaves;
+}
 
-Saved save(const Tensor& x, std::span<const Tensor> outs, const std::vector<Tensor>& inputs) {
+Saved save(const Tensor& x, std::span<const Tensor> outs, TensorList inputs) {
   if (!x.defined()) return {};
   Saved saved{.tensor = impl(x), .version = impl(x).storage->version};
   const auto is_x = [&](const Tensor& other) { return other.is_same(x); };
@@ -30,56 +36,85 @@ Saved save(const Tensor& x, std::span<const Tensor> outs, const std::vector<Tens
   return saved;
 }
 
-/// A new handle, since `out` may be an input or have a history of its own.
-Tensor with_history(const Tensor& out, std::shared_ptr<GradSlot> slot, const std::vector<Tensor>& inputs) {
-  TensorImpl result = impl(out);
+/// Makes `out` a handle of its own, since it may be an input or have a history already.
+TensorImpl& unshared(Tensor& out) {
+  if (!TensorAccess::is_only_handle(out)) out = TensorAccess::wrap(impl(out));
+  return impl(out);
+}
+
+void give_history(Tensor& out, std::shared_ptr<GradSlot> slot, TensorList inputs) {
+  TensorImpl& result = unshared(out);
   result.slot = std::move(slot);
-  result.is_view = result.is_view || std::ranges::any_of(inputs, [&](const Tensor& input) {
-                     return input.defined() && impl(input).storage == result.storage;
-                   });
-  return TensorAccess::wrap(std::move(result));
+  result.cuts = cuts_of(inputs);
+  const auto shares_memory = [&](const Tensor& input) {
+    return input.defined() && impl(input).storage == result.storage;
+  };
+  result.is_view = result.is_view || std::ranges::any_of(inputs, shares_memory);
+}
+
+/// For an op that is not recorded: if an input is learnable, the way back to it ends here.
+void leave_constant(std::span<Tensor> outs, TensorList inputs, const ThreadModes& modes) {
+  if (!modes.grad_enabled && modes.grad_mode_location.file == nullptr) return;
+  std::shared_ptr<const Cuts> cuts = cuts_of(inputs);
+  if (const std::uint64_t leaves = leaves_behind(inputs); leaves != 0) {
+    cuts = with_cut(std::move(cuts), modes.grad_enabled ? Cut{CutKind::conversion, current_call().location, leaves}
+                                                        : Cut{CutKind::no_grad, modes.grad_mode_location, leaves});
+  }
+  for (Tensor& out : outs) {
+    if (cuts != nullptr && !out.requires_grad()) unshared(out).cuts = cuts;
+  }
+}
+
+std::unique_ptr<KeptValues> values_of(TensorList inputs, std::span<const Tensor> outs) {
+  auto kept = std::make_unique<KeptValues>();
+  for (const Tensor& input : inputs) kept->inputs.push_back(input.defined() ? alias(input) : input);
+  for (const Tensor& out : outs) kept->outputs.push_back(alias(out));
+  return kept;
 }
 
 /// Replaces `outs` by tensors that belong to a new node, which it returns; null if there is nothing to record.
-Node* add_node(std::string_view name, std::span<Tensor> outs, const std::vector<Tensor>& inputs,
-               const std::vector<Tensor>& saved, GradientRule rule, SourceLocation location) {
+Node* add_node(std::string_view name, std::span<Tensor> outs, TensorList inputs, TensorList saved, GradientRule& rule,
+               SourceLocation location) {
   const OpScope scope(name, location);
-  for (const Tensor& out : outs) require_defined(out, "the output");
-  if (is_detecting_anomalies()) refuse_new_anomaly("the result", outs, inputs);
-  if (!is_grad_enabled()) return nullptr;
-  std::ranges::for_each(inputs, require_current_history);
-  const auto learns = [](const Tensor& input) { return input.requires_grad(); };
-  if (std::ranges::none_of(inputs, learns) || std::ranges::none_of(outs, is_differentiable)) return nullptr;
+  const ThreadModes& modes = thread_modes();
+  for (const Tensor& out : outs) require(out.defined(), "the output is undefined");
+  if (modes.anomaly_scopes > 0) refuse_new_anomaly("the result", outs, inputs);
+  if (modes.on_read != nullptr) {
+    (*modes.on_read)(inputs);
+    (*modes.on_read)(saved);
+  }
+  if (modes.grad_enabled) std::ranges::for_each(inputs, require_current_history);
+  const std::uint64_t leaves = modes.grad_enabled ? leaves_behind(inputs) : 0;
+  if (leaves == 0 || std::ranges::none_of(outs, is_differentiable)) {
+    leave_constant(outs, inputs, modes);
+    return nullptr;
+  }
 
-  const auto node = std::make_shared<Node>();
-  node->name = name;
-  node->location = current_call().location;
-  node->order = next_order++;
-  node->rule = std::move(rule);
+  const auto node = std::make_shared<Node>(name, current_call().location, std::move(rule));
   node->inputs.reserve(inputs.size());
-  for (const Tensor& input : inputs) node->inputs.push_back(learns(input) ? impl(input).slot : nullptr);
+  for (const Tensor& input : inputs) node->inputs.push_back(input.defined() ? impl(input).slot : nullptr);
   node->saved.reserve(saved.size());
   for (const Tensor& x : saved) node->saved.push_back(save(x, outs, inputs));
+  if (modes.keep_values_scopes > 0) node->values = values_of(inputs, outs);
   node->outputs.reserve(outs.size());
   for (Tensor& out : outs) {
-    const auto index = static_cast<int>(node->outputs.size());
-    node->outputs.push_back({.shape = out.shape(), .options = out.options(), .producer = node.get(), .grad = {}});
-    if (is_differentiable(out)) out = with_history(out, node->output_slot(index), inputs);
+    GradSlot& slot = node->outputs.emplace_back(impl(out), node.get(), leaves);
+    if (is_differentiable(out)) give_history(out, {node, &slot}, inputs);
   }
   return node.get();
 }
 
 }  // namespace
 
-Tensor record(std::string_view name, Tensor out, const std::vector<Tensor>& inputs, const std::vector<Tensor>& saved,
-              GradientRule rule, SourceLocation location) {
-  add_node(name, {&out, 1}, inputs, saved, std::move(rule), location);
+Tensor record(std::string_view name, Tensor out, TensorList inputs, TensorList saved, GradientRule rule,
+              SourceLocation location) {
+  add_node(name, {&out, 1}, inputs, saved, rule, location);
   return out;
 }
 
-std::vector<Tensor> record(std::string_view name, std::vector<Tensor> outs, const std::vector<Tensor>& inputs,
-                           const std::vector<Tensor>& saved, GradientRule rule, SourceLocation location) {
-  if (Node* node = add_node(name, outs, inputs, saved, std::move(rule), location)) node->lists_outputs = true;
+std::vector<Tensor> record(std::string_view name, std::vector<Tensor> outs, TensorList inputs, TensorList saved,
+                           GradientRule rule, SourceLocation location) {
+  if (Node* node = add_node(name, outs, inputs, saved, rule, location)) node->lists_outputs = true;
   return outs;
 }
 

@@ -4,11 +4,12 @@ lacuna_folder(
     name = "io",
     layers = [
         "engine",
+        "nn",
         "ops",
         "sparse",
         "tensor",
     ],
-    users = [],
+    users = ["inspect"],
     deps = [
         "@lacuna_env//:json",
         "@lacuna_env//:zip",

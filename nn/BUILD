@@ -13,5 +13,8 @@ lacuna_folder(
         "sparse",
         "tensor",
     ],
-    users = ["io"],
+    users = [
+        "inspect",
+        "io",
+    ],
 )

@@ -21,6 +21,7 @@ void convert_all(const TensorMap& parameters, const OptionsFor& options_for) {
     const TensorOptions options = options_for(parameter);
     if (options.dtype == parameter.dtype() && options.device == parameter.device()) continue;
     const Tensor fresh = cloned(parameter, options).requires_grad(parameter.requires_grad());
+    if (parameter.requires_grad()) impl(fresh).slot->hooks = impl(parameter).slot->hooks;
     if (parameter.grad().defined()) impl(fresh).slot->grad = cloned(parameter.grad(), options);
     converted.emplace_back(parameter, fresh);
   }

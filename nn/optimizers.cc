@@ -8,6 +8,7 @@
 #include "lacuna/ops/functions.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/select.h"
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
@@ -150,6 +151,7 @@ double Optimizer::learning_rate() const { return state_->learning_rate; }
 void Optimizer::set_learning_rate(double rate) {
   const OpScope scope("set_learning_rate");
   require_not_negative(rate, "the learning rate");
+  require_no_capture("setting the learning rate");
   state_->learning_rate = rate;
   if (state_->rate_on_device.defined()) fill(state_->rate_on_device, rate);
 }

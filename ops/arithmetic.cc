@@ -10,8 +10,8 @@ namespace {
 
 /// Records an op on two tensors that broadcast. Each rule gives one input's gradient in the shape of the output.
 template <class RuleA, class RuleB>
-Tensor record_binary(std::string_view name, const Tensor& out, const Tensor& a, const Tensor& b,
-                     const std::vector<Tensor>& saved, RuleA for_a, RuleB for_b) {
+Tensor record_binary(std::string_view name, const Tensor& out, const Tensor& a, const Tensor& b, TensorList saved,
+                     RuleA for_a, RuleB for_b) {
   if (a.shape() == b.shape()) {  // Without the shapes, the rule fits inside std::function and needs no allocation.
     return record(name, out, {a, b}, saved, [for_a, for_b](const RuleContext& c) {
       return Gradients{c.needs(0) ? for_a(c) : Tensor(), c.needs(1) ? for_b(c) : Tensor()};

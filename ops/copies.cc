@@ -1,7 +1,9 @@
 #include "lacuna/ops/copies.h"
 
 #include <algorithm>
+#include <cmath>
 
+#include "lacuna/engine/detail/anomaly.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -105,6 +107,7 @@ Tensor pad(const TensorArg& x, const std::vector<int64_t>& widths, double value)
   copy(middle, kept);
   std::vector<int64_t> undone = widths;
   for (int64_t& width : undone) width = -width;
+  const auto asked_for = allow_anomalies(!std::isfinite(value));
   return record("pad", out, {x}, {}, [undone](const RuleContext& c) { return Gradients{pad(c.grad, undone)}; });
 }
 

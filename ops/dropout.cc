@@ -11,10 +11,10 @@ namespace lacuna {
 
 using namespace detail;
 
-DropoutMask DropoutMask::draw(double p, Generator& generator) {
+DropoutMask DropoutMask::draw(double p, Generator& generator, Device device) {
   if (p == 0) return {};
   const auto threshold = static_cast<std::uint32_t>(std::clamp(p * 0x1p32, 1.0, 0x1p32 - 1));
-  return {RandomStream::draw(generator), threshold, p == 1 ? 0 : 1 / (1 - p)};
+  return {RandomStream::draw(generator, device), threshold, p == 1 ? 0 : 1 / (1 - p)};
 }
 
 Tensor detail::apply_dropout(const Tensor& x, const DropoutMask& mask) {
@@ -29,7 +29,7 @@ Tensor dropout(const TensorArg& x, double p, Generator& generator) {
   const OpScope scope("dropout", x);
   require_float(x, "x");
   require_probability(p, "p");
-  return apply_dropout(x, DropoutMask::draw(p, generator));
+  return apply_dropout(x, DropoutMask::draw(p, generator, x.device()));
 }
 
 }  // namespace lacuna

@@ -1,5 +1,8 @@
 #include "lacuna/ops/select.h"
 
+#include <cmath>
+
+#include "lacuna/engine/detail/anomaly.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/detail/evaluate.h"
@@ -18,6 +21,7 @@ Tensor choose(const TensorArg& condition, Operand yes, Operand no) {
   require_same_device(condition, "the condition", a.defined() ? a : b, "an input");
   require(condition.dtype() == DType::boolean, "the condition must be boolean, not ", condition.dtype());
   const Tensor out = evaluate(Formula::where, {condition, yes, no});
+  const auto asked_for = allow_anomalies(!std::isfinite(yes.number) || !std::isfinite(no.number));
   const Shape a_shape = a.defined() ? a.shape() : Shape(), b_shape = b.defined() ? b.shape() : Shape();
   return record("where", out, {a, b}, {condition}, [a_shape, b_shape](const RuleContext& c) {
     return Gradients{c.needs(0) ? sum_to(where(c.saved[0], c.grad, 0), a_shape) : Tensor(),

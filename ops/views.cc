@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lacuna/engine/detail/cuts.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -173,6 +174,9 @@ Tensor detach(const TensorArg& x) {
   const OpScope scope("detach", x);
   Tensor out = alias(x);
   impl(out).is_detached = true;
+  impl(out).cuts = x.requires_grad()
+                       ? with_cut(impl(x).cuts, {CutKind::detach, current_call().location, impl(x).slot->leaves})
+                       : impl(x).cuts;
   return out;
 }
 

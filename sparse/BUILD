@@ -9,6 +9,7 @@ lacuna_folder(
         "tensor",
     ],
     users = [
+        "inspect",
         "io",
         "nn",
     ],

@@ -9,6 +9,7 @@
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/sparse/detail/dispatch.h"
 #include "lacuna/sparse/detail/fused_attention.h"
+#include "lacuna/sparse/detail/pattern_annotation.h"
 #include "lacuna/sparse/elementwise.h"
 #include "lacuna/sparse/patterns.h"
 #include "lacuna/tensor/detail/check.h"
@@ -79,16 +80,19 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Pat
   const OpScope scope("attention", q);
   const AttentionKernel kernel = attention_kernel(q, k, v, pattern, options);
   const FusedAttention call{pattern, kernel, options.scale.value_or(default_scale(q)),
-                            DropoutMask::draw(options.dropout, default_generator())};
+                            DropoutMask::draw(options.dropout, default_generator(), q.device())};
   const std::vector<Tensor> inputs{q, k, v, options.bias, options.entry_bias, {}};
   const auto [out, statistics] = call.forward(inputs);
 
-  return record("attention", out, inputs, {q, k, v, options.bias, options.entry_bias, {}, out, statistics},
-                [call](const RuleContext& c) {
-                  if (!is_grad_enabled()) return call.backward(c);
-                  return differentiate_definition(c, FusedAttention::kInputCount,
-                                                  [&](const auto& in) { return call.definition(in); });
-                });
+  const Tensor result =
+      record("attention", out, inputs, {q, k, v, options.bias, options.entry_bias, {}, out, statistics},
+             [call](const RuleContext& c) {
+               if (!is_grad_enabled()) return call.backward(c);
+               return differentiate_definition(c, FusedAttention::kInputCount,
+                                               [&](const auto& in) { return call.definition(in); });
+             });
+  return annotated(result, kernel, pattern,
+                   [call](const auto& saved) { return attention_weights_of(saved, call.pattern, call.scale); });
 }
 
 Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const BlockPattern& pattern,

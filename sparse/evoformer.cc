@@ -4,6 +4,7 @@
 #include "lacuna/engine/modes.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/sparse/detail/fused_attention.h"
+#include "lacuna/sparse/detail/pattern_annotation.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -44,16 +45,20 @@ Tensor evoformer_attention(const TensorArg& q, const Tensor& k, const Tensor& v,
 
   std::vector<Tensor> saved = inputs;
   saved.insert(saved.end(), {out, statistics});
-  return record("evoformer_attention", owning(transposed(out, 2, 3)), inputs, saved, [call](const RuleContext& c) {
-    if (is_grad_enabled()) {
-      return differentiate_definition(c, FusedAttention::kInputCount, [&](const auto& in) {
-        return transpose(call.definition(heads_first(in)), 2, 3);
+  const Tensor result =
+      record("evoformer_attention", owning(transposed(out, 2, 3)), inputs, saved, [call](const RuleContext& c) {
+        if (is_grad_enabled()) {
+          return differentiate_definition(c, FusedAttention::kInputCount, [&](const auto& in) {
+            return transpose(call.definition(heads_first(in)), 2, 3);
+          });
+        }
+        RuleContext context = c;
+        context.saved = heads_first(c.saved);
+        context.grad = transpose(c.grad, 2, 3);
+        return heads_first(call.backward(context));
       });
-    }
-    RuleContext context = c;
-    context.saved = heads_first(c.saved);
-    context.grad = transpose(c.grad, 2, 3);
-    return heads_first(call.backward(context));
+  return annotated(result, call.kernel, pattern, [call](const auto& kept) {
+    return attention_weights_of(heads_first(kept), call.pattern, call.scale);
   });
 }
 

@@ -8,6 +8,7 @@
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/sparse/conversions.h"
+#include "lacuna/sparse/detail/pattern_annotation.h"
 #include "lacuna/sparse/detail/places.h"
 #include "lacuna/sparse/detail/raw_products.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -118,7 +119,7 @@ CsrTensor sddmm(const TensorArg& a, const Tensor& b, const Pattern& pattern, Pro
     return to_csr(sddmm(a, b, BlockPattern(pattern, product_tile(pattern)), {kernel}));
   const Tensor values =
       RawProduct{kernel, pattern, 1, checked_batch(a, b, pattern.shape()), pattern.shape()}.sddmm(a, b);
-  return {pattern, record_sddmm<CsrTensor>(values, a, b, pattern, options)};
+  return {pattern, annotated(record_sddmm<CsrTensor>(values, a, b, pattern, options), kernel, pattern)};
 }
 
 BlockSparseTensor sddmm(const TensorArg& a, const Tensor& b, const BlockPattern& pattern, ProductOptions options) {
@@ -130,7 +131,8 @@ BlockSparseTensor sddmm(const TensorArg& a, const Tensor& b, const BlockPattern&
   const Tensor flat = RawProduct{kernel, pattern.layout(), side, batch, pattern.shape()}.sddmm(a, b);
   const Tensor values =
       with_absent_slots(pattern, owning(reshaped(flat, concatenated(batch, {pattern.tile_count(), side, side}))), 0);
-  return {pattern, record_sddmm<BlockSparseTensor>(values, a, b, pattern, options)};
+  return {pattern,
+          annotated(record_sddmm<BlockSparseTensor>(values, a, b, pattern, options), kernel, pattern.pattern())};
 }
 
 Tensor spmm(const CsrArg& sparse, const Tensor& x, ProductOptions options) {
@@ -139,7 +141,7 @@ Tensor spmm(const CsrArg& sparse, const Tensor& x, ProductOptions options) {
   const Pattern pattern = sparse.pattern();
   if (kernel == ProductKernel::tiles) return spmm(to_blocks(sparse, product_tile(pattern)), x, {kernel});
   const Tensor out = RawProduct{kernel, pattern, 1, checked_batch(sparse, x), pattern.shape()}.spmm(sparse.values(), x);
-  return record_spmm<CsrTensor>(out, sparse, x, options);
+  return annotated(record_spmm<CsrTensor>(out, sparse, x, options), kernel, pattern);
 }
 
 Tensor spmm(const BlockSparseArg& sparse, const Tensor& x, ProductOptions options) {
@@ -151,7 +153,7 @@ Tensor spmm(const BlockSparseArg& sparse, const Tensor& x, ProductOptions option
   const Tensor out =
       RawProduct{kernel, pattern.layout(), pattern.block_size(), checked_batch(sparse, x), pattern.shape()}.spmm(values,
                                                                                                                  x);
-  return record_spmm<BlockSparseTensor>(out, sparse, x, options);
+  return annotated(record_spmm<BlockSparseTensor>(out, sparse, x, options), kernel, pattern.pattern());
 }
 
 CsrTensor masked_matmul(const TensorArg& a, const Tensor& b, const Pattern& pattern, ProductOptions options) {

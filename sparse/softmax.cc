@@ -7,6 +7,7 @@
 #include "lacuna/ops/index.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/views.h"
+#include "lacuna/sparse/detail/pattern_annotation.h"
 #include "lacuna/sparse/detail/places.h"
 #include "lacuna/sparse/detail/product_kernels.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -60,7 +61,10 @@ void check_arguments(const Tensor& values, const Shape& shape, int dim) {
 CsrTensor softmax(const CsrArg& x, int dim) {
   const OpScope scope("softmax", x);
   check_arguments(x.values(), x.shape(), dim);
-  return x.with_values(SparseRows{x.pattern(), 0}.softmax(x.values()));
+  const auto weights = [pattern = x.pattern()](const std::vector<Tensor>& saved) {
+    return CsrTensor(pattern, saved[0]);
+  };
+  return x.with_values(annotated(SparseRows{x.pattern(), 0}.softmax(x.values()), "rows", x.pattern(), weights));
 }
 
 BlockSparseTensor softmax(const BlockSparseArg& x, int dim) {

@@ -4,6 +4,7 @@ lacuna_folder(
     name = "tensor",
     copts = ["-fopenmp"],
     users = [
+        "inspect",
         "engine",
         "io",
         "nn",

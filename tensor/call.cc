@@ -2,12 +2,14 @@
 
 #include <sstream>
 
+#include "lacuna/tensor/detail/call_observer.h"
 #include "lacuna/tensor/detail/check.h"
 
 namespace lacuna {
 namespace {
 
-thread_local detail::Call outermost_call;
+constinit thread_local detail::Call outermost_call;
+constinit thread_local detail::CallObserver* observer = nullptr;
 
 }  // namespace
 
@@ -15,15 +17,20 @@ std::ostream& operator<<(std::ostream& stream, SourceLocation location) {
   return location.file == nullptr ? stream << "an unknown line" : stream << location.file << ':' << location.line;
 }
 
-OpScope::OpScope(std::string_view name, SourceLocation location) : outermost_(outermost_call.name.empty()) {
+OpScope::OpScope(std::string_view name, SourceLocation location)
+    : outermost_(outermost_call.name.empty()), observed_(observer != nullptr) {
+  if (observed_) observer->enter(name, false);
   if (outermost_) outermost_call = {name, location};
 }
 
 OpScope::~OpScope() {
   if (outermost_) outermost_call = {};
+  if (observed_ && observer != nullptr) observer->leave();
 }
 
 namespace detail {
+
+CallObserver*& call_observer() { return observer; }
 
 Call& current_call() { return outermost_call; }
 

@@ -48,6 +48,7 @@ class OpScope {
 
  private:
   bool outermost_;
+  bool observed_;
 };
 
 }  // namespace lacuna

@@ -2,6 +2,8 @@
 
 #include <cstring>
 
+#include "lacuna/tensor/detail/capture.h"
+#include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 #include "lacuna/tensor/detail/tensor_kernels.h"
@@ -72,6 +74,14 @@ Tensor detail::from_host(const void* values, std::size_t count, const Shape& sha
   const OpScope scope("tensor");
   require(static_cast<std::size_t>(shape.numel()) == count, "shape ", shape, " needs ", shape.numel(),
           " values, but there are ", count);
+  if (current_capture() != nullptr && options.device.is_cuda()) {
+    // The values go to the GPU now, and each replay copies them from there.
+    const Tensor constant = [&] {
+      const Override outside(current_capture(), nullptr);
+      return from_host(values, count, shape, options);
+    }();
+    return cloned(constant);
+  }
   Tensor out = empty(shape, options);
   const std::size_t bytes = count * element_size(options.dtype);
   if (bytes == 0) return out;

@@ -38,6 +38,11 @@ std::ostream& operator<<(std::ostream& stream, Device device) {
 
 int cuda_device_count() { return detail::gpu::device_count(); }
 
+CUstream_st* cuda_stream(Device device) {
+  require(device.is_cuda(), "cuda_stream: the device is ", device, ", not a GPU");
+  return detail::gpu::stream(device.index());
+}
+
 void synchronize(Device device) {
   if (device.is_cuda()) detail::gpu::synchronize(device.index());
 }

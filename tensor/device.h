@@ -3,6 +3,8 @@
 #include <iosfwd>
 #include <string_view>
 
+struct CUstream_st;  // NOLINT(readability-identifier-naming): CUDA's name.
+
 namespace lacuna {
 
 /// Where a tensor's memory is and its kernels run.
@@ -35,5 +37,7 @@ int cuda_device_count();
 
 /// Waits for the device's work, and throws if a kernel met an index out of range.
 void synchronize(Device device);
+/// The cudaStream_t on which this thread's ops run, for launching your own kernels. It also makes the GPU current.
+CUstream_st* cuda_stream(Device device);
 
 }  // namespace lacuna

@@ -13,8 +13,10 @@
 #include <mutex>
 
 #include "lacuna/tensor/detail/allocator.h"
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/gpu.h"
+#include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/portable.h"
 
 namespace lacuna {
@@ -103,6 +105,7 @@ class Pool {
 
   void count(int64_t bytes) {
     stats_.allocated += bytes;
+    stats_.requested += std::max<int64_t>(bytes, 0);
     stats_.peak = std::max(stats_.peak, stats_.allocated);
     highest_ = std::max(highest_, stats_.allocated);
   }
@@ -185,8 +188,42 @@ void set_memory_checks(bool on) { memory_checks = on; }
 
 namespace detail {
 
+class Arena {
+ public:
+  void* take(Device device, int64_t bytes) {
+    const std::scoped_lock lock(mutex_);
+    // A block may serve a somewhat smaller tensor, since the arena can never give one back.
+    if (const auto fit = free_.lower_bound(bytes); fit != free_.end() && fit->first <= bytes + bytes / 2 + kAlignment) {
+      return free_.extract(fit).mapped();
+    }
+    const Override from_the_device(current_capture(), nullptr);
+    void* data = blocks_.emplace_back(device, bytes).data();
+    sizes_[data] = bytes;
+    return data;
+  }
+
+  void give_back(void* data) {
+    const std::scoped_lock lock(mutex_);
+    free_.emplace(sizes_.at(data), data);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::deque<Allocation> blocks_;
+  std::map<void*, int64_t> sizes_;
+  std::multimap<int64_t, void*> free_;
+};
+
+std::shared_ptr<Arena> make_arena() { return std::make_shared<Arena>(); }
+
 Allocation::Allocation(Device device, int64_t bytes) : device_(device), bytes_(bytes), cacheable_(!memory_checks) {
   if (bytes == 0) return;
+  if (const Capture* capture = device.is_cuda() ? current_capture() : nullptr) {
+    require(device == capture->device, "a CapturedStep on ", capture->device, " cannot repeat work on ", device);
+    data_ = capture->arena->take(device, bytes);
+    owner_ = capture->arena;
+    return;
+  }
   data_ = pool(device).allocate(bytes, cacheable_);
   if (cacheable_) return;
   constexpr int kNanByte = 0xff;
@@ -198,7 +235,12 @@ Allocation::Allocation(Device device, int64_t bytes) : device_(device), bytes_(b
 }
 
 Allocation::~Allocation() {
-  if (data_ != nullptr) pool(device_).release(data_, bytes_, cacheable_);
+  if (bytes_ == 0) return;
+  if (owner_ != nullptr) {
+    static_cast<Arena*>(owner_.get())->give_back(data_);
+  } else {
+    pool(device_).release(data_, bytes_, cacheable_);
+  }
 }
 
 bool memory_checks_enabled() { return memory_checks; }

@@ -9,8 +9,9 @@ namespace lacuna {
 /// Bytes of tensors, patterns and plans on one device. CPU tensors of up to 16 bytes are not counted.
 struct MemoryStats {
   std::int64_t allocated = 0;
-  std::int64_t peak = 0;    ///< The most allocated since reset_peak_memory().
-  std::int64_t cached = 0;  ///< Freed, and kept for reuse.
+  std::int64_t peak = 0;       ///< The most allocated since reset_peak_memory().
+  std::int64_t cached = 0;     ///< Freed, and kept for reuse.
+  std::int64_t requested = 0;  ///< The sum of all allocations so far.
 };
 
 MemoryStats memory_stats(Device device = Device::cpu());

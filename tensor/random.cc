@@ -1,6 +1,9 @@
 #include "lacuna/tensor/random.h"
 
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/override.h"
+#include "lacuna/tensor/detail/random_replay.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_kernels.h"
 
@@ -14,7 +17,7 @@ Tensor sample(const Shape& shape, TensorOptions options, Generator& generator, D
   const bool whole = distribution.kind == Distribution::Kind::integer;
   require(whole || is_floating_point(options.dtype), "the dtype must be floating-point, not ", options.dtype);
   const Tensor out = empty(shape, {whole ? DType::i64 : detail::compute_dtype(options.dtype), options.device});
-  distribution.stream = detail::RandomStream::draw(generator);
+  distribution.stream = detail::RandomStream::draw(generator, options.device);
   if (out.numel() > 0) detail::kernels<detail::TensorKernels>(options.device).sample(out, distribution);
   return detail::packed(out, options);
 }
@@ -32,9 +35,40 @@ Generator& Generator::operator=(const Generator& other) {
   return *this;
 }
 
-detail::RandomStream detail::RandomStream::draw(Generator& generator) {
+namespace detail {
+namespace {
+
+thread_local RandomReplay* current_replay = nullptr;
+
+}  // namespace
+
+RandomStream RandomStream::fresh(Generator& generator) {
   return {split_mix(split_mix(generator.seed(), 0), generator.draws_++)};
 }
+
+RandomStream RandomStream::draw(Generator& generator, Device device) {
+  if (device.is_cpu()) require_no_capture("drawing random numbers on the CPU");
+  if (current_replay != nullptr) return current_replay->draw(generator, device);
+  Capture* capture = current_capture();
+  if (capture == nullptr) return fresh(generator);
+  require(std::ssize(capture->generators) < Capture::kMostDraws, "a CapturedStep holds at most ", Capture::kMostDraws,
+          " random ops");
+  capture->generators.push_back(&generator);
+  return {.key_on_gpu = elements<std::uint64_t>(capture->keys) + capture->generators.size() - 1};
+}
+
+RandomReplay::RandomReplay(std::vector<RandomStream>& log) : log_(log), outer_(std::exchange(current_replay, this)) {}
+RandomReplay::~RandomReplay() { current_replay = outer_; }
+
+RandomStream RandomReplay::draw(Generator& generator, Device device) {
+  if (next_ == log_.size()) {
+    const Override outside(current_replay, outer_);
+    log_.push_back(RandomStream::draw(generator, device));
+  }
+  return log_[next_++];
+}
+
+}  // namespace detail
 
 Generator& default_generator() {
   static Generator generator;

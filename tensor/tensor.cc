@@ -3,6 +3,7 @@
 #include <array>
 #include <cstring>
 
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
@@ -40,9 +41,8 @@ Tensor Tensor::requires_grad(bool on) const {
   if (!on) {
     impl_->slot = nullptr;
   } else if (impl_->slot == nullptr) {
-    impl_->slot = std::make_shared<detail::GradSlot>();
-    impl_->slot->shape = shape();
-    impl_->slot->options = options();
+    static std::atomic<unsigned> leaf_count{0};
+    impl_->slot = std::make_shared<detail::GradSlot>(*impl_, nullptr, std::uint64_t{1} << (leaf_count++ % 64));
   }
   return *this;
 }
@@ -73,7 +73,10 @@ void Tensor::retain_grad() const {
 
 void* Tensor::data_ptr() const {
   const detail::TensorImpl& self = impl();
-  return self.numel == 0 ? nullptr : self.storage->data() + self.offset * element_size(dtype());
+  if (detail::Capture* capture = self.options.device.is_cuda() ? detail::current_capture() : nullptr) {
+    if (!self.storage->is_from(*capture->arena)) capture->keep(self.storage);
+  }
+  return self.numel == 0 ? nullptr : self.storage->data() + self.offset * element_size(self.options.dtype);
 }
 
 void Tensor::read(DType type, void* destination, std::int64_t count) const {
@@ -93,6 +96,15 @@ void* Tensor::checked_data(DType type) const {
   require(is_contiguous(), "data: the tensor has shape ", impl().shape, " and strides ", impl().strides,
           "; call contiguous() first, or use data_ptr() with strides()");
   return data_ptr();
+}
+
+std::ostream& detail::operator<<(std::ostream& stream, const Described& described) {
+  return stream << described.shape << ' ' << described.options.dtype << " on " << described.options.device;
+}
+
+bool detail::GradSlot::fits(const Tensor& gradient) const {
+  const TensorImpl& given = detail::impl(gradient);
+  return given.shape == shape && given.options.dtype == options.dtype && given.options.device == options.device;
 }
 
 std::mutex& detail::grad_mutex(const GradSlot& slot) {

@@ -8,6 +8,7 @@ cc_library(
         "include/*.h*",
         "include/crt/*",
         "include/nv/**",
+        "include/nvtx3/**",
     ]),
     includes = ["include"],
     linkopts = [

@@ -9,6 +9,7 @@ filegroup(
             "lib/libbenchmark*",
             "lib/libgmock*",
             "lib/libgtest*",
+            "lib/libpcre2*",
             "lib/libpng*",
             "lib/libstdc++*",
         ],
@@ -73,6 +74,11 @@ cc_library(
             [],
         ),
         (
+            "dlpack",
+            ["dlpack"],
+            [],
+        ),
+        (
             "gtest",
             [
                 "gmock",
@@ -115,5 +121,12 @@ cc_library(
         "lib/libz.*",
     ]),
     hdrs = glob(["include/png*.h"]),
+    includes = ["include"],
+)
+
+cc_library(
+    name = "pcre2",
+    srcs = glob(["lib/libpcre2*"]),
+    hdrs = ["include/pcre2.h"],
     includes = ["include"],
 )

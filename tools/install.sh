@@ -9,7 +9,7 @@ if [[ $# != 1 || $1 == -* ]]; then
 fi
 prefix=$(cd "$BUILD_WORKING_DIRECTORY" && realpath -m -- "$1")
 
-for header in lacuna.h {engine,io,nn,ops,sparse,tensor}/*.h; do
+for header in lacuna.h {engine,inspect,io,nn,ops,sparse,tensor}/*.h; do
   install -D -m 644 "$header" "$prefix/include/lacuna/$header"
 done
 install -D -m 755 liblacuna.so "$prefix/lib/liblacuna.so"

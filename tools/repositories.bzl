@@ -12,7 +12,7 @@ def _environment(ctx):
         fail("LACUNA_ENV is not set: build with ./bazelw")
 
     # Only what Lacuna uses is linked, so that the environment's other headers never shadow the system's.
-    headers = ["CLI", "benchmark", "cblas.h", "cute", "cutlass", "gmock", "gtest", "hwy", "nlohmann", "openblas_config.h", "png.h", "pngconf.h", "pnglibconf.h", "zip.h", "zipconf.h"]
+    headers = ["CLI", "benchmark", "cblas.h", "cute", "cutlass", "dlpack", "gmock", "gtest", "hwy", "nlohmann", "openblas_config.h", "pcre2.h", "png.h", "pngconf.h", "pnglibconf.h", "zip.h", "zipconf.h"]
     _link_existing(ctx, root, ["include/" + name for name in headers])
     _link_existing(ctx, root, ["lib/" + name for name in [
         "libbenchmark.so.1",
@@ -25,6 +25,7 @@ def _environment(ctx):
         "libhwy.so.1",
         "libomp.so",
         "libopenblas.so.0",
+        "libpcre2-8.so.0",
         "libpng16.so.16",
         "libquadmath.so.0",
         "libstdc++.so.6",

@@ -74,7 +74,7 @@ def lacuna_folder(name, users, layers = [], deps = [], cuda_deps = [], copts = [
     """
     visibility = ["//:__pkg__"] + ["//%s:__pkg__" % user for user in users]
     prefix = "lacuna/" + name
-    native.filegroup(name = "public_headers", srcs = native.glob(["*.h"]), visibility = ["//:__pkg__"])
+    native.filegroup(name = "public_headers", srcs = native.glob(["*.h"]), visibility = ["//:__pkg__", "//tests:__pkg__"])
     native.filegroup(name = "sources", srcs = native.glob(["**/*.cc", "**/*.h"]), visibility = ["//examples:__pkg__"])
     native.cc_library(
         name = "headers",

@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
 namespace {
@@ -17,15 +18,6 @@ Health health_of(double value) {
 
 std::vector<double> floats_of(const Tensor& x) {
   return x.defined() && is_floating_point(x.dtype()) ? x.to_vector<double>() : std::vector<double>();
-}
-
-Shape coordinates(std::int64_t position, Shape shape) {
-  for (int dim = static_cast<int>(shape.size()) - 1; dim >= 0; --dim) {
-    const std::int64_t size = shape[dim];
-    shape[dim] = position % size;
-    position /= size;
-  }
-  return shape;
 }
 
 }  // namespace

@@ -3,13 +3,18 @@
 #include <span>
 #include <string_view>
 
-#include "lacuna/tensor/tensor.h"
+#include "lacuna/engine/detail/thread_modes.h"
+#include "lacuna/tensor/detail/override.h"
 
 namespace lacuna::detail {
 
-/// How many DetectAnomaly scopes this thread is in.
-int& anomaly_scopes();
-inline bool is_detecting_anomalies() { return anomaly_scopes() > 0; }
+inline bool is_detecting_anomalies() { return thread_modes().anomaly_scopes > 0; }
+
+/// Turns the checks off while the result lives, if `allowed`: an infinity that the caller asked for is no anomaly.
+inline Override<int> allow_anomalies(bool allowed = true) {
+  int& scopes = thread_modes().anomaly_scopes;
+  return {scopes, allowed ? 0 : scopes};
+}
 
 /// Throws if a result has a NaN and no source has one, or an infinity and every source is finite.
 void refuse_new_anomaly(std::string_view what, std::span<const Tensor> results, std::span<const Tensor> sources);

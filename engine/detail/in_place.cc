@@ -28,6 +28,7 @@ void overwrite_recorded(const Tensor& target, const Tensor& result) {
   TensorImpl& self = impl(target);
   const bool retains = self.slot != nullptr && self.slot->retains;
   self.slot = impl(result).slot;
+  self.cuts = impl(result).cuts;
   if (self.slot != nullptr) self.slot->retains = retains;
   self.rewrites_seen = ++self.storage->rewrites;
 }

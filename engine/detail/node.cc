@@ -1,9 +1,19 @@
 #include "lacuna/engine/detail/node.h"
 
-#include <algorithm>
-#include <unordered_set>
+#include <atomic>
+#include <queue>
 
 namespace lacuna::detail {
+namespace {
+
+std::atomic<std::uint64_t> node_count{0};
+
+}  // namespace
+
+std::uint64_t next_node_order() { return node_count; }
+
+Node::Node(std::string_view op, SourceLocation called_at, GradientRule&& gradient_rule)
+    : name(op), location(called_at), order(node_count++), rule(std::move(gradient_rule)) {}
 
 Node::~Node() {
   // Each node owns the one before it, so freeing a long chain by recursion would overflow the stack.
@@ -22,28 +32,38 @@ Node::~Node() {
   to_free = nullptr;
 }
 
-std::vector<Tensor> Node::saved_tensors() {
-  std::vector<Tensor> tensors(saved.size());
-  for (std::size_t i = 0; i < saved.size(); ++i) {
-    if (saved[i].tensor.storage == nullptr) continue;
-    tensors[i] = TensorAccess::wrap(saved[i].tensor);
-    if (saved[i].output >= 0) impl(tensors[i]).slot = output_slot(saved[i].output);
+void Node::read_saved(std::vector<Tensor>& tensors) {
+  for (const Saved& item : saved) {
+    const Tensor& x = tensors.emplace_back(item.tensor.storage == nullptr ? Tensor() : TensorAccess::wrap(item.tensor));
+    if (item.output >= 0) impl(x).slot = {shared_from_this(), &outputs[item.output]};
   }
-  return tensors;
+}
+
+void Node::free() {
+  saved.clear();
+  rule = nullptr;
+  freed = true;
+}
+
+void annotate(const Tensor& out, std::shared_ptr<const Annotation> annotation) {
+  impl(out).slot->producer->annotation = std::move(annotation);
 }
 
 std::vector<Node*> nodes_behind(const GradSlot& root, std::uint64_t earliest) {
-  std::vector<Node*> nodes;
-  std::unordered_set<const Node*> seen;
-  const auto visit = [&](const GradSlot* slot) {
+  // Taking the latest first, all the users of a node come before it, so its repeats leave the queue together.
+  std::priority_queue<std::pair<std::uint64_t, Node*>> waiting;
+  const auto reach = [&](const GradSlot* slot) {
     Node* node = slot == nullptr ? nullptr : slot->producer;
-    if (node != nullptr && node->order >= earliest && seen.insert(node).second) nodes.push_back(node);
+    if (node != nullptr && node->order >= earliest) waiting.emplace(node->order, node);
   };
-  visit(&root);
-  for (std::size_t next = 0; next < nodes.size();) {
-    for (const auto& input : nodes[next++]->inputs) visit(input.get());
+  std::vector<Node*> nodes;
+  for (reach(&root); !waiting.empty();) {
+    Node* node = waiting.top().second;
+    waiting.pop();
+    if (!nodes.empty() && nodes.back() == node) continue;
+    nodes.push_back(node);
+    for (const auto& input : node->inputs) reach(input.get());
   }
-  std::ranges::sort(nodes, {}, &Node::order);
   return nodes;
 }
 

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "lacuna/engine/detail/annotation.h"
 #include "lacuna/engine/record.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
@@ -18,30 +19,41 @@ struct Saved {
   int output = -1;
 };
 
+/// What a node recorded under KeepValues holds, as constants.
+struct KeptValues {
+  std::vector<Tensor> inputs, outputs;
+};
+
 /// One recorded op. The tensors that it produced own it, and it owns the nodes of its inputs.
 struct Node : std::enable_shared_from_this<Node> {
-  Node() = default;
+  Node(std::string_view op, SourceLocation called_at, GradientRule&& gradient_rule);
   Node(const Node&) = delete;
   Node& operator=(const Node&) = delete;
   ~Node();
 
-  std::shared_ptr<GradSlot> output_slot(int index) { return {shared_from_this(), &outputs[index]}; }
-  std::vector<Tensor> saved_tensors();
+  /// Appends handles to what it saved.
+  void read_saved(std::vector<Tensor>& tensors);
+  /// Drops all that only a walk needs.
+  void free();
 
-  std::string name;
-  SourceLocation location;
+  const std::string name;
+  const SourceLocation location;
   /// Grows with time, so every node comes after those of its inputs.
-  std::uint64_t order = 0;
+  const std::uint64_t order;
   std::vector<std::shared_ptr<GradSlot>> inputs;  ///< Null where no gradient is required.
   std::vector<GradSlot> outputs;
   std::vector<Saved> saved;
   GradientRule rule;
+  std::shared_ptr<const Annotation> annotation;
+  std::unique_ptr<KeptValues> values;
   bool lists_outputs = false;
-  /// A walk has dropped `saved` and `rule`.
   bool freed = false;
 };
 
-/// The nodes that `root` depends on, in recording order, leaving out those before `earliest`.
+/// Above the order of every node so far, and not above that of any to come.
+std::uint64_t next_node_order();
+
+/// The nodes that `root` depends on, latest first, leaving out those before `earliest`.
 std::vector<Node*> nodes_behind(const GradSlot& root, std::uint64_t earliest = 0);
 
 }  // namespace lacuna::detail

@@ -4,29 +4,22 @@
 #include <ranges>
 
 #include "lacuna/engine/detail/anomaly.h"
+#include "lacuna/engine/detail/hook_list.h"
 #include "lacuna/engine/detail/in_place.h"
 #include "lacuna/engine/modes.h"
+#include "lacuna/tensor/detail/call_observer.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
 namespace {
-
-bool fits(const Tensor& gradient, const GradSlot& slot) {
-  return gradient.shape() == slot.shape && gradient.dtype() == slot.options.dtype &&
-         gradient.device() == slot.options.device;
-}
-
-std::string describe(const Shape& shape, TensorOptions options) {
-  return text(shape, " ", options.dtype, " on ", options.device);
-}
 
 Tensor checked_seed(const Tensor& out, const Tensor& seed) {
   if (!seed.defined()) {
     require(out.numel() == 1, "out has shape ", out.shape(), "; reduce it to one element, or give a seed");
     return ones_like(out);
   }
-  require(fits(seed, *impl(out).slot), "the seed is ", describe(seed.shape(), seed.options()), " but out is ",
-          describe(out.shape(), out.options()));
+  const GradSlot& slot = *impl(out).slot;
+  require(slot.fits(seed), "the seed is ", Described{seed.shape(), seed.options()}, " but out is ", slot.described());
   return seed;
 }
 
@@ -41,129 +34,148 @@ void require_runnable(const Node& node) {
   }
 }
 
-/// Gives a variable another value while it lives.
-template <class T>
-class Override {
- public:
-  Override(T& variable, T value) : variable_(variable), previous_(std::exchange(variable, value)) {}
-  Override(const Override&) = delete;
-  Override& operator=(const Override&) = delete;
-  ~Override() { variable_ = previous_; }
-
- private:
-  T& variable_;
-  T previous_;
-};
+/// a + b, where an undefined a is zero. It reuses the memory of one that nothing else holds.
+Tensor accumulate(Tensor a, Tensor b) {
+  if (!a.defined()) return b;
+  if (!is_grad_enabled() && !is_exclusive(a)) std::swap(a, b);
+  const Tensor total = !is_grad_enabled() && is_exclusive(a) ? a : empty_like(a);
+  // A sum in place would hide an overflow from the check.
+  const Tensor before = is_detecting_anomalies() && total.is_same(a) ? cloned(a) : a;
+  add_into(total, a, b);
+  return record("accumulate", total, {before, b}, {}, [](const RuleContext& c) { return std::vector{c.grad, c.grad}; });
+}
 
 }  // namespace
 
-Walk::Walk(const Tensor& out, const GradOptions& options, const std::vector<Tensor>* targets)
+Walk::Walk(const Tensor& out, const GradOptions& options, const Targets& targets)
     : retain_graph_(options.retain_graph || options.create_graph),
       create_graph_(options.create_graph),
-      to_all_leaves_(targets == nullptr) {
+      has_boundary_(targets.boundary > 0),
+      kind_(targets.kind) {
   require_defined(out, "out");
   require(out.requires_grad(), "out does not require a gradient: no learnable tensor leads to it, ",
           "or it was computed under NoGrad or from a detach()");
   require_current_history(out);
   GradSlot& root = *impl(out).slot;
-  gradients_[&root] = checked_seed(out, options.seed);
+  growing_[&root] = checked_seed(out, options.seed);
+  select_nodes(root, targets);
+  for (const Node* node : nodes_) require_runnable(*node);
+  if (is_done()) finish();
+}
 
-  if (to_all_leaves_) {
+void Walk::select_nodes(const GradSlot& root, const Targets& targets) {
+  if (kind_ != Targets::Kind::listed) {
     nodes_ = nodes_behind(root);
-  } else {
-    std::uint64_t earliest = UINT64_MAX;
-    for (const Tensor& target : *targets) {
-      const GradSlot* slot = impl(target).slot.get();
-      targets_.insert(slot);
-      earliest = std::min(earliest, slot->producer == nullptr ? 0 : slot->producer->order);
-    }
-    for (Node* node : nodes_behind(root, earliest)) {
-      if (std::ranges::none_of(node->inputs, [&](const auto& input) { return is_needed(input.get()); })) continue;
-      nodes_.push_back(node);
-      leads_to_target_.insert(node);
-    }
+    return;
   }
-  for (const Node* node : std::views::reverse(nodes_)) require_runnable(*node);
+  std::uint64_t earliest = UINT64_MAX;
+  for (const Tensor& target : targets.list) {
+    const GradSlot* slot = impl(target).slot.get();
+    listed_.insert(slot);
+    earliest = std::min(earliest, slot->producer == nullptr ? 0 : slot->producer->order);
+  }
+  nodes_ = nodes_behind(root, std::max(earliest, targets.boundary));
+  for (const Node* node : std::views::reverse(nodes_)) {
+    if (std::ranges::any_of(node->inputs, [&](const auto& input) { return is_needed(input.get()); }))
+      leads_to_target_.insert(node);
+  }
+  std::erase_if(nodes_, [&](const Node* node) { return !leads_to_target_.contains(node); });
 }
 
 bool Walk::is_target(const GradSlot& slot) const {
-  return to_all_leaves_ ? slot.producer == nullptr || slot.retains : targets_.contains(&slot);
+  if (kind_ == Targets::Kind::listed) return listed_.contains(&slot);
+  return kind_ == Targets::Kind::all || slot.producer == nullptr || slot.retains;
 }
 
 bool Walk::is_needed(const GradSlot* slot) const {
-  return slot != nullptr && (to_all_leaves_ || is_target(*slot) || leads_to_target_.contains(slot->producer));
+  return slot != nullptr &&
+         (kind_ != Targets::Kind::listed || is_target(*slot) || leads_to_target_.contains(slot->producer));
 }
 
 Walk::Gradients Walk::run() {
-  const GradMode mode(create_graph_);
-  for (Node* node : std::views::reverse(nodes_)) {
-    visit(*node);
-    if (retain_graph_) continue;
-    node->saved.clear();
-    node->rule = nullptr;
-    node->freed = true;
-  }
-  return std::move(gradients_);
+  while (!is_done()) step();
+  return std::move(complete_);
+}
+
+void Walk::step(std::vector<Tensor>* passed) {
+  Node& node = *nodes_[next_++];
+  const GradMode mode(create_graph_, {});
+  // Errors and new nodes carry the name and line of the op whose rule is running.
+  const Override caller(current_call(), Call{node.name, node.location});
+  require_runnable(node);  // Again, since a hook or the caller may have run in between.
+
+  for (GradSlot& output : node.outputs) context_.grads.push_back(take_gradient(output));
+  std::vector<Tensor> results = std::ranges::any_of(context_.grads, &Tensor::defined)
+                                    ? apply_rule(node)
+                                    : std::vector<Tensor>(node.inputs.size());
+  context_.grad = {};
+  context_.grads.clear();
+  context_.saved.clear();
+  if (passed != nullptr) *passed = results;
+  pass_on(node, std::move(results));
+  if (!retain_graph_) node.free();
+  if (is_done()) finish();
 }
 
 Tensor Walk::take_gradient(GradSlot& slot) {
-  const auto found = gradients_.find(&slot);
-  if (found == gradients_.end()) return {};
-  Tensor gradient = found->second;
-  if (!is_target(slot)) gradients_.erase(found);
+  auto entry = growing_.extract(&slot);
+  if (entry.empty()) return {};
+  Tensor gradient = run_hooks(slot, std::move(entry.mapped()));
+  if (is_target(slot)) complete_[&slot] = gradient;
   return gradient;
 }
 
-void Walk::visit(Node& node) {
-  std::vector<Tensor> grads;
-  grads.reserve(node.outputs.size());
-  for (GradSlot& output : node.outputs) grads.push_back(take_gradient(output));
-  if (std::ranges::none_of(grads, &Tensor::defined)) return;
+std::vector<Tensor> Walk::apply_rule(Node& node) {
+  for (std::size_t i = 0; i < node.outputs.size(); ++i) {
+    const GradSlot& output = node.outputs[i];
+    if (!context_.grads[i].defined() && is_floating_point(output.options.dtype))
+      context_.grads[i] = zeros(output.shape, output.options);
+  }
+  context_.grad = context_.grads[0];
+  if (!node.lists_outputs) context_.grads.clear();
+  node.read_saved(context_.saved);
+  context_.needed_.clear();
+  for (const auto& input : node.inputs) context_.needed_.push_back(is_needed(input.get()));
 
-  // Errors and new nodes carry the name and line of the op whose rule is running.
-  const Override caller(current_call(), Call{node.name, node.location});
-  std::vector<Tensor> results = apply_rule(node, std::move(grads));
+  std::vector<Tensor> results = [&] {
+    const auto unchecked = allow_anomalies();  // A rule is judged by what it returns, not by its steps.
+    const ObservedRule observed(node.name);
+    return node.rule(context_);
+  }();
+  if (is_detecting_anomalies())
+    refuse_new_anomaly("a gradient", results, node.lists_outputs ? context_.grads : std::vector{context_.grad});
+  return results;
+}
+
+void Walk::pass_on(const Node& node, std::vector<Tensor> results) {
   require(results.size() == node.inputs.size(), "the gradient rule returned ", results.size(), " gradients for ",
           node.inputs.size(), " inputs");
   for (std::size_t i = 0; i < results.size(); ++i) {
     GradSlot* input = node.inputs[i].get();
     if (!is_needed(input) || !results[i].defined()) continue;
-    if (!fits(results[i], *input)) {
-      fail("the gradient rule returned ", describe(results[i].shape(), results[i].options()), " for input ", i,
-           ", which is ", describe(input->shape, input->options));
+    if (!input->fits(results[i])) {
+      fail("the gradient rule returned ", Described{results[i].shape(), results[i].options()}, " for input ", i,
+           ", which is ", input->described());
     }
-    Tensor& total = gradients_[input];
+    Tensor& total = growing_[input];
     total = accumulate(std::move(total), std::move(results[i]));
   }
 }
 
-std::vector<Tensor> Walk::apply_rule(Node& node, std::vector<Tensor> grads) const {
-  for (std::size_t i = 0; i < grads.size(); ++i) {
-    const GradSlot& output = node.outputs[i];
-    if (!grads[i].defined() && is_floating_point(output.options.dtype)) grads[i] = zeros(output.shape, output.options);
+/// What is left has reached the leaves, and the targets whose nodes needed no visit.
+void Walk::finish() {
+  const GradMode mode(create_graph_, {});
+  for (auto& [slot, gradient] : growing_) {
+    if (is_target(*slot)) complete_[slot] = has_boundary_ ? std::move(gradient) : run_hooks(*slot, std::move(gradient));
   }
-  RuleContext context;
-  context.grad = grads[0];
-  context.saved = node.saved_tensors();
-  if (node.lists_outputs) context.grads = grads;
-  for (const auto& input : node.inputs) context.needed_.push_back(is_needed(input.get()));
-
-  std::vector<Tensor> results = [&] {
-    // A rule is judged by what it returns, not by its steps.
-    const Override no_checks(anomaly_scopes(), 0);
-    return node.rule(context);
-  }();
-  if (is_detecting_anomalies()) refuse_new_anomaly("a gradient", results, grads);
-  return results;
+  growing_.clear();
 }
 
-Tensor accumulate(Tensor a, Tensor b) {
-  if (!a.defined()) return b;
-  if (!b.defined()) return a;
-  if (!is_grad_enabled() && !is_exclusive(a)) std::swap(a, b);
-  const Tensor total = !is_grad_enabled() && is_exclusive(a) ? a : empty_like(a);
-  add_into(total, a, b);
-  return record("accumulate", total, {a, b}, {}, [](const RuleContext& c) { return std::vector{c.grad, c.grad}; });
+Tensor Walk::gradient_of(GradSlot* slot) const {
+  for (const Gradients* gradients : {&complete_, &growing_}) {
+    if (const auto found = gradients->find(slot); found != gradients->end()) return found->second;
+  }
+  return {};
 }
 
 }  // namespace lacuna::detail

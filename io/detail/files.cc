@@ -69,4 +69,10 @@ void AtomicOutputFile::check(bool succeeded) const {
   if (!succeeded) fail("cannot write ", path_, ": ", last_error());
 }
 
+void write_file(const fs::path& path, std::string_view bytes) {
+  AtomicOutputFile file(path);
+  file.write(bytes.data(), std::ssize(bytes));
+  file.commit();
+}
+
 }  // namespace lacuna::detail

@@ -51,4 +51,7 @@ class AtomicOutputFile {
   std::unique_ptr<std::FILE, CloseFile> file_;
 };
 
+/// By way of an AtomicOutputFile.
+void write_file(const std::filesystem::path& path, std::string_view bytes);
+
 }  // namespace lacuna::detail

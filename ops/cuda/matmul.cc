@@ -15,19 +15,18 @@ void check(cublasStatus_t status) {
   require(status == CUBLAS_STATUS_SUCCESS, "cuBLAS error: ", cublasGetStatusString(status));
 }
 
-/// This thread's handle for the selected device.
+/// This thread's handle for the selected device, on its current stream.
 cublasHandle_t handle() {
   using Owner = std::unique_ptr<cublasContext, decltype([](cublasHandle_t owned) { cublasDestroy(owned); })>;
-  thread_local std::map<int, Owner> handles;
-  Owner& owner = handles[cuda::current_device()];
+  thread_local std::map<int, std::pair<Owner, cudaStream_t>> handles;
+  auto& [owner, stream] = handles[cuda::current_device()];
   if (owner == nullptr) {
     cublasHandle_t created = nullptr;
     check(cublasCreate(&created));
-    Owner fresh(created);
-    check(cublasSetStream(created, cuda::stream()));
+    owner.reset(created);
     check(cublasSetMathMode(created, CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION));
-    owner = std::move(fresh);
   }
+  if (stream != cuda::stream()) check(cublasSetStream(owner.get(), stream = cuda::stream()));
   return owner.get();
 }
 

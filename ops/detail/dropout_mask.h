@@ -11,7 +11,7 @@ namespace lacuna::detail {
 /// dense dropout and every attention kernel find the same mask, in whatever order they go.
 struct DropoutMask {
   /// With p = 0 it keeps everything, and leaves the generator as it is.
-  static DropoutMask draw(double p, Generator& generator);
+  static DropoutMask draw(double p, Generator& generator, Device device);
 
   LACUNA_HOST_DEVICE bool drops_any() const { return threshold != 0; }
 

@@ -9,6 +9,8 @@
 #include "lacuna/sparse/detail/runs.h"
 #include "lacuna/sparse/pattern.h"
 #include "lacuna/tensor/create.h"
+#include "lacuna/tensor/detail/capture.h"
+#include "lacuna/tensor/detail/override.h"
 
 namespace lacuna::detail {
 
@@ -18,7 +20,7 @@ struct Csr {
 };
 
 /// A pattern is born as runs or as CSR. The other form, and every plan, is made on first use and kept.
-class PatternImpl {
+class PatternImpl : public std::enable_shared_from_this<PatternImpl> {
  public:
   PatternImpl(const Shape& sizes, RunRows runs, Device home);
   PatternImpl(const Shape& sizes, Csr csr);
@@ -31,6 +33,9 @@ class PatternImpl {
   /// The plan of this type for a device and a variant, which `build` returns the first time.
   template <class Plan, class Build>
   const Plan& plan(Device on, int variant, const Build& build) const {
+    // A graph holds the addresses of plans. They are built outside it, and live as long as it does.
+    if (Capture* capture = current_capture()) capture->keep(weak_from_this().lock());
+    const Override outside(current_capture(), nullptr);
     const std::scoped_lock lock(mutex_);
     std::shared_ptr<const void>& kept = plans_[{typeid(Plan), on.is_cpu() ? -1 : on.index(), variant}];
     if (kept == nullptr) kept = std::make_shared<const Plan>(build());

@@ -141,7 +141,7 @@ LevelResult attend_level(const QuadTreeLevel& level, const LevelResult& parent, 
   if (saved[kProbabilities].numel() > 0) kernels<QuadTreeKernels>(q.device()).forward(p);
 
   const std::vector<Tensor> outs =
-      record("quadtree_level", {message, weights}, {saved.begin(), saved.begin() + kInputCount}, saved,
+      record("quadtree_level", {message, weights}, std::vector(saved.begin(), saved.begin() + kInputCount), saved,
              [splits_weight](const RuleContext& c) {
                if (!is_grad_enabled()) return kernel_gradients(c, splits_weight);
                RuleContext joined = c;

@@ -19,6 +19,12 @@ void fill_bytes(int /*device*/, void* /*data*/, int /*byte*/, std::size_t /*byte
 void upload(int /*device*/, void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) { fail(why_absent()); }
 void download(int /*device*/, void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) { fail(why_absent()); }
 void synchronize(int /*device*/) { fail(why_absent()); }
+void wait(int /*device*/) noexcept {}
+CUstream_st* stream(int /*device*/) { fail(why_absent()); }
+std::shared_ptr<void> capture(int /*device*/, const std::function<void()>& /*work*/) { fail(why_absent()); }
+void replay(int /*device*/, void* /*graph*/) { fail(why_absent()); }
+void begin_range(const char* /*name*/) { fail(why_absent()); }
+void end_range() { fail(why_absent()); }
 
 }  // namespace gpu
 

@@ -1,12 +1,16 @@
 #include "lacuna/tensor/cuda/runtime.h"
 
+#include <nvtx3/nvToolsExt.h>
+
 #include <cstdint>
 #include <deque>
 #include <mutex>
 #include <utility>
 
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/gpu.h"
+#include "lacuna/tensor/detail/override.h"
 
 namespace lacuna::detail {
 namespace {
@@ -14,6 +18,8 @@ namespace {
 using cuda::check;
 
 thread_local int selected = 0;
+/// A capture has a stream of its own, so that other threads' work stays out of the graph.
+thread_local cudaStream_t capturing = nullptr;
 
 struct Context {
   std::once_flag started;
@@ -56,7 +62,7 @@ void check(cudaError_t status) {
 }
 
 int current_device() { return selected; }
-cudaStream_t stream() { return context().stream; }
+cudaStream_t stream() { return capturing != nullptr && current_capture() != nullptr ? capturing : context().stream; }
 int multiprocessor_count() { return context().multiprocessors; }
 BadIndex* bad_index_report() { return context().report; }
 
@@ -96,7 +102,7 @@ void select(int device) {
 void* allocate(int device, std::size_t bytes) {
   select(device);
   void* data = nullptr;
-  const cudaError_t status = cudaMallocAsync(&data, bytes, cuda::stream());
+  const cudaError_t status = cudaMallocAsync(&data, bytes, context().stream);
   if (status != cudaErrorMemoryAllocation) check(status);
   cudaGetLastError();
   return status == cudaSuccess ? data : nullptr;
@@ -105,7 +111,7 @@ void* allocate(int device, std::size_t bytes) {
 void release(int device, void* data) {
   // Destructors call this, between the launches of another device's kernel or after the driver has shut down.
   const int previous = std::exchange(selected, device);
-  if (cudaSetDevice(device) == cudaSuccess) cudaFreeAsync(data, cuda::stream());
+  if (cudaSetDevice(device) == cudaSuccess) cudaFreeAsync(data, context().stream);
   selected = previous;
   if (previous != device) cudaSetDevice(previous);
 }
@@ -127,7 +133,48 @@ void download(int device, void* to, const void* from, std::size_t bytes) {
   synchronize(device);
 }
 
+void wait(int device) noexcept {
+  if (current_capture() == nullptr && cudaSetDevice(device) == cudaSuccess) cudaDeviceSynchronize();
+  cudaSetDevice(selected);
+}
+
+CUstream_st* stream(int device) {
+  select(device);
+  return cuda::stream();
+}
+
+std::shared_ptr<void> capture(int device, const std::function<void()>& work) {
+  select(device);
+  cudaStream_t created = nullptr;
+  check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking));
+  const std::shared_ptr<void> stream_owner(created, cudaStreamDestroy);
+  const Override own_stream(capturing, created);
+  // Relaxed, because memory for the graph is allocated on the device's stream meanwhile.
+  check(cudaStreamBeginCapture(created, cudaStreamCaptureModeRelaxed));
+  std::exception_ptr failure;
+  try {
+    work();
+  } catch (...) {
+    failure = std::current_exception();
+  }
+  cudaGraph_t graph = nullptr;
+  const cudaError_t ended = cudaStreamEndCapture(created, &graph);
+  const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> graph_owner(graph, cudaGraphDestroy);
+  cudaGetLastError();
+  if (failure != nullptr) std::rethrow_exception(failure);
+  check(ended);
+  cudaGraphExec_t runnable = nullptr;
+  check(cudaGraphInstantiate(&runnable, graph));
+  return {runnable, cudaGraphExecDestroy};
+}
+
+void replay(int device, void* graph) { check(cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph), stream(device))); }
+
+void begin_range(const char* name) { nvtxRangePushA(name); }
+void end_range() { nvtxRangePop(); }
+
 void synchronize(int device) {
+  require_no_capture("waiting for the GPU");
   select(device);
   Context& state = context();
   check(cudaStreamSynchronize(state.stream));

@@ -2,28 +2,37 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
+#include <utility>
 #include <vector>
 
 #include "lacuna/tensor/device.h"
 
 namespace lacuna::detail {
 
+/// The memory of one CUDA graph. Its kernels hold the addresses, so no block goes back to the device while it lives.
+class Arena;
+std::shared_ptr<Arena> make_arena();
+
 /// Memory from a device's caching allocator, aligned to 64 bytes.
 class Allocation {
  public:
   Allocation() = default;
   Allocation(Device device, std::int64_t bytes);
+  Allocation(void* borrowed, std::shared_ptr<void> owner) : data_(borrowed), owner_(std::move(owner)) {}
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation();
 
   void* data() const { return data_; }
+  bool is_from(const Arena& arena) const { return owner_.get() == &arena; }
 
  private:
   Device device_ = Device::cpu();
   std::int64_t bytes_ = 0;
   bool cacheable_ = false;
   void* data_ = nullptr;
+  std::shared_ptr<void> owner_;  // An Arena, or if bytes_ is 0 the lender.
 };
 
 bool memory_checks_enabled();

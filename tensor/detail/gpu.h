@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
+#include <memory>
 #include <string>
 
 #include "lacuna/tensor/device.h"
@@ -27,6 +29,17 @@ void upload(int device, void* to, const void* from, std::size_t bytes);
 /// Synchronises.
 void download(int device, void* to, const void* from, std::size_t bytes);
 void synchronize(int device);
+/// Likewise, but leaves any error for the next synchronisation.
+void wait(int device) noexcept;
+CUstream_st* stream(int device);
+
+/// Records the kernels that `work` launches on this thread as a graph, without running them.
+std::shared_ptr<void> capture(int device, const std::function<void()>& work);
+void replay(int device, void* graph);
+
+/// Nested NVTX ranges, for NVIDIA's profilers.
+void begin_range(const char* name);
+void end_range();
 
 }  // namespace gpu
 

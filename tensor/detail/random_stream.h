@@ -22,11 +22,20 @@ LACUNA_HOST_DEVICE std::uint64_t split_mix(std::uint64_t key, std::uint64_t posi
 /// The numbers of one random op.
 struct RandomStream {
   std::uint64_t key = 0;
+  /// In a CUDA graph the key changes with each replay, so kernels read it from here.
+  const std::uint64_t* key_on_gpu = nullptr;
 
   /// Takes the generator's next stream.
-  static RandomStream draw(Generator& generator);
+  static RandomStream draw(Generator& generator, Device device = Device::cpu());
+  /// The same, whatever replay or capture is under way.
+  static RandomStream fresh(Generator& generator);
 
-  LACUNA_HOST_DEVICE std::uint64_t bits(std::int64_t position) const { return split_mix(key, position); }
+  LACUNA_HOST_DEVICE std::uint64_t bits(std::int64_t position) const {
+#ifdef __CUDA_ARCH__
+    if (key_on_gpu != nullptr) return split_mix(*key_on_gpu, position);
+#endif
+    return split_mix(key, position);
+  }
 
   /// A multiple of 2^-digits in [0, 1), which a type with that many digits holds without rounding up to 1.
   LACUNA_HOST_DEVICE double uniform(std::int64_t position, int digits = 53) const {

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <optional>
 
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 #include "lacuna/tensor/detail/tensor_kernels.h"
 
@@ -35,6 +36,7 @@ std::optional<Shape> strides_for(const TensorImpl& x, const Shape& shape) {
 }
 
 void copy_across_devices(const Tensor& to, const Tensor& from) {
+  require_no_capture("reading a value, or moving one between devices,");
   if (to.device().is_cuda() && from.device().is_cuda()) return copy(to, cloned(from, {from.dtype(), Device::cpu()}));
   const Tensor source = packed(from);
   const bool direct = to.is_contiguous() && to.dtype() == from.dtype() && to.numel() == from.numel();
@@ -71,6 +73,15 @@ Shape leading(const Shape& shape, int count) {
 Shape concatenated(Shape front, const Shape& back) {
   for (const int64_t size : back) front.push_back(size);
   return front;
+}
+
+Shape coordinates(int64_t position, Shape shape) {
+  for (int dim = static_cast<int>(shape.size()) - 1; dim >= 0; --dim) {
+    const int64_t size = shape[dim];
+    shape[dim] = position % size;
+    position /= size;
+  }
+  return shape;
 }
 
 Tensor view(const Tensor& x, const Shape& shape, const Shape& strides, int64_t shift) {
@@ -158,7 +169,12 @@ bool is_exclusive(const Tensor& x) {
          x.is_contiguous() && self.numel * element_size(x.dtype()) == self.storage->bytes;
 }
 
-void note_write(const Tensor& x) { ++impl(x).storage->version; }
+void note_write(const Tensor& x) {
+  const std::shared_ptr<Storage>& storage = impl(x).storage;
+  ++storage->version;
+  if (Capture* capture = current_capture(); capture != nullptr && !storage->is_from(*capture->arena))
+    capture->written.insert(storage);
+}
 
 void require_representable(double value, DType dtype) {
   if (is_floating_point(dtype)) return;

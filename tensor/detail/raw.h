@@ -15,6 +15,8 @@ std::int64_t product(const Shape& shape, int first, int last);
 /// The shape without its last `count` dimensions.
 Shape leading(const Shape& shape, int count);
 Shape concatenated(Shape front, const Shape& back);
+/// The index of the element at a row-major position.
+Shape coordinates(std::int64_t position, Shape shape);
 
 /// `shift` counts elements from x's first.
 Tensor view(const Tensor& x, const Shape& shape, const Shape& strides, std::int64_t shift = 0);

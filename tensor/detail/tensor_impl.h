@@ -21,7 +21,13 @@ class Storage {
         in_place_(device.is_cpu() && size <= kSmall && !memory_checks_enabled()),
         allocation_(device, in_place_ ? 0 : size) {}
 
+  /// Memory that belongs to someone else, and stays valid while `owner` lives.
+  Storage(void* data, std::int64_t size, std::shared_ptr<void> owner)
+      : bytes(size), in_place_(false), allocation_(data, std::move(owner)) {}
+
   std::byte* data() { return in_place_ ? small_.data() : static_cast<std::byte*>(allocation_.data()); }
+
+  bool is_from(const Arena& arena) const { return allocation_.is_from(arena); }
 
   const std::int64_t bytes;
   /// Counts writes in place, so that a node can tell that a tensor it saved has changed.
@@ -37,16 +43,34 @@ class Storage {
   Allocation allocation_;
 };
 
+struct Cuts;
+struct HookList;
 struct Node;
+struct TensorImpl;
+
+/// Prints as "[2, 3] f32 on cpu".
+struct Described {
+  Shape shape;
+  TensorOptions options;
+};
+std::ostream& operator<<(std::ostream& stream, const Described& described);
 
 /// Where the gradient of one differentiable tensor arrives. A non-leaf's slot lives inside the node that produced it,
 /// and a pointer to the slot owns that node.
 struct GradSlot {
+  GradSlot(const TensorImpl& tensor, Node* node, std::uint64_t leaves_behind);
+
+  bool fits(const Tensor& gradient) const;
+  Described described() const { return {shape, options}; }
+
   Shape shape;
   TensorOptions options;
-  Node* producer = nullptr;  ///< Null for a leaf.
+  Node* producer;  ///< Null for a leaf.
+  /// Each leaf takes one of the 64 bits, in turn, and a result has those of its inputs. It only serves explanations.
+  std::uint64_t leaves;
   bool retains = false;
   Tensor grad;  ///< Guarded by grad_mutex().
+  std::shared_ptr<HookList> hooks;
 };
 
 std::mutex& grad_mutex(const GradSlot& slot);
@@ -63,7 +87,11 @@ struct TensorImpl {
   /// Made by detach(), or a view of such a tensor: a constant on purpose, whatever is recorded on its storage later.
   bool is_detached = false;
   std::uint64_t rewrites_seen = 0;
+  std::shared_ptr<const Cuts> cuts = nullptr;
 };
+
+inline GradSlot::GradSlot(const TensorImpl& tensor, Node* node, std::uint64_t leaves_behind)
+    : shape(tensor.shape), options(tensor.options), producer(node), leaves(leaves_behind) {}
 
 struct TensorAccess {
   static TensorImpl& impl(const Tensor& tensor) {

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "lacuna/engine/record.h"
+
+// A tensor remembers where a way back to a learnable tensor was cut, so that a missing gradient can be explained.
+
+namespace lacuna::detail {
+
+enum class CutKind { detach, no_grad, conversion };
+
+struct Cut {
+  CutKind kind;
+  SourceLocation location;
+  std::uint64_t leaves;  ///< Those behind it, as in GradSlot.
+};
+
+/// Immutable and shared. It holds no node alive, and only the latest few places.
+struct Cuts {
+  std::vector<Cut> places;
+};
+
+/// Those of all the inputs; null if they have none.
+std::shared_ptr<const Cuts> cuts_of(TensorList inputs);
+
+/// Those, and this one more.
+std::shared_ptr<const Cuts> with_cut(std::shared_ptr<const Cuts> cuts, const Cut& cut);
+
+std::ostream& operator<<(std::ostream& stream, const Cut& cut);
+
+}  // namespace lacuna::detail

@@ -1,0 +1,20 @@
+#pragma once
+
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "lacuna/engine/hooks.h"
+#include "lacuna/tensor/detail/tensor_impl.h"
+
+namespace lacuna::detail {
+
+struct HookList {
+  std::mutex mutex;
+  std::vector<std::shared_ptr<const Hook>> hooks;
+};
+
+/// The gradient after the slot's hooks, in the order in which they were registered.
+Tensor run_hooks(const GradSlot& slot, Tensor gradient);
+
+}  // namespace lacuna::detail

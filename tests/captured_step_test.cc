@@ -1,0 +1,100 @@
+#include "tests/support/checks.h"
+
+namespace lacuna::test {
+namespace {
+
+LACUNA_DEVICE_SUITE(Capturing);
+
+/// The losses of some steps, and then the weights.
+Tensors train(Device device, DType dtype, bool captures) {
+  manual_seed(4);
+  nn::TransformerBlock block(32, 2, {.dropout = 0.2});
+  nn::StochasticDepth sometimes(0.5);
+  block.to(device);
+  nn::AdamW optimizer(block.parameters());
+  const Tensor batch = empty({4, 48, 32}, {dtype, device});
+  const Pattern pattern = patterns::causal(48);
+  const auto step = [&] {
+    const auto branch = [&](const Tensor& x) {
+      return checkpoint([&](const Tensors& in) { return block(in[0], pattern); }, {x});
+    };
+    const Tensor loss =
+        mean(pow(to(sometimes(batch + rand_like(batch), branch), DType::f32), 2)) * tensor(2.0F, device);
+    optimizer.zero_grad();
+    backward(loss);
+    nn::clip_grad_norm_(block.parameters(), 0.1);
+    optimizer.step();
+    return loss;
+  };
+  CapturedStep captured(device, step);
+  Tensors results;
+  for (int i = 0; i < 6; ++i) {
+    copy_(batch, randn_like(batch));
+    optimizer.set_learning_rate(0.01 / (i + 1));
+    results.push_back(captures ? captured() : detach(step()));
+    empty_cache(device);
+  }
+  for (const auto& [name, parameter] : block.parameters()) results.push_back(parameter);
+  return results;
+}
+
+TEST_P(Capturing, GivesTheBitsOfPlainSteps) {
+  set_deterministic(true);
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    const Tensors plain = train(device(), dtype, false), replayed = train(device(), dtype, true);
+    for (std::size_t i = 0; i < plain.size(); ++i)
+      EXPECT_TRUE(equal(plain[i], replayed[i])) << dtype << ", result " << i;
+  }
+}
+
+TEST_P(Capturing, KeepsWhatItReadsAndGivesItsMemoryBack) {
+  const int64_t before = memory_stats(device()).allocated;
+  {
+    std::optional<Tensor> x = ones({64, 8}, device());
+    std::optional<Pattern> pattern = patterns::causal(64);
+    CapturedStep step(device(),
+                      [&] { return x && pattern ? sum(attention(*x, *x, *x, *pattern)) : full({}, 512, device()); });
+    step();
+    step();
+    x.reset();
+    pattern.reset();
+    const Tensor litter = zeros({64, 8}, device());
+    EXPECT_CLOSE(step(), {512});
+  }
+  EXPECT_EQ(memory_stats(device()).allocated, before);
+}
+
+TEST_P(Capturing, AReplayCountsAsAWrite) {
+  const Tensor w = learnable({1, 2});
+  CapturedStep step(device(), [&] {
+    const NoGrad no_grad;
+    return w += 1;
+  });
+  step();
+  step();
+  const Tensor loss = sum(w * w);
+  EXPECT_CLOSE(step(), {4, 5});
+  EXPECT_REFUSED(backward(loss), "changed in place");
+}
+
+TEST(CapturingOnAGpu, RefusesWhatAReplayCannotRepeat_cuda) {
+  if (cuda_device_count() == 0) GTEST_SKIP() << "no GPU";
+  const Device gpu = Device::cuda();
+  const Tensor w = ones({2}, gpu).requires_grad(true);
+  nn::SGD optimizer(TensorMap{{"w", w}});
+  const std::map<std::string, std::function<void()>> faults{{"reading a value", [&] { sum(w).item<float>(); }},
+                                                            {"on the CPU", [] { rand({1}); }},
+                                                            {"zero_grad()", [&] { backward(sum(w)); }},
+                                                            {"learning rate", [&] { optimizer.set_learning_rate(1); }}};
+  for (const auto& fault : faults) {
+    CapturedStep step(gpu, [&] { return fault.second(), Tensor(); });
+    step();
+    EXPECT_REFUSED(step(), fault.first);
+    EXPECT_CLOSE(w * 2, {2, 2});
+  }
+  EXPECT_NE(cuda_stream(gpu), nullptr);
+  EXPECT_REFUSED(cuda_stream(Device::cpu()), "not a GPU");
+}
+
+}  // namespace
+}  // namespace lacuna::test
