@@ -1,5 +1,6 @@
 FOLDERS = [
     "engine",
+    "inspect",
     "io",
     "nn",
     "ops",

@@ -1,11 +1,21 @@
 #pragma once
 
-// The whole public interface.
+// The whole public interface, but for inspect/matchers.h and io/dlpack.h.
 
 #include "lacuna/engine/backward.h"
+#include "lacuna/engine/hooks.h"
 #include "lacuna/engine/modes.h"
+#include "lacuna/engine/recompute.h"
 #include "lacuna/engine/record.h"
 #include "lacuna/engine/tape.h"
+#include "lacuna/inspect/check_result.h"
+#include "lacuna/inspect/close.h"
+#include "lacuna/inspect/flow.h"
+#include "lacuna/inspect/gradcheck.h"
+#include "lacuna/inspect/jacobian.h"
+#include "lacuna/inspect/pattern_pictures.h"
+#include "lacuna/inspect/profile.h"
+#include "lacuna/inspect/tape_pictures.h"
 #include "lacuna/io/matrix_market.h"
 #include "lacuna/io/numpy.h"
 #include "lacuna/io/safetensors.h"
@@ -48,6 +58,7 @@
 #include "lacuna/sparse/softmax.h"
 #include "lacuna/sparse/tensors.h"
 #include "lacuna/tensor/call.h"
+#include "lacuna/tensor/captured_step.h"
 #include "lacuna/tensor/create.h"
 #include "lacuna/tensor/device.h"
 #include "lacuna/tensor/dtype.h"

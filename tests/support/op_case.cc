@@ -53,6 +53,10 @@ void expect_slopes(const Tensors& inputs, const Tensors& gradients, Generator& g
 void check_derivatives(const OpCase& op_case) {
   Generator generator(3);
   const Tensors inputs = fresh_leaves(draw_inputs(op_case, generator));
+  // The checker that users have must agree with the checks below, which do not rely on it.
+  const GradcheckResult verdict = gradcheck(op_case.op, inputs, {.fast = true, .second_order = true});
+  EXPECT_TRUE(verdict) << verdict.message;
+  const DetectAnomaly no_false_alarms;
   const Tensor out = call(op_case, inputs);
   const Array expected = reference_at(op_case, inputs);
   ASSERT_EQ(out.shape(), Shape(expected.shape));

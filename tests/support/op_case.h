@@ -4,7 +4,8 @@
 #include "tests/support/reference.h"
 
 // One OpCase drives every check of an op:
-//   - its float64 values against the reference, and its first and second derivatives against finite differences;
+//   - its float64 values against the reference, and its first and second derivatives against finite differences,
+//     both here and by gradcheck;
 //   - in every dtype, on every instruction set and on the GPU, its values and gradients against those;
 //   - the same with strided inputs and upstream gradient, and with each input alone wanting a gradient.
 

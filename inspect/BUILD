@@ -1,0 +1,14 @@
+load("//tools:rules.bzl", "lacuna_folder")
+
+lacuna_folder(
+    name = "inspect",
+    layers = [
+        "engine",
+        "io",
+        "nn",
+        "ops",
+        "sparse",
+        "tensor",
+    ],
+    users = [],
+)

@@ -1,0 +1,173 @@
+#include <lacuna/inspect/matchers.h>
+
+#include "tests/support/checks.h"
+
+namespace lacuna::test {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::Not;
+
+LACUNA_DEVICE_SUITE(Flow);
+LACUNA_DEVICE_SUITE(Hooks);
+LACUNA_DEVICE_SUITE(Recomputing);
+
+std::string at(int line) { return printed(" at ", __FILE__, ":", line); }
+
+TEST_P(Flow, GoesByPosition) {
+  const Tensor x = randn({2, 8, 4}, device()).requires_grad(true);
+  const Tensor y = attention(x, x, x, patterns::causal(8) & patterns::window(8, 2));
+  for (int64_t to = 0; to < 8; ++to)
+    EXPECT_EQ(flows_to(y, x, {.dim = -2, .from = 5, .to = to}).passed, to >= 3 && to <= 5);
+  EXPECT_THAT(y, Not(FlowsTo(x, {.dim = 1, .from = 5, .to = 6})));
+  EXPECT_THAT(softmax(x), FlowsTo(x));
+  EXPECT_FALSE(x.grad().defined());
+  EXPECT_REFUSED(flows_to(y, x, {.dim = 1, .to = 8}), "index 8 is out of range");
+  EXPECT_REFUSED(flows_to(y, detach(x)), "x does not require a gradient");
+}
+
+TEST_P(Flow, NamesTheDetachThatCutIt) {
+  const Tensor x = learnable({1}), w = learnable({2}), unused = learnable({3});
+  const int line = __LINE__;
+  const Tensor from_x = detach(exp(x));
+  const Tensor from_w = detach(w);
+  for (const Tensor& out : {from_x * 2 + from_w, from_x * w + from_w}) {
+    EXPECT_EQ(flows_to(out, x).message, "no gradient arrives: the way is cut by a detach()" + at(line + 1));
+    EXPECT_THAT(flows_to(out, unused).message, HasSubstr("no recorded op leads"));
+  }
+}
+
+TEST_P(Flow, NamesTheScopeOrTheConversionThatCutIt) {
+  const Tensor x = learnable({1.5}), w = learnable({2});
+  Tensor hidden;
+  const int line = __LINE__ + 2;
+  {
+    const NoGrad no_grad;
+    hidden = tanh(x * 2);
+  }
+  EXPECT_THAT(flows_to(hidden * w, x).message, HasSubstr("the NoGrad scope" + at(line)));
+  EXPECT_THAT(flows_to(to(to(x, DType::i32), DType::f32), x).message, HasSubstr("whole numbers" + at(__LINE__)));
+}
+
+TEST_P(Flow, NamesADeadActivationAndTheParametersBehindIt) {
+  nn::MLP mlp(2, 3, 1, {.activation = relu});
+  mlp.to(device());
+  const Tensor x = randn({5, 2}, device());
+  const auto hidden = [&] { return mlp.fc1(x); };
+  EXPECT_THAT(sum(mlp.fc2(tanh(hidden()))), TrainsAll(mlp.parameters()));
+  const int line = __LINE__ + 1;
+  const Tensor loss = sum(mlp.fc2(relu(hidden() - 100)));
+  EXPECT_THAT(trains_all(loss, mlp.parameters()).message,
+              AllOf(HasSubstr("fc1.weight gets no gradient: relu" + at(line)),
+                    HasSubstr("fc2.weight gets no gradient: linear"), Not(HasSubstr("fc2.bias"))));
+}
+
+TEST_P(Flow, NamesWhereAGradientStopsBeingFiniteOrCancels) {
+  const Tensor w = learnable({0, 1});
+  EXPECT_THAT(trains_all(sum(sqrt(w * 2)), {{"w", w}}).message, HasSubstr("stops being finite in sqrt" + at(__LINE__)));
+  EXPECT_THAT(flows_to(w * 2 - w * 2, w).message, HasSubstr("add up to zero"));
+}
+
+TEST_P(Hooks, SeeTheWholeGradientOnceAndMayReplaceIt) {
+  const Tensor x = learnable({3}), h = x * 2, loss = sum(h * h + x);
+  std::vector<double> seen;
+  const auto look = [&](const Tensor& gradient) { seen.push_back(gradient.item<double>()); };
+  register_hook(h, look);
+  HookHandle halving = register_hook(h, [](const Tensor& gradient) { return gradient / 2; });
+  register_hook(x, look);
+  h.retain_grad();
+  backward(loss, {.retain_graph = true});
+  EXPECT_THAT(seen, testing::ElementsAre(12, 13));
+  EXPECT_CLOSE(h.grad(), {6});
+  halving.remove();
+  halving.remove();
+  EXPECT_CLOSE(grad(loss, {x})[0], {25});
+  EXPECT_THAT(seen, testing::ElementsAre(12, 13, 12, 25));
+}
+
+TEST_P(Hooks, AFaultyOneChangesNothing) {
+  const Tensor x = learnable({3, 4});
+  HookHandle handle = register_hook(x, [](const Tensor& gradient) { return sum(gradient); });
+  EXPECT_REFUSED(backward(sum(x * 2)), "a hook returned [] f32");
+  handle.remove();
+  register_hook(x, [](const Tensor& gradient) { gradient *= 2; });
+  EXPECT_REFUSED(backward(sum(x * 2)), "a hook changed its gradient in place");
+  EXPECT_FALSE(x.grad().defined());
+  EXPECT_REFUSED(register_hook(constant({1}), [](const Tensor& gradient) { return gradient; }), "does not require");
+}
+
+TEST_P(Hooks, FollowAParameterThatIsConverted) {
+  nn::Linear layer(1, 1);
+  register_hook(layer.bias, [](const Tensor& gradient) { return -gradient; });
+  layer.to(device());
+  layer.to(DType::f64);
+  backward(layer(constant({1}, {1}, DType::f64)));
+  EXPECT_CLOSE(layer.bias.grad(), {-1});
+}
+
+TEST_P(Recomputing, GivesTheSameGradientsInLessMemory) {
+  nn::TransformerBlock block(16, 2, {.dropout = 0.3});
+  block.to(device());
+  const Pattern pattern = patterns::causal(32);
+  const Tensor x = randn({2, 32, 16}, device()).requires_grad(true), upstream = randn_like(x);
+  Tensors wanted{x};
+  for (const auto& [name, parameter] : block.parameters()) wanted.push_back(parameter);
+  const auto layer = [&](const Tensors& in) { return block(in[0], pattern); };
+  const auto run = [&](bool recomputes) {
+    manual_seed(3);
+    const int64_t before = memory_stats(device()).allocated;
+    Tensor h = x;
+    for (int i = 0; i < 3; ++i) h = recomputes ? checkpoint(layer, {h}) : layer({h});
+    const int64_t kept = memory_stats(device()).allocated - before;
+    const Tensors gradients = grad(h, wanted, {.seed = upstream});
+    return std::tuple(gradients, kept, default_generator().draws());
+  };
+  const auto [plain, plain_bytes, plain_draws] = run(false);
+  const auto [found, bytes, draws] = run(true);
+  for (std::size_t i = 0; i < plain.size(); ++i) EXPECT_CLOSE(found[i], plain[i]);
+  EXPECT_LT(bytes, plain_bytes / 8);
+  EXPECT_EQ(draws, plain_draws);
+}
+
+TEST_P(Recomputing, NestsAndHasSeveralOutputsAndSecondDerivatives) {
+  const auto function = [](const Tensors& x) {
+    // One input leads to another, one is used without being passed, and one output is an input.
+    const Tensor later = sin(x[0]), &outside = x[1];
+    const auto inner = [outside](const Tensors& in) { return dropout(in[0] * in[1] * outside, 0.3); };
+    return checkpoint([inner](const Tensors& in) { return Tensors{exp(checkpoint(inner, in)), in[0], argmax(in[1])}; },
+                      {x[0], later});
+  };
+  EXPECT_THAT(function, HasCorrectGradients({randn({6}, device()), randn({6}, device())}, {.second_order = true}));
+}
+
+TEST_P(Recomputing, RunsAHookOutsideItOnce) {
+  const Tensor x = learnable({3});
+  register_hook(x, [](const Tensor& gradient) { return gradient * 10; });
+  backward(checkpoint([](const Tensors& in) { return in[0] * in[0]; }, {x}));
+  EXPECT_CLOSE(x.grad(), {60});
+}
+
+TEST_P(Recomputing, RefusesAFunctionWhoseWorldHasChanged) {
+  const Tensor x = learnable({3}), shift = constant({1});
+  Tensor factor = x * 2;
+  const auto function = [&](const Tensors& in) { return exp(in[0] + shift) * factor; };
+  const Tensor first = checkpoint(function, {x});
+  shift += 1;
+  EXPECT_REFUSED(backward(first), "checkpoint", "changed in place");
+  const Tensor second = checkpoint(function, {x});
+  factor = x * 3;
+  EXPECT_REFUSED(backward(second), "checkpoint", "did something else");
+}
+
+TEST_P(Flow, AnomaliesInTheBackwardPassAreNamedButMasksAreNot) {
+  const DetectAnomaly checks;
+  const Tensor x = learnable({0, 1});
+  backward(sum(softmax(pad(masked_fill(x, x > 0, -kInf), {1, 0}, -kInf))));
+  EXPECT_REFUSED(backward(sum(sqrt(x))), "sqrt: a gradient has an infinity at element [0]", "flow_test.cc");
+  const Tensor zero = learnable({0});
+  EXPECT_REFUSED(backward(zero * 3e38 + zero * 3e38), "an infinity");
+}
+
+}  // namespace
+}  // namespace lacuna::test

@@ -1,0 +1,126 @@
+#include <fstream>
+
+#include "tests/support/checks.h"
+
+namespace lacuna::test {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::Not;
+
+LACUNA_DEVICE_SUITE(Seeing);
+
+TEST_P(Seeing, ATapeStepsWithoutChangingAnything) {
+  const Tensor x = learnable({3}), h = x * 2, loss = h * h + x;
+  Tape tape(loss, {{"x", x}, {"h", h}, {"elsewhere", learnable({1})}});
+  EXPECT_THAT(printed(tape), testing::ContainsRegex("1 +mul +h, h +.1. +8"));
+  EXPECT_EQ(tape.step().value_or(TapeStep()).entry, 2);
+  EXPECT_CLOSE(tape.grad(x), {1});
+  EXPECT_FALSE(tape.grad(h).defined());
+  const TapeStep square = tape.step().value_or(TapeStep());
+  EXPECT_CLOSE(square.received.at(0), {1});
+  EXPECT_CLOSE(square.passed.at(1), {6});
+  EXPECT_CLOSE(tape.grad(h), {12});
+  EXPECT_TRUE(tape.step());
+  EXPECT_FALSE(tape.step());
+  EXPECT_CLOSE(tape.grad(x), {25});
+  EXPECT_FALSE(x.grad().defined());
+
+  tape.rewind(constant({2}));
+  tape.step();
+  EXPECT_CLOSE(tape.grad(x), {2});
+  backward(loss);
+  EXPECT_REFUSED(tape.step(), "an earlier walk has freed");
+  EXPECT_REFUSED(tape[3], "out of range");
+}
+
+TEST_P(Seeing, KeptValuesIncludeConstants) {
+  const Tensor x = learnable({3}), shift = constant({4});
+  EXPECT_FALSE(Tape((x + shift) + 1).tensors().at(1).value.defined());
+  const KeepValues keep;
+  Tape tape((shift + x) + 1, {{"shift", shift}});
+  EXPECT_EQ(tape.tensors().at(tape[0].inputs.at(0)).name, "shift");
+  EXPECT_CLOSE(tape.tensors().at(tape[0].outputs.at(0)).value, {7});
+  tape.step();
+  const TapeStep step = tape.step().value_or(TapeStep());
+  EXPECT_FALSE(step.passed.at(0).defined());
+  EXPECT_CLOSE(step.passed.at(1), {1});
+}
+
+TEST_P(Seeing, APageShowsKernelsPatternsAndWeights) {
+  const Tensor x = randn({1, 2, 6, 2, 4}, device()).requires_grad(true), head = select(select(x, 0, 0), 2, 0);
+  const Pattern pattern = patterns::causal(6);
+  const Tensor loss = sum(attention(head, head, head, pattern, {.kernel = AttentionKernel::rows})) +
+                      sum(evoformer_attention(x, x, x)) + sum(spmm(softmax(sddmm(head, head, pattern)), head));
+  const Tape tape(loss);
+  EXPECT_THAT(printed(tape), testing::ContainsRegex("attention .* rows "));
+  EXPECT_THAT(to_html(tape), AllOf(HasSubstr("[6, 6], 21 entries"), HasSubstr("[2, 6, 6], 21 entries"),
+                                   HasSubstr("[1, 2, 2, 6, 6], 36 entries"), HasSubstr("data-norm")));
+  backward(loss);
+  EXPECT_THAT(to_html(tape), AllOf(HasSubstr("has freed this tape"), Not(HasSubstr("data-norm='"))));
+}
+
+TEST(TapePictures, NamesStayText) {
+  const std::string name = "</script><b x='\"'>\\N&amp;\n\xff";
+  const Tensor x = ones({2}).requires_grad(true);
+  const Tape tape(record(name, x * 1, {x}, {}, [](const RuleContext& c) { return Tensors{c.grad}; }), {{name, x}});
+  for (const std::string& markup : {to_html(tape), to_svg(tape)}) {
+    EXPECT_THAT(markup, AllOf(Not(HasSubstr("<b ")), Not(HasSubstr("\xff")),
+                              HasSubstr("&#60;/script&#62;&#60;b x=&#39;&#34;&#39;&#62;\\N&#38;amp;\uFFFD\uFFFD")));
+  }
+  EXPECT_THAT(to_dot(tape),
+              AllOf(HasSubstr("</script><b x='\\\"'>\\\\N&amp;amp;\uFFFD\uFFFD"), HasSubstr("t0 -> t1;")));
+}
+
+TEST(TapePictures, ALongTapeIsCutWithANotice) {
+  Tensor x = tensor(1.0).requires_grad(true);
+  for (int i = 0; i < 20000; ++i) x = x + 1;
+  const Tape tape(x);
+  for (const std::string& picture : {to_html(tape), to_svg(tape), to_dot(tape)}) {
+    EXPECT_THAT(picture, HasSubstr("The first 19700 of 20000 ops are not shown"));
+    EXPECT_LT(picture.size(), 400000);
+  }
+  EXPECT_THAT(to_html(Tape(ones({1}))), HasSubstr("No op was recorded"));
+  const std::filesystem::path path = fresh_folder() / "tape.dot";
+  save_dot(path, tape, {.most_ops = 1});
+  EXPECT_EQ(printed(std::ifstream(path).rdbuf()), to_dot(tape, {.most_ops = 1}));
+  EXPECT_REFUSED(save_html(path / "below", tape), "save_html", "cannot write");
+}
+
+TEST(PatternPictures, ShowEntriesOrTheirDensity) {
+  EXPECT_EQ(to_text(patterns::causal(3)), "[3, 3], 6 entries\n# . .\n# # .\n# # #\n");
+  EXPECT_EQ(to_text(patterns::causal(5), {.most_cells = 3}),
+            "[5, 5], 15 entries; a cell is 2 x 2\n* . .\n# * .\n# # #\n");
+  EXPECT_EQ(to_text(patterns::window(1000000, 5), {.most_cells = 2}),
+            "[1000000, 1000000], 10999970 entries; a cell is 500000 x 500000\n: :\n: :\n");
+  EXPECT_EQ(to_text(patterns::stack({patterns::window(2, 0), patterns::causal(2)}), {.most_matrices = 1}),
+            "[2, 2, 2], 5 entries; 1 more matrices are not shown\n[0]\n# .\n. #\n");
+  EXPECT_EQ(to_text(patterns::full(0, 4)), "[0, 4], 0 entries\n");
+  EXPECT_THAT(to_svg(patterns::causal(2)), HasSubstr("d='M0 0h1v1H0zM0 1h2v1H0z'"));
+  EXPECT_THAT(to_svg(CsrTensor(patterns::causal(2), tensor({-4.0, 0.0, kNaN}))),
+              AllOf(HasSubstr("'0.14' d='M0 1h1v1H0z'"), HasSubstr("'1' d='M0 0h1v1H0zM1 1h1v1H1z'")));
+  EXPECT_REFUSED(to_text(patterns::causal(2), {.most_cells = 0}), "most_cells");
+}
+
+TEST_P(Seeing, AProfileCountsOpsAndTheirRules) {
+  nn::MLP mlp(8, 16, 8);
+  mlp.to(device());
+  const Tensor x = randn({32, 8}, device());
+  const Profile profile(device());
+  backward(sum(mlp(x)));
+  EXPECT_REFUSED(x + mlp.fc1.bias, "broadcast");
+  EXPECT_REFUSED(Profile(), "has one already");
+  std::map<std::string, ProfileRow> rows;
+  for (const ProfileRow& row : profile.rows()) rows[row.name + (row.is_backward ? "'" : "")] = row;
+  EXPECT_EQ(rows["linear"].calls, 2);
+  EXPECT_EQ(rows["linear'"].calls, 2);
+  EXPECT_EQ(rows["add"].calls, 1);
+  EXPECT_EQ(rows["gelu"].allocated_bytes, 32 * 16 * 4);
+  EXPECT_EQ(rows["gelu"].kept_bytes, 32 * 16 * 4);
+  EXPECT_FALSE(rows.contains("matmul"));
+  EXPECT_THAT(printed(profile), testing::ContainsRegex("gelu backward +1 "));
+}
+
+}  // namespace
+}  // namespace lacuna::test
