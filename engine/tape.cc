@@ -68,15 +68,15 @@ class Lister {
   }
 
   std::size_t add_constant(const Tensor& value) {
-    const auto named = std::ranges::find_if(names_, [&](const auto& pair) {
-      const Tensor& x = pair.second;
-      return x.defined() && x.data_ptr() == value.data_ptr() && x.shape() == value.shape() &&
-             x.strides() == value.strides();
-    });
+    const auto identity = [](const Tensor& x) { return text(x.data_ptr(), x.shape(), x.strides()); };
+    const auto [known, is_new] = constants_.emplace(identity(value), listing.slots.size());
+    if (!is_new) return known->second;
+    const auto named = std::ranges::find_if(
+        names_, [&](const auto& pair) { return pair.second.defined() && identity(pair.second) == known->first; });
     listing.tensors.push_back(
-        {named != names_.end() ? named->first : text("const", constants_++), value.shape(), value.dtype()});
+        {named != names_.end() ? named->first : text("const", constants_.size() - 1), value.shape(), value.dtype()});
     listing.slots.push_back(nullptr);
-    return listing.slots.size() - 1;
+    return known->second;
   }
 
   TapeTensor* note_value(const Tensor& x) {
@@ -88,7 +88,8 @@ class Lister {
 
   const TensorMap& names_;
   std::unordered_map<const GradSlot*, std::size_t> numbers_;
-  int leaves_ = 0, constants_ = 0;
+  std::unordered_map<std::string, std::size_t> constants_;
+  int leaves_ = 0;
 };
 
 }  // namespace
