@@ -11,6 +11,7 @@ lacuna_folder(
     ],
     users = ["inspect"],
     deps = [
+        "@lacuna_env//:dlpack",
         "@lacuna_env//:json",
         "@lacuna_env//:zip",
     ],

@@ -4,8 +4,8 @@
 #include <array>
 #include <charconv>
 
-#include "lacuna/io/detail/files.h"
-#include "lacuna/ops/compare.h"
+#include "lacuna/io/detail/entry_list.h"
+#include "lacuna/io/detail/lines.h"
 #include "lacuna/sparse/detail/pattern_impl.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -16,144 +16,81 @@ using std::int64_t;
 
 namespace {
 
-/// Reads a text line by line and word by word. Its errors name the line.
-class Words {
- public:
-  explicit Words(const InputFile& file) : file_(file), text_(file.size()) {
-    file.read(0, text_.data(), file.size());
-    rest_ = {text_.data(), text_.size()};
-    if (constexpr std::string_view kMark = "\xef\xbb\xbf"; rest_.starts_with(kMark)) rest_.remove_prefix(kMark.size());
-  }
-
-  /// Moves to the next line that is neither blank nor, after the first such line, a comment.
-  bool next_line() {
-    require(word().empty(), "there is more on it than expected");
-    while (!rest_.empty()) {
-      const std::size_t end = std::min(rest_.find_first_of("\r\n"), rest_.size());
-      line_ = rest_.substr(0, end);
-      rest_.remove_prefix(std::min(rest_.size(), end + (rest_.substr(end).starts_with("\r\n") ? 2 : 1)));
-      ++number_;
-      const std::size_t first = line_.find_first_not_of(kSpace);
-      if (first != std::string_view::npos && (!std::exchange(started_, true) || line_[first] != '%')) return true;
-    }
-    line_ = {};
-    return false;
-  }
-
-  /// In lower case; empty at the end of the line.
-  std::string word() {
-    line_.remove_prefix(std::min(line_.find_first_not_of(kSpace), line_.size()));
-    std::string found(line_.substr(0, line_.find_first_of(kSpace)));
-    line_.remove_prefix(found.size());
-    for (char& letter : found) letter = letter >= 'A' && letter <= 'Z' ? static_cast<char>(letter - 'A' + 'a') : letter;
-    return found;
-  }
-
-  template <class T>
-  T number(const char* what) {
-    std::string digits = word();
-    require(!digits.empty(), what, " is missing");
-    std::ranges::replace(digits, 'd', 'e');  // Fortran's exponent.
-    const char *first = digits.data() + (digits.starts_with('+') && !digits.starts_with("+-") ? 1 : 0),
-               *last = digits.data() + digits.size();
-    T value{};
-    const auto [end, error] = std::from_chars(first, last, value);
-    if (std::is_floating_point_v<T> && error == std::errc::result_out_of_range && end == last &&
-        digits.find("e-") != std::string::npos)
-      return 0;
-    require(error == std::errc() && end == last, what,
-            error == std::errc::result_out_of_range ? " is too large: " : " cannot be ", digits.substr(0, kQuoted));
-    return value;
-  }
-
-  int64_t number_within(const char* what, int64_t low, int64_t high) {
-    const auto value = number<int64_t>(what);
-    require(value >= low && value <= high, what, " is ", value, ", but must be from ", low, " to ", high);
-    return value;
-  }
-
-  std::string one_of(const char* what, std::initializer_list<std::string_view> choices) {
-    std::string found = word();
-    require(std::ranges::find(choices, found) != choices.end(), what, " cannot be \"", found.substr(0, kQuoted), "\"");
-    return found;
-  }
-
-  template <class... Parts>
-  void require(bool holds, const Parts&... parts) const {
-    file_.require(holds, "line ", std::max<int64_t>(number_, 1), ": ", parts...);
-  }
-
- private:
-  static constexpr std::string_view kSpace = " \t\v\f";
-  static constexpr std::size_t kQuoted = 40;
-
-  const InputFile& file_;
-  HostVector<char> text_;
-  std::string_view rest_, line_;
-  int64_t number_ = 0;
-  bool started_ = false;
-};
-
 class MatrixReader {
  public:
-  explicit MatrixReader(const InputFile& file) : words_(file) {
-    words_.next_line();
-    words_.one_of("the first word of a Matrix Market file", {"%%matrixmarket", "%matrixmarket"});
-    is_vector_ = words_.one_of("the object", {"matrix", "vector"}) == "vector";
-    is_array_ = words_.one_of("the format", {"coordinate", "array"}) == "array";
-    field_ = words_.one_of("the field", {"real", "double", "integer", "unsigned-integer", "pattern", "complex"});
-    words_.require(field_ != "complex", "Lacuna has no complex numbers");
-    words_.require(field_ != "pattern" || !is_array_, "an array cannot be a pattern");
-    const std::string symmetry = words_.one_of("the symmetry", {"general", "symmetric", "skew-symmetric", "hermitian"});
+  explicit MatrixReader(const InputFile& file) : file_(file), lines_(file), line_(lines_.next().value_or("")) {
+    one_of("the first word of a Matrix Market file", {"%%matrixmarket", "%matrixmarket"});
+    is_vector_ = one_of("the object", {"matrix", "vector"}) == "vector";
+    is_array_ = one_of("the format", {"coordinate", "array"}) == "array";
+    field_ = one_of("the field", {"real", "double", "integer", "unsigned-integer", "pattern", "complex"});
+    lines_.require(field_ != "complex", "Lacuna has no complex numbers");
+    lines_.require(field_ != "pattern" || !is_array_, "an array cannot be a pattern");
+    const std::string symmetry = one_of("the symmetry", {"general", "symmetric", "skew-symmetric", "hermitian"});
     mirror_ = symmetry == "general" ? 0 : symmetry == "skew-symmetric" ? -1 : 1;
 
-    words_.require(words_.next_line(), "the sizes are missing");
-    height_ = words_.number_within("the number of rows", 0, INT32_MAX);
-    width_ = is_vector_ ? 1 : words_.number_within("the number of columns", 0, INT32_MAX);
-    words_.require(mirror_ == 0 || (!is_vector_ && height_ == width_), "only a square matrix can be ", symmetry);
+    lines_.require(next_line(), "the sizes are missing");
+    height_ = whole_number("the number of rows", 0, INT32_MAX);
+    width_ = is_vector_ ? 1 : whole_number("the number of columns", 0, INT32_MAX);
+    lines_.require(mirror_ == 0 || (!is_vector_ && height_ == width_), "only a square matrix can be ", symmetry);
     if (!is_array_)
-      count_ = words_.number_within("the number of entries", 0, INT64_MAX);
+      count_ = whole_number("the number of entries", 0, INT64_MAX);
     else
       count_ = mirror_ == 0 ? height_ * width_ : height_ * (height_ + mirror_) / 2;
   }
 
-  bool has_whole_numbers() const { return field_.ends_with("integer"); }
-
-  template <class T>
-  CsrTensor read() {
-    HostVector<int64_t> rows, columns;
-    HostVector<T> values;
-    const auto add = [&](int64_t row, int64_t column, T value) {
-      rows.push_back(row);
-      columns.push_back(column);
-      values.push_back(value);
-    };
-    // An array goes down each column, and starts at or below the diagonal if it is mirrored.
-    const auto top_of = [&](int64_t column) { return mirror_ == 0 ? 0 : column + (mirror_ < 0 ? 1 : 0); };
-    for (int64_t entry = 0, row = top_of(0), column = 0; entry < count_; ++entry) {
-      words_.require(words_.next_line(), "the file ends after ", entry, " of its ", count_, " entries");
-      if (!is_array_) {
-        row = words_.number_within("the row", 1, height_) - 1;
-        column = is_vector_ ? 0 : words_.number_within("the column", 1, width_) - 1;
-      }
-      const T value = field_ == "pattern" ? 1 : words_.number<T>("the value");
-      words_.require(mirror_ >= 0 || std::is_floating_point_v<T> || value > std::numeric_limits<T>::lowest(),
-                     "the value has no negative");
-      if (!is_array_ || value != 0) {
-        add(row, column, value);
-        if (mirror_ != 0 && row != column) add(column, row, mirror_ * value);
-      }
-      if (is_array_ && ++row == height_) row = top_of(++column);
-    }
-    words_.require(!words_.next_line(), "there are more than the ", count_, " entries that the file declares");
-    const auto flat = [](const auto& list) {
-      return upload(list, dtype_of<std::decay_t<decltype(list[0])>>(), Device::cpu());
-    };
-    return CsrTensor::from_coo(flat(rows), flat(columns), flat(values), {height_, width_});
+  CsrTensor read(TensorOptions options) {
+    return field_.ends_with("integer") ? read_as<int64_t>(options) : read_as<double>(options);
   }
 
  private:
-  Words words_;
+  template <class T>
+  CsrTensor read_as(TensorOptions options) {
+    EntryList<T> entries;
+    const bool has_values = field_ != "pattern";
+    // An array goes down each column, and starts at or below the diagonal if it is mirrored.
+    const auto top_of = [&](int64_t column) { return mirror_ == 0 ? 0 : column + (mirror_ < 0 ? 1 : 0); };
+    for (int64_t entry = 0, row = top_of(0), column = 0; entry < count_; ++entry) {
+      lines_.require(next_line(), "the file ends after ", entry, " of its ", count_, " entries");
+      if (!is_array_) {
+        row = whole_number("the row", 1, height_) - 1;
+        column = is_vector_ ? 0 : whole_number("the column", 1, width_) - 1;
+      }
+      const T value = has_values ? lines_.number<T>(take_word(line_), "the value") : 1;
+      lines_.require(mirror_ >= 0 || std::is_floating_point_v<T> || value > std::numeric_limits<T>::lowest(),
+                     "the value has no negative");
+      if (!is_array_ || value != 0) {
+        entries.add(row, column, value);
+        if (mirror_ != 0 && row != column) entries.add(column, row, mirror_ * value);
+      }
+      if (is_array_ && ++row == height_) row = top_of(++column);
+    }
+    lines_.require(!next_line(), "there are more than the ", count_, " entries that the file declares");
+    return entries.matrix(file_, {height_, width_}, options);
+  }
+
+  /// Moves to the next line that is not a comment.
+  bool next_line() {
+    lines_.require(take_word(line_).empty(), "there is more on it than expected");
+    while (const std::optional<std::string_view> line = lines_.next()) {
+      line_ = *line;
+      if (!line_.starts_with('%')) return true;
+    }
+    return false;
+  }
+
+  int64_t whole_number(const char* what, int64_t low, int64_t high) {
+    return lines_.number_within(take_word(line_), what, low, high);
+  }
+
+  std::string one_of(const char* what, std::initializer_list<std::string_view> choices) {
+    std::string found = lower_case(take_word(line_));
+    lines_.require(std::ranges::find(choices, found) != choices.end(), what, " cannot be ", excerpt(found));
+    return found;
+  }
+
+  const InputFile& file_;
+  Lines lines_;
+  std::string_view line_;  // What is left of it.
   bool is_vector_, is_array_;
   std::string field_;
   int mirror_;  // The factor of an entry's image across the diagonal; 0 if it has none.
@@ -205,15 +142,7 @@ void write_matrix(const std::filesystem::path& path, const Shape& shape, const P
 CsrTensor load_matrix_market(const std::filesystem::path& path, TensorOptions options) {
   const OpScope scope("load_matrix_market");
   const InputFile file(path);
-  MatrixReader reader(file);
-  const CsrTensor exact = reader.has_whole_numbers() ? reader.read<int64_t>() : reader.read<double>();
-  const Tensor values = packed(exact.values(), options.dtype);
-  if (is_floating_point(options.dtype)) {
-    file.require(equal(isfinite(values), isfinite(exact.values())), "a value is too large for ", options.dtype);
-  } else if (options.dtype != DType::boolean) {
-    file.require(equal(packed(values, exact.dtype()), exact.values()), "a value does not fit ", options.dtype);
-  }
-  return {to(exact.pattern(), options.device), packed(values, options)};
+  return MatrixReader(file).read(options);
 }
 
 void save_matrix_market(const std::filesystem::path& path, const CsrTensor& matrix) {

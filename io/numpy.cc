@@ -4,6 +4,7 @@
 
 #include "lacuna/io/detail/archive.h"
 #include "lacuna/io/detail/files.h"
+#include "lacuna/io/detail/lines.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/sparse/detail/pattern_impl.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -77,6 +78,11 @@ Tensor load_npz(const std::filesystem::path& path, const std::string& name) {
   return NpzReader(path).tensor(name);
 }
 
+std::vector<std::string> load_npz_names(const std::filesystem::path& path) {
+  const OpScope scope("load_npz_names");
+  return NpzReader(path).names();
+}
+
 void save_npz(const std::filesystem::path& path, const TensorMap& tensors, NpzOptions options) {
   const OpScope scope("save_npz");
   std::map<std::string, NpyBytes> members;
@@ -88,18 +94,16 @@ void save_npz(const std::filesystem::path& path, const TensorMap& tensors, NpzOp
 }
 
 CsrTensor load_sparse_npz(const std::filesystem::path& path) {
-  // The scope's name puts the file into the errors of the ops that check its arrays.
-  const std::string name = text("load_sparse_npz(", path, ")");
-  const OpScope scope(name);
+  const OpScope scope("load_sparse_npz");
   const NpzReader reader(path);
   const std::string format = reader.ascii("format");
-  require(format == "csr" || format == "csc" || format == "coo", "its format is ", format.substr(0, 20),
+  require(format == "csr" || format == "csc" || format == "coo", path, ": its format is ", excerpt(format),
           "; convert it with tocsr() before saving");
   TensorMap arrays;
   for (const char* member : {"shape", "data", "indptr", "indices", "row", "col", "coords"}) {
     if (reader.contains(member)) arrays[member] = reader.tensor(member);
   }
-  return sparse_matrix(format, arrays);
+  return blaming(path, [&] { return sparse_matrix(format, arrays); });
 }
 
 void save_sparse_npz(const std::filesystem::path& path, const CsrTensor& matrix, NpzOptions options) {

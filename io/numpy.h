@@ -21,6 +21,7 @@ struct NpzOptions {
 TensorMap load_npz(const std::filesystem::path& path);
 /// Reads only this array.
 Tensor load_npz(const std::filesystem::path& path, const std::string& name);
+std::vector<std::string> load_npz_names(const std::filesystem::path& path);
 void save_npz(const std::filesystem::path& path, const TensorMap& tensors, NpzOptions options = {});
 
 /// What scipy.sparse.save_npz writes, in CSR, CSC or COO form. Repeated entries are added up.

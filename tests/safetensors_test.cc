@@ -51,7 +51,7 @@ TEST(Safetensors, TheHeaderIsNotTrusted) {
   EXPECT_REFUSED(load(R"("dtype":"F16","shape":[1],"data_offsets":[0,2])"), "no tensor");
   EXPECT_REFUSED(load(R"("dtype":"C64","shape":[1],"data_offsets":[0,4])"), "C64");
   EXPECT_REFUSED(load(R"("dtype":"F32","shape":[1])"), "data_offsets");
-  EXPECT_REFUSED(load_safetensors(file_with(std::string(100000, '['), "")), "nests");
+  EXPECT_REFUSED(load_safetensors(file_with(std::string(100000, '['), "")), "not that of a safetensors file");
   EXPECT_REFUSED(load_safetensors(fresh_folder() / "missing"), "missing", "No such file");
   EXPECT_REFUSED(load_safetensors(fresh_folder()), "not a regular file");
 }

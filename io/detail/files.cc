@@ -1,5 +1,7 @@
 #include "lacuna/io/detail/files.h"
 
+#include <fcntl.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -11,6 +13,10 @@ namespace lacuna::detail {
 namespace {
 
 namespace fs = std::filesystem;
+
+constexpr const char* kOpenFiles = "/proc/self/fd/";
+
+fs::path folder_of(const fs::path& path) { return path.has_parent_path() ? path.parent_path() : "."; }
 
 std::string last_error() { return std::generic_category().message(errno); }
 
@@ -45,9 +51,16 @@ AtomicOutputFile::AtomicOutputFile(const fs::path& path) : path_(path) {
   static std::atomic<int> serial{0};
   const auto now = std::chrono::steady_clock::now().time_since_epoch().count();
   temporary_ = path_.parent_path() / text(".lacuna-", getpid(), "-", serial++, "-", now, ".part");
-  file_.reset(std::fopen(temporary_.c_str(), "wbxe"));
+  // Where the file system allows it, the file has no name until it is whole, so a kill leaves nothing behind.
+  constexpr mode_t kUsualMode = 0666;
+  int descriptor =
+      fs::exists(kOpenFiles, error) ? open(folder_of(path_).c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, kUsualMode) : -1;
+  is_nameless_ = descriptor >= 0;
+  if (!is_nameless_) descriptor = open(temporary_.c_str(), O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, kUsualMode);
+  check(descriptor >= 0);
+  file_.reset(fdopen(descriptor, "wb"));
   check(file_ != nullptr);
-  if (fs::exists(existing)) fs::permissions(temporary_, existing.permissions(), error);
+  if (fs::exists(existing)) fchmod(descriptor, static_cast<mode_t>(existing.permissions()));
 }
 
 AtomicOutputFile::~AtomicOutputFile() {
@@ -61,8 +74,17 @@ void AtomicOutputFile::write(const void* from, std::int64_t bytes) {
 
 void AtomicOutputFile::commit() {
   check(std::fflush(file_.get()) == 0 && fsync(fileno(file_.get())) == 0);
+  if (is_nameless_) {
+    const std::string open_file = kOpenFiles + std::to_string(fileno(file_.get()));
+    check(linkat(AT_FDCWD, open_file.c_str(), AT_FDCWD, temporary_.c_str(), AT_SYMLINK_FOLLOW) == 0);
+  }
   check(std::fclose(file_.release()) == 0);
   check(std::rename(temporary_.c_str(), path_.c_str()) == 0);
+  // The new name should outlast a power cut too. Either file is whole, so failing here is no error.
+  if (const int folder = open(folder_of(path_).c_str(), O_RDONLY | O_CLOEXEC); folder >= 0) {
+    fsync(folder);
+    close(folder);
+  }
 }
 
 void AtomicOutputFile::check(bool succeeded) const {

@@ -6,6 +6,7 @@
 #include <memory>
 
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/override.h"
 
 // Files whose every failure is an Error that names them.
 
@@ -15,10 +16,19 @@ struct CloseFile {
   void operator()(std::FILE* file) const { static_cast<void>(std::fclose(file)); }
 };
 
+/// Runs checks that know nothing of the file, and puts its name into their errors.
+template <class Work>
+auto blaming(const std::filesystem::path& path, const Work& work) {
+  const std::string name = text(current_call().name, ": ", path);
+  const Override named(current_call(), Call{name, current_call().location});
+  return work();
+}
+
 class InputFile {
  public:
   explicit InputFile(const std::filesystem::path& path);
 
+  const std::filesystem::path& path() const { return path_; }
   std::int64_t size() const { return size_; }
   void read(std::int64_t offset, void* to, std::int64_t bytes) const;
 
@@ -49,6 +59,7 @@ class AtomicOutputFile {
 
   std::filesystem::path path_, temporary_;
   std::unique_ptr<std::FILE, CloseFile> file_;
+  bool is_nameless_ = false;
 };
 
 /// By way of an AtomicOutputFile.

@@ -5,6 +5,8 @@
 #include <charconv>
 #include <cstring>
 
+#include "lacuna/io/detail/elements.h"
+#include "lacuna/io/detail/lines.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -62,17 +64,22 @@ class NpyReader {
 
   Tensor tensor() {
     const auto* type = std::ranges::find(kTypes, code_, &NumpyType::code);
-    require(type != kTypes.end(), "it has dtype ", code_.substr(0, 20), ", which Lacuna lacks");
+    require(type != kTypes.end(), "it has dtype ", excerpt(code_),
+            code_.starts_with('c')           ? " (complex numbers)"
+            : code_.find_first_of("SU") == 0 ? " (text)"
+                                             : "",
+            ", which Lacuna lacks");
     const int64_t size = code_[1] - '0';
     int64_t bytes = size;
     for (const int64_t length : shape_)
-      require(!__builtin_mul_overflow(bytes, length, &bytes), "it has the impossible shape ", shape_);
+      require(length == 0 || !__builtin_mul_overflow(bytes, length, &bytes), "it has the impossible shape ", shape_);
+    if (shape_.numel() == 0) bytes = 0;
     require_left(bytes);
     const Tensor flat = empty({bytes / size}, type->dtype);
     auto* data = static_cast<std::uint8_t*>(flat.data_ptr());
     if (bytes > 0) source_.read(data, bytes);
     for (int64_t at = 0; is_big_endian_ && at < bytes; at += size) std::reverse(data + at, data + at + size);
-    convert_in_place(flat, size);
+    require(widen_in_place(flat, {code_[0], size, type->dtype}), "it holds a uint64 that does not fit i64");
 
     if (!is_fortran_) return owning(reshaped(flat, shape_));
     Shape strides;
@@ -129,20 +136,6 @@ class NpyReader {
       require(size >= 0 && end == item.end(), "its shape is malformed");
       require(shape_.size() < kMaxRank, "it has more than ", kMaxRank, " dimensions");
       shape_.push_back(size);
-    }
-  }
-
-  /// The tensor's memory begins with elements of `size` bytes. Widening goes from the last, to overwrite none unread.
-  void convert_in_place(const Tensor& flat, int64_t size) const {
-    auto* data = static_cast<std::uint8_t*>(flat.data_ptr());
-    const int64_t wide = element_size(flat.dtype());
-    for (int64_t i = flat.numel() - 1; i >= 0 && (size < wide || code_ == "b1" || code_ == "u8"); --i) {
-      int64_t value = 0;
-      std::memcpy(&value, data + i * size, size);
-      require(value >= 0, "it holds a uint64 that does not fit i64");
-      if (code_[0] == 'i' && value >> (8 * size - 1) != 0) value -= int64_t{1} << (8 * size);
-      if (code_[0] == 'b' && value != 0) value = 1;
-      std::memcpy(data + i * wide, &value, wide);
     }
   }
 

@@ -21,9 +21,8 @@ class Storage {
         in_place_(device.is_cpu() && size <= kSmall && !memory_checks_enabled()),
         allocation_(device, in_place_ ? 0 : size) {}
 
-  /// Memory that belongs to someone else, and stays valid while `owner` lives.
-  Storage(void* data, std::int64_t size, std::shared_ptr<void> owner)
-      : bytes(size), in_place_(false), allocation_(data, std::move(owner)) {}
+  /// Memory that belongs to someone else, and stays valid while `owner` lives. None of its bytes count as ours.
+  Storage(void* data, std::shared_ptr<void> owner) : bytes(0), in_place_(false), allocation_(data, std::move(owner)) {}
 
   std::byte* data() { return in_place_ ? small_.data() : static_cast<std::byte*>(allocation_.data()); }
 

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "lacuna/io/detail/files.h"
+#include "lacuna/tensor/detail/allocator.h"
+
+// What the readers of text formats share.
+
+namespace lacuna::detail {
+
+/// Reads UTF-8 or UTF-16 with any line ends. Its errors name the line.
+class Lines {
+ public:
+  explicit Lines(const InputFile& file);
+
+  /// The next line that is not blank, trimmed; absent at the end.
+  std::optional<std::string_view> next();
+
+  /// A decimal number of any length, with C's or Fortran's exponent; or a whole one, which may be written as such.
+  template <class T>
+  T number(std::string_view word, const char* what) const;
+  std::int64_t number_within(std::string_view word, const char* what, std::int64_t low, std::int64_t high) const;
+
+  template <class... Parts>
+  void require(bool holds, const Parts&... parts) const {
+    if (!holds) file_.require(false, "line ", std::max<std::int64_t>(number_, 1), ": ", parts...);
+  }
+
+ private:
+  const InputFile& file_;
+  HostVector<char> text_;
+  std::string_view rest_;
+  std::int64_t number_ = 0;
+};
+
+bool is_space(char letter);
+std::string_view trimmed(std::string_view words);
+/// Cuts the first word off `rest`; empty if there is none.
+std::string_view take_word(std::string_view& rest);
+std::string lower_case(std::string_view word);
+/// The start of a word, in quotes, for an error.
+std::string excerpt(std::string_view word);
+
+}  // namespace lacuna::detail

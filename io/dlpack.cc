@@ -1,0 +1,127 @@
+#include "lacuna/io/dlpack.h"
+
+#include <dlpack/dlpack.h>
+
+#include <algorithm>
+#include <array>
+
+#include "lacuna/tensor/detail/gpu.h"
+#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/detail/tensor_impl.h"
+
+namespace lacuna {
+
+using namespace detail;
+using std::int64_t;
+
+namespace {
+
+constexpr std::array<DLDataTypeCode, 8> kCodes{kDLFloat, kDLFloat, kDLFloat, kDLBfloat,
+                                               kDLInt,   kDLInt,   kDLUInt,  kDLBool};  // In DType's order.
+
+/// Kernels of either side may still be using memory that is about to be freed.
+void finish_with(Device device) {
+  if (device.is_cuda()) gpu::wait(device.index());
+}
+
+template <class Managed>
+Managed* exported(const Tensor& x) {
+  const OpScope scope("to_dlpack");
+  require_defined(x, "x");
+  synchronize(x.device());
+  struct Owner {
+    Managed managed;
+    Tensor tensor;
+    std::vector<int64_t> shape, strides;
+  };
+  const TensorImpl& self = impl(x);
+  auto* owner =
+      new Owner{{}, alias(x), {self.shape.begin(), self.shape.end()}, {self.strides.begin(), self.strides.end()}};
+  owner->managed.dl_tensor = {.data = x.data_ptr(),
+                              .device = {x.device().is_cuda() ? kDLCUDA : kDLCPU, x.device().index()},
+                              .ndim = x.dim(),
+                              .dtype = {static_cast<std::uint8_t>(kCodes.at(static_cast<int>(x.dtype()))),
+                                        static_cast<std::uint8_t>(8 * element_size(x.dtype())), 1},
+                              .shape = owner->shape.data(),
+                              .strides = owner->strides.data(),
+                              .byte_offset = 0};
+  owner->managed.manager_ctx = owner;
+  owner->managed.deleter = [](Managed* managed) {
+    const std::unique_ptr<Owner> gone(static_cast<Owner*>(managed->manager_ctx));
+    finish_with(gone->tensor.device());
+  };
+  return &owner->managed;
+}
+
+DType dtype_from(DLDataType type) {
+  for (int i = 0; i < std::ssize(kCodes); ++i) {
+    const auto dtype = static_cast<DType>(i);
+    if (type.code == kCodes[i] && type.bits == 8 * element_size(dtype) && type.lanes == 1) return dtype;
+  }
+  fail("Lacuna has no dtype with code ", int{type.code}, ", ", int{type.bits}, " bits and ", type.lanes, " lanes");
+}
+
+/// All but the storage.
+TensorImpl layout_of(const DLTensor& given) {
+  const DLDeviceType place = given.device.device_type;
+  require(place == kDLCPU || place == kDLCUDAHost || place == kDLCUDA, "the device type ", static_cast<int>(place),
+          " is neither the CPU nor CUDA");
+  require(given.ndim == 0 || (given.ndim > 0 && given.shape != nullptr), "the shape is missing");
+  TensorImpl layout;
+  layout.options = {dtype_from(given.dtype), place == kDLCUDA ? Device::cuda(given.device.device_id) : Device::cpu()};
+  layout.shape = Shape(given.shape, given.shape + given.ndim);
+  layout.numel = layout.shape.numel();
+  layout.strides = contiguous_strides(layout.shape);
+  layout.is_view = true;
+  for (int dim = 0; dim < given.ndim && given.strides != nullptr && layout.numel > 0; ++dim) {
+    if (layout.shape[dim] == 1) continue;
+    require(given.strides[dim] >= 0, "dim ", dim, " has a negative stride; make a contiguous copy first");
+    layout.strides[dim] = given.strides[dim];
+  }
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(given.data) + given.byte_offset;
+  require(layout.numel == 0 || (given.data != nullptr && address % element_size(layout.options.dtype) == 0),
+          "the data is null, or not aligned to its elements");
+  return layout;
+}
+
+template <class Managed>
+Tensor imported(Managed* managed, bool must_copy) {
+  const DLTensor& given = managed->dl_tensor;
+  TensorImpl layout = layout_of(given);
+  void* data = layout.numel == 0 ? nullptr : static_cast<std::byte*>(given.data) + given.byte_offset;
+  const auto release = [device = layout.options.device](Managed* owned) {
+    finish_with(device);
+    if (owned->deleter != nullptr) owned->deleter(owned);
+  };
+  layout.storage = std::make_shared<Storage>(data, must_copy ? nullptr : std::shared_ptr<void>(managed, release));
+  if (!must_copy) return TensorAccess::wrap(std::move(layout));
+  Tensor copy = cloned(TensorAccess::wrap(std::move(layout)));
+  release(managed);
+  return copy;
+}
+
+}  // namespace
+
+DLManagedTensorVersioned* to_dlpack(const Tensor& x) {
+  auto* managed = exported<DLManagedTensorVersioned>(x);
+  managed->version = {DLPACK_MAJOR_VERSION, DLPACK_MINOR_VERSION};
+  return managed;
+}
+
+DLManagedTensor* to_dlpack_unversioned(const Tensor& x) { return exported<DLManagedTensor>(x); }
+
+Tensor from_dlpack(DLManagedTensorVersioned* managed) {
+  const OpScope scope("from_dlpack");
+  require(managed != nullptr, "the pointer is null");
+  require(managed->version.major == DLPACK_MAJOR_VERSION, "it has DLPack version ", managed->version.major, ", not ",
+          DLPACK_MAJOR_VERSION);
+  return imported(managed, (managed->flags & DLPACK_FLAG_BITMASK_READ_ONLY) != 0);
+}
+
+Tensor from_dlpack(DLManagedTensor* managed) {
+  const OpScope scope("from_dlpack");
+  require(managed != nullptr, "the pointer is null");
+  return imported(managed, false);
+}
+
+}  // namespace lacuna

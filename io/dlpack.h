@@ -1,0 +1,23 @@
+#pragma once
+
+#include "lacuna/tensor/tensor.h"
+
+// Shares memory with NumPy, PyTorch, JAX and others, without a copy. <dlpack/dlpack.h> defines these two; only code
+// that looks inside them needs it. The tape does not see what the other side writes.
+
+struct DLManagedTensor;
+struct DLManagedTensorVersioned;
+
+namespace lacuna {
+
+/// The receiver must call the result's deleter once. For a GPU, this waits until the elements are ready.
+DLManagedTensorVersioned* to_dlpack(const Tensor& x);
+/// For receivers from before DLPack 1.0.
+DLManagedTensor* to_dlpack_unversioned(const Tensor& x);
+
+/// A constant that calls the deleter once it and its views are gone. After an Error the caller still owns `managed`.
+/// The sender's kernels must have finished, or be ordered before cuda_stream(). Read-only memory is copied.
+Tensor from_dlpack(DLManagedTensorVersioned* managed);
+Tensor from_dlpack(DLManagedTensor* managed);
+
+}  // namespace lacuna
