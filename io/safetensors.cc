@@ -8,6 +8,8 @@
 #include <nlohmann/json.hpp>
 #include <span>
 
+#include "lacuna/io/detail/document.h"
+#include "lacuna/io/detail/elements.h"
 #include "lacuna/io/detail/files.h"
 #include "lacuna/tensor/detail/allocator.h"
 #include "lacuna/tensor/detail/portable.h"
@@ -25,12 +27,29 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr int64_t kLongestHeader = 100'000'000;  // The format's own limit.
 constexpr const char* kMetadataKey = "__metadata__";
-constexpr std::array<std::string_view, 8> kDTypeNames{"F64", "F32", "F16", "BF16",
-                                                      "I64", "I32", "U8",  "BOOL"};  // In DType's order.
+
+struct NamedType {
+  std::string_view name;
+  StoredType stored;
+};
+// The first eight are in DType's order.
+constexpr std::array<NamedType, 13> kTypes{{{"F64", {'f', 8, DType::f64}},
+                                            {"F32", {'f', 4, DType::f32}},
+                                            {"F16", {'f', 2, DType::f16}},
+                                            {"BF16", {'f', 2, DType::bf16}},
+                                            {"I64", {'i', 8, DType::i64}},
+                                            {"I32", {'i', 4, DType::i32}},
+                                            {"U8", {'u', 1, DType::u8}},
+                                            {"BOOL", {'b', 1, DType::boolean}},
+                                            {"I8", {'i', 1, DType::i32}},
+                                            {"I16", {'i', 2, DType::i32}},
+                                            {"U16", {'u', 2, DType::i32}},
+                                            {"U32", {'u', 4, DType::i64}},
+                                            {"U64", {'u', 8, DType::i64}}}};
 
 struct Entry {
   std::string name;
-  DType dtype;
+  StoredType type;
   Shape shape;
   int64_t begin, end;
 };
@@ -45,12 +64,15 @@ class Header {
     data_start = length + int64_t{sizeof(length)};
     file.require(data_start <= file.size(), "it is truncated: its header should end at byte ", data_start, " of its ",
                  file.size());
+    constexpr int64_t kMostBytesParsed = 96;  // For each byte of a header that is all brackets.
+    blaming(file.path(), [&] { require_memory(Device::cpu(), length, kMostBytesParsed); });
     std::string source(length, ' ');
     file.read(sizeof(length), source.data(), length);
     try {
       parse(source);
     } catch (const json::exception& error) {
-      file.require(false, "its header is not that of a safetensors file: ", error.what());
+      file.require(false,
+                   "its header is not that of a safetensors file: ", std::string_view(error.what()).substr(0, 300));
     }
     check_layout();
   }
@@ -61,10 +83,8 @@ class Header {
 
  private:
   void parse(const std::string& source) {
-    const json root = json::parse(source, [&](int depth, json::parse_event_t /*event*/, const json& /*value*/) {
-      file_.require(depth <= 3, "its header nests deeper than a safetensors header");
-      return true;
-    });
+    // Without a callback, with which the parser takes quadratic time. It does not recurse.
+    const json root = json::parse(source);
     file_.require(root.is_object(), "its header is not a JSON object");
     for (const auto& [name, value] : root.items()) {
       if (name != kMetadataKey)
@@ -80,7 +100,7 @@ class Header {
     Shape numbers;
     for (const json& number : list) {
       file_.require(number.is_number_unsigned() && number.get<std::uint64_t>() <= INT64_MAX, name, " has ",
-                    number.dump(), " where a size should be");
+                    number.is_number() ? number.dump() : number.type_name(), " where a size should be");
       numbers.push_back(number.get<int64_t>());
     }
     return numbers;
@@ -88,12 +108,11 @@ class Header {
 
   Entry parse_entry(const std::string& name, const json& value) const {
     const auto dtype = value.at("dtype").get<std::string>();
-    const auto* known = std::ranges::find(kDTypeNames, dtype);
-    file_.require(known != kDTypeNames.end(), name, " has dtype ", dtype, ", which Lacuna lacks");
+    const auto* known = std::ranges::find(kTypes, dtype, &NamedType::name);
+    file_.require(known != kTypes.end(), name, " has dtype ", dtype.substr(0, 20), ", which Lacuna lacks");
     const Shape offsets = sizes(name, value.at("data_offsets"));
     file_.require(offsets.size() == 2 && offsets[0] <= offsets[1], name, " has data_offsets ", offsets);
-    return {name, static_cast<DType>(known - kDTypeNames.begin()), sizes(name, value.at("shape")), offsets[0],
-            offsets[1]};
+    return {name, known->stored, sizes(name, value.at("shape")), offsets[0], offsets[1]};
   }
 
   void check_layout() {
@@ -101,10 +120,11 @@ class Header {
     const int64_t available = file_.size() - data_start;
     int64_t next = 0;
     for (const Entry& entry : entries) {
-      int64_t bytes = element_size(entry.dtype);
+      int64_t bytes = entry.type.size;
       for (const int64_t size : entry.shape)
-        file_.require(!__builtin_mul_overflow(bytes, size, &bytes), entry.name, " has the impossible shape ",
-                      entry.shape);
+        file_.require(size == 0 || !__builtin_mul_overflow(bytes, size, &bytes), entry.name,
+                      " has the impossible shape ", entry.shape);
+      if (entry.shape.numel() == 0) bytes = 0;
       file_.require(entry.begin == next, entry.name, " begins at offset ", entry.begin,
                     ", but the tensor before it ends at ", next);
       file_.require(bytes <= available - next, "it is truncated: ", entry.name, " needs ", bytes, " bytes, but ",
@@ -123,19 +143,22 @@ int64_t byte_count(const Tensor& x) { return x.numel() * element_size(x.dtype())
 
 }  // namespace
 
-TensorMap load_safetensors(const std::filesystem::path& path) {
-  const OpScope scope("load_safetensors");
+Document detail::read_safetensors(const std::filesystem::path& path) {
   const InputFile file(path);
   const Header header(file);
-  require_memory(Device::cpu(), file.size() - header.data_start, 1);
-  TensorMap tensors;
+  blaming(path, [&] { require_memory(Device::cpu(), file.size() - header.data_start, 1); });
+  Document document{.metadata = header.metadata};
   for (const Entry& entry : header.entries) {
-    const Tensor& x = tensors[entry.name] = empty(entry.shape, entry.dtype);
+    const Tensor& x = document.tensors[entry.name] = empty(entry.shape, entry.type.dtype);
     file.read(header.data_start + entry.begin, x.data_ptr(), entry.end - entry.begin);
-    if (entry.dtype != DType::boolean) continue;
-    for (std::uint8_t& byte : std::span(elements<std::uint8_t>(x), x.numel())) byte = byte == 0 ? 0 : 1;
+    file.require(widen_in_place(x, entry.type), entry.name, " holds a U64 that does not fit i64");
   }
-  return tensors;
+  return document;
+}
+
+TensorMap load_safetensors(const std::filesystem::path& path) {
+  const OpScope scope("load_safetensors");
+  return read_safetensors(path).tensors;
 }
 
 Metadata load_safetensors_metadata(const std::filesystem::path& path) {
@@ -158,7 +181,7 @@ void save_safetensors(const std::filesystem::path& path, const TensorMap& tensor
   for (const auto& [name, x] : ordered) {
     const Shape shape = x.shape();
     if (!x.is_contiguous()) require_memory(Device::cpu(), x.numel(), element_size(x.dtype()));
-    root[name] = {{"dtype", kDTypeNames.at(static_cast<int>(x.dtype()))},
+    root[name] = {{"dtype", kTypes.at(static_cast<int>(x.dtype())).name},
                   {"shape", std::vector<int64_t>(shape.begin(), shape.end())},
                   {"data_offsets", {offset, offset + byte_count(x)}}};
     offset += byte_count(x);

@@ -4,8 +4,19 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "lacuna/nn/detail/loading.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
+
+void lacuna::detail::require_loadable(const TensorMap& parameters, const TensorMap& values) {
+  for (const auto& [name, parameter] : parameters) require(values.contains(name), "there is no value for ", name);
+  for (const auto& [name, value] : values) {
+    require(parameters.contains(name), "the module has no parameter ", name);
+    require_float(value, name.c_str());
+    require(value.shape() == parameters.at(name).shape(), name, " has shape ", parameters.at(name).shape(),
+            ", but the value has ", value.shape());
+  }
+}
 
 namespace lacuna::nn {
 
@@ -72,13 +83,9 @@ void Module::zero_grad() const {
 void Module::load(const TensorMap& values) {
   const OpScope scope("Module::load");
   const TensorMap own = parameters();
-  for (const auto& [name, parameter] : own) require(values.contains(name), "there is no value for ", name);
+  require_loadable(own, values);
   TensorMap staged;
   for (const auto& [name, value] : values) {
-    require(own.contains(name), "the module has no parameter ", name);
-    require_float(value, name.c_str());
-    require(value.shape() == own.at(name).shape(), name, " has shape ", own.at(name).shape(), ", but the value has ",
-            value.shape());
     // A value may be another of the parameters, which is about to change.
     staged[name] = value.requires_grad() || impl(value).is_view ? cloned(value) : value;
   }

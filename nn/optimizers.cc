@@ -17,6 +17,7 @@ namespace detail {
 
 struct OptimizerState {
   struct Entry {
+    std::string name;  ///< With its group's number.
     Tensor parameter;
     double rate_scale;
     double weight_decay;
@@ -30,6 +31,8 @@ struct OptimizerState {
 };
 
 namespace {
+
+constexpr std::int64_t kProgressSize = sizeof(Progress) / sizeof(double);
 
 void require_not_negative(double value, const char* name) {
   require(value >= 0 && std::isfinite(value), name, " must be finite and not negative, but is ", value);
@@ -110,7 +113,8 @@ Optimizer::Optimizer(const std::vector<ParameterGroup>& groups, const UpdateRule
       const auto [known, is_new] = group_of.emplace(&impl(parameter), &group);
       require(known->second == &group, name, " is in two groups");
       if (is_new)
-        state_->entries.push_back({parameter, group.learning_rate_scale, group.weight_decay.value_or(weight_decay)});
+        state_->entries.push_back({text(&group - groups.data(), ".", name), parameter, group.learning_rate_scale,
+                                   group.weight_decay.value_or(weight_decay)});
     }
   }
   require(!state_->entries.empty(), "there are no parameters");
@@ -130,8 +134,7 @@ void Optimizer::step() {
         {grad.numel(), lists.readable(grad), lists.writable(parameter),
          rule.is_adam || rule.beta1 > 0 ? state_for(entry.first_moment, grad.shape(), wide) : nullptr,
          rule.is_adam ? state_for(entry.second_moment, grad.shape(), wide) : nullptr,
-         static_cast<Progress*>(
-             state_for(entry.progress, {sizeof(Progress) / sizeof(double)}, {DType::f64, wide.device})),
+         static_cast<Progress*>(state_for(entry.progress, {kProgressSize}, {DType::f64, wide.device})),
          entry.rate_scale, entry.weight_decay});
   }
   Tensor& rate = state_->rate_on_device;
@@ -154,6 +157,60 @@ void Optimizer::set_learning_rate(double rate) {
   require_no_capture("setting the learning rate");
   state_->learning_rate = rate;
   if (state_->rate_on_device.defined()) fill(state_->rate_on_device, rate);
+}
+
+TensorMap Optimizer::state() const {
+  TensorMap all{{"learning_rate", tensor(state_->learning_rate)}};
+  for (const OptimizerState::Entry& entry : state_->entries) {
+    if (entry.progress.defined()) all[entry.name + ".steps"] = view(entry.progress, {}, {});
+    if (entry.first_moment.defined()) all[entry.name + ".first_moment"] = entry.first_moment;
+    if (entry.second_moment.defined()) all[entry.name + ".second_moment"] = entry.second_moment;
+  }
+  return all;
+}
+
+void Optimizer::load(const TensorMap& state) {
+  const OpScope scope("Optimizer::load");
+  const UpdateRule& rule = state_->rule;
+  TensorMap unused = state;
+  const auto take = [&](const std::string& name, const Shape& shape, TensorOptions options) {
+    require(unused.contains(name), "the optimizer's state lacks ", name, "; it may be another kind of optimizer's");
+    const Tensor value = unused.extract(name).mapped();
+    require_float(value, name.c_str());
+    require(value.shape() == shape, name, " must have shape ", shape, ", not ", value.shape());
+    return cloned(value, options);
+  };
+  const auto rate = take("learning_rate", {}, DType::f64).item<double>();
+  require_not_negative(rate, "the learning rate");
+  std::vector<std::pair<Tensor*, Tensor>> staged;
+  for (OptimizerState::Entry& entry : state_->entries) {
+    Tensor progress, first, second;
+    if (state.contains(entry.name + ".steps")) {
+      const TensorOptions wide(compute_dtype(entry.parameter.dtype()), entry.parameter.device());
+      const auto steps = take(entry.name + ".steps", {}, DType::f64).item<double>();
+      require_not_negative(steps, "a count of steps");
+      progress = full({kProgressSize}, steps, {DType::f64, wide.device});  // Each step finds the corrections anew.
+      if (rule.is_adam || rule.beta1 > 0) first = take(entry.name + ".first_moment", entry.parameter.shape(), wide);
+      if (rule.is_adam) second = take(entry.name + ".second_moment", entry.parameter.shape(), wide);
+    }
+    staged.insert(staged.end(),
+                  {{&entry.progress, progress}, {&entry.first_moment, first}, {&entry.second_moment, second}});
+  }
+  if (!unused.empty())
+    fail("this optimizer has no use for ", unused.begin()->first,
+         "; it may be of another kind, or over other parameters");
+
+  // In place where possible, since a CapturedStep holds the addresses.
+  for (const auto& [own, value] : staged) {
+    if (!own->defined() || (value.defined() && (own->dtype() != value.dtype() || own->device() != value.device()))) {
+      *own = value;
+    } else if (value.defined()) {
+      copy(*own, value);
+    } else {
+      fill(*own, 0);
+    }
+  }
+  set_learning_rate(rate);
 }
 
 SGD::SGD(const TensorMap& parameters, SGDOptions options) : SGD(std::vector{ParameterGroup{parameters}}, options) {}

@@ -36,6 +36,12 @@ class Optimizer {
   double learning_rate() const;
   void set_learning_rate(double rate);
 
+  /// "learning_rate", and for each parameter that has been updated "GROUP.NAME.steps" and its moments. These are the
+  /// tensors that step() changes, not copies. The other settings are not among them.
+  TensorMap state() const;
+  /// Copies in what state() gave for the same kind of optimizer over the same names, or else changes nothing.
+  void load(const TensorMap& state);
+
  protected:
   Optimizer(const std::vector<ParameterGroup>& groups, const detail::UpdateRule& rule, double rate,
             double weight_decay);

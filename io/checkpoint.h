@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <string>
+#include <variant>
+
+#include "lacuna/io/safetensors.h"
+#include "lacuna/nn/module.h"
+#include "lacuna/nn/optimizers.h"
+#include "lacuna/nn/schedules.h"
+#include "lacuna/sparse/pattern.h"
+#include "lacuna/tensor/random.h"
+
+namespace lacuna {
+
+/// What a run needs to go on, beside its model, its optimizer and the default generator.
+struct TrainingState {
+  std::int64_t step = 0;
+  std::int64_t data_position = 0;
+  std::variant<std::monostate, nn::WarmupSchedule, nn::CosineSchedule> schedule = {};
+  std::map<std::string, Generator> generators = {};
+  std::map<std::string, Pattern> patterns = {};
+  TensorMap tensors = {};  ///< They load onto the CPU.
+  Metadata metadata = {};
+};
+
+/// Writes one safetensors file, which every later release opens. It also holds the default generator's state.
+/// If saving fails or the process is killed, a file already at `path` stays whole.
+void save_checkpoint(const std::filesystem::path& path, const nn::Module& model, const nn::Optimizer& optimizer,
+                     const TrainingState& state = {});
+
+/// Restores the parameters, the optimizer's state and learning rate, and the default generator. The model and the
+/// optimizer must be built as they were, on any device. If anything does not fit, nothing is changed.
+TrainingState load_checkpoint(const std::filesystem::path& path, nn::Module& model, nn::Optimizer& optimizer);
+
+/// Restores the parameters alone.
+TrainingState load_checkpoint(const std::filesystem::path& path, nn::Module& model);
+
+/// Restores nothing: for settings that are needed to build the model.
+TrainingState load_checkpoint(const std::filesystem::path& path);
+
+}  // namespace lacuna

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+#include "lacuna/io/safetensors.h"
+#include "lacuna/sparse/pattern.h"
+
+namespace lacuna::detail {
+
+/// A safetensors file of Lacuna's own. Its metadata says what kind it is, and in which version of the format.
+struct Document {
+  /// A change to what is written needs a new version, which must still read every earlier one.
+  static constexpr int kVersion = 1;
+
+  /// Refuses another kind, or a later version.
+  static Document load(const std::filesystem::path& path, const std::string& kind);
+  void save(const std::filesystem::path& path, const std::string& kind);
+
+  /// These refuse what is missing.
+  Tensor tensor(const std::string& name) const;
+  /// A one-dimensional tensor of exactly this dtype, and this length unless it is -1.
+  Tensor list(const std::string& name, DType dtype, std::int64_t length = -1) const;
+
+  void put_pattern(const std::string& prefix, const Pattern& pattern);
+  Pattern pattern(const std::string& prefix) const;
+
+  TensorMap tensors = {};
+  Metadata metadata = {};
+};
+
+/// The entries whose names begin with the prefix, without it.
+template <class Map>
+Map below(const Map& all, const std::string& prefix) {
+  Map found;
+  for (auto at = all.lower_bound(prefix); at != all.end() && at->first.starts_with(prefix); ++at)
+    found.emplace(at->first.substr(prefix.size()), at->second);
+  return found;
+}
+
+template <class Map>
+void put_below(Map& all, const std::string& prefix, const Map& entries) {
+  for (const auto& [name, value] : entries) all.emplace(prefix + name, value);
+}
+
+/// The tensors and the metadata from one reading of a file, which may be replaced at any time.
+Document read_safetensors(const std::filesystem::path& path);
+
+}  // namespace lacuna::detail

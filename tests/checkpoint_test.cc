@@ -1,0 +1,165 @@
+#include <malloc.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+
+#include "tests/support/checks.h"
+
+namespace lacuna::test {
+namespace {
+
+namespace fs = std::filesystem;
+
+LACUNA_DEVICE_SUITE(Checkpoints);
+
+template <class Optimizer>
+struct Training {
+  template <class Options>
+  Training(Device device, const Options& options) : optimizer(model.parameters(), options) {
+    model.to(device);
+  }
+
+  void steps(int count) {
+    for (int i = 0; i < count; ++i) {
+      optimizer.zero_grad();
+      backward(mean(pow(model(randn({4, 8}, model.norm1.weight.device()), pattern), 2)));
+      nn::clip_grad_norm_(model.parameters(), 1);
+      optimizer.step();
+      optimizer.set_learning_rate(optimizer.learning_rate() * 0.99);
+    }
+  }
+
+  nn::TransformerBlock model{8, 2, {.dropout = 0.2}};
+  Optimizer optimizer;
+  Pattern pattern = patterns::causal(4);
+};
+
+bool same(const TensorMap& a, const TensorMap& b) {
+  return std::ranges::equal(
+      a, b, [](const auto& x, const auto& y) { return x.first == y.first && equal(x.second, y.second); });
+}
+
+template <class Optimizer, class Options>
+void expect_exact_resumption(Device device, const Options& options) {
+  const fs::path path = fresh_folder() / "run.safetensors";
+  Training<Optimizer> whole(device, options), resumed(device, options);
+  whole.steps(10);
+  save_checkpoint(path, whole.model, whole.optimizer);
+  whole.steps(10);
+  resumed.steps(1);
+  load_checkpoint(path, resumed.model, resumed.optimizer);
+  resumed.steps(10);
+  EXPECT_TRUE(same(whole.model.parameters(), resumed.model.parameters()));
+  EXPECT_TRUE(same(whole.optimizer.state(), resumed.optimizer.state()));
+}
+
+TEST_P(Checkpoints, ResumeBitForBit) {
+  set_deterministic(true);
+  expect_exact_resumption<nn::AdamW>(device(), nn::AdamWOptions{});
+  expect_exact_resumption<nn::SGD>(device(), nn::SGDOptions{.momentum = 0.9});
+  expect_exact_resumption<nn::SGD>(device(), nn::SGDOptions{});
+}
+
+TEST_P(Checkpoints, OneThatDoesNotFitChangesNothing) {
+  const fs::path path = fresh_folder() / "run.safetensors";
+  Training<nn::AdamW> adam(device(), nn::AdamWOptions{.learning_rate = 0.5});
+  Training<nn::SGD> sgd(device(), nn::SGDOptions{.momentum = 0.9});
+  adam.steps(1);
+  save_checkpoint(path, adam.model, adam.optimizer);
+  nn::Linear other(8, 8);
+  adam.steps(1);
+  const Tensor before = clone(sgd.model.mlp.fc1.weight);
+  const std::uint64_t draws = default_generator().draws();
+  EXPECT_REFUSED(load_checkpoint(path, sgd.model, sgd.optimizer), "run.safetensors", "second_moment");
+  EXPECT_REFUSED(load_checkpoint(path, other, adam.optimizer), "no value for bias");
+  EXPECT_TRUE(equal(before, sgd.model.mlp.fc1.weight));
+  EXPECT_EQ(sgd.optimizer.state().size(), 1);
+  EXPECT_CLOSE(adam.optimizer.state().at("0.norm1.weight.steps"), {2});
+  EXPECT_EQ(default_generator().draws(), draws);
+
+  load_checkpoint(path, sgd.model);
+  EXPECT_FALSE(equal(before, sgd.model.mlp.fc1.weight));
+  EXPECT_REFUSED(load_pattern(path), "holds a \"checkpoint\", not a pattern");
+  Metadata later = load_safetensors_metadata(path);
+  later["lacuna.version"] = "99";
+  save_safetensors(path, load_safetensors(path), later);
+  EXPECT_REFUSED(load_checkpoint(path), "version \"99\"", "upgrade");
+}
+
+TEST_P(Checkpoints, MemoryIsFlatOverTenThousandSteps) {
+  set_memory_checks(false);
+  Training<nn::AdamW> run(device(), nn::AdamWOptions{});
+  run.steps(100);
+  const MemoryStats before = memory_stats(device());
+  const std::size_t heap = mallinfo2().uordblks;
+  run.steps(10000);
+  EXPECT_EQ(memory_stats(device()).allocated, before.allocated);
+  EXPECT_EQ(memory_stats(device()).cached, before.cached);
+  EXPECT_LT(mallinfo2().uordblks, heap + (device().is_cpu() ? 10000 : 1000000));
+}
+
+/// Saves, with the step in every weight.
+struct Saver {
+  void save(int64_t step) {
+    const NoGrad no_grad;
+    fill_(model.weight, static_cast<double>(step));
+    save_checkpoint(path, model, optimizer, {.step = step});
+  }
+  int64_t load() {
+    const int64_t step = load_checkpoint(path, model, optimizer).step;
+    EXPECT_TRUE(all(eq(model.weight, static_cast<double>(step))).item<bool>());
+    return step;
+  }
+
+  fs::path path = fresh_folder() / "run.safetensors";
+  nn::Linear model{256, 256};
+  nn::SGD optimizer{model.parameters()};
+};
+
+TEST(CheckpointFiles, SurviveAHundredKillsDuringSaving) {
+  Saver saver;
+  saver.save(0);
+  for (int64_t kill_count = 0, last = 0; kill_count < 100; ++kill_count) {
+    std::array<int, 2> ends{};
+    ASSERT_EQ(pipe(ends.data()), 0);
+    const pid_t child = fork();
+    ASSERT_GE(child, 0);
+    if (child == 0) {
+      set_num_threads(1);  // The thread pool is not forked.
+      for (int64_t step = last + 1;; ++step) {
+        saver.save(step);
+        if (write(ends[1], &step, sizeof(step)) < 0) _exit(1);
+      }
+    }
+    close(ends[1]);
+    int64_t confirmed = 0;
+    ASSERT_EQ(read(ends[0], &confirmed, sizeof(confirmed)), sizeof(confirmed));
+    usleep(37 * kill_count);
+    kill(child, SIGKILL);
+    waitpid(child, nullptr, 0);
+    while (read(ends[0], &confirmed, sizeof(confirmed)) > 0) continue;
+    close(ends[0]);
+    ASSERT_GE(last = saver.load(), confirmed);
+  }
+}
+
+TEST(CheckpointFiles, SurviveAFullDisk) {
+  Saver saver;
+  saver.save(1);
+  rlimit usual{};
+  getrlimit(RLIMIT_FSIZE, &usual);
+  const rlimit small{100000, usual.rlim_max};
+  const auto handler = std::signal(SIGXFSZ, SIG_IGN);
+  setrlimit(RLIMIT_FSIZE, &small);
+  const testing::AssertionResult refused = refuses([&] { saver.save(2); }, {"cannot write", "run.safetensors"});
+  setrlimit(RLIMIT_FSIZE, &usual);
+  static_cast<void>(std::signal(SIGXFSZ, handler));
+  EXPECT_TRUE(refused);
+  EXPECT_EQ(saver.load(), 1);
+  EXPECT_EQ(std::distance(fs::directory_iterator(saver.path.parent_path()), {}), 1);
+}
+
+}  // namespace
+}  // namespace lacuna::test
