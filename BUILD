@@ -59,6 +59,7 @@ sh_binary(
         "//benchmarks",
         "//benchmarks:compare.py",
         "//examples:char_lm",
+        "//examples:finetune_gpt2",
         "//examples:graph_attention",
         "//examples:protein_contacts",
         "//examples:stereo_matching",

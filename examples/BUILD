@@ -26,6 +26,8 @@ cc_library(
     hdrs = [
         "common/command_line.h",
         "common/files.h",
+        "common/language_model.h",
+        "common/text_file.h",
     ],
     deps = ["@lacuna_env//:cli11"],
 )
@@ -64,6 +66,14 @@ cc_library(
             "char_lm",
             [":own_text"],
             [],
+        ),
+        (
+            "finetune_gpt2",
+            [],
+            [
+                "@lacuna_env//:json",
+                "@lacuna_env//:pcre2",
+            ],
         ),
         ("graph_attention", [], []),
         (

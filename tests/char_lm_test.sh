@@ -18,6 +18,29 @@ first=$(last_line --seed 1 --prompt "$(head -n 5 text.txt)")
 [[ $first == val_loss=* && $first == "$(last_line --seed 1)" ]] || fail "one seed gave two results"
 [[ $first != "$(last_line --seed 2)" ]] || fail "two seeds gave one result"
 
+run() { "$program" --data text.txt --device cpu "$@"; }
+run --steps 20 --out whole >whole.log
+for pause in 10 13; do
+  run --steps 20 --out "split$pause" --pause-at "$pause" | grep "Saved step $pause" || fail "it did not pause"
+  run --out "split$pause" --resume >resumed.log
+  for file in checkpoint.safetensors model.safetensors loss.csv; do
+    cmp "whole/$file" "split$pause/$file" || fail "resuming after step $pause changed $file"
+  done
+  diff <(sed -n '/^--- sample/,$p' whole.log) <(sed -n '/^--- sample/,$p' resumed.log) || fail "resuming changed the sample"
+done
+
+"$program" --data text.txt --steps 1000000 >interrupted.log &
+until (($(sed -n 's/^SigCgt:\s*/0x/p' "/proc/$!/status") & 2)) && grep -q parameters interrupted.log; do sleep 0.1; done
+sleep 0.3
+kill -INT $!
+wait $!
+step=$(sed -n 's/^Saved step \([0-9]*\) in .*char_lm_checkpoint.safetensors.*/\1/p' interrupted.log)
+run --resume --pause-at $((step + 1)) | grep "Resuming after step $step" || fail "Ctrl-C lost the run"
+refuses 'another --steps, 20' --data text.txt --resume whole --steps 30
+refuses 'another --data' --resume whole/checkpoint.safetensors
+refuses 'not a checkpoint' --data text.txt --resume whole/model.safetensors
+refuses 'checkpoint.safetensors' --data text.txt --out nowhere --resume
+
 : >empty.txt
 echo 'too short' >short.txt
 printf 'caf\xe9 au lait' >latin1.txt

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "examples/common/language_model.h"
+
 namespace char_lm {
 
 using namespace lacuna;
@@ -47,15 +49,9 @@ class Gpt : public nn::Module {
   /// With caches, one for each layer, the tokens continue those that the caches have seen.
   Tensor operator()(const Tensor& tokens, std::vector<nn::KVCache>* caches = nullptr) const {
     const std::int64_t begin = caches == nullptr ? 0 : caches->front().size();
-    const std::int64_t end = begin + tokens.size(1);
-    // A pattern keeps its kernels' plans, so training reuses the whole one. Decoding takes the new tokens' rows.
-    const Pattern pattern = end - begin == context() ? pattern_ : slice(slice(pattern_, 0, begin, end), 1, 0, end);
-
-    Tensor x = dropout_(to(characters_(tokens) + slice(positions_.weight, 0, begin, end), compute_));
-    for (std::size_t layer = 0; layer < blocks_.size(); ++layer) {
-      x = blocks_[layer](x, pattern, caches == nullptr ? nullptr : &(*caches)[layer]);
-    }
-    return to(head_(norm_(x)), DType::f32);
+    const Tensor x = characters_(tokens) + slice(positions_.weight, 0, begin, begin + tokens.size(1));
+    return to(head_(norm_(examples::run_blocks(blocks_, dropout_(to(x, compute_)), pattern_, begin, caches))),
+              DType::f32);
   }
 
   std::int64_t context() const { return positions_.weight.size(0); }

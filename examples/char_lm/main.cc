@@ -8,6 +8,7 @@
 #include "examples/char_lm/text.h"
 #include "examples/char_lm/train.h"
 #include "examples/common/command_line.h"
+#include "examples/common/text_file.h"
 
 namespace char_lm {
 namespace {
@@ -30,11 +31,40 @@ constexpr Preset kBase{{.layers = 6, .heads = 6, .width = 384, .context = 256, .
                        DType::bf16};
 
 struct Flags {
-  std::optional<std::string> data, out;
-  std::string preset = "small", device = "best", prompt;
-  std::optional<int64_t> steps, window;
+  std::optional<std::string> data, out, preset, resume;
+  std::string device = "best", prompt;
+  std::optional<int64_t> steps, window, pause_at;
   std::uint64_t seed = 0;
 };
+
+/// The same in every build, unlike std::hash: FNV-1a.
+std::uint64_t fingerprint(std::string_view text) {
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const unsigned char byte : text) hash = (hash ^ byte) * 0x100000001b3;
+  return hash;
+}
+
+/// What decides a run. One that resumes keeps those of its checkpoint.
+Metadata settings_of(const Flags& flags, std::string_view text, const std::optional<fs::path>& resumed) {
+  Metadata given{{"data", std::to_string(fingerprint(text))}};
+  if (flags.preset) given["preset"] = *flags.preset;
+  if (flags.steps) given["steps"] = std::to_string(*flags.steps);
+  if (flags.window) given["window"] = std::to_string(*flags.window);
+  if (!resumed) {
+    const Preset& preset = flags.preset == "base" ? kBase : kSmall;
+    given.insert({{"preset", "small"},
+                  {"steps", std::to_string(preset.recipe.steps)},
+                  {"window", std::to_string(preset.shape.window)}});
+    return given;
+  }
+  Metadata saved = load_checkpoint(*resumed).metadata;
+  examples::require(saved.contains("preset"), resumed->string() + " is not a checkpoint of char_lm");
+  for (const auto& [flag, value] : given) {
+    examples::require(saved[flag] == value, resumed->string() + " was trained with another --" + flag +
+                                                (flag == "data" ? "" : ", " + saved[flag]));
+  }
+  return saved;
+}
 
 void write_curve(const fs::path& path, const std::vector<CurvePoint>& curve) {
   std::ofstream file(path);
@@ -48,18 +78,24 @@ void write_curve(const fs::path& path, const std::vector<CurvePoint>& curve) {
 }
 
 void run(const Flags& flags) {
-  Preset preset = flags.preset == "base" ? kBase : kSmall;
-  preset.recipe.steps = flags.steps.value_or(preset.recipe.steps);
-  preset.shape.window = flags.window.value_or(preset.shape.window);
   const Device device = Device::parse(flags.device);
-
   const std::string name = flags.data.value_or("Lacuna's own text");
-  const std::string text = flags.data ? read_text(users_path(name)) : std::string(own_text());
+  const std::string text = flags.data ? examples::read_text(users_path(name)) : std::string(own_text());
+  const fs::path checkpoint =
+      flags.out ? users_path(*flags.out) / "checkpoint.safetensors" : users_path("char_lm_checkpoint.safetensors");
+  std::optional<fs::path> resumed;
+  if (flags.resume) resumed = flags.resume->empty() ? checkpoint : users_path(*flags.resume);
+  if (resumed && fs::is_directory(*resumed)) *resumed /= "checkpoint.safetensors";
+  const Metadata settings = settings_of(flags, text, resumed);
+  Preset preset = settings.at("preset") == "base" ? kBase : kSmall;
+  preset.recipe.steps = std::stoll(settings.at("steps"));
+  preset.shape.window = std::stoll(settings.at("window"));
+
   const Vocabulary vocabulary(text, name);
   const std::vector<int64_t> tokens = vocabulary.encode(text, name);
   if (const int64_t least = 10 * (preset.shape.context + 1); std::ssize(tokens) < least) {
     throw std::runtime_error(name + " is too short: it has " + std::to_string(tokens.size()) + " characters, and the " +
-                             flags.preset + " preset needs " + std::to_string(least));
+                             settings.at("preset") + " preset needs " + std::to_string(least));
   }
   const std::vector<int64_t> prompt =
       flags.prompt.empty() ? std::vector{tokens.front()} : vocabulary.encode(flags.prompt, "the prompt");
@@ -70,25 +106,37 @@ void run(const Flags& flags) {
   Gpt model(vocabulary.size(), preset.shape, dtype);
   model.to(device);
   std::cout << name << ": " << tokens.size() << " characters, " << vocabulary.size() << " distinct\n"
-            << flags.preset << " model: " << model.parameter_count() << " parameters, window " << preset.shape.window
-            << ", " << dtype << " on " << device << '\n'
+            << settings.at("preset") << " model: " << model.parameter_count() << " parameters, window "
+            << preset.shape.window << ", " << dtype << " on " << device << '\n'
             << std::flush;
 
   const int64_t held_out = std::ssize(tokens) / 10;
   const std::vector<Tensor> parts = split_with_sizes(tensor(tokens, device), {std::ssize(tokens) - held_out, held_out});
-  const std::vector<CurvePoint> curve = train(model, parts[0], parts[1], preset.recipe);
+  Trainer trainer(model, parts[0], parts[1], preset.recipe, settings);
+  if (resumed) {
+    trainer.resume(*resumed);
+    std::cout << "Resuming after step " << trainer.step() << '\n';
+  }
+  trainer.train(std::min(flags.pause_at.value_or(INT64_MAX), preset.recipe.steps),
+                flags.out ? std::optional(checkpoint) : std::nullopt);
+  if (trainer.step() < preset.recipe.steps) {
+    trainer.save(checkpoint);
+    std::cout << "\nSaved step " << trainer.step() << " in " << checkpoint.string() << "; add --resume to go on\n";
+    return;
+  }
 
+  model.load(trainer.best_weights());
   if (flags.out) {
-    save_safetensors(folder / "model.safetensors", model.parameters(),
-                     {{"alphabet", vocabulary.alphabet()},
-                      {"preset", flags.preset},
-                      {"window", std::to_string(preset.shape.window)}});
-    write_curve(folder / "loss.csv", curve);
+    save_safetensors(
+        folder / "model.safetensors", model.parameters(),
+        {{"alphabet", vocabulary.alphabet()}, {"preset", settings.at("preset")}, {"window", settings.at("window")}});
+    write_curve(folder / "loss.csv", trainer.curve());
     std::cout << "Wrote model.safetensors and loss.csv in " << folder.string() << '\n';
   }
   constexpr int64_t kSampleLength = 500;
-  std::cout << "\n--- sample ---\n" << vocabulary.decode(sample(model, prompt, kSampleLength)) << "\n--------------\n";
-  const double loss = evaluate(model, parts[1]);
+  std::cout << "\n--- sample ---\n"
+            << vocabulary.decode(examples::sample(model, prompt, kSampleLength)) << "\n--------------\n";
+  const double loss = examples::evaluate(model, parts[1], kEvaluationBatch);
   std::cout << "val_loss=" << std::fixed << std::setprecision(4) << loss << '\n';
 }
 
@@ -98,15 +146,21 @@ void declare(CLI::App& app, Flags& flags) {
       "the last tenth of the text, which it never trains on.");
   const CLI::Range positive(1, INT32_MAX);
   app.add_option("--data", flags.data, "A UTF-8 text (default: Lacuna's own manual and sources)")->type_name("FILE");
-  app.add_option("--preset", flags.preset, "small suits a CPU, and base a GPU")
-      ->check(CLI::IsMember({"small", "base"}))
-      ->capture_default_str();
+  app.add_option("--preset", flags.preset, "small (the default) suits a CPU, and base a GPU")
+      ->check(CLI::IsMember({"small", "base"}));
   app.add_option("--steps", flags.steps, "Training steps (default: 2000 for small, 3000 for base)")->check(positive);
   examples::add_common_flags(app, flags);
   app.add_option("--window", flags.window, "Tokens that each attends to (default: 32 for small, 128 for base)")
       ->check(positive);
   app.add_option("--prompt", flags.prompt, "How the sample begins (default: as the text does)");
-  app.add_option("--out", flags.out, "A folder for the best weights and the loss curve")->type_name("DIR");
+  app.add_option("--out", flags.out, "A folder for checkpoints, the best weights and the loss curve")->type_name("DIR");
+  app.add_option("--pause-at", flags.pause_at, "Saves a checkpoint after this step and stops, as Ctrl-C does")
+      ->check(positive);
+  app.add_option_function<std::string>(
+         "--resume", [&flags](const std::string& path) { flags.resume = path; },
+         "Goes on from a checkpoint (default: the one in --out)")
+      ->expected(0, 1)
+      ->type_name("FILE");
 }
 
 }  // namespace

@@ -14,7 +14,8 @@ namespace char_lm {
 /// A bar that redraws itself on a terminal. In a log it leaves only the lines that have a validation loss.
 class ProgressBar {
  public:
-  ProgressBar(std::int64_t steps, std::int64_t tokens_per_step) : steps_(steps), tokens_per_step_(tokens_per_step) {}
+  ProgressBar(std::int64_t step, std::int64_t steps, std::int64_t tokens_per_step)
+      : steps_(steps), tokens_per_step_(tokens_per_step), step_(step) {}
 
   /// Counts the time since the last call as training, up to this step.
   void reached(std::int64_t step) {
@@ -39,7 +40,7 @@ class ProgressBar {
  private:
   using Clock = std::chrono::steady_clock;
 
-  std::int64_t steps_, tokens_per_step_, step_ = 0;
+  std::int64_t steps_, tokens_per_step_, step_;
   double tokens_per_second_ = 0;
   bool on_terminal_ = isatty(STDOUT_FILENO) == 1;
   Clock::time_point since_ = Clock::now();

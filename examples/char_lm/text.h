@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
+
 #include <map>
 #include <string>
 #include <string_view>
@@ -11,9 +11,6 @@ namespace char_lm {
 
 /// Lacuna's manual and sources, which the build embeds.
 std::string_view own_text();
-
-/// The whole file, without a byte-order mark. Throws if it is missing or empty.
-std::string read_text(const std::filesystem::path& path);
 
 /// Numbers the distinct characters of a UTF-8 text. A token is a whole code point, so a sample is never cut
 /// mid-character.

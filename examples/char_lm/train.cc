@@ -1,7 +1,9 @@
 #include "examples/char_lm/train.h"
 
-#include <algorithm>
-#include <limits>
+#include <atomic>
+#include <cmath>
+#include <csignal>
+#include <utility>
 
 #include "examples/char_lm/progress.h"
 
@@ -14,21 +16,16 @@ constexpr int64_t kReportEvery = 10;
 constexpr int64_t kValidateEvery = 250;
 constexpr int64_t kMostTokensPerValidation = 1 << 17;
 
-/// Weight decay is for matrices: the norms' gains are left alone.
-std::vector<nn::ParameterGroup> decay_groups(const Gpt& model) {
-  nn::ParameterGroup matrices{.weight_decay = 0.1}, gains{.weight_decay = 0};
-  for (const auto& [name, parameter] : model.parameters())
-    (parameter.dim() == 2 ? matrices : gains).parameters[name] = parameter;
-  return {matrices, gains};
+std::atomic<bool> interrupted{false};
+
+/// The first Ctrl-C lets the step finish. A second one ends the process.
+void on_interrupt(int signal) {
+  interrupted = true;
+  static_cast<void>(std::signal(signal, SIG_DFL));
 }
 
-/// The loss on stretches of the text at random places. The target at each position is the token after it.
-Tensor batch_loss(const Gpt& model, const Tensor& text, int64_t batch) {
-  const int64_t length = model.context();
-  const Tensor starts = randint(0, text.numel() - length, {batch, 1}, text.options());
-  const Tensor stretches =
-      reshape(index_select(text, 0, flatten(starts + arange(length + 1, text.options()))), {batch, length + 1});
-  return cross_entropy(model(slice(stretches, 1, 0, length)), slice(stretches, 1, 1, length + 1));
+void handle_interrupts_with(void (*handler)(int)) {
+  for (const int signal : {SIGINT, SIGTERM}) static_cast<void>(std::signal(signal, handler));
 }
 
 TensorMap snapshot(const Gpt& model) {
@@ -39,82 +36,79 @@ TensorMap snapshot(const Gpt& model) {
 
 }  // namespace
 
-std::vector<CurvePoint> train(Gpt& model, const Tensor& text, const Tensor& held_out, const Recipe& recipe) {
-  const TensorMap parameters = model.parameters();
-  nn::AdamW optimizer(decay_groups(model), {.beta2 = 0.99});
-  const nn::CosineSchedule schedule{.peak = recipe.learning_rate,
-                                    .warmup_steps = std::min<int64_t>(100, recipe.steps / 10),
-                                    .total_steps = recipe.steps,
-                                    .floor = recipe.learning_rate / 10};
-  ProgressBar bar(recipe.steps, recipe.batch * model.context());
-  std::vector<CurvePoint> curve;
-  std::vector<Tensor> recent_losses;
-  TensorMap best = snapshot(model);
-  double best_loss = std::numeric_limits<double>::infinity();
+Trainer::Trainer(Gpt& model, const Tensor& text, const Tensor& held_out, const Recipe& recipe, const Metadata& settings)
+    : model_(model),
+      text_(text),
+      held_out_(held_out),
+      recipe_(recipe),
+      optimizer_(examples::decay_groups(model), {.beta2 = 0.99}),
+      state_{.schedule = nn::CosineSchedule{.peak = recipe.learning_rate,
+                                            .warmup_steps = std::min<int64_t>(100, recipe.steps / 10),
+                                            .total_steps = recipe.steps,
+                                            .floor = recipe.learning_rate / 10},
+             .metadata = settings},
+      best_(snapshot(model)) {}
 
-  for (int64_t step = 1; step <= recipe.steps; ++step) {
-    model.train();
-    const Tensor loss = batch_loss(model, text, recipe.batch);
-    optimizer.zero_grad();
-    backward(loss);
-    nn::clip_grad_norm_(parameters, 1);
-    optimizer.set_learning_rate(schedule(step - 1));
-    optimizer.step();
+/// Batches start at random places, so the generator's state is also the position in the data.
+Tensor Trainer::learn_from_a_batch() {
+  Tensor loss = examples::batch_loss(model_, text_, recipe_.batch);
+  optimizer_.zero_grad();
+  backward(loss);
+  nn::clip_grad_norm_(model_.parameters(), 1);
+  optimizer_.step();
+  return loss;
+}
+
+void Trainer::train(int64_t last_step, const std::optional<std::filesystem::path>& path) {
+  CapturedStep take_step(model_.device(), [this] { return learn_from_a_batch(); });
+  ProgressBar bar(state_.step, recipe_.steps, recipe_.batch * model_.context());
+  handle_interrupts_with(on_interrupt);
+  while (state_.step < last_step && !interrupted) {
+    optimizer_.set_learning_rate(std::get<nn::CosineSchedule>(state_.schedule)(state_.step));
+    recent_losses_.push_back(take_step());
+    const int64_t step = ++state_.step;
 
     // Reading a loss waits for the GPU, so it is done only now and then.
-    recent_losses.push_back(detach(loss));
-    if (step % kReportEvery != 0 && step != recipe.steps) continue;
-    CurvePoint point{step, mean(stack(std::exchange(recent_losses, {}))).item<double>(), {}};
+    if (step % kReportEvery != 0 && step != recipe_.steps) continue;
+    CurvePoint point{step, mean(stack(std::exchange(recent_losses_, {}))).item<double>(), {}};
     bar.reached(step);
-    if (step % kValidateEvery == 0 || step == recipe.steps) {
-      const double validation_loss = evaluate(model, slice(held_out, 0, 0, kMostTokensPerValidation));
-      if (validation_loss < best_loss) {
-        best_loss = validation_loss;
-        best = snapshot(model);
-      }
-      point.validation_loss = validation_loss;
-    }
+    if (step % kValidateEvery == 0 || step == recipe_.steps) point.validation_loss = validate();
+    curve_.push_back(point);
+    if (path && point.validation_loss) save(*path);
     bar.draw(point.loss, point.validation_loss);
-    curve.push_back(point);
   }
-  model.load(best);
-  return curve;
+  handle_interrupts_with(SIG_DFL);
 }
 
-double evaluate(Gpt& model, const Tensor& text) {
-  constexpr int64_t kStretchesAtOnce = 32;
-  const NoGrad no_grad;
-  model.eval();
-  const int64_t predicted = text.numel() - 1;
-  Tensor total = zeros({}, {DType::f64, text.device()});
-  for (int64_t begin = 0; begin < predicted;) {
-    const int64_t length = std::min(model.context(), predicted - begin);
-    const int64_t end = begin + length * std::min(kStretchesAtOnce, (predicted - begin) / length);
-    const Tensor inputs = reshape(slice(text, 0, begin, end), {-1, length});
-    const Tensor targets = reshape(slice(text, 0, begin + 1, end + 1), {-1, length});
-    total += to(cross_entropy(model(inputs), targets, {.reduction = Reduction::sum}), DType::f64);
-    begin = end;
-  }
-  return total.item<double>() / static_cast<double>(predicted);
+double Trainer::validate() {
+  const double loss = examples::evaluate(model_, slice(held_out_, 0, 0, kMostTokensPerValidation), kEvaluationBatch);
+  const auto is_worse = [&](const CurvePoint& point) { return point.validation_loss.value_or(INFINITY) > loss; };
+  if (std::ranges::all_of(curve_, is_worse)) best_ = snapshot(model_);
+  return loss;
 }
 
-std::vector<int64_t> sample(Gpt& model, std::vector<int64_t> tokens, int64_t count) {
-  constexpr double kTemperature = 0.8;
-  const NoGrad no_grad;
-  model.eval();
-  std::vector<nn::KVCache> caches(model.layers());
-  for (int64_t unseen = std::ssize(tokens); count > 0; --count, unseen = 1) {
-    // The model knows only so many positions. When they run out, it starts again from the latest half.
-    if (caches.front().size() + unseen > model.context()) {
-      for (nn::KVCache& cache : caches) cache.clear();
-      unseen = model.context() / 2;
-    }
-    const Tensor fresh = tensor(std::vector(tokens.end() - unseen, tokens.end()), {1, unseen}, model.device());
-    const Tensor scores = select(model(fresh, &caches), 1, -1) / kTemperature;
-    // The largest of the scores plus Gumbel noise is a draw from their softmax.
-    tokens.push_back(argmax(scores - log(-log(rand_like(scores)))).item<int64_t>());
+void Trainer::save(const std::filesystem::path& path) const {
+  TrainingState state = state_;
+  std::vector<double> points;
+  for (const CurvePoint& point : curve_)
+    points.insert(points.end(), {static_cast<double>(point.step), point.loss, point.validation_loss.value_or(NAN)});
+  state.tensors["curve"] = tensor(points, {curve_.size(), 3});
+  state.tensors["recent_losses"] = recent_losses_.empty() ? empty({0}) : stack(recent_losses_);
+  for (const auto& [name, weight] : best_) state.tensors["best." + name] = weight;
+  save_checkpoint(path, model_, optimizer_, state);
+}
+
+void Trainer::resume(const std::filesystem::path& path) {
+  state_ = load_checkpoint(path, model_, optimizer_);
+  const TensorMap saved = std::exchange(state_.tensors, {});
+  const std::vector<double> points = saved.at("curve").to_vector<double>();
+  for (std::size_t at = 0; at + 2 < points.size(); at += 3) {
+    curve_.push_back({std::llround(points[at]), points[at + 1],
+                      std::isnan(points[at + 2]) ? std::nullopt : std::optional(points[at + 2])});
   }
-  return tokens;
+  for (const float loss : saved.at("recent_losses").to_vector<float>())
+    recent_losses_.push_back(tensor(loss, model_.device()));
+  for (auto& [name, weight] : best_) weight = saved.at("best." + name);
 }
 
 }  // namespace char_lm

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <optional>
 #include <vector>
 
@@ -19,13 +20,36 @@ struct CurvePoint {
   std::optional<double> validation_loss;
 };
 
-/// Trains on `text`, a tensor of tokens, and leaves the model with the weights that did best on `held_out`.
-std::vector<CurvePoint> train(Gpt& model, const Tensor& text, const Tensor& held_out, const Recipe& recipe);
+inline constexpr std::int64_t kEvaluationBatch = 32;
 
-/// The mean loss, in nats, of predicting each token after the first from those before it in its stretch of context.
-double evaluate(Gpt& model, const Tensor& text);
+/// One run of training, which a checkpoint lets another process continue bit for bit.
+class Trainer {
+ public:
+  /// `text` and `held_out` are tensors of tokens. `settings` go into each checkpoint.
+  Trainer(Gpt& model, const Tensor& text, const Tensor& held_out, const Recipe& recipe, const Metadata& settings);
 
-/// Continues the tokens by `count` more.
-std::vector<std::int64_t> sample(Gpt& model, std::vector<std::int64_t> tokens, std::int64_t count);
+  /// Trains up to a step, or until Ctrl-C. If there is a path, each validation saves a checkpoint there.
+  void train(std::int64_t last_step, const std::optional<std::filesystem::path>& path);
+  void save(const std::filesystem::path& path) const;
+  void resume(const std::filesystem::path& path);
+
+  std::int64_t step() const { return state_.step; }
+  const std::vector<CurvePoint>& curve() const { return curve_; }
+  /// Those that did best on the held-out text.
+  const TensorMap& best_weights() const { return best_; }
+
+ private:
+  Tensor learn_from_a_batch();
+  double validate();
+
+  Gpt& model_;
+  const Tensor text_, held_out_;
+  const Recipe recipe_;
+  nn::AdamW optimizer_;
+  TrainingState state_;
+  std::vector<CurvePoint> curve_;
+  std::vector<Tensor> recent_losses_;
+  TensorMap best_;
+};
 
 }  // namespace char_lm

@@ -1,6 +1,8 @@
 # shellcheck shell=bash
 # For the tests of the examples: takes the program from $1, and moves to an empty folder.
 program=$(readlink -f "$1")
+# shellcheck disable=SC2034
+data=$PWD/tests/data/$(basename "$1")
 cd "$TEST_TMPDIR" || exit
 
 fail() {
