@@ -9,10 +9,11 @@ cc_library(
     name = "support",
     testonly = True,
     srcs = glob(["support/*.cc"]),
-    hdrs = glob(["support/*.h"]),
+    hdrs = glob(["support/*.h"]) + ["fuzz/readers.h"],
     copts = TEST_COPTS,
     deps = [
         "//:lacuna",
+        "@lacuna_env//:dlpack",
         "@lacuna_env//:gtest",
         "@lacuna_env//:highway",
     ],
@@ -35,8 +36,19 @@ cc_library(
 cc_test(
     name = "all_tests",
     size = "large",
+    data = glob([
+        "data/fuzz/**",
+        "data/version*/*",
+    ]),
     visibility = ["//:__pkg__"],
     deps = [":" + area for area in AREAS],
+)
+
+# What runs under ThreadSanitizer.
+cc_test(
+    name = "threads_test",
+    tags = ["manual"],
+    deps = [":threads"],
 )
 
 [
@@ -48,12 +60,29 @@ cc_test(
         data = [
             "support/example.sh",
             "//examples:" + example,
-        ],
+        ] + glob(["data/%s/*" % example]),
     )
     for example in [
         "char_lm",
+        "finetune_gpt2",
         "graph_attention",
         "protein_contacts",
         "stereo_matching",
     ]
 ]
+
+sh_test(
+    name = "every_op_test",
+    size = "small",
+    srcs = ["every_op_test.sh"],
+    data = glob(["*_cases_test.cc"]) + [
+        "//ops:public_headers",
+        "//sparse:public_headers",
+    ],
+)
+
+sh_test(
+    name = "lessons_test",
+    srcs = ["lessons_test.sh"],
+    data = ["//examples/lessons"],
+)

@@ -9,7 +9,12 @@ def _link_existing(ctx, root, paths):
 def _environment(ctx):
     root = ctx.getenv("LACUNA_ENV")
     if not root:
-        fail("LACUNA_ENV is not set: build with ./bazelw")
+        # Another project's Bazel is building Lacuna, not ./bazelw.
+        ctx.watch(Label("//tools:build-packages.txt"))
+        created = ctx.execute([Label("//tools:environment.sh"), "build"], timeout = 3600, quiet = False)
+        if created.return_code != 0:
+            fail("cannot create the environment of Lacuna's libraries: " + created.stderr)
+        root = created.stdout.strip()
 
     # Only what Lacuna uses is linked, so that the environment's other headers never shadow the system's.
     headers = ["CLI", "benchmark", "cblas.h", "cute", "cutlass", "dlpack", "gmock", "gtest", "hwy", "nlohmann", "openblas_config.h", "pcre2.h", "png.h", "pngconf.h", "pnglibconf.h", "zip.h", "zipconf.h"]

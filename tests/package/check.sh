@@ -1,28 +1,52 @@
 #!/usr/bin/env bash
-# Installs Lacuna, moves the package, and builds the README's program against it with CMake and with pkg-config.
+# Uses Lacuna from outside: the manual's programs and the starter project against an installed package that has been
+# moved, and the starter project against a git URL. The builds cannot see this checkout, where the system allows that.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
+checkout=$PWD libraries=$(tools/environment.sh build)
 PATH=$PATH:$(tools/environment.sh lint)/bin
 work=$(mktemp -d)
-trap 'rm -rf "$work"' EXIT
+trap 'chmod -R u+w "$work"; rm -rf "$work"' EXIT
 
 ./bazelw run "$@" //:install -- "$work/first place"
 mv "$work/first place" "$work/moved"
-# shellcheck disable=SC2016
-sed -n '/^```cpp$/,/^```$/{/^```/d;p}' README.md >"$work/main.cc"
-cp tests/package/CMakeLists.txt "$work"
-cd "$work"
+"$(tools/environment.sh lint)/bin/python" tests/manual.py "$work/moved" "$libraries"
 
-cmake -S . -B build -G Ninja -DCMAKE_PREFIX_PATH="$work/moved" >/dev/null
-cmake --build build >/dev/null
-read -ra flags <<<"$(PKG_CONFIG_PATH=moved/lib/pkgconfig pkg-config --cflags --libs lacuna)"
-c++ -Wall -Wextra -Werror main.cc "${flags[@]}" -o with_pkg_config
+# The working tree as it is, committed or not.
+git init --quiet --bare "$work/lacuna.git"
+in_copy=(git --git-dir "$work/lacuna.git" --work-tree . -c user.name=check -c user.email=check@localhost)
+"${in_copy[@]}" add --all
+"${in_copy[@]}" commit --quiet --message 'A snapshot'
+cp -r examples/starter "$work"
+sed -i "s|LACUNA_GIT_URL|file://$work/lacuna.git|; s|LACUNA_COMMIT|$("${in_copy[@]}" rev-parse HEAD)|" "$work/starter/WORKSPACE"
+cd "$work/starter"
 
-for program in build/with_cmake ./with_pkg_config; do
-  "$program" >output
-  grep -q 'attention' output
+outside() { "$@"; }
+if unshare --map-root-user --mount mount -t tmpfs none "$checkout" 2>/dev/null; then
+  # shellcheck disable=SC2016
+  outside() { unshare --map-root-user --mount sh -c 'mount -t tmpfs none "$0" && exec "$@"' "$checkout" "$@"; }
+else
+  echo "The checkout cannot be hidden here, so only the programs are searched for its path."
+fi
+
+expect_training() {
+  outside "$1" | tee log
+  awk 'END { exit !($4 > 0 && $4 < 0.1) }' log
+  if ldd "$1" | grep -F "$checkout"; then return 1; fi
+}
+
+outside cmake -S . -B build -G Ninja -DCMAKE_PREFIX_PATH="$work/moved" >/dev/null
+outside cmake --build build >/dev/null
+PKG_CONFIG_PATH=$work/moved/lib/pkgconfig CXXFLAGS='-Wall -Wextra -Werror' outside make --silent
+for program in build/starter ./starter; do
+  expect_training "$program"
   if ldd "$program" | grep -E 'lib(openblas|hwy|omp|gomp|gfortran|quadmath)' | grep -v moved/lib/; then
     echo "$program loads these from outside the package" >&2
     exit 1
   fi
 done
+
+# Without optimisation, the library compiles in half the time.
+JAVA_HOME=$libraries/lib/jvm outside "$libraries/bin/bazel-real" --batch "--install_base=$libraries/share/bazel/install/starter" \
+  "--output_base=$work/output" build --noshow_progress --copt=-O0 --spawn_strategy=local //:starter
+expect_training bazel-bin/starter
