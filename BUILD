@@ -57,7 +57,7 @@ sh_binary(
     srcs = ["//tools:bundle.sh"],
     data = [
         "//benchmarks",
-        "//benchmarks:compare.py",
+        "//benchmarks:scripts",
         "//examples:char_lm",
         "//examples:finetune_gpt2",
         "//examples:graph_attention",

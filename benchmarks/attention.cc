@@ -1,3 +1,7 @@
+// Attention on regular patterns.
+
+#include <cmath>
+
 #include "benchmarks/timing.h"
 
 namespace lacuna::benchmarks {
@@ -6,16 +10,28 @@ namespace {
 using std::int64_t;
 using MakePattern = std::function<Pattern(int64_t length)>;
 
+constexpr std::array kKernels{AttentionKernel::tiles64, AttentionKernel::tiles32, AttentionKernel::tiles16,
+                              AttentionKernel::rows, AttentionKernel::mixed};
+
 /// Each token attends to `size` tokens: itself and those before it.
 MakePattern causal_window(int64_t size) {
   return [size](int64_t n) { return patterns::causal(n) & patterns::window(n, size - 1); };
 }
 
-/// A tenth of the blocks, and those on the diagonal.
-MakePattern random_blocks(int block) {
-  return [block](int64_t n) {
-    return BlockPattern::from_layout((rand({n / block, n / block}) < 0.1) | eye(n / block, DType::boolean), block)
+/// A share of the blocks, and those on the diagonal.
+MakePattern random_blocks(int block, double density = 0.1) {
+  return [=](int64_t n) {
+    Generator generator;
+    return BlockPattern::from_layout(
+               patterns::with_self_loops(patterns::random(n / block, n / block, density, generator)), block)
         .pattern();
+  };
+}
+
+MakePattern random_entries(double density) {
+  return [=](int64_t n) {
+    Generator generator;
+    return patterns::random(n, n, density, generator);
   };
 }
 
@@ -23,47 +39,84 @@ Pattern packed_documents(int64_t n) {
   return patterns::causal(n) & patterns::documents({301, 1600, 200, 2400, 700, 1800, n - 7001});
 }
 
-/// Inputs are [batch, heads, length, width], in bf16 on a GPU and in float32 on the CPU.
-void add(const std::string& device, const std::string& name, const Shape& shape, const MakePattern& make_pattern,
-         AttentionKernel kernel = AttentionKernel::automatic) {
-  add_benchmarks(device, joined(name, "/n", shape[2], "/d", shape[3]), [=](Device place) {
-    const auto leaf = [&] {
-      return randn(shape, {place.is_cuda() ? DType::bf16 : DType::f32, place}).requires_grad(true);
+Pattern global_tokens(int64_t n) { return patterns::global(n, arange(16).to_vector<int64_t>()); }
+
+/// Inputs are [batch, heads, length, width].
+Work attention_on(Device device, const Shape& shape, const Pattern& pattern,
+                  AttentionKernel kernel = AttentionKernel::automatic) {
+  const auto draw = [&] { return leaf(shape, usual_dtype(device), device); };
+  const Tensor q = draw(), k = draw(), v = draw();
+  return {.forward = [=] { return attention(q, k, v, pattern, {.kernel = kernel}); },
+          .inputs = {q, k, v},
+          .label = joined(attention_kernel(q, k, v, pattern)),
+          .constants = [=] { return TensorMap{{"mask", to_dense(pattern)}}; },
+          .flops = 3.5 * 4 * static_cast<double>(shape[0] * shape[1] * shape[3] * pattern.nnz())};
+}
+
+void add(const std::string& device, const std::string& name, const Shape& shape, const MakePattern& make) {
+  const auto prepare = [=](Device place) {
+    Work work = attention_on(place, shape, make(shape[2]));
+    // On a GPU, a call with one head makes the same plans and returns without waiting for its kernel.
+    const Tensor head = detach(select(select(work.inputs[0], 0, 0), 0, 0));
+    if (place.is_cuda()) work.plan = [=] { attention(head, head, head, make(shape[2])); };
+    return work;
+  };
+  add_benchmarks(device, joined(name, "/d", shape[3]), prepare, {Passes::forward, Passes::both, Passes::deterministic});
+}
+
+/// Every kernel on one pattern. The label is the one that would be chosen.
+void add_dispatch(const std::string& device, const std::string& name, const MakePattern& make) {
+  static std::pair<std::string, std::optional<Pattern>> latest;
+  for (const AttentionKernel kernel : kKernels) {
+    const auto prepare = [=](Device place) {
+      if (latest.first != name || !latest.second) latest = {name, make(4096)};
+      return attention_on(place, {place.is_cuda() ? 2 : 1, place.is_cuda() ? 16 : 2, 4096, 64}, *latest.second, kernel);
     };
-    const Tensor q = leaf(), k = leaf(), v = leaf();
-    const Pattern pattern = make_pattern(shape[2]);
-    return Work{[=] { return attention(q, k, v, pattern, {.kernel = kernel}); },
-                {q, k, v},
-                joined(attention_kernel(q, k, v, pattern, {.kernel = kernel}))};
-  });
+    add_benchmarks(device, joined("dispatch/", name, "/", kernel), prepare, {Passes::both});
+  }
 }
 
 }  // namespace
 
 void add_attention_benchmarks() {
-  add("cpu", "window256", {1, 4, 4096, 64}, causal_window(256));
   add("cpu", "causal", {1, 4, 4096, 64}, patterns::causal);
+  add("cpu", "window256", {1, 4, 4096, 64}, causal_window(256));
   for (const int block : {64, 16}) add("cpu", joined("blocks", block), {1, 4, 4096, 64}, random_blocks(block));
   for (const int64_t width : {64, 128}) {
     const Shape shape(2, 16, 8192, width);
-    add("cuda", "window1024", shape, causal_window(1024));
     add("cuda", "causal", shape, patterns::causal);
+    add("cuda", "window1024", shape, causal_window(1024));
     add("cuda", "documents", shape, packed_documents);
     for (const int block : {128, 64, 32, 16}) add("cuda", joined("blocks", block), shape, random_blocks(block));
   }
 
-  for (const int64_t length : {8192, 131072}) {
-    for (const int64_t window : {256, 1024, 4096}) {
-      add("cpu", joined("scaling/window", window), {1, 1, length, 64}, causal_window(window));
-      add("cuda", joined("scaling/window", window), {1, 16, length, 64}, causal_window(window));
-    }
+  const std::map<std::string, MakePattern> parts{
+      {"window", causal_window(1024)}, {"global", global_tokens}, {"random", random_entries(32.0 / 8192)}};
+  const MakePattern whole = [parts](int64_t n) {
+    return parts.at("window")(n) | parts.at("global")(n) | parts.at("random")(n);
+  };
+  for (const auto& [name, make] : {std::pair<const std::string, MakePattern>("whole", whole), *parts.find("window"),
+                                   *parts.find("global"), *parts.find("random")}) {
+    add_benchmarks("cuda", "mixed/" + name,
+                   [make = make](Device place) { return attention_on(place, {2, 16, 8192, 64}, make(8192)); },
+                   {Passes::both});
   }
 
-  // Every kernel on one pattern of full tiles: the costs by which attention chooses among them.
-  for (const AttentionKernel kernel :
-       {AttentionKernel::tiles64, AttentionKernel::tiles32, AttentionKernel::tiles16, AttentionKernel::rows}) {
-    add("cpu", joined("dispatch/", kernel), {1, 4, 4096, 64}, random_blocks(64), kernel);
-    add("cuda", joined("dispatch/", kernel), {2, 16, 8192, 64}, random_blocks(64), kernel);
+  for (const std::string device : {"cpu", "cuda"}) {
+    for (const int64_t length : {8192, 131072}) {
+      for (const int64_t window : {256, 1024, 4096}) {
+        const auto prepare = [=](Device place) {
+          return attention_on(place, {1, place.is_cuda() ? 16 : 1, length, 64}, causal_window(window)(length));
+        };
+        add_benchmarks(device, joined("scaling/window", window, "/n", length), prepare, {Passes::both});
+      }
+    }
+    for (const double density : {0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0}) {
+      const int64_t radius = std::llround(4096 * (1 - std::sqrt(1 - density)));
+      add_dispatch(device, joined("entries/", density), random_entries(density));
+      add_dispatch(device, joined("blocks16/", density), random_blocks(16, density));
+      add_dispatch(device, joined("window/", density), [=](int64_t n) { return patterns::window(n, radius); });
+    }
   }
 }
 

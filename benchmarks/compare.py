@@ -1,154 +1,220 @@
 #!/usr/bin/env python3
-"""Times windowed attention in Lacuna and by PyTorch's fastest known route, turn about, and prints a table."""
+"""Times Lacuna and its peers turn about on the same tensors, checks that they agree, and writes tables and charts.
+
+It needs PyTorch. Set LACUNA_MATRICES to a folder of .mtx files to add them to the comparison with cuSPARSE.
+"""
 
 import argparse
 import json
+import os
+import re
 import statistics
 import subprocess
+import sys
+import tempfile
 import time
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import Any
 
+import libtorch
+import peers
+import report
 import torch
-import torch.nn.functional as F
-from torch import Tensor
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from report import Row
 
-Attention = Callable[[Tensor, Tensor, Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Workload:
-    device: str
-    batch: int
-    heads: int
-    length: int
-    width: int
-    window: int
-
-    @property
-    def name(self) -> str:
-        """As in attention.cc."""
-        return f"{self.device}/window{self.window}/n{self.length}/d{self.width}"
-
-    def allows(self, query: Tensor, key: Tensor) -> Tensor:
-        return (key <= query) & (query - key < self.window)
-
-    def mask(self) -> Tensor:
-        index = torch.arange(self.length, device=self.device)
-        return self.allows(index[:, None], index[None, :])
-
-
-WORKLOADS = [
-    Workload("cpu", 1, 4, 4096, 64, 256),
-    Workload("cuda", 2, 16, 8192, 64, 1024),
-    Workload("cuda", 2, 16, 8192, 128, 1024),
-]
+WORKLOADS: dict[str, dict[str, Callable[[peers.Saved], peers.Routes]]] = {
+    "cpu": {
+        "causal/d64": peers.causal,
+        "window256/d64": peers.chunked_window,
+        "blocks64/d64": partial(peers.gathered_blocks, 64),
+        "blocks16/d64": partial(peers.gathered_blocks, 16),
+        "graph/uniform/f32": peers.sampled_products,
+        "evoformer/64x128": peers.evoformer,
+        "gpt/4x128": partial(peers.gpt_step, 4),
+    },
+    "cuda": {
+        **{
+            f"{name}/d{width}": routes
+            for name, routes in (
+                ("causal", peers.causal),
+                ("window1024", peers.flex_window),
+                ("documents", peers.flex_documents),
+                *((f"blocks{block}", partial(peers.flex_blocks, block)) for block in (128, 64, 32, 16)),
+            )
+            for width in (64, 128)
+        },
+        **{f"graph/{graph}/{dtype}": peers.edge_list for graph in ("uniform", "skewed") for dtype in ("bf16", "f32")},
+        **{f"evoformer/{size}": peers.evoformer for size in ("128x256", "384x384", "768x768")},
+        "quadtree_level": peers.quadtree_level,
+        "scaled_index_add": peers.scaled_index_add,
+        "index_select_cat": peers.index_select_cat,
+        "gpt/4x128": partial(peers.gpt_step, 4),
+        "gpt/6x384": partial(peers.gpt_step, 6),
+    },
+}
 
 
-def tuned_flex(work: Workload) -> Attention:
-    blocks = create_block_mask(lambda b, h, i, j: work.allows(i, j), None, None, work.length, work.length)
-    tuned = torch.compile(flex_attention, dynamic=False, mode="max-autotune-no-cudagraphs")
-    attend: Attention = partial(tuned, block_mask=blocks)
-    return attend
+def load(path: Path, device: str) -> peers.Saved:
+    """Reads safetensors, so that PyTorch is all that this script needs."""
+    dtypes = {"F32": torch.float32, "BF16": torch.bfloat16, "I64": torch.int64, "BOOL": torch.bool}
+    data = torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8)
+    start = 8 + int(data[:8].view(torch.int64))
+    saved = {}
+    for name, entry in json.loads(bytes(data[8:start].tolist())).items():
+        begin, end = (start + offset for offset in entry["data_offsets"])
+        x = data[begin:end].to(device, copy=True).view(dtypes[entry["dtype"]]).view(entry["shape"])
+        saved[name] = x.requires_grad_(name.startswith("input"))
+    return saved
 
 
-def chunked_sdpa(work: Workload, chunk: int) -> Attention:
-    """Cuts the queries into chunks, and gives each the keys of its own chunk and of the window before it."""
-    count, span = work.length // chunk, chunk + work.window
-    queries = torch.arange(work.length).view(count, chunk, 1)
-    keys = torch.arange(-work.window, work.length).unfold(0, span, chunk).view(count, 1, span)
-    bias = torch.where(work.allows(queries, keys) & (keys >= 0), 0.0, -torch.inf)[None]
+class Bench:
+    def __init__(self, binary: str, device: str, rounds: int, work: Path) -> None:
+        self.binary, self.device, self.rounds, self.work = binary, device, rounds, work
 
-    def spans(x: Tensor) -> Tensor:
-        parts = F.pad(x, (0, 0, work.window, 0)).view(-1, count + work.window // chunk, chunk, work.width)
-        return torch.cat([parts[:, i : i + count] for i in range(span // chunk)], 2)
+    def lacuna(self, pattern: str, **variables: str) -> dict[str, Any]:
+        """The benchmarks that match, by their names without the device."""
+        command = [self.binary, f"--benchmark_filter=^{self.device}/{pattern}", "--benchmark_format=json"]
+        output = subprocess.run(command, check=True, stdout=subprocess.PIPE, env=os.environ | variables).stdout
+        found = json.loads(output or "{}").get("benchmarks", [])
+        return {each["name"].partition("/")[2].partition("/iterations")[0]: each for each in found}
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return F.scaled_dot_product_attention(q.view(-1, count, chunk, work.width), spans(k), spans(v), bias).reshape(
-            q.shape
-        )
-
-    return attend
-
-
-def peers(work: Workload) -> dict[str, Attention]:
-    if work.device == "cuda":
-        return {"FlexAttention, autotuned": tuned_flex(work)}
-    return {f"SDPA over chunks of {chunk}": chunked_sdpa(work, chunk) for chunk in (64, 128, 256)}
-
-
-def peer_ms(call: Callable[[], object], device: str) -> float:
-    """Measures as timing.cc does. On a GPU it replays a CUDA graph, so that Python's overhead is not counted."""
-    for _ in range(3):
-        call()
-    calls = 1
-    if device == "cuda":
-        graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+    def peer_ms(self, call: Callable[[], object], as_graph: bool = True) -> float:
+        """Measures as timing.cc does."""
+        for _ in range(3):
             call()
-        call, calls = graph.replay, 10
-        torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(10):
-        for _ in range(calls):
-            call()
-        if device == "cuda":
-            torch.cuda.synchronize()
-    return (time.perf_counter() - start) / (10 * calls) * 1e3
+        if self.device == "cpu":
+            times: list[float] = []
+            while len(times) < 5 or (sum(times) < 0.4 and len(times) < 300):
+                start = time.perf_counter()
+                call()
+                times.append(time.perf_counter() - start)
+            return 1000 * statistics.median(times)
+        from triton.testing import do_bench
+
+        if as_graph:
+            graph = torch.cuda.CUDAGraph()
+            with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+                call()
+            call = graph.replay
+        return float(do_bench(call, warmup=5, rep=100, return_mode="median"))
+
+    def ceilings(self) -> tuple[float, float]:
+        """Operations a second in a large product, and bytes a second in a large copy."""
+        side, dtype = (8192, torch.bfloat16) if self.device == "cuda" else (2048, torch.float32)
+        a, source = torch.randn(side, side, dtype=dtype, device=self.device), torch.randn(1 << 27, device=self.device)
+        target = torch.empty_like(source)
+        product, copy = self.peer_ms(lambda: a @ a), self.peer_ms(lambda: target.copy_(source), as_graph=False)
+        return 2000 * side**3 / product, 2000 * source.nbytes / copy
+
+    def compare(self, name: str) -> list[Row]:
+        dump = self.work / "dump.safetensors"
+        own = self.lacuna(name + "/", LACUNA_DUMP=str(dump))
+        saved = load(dump, self.device)
+        dump.unlink()
+        inputs = [saved[key] for key in sorted(saved) if key.startswith("input")]
+        routes = WORKLOADS[self.device][name](saved)
+
+        def run(route: peers.Route) -> tuple[torch.Tensor, ...]:
+            out = route(*inputs)
+            return (out.detach(), *(torch.autograd.grad(out, inputs, saved["upstream"]) if inputs else ()))
+
+        allowed = 1e-3 if self.device == "cpu" or (inputs and inputs[0].dtype == torch.float32) else 2e-2
+        for peer, route in routes.items():
+            for key, found in zip(("out", *(f"gradient{i}" for i in range(len(inputs)))), run(route), strict=True):
+                error = float((found.float() - saved[key].float()).norm() / saved[key].float().norm())
+                if not error < allowed:
+                    raise SystemExit(f"{name}: Lacuna and {peer} differ by {error:.2g} in {key}")
+        if self.rounds == 0:
+            return []
+
+        rows = []
+        for passes in ("both",) if inputs else ("forward", "launched") if self.device == "cuda" else ("forward",):
+            ours, theirs = [], dict[str, list[float]]()
+            for turn in range(self.rounds):
+                key = f"{name}/{passes}"
+                ours.append((self.lacuna(key) if turn > 0 else own)[key]["real_time"])
+                for peer, route in routes.items():
+                    theirs.setdefault(peer, []).append(self.peer_ms(partial(run, route), passes != "launched"))
+            peer_ms, peer = min((statistics.median(times), peer) for peer, times in theirs.items())
+            row = Row(name + (", launched" if passes == "launched" else ""), statistics.median(ours), peer, peer_ms)
+            row.counters = {
+                key: own[f"{name}/{passes}"].get(key, 0) for key in ("flops", "bytes", "plan_ms", "peak_MiB")
+            }
+            if self.device == "cuda":
+                row.counters["peer_MiB"] = peak_mebibytes(partial(run, routes[peer]))
+                row.counters["deterministic_ms"] = own.get(f"{name}/deterministic", {}).get("real_time", 0)
+            rows.append(row)
+        return rows
+
+    def beside_libtorch(self) -> list[Row]:
+        own_compile, peer_compile = libtorch.compile_both(self.work)
+        ours, theirs = [], []
+        for _ in range(self.rounds):
+            ours.append(self.lacuna("scalar_ops")["scalar_ops/forward"]["real_time"])
+            theirs.append(float(subprocess.run(self.work / "libtorch", check=True, capture_output=True).stdout))
+        return [
+            Row("1,000 scalar ops", statistics.median(ours), "libtorch", statistics.median(theirs)),
+            Row("compiling that program", own_compile, "libtorch", peer_compile),
+        ]
+
+    def dense_ms(self) -> float:
+        """At the size of the dispatch benchmarks."""
+        q, k, v, upstream = torch.randn(4, 2, 16, 4096, 64, dtype=torch.bfloat16, device="cuda").unbind()
+        inputs = [x.requires_grad_() for x in (q, k, v)]
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+            attend = torch.nn.functional.scaled_dot_product_attention
+            return self.peer_ms(lambda: torch.autograd.grad(attend(*inputs), inputs, upstream))
 
 
-def lacuna_ms(binary: str, name: str) -> float:
-    command = [binary, f"--benchmark_filter=^{name}/", "--benchmark_format=json"]
-    return float(
-        json.loads(subprocess.run(command, check=True, capture_output=True).stdout)["benchmarks"][0]["real_time"]
-    )
-
-
-def compare(binary: str, work: Workload, rounds: int) -> None:
-    dtype = torch.bfloat16 if work.device == "cuda" else torch.float32
-    shape = (work.batch, work.heads, work.length, work.width)
-    q, k, v, upstream = (torch.randn(shape, dtype=dtype, device=work.device, requires_grad=True) for _ in range(4))
-    routes = peers(work)
-    expected = F.scaled_dot_product_attention(q, k, v, work.mask()).detach().float()
-    for peer, attend in routes.items():
-        if not (attend(q, k, v).float() - expected).norm() < 0.02 * expected.norm():
-            raise SystemExit(f"{peer} gives a wrong result, so its time would mean nothing")
-
-    def run(attend: Attention, passes: str) -> None:
-        out = attend(q, k, v)
-        if passes == "both":
-            torch.autograd.grad(out, (q, k, v), upstream)
-
-    for passes in ("forward", "both"):
-        own = []
-        theirs: dict[str, list[float]] = {peer: [] for peer in routes}
-        for _ in range(rounds):
-            own.append(lacuna_ms(binary, f"{work.name}/{passes}"))
-            for peer, attend in routes.items():
-                theirs[peer].append(peer_ms(partial(run, attend, passes), work.device))
-        best_ms, best = min((statistics.median(times), peer) for peer, times in theirs.items())
-        own_ms = statistics.median(own)
-        print(
-            f"| {work.name} | {passes} | {own_ms:.3g} | {best} | {best_ms:.3g} | {best_ms / own_ms:.2f} |", flush=True
-        )
+def peak_mebibytes(call: Callable[[], object]) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return float(torch.cuda.max_memory_allocated() - before) / 2**20
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("binary", help="the program that //benchmarks builds")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--rounds", type=int, default=5, help="each figure is the median of this many")
+    parser.add_argument("--rounds", type=int, help="each figure is the median of so many; 0 only checks the results")
+    parser.add_argument("--only", default="", help="a regular expression for workloads, libtorch, cusparse or dispatch")
+    parser.add_argument("--out", type=Path, default=Path("results"), help="a folder, whose earlier results are kept")
     arguments = parser.parse_args()
-    if arguments.device == "cuda":
+    device = arguments.device
+    if "MALLOC_TRIM_THRESHOLD_" not in os.environ:
+        # Lacuna keeps freed memory, so PyTorch should not pay for fresh pages either.
+        keeping = {"MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_MMAP_MAX_": "0"}
+        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | keeping)
+    warnings.filterwarnings("ignore")
+    torch._dynamo.config.recompile_limit = 256
+    if device == "cuda":
         torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
-    hardware = torch.cuda.get_device_name() if arguments.device == "cuda" else f"{torch.get_num_threads()} threads"
-    print(f"PyTorch {torch.__version__}, {hardware}\n")
-    print("| Workload | Passes | Lacuna ms | Best peer | Peer ms | Speed-up |\n|---|---|---|---|---|---|")
-    for work in WORKLOADS:
-        if work.device == arguments.device:
-            compare(arguments.binary, work, arguments.rounds)
+
+    def wanted(name: str) -> bool:
+        return re.search(arguments.only, name) is not None
+
+    with tempfile.TemporaryDirectory() as work:
+        rounds = arguments.rounds if arguments.rounds is not None else 5 if device == "cpu" else 1
+        bench = Bench(arguments.binary, device, rounds, Path(work))
+        results = report.Results(arguments.out, device)
+        if rounds > 0:
+            hardware = torch.cuda.get_device_name() if device == "cuda" else f"{torch.get_num_threads()} CPU threads"
+            results.keep("setting", [f"{hardware}, PyTorch {torch.__version__}", *bench.ceilings()])
+        for name in filter(wanted, WORKLOADS[device]):
+            results.add(bench.compare(name))
+        if device == "cpu" and wanted("libtorch"):
+            results.add(bench.beside_libtorch())
+        if device == "cuda" and wanted("cusparse"):
+            results.keep("cusparse", {key: each["real_time"] for key, each in bench.lacuna("beside_cusparse/").items()})
+        if device == "cuda" and wanted("dispatch"):
+            sweep = {key: [each["real_time"], each["label"]] for key, each in bench.lacuna("dispatch/").items()}
+            results.keep("dispatch", [bench.dense_ms(), sweep])
+        if rounds > 0:
+            print(results.write_report())
 
 
 if __name__ == "__main__":

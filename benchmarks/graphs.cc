@@ -1,7 +1,10 @@
 // Attention, sddmm and spmm on scattered patterns.
 
+#include <cstdlib>
 #include <deque>
+#include <set>
 
+#include "benchmarks/gpu.h"
 #include "benchmarks/timing.h"
 
 namespace lacuna::benchmarks {
@@ -44,12 +47,44 @@ void add_attention(const std::string& device, const std::string& name, const Mak
                    int64_t width, DType dtype) {
   add_benchmarks(device, joined(name, "/", dtype), [=](Device place) {
     const Pattern pattern = make(place);
-    const auto leaf = [&] {
-      return detach(transpose(randn({pattern.shape()[0], heads, width}, {dtype, place}), 0, 1)).requires_grad(true);
-    };
-    const Tensor q = leaf(), k = leaf(), v = leaf();
-    return Work{[=] { return attention(q, k, v, pattern); }, {q, k, v}, joined(attention_kernel(q, k, v, pattern))};
+    const auto draw = [&] { return leaf({pattern.shape()[0], heads, width}, dtype, place); };
+    const Tensor q = draw(), k = draw(), v = draw();
+    const auto by_head = [](const Tensor& x) { return transpose(x, 0, 1); };
+    return Work{.forward = [=] { return by_head(attention(by_head(q), by_head(k), by_head(v), pattern)); },
+                .inputs = {q, k, v},
+                .label = joined(attention_kernel(by_head(q), by_head(k), by_head(v), pattern)),
+                .constants = [=] { return TensorMap{{"rows", pattern.rows()}, {"columns", pattern.columns()}}; },
+                // Each of the three passes gathers two rows for each entry.
+                .bytes = static_cast<double>(6 * pattern.nnz() * heads * width * element_size(dtype))};
   });
+}
+
+/// Lacuna's choice, and then cuSPARSE's fastest algorithm, on the same float32 operands of width 64.
+void add_beside_cusparse(const std::string& name, const MakePattern& make) {
+  for (const bool is_sddmm : {true, false}) {
+    for (const bool is_peer : {false, true}) {
+      const auto prepare = [=](Device place) {
+        const Pattern pattern = make(place);
+        const Tensor a = randn({pattern.shape()[0], 64}, place), b = randn({pattern.shape()[1], 64}, place);
+        const CsrTensor sparse(pattern, randn({pattern.nnz()}, place));
+        const auto own = [=] { return is_sddmm ? sddmm(a, b, pattern).values() : spmm(sparse, b); };
+        if (!is_peer)
+          return Work{.forward = own, .label = joined(is_sddmm ? sddmm_kernel(a, b, pattern) : spmm_kernel(sparse, b))};
+        const Tensor expected = own(), result = is_sddmm ? sparse.values() : a;
+        std::map<double, std::function<void()>> by_time;
+        for (const std::function<void()>& call : cusparse_calls(is_sddmm, sparse, a, b)) {
+          CapturedStep step(place, [&] { return call(), Tensor(); });
+          by_time[median_seconds(place, [&] { step(); })] = call;
+          if (!allclose(result, expected, {.rtol = 1e-3, .atol = 1e-2}))
+            throw Error("cuSPARSE and Lacuna disagree on " + name);
+        }
+        return Work{[result, fastest = by_time.begin()->second] { return fastest(), result; }};
+      };
+      add_benchmarks("cuda",
+                     joined("beside_cusparse/", name, is_sddmm ? "/sddmm/" : "/spmm/", is_peer ? "cusparse" : "lacuna"),
+                     prepare, {Passes::forward});
+    }
+  }
 }
 
 /// The label is the kernel that would be chosen.
@@ -60,9 +95,9 @@ void add_products(const std::string& device, const std::string& name, const Make
       add_benchmarks(
           device, joined("products/", name, "/", dtype, is_sddmm ? "/sddmm/" : "/spmm/", kernel), [=](Device place) {
             const Pattern pattern = make(place);
-            const auto leaf = [&](const Shape& shape) { return randn(shape, {dtype, place}).requires_grad(true); };
-            const Tensor a = leaf({pattern.shape()[0], width}), b = leaf({pattern.shape()[1], width});
-            const CsrTensor sparse(pattern, leaf({pattern.nnz()}));
+            const Tensor a = leaf({pattern.shape()[0], width}, dtype, place),
+                         b = leaf({pattern.shape()[1], width}, dtype, place);
+            const CsrTensor sparse(pattern, leaf({pattern.nnz()}, dtype, place));
             if (is_sddmm)
               return Work{
                   [=] { return sddmm(a, b, pattern, {kernel}).values(); }, {a, b}, joined(sddmm_kernel(a, b, pattern))};
@@ -89,6 +124,7 @@ void add_graph_benchmarks() {
         add_attention(device, "graph/" + name, make, 8, 64, DType::f32);
         if (on_gpu) add_attention(device, "graph/" + name, make, 8, 64, DType::bf16);
       }
+      if (on_gpu && (name == "uniform" || name == "skewed")) add_beside_cusparse(name, make);
       add_products(device, name, make, DType::f32,
                    on_gpu ? std::vector{rows, entries, cusparse} : std::vector{rows, entries});
     }
@@ -97,6 +133,14 @@ void add_graph_benchmarks() {
       for (const int64_t width : {64, 256})
         add_products(device, joined("fill", fill, "/d", width), make, on_gpu ? DType::bf16 : DType::f32, {rows, tiles},
                      width);
+    }
+  }
+
+  if (const char* folder = std::getenv("LACUNA_MATRICES")) {
+    for (const std::filesystem::path& path :
+         std::set<std::filesystem::path>(std::filesystem::directory_iterator(folder), {})) {
+      if (path.extension() == ".mtx")
+        add_beside_cusparse(path.stem(), [path](Device device) { return load_matrix_market(path, device).pattern(); });
     }
   }
 

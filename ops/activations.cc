@@ -67,6 +67,7 @@ Tensor gelu(const TensorArg& x) {
 
 Tensor gelu_tanh(const TensorArg& x) {
   return unary_op("gelu_tanh", x, Formula::gelu_tanh, Keep::input, [](auto& g, auto& in) {
+    if (!is_grad_enabled()) return evaluate(Formula::gelu_tanh_backward, {g, in});
     // y = x sigmoid(u), with u = sqrt(8 / pi) (in + 0.044715 in^3). The sigmoid is flat beyond 20, and in^3 could
     // overflow.
     constexpr double kScale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;

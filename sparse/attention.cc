@@ -82,7 +82,7 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Pat
   const FusedAttention call{pattern, kernel, options.scale.value_or(default_scale(q)),
                             DropoutMask::draw(options.dropout, default_generator(), q.device())};
   const std::vector<Tensor> inputs{q, k, v, options.bias, options.entry_bias, {}};
-  const auto [out, statistics] = call.forward(inputs);
+  const auto [out, statistics, top_unit] = call.forward(inputs);
 
   const Tensor result =
       record("attention", out, inputs, {q, k, v, options.bias, options.entry_bias, {}, out, statistics},

@@ -16,6 +16,7 @@ enum class AttentionKernel {
   tiles16,  ///< Tile kernels skip absent tiles. CPU: all dtypes but f64. GPU: f16 and bf16, widths up to 128.
   tiles32,
   tiles64,  ///< On a GPU, Hopper only.
+  mixed,    ///< Well-filled tiles go to a tile kernel, and the other entries to the row kernel.
 };
 
 std::ostream& operator<<(std::ostream& stream, AttentionKernel kernel);

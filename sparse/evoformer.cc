@@ -41,7 +41,7 @@ Tensor evoformer_attention(const TensorArg& q, const Tensor& k, const Tensor& v,
   const std::vector<Tensor> inputs{q, k, v, biases.pair, {}, biases.mask}, turned = heads_first(inputs);
   const Pattern pattern = full_pattern(q.size(2), k.size(2));
   const FusedAttention call{pattern, attention_kernel(turned[0], turned[1], turned[2], pattern), default_scale(q), {}};
-  const auto [out, statistics] = call.forward(turned);
+  const auto [out, statistics, top_unit] = call.forward(turned);
 
   std::vector<Tensor> saved = inputs;
   saved.insert(saved.end(), {out, statistics});

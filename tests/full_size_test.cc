@@ -84,6 +84,29 @@ TEST_F(FullSize, Evoformer) {
   }
 }
 
+/// Long bands of keys that come in pairs: on Hopper, the backward pass takes one kernel for these.
+TEST_F(FullSize, LongBandsOfTiles) {
+  using namespace patterns;
+  const Pattern ragged = slice(slice(window(1500, 400), 0, 0, 1411), 1, 0, 1090),
+                packed = causal(2000) & documents({900, 37, 1063});
+  const Pattern by_head =
+      unsqueeze(patterns::stack({causal(1100), ~causal(1100), window(1100, 500), full(1100, 1100)}), 0);
+  for (const auto& setting : {std::tuple(causal(1100), 64, 64), std::tuple(ragged, 128, 128),
+                              std::tuple(packed, 40, 96), std::tuple(by_head, 56, 8)}) {
+    const Pattern pattern = std::get<0>(setting);
+    const int64_t queries = pattern.shape()[-2], keys = pattern.shape()[-1];
+    for (const DType dtype : {DType::f16, DType::bf16}) {
+      const Op op = [&](const Tensors& x) { return attention(x[0], x[1], x[2], pattern); };
+      const double limit = dtype == DType::f16 ? 5e-3 : 4e-2;
+      expect_within(
+          op, op,
+          {normal({2, 4, queries, std::get<1>(setting)}, dtype), normal({2, 2, keys, std::get<1>(setting)}, dtype),
+           normal({2, 2, keys, std::get<2>(setting)}, dtype)},
+          randn_like, std::vector(4, Tolerance{limit, limit}));
+    }
+  }
+}
+
 /// Both sides are float64 here: in float32, some of so many near ties would keep other keys.
 TEST_F(FullSize, QuadTreeAgreesWithTheCpu) {
   for (const auto& setting : {std::pair(Shape(1, 56, 56, 1, 32), std::vector{8, 8, 8}),

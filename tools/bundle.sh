@@ -14,7 +14,7 @@ bundle=$staging/lacuna-bundle
 
 mkdir -p "$bundle/bin" "$bundle/lib" "$(dirname "$archive")"
 tools/copy_libraries.sh "$bundle/lib"
-cp benchmarks/compare.py "$bundle"
+cp benchmarks/*.py "$bundle"
 for program in tests/all_tests benchmarks/benchmarks examples/{char_lm,finetune_gpt2,graph_attention,protein_contacts,stereo_matching}; do
   name=$(basename "$program")
   cp "$program" "$bundle/bin"

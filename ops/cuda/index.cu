@@ -1,5 +1,7 @@
+#include "lacuna/ops/cuda/sort.h"
 #include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/tensor/cuda/launch.cuh"
+#include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/settings.h"
 
 namespace lacuna::detail {
@@ -33,16 +35,49 @@ __global__ void atomic_add_kernel(Lookup lookup, BadIndex* report) {
   }
 }
 
-/// One thread adds all of a line along the indexed dimension, in order.
-template <class T>
-__global__ void ordered_add_kernel(Lookup lookup, BadIndex* report) {
-  for (int64_t line = thread_index(); line < lookup.outer * lookup.inner; line += thread_count()) {
-    for (int64_t j = 0; j < lookup.count; ++j) {
-      const int64_t at = (line / lookup.inner * lookup.count + j) * lookup.inner + line % lookup.inner;
-      const int64_t to = paired_offset(lookup, at, report);
-      if (to >= 0) static_cast<T*>(lookup.table)[to] += static_cast<const T*>(lookup.picked)[at];
-    }
+/// Where each index leads: a slice, or an offset in the table. One that is out of range gets `beyond`.
+__global__ void targets_kernel(Lookup lookup, int64_t* targets, int64_t count, int64_t beyond, BadIndex* report) {
+  if (lookup.by_slice) lookup.inner = 1;
+  for (int64_t at = thread_index(); at < count; at += thread_count()) {
+    const int64_t target = paired_offset(lookup, at, report);
+    targets[at] = target < 0 ? beyond : target;
   }
+}
+
+/// For slices whose targets are sorted: the thread at the first with each target adds them all, in order.
+template <class T>
+__global__ void ordered_add_kernel(Lookup lookup, const int64_t* targets, const int64_t* places) {
+  for (int64_t at = thread_index(); at < lookup.outer * lookup.count * lookup.inner; at += thread_count()) {
+    int64_t outer = at;
+    const int64_t i = take_digit(outer, lookup.inner), first = take_digit(outer, lookup.count), target = targets[first];
+    if (target == lookup.size || (first > 0 && targets[first - 1] == target)) continue;
+    int64_t end = first + 1;
+    for (int64_t high = lookup.count; end < high && targets[end] == target;) {
+      const int64_t middle = (end + high) / 2;
+      targets[middle] == target ? end = middle + 1 : high = middle;
+    }
+    T total = 0;
+#pragma unroll 8
+    for (int64_t j = first; j < end; ++j)
+      total += static_cast<const T*>(lookup.picked)[(outer * lookup.count + places[j]) * lookup.inner + i];
+    static_cast<T*>(lookup.table)[(outer * lookup.size + target) * lookup.inner + i] += total;
+  }
+}
+
+template <class T>
+void add_in_order(const Lookup& lookup) {
+  Lookup slices = lookup;
+  if (!lookup.by_slice) {
+    slices.size *= lookup.outer * lookup.inner;
+    slices.count *= lookup.outer * lookup.inner;
+    slices.outer = slices.inner = 1;
+  }
+  const Tensor targets = empty({slices.count}, {DType::i64, Device::cuda(current_device())});
+  launch(targets_kernel, Grid::of_threads(slices.count), lookup, elements<int64_t>(targets), slices.count, slices.size,
+         bad_index_report());
+  const Tensor sorted = sorted_with_places(targets, slices.size);
+  launch(ordered_add_kernel<T>, Grid::of_threads(slices.outer * slices.count * slices.inner), slices,
+         elements<int64_t>(sorted), elements<int64_t>(sorted) + slices.count);
 }
 
 void gather_elements(const Lookup& lookup) {
@@ -63,7 +98,7 @@ void gather_elements(const Lookup& lookup) {
 void scatter_add_elements(const Lookup& lookup) {
   with_compute_type(lookup.dtype, [&]<class T>() {
     const int64_t lines = lookup.outer * lookup.inner;
-    if (is_deterministic()) return launch(ordered_add_kernel<T>, Grid::of_threads(lines), lookup, bad_index_report());
+    if (is_deterministic()) return add_in_order<T>(lookup);
     using Atomic = std::conditional_t<std::is_integral_v<T>, unsigned long long, T>;
     launch(atomic_add_kernel<Atomic>, Grid::of_threads(lines * lookup.count), lookup, bad_index_report());
   });

@@ -1,5 +1,8 @@
+#include <bit>
+#include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_segmented_radix_sort.cuh>
 
+#include "lacuna/ops/cuda/sort.h"
 #include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/ops/detail/sort_key.h"
 #include "lacuna/tensor/cuda/launch.cuh"
@@ -56,6 +59,21 @@ void find_best_positions(const Tensor& out, const Tensor& x, bool largest) {
 }
 
 }  // namespace
+
+Tensor cuda::sorted_with_places(const Tensor& keys, int64_t largest) {
+  const int64_t count = keys.numel();
+  const Tensor places = arange(count, keys.options()), sorted = empty({2, count}, keys.options());
+  auto* out = elements<std::uint64_t>(sorted);
+  std::size_t bytes = 0;
+  const auto sort = [&](void* workspace) {
+    check(cub::DeviceRadixSort::SortPairs(workspace, bytes, elements<std::uint64_t>(keys), out,
+                                          elements<std::uint64_t>(places), out + count, count, 0,
+                                          std::bit_width(static_cast<std::uint64_t>(largest)), stream()));
+  };
+  sort(nullptr);
+  sort(empty({bytes}, {DType::u8, keys.device()}).data_ptr());
+  return sorted;
+}
 
 const SortKernels SortKernels::cuda{find_best_positions};
 

@@ -30,6 +30,7 @@
 
 #define LACUNA_REAL_FORMULAS(X)                                                              \
   X(divide, a / b)                                                                           \
+  X(mix, (a * (N(1) - c) + b * c))                                                           \
   X(exp, exp(a))                                                                             \
   X(expm1, expm1(a))                                                                         \
   X(log, log(a))                                                                             \
@@ -48,7 +49,15 @@
   X(elu, pick(a > N(0), a, (b * expm1(a))))                                                  \
   X(gelu, (a * normal_cdf(a)))                                                               \
   X(gelu_backward, (a * (normal_cdf(b) + b * N(0.3989422804014327) * exp(N(-0.5) * b * b)))) \
-  X(gelu_tanh, a / (N(1) + exp(a * (N(-1.5957691216057308) - N(0.07135481627260025) * a * a))))
+  X(gelu_tanh, (a * LACUNA_GELU_GATE(a)))                                                    \
+  X(gelu_tanh_backward,                                                                      \
+    a* pick(b* b > N(400), pick(b > N(0), N(1), N(0)),                                       \
+            LACUNA_GELU_GATE(b) *                                                            \
+                (N(1) + (N(1) - LACUNA_GELU_GATE(b)) * b * (N(1.5957691216057308) + N(0.21406444881780073) * b * b))))
+
+// GELU's tanh form is x times this sigmoid of sqrt(8 / pi) (x + 0.044715 x^3). It is flat beyond 20, where x^3 could
+// overflow.
+#define LACUNA_GELU_GATE(x) (N(1) / (N(1) + exp((x) * (N(-1.5957691216057308) - N(0.07135481627260025) * (x) * (x)))))
 
 namespace lacuna::detail {
 

@@ -15,40 +15,44 @@ class MmaEngine {
   using Element = T;
   static constexpr int kTile = kTileSize, kWidth = kColumns;
   static constexpr TilePass kPass = kWhich;
-  static constexpr int most_registers(bool extras) {
-    return kWidth > 64 || extras ? 255 : kPass == TilePass::keys && kTile > 16 ? 168 : 128;
+  static constexpr bool kStagesBiases = false;
+  static constexpr int most_registers(Extras extras) {
+    return kWidth > 64 || extras == Extras::any ? 255 : kPass == TilePass::keys ? 168 : 128;
   }
 
   struct Sources {
     explicit Sources(const TileLaunch&) {}
   };
 
-  static int shared_bytes(int groups) { return kStages * sizeof(Stage) + kOwnCount * groups * kTile * sizeof(Row); }
+  static int shared_bytes(const TileLaunch& launch) { return launch.stages * sizeof(Stage); }
 
   __device__ MmaEngine(const Sources&, const TileLaunch& launch, const Band<kTile>& band)
-      : launch_(launch), band_(band) {
+      : launch_(launch), band_(band), kStages(launch.stages) {
     extern __shared__ uint4 shared[];
     stages_ = reinterpret_cast<Stage*>(shared);
     if (band.count == 0) return;
-    const int rows = launch.lists.groups * kTile;
+    const int row = threadIdx.x / kPacks, column = threadIdx.x % kPacks * 8;
 #pragma unroll
-    for (int which = 0; which < kOwnCount; ++which) {
-      Row* own = reinterpret_cast<Row*>(stages_ + kStages) + which * rows;
-      load_rows(own, launch.own[which], launch.own[which].template row<T>(band.head), band.top, rows);
-      own_[which] = own + band.warp * 16;
-    }
-    for (int which = 0; which < 2; ++which) streamed_[which] = launch.streamed[which].template row<T>(band.head);
+    for (int which = 0; which < 2; ++which)
+      streamed_[which] = launch.streamed[which].template row<T>(band.head, row) + column;
+    next_left_ = band.left(0);
     for (int step = 0; step < kStages - 1; ++step) load_stage(step);
+#pragma unroll
+    for (int which = 0; which < kOwnCount; ++which) load_own(own_[which], launch.own[which]);
   }
 
   /// The barrier both publishes this step's stage, and frees the last step's for the next load.
   __device__ void acquire(int step) {
-    cute::cp_async_wait<kStages - 2>();
+    if (kStages == 2)
+      cute::cp_async_wait<0>();
+    else
+      cute::cp_async_wait<1>();
     __syncthreads();
     load_stage(step + kStages - 1);
-    stage_ = stages_ + step % kStages;
+    stage_ = stages_ + (kStages == 2 ? step % 2 : step % 3);
   }
   __device__ void refill(int /*step*/) {}
+  __device__ void skip(int /*step*/) {}
 
   /// out = own[which] streamed[which]^T
   __device__ void multiply_own(Fragment<kTile>& out, int which) const {
@@ -56,13 +60,12 @@ class MmaEngine {
     const int lane = threadIdx.x % kWarp;
 #pragma unroll
     for (int depth = 0; depth < kWidth / 8; depth += 2) {
-      std::uint32_t a[4], b[4];
-      load_matrices<cute::SM75_U32x4_LDSM_N>(a, own_[which][lane % 16][depth + lane / 16]);
+      std::uint32_t b[4];
 #pragma unroll
       for (int column = 0; column < kTile; column += 16) {
         load_matrices<cute::SM75_U32x4_LDSM_N>(
             b, stage_->rows[which][column + lane / 16 * 8 + lane % 8][depth + lane / 8 % 2]);
-        multiply_16(out.values + column / 2, a, b);
+        multiply_16(out.values + column / 2, own_[which].words + 2 * depth, b);
       }
     }
   }
@@ -87,7 +90,7 @@ class MmaEngine {
   __device__ const QueryRecord* records() const { return stage_->records; }
 
  private:
-  static constexpr int kStages = 3;
+  static constexpr int kPacks = kWidth / 8;
   static constexpr int kOwnCount = kPass == TilePass::forward ? 1 : 2;
 
   /// One spare pack puts the same pack of eight rows in different banks.
@@ -98,24 +101,39 @@ class MmaEngine {
   };
   using Copy = cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>;
 
-  /// What lies outside the matrix arrives as zeros.
-  __device__ static void load_rows(Row* to, const Heads& from, const T* matrix, int64_t first, int count) {
-    const int pack = threadIdx.x % (kWidth / 8), step = blockDim.x / (kWidth / 8);
-    const int available = pack * 8 < from.width ? static_cast<int>(min(from.rows - first, int64_t{count})) : 0;
-    int row = threadIdx.x / (kWidth / 8);
-    const T* source = matrix + (first + row) * from.row_stride + pack * 8;
-    for (; row < count; row += step, source += step * from.row_stride) {
-      Copy::copy(*reinterpret_cast<const uint4*>(row < available ? source : matrix), to[row][pack], row < available);
+  /// A warp's own rows stay in registers: shared memory is what limits the warps that hide the latency of the loads.
+  __device__ void load_own(Rounded<T, kWidth>& to, const Heads& from) const {
+#pragma unroll
+    for (int word = 0; word < kWidth / 4; ++word) {
+      const int64_t row = band_.row(word % 2);
+      const int column = word / 2 * 8 + Fragment<kWidth>::first_column();
+      to.words[word] = row < from.rows && column < from.width
+                           ? *reinterpret_cast<const std::uint32_t*>(from.row<T>(band_.head, row) + column)
+                           : 0;
     }
   }
 
-  __device__ void load_stage(int step) const {
+  /// What lies outside the matrix arrives as zeros. `own_pack` is this thread's in the first tile.
+  __device__ static void load_rows(Row* to, const Heads& from, const T* own_pack, int first) {
+    const int pack = threadIdx.x % kPacks, row = threadIdx.x / kPacks, apart = blockDim.x / kPacks;
+    const int available = pack * 8 < from.width ? static_cast<int>(from.rows) - first : 0;
+    const T* source = own_pack + first * from.row_stride;
+#pragma unroll
+    for (int turn = 0; turn < kPacks / 2; ++turn, source += apart * from.row_stride) {
+      const int at = row + turn * apart;
+      if (at < kTile)
+        Copy::copy(*reinterpret_cast<const uint4*>(at < available ? source : from.data), to[at][pack], at < available);
+    }
+  }
+
+  __device__ void load_stage(int step) {
     if (step < band_.count) {
-      Stage& stage = stages_[step % kStages];
-      const int left = band_.left(step);
+      Stage& stage = stages_[kStages == 2 ? step % 2 : step % 3];
+      const int left = next_left_;
+      next_left_ = band_.left(min(step + 1, band_.count - 1));
 #pragma unroll
       for (int which = 0; which < 2; ++which)
-        load_rows(stage.rows[which], launch_.streamed[which], streamed_[which], left, kTile);
+        load_rows(stage.rows[which], launch_.streamed[which], streamed_[which], left);
       if (kPass == TilePass::keys && threadIdx.x < kTile) {
         const QueryRecord& record = launch_.records[band_.head.flat * launch_.padded_queries + left + threadIdx.x];
         Copy::copy(reinterpret_cast<const uint4&>(record), reinterpret_cast<uint4&>(stage.records[threadIdx.x]), true);
@@ -141,7 +159,9 @@ class MmaEngine {
   const Band<kTile> band_;  // A reference into the worker would keep both out of registers.
   Stage* stages_;
   const Stage* stage_;
-  const Row* own_[kOwnCount];
+  const int kStages;
+  int next_left_;
+  Rounded<T, kWidth> own_[kOwnCount];
   const T* streamed_[2];
 };
 

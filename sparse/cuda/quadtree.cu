@@ -1,4 +1,5 @@
 #include "lacuna/sparse/cuda/lanes.cuh"
+#include "lacuna/sparse/cuda/listed_products.h"
 #include "lacuna/sparse/detail/quadtree_tasks.h"
 #include "lacuna/tensor/settings.h"
 
@@ -104,6 +105,7 @@ __global__ void level_kernel(const __grid_constant__ QuadTreeProblem p, Queries 
 }
 
 void multiply_lists(const ListedProduct& p) {
+  if (multiply_listed_in_packs(p)) return;
   const Queries queries(p.batch, p.query_count, p.heads, p.result == ListedProduct::Result::table);
   with_real_type(p.dtype, [&]<class T>() {
     launch(listed_kernel<T>, queries.warps.grid(queries.tasks), p, queries, Warp<T>{bad_index_report()});

@@ -14,6 +14,9 @@ using namespace cuda;
 
 enum class Pass { forward, rows, columns };
 
+/// Each does all that the one before does, more slowly.
+enum class Variant { plain, with_extras, sliced };
+
 /// How one launch shares out its work.
 struct Split {
   RowLists lists;
@@ -30,13 +33,14 @@ struct Split {
   __host__ __device__ int64_t tasks() const { return (lists.piece_count + lines) * heads * slices; }
 };
 
-template <class T, Pass kPass, bool kSliced>
+template <class T, Pass kPass, Variant kVariant>
 class Team {
  public:
   using Real = Compute<T>;
   static constexpr int kPack = kPerLane<T>;
   using Values = Pack<Real, kPack>;
-  static constexpr bool kByRow = kPass != Pass::columns;
+  static constexpr bool kByRow = kPass != Pass::columns, kExtras = kVariant != Variant::plain,
+                        kSliced = kVariant == Variant::sliced;
 
   /// Pieces come first, since they are the longest tasks. Neighbouring teams take the heads of one line.
   __device__ Team(const AttentionProblem& problem, const Split& split, int64_t task)
@@ -55,6 +59,7 @@ class Team {
     has_work_ = is_piece ? own_ >= 0 && own_ < split.lines : length <= lists.piece_length;
     if (is_piece) partial_ = static_cast<Real*>(split.partials) + (task * split.heads + own_head) * split.partial_width;
     first_query_ = head_.flat * problem.q.rows;
+    if (!kExtras) return;
     if (problem.bias.data != nullptr) bias_start_ = problem.bias.start(head_);
     if (problem.key_bias.data != nullptr) key_bias_start_ = problem.key_bias.start(head_);
     if (problem.entry_bias.data != nullptr) entry_bias_start_ = problem.entry_bias.start(head_);
@@ -115,6 +120,8 @@ class Team {
     }
     Values first_grad{}, v_grad{};
     Real score_grad_total = 0;
+    Real* const bias_grad = kExtras && p_.bias.row_stride != 0 ? p_.bias.grad_of<Real>(head_) : nullptr;
+    Real* const entry_grad = kExtras ? p_.entry_bias.grad_of<Real>(head_) : nullptr;
     for_batches([&](const Batch& batch) {
       const Pack<Real, 2> saved = load_raw<2>(statistics(batch.query));
       const Real delta = kByRow ? own_delta : deltas[batch.query];
@@ -126,18 +133,14 @@ class Team {
         add_rows(v_grad, probability * factor, batch.seconds, batch.count);
         if (!batch.has_entry || !team_.leads_slot() || column_ >= team_.size * kPack) return;
         score_grad_total += score_grad;
-        if (p_.bias.grad != nullptr && p_.bias.row_stride != 0)
-          atomicAdd(static_cast<Real*>(p_.bias.grad) + bias_offset(batch), score_grad);
-        if (p_.entry_bias.grad != nullptr)
-          atomicAdd(static_cast<Real*>(p_.entry_bias.grad) + entry_bias_offset(batch), score_grad);
+        if (bias_grad != nullptr) atomicAdd(bias_grad + bias_offset(batch), score_grad);
+        if (entry_grad != nullptr) atomicAdd(entry_grad + entry_bias_offset(batch), score_grad);
       }
     });
-    if (!kByRow && p_.queries_share_a_gradient()) {
+    if (!kByRow && kExtras && p_.queries_share_a_gradient()) {
       const Real total = team_.combine_slots(score_grad_total, Plus());
-      if (column_ == 0 && p_.bias.is_learned_by_key())
-        atomicAdd(static_cast<Real*>(p_.bias.grad) + bias_start_ + own_, total);
-      if (column_ == 0 && p_.key_bias.is_learned_by_key())
-        atomicAdd(static_cast<Real*>(p_.key_bias.grad) + key_bias_start_ + own_, total);
+      if (column_ == 0 && p_.bias.is_learned_by_key()) atomicAdd(p_.bias.grad_of<Real>(head_) + own_, total);
+      if (column_ == 0 && p_.key_bias.is_learned_by_key()) atomicAdd(p_.key_bias.grad_of<Real>(head_) + own_, total);
     }
     for (Real& value : first_grad.values) value *= static_cast<Real>(p_.scale);
     write(kByRow ? p_.q_grad : p_.k_grad, 0, first_grad);
@@ -152,12 +155,15 @@ class Team {
     const T* own_row = (kByRow ? p_.q : p_.k).template row<T>(head_, own_);
     const Values own_first = unpacked(load(own_row, first.width));
     RowCursor cursor(split_.lists, line_);
+    // Columns are read a batch ahead, so that the gathers never wait for them.
+    const auto index_at = [&](int left) { return skipped_ + count_ - left + min(team_.slot(), left - 1); };
+    int next_other = count_ > 0 ? cursor.column(index_at(count_)) : 0;
     for (int left = count_; left > 0; left -= kInFlight) {
       Batch batch;
       batch.count = min(left, kInFlight);
       batch.has_entry = team_.slot() < left;
-      const int index = skipped_ + count_ - left + min(team_.slot(), left - 1);
-      batch.other = cursor.column(index);
+      batch.other = next_other;
+      if (left > kInFlight) next_other = cursor.column(index_at(left - kInFlight));
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int other = team_.from_slot(batch.other, i);
@@ -166,8 +172,9 @@ class Team {
       }
       batch.query = kByRow ? own_ : batch.other;
       batch.key = kByRow ? batch.other : own_;
-      batch.position = p_.entry_bias.data == nullptr ? 0 : split_.lists.offsets[line_] + index;
-      const Real bias = bias_of(batch), product = dots(own_first, own_row, batch.firsts, first, batch.other);
+      batch.position = !kExtras || p_.entry_bias.data == nullptr ? 0 : split_.lists.offsets[line_] + index_at(left);
+      const Real bias = kExtras ? bias_of(batch) : 0,
+                 product = dots(own_first, own_row, batch.firsts, first, batch.other);
       batch.score = batch.has_entry ? fma(product, static_cast<Real>(p_.scale), bias) : -kInfinity<Real>;
       body(batch);
     }
@@ -237,10 +244,10 @@ class Team {
   }
 
   __device__ int64_t bias_offset(const Batch& entry) const {
-    return bias_start_ + entry.query * p_.bias.row_stride + entry.key * p_.bias.column_stride;
+    return entry.query * p_.bias.row_stride + entry.key * p_.bias.column_stride;
   }
   __device__ int64_t entry_bias_offset(const Batch& entry) const {
-    return entry_bias_start_ + split_.lists.entry_number(entry.position) * p_.entry_bias.column_stride;
+    return split_.lists.entry_number(entry.position) * p_.entry_bias.column_stride;
   }
 
   __device__ Real bias_of(const Batch& entry) const {
@@ -248,15 +255,15 @@ class Team {
       return bias.dtype == p_.dtype ? convert_element<Real>(static_cast<const T*>(bias.data)[at])
                                     : static_cast<const Real*>(bias.data)[at];
     };
-    return (p_.bias.data == nullptr ? 0 : read(p_.bias, bias_offset(entry))) +
-           (p_.entry_bias.data == nullptr ? 0 : read(p_.entry_bias, entry_bias_offset(entry))) +
+    return (p_.bias.data == nullptr ? 0 : read(p_.bias, bias_start_ + bias_offset(entry))) +
+           (p_.entry_bias.data == nullptr ? 0 : read(p_.entry_bias, entry_bias_start_ + entry_bias_offset(entry))) +
            (p_.key_bias.data == nullptr ? 0
                                         : read(p_.key_bias, key_bias_start_ + entry.key * p_.key_bias.column_stride));
   }
 
   __device__ Real dropout_factor(const Batch& entry) const {
     const DropoutMask& mask = p_.dropout;
-    if (!mask.drops_any()) return 1;
+    if (!kExtras || !mask.drops_any()) return 1;
     return mask.keeps(mask.row_key(first_query_ + entry.query), entry.key) ? static_cast<Real>(mask.scale) : 0;
   }
 
@@ -283,10 +290,10 @@ class Team {
   Real* partial_ = nullptr;
 };
 
-template <class T, Pass kPass, bool kSliced>
-__global__ void __launch_bounds__(Lanes::kBlock, kPass == Pass::forward ? 4 : 3)
+template <class T, Pass kPass, Variant kVariant>
+__global__ void __launch_bounds__(Lanes::kBlock, kPass == Pass::forward || kVariant == Variant::plain ? 4 : 3)
     lines_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ Split split) {
-  split.team.for_tasks(split.tasks(), [&](int64_t task) { Team<T, kPass, kSliced>(problem, split, task).run(); });
+  split.team.for_tasks(split.tasks(), [&](int64_t task) { Team<T, kPass, kVariant>(problem, split, task).run(); });
 }
 
 /// Adds up the pieces of each long line, in order. A thread takes one element.
@@ -341,8 +348,10 @@ void run_pass(const AttentionProblem& p, const RowLists& lists, void* deltas, in
                     team,  static_cast<int>(ceil_div(packs, team.size)), partials.data_ptr(), partials.size(2),
                     deltas};
   with_float_type(p.dtype, [&]<class T>() {
-    launch(split.slices > 1 ? lines_kernel<T, kPass, true> : lines_kernel<T, kPass, false>, team.grid(split.tasks()), p,
-           split);
+    launch(split.slices > 1 ? lines_kernel<T, kPass, Variant::sliced>
+           : p.has_extras() ? lines_kernel<T, kPass, Variant::with_extras>
+                            : lines_kernel<T, kPass, Variant::plain>,
+           team.grid(split.tasks()), p, split);
     if (lists.piece_count > 0)
       launch(merge_kernel<T>, Grid::of_threads(lists.piece_count * heads * width), p, split, kPass, width);
   });
@@ -361,9 +370,9 @@ void row_backward(const AttentionProblem& problem, const RowLists& rows, const R
     lists.piece_length = INT64_MAX;
     lists.piece_count = 0;
   }
-  const int64_t together = is_deterministic() && problem.heads_share_a_gradient() ? 1 : problem.head_count;
+  const int64_t together = std::min(problem.heads_at_once, problem.head_count);
   for (int64_t head = 0; head < problem.head_count; head += together)
-    run_pass<Pass::columns>(problem, lists, deltas.data_ptr(), head, together);
+    run_pass<Pass::columns>(problem, lists, deltas.data_ptr(), head, std::min(together, problem.head_count - head));
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Launches the passes of the tile kernels. Backward takes two, so that no gradient of q, k or v needs atomics.
+// Launches the passes of the tile kernels. Backward takes two, so that no gradient of q, k or v needs atomics, except
+// where one is faster.
 
 #include "lacuna/sparse/cuda/tile_parts.cuh"
 #include "lacuna/tensor/detail/raw.h"
@@ -9,34 +10,65 @@ namespace {
 
 using namespace cuda;
 
-void run_pass(TilePass pass, const AttentionProblem& p, const TilePlan& plan, int tile, QueryRecord* records) {
-  constexpr int64_t kStreamedBytesPerSet = 16 << 20;
-  const bool owns_keys = pass == TilePass::keys;
-  TileLaunch work =
-      owns_keys ? TileLaunch{plan.by_column, {p.k, p.v}, {p.q, p.out_grad}}
-                : TileLaunch{pass == TilePass::forward ? plan.forward : plan.by_row, {p.q, p.out_grad}, {p.k, p.v}};
-  work.records = records;
-  work.padded_queries = round_up(p.q.rows, tile);
-  // To be repeatable, each element of a bias gradient must have one writer at a time.
-  const int64_t together =
-      owns_keys && is_deterministic() && p.heads_share_a_gradient() ? 1 : INT32_MAX / work.lists.bands;
-  const int64_t per_set = ceil_div(kStreamedBytesPerSet, 2 * work.streamed[0].rows * (p.q.width + p.v.width));
-  for (work.first_head = 0; work.first_head < p.head_count; work.first_head += together) {
-    work.heads = static_cast<unsigned>(std::min(together, p.head_count - work.first_head));
-    work.heads_per_set = static_cast<unsigned>(std::min<int64_t>(per_set, work.heads));
-    (tile == 64 ? launch_tiles64 : tile == 32 ? launch_tiles32 : launch_tiles16)(pass, p, work);
+int tune(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
+
+class Passes {
+ public:
+  Passes(const AttentionProblem& problem, const TilePlan& plan, int tile) : p_(problem), plan_(plan), tile_(tile) {}
+
+  void forward() { run(TilePass::forward, {plan_.forward, {p_.q}, {p_.k, p_.v}}); }
+
+  void backward() {
+    records_ = empty({p_.head_count, round_up(p_.q.rows, tile_), sizeof(QueryRecord)},
+                     {DType::u8, Device::cuda(current_device())});
+    if (suits_one_pass())
+      return run(TilePass::keys_and_queries, {plan_.by_column_pairs, {p_.k, p_.v}, {p_.q, p_.out_grad}});
+    run(TilePass::queries, {plan_.by_row, {p_.q, p_.out_grad}, {p_.k, p_.v}});
+    run(TilePass::keys, {plan_.by_column, {p_.k, p_.v}, {p_.q, p_.out_grad}});
   }
-}
+
+ private:
+  /// Its blocks each fill a multiprocessor, so nothing hides the start and the end of a short one.
+  bool suits_one_pass() const {
+    const double kLeastMeanSteps = tune("STEPS", 6);
+    const TileLists& lists = plan_.by_column_pairs;
+    return lists.groups == 2 && !p_.has_extras() && !is_deterministic() && std::max(p_.q.width, p_.v.width) > 32 &&
+           plan_.tiles_per_matrix >= kLeastMeanSteps * 2 * lists.bands &&
+           p_.head_count * std::max(lists.bands, plan_.by_row.bands) <= INT32_MAX;
+  }
+
+  void run(TilePass pass, TileLaunch work) {
+    const int64_t kStreamedBytesPerSet =
+        tune(pass == TilePass::keys_and_queries ? "SET1" : "SET", pass == TilePass::keys_and_queries ? 8 : 16) << 20;
+    work.records = elements<QueryRecord>(records_);
+    work.padded_queries = round_up(p_.q.rows, tile_);
+    work.stages = tune("STAGES", 3);
+    std::vector<Tensor> memory;
+    if (tile_ == 64 && suits_staging(p_, plan_)) work.staged = stage_biases(p_, owns_keys(pass), memory);
+    const int64_t together = std::min(owns_keys(pass) ? p_.heads_at_once : p_.head_count, INT32_MAX / work.lists.bands);
+    const int64_t per_set = ceil_div(kStreamedBytesPerSet, 2 * work.streamed[0].rows * (p_.q.width + p_.v.width));
+    for (work.first_head = 0; work.first_head < p_.head_count; work.first_head += together) {
+      work.heads = static_cast<unsigned>(std::min(together, p_.head_count - work.first_head));
+      work.heads_per_set = static_cast<unsigned>(std::min<int64_t>(per_set, work.heads));
+      if (pass == TilePass::keys_and_queries)
+        launch_one_pass(p_, work);
+      else
+        (tile_ == 64 ? launch_tiles64 : tile_ == 32 ? launch_tiles32 : launch_tiles16)(pass, p_, work);
+    }
+    if (work.staged.pair_grad != nullptr) unstage_gradient(p_, work.staged);
+  }
+
+  const AttentionProblem& p_;
+  const TilePlan& plan_;
+  const int tile_;
+  Tensor records_;
+};
 
 void tile_forward(const AttentionProblem& problem, const TilePlan& plan, int tile) {
-  run_pass(TilePass::forward, problem, plan, tile, nullptr);
+  Passes(problem, plan, tile).forward();
 }
-
 void tile_backward(const AttentionProblem& problem, const TilePlan& plan, int tile) {
-  const Tensor records = empty({problem.head_count, round_up(problem.q.rows, tile), sizeof(QueryRecord)},
-                               {DType::u8, Device::cuda(current_device())});
-  for (const TilePass pass : {TilePass::queries, TilePass::keys})
-    run_pass(pass, problem, plan, tile, elements<QueryRecord>(records));
+  Passes(problem, plan, tile).backward();
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "lacuna/sparse/cuda/staged_biases.h"
 #include "lacuna/sparse/detail/attention_kernels.h"
 #include "lacuna/tensor/cuda/launch.cuh"
 
@@ -12,9 +13,19 @@
 namespace lacuna::detail::cuda {
 
 enum class TilePass {
-  forward,  ///< Own q; streams k and v.
-  queries,  ///< Own q and out_grad; streams k and v. Finds q's gradient.
-  keys,     ///< Own k and v; streams q, out_grad and the queries' records. Finds the other gradients.
+  forward,           ///< Own q; streams k and v.
+  queries,           ///< Own q and out_grad; streams k and v. Finds q's gradient.
+  keys,              ///< Own k and v; streams q, out_grad and the queries' records. Finds the other gradients.
+  keys_and_queries,  ///< That pass, which also adds to q's gradient.
+};
+
+LACUNA_HOST_DEVICE constexpr bool owns_keys(TilePass pass) { return pass >= TilePass::keys; }
+
+/// What a kernel can do beyond plain attention.
+enum class Extras {
+  none,
+  staged,  ///< Biases that have been staged.
+  any,     ///< Any bias, dropout, or a scale that is not positive.
 };
 
 /// What the pass over the keys needs of each query. The pass over the queries writes it.
@@ -34,12 +45,16 @@ struct TileLaunch {
   unsigned heads;
   /// Blocks go through the heads in sets small enough for the L2 cache, and through a set's bands longest first.
   unsigned heads_per_set;
+  int stages;
+  StagedBiases staged;
 };
 
 /// Each is compiled in a file of its own.
 void launch_tiles16(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 void launch_tiles32(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 void launch_tiles64(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
+
+void launch_one_pass(const AttentionProblem& problem, const TileLaunch& work);
 
 /// The work of one block, and a thread's place in it.
 template <int kTile>
@@ -103,9 +118,28 @@ __device__ std::uint32_t pack_pair(float low, float high) {
   }
 }
 
+/// The low (0) or the high (1) half of such a pair.
+template <class T>
+__device__ float unpack_half(std::uint32_t word, int which) {
+  if constexpr (std::is_same_v<T, __half>) return __half2float(__ushort_as_half(which == 0 ? word : word >> 16));
+  return __uint_as_float(which == 0 ? word << 16 : word & 0xffff0000);
+}
+
+/// Adds atomically, four elements at a time, to words that are `stride` apart. It needs Hopper.
+template <int kColumns>
+__device__ void add_fragment(float4* to, int stride, const Fragment<kColumns>& from) {
+#pragma unroll
+  for (int word = 0; word < kColumns / 8; ++word) {
+    const float* four = from.values + 4 * word;
+    asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to + word * stride), "f"(four[0]),
+                 "f"(four[1]), "f"(four[2]), "f"(four[3]));
+  }
+}
+
 /// A fragment in 16 bits, which is just how the tensor cores take a left operand: four words for each 16 columns.
 template <class T, int kColumns>
 struct Rounded {
+  Rounded() = default;
   __device__ explicit Rounded(const Fragment<kColumns>& from) {
 #pragma unroll
     for (int i = 0; i < kColumns / 4; ++i) words[i] = pack_pair<T>(from.values[2 * i], from.values[2 * i + 1]);
@@ -115,8 +149,8 @@ struct Rounded {
 };
 
 /// Writes a fragment, each row times its factor. Neighbouring lanes trade halves, so that stores fill 32-byte sectors.
-template <class T, int kColumns, int kTile>
-__device__ void store_rows(const Heads& to, const Band<kTile>& band, Fragment<kColumns>& from,
+template <class T, int kColumns>
+__device__ void store_rows(const Heads& to, const Head& head, int64_t first_row, Fragment<kColumns>& from,
                            const float (&factors)[2]) {
   from.for_each([&](float& value, int half, int, int) { value *= factors[half]; });
   const Rounded<T, kColumns> rounded(from);
@@ -124,8 +158,8 @@ __device__ void store_rows(const Heads& to, const Band<kTile>& band, Fragment<kC
   const int first = threadIdx.x % 4 / 2 * 4 + (is_odd ? 8 : 0), width = static_cast<int>(to.width);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    T* row = to.row<T>(band.head, band.row(half)) + first;
-    const bool exists = band.row(half) < to.rows;
+    T* row = to.row<T>(head, first_row + 8 * half) + first;
+    const bool exists = first_row + 8 * half < to.rows;
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       const std::uint32_t left = rounded.words[column / 4 + half], right = rounded.words[column / 4 + 2 + half];

@@ -2,9 +2,9 @@
 
 #include <numbers>
 
-#include "lacuna/sparse/cuda/tile_parts.cuh"
+#include "lacuna/sparse/cuda/tile_biases.cuh"
 
-// The maths of the three passes, over any engine. "Extras" are a bias, dropout, or a scale that is not positive.
+// The maths of the passes, over any engine.
 
 namespace lacuna::detail::cuda {
 
@@ -50,7 +50,33 @@ struct OnlineSoftmax {
   bool subtracts_first = false;
 };
 
-template <class Engine, bool kExtras>
+/// The four threads that share a query each take a quarter of its delta.
+template <class T, int kWidth>
+__device__ QueryRecord write_record(const AttentionProblem& p, const TileLaunch& launch, const Head& head,
+                                    int64_t row) {
+  constexpr int kPack = 8;
+  const int64_t number = head.flat * p.q.rows + row;
+  float delta = 0;
+  float2 saved{0, 0};
+  if (row < p.q.rows) {
+    saved = static_cast<const float2*>(p.statistics)[number];
+    const T *out = p.out.row<T>(head, row), *out_grad = p.out_grad.row<T>(head, row);
+#pragma unroll
+    for (int start = 0; start < kWidth; start += 4 * kPack) {
+      const int column = start + threadIdx.x % 4 * kPack;
+      if (column >= p.v.width) continue;
+      const auto a = load_pack<kPack>(out + column), b = load_pack<kPack>(out_grad + column);
+      for (int i = 0; i < kPack; ++i) delta += a[i] * b[i];
+    }
+  }
+  const QueryRecord record{saved.x, -__log2f(saved.y), across_lanes(delta, Plus(), 4),
+                           p.dropout.drops_any() ? p.dropout.row_key(number) : 0};
+  if (threadIdx.x % 4 == 0 && row < launch.padded_queries)
+    launch.records[head.flat * launch.padded_queries + row] = record;
+  return record;
+}
+
+template <class Engine, Extras kExtras>
 class TileWorker {
  public:
   using T = typename Engine::Element;
@@ -64,13 +90,11 @@ class TileWorker {
         launch_(launch),
         band_(problem, launch),
         engine_(sources, launch, band_),
+        biases_(problem, launch, band_),
         scale_(static_cast<float>(problem.scale)),
-        to_log2_(std::numbers::log2e_v<float> * (kExtras ? 1 : scale_)),
-        drops_(kExtras && problem.dropout.drops_any()),
-        dropout_scale_(static_cast<float>(problem.dropout.scale)) {
-    if (kExtras) bias_start_ = problem.bias.start(band_.head);
-    if (kExtras) key_bias_start_ = problem.key_bias.start(band_.head);
-  }
+        to_log2_(std::numbers::log2e_v<float> * (kIsPlain ? scale_ : 1)),
+        drops_(kExtras == Extras::any && problem.dropout.drops_any()),
+        dropout_scale_(static_cast<float>(problem.dropout.scale)) {}
 
   __device__ void forward() {
     Result out{};
@@ -81,8 +105,9 @@ class TileWorker {
       adjust(scores, left, mask);
       softmax.exponentiate(scores, out);
       if (drops_)
-        scores.for_each(
-            [&](float& x, int half, int offset, int) { x = p_.dropout.keeps(keys[half], left + offset) ? x : 0; });
+        scores.for_each([&](float& x, int half, int offset, int) {
+          x = p_.dropout.keeps(keys[half], left + Scores::first_column() + offset) ? x : 0;
+        });
       engine_.add_product(out, Rounded<T, kTile>(scores), 1);
       engine_.wait(out);
     });
@@ -90,24 +115,28 @@ class TileWorker {
     float factors[2];
     for (int half = 0; half < 2; ++half) {
       const float total = across_lanes(softmax.totals[half], Plus(), 4);
-      factors[half] = total == 0 ? 0 : dropout_scale_ / total;
+      const float inverse = total == 0 ? 0 : 1 / total;
+      factors[half] = dropout_scale_ * inverse;
       if (threadIdx.x % 4 != 0 || band_.row(half) >= p_.q.rows) continue;
-      *statistics(half) = total == 0 ? float2{0, 0} : float2{softmax.tops[half], __log2f(total)};
+      static_cast<float2*>(p_.statistics)[query_number(half)] = {OnlineSoftmax::finite(softmax.tops[half]), inverse};
     }
-    store_rows<T>(p_.out, band_, out, factors);
+    store_rows<T>(p_.out, band_.head, band_.row(0), out, factors);
   }
 
   __device__ void differentiate_queries() {
-    const QueryRecord records[2] = {write_record(0), write_record(1)};
+    const auto record_of = [&](int half) {
+      return write_record<T, Engine::kWidth>(p_, launch_, band_.head, band_.row(half));
+    };
+    const QueryRecord records[2] = {record_of(0), record_of(1)};
     Result q_grad{};
     for_tiles([&](Scores& scores, Scores& slopes, int left, const TileMask<kTile>& mask) {
       differentiate_tile(
           scores, slopes, left, mask, [&](int half, int) -> auto& { return records[half]; },
-          [&](int, int offset) { return left + offset; });
+          [&](int, int offset) { return left + Scores::first_column() + offset; });
       engine_.add_product(q_grad, Rounded<T, kTile>(slopes), 0);
       engine_.wait(q_grad);
     });
-    store_rows<T>(p_.q_grad, band_, q_grad, {scale_, scale_});
+    store_rows<T>(p_.q_grad, band_.head, band_.row(0), q_grad, {scale_, scale_});
   }
 
   /// Here a tile of scores is [keys, queries].
@@ -118,30 +147,39 @@ class TileWorker {
       differentiate_tile(
           scores, slopes, left, mask, [&](int, int offset) -> auto& { return records[offset]; },
           [&](int half, int) { return band_.row(half); });
-      if constexpr (kExtras) add_to_bias_gradients(slopes, left, mask);
+
       const Rounded<T, kTile> weights(scores), score_grads(slopes);
       engine_.add_product(v_grad, weights, 1);
       engine_.add_product(k_grad, score_grads, 0);
+      if constexpr (Engine::kPass == TilePass::keys_and_queries) engine_.share(score_grads);
+      if constexpr (!kIsPlain) biases_.add_to_gradients(slopes, left, mask);
       engine_.wait(v_grad, k_grad);
     });
-    store_rows<T>(p_.v_grad, band_, v_grad, {dropout_scale_, dropout_scale_});
-    store_rows<T>(p_.k_grad, band_, k_grad, {scale_, scale_});
+    store_rows<T>(p_.v_grad, band_.head, band_.row(0), v_grad, {dropout_scale_, dropout_scale_});
+    store_rows<T>(p_.k_grad, band_.head, band_.row(0), k_grad, {scale_, scale_});
   }
 
  private:
-  static constexpr bool kOwnsKeys = Engine::kPass == TilePass::keys;
+  static constexpr bool kIsPlain = kExtras == Extras::none, kOwnsKeys = owns_keys(Engine::kPass);
+  using Biases = std::conditional_t<kExtras == Extras::staged, FetchedBiases<T, kTile, kOwnsKeys>,
+                                    DirectBiases<T, kTile, kOwnsKeys>>;
 
   /// For each of this group's tiles, starts the products of the own matrices with the streamed ones, and calls
-  /// body(first product, second product, the thread's first column, mask).
+  /// body(first product, second product, the tile's first column, mask).
   template <class Body>
   __device__ void for_tiles(const Body& body) {
-    int next_number = band_.count > 0 ? band_.mask_number(0) : 0;
+    if (band_.count == 0) return;
+    int next_number = band_.mask_number(0);
+    next_left_ = band_.left(0);
+    biases_.fetch(next_left_);
     for (int step = 0; step < band_.count; ++step) {
-      const int number = next_number, left = kExtras ? band_.left(step) + Scores::first_column() : 0;
-      next_number = band_.mask_number(min(step + 1, band_.count - 1));
+      const int number = next_number, left = next_left_, next = min(step + 1, band_.count - 1);
+      next_number = band_.mask_number(next);
+      if constexpr (!kIsPlain) next_left_ = band_.left(next);
       engine_.acquire(step);
       if (number == kAbsentTile) {
-        engine_.refill(step);
+        engine_.skip(step);
+        biases_.fetch(next_left_);
         continue;
       }
       const TileMask<kTile> mask(launch_.lists, band_, number);
@@ -153,38 +191,10 @@ class TileWorker {
     }
   }
 
-  /// Calls body(x, offset) for each element in the pattern, with its offset in a bias's matrix.
-  template <class Body>
-  __device__ void for_biased(Scores& scores, const Bias& bias, int left, const TileMask<kTile>& mask,
-                             const Body& body) const {
-    const int64_t own_stride = kOwnsKeys ? bias.column_stride : bias.row_stride,
-                  stride = kOwnsKeys ? bias.row_stride : bias.column_stride;
-    const int64_t first = band_.row(0) * own_stride + left * stride;
-    scores.for_each([&](float& x, int half, int offset, int) {
-      if (mask.has(half, offset)) body(x, first + 8 * half * own_stride + offset * stride);
-    });
-  }
-
-  __device__ void add_bias(Scores& scores, const Bias& bias, int64_t start, int left,
-                           const TileMask<kTile>& mask) const {
-    const auto add = [&](const auto* data) {
-      for_biased(scores, bias, left, mask, [&](float& x, int64_t at) { x += static_cast<float>(data[at]); });
-    };
-    if (bias.data == nullptr) return;
-    if (bias.dtype == DType::f32)
-      add(static_cast<const float*>(bias.data) + start);
-    else
-      add(static_cast<const T*>(bias.data) + start);
-  }
-
   /// With extras, scores are scaled and biased here. Without, the scale is folded into the exponential.
-  __device__ void adjust(Scores& scores, int left, const TileMask<kTile>& mask) const {
-    if constexpr (kExtras) {
-      // Every pass must find the same bits, so this product is kept from fusing with a sum.
-      scores.for_each([&](float& x, int, int, int) { x = __fmul_rn(x, scale_); });
-      add_bias(scores, p_.bias, bias_start_, left, mask);
-      add_bias(scores, p_.key_bias, key_bias_start_, left, mask);
-    }
+  __device__ void adjust(Scores& scores, int left, const TileMask<kTile>& mask) {
+    if constexpr (!kIsPlain) biases_.scale_and_add(scores, scale_, left, mask);
+    biases_.fetch(next_left_);
     if (!mask.is_full)
       scores.for_each([&](float& x, int half, int offset, int) { x = mask.has(half, offset) ? x : -kInfinity<float>; });
   }
@@ -212,63 +222,21 @@ class TileWorker {
     });
   }
 
-  __device__ void add_to_bias_gradients(Scores& score_grads, int left, const TileMask<kTile>& mask) const {
-    if (p_.bias.grad != nullptr && p_.bias.row_stride != 0) {
-      float* gradient = static_cast<float*>(p_.bias.grad) + bias_start_;
-      for_biased(score_grads, p_.bias, left, mask, [&](float x, int64_t at) { atomicAdd(gradient + at, x); });
-    }
-    if (!p_.queries_share_a_gradient()) return;
-    float sums[2] = {};
-    score_grads.for_each([&](float x, int half, int, int) { sums[half] += x; });
-    for (int half = 0; half < 2; ++half) {
-      const float total = across_lanes(sums[half], Plus(), 4);
-      if (threadIdx.x % 4 != 0 || band_.row(half) >= p_.k.rows) continue;
-      if (p_.bias.is_learned_by_key())
-        atomicAdd(static_cast<float*>(p_.bias.grad) + bias_start_ + band_.row(half), total);
-      if (p_.key_bias.is_learned_by_key())
-        atomicAdd(static_cast<float*>(p_.key_bias.grad) + key_bias_start_ + band_.row(half), total);
-    }
-  }
-
   __device__ int64_t query_number(int half) const { return band_.head.flat * p_.q.rows + band_.row(half); }
   __device__ std::uint32_t dropout_key(int half) const { return drops_ ? p_.dropout.row_key(query_number(half)) : 0; }
-  /// The maximum, and log2 of the sum.
-  __device__ float2* statistics(int half) const { return static_cast<float2*>(p_.statistics) + query_number(half); }
-
-  /// The four threads that share a row each take a quarter of its delta.
-  __device__ QueryRecord write_record(int half) const {
-    constexpr int kPack = 8;
-    const int64_t row = band_.row(half);
-    float delta = 0;
-    float2 saved{0, 0};
-    if (row < p_.q.rows) {
-      saved = *statistics(half);
-      const T *out = p_.out.row<T>(band_.head, row), *out_grad = p_.out_grad.row<T>(band_.head, row);
-#pragma unroll
-      for (int start = 0; start < Engine::kWidth; start += 4 * kPack) {
-        const int column = start + threadIdx.x % 4 * kPack;
-        if (column >= p_.v.width) continue;
-        const auto a = load_pack<kPack>(out + column), b = load_pack<kPack>(out_grad + column);
-        for (int i = 0; i < kPack; ++i) delta += a[i] * b[i];
-      }
-    }
-    const QueryRecord record{saved.x, saved.y, across_lanes(delta, Plus(), 4), dropout_key(half)};
-    if (threadIdx.x % 4 == 0 && row < launch_.padded_queries)
-      launch_.records[band_.head.flat * launch_.padded_queries + row] = record;
-    return record;
-  }
 
   const AttentionProblem& p_;
   const TileLaunch& launch_;
   const Band<kTile> band_;
   Engine engine_;
+  Biases biases_;
   const float scale_, to_log2_;
   const bool drops_;
   const float dropout_scale_;
-  int64_t bias_start_ = 0, key_bias_start_ = 0;
+  int next_left_;
 };
 
-template <class Engine, bool kExtras>
+template <class Engine, Extras kExtras>
 __global__ void __maxnreg__(Engine::most_registers(kExtras))
     tile_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ TileLaunch launch,
                 const __grid_constant__ typename Engine::Sources sources) {
@@ -278,17 +246,16 @@ __global__ void __maxnreg__(Engine::most_registers(kExtras))
   if constexpr (Engine::kPass == TilePass::keys) worker.differentiate_keys();
 }
 
-/// Picks among the instances {f16, bf16} x {32, 64, 128} x {plain, extras} of one pass. Narrower rows are padded.
+/// Picks among the instances {f16, bf16} x {32, 64, 128} x Extras of one pass. Narrower rows are padded.
 template <template <class, int, TilePass> class Engine, TilePass kPass>
 void launch_instance(const AttentionProblem& problem, const TileLaunch& work) {
   const auto with_engine = [&]<class Chosen>() {
-    const bool extras = problem.bias.data != nullptr || problem.key_bias.data != nullptr ||
-                        problem.dropout.drops_any() ||
-                        !(static_cast<float>(problem.scale) >= std::numeric_limits<float>::min());
-    const Grid grid(work.heads * work.lists.bands, work.lists.groups * Chosen::kTile * 2,
-                    Chosen::shared_bytes(work.lists.groups));
-    launch(extras ? tile_kernel<Chosen, true> : tile_kernel<Chosen, false>, grid, problem, work,
-           typename Chosen::Sources(work));
+    auto kernel = problem.has_extras() ? tile_kernel<Chosen, Extras::any> : tile_kernel<Chosen, Extras::none>;
+    if constexpr (Chosen::kStagesBiases) {
+      if (work.staged.keys != nullptr) kernel = tile_kernel<Chosen, Extras::staged>;
+    }
+    const Grid grid(work.heads * work.lists.bands, work.lists.groups * Chosen::kTile * 2, Chosen::shared_bytes(work));
+    launch(kernel, grid, problem, work, typename Chosen::Sources(work));
   };
   const auto with_element = [&]<class T>() {
     const int64_t width = std::max(problem.q.width, problem.v.width);

@@ -1,44 +1,35 @@
 #pragma once
 
-#include <cute/arch/copy_sm90_tma.hpp>
-#include <cute/arch/mma_sm90_desc.hpp>
-#include <cute/arch/mma_sm90_gmma.hpp>
-#include <utility>
-
-#include "lacuna/sparse/cuda/tensor_map.h"
-#include "lacuna/sparse/cuda/tile_parts.cuh"
+#include "lacuna/sparse/cuda/wgmma.cuh"
 
 namespace lacuna::detail::cuda {
 
-namespace gmma = cute::SM90::GMMA;
-
-/// Tiles of 64 on Hopper: the copy engine (TMA) loads, and each group of four warps multiplies with wgmma.
+/// Tiles of 64 on Hopper, with a group of four warps for each row of tiles.
 /// There is no producer warp. Whichever warp is the last to finish with a stage refills it, so none waits for another.
 template <class T, int kColumns, TilePass kWhich>
-class WgmmaEngine {
+class WgmmaEngine : public Wgmma<T, kColumns> {
+  using Ops = Wgmma<T, kColumns>;
+  using Matrix = typename Ops::Matrix;
+
  public:
   using Element = T;
   static constexpr int kTile = 64, kWidth = kColumns;
   static constexpr TilePass kPass = kWhich;
-
   static constexpr int kOwnCount = kPass == TilePass::forward ? 1 : 2;
+  static constexpr bool kStagesBiases = kWidth <= kWidestStaged;
+  using Sources = TileSources<kOwnCount>;
 
   /// 128 registers let four groups share a multiprocessor, and 168 three: one's softmax hides in the others' products.
-  static constexpr int most_registers(bool extras) {
-    if (kPass == TilePass::keys) return kWidth <= 64 && !extras ? 168 : 255;
-    return kWidth <= 64 || (kPass == TilePass::forward && !extras) ? 128 : extras ? 255 : 168;
+  static constexpr int most_registers(Extras extras) {
+    const bool any = extras == Extras::any;
+    if (kPass == TilePass::keys) return (kWidth <= 32 && !any) || (kWidth <= 64 && extras == Extras::none) ? 168 : 255;
+    if (kPass == TilePass::queries && extras == Extras::staged) return 168;
+    return kWidth <= 64 || (kPass == TilePass::forward && !any) ? 128 : any ? 255 : 168;
   }
 
-  struct Sources {
-    explicit Sources(const TileLaunch& launch) {
-      for (int which = 0; which < kOwnCount; ++which) own[which] = tensor_map(launch.own[which]);
-      for (int which = 0; which < 2; ++which) streamed[which] = tensor_map(launch.streamed[which]);
-    }
-
-    CUtensorMap own[kOwnCount], streamed[2];
-  };
-
-  static int shared_bytes(int groups) { return sizeof(Shared) + groups * kOwnCount * sizeof(Matrix); }
+  static int shared_bytes(const TileLaunch& launch) {
+    return sizeof(Shared) + launch.lists.groups * kOwnCount * sizeof(Matrix);
+  }
 
   __device__ WgmmaEngine(const Sources& sources, const TileLaunch& launch, const Band<kTile>& band)
       : sources_(sources), launch_(launch), band_(band) {
@@ -76,59 +67,23 @@ class WgmmaEngine {
     }
     __syncwarp();
   }
+  __device__ void skip(int step) { refill(step); }
 
   /// Starts out = own[which] streamed[which]^T.
   __device__ void multiply_own(Fragment<kTile>& out, int which) const {
-    using Mma = std::conditional_t<kIsF16, gmma::MMA_64x64x16_F32F16F16_SS<kAlongDepth, kAlongDepth>,
-                                   gmma::MMA_64x64x16_F32BF16BF16_SS<kAlongDepth, kAlongDepth>>;
-    const std::uint64_t a = descriptor(own(band_.group(), which)), b = descriptor(shared().streamed[stage_][which]);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int depth = 0; depth < kWidth; depth += 16) {
-      const int advance = (depth / kPanelSide * sizeof(Panel) + depth % kPanelSide * sizeof(T)) >> 4;
-      with_registers(out, [&](auto&... sums) {
-        Mma::fma(a + advance, b + advance, sums..., depth == 0 ? gmma::ScaleOut::Zero : gmma::ScaleOut::One);
-      });
-    }
-    cute::warpgroup_commit_batch();
+    Ops::multiply(out, own(band_.group(), which), shared().streamed[stage_][which]);
   }
 
   /// Starts out += left streamed[which].
   __device__ void add_product(Fragment<kWidth>& out, const Rounded<T, kTile>& left, int which) const {
-    const std::uint64_t b = descriptor(shared().streamed[stage_][which]);
-    pin(out);
-    cute::warpgroup_arrive();
-#pragma unroll
-    for (int depth = 0; depth < kTile; depth += 16) {
-      const std::uint32_t* a = left.words + depth / 4;
-      const int advance = depth * kPanelSide * sizeof(T) >> 4;
-      with_registers(out,
-                     [&](auto&... sums) { decltype(wide_mma())::fma(a[0], a[1], a[2], a[3], b + advance, sums...); });
-    }
-    cute::warpgroup_commit_batch();
-  }
-
-  /// Waits for all but the last few products that were started. They wrote these.
-  template <int kStillRunning = 0, class... Fragments>
-  __device__ void wait(Fragments&... results) const {
-    cute::warpgroup_wait<kStillRunning>();
-    (pin(results), ...);
+    Ops::add_product(out, left, shared().streamed[stage_][which]);
   }
 
   __device__ const QueryRecord* records() const { return shared().records[stage_]; }
 
  private:
-  static constexpr int kStages =
-      kWidth <= 64 && kPass != TilePass::queries ? 3 : 2;  // What leaves room for the most groups.
-  static constexpr int kPanels = (kWidth + kPanelSide - 1) / kPanelSide;
-  static constexpr bool kIsF16 = std::is_same_v<T, __half>;
-  static constexpr auto kAlongDepth = gmma::Major::K, kAcross = gmma::Major::MN;
-
-  /// The swizzle repeats every 8 rows of 128 bytes, and must start at such a boundary.
-  struct alignas(1024) Panel {
-    T elements[kPanelSide * kPanelSide];
-  };
-  using Matrix = Panel[kPanels];
+  /// What leaves room for the most groups.
+  static constexpr int kStages = kWidth <= 64 && kPass != TilePass::queries ? 3 : 2;
 
   /// The groups' own matrices follow it.
   struct Shared {
@@ -138,22 +93,9 @@ class WgmmaEngine {
     unsigned finished[kStages];  // Counts warps.
   };
 
-  __device__ static Shared& shared() {
-    extern __shared__ __align__(1024) uint4 aligned_shared[];
-    return *reinterpret_cast<Shared*>(aligned_shared);
-  }
+  __device__ static Shared& shared() { return Ops::template shared_as<Shared>(); }
   __device__ static Matrix& own(int group, int which) {
     return reinterpret_cast<Matrix*>(&shared() + 1)[group * kOwnCount + which];
-  }
-
-  __device__ void load_matrix(Matrix& to, const CUtensorMap& map, const Heads& array, int row,
-                              std::uint64_t& barrier) const {
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      cute::SM90_TMA_LOAD_4D::copy(&map, &barrier, static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                   &to[panel], panel * kPanelSide, row, static_cast<int>(array.own(band_.head)),
-                                   static_cast<int>(band_.head.batch));
-    }
   }
 
   /// The own matrices arrive with the first stage.
@@ -164,49 +106,16 @@ class WgmmaEngine {
     cute::set_barrier_transaction_bytes(barrier, (2 + own_groups * kOwnCount) * sizeof(Matrix) + kRecordBytes);
     for (int group = 0; group < own_groups; ++group) {
       for (int which = 0; which < kOwnCount; ++which)
-        load_matrix(own(group, which), sources_.own[which], launch_.own[which], band_.top + group * kTile, barrier);
+        Ops::load(own(group, which), sources_.own[which], launch_.own[which], band_.head, band_.top + group * kTile,
+                  barrier);
     }
     for (int which = 0; which < 2; ++which)
-      load_matrix(shared().streamed[stage][which], sources_.streamed[which], launch_.streamed[which], left, barrier);
+      Ops::load(shared().streamed[stage][which], sources_.streamed[which], launch_.streamed[which], band_.head, left,
+                barrier);
     if constexpr (kRecordBytes > 0) {
       cute::SM90_BULK_COPY_G2S::copy(launch_.records + band_.head.flat * launch_.padded_queries + left, &barrier,
                                      shared().records[stage], kRecordBytes);
     }
-  }
-
-  /// Tells wgmma where a matrix is. Addresses and strides count 16 bytes.
-  __device__ static std::uint64_t descriptor(const Matrix& matrix) {
-    cute::GmmaDescriptor layout;
-    layout.bitfield.leading_byte_offset_ = sizeof(Panel) >> 4;
-    layout.bitfield.stride_byte_offset_ = 8 * kPanelSide * sizeof(T) >> 4;
-    layout.bitfield.layout_type_ = static_cast<std::uint8_t>(gmma::LayoutType::B128);
-    return layout.desc_ | (cute::cast_smem_ptr_to_uint(&matrix) & 0x3ffff) >> 4;
-  }
-
-  __device__ static auto wide_mma() {
-    if constexpr (kWidth == 32) {
-      return std::conditional_t<kIsF16, gmma::MMA_64x32x16_F32F16F16_RS<kAlongDepth, kAcross>,
-                                gmma::MMA_64x32x16_F32BF16BF16_RS<kAlongDepth, kAcross>>();
-    } else if constexpr (kWidth == 64) {
-      return std::conditional_t<kIsF16, gmma::MMA_64x64x16_F32F16F16_RS<kAlongDepth, kAcross>,
-                                gmma::MMA_64x64x16_F32BF16BF16_RS<kAlongDepth, kAcross>>();
-    } else {
-      return std::conditional_t<kIsF16, gmma::MMA_64x128x16_F32F16F16_RS<kAlongDepth, kAcross>,
-                                gmma::MMA_64x128x16_F32BF16BF16_RS<kAlongDepth, kAcross>>();
-    }
-  }
-
-  template <int kCount, class Body>
-  __device__ static void with_registers(Fragment<kCount>& fragment, const Body& body) {
-    [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
-      body(fragment.values[kIndex]...);
-    }(std::make_integer_sequence<int, kCount / 2>());
-  }
-
-  /// Keeps the compiler from moving a use of these registers to where a product in flight owns them.
-  template <int kCount>
-  __device__ static void pin(Fragment<kCount>& fragment) {
-    fragment.for_each([](float& value, int, int, int) { cute::warpgroup_fence_operand(value); });
   }
 
   const Sources& sources_;

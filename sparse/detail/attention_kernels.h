@@ -42,7 +42,17 @@ struct Bias {
   BatchIndexer matrix;
   std::int64_t matrix_stride = 0, row_stride = 0, column_stride = 0;
 
+  /// To be repeatable, heads that a GPU runs together add to different copies of the gradient, a stretch to each.
+  std::int64_t copies = 1, stretch = 1, copy_stride = 0;
+
   LACUNA_HOST_DEVICE std::int64_t start(const Head& head) const { return matrix(head.flat) * matrix_stride; }
+  LACUNA_HOST_DEVICE std::int64_t copy_of(const Head& head) const {
+    return copies == 1 ? 0 : head.flat / stretch % copies;
+  }
+  template <class Real>
+  LACUNA_HOST_DEVICE Real* grad_of(const Head& head) const {
+    return grad == nullptr ? nullptr : static_cast<Real*>(grad) + copy_of(head) * copy_stride + start(head);
+  }
   LACUNA_HOST_DEVICE bool is_learned_by_key() const { return grad != nullptr && row_stride == 0; }
   bool is_learned_by_several_heads() const { return grad != nullptr && matrix.repeats(); }
 };
@@ -51,7 +61,8 @@ struct AttentionProblem {
   Heads q, k, v, out;
   /// For backward. The gradients of k and v have a head for each query head, and fill their memory densely.
   Heads out_grad, q_grad, k_grad, v_grad;
-  /// [B * H, M, 2] in the compute dtype: each row's maximum and sum, in a form of the kernel's choosing.
+  /// [B * H, M, 2] in the compute dtype: each row's maximum, and 1 / its sum (0 if it is empty). Without extras, a
+  /// GPU's tile kernels take the maximum before the scale.
   void* statistics = nullptr;
   std::int64_t head_count = 0;  ///< B * H
   DType dtype = DType::f32;
@@ -60,6 +71,8 @@ struct AttentionProblem {
   Bias bias, entry_bias;
   Bias key_bias;  ///< A second bias, which all the queries of a head share.
   DropoutMask dropout;
+  std::int64_t heads_at_once =
+      INT64_MAX;  ///< The most that a GPU may run together while it finds the biases' gradients.
 
   LACUNA_HOST_DEVICE Head head(std::int64_t flat) const {
     const std::int64_t batch = flat / q.heads, query = flat - batch * q.heads;
@@ -70,6 +83,10 @@ struct AttentionProblem {
     return bias.is_learned_by_key() || key_bias.is_learned_by_key();
   }
 
+  bool has_extras() const {
+    return bias.data != nullptr || entry_bias.data != nullptr || key_bias.data != nullptr || dropout.drops_any() ||
+           !(static_cast<float>(scale) >= std::numeric_limits<float>::min());
+  }
   bool heads_share_a_gradient() const {
     return bias.is_learned_by_several_heads() || entry_bias.is_learned_by_several_heads() ||
            key_bias.is_learned_by_several_heads();

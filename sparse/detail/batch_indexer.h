@@ -25,6 +25,7 @@ class BatchIndexer {
       }
       if (varies) stride *= whole[dim];
     }
+    count_ = stride;
     while (rank_ > 0 && strides_[rank_ - 1] == 0) --rank_;
   }
 
@@ -43,11 +44,16 @@ class BatchIndexer {
 
   /// Whether several positions give the same one.
   bool repeats() const { return repeats_; }
+  /// How many different ones there are.
+  std::int64_t count() const { return count_; }
+  /// Positions come in aligned stretches of this length that give no repeat.
+  std::int64_t stretch() const { return rank_ > 0 && strides_[0] != 0 ? sizes_[0] : 1; }
 
  private:
   // Innermost first, with neighbours merged that both vary or both broadcast.
   std::int64_t sizes_[kMaxRank] = {};
   std::int64_t strides_[kMaxRank] = {};
+  std::int64_t count_ = 1;
   int rank_ = 0;
   bool repeats_ = false;
 };

@@ -14,6 +14,14 @@ int tile_size(AttentionKernel kernel);
 AttentionKernel choose_attention_kernel(const Tensor& q, const Tensor& v, const Pattern& pattern,
                                         const AttentionOptions& options);
 
+/// How the mixed kernel shares out a pattern.
+struct PatternParts {
+  Pattern tiled, scattered;
+  AttentionKernel kernel;  ///< For the first.
+  double cost;
+};
+const PatternParts& pattern_parts(const Pattern& pattern, Device device);
+
 enum class Product { sddmm, spmm };
 
 /// The side of the tiles into which the tile kernels cut a CsrTensor.

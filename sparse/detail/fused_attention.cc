@@ -2,11 +2,16 @@
 
 #include <algorithm>
 
+#include <array>
+#include <cmath>
+
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/sparse/detail/attention_kernels.h"
 #include "lacuna/sparse/detail/dispatch.h"
+#include "lacuna/sparse/detail/mixed_attention.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/settings.h"
 
 namespace lacuna::detail {
 namespace {
@@ -125,16 +130,42 @@ Tensor summed_over_groups(const Tensor& gradient, const Tensor& input) {
   return packed(reshaped(sum(groups, 2), input.shape()), input.dtype());
 }
 
-Tensor zero_gradient_for(Bias& bias, const Tensor& input) {
-  Tensor gradient = zeros(input.shape(), {compute_dtype(input.dtype()), input.device()});
-  // A bias that is the same along a row leaves the softmax as it is.
-  if (bias.column_stride != 0) bias.grad = gradient.data_ptr();
-  return gradient;
+/// Allocates the gradients of the biases that need one, as [copies, ...].
+void prepare_bias_gradients(AttentionProblem& problem, const RuleContext& context, std::vector<Tensor>& gradients) {
+  constexpr double kBytesForCopies = 64 << 20;
+  const std::array<std::pair<int, Bias*>, 3> biases{{{FusedAttention::kBias, &problem.bias},
+                                                     {FusedAttention::kEntryBias, &problem.entry_bias},
+                                                     {FusedAttention::kKeyBias, &problem.key_bias}}};
+  const TensorOptions wide(compute_dtype(problem.dtype), context.grad.device());
+  const auto needs_copies = [&](int input, const Bias& bias) {
+    return wide.device.is_cuda() && is_deterministic() && context.needs(input) && bias.matrix.repeats();
+  };
+  double bytes_per_head = 0;
+  for (const auto& [input, bias] : biases) {
+    if (needs_copies(input, *bias))
+      bytes_per_head += static_cast<double>(context.saved[input].numel() * element_size(wide.dtype)) /
+                        static_cast<double>(bias->matrix.stretch());
+  }
+  if (bytes_per_head > 0)
+    problem.heads_at_once = std::clamp<int64_t>(std::llround(kBytesForCopies / bytes_per_head), 1, problem.head_count);
+  for (const auto& [input, bias] : biases) {
+    if (!context.needs(input)) continue;
+    if (needs_copies(input, *bias)) {
+      bias->stretch = bias->matrix.stretch();
+      bias->copies =
+          std::min(ceil_div(problem.heads_at_once - 1, bias->stretch) + 1, problem.head_count / bias->stretch);
+    }
+    bias->copy_stride = context.saved[input].numel();
+    gradients[input] = zeros({bias->copies, bias->copy_stride}, wide);
+    // A bias that is the same along a row leaves the softmax as it is.
+    if (bias->column_stride != 0) bias->grad = gradients[input].data_ptr();
+  }
 }
 
 }  // namespace
 
-std::pair<Tensor, Tensor> FusedAttention::forward(const std::vector<Tensor>& inputs) const {
+FusedAttention::Forward FusedAttention::forward(const std::vector<Tensor>& inputs) const {
+  if (kernel == AttentionKernel::mixed) return mixed_forward(*this, inputs);
   const Tensor& q = inputs[kQuery];
   const Shape shape = output_shape(q, inputs[kValue]);
   if (shape.numel() == 0 || pattern.nnz() == 0) return {zeros(shape, q.options()), {}};
@@ -152,10 +183,12 @@ std::pair<Tensor, Tensor> FusedAttention::forward(const std::vector<Tensor>& inp
     const RowLists& rows = row_lists(pattern.impl(), Along::rows, false, q.device());
     kernels<RowAttentionKernels>(q.device()).forward(problem, rows);
   }
-  return {finished(out, q.dtype()), statistics};
+  const bool scales_late = q.device().is_cuda() && tile_size(kernel) > 0 && !problem.has_extras();
+  return {finished(out, q.dtype()), statistics, scales_late ? scale : 1};
 }
 
 std::vector<Tensor> FusedAttention::backward(const RuleContext& context) const {
+  if (kernel == AttentionKernel::mixed) return mixed_backward(*this, context);
   const std::vector<Tensor>& saved = context.saved;
   const Tensor &q = saved[kQuery], &k = saved[kKey], &v = saved[kValue], &statistics = saved[kInputCount + 1];
   std::vector<Tensor> gradients(kInputCount);
@@ -175,9 +208,7 @@ std::vector<Tensor> FusedAttention::backward(const RuleContext& context) const {
   const Tensor q_grad = arranged.write(problem.q_grad, q, q.shape());
   const Tensor k_grad = arranged.write(problem.k_grad, k, per_query_head(k));
   const Tensor v_grad = arranged.write(problem.v_grad, v, per_query_head(v));
-  if (context.needs(kBias)) gradients[kBias] = zero_gradient_for(problem.bias, saved[kBias]);
-  if (context.needs(kKeyBias)) gradients[kKeyBias] = zero_gradient_for(problem.key_bias, saved[kKeyBias]);
-  if (context.needs(kEntryBias)) gradients[kEntryBias] = zero_gradient_for(problem.entry_bias, saved[kEntryBias]);
+  prepare_bias_gradients(problem, context, gradients);
 
   if (const int tile = tile_size(kernel); tile > 0) {
     const TilePlan& plan = tile_plan(pattern.impl(), tile, q.device());
@@ -192,7 +223,9 @@ std::vector<Tensor> FusedAttention::backward(const RuleContext& context) const {
   gradients[kKey] = summed_over_groups(k_grad, k);
   gradients[kValue] = summed_over_groups(v_grad, v);
   for (const int bias : {kBias, kEntryBias, kKeyBias}) {
-    if (gradients[bias].defined()) gradients[bias] = packed(gradients[bias], saved[bias].dtype());
+    if (!gradients[bias].defined()) continue;
+    const Tensor total = gradients[bias].size(0) == 1 ? gradients[bias] : sum(gradients[bias], 0);
+    gradients[bias] = packed(reshaped(total, saved[bias].shape()), saved[bias].dtype());
   }
   return gradients;
 }

@@ -13,9 +13,13 @@ struct FusedAttention {
   /// The order of the tensors below.
   enum Input { kQuery, kKey, kValue, kBias, kEntryBias, kKeyBias, kInputCount };
 
-  /// Returns the output and the rows' statistics.
-  std::pair<Tensor, Tensor> forward(const std::vector<Tensor>& inputs) const;
-  /// The context has saved the inputs, and then those two.
+  struct Forward {
+    Tensor out, statistics;  ///< The second is undefined if there was nothing to do.
+    double top_unit = 1;     ///< What the statistics' maxima must be multiplied by to be scores.
+  };
+
+  Forward forward(const std::vector<Tensor>& inputs) const;
+  /// The context has saved the inputs, and then the output and the statistics.
   std::vector<Tensor> backward(const RuleContext& context) const;
 
   /// What the kernels compute, in simple ops. Second derivatives go this way.

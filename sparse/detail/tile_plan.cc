@@ -224,7 +224,10 @@ const TilePlan& tile_plan(const PatternImpl& pattern, int tile, Device device) {
     plan.forward = upload_lists(tiles, groups, device, plan.memory);
     plan.by_row = plan.forward.groups <= backward_groups ? plan.forward
                                                          : upload_lists(tiles, backward_groups, device, plan.memory);
-    plan.by_column = upload_lists(transposed_tiles(tiles, tile), backward_groups, device, plan.memory);
+    const Tiles turned = transposed_tiles(tiles, tile);
+    plan.by_column = upload_lists(turned, backward_groups, device, plan.memory);
+    if (groups > backward_groups) plan.by_column_pairs = upload_lists(turned, groups, device, plan.memory);
+    plan.tiles_per_matrix = static_cast<double>(tiles.tiles.size()) / static_cast<double>(tiles.matrices);
     return plan;
   });
 }

@@ -38,6 +38,9 @@ struct TilePlan {
   TileLists forward;
   /// For backward. Its Hopper kernels have one group: they take so many registers that smaller blocks pack better.
   TileLists by_row, by_column;
+  /// For Hopper's single backward pass, if this has two groups.
+  TileLists by_column_pairs;
+  double tiles_per_matrix;
   std::vector<Tensor> memory;
 };
 

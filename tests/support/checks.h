@@ -65,7 +65,7 @@ ProductKernel runnable(ProductKernel wanted, const Tensor& x, const Pattern& pat
 inline constexpr std::array kProductKernels{ProductKernel::rows, ProductKernel::entries, ProductKernel::tiles,
                                             ProductKernel::cusparse};
 inline constexpr std::array kAttentionKernels{AttentionKernel::rows, AttentionKernel::tiles16, AttentionKernel::tiles32,
-                                              AttentionKernel::tiles64};
+                                              AttentionKernel::tiles64, AttentionKernel::mixed};
 
 }  // namespace lacuna::test
 
