@@ -24,16 +24,15 @@ std::uint64_t leaves_behind(TensorList inputs) {
   return leaves;
 }
 
-Saved save(const Tensor& x, std::span<const Tensor> outs, TensorList inputs) {
-  if (!x.defined()) return {};
-  Saved saved{.tensor = impl(x), .version = impl(x).storage->version};
+void save(Node& node, const Tensor& x, std::span<const Tensor> outs, TensorList inputs) {
+  if (!x.defined()) return node.saved.push_back({});
+  Saved& saved = node.saved.emplace_back(impl(x), impl(x).storage->version.load());
   const auto is_x = [&](const Tensor& other) { return other.is_same(x); };
   const auto out = std::ranges::find_if(outs, is_x);
   if (out != outs.end() && is_differentiable(x) && std::ranges::none_of(inputs, is_x)) {
     saved.tensor.slot = nullptr;
     saved.output = static_cast<int>(out - outs.begin());
   }
-  return saved;
 }
 
 /// Makes `out` a handle of its own, since it may be an input or have a history already.
@@ -54,7 +53,6 @@ void give_history(Tensor& out, std::shared_ptr<GradSlot> slot, TensorList inputs
 
 /// For an op that is not recorded: if an input is learnable, the way back to it ends here.
 void leave_constant(std::span<Tensor> outs, TensorList inputs, const ThreadModes& modes) {
-  if (!modes.grad_enabled && modes.grad_mode_location.file == nullptr) return;
   std::shared_ptr<const Cuts> cuts = cuts_of(inputs);
   if (const std::uint64_t leaves = leaves_behind(inputs); leaves != 0) {
     cuts = with_cut(std::move(cuts), modes.grad_enabled ? Cut{CutKind::conversion, current_call().location, leaves}
@@ -75,8 +73,10 @@ std::unique_ptr<KeptValues> values_of(TensorList inputs, std::span<const Tensor>
 /// Replaces `outs` by tensors that belong to a new node, which it returns; null if there is nothing to record.
 Node* add_node(std::string_view name, std::span<Tensor> outs, TensorList inputs, TensorList saved, GradientRule& rule,
                SourceLocation location) {
-  const OpScope scope(name, location);
   const ThreadModes& modes = thread_modes();
+  const bool is_in_a_walk = !modes.grad_enabled && modes.grad_mode_location.file == nullptr;
+  if (is_in_a_walk && modes.anomaly_scopes == 0) return nullptr;
+  const OpScope scope(name, location);
   for (const Tensor& out : outs) require(out.defined(), "the output is undefined");
   if (modes.anomaly_scopes > 0) refuse_new_anomaly("the result", outs, inputs);
   if (modes.on_read != nullptr) {
@@ -86,15 +86,15 @@ Node* add_node(std::string_view name, std::span<Tensor> outs, TensorList inputs,
   if (modes.grad_enabled) std::ranges::for_each(inputs, require_current_history);
   const std::uint64_t leaves = modes.grad_enabled ? leaves_behind(inputs) : 0;
   if (leaves == 0 || std::ranges::none_of(outs, is_differentiable)) {
-    leave_constant(outs, inputs, modes);
+    if (!is_in_a_walk) leave_constant(outs, inputs, modes);
     return nullptr;
   }
 
-  const auto node = std::make_shared<Node>(name, current_call().location, std::move(rule));
+  const auto node = make_recycled<Node>(name, current_call().location, std::move(rule));
   node->inputs.reserve(inputs.size());
   for (const Tensor& input : inputs) node->inputs.push_back(input.defined() ? impl(input).slot : nullptr);
   node->saved.reserve(saved.size());
-  for (const Tensor& x : saved) node->saved.push_back(save(x, outs, inputs));
+  for (const Tensor& x : saved) save(*node, x, outs, inputs);
   if (modes.keep_values_scopes > 0) node->values = values_of(inputs, outs);
   node->outputs.reserve(outs.size());
   for (Tensor& out : outs) {

@@ -1,6 +1,7 @@
 #include "lacuna/ops/arithmetic.h"
 
 #include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/tensor/detail/tensor_impl.h"
 
 namespace lacuna {
 
@@ -10,14 +11,15 @@ namespace {
 
 /// Records an op on two tensors that broadcast. Each rule gives one input's gradient in the shape of the output.
 template <class RuleA, class RuleB>
-Tensor record_binary(std::string_view name, const Tensor& out, const Tensor& a, const Tensor& b, TensorList saved,
-                     RuleA for_a, RuleB for_b) {
-  if (a.shape() == b.shape()) {  // Without the shapes, the rule fits inside std::function and needs no allocation.
-    return record(name, out, {a, b}, saved, [for_a, for_b](const RuleContext& c) {
+Tensor record_binary(std::string_view name, Tensor out, const Tensor& a, const Tensor& b, TensorList saved, RuleA for_a,
+                     RuleB for_b) {
+  if (impl(a).shape ==
+      impl(b).shape) {  // Without the shapes, the rule fits inside std::function and needs no allocation.
+    return record(name, std::move(out), {a, b}, saved, [for_a, for_b](const RuleContext& c) {
       return Gradients{c.needs(0) ? for_a(c) : Tensor(), c.needs(1) ? for_b(c) : Tensor()};
     });
   }
-  return record(name, out, {a, b}, saved,
+  return record(name, std::move(out), {a, b}, saved,
                 [for_a, for_b, a_shape = a.shape(), b_shape = b.shape()](const RuleContext& c) {
                   return Gradients{c.needs(0) ? sum_to(for_a(c), a_shape) : Tensor(),
                                    c.needs(1) ? sum_to(for_b(c), b_shape) : Tensor()};
@@ -29,8 +31,8 @@ constexpr auto kNegated = [](const RuleContext& c) { return -c.grad; };
 
 /// Records an op on one tensor and a number.
 template <class Rule>
-Tensor record_with_number(std::string_view name, const Tensor& out, const Tensor& x, Rule rule) {
-  return record(name, out, {x}, {}, [rule](const RuleContext& c) { return Gradients{rule(c)}; });
+Tensor record_with_number(std::string_view name, Tensor out, const Tensor& x, Rule rule) {
+  return record(name, std::move(out), {x}, {}, [rule](const RuleContext& c) { return Gradients{rule(c)}; });
 }
 
 }  // namespace

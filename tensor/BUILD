@@ -2,7 +2,11 @@ load("//tools:rules.bzl", "lacuna_folder")
 
 lacuna_folder(
     name = "tensor",
-    copts = ["-fopenmp"],
+    # Without the second, position-independent code inlines no function that another file can call.
+    copts = [
+        "-fopenmp",
+        "-fno-semantic-interposition",
+    ],
     users = [
         "inspect",
         "engine",

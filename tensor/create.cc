@@ -12,18 +12,24 @@ namespace lacuna {
 
 using detail::require;
 
+Tensor detail::allocate(const Shape& shape, std::int64_t numel, TensorOptions options) {
+  std::int64_t bytes = 0;
+  require(!__builtin_mul_overflow(numel, element_size(options.dtype), &bytes), "shape ", shape,
+          " takes more than 2^63 bytes");
+  auto impl = make_recycled<TensorImpl>();
+  impl->storage = make_recycled<Storage>(options.device, bytes);
+  if (!shape.empty()) {
+    impl->shape = shape;
+    impl->strides = contiguous_strides(shape);
+  }
+  impl->numel = numel;
+  impl->options = options;
+  return TensorAccess::wrap(std::move(impl));
+}
+
 Tensor empty(const Shape& shape, TensorOptions options) {
   const OpScope scope("empty");
-  detail::TensorImpl impl;
-  impl.numel = shape.numel();
-  std::int64_t bytes = 0;
-  require(!__builtin_mul_overflow(impl.numel, element_size(options.dtype), &bytes), "shape ", shape,
-          " takes more than 2^63 bytes");
-  impl.storage = std::make_shared<detail::Storage>(options.device, bytes);
-  impl.shape = shape;
-  impl.strides = detail::contiguous_strides(shape);
-  impl.options = options;
-  return detail::TensorAccess::wrap(std::move(impl));
+  return detail::allocate(shape, shape.numel(), options);
 }
 
 Tensor full(const Shape& shape, double value, TensorOptions options) {

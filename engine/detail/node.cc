@@ -18,8 +18,8 @@ Node::Node(std::string_view op, SourceLocation called_at, GradientRule&& gradien
 Node::~Node() {
   // Each node owns the one before it, so freeing a long chain by recursion would overflow the stack.
   // The first destructor on a thread keeps a list instead, and the ones that it sets off add to it.
-  thread_local std::vector<std::shared_ptr<GradSlot>>* to_free = nullptr;
-  std::vector<std::shared_ptr<GradSlot>> list;
+  thread_local RecycledVector<std::shared_ptr<GradSlot>>* to_free = nullptr;
+  RecycledVector<std::shared_ptr<GradSlot>> list;
   const bool first = to_free == nullptr;
   if (first) to_free = &list;
   for (auto& input : inputs) to_free->push_back(std::move(input));

@@ -40,9 +40,9 @@ struct Node : std::enable_shared_from_this<Node> {
   const SourceLocation location;
   /// Grows with time, so every node comes after those of its inputs.
   const std::uint64_t order;
-  std::vector<std::shared_ptr<GradSlot>> inputs;  ///< Null where no gradient is required.
-  std::vector<GradSlot> outputs;
-  std::vector<Saved> saved;
+  RecycledVector<std::shared_ptr<GradSlot>> inputs;  ///< Null where no gradient is required.
+  RecycledVector<GradSlot> outputs;
+  RecycledVector<Saved> saved;
   GradientRule rule;
   std::shared_ptr<const Annotation> annotation;
   std::unique_ptr<KeptValues> values;

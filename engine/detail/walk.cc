@@ -37,12 +37,16 @@ void require_runnable(const Node& node) {
 /// a + b, where an undefined a is zero. It reuses the memory of one that nothing else holds.
 Tensor accumulate(Tensor a, Tensor b) {
   if (!a.defined()) return b;
-  if (!is_grad_enabled() && !is_exclusive(a)) std::swap(a, b);
-  const Tensor total = !is_grad_enabled() && is_exclusive(a) ? a : empty_like(a);
-  // A sum in place would hide an overflow from the check.
-  const Tensor before = is_detecting_anomalies() && total.is_same(a) ? cloned(a) : a;
+  if (!is_exclusive(a)) std::swap(a, b);
+  // A sum in place would hide an overflow from the anomaly check.
+  if (!is_grad_enabled() && !is_detecting_anomalies() && is_exclusive(a)) {
+    add_into(a, a, b);
+    return a;
+  }
+  Tensor total = empty_like(a);
   add_into(total, a, b);
-  return record("accumulate", total, {before, b}, {}, [](const RuleContext& c) { return std::vector{c.grad, c.grad}; });
+  return record("accumulate", std::move(total), {a, b}, {},
+                [](const RuleContext& c) { return std::vector{c.grad, c.grad}; });
 }
 
 }  // namespace

@@ -27,7 +27,8 @@ struct Targets {
 /// turn comes. All its state is its own: walks on different threads share nothing but leaves.
 class Walk {
  public:
-  using Gradients = std::unordered_map<GradSlot*, Tensor>;
+  using Gradients = std::unordered_map<GradSlot*, Tensor, std::hash<GradSlot*>, std::equal_to<>,
+                                       Recycling<std::pair<GradSlot* const, Tensor>>>;
 
   /// Checks every node before any runs.
   Walk(const Tensor& out, const GradOptions& options, const Targets& targets = {});

@@ -3,6 +3,7 @@
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/detail/tensor_impl.h"
 
 namespace lacuna::detail {
 namespace {
@@ -32,13 +33,34 @@ Agreement agree(Formula formula, std::initializer_list<Operand> operands) {
   return {shape, first->options()};
 }
 
+/// The usual case, in which nothing needs a check or a broadcast: floats of one shape, dtype and device. Else null.
+const TensorImpl* common_layout(std::initializer_list<Operand> operands) {
+  const TensorImpl* first = nullptr;
+  for (const Operand& operand : operands) {
+    if (operand.tensor == nullptr) continue;
+    if (!operand.tensor->defined()) return nullptr;
+    const TensorImpl& x = impl(*operand.tensor);
+    if (first == nullptr) first = &x;
+    if (x.options.dtype != first->options.dtype || x.options.device != first->options.device ||
+        (&x != first && x.shape != first->shape))
+      return nullptr;
+  }
+  return first != nullptr && is_floating_point(first->options.dtype) ? first : nullptr;
+}
+
 void run(const Tensor& out, Formula formula, std::initializer_list<Operand> operands, DType dtype) {
-  if (out.numel() > 0) kernels<FormulaKernels>(out.device()).evaluate(formula, MapLayout(out, operands), dtype);
+  if (impl(out).numel > 0)
+    kernels<FormulaKernels>(impl(out).options.device).evaluate(formula, MapLayout(out, operands), dtype);
 }
 
 }  // namespace
 
 Tensor evaluate(Formula formula, std::initializer_list<Operand> operands, std::optional<DType> result) {
+  if (const TensorImpl* like = common_layout(operands)) {
+    Tensor out = allocate(like->shape, like->numel, {result.value_or(like->options.dtype), like->options.device});
+    run(out, formula, operands, like->options.dtype);
+    return out;
+  }
   const auto [shape, options] = agree(formula, operands);
   Tensor out = empty(shape, {result.value_or(options.dtype), options.device});
   run(out, formula, operands, options.dtype);

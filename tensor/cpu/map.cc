@@ -150,10 +150,26 @@ class Walker {
   alignas(64) std::array<std::array<T, kBlock>, 1 + MapLayout::kMostInputs> buffers_;
 };
 
+/// Scalars are common on a tape, and need no walker. Returns false if an array has another type.
+template <class T>
+bool map_one_element(const MapLayout& layout, BlockFunction<T> function) {
+  alignas(64) std::array<std::array<T, kBlockPadding>, 1 + MapLayout::kMostInputs> blocks;
+  for (int i = 0; i <= layout.input_count; ++i) {
+    const MapLayout::Array& array = layout.arrays[i];
+    if (array.data != nullptr && array.dtype != dtype_of<T>()) return false;
+    if (i > 0) blocks[i].fill(array.data == nullptr ? convert<T>(array.number) : *static_cast<const T*>(array.data));
+  }
+  const auto input = [&](int i) { return blocks[std::min(i, layout.input_count)].data(); };
+  if (function != nullptr) function(blocks[0].data(), input(1), input(2), input(3), 1);
+  *static_cast<T*>(layout.arrays[0].data) = blocks[function != nullptr ? 0 : 1][0];
+  return true;
+}
+
 }  // namespace
 
 template <class T>
 void map(const MapLayout& layout, BlockFunction<T> function) {
+  if (layout.numel == 1 && map_one_element(layout, function)) return;
   parallel_for(ceil_div(layout.numel, kBlockPadding), kBlockPadding, [&](int64_t begin, int64_t end) {
     Walker<T> walker(layout, function);
     walker.walk(begin * kBlockPadding, std::min(layout.numel, end * kBlockPadding));

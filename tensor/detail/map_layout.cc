@@ -6,24 +6,24 @@
 
 namespace lacuna::detail {
 
-MapLayout::MapLayout(const Tensor& output, std::initializer_list<Operand> operands) : numel(output.numel()) {
-  std::array<const TensorImpl*, 1 + kMostInputs> impls{&impl(output)};
-  arrays[0].data = output.data_ptr();
-  arrays[0].dtype = output.dtype();
+MapLayout::MapLayout(const Tensor& output, std::initializer_list<Operand> operands) : numel(impl(output).numel) {
+  std::array<const TensorImpl*, 1 + kMostInputs> impls{};
+  const auto describe = [&](const Tensor& x) {
+    impls[input_count] = &impl(x);
+    arrays[input_count].data = x.data_ptr();
+    arrays[input_count].dtype = impl(x).options.dtype;
+  };
+  describe(output);
   for (const Operand& operand : operands) {
-    Array& array = arrays[++input_count];
-    array.number = operand.number;
-    if (operand.tensor == nullptr) continue;
-    impls[input_count] = &impl(*operand.tensor);
-    array.data = operand.tensor->data_ptr();
-    array.dtype = operand.tensor->dtype();
+    arrays[++input_count].number = operand.number;
+    if (operand.tensor != nullptr) describe(*operand.tensor);
   }
 
   // Dimensions count from the end, as broadcasting aligns them.
   const TensorImpl& out = *impls[0];
   std::array<int, kMaxRank> order{};
   int long_dims = 0;
-  for (int dim = -1; dim >= -output.dim(); --dim) {
+  for (int dim = -1; dim >= -static_cast<int>(out.shape.size()); --dim) {
     if (out.shape[dim] == 1) continue;
     int at = long_dims++;
     for (; at > 0 && out.strides[order[at - 1]] > out.strides[dim]; --at) order[at] = order[at - 1];

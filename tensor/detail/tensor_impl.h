@@ -9,6 +9,7 @@
 
 #include "lacuna/tensor/detail/allocator.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/recycling.h"
 #include "lacuna/tensor/tensor.h"
 
 namespace lacuna::detail {
@@ -19,7 +20,7 @@ class Storage {
   Storage(Device device, std::int64_t size)
       : bytes(size),
         in_place_(device.is_cpu() && size <= kSmall && !memory_checks_enabled()),
-        allocation_(device, in_place_ ? 0 : size) {}
+        allocation_(in_place_ ? Allocation() : Allocation(device, size)) {}
 
   /// Memory that belongs to someone else, and stays valid while `owner` lives. None of its bytes count as ours.
   Storage(void* data, std::shared_ptr<void> owner) : bytes(0), in_place_(false), allocation_(data, std::move(owner)) {}
@@ -97,14 +98,19 @@ struct TensorAccess {
     require(tensor.defined(), "the tensor is undefined");
     return *tensor.impl_;
   }
-  static Tensor wrap(TensorImpl impl) {
+  static Tensor wrap(std::shared_ptr<TensorImpl> impl) {
     Tensor tensor;
-    tensor.impl_ = std::make_shared<TensorImpl>(std::move(impl));
+    tensor.impl_ = std::move(impl);
     return tensor;
   }
+  static Tensor wrap(const TensorImpl& impl) { return wrap(make_recycled<TensorImpl>(impl)); }
+  static Tensor wrap(TensorImpl&& impl) { return wrap(make_recycled<TensorImpl>(std::move(impl))); }
   static bool is_only_handle(const Tensor& tensor) { return tensor.impl_.use_count() == 1; }
 };
 
 inline TensorImpl& impl(const Tensor& tensor) { return TensorAccess::impl(tensor); }
+
+/// empty(), for a shape whose count of elements is known.
+Tensor allocate(const Shape& shape, std::int64_t numel, TensorOptions options);
 
 }  // namespace lacuna::detail
