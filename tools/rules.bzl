@@ -10,9 +10,16 @@ COPTS = ["-std=c++20", "-Wall", "-Wextra", "-Wshadow"] + select({
     "//conditions:default": [],
 })
 
-# Machine code for Ampere and Hopper, and PTX that the driver compiles for later GPUs.
-_HOPPER = ["-gencode=arch=compute_90a,code=sm_90a"]
-_EVERY_GPU = _HOPPER + ["-gencode=arch=compute_80,code=[sm_80,compute_80]"]
+def _architectures(name):
+    """Machine code for Ampere and Hopper, and PTX that the driver compiles for later GPUs."""
+    hopper = ["-gencode=arch=compute_90a,code=sm_90a"]
+    if name.endswith("_sm90.cu"):
+        return hopper
+    if name == "listed_products.cu":  # It tests __CUDA_ARCH__.
+        return hopper + ["-gencode=arch=compute_80,code=[sm_80,compute_80]"]
+
+    # One PTX serves both, which spares a third of the time.
+    return ["-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]"]
 
 def _nvcc(ctx):
     context = cc_common.merge_compilation_contexts(
@@ -28,7 +35,7 @@ def _nvcc(ctx):
         args = ctx.actions.args()
         args.add_all(["-c", source, "-o", output, "-ccbin", toolchain.compiler_executable])
         args.add_all(["-std=c++20", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-Wall"])
-        args.add_all(_HOPPER if source.basename.endswith("_sm90.cu") else _EVERY_GPU)
+        args.add_all(_architectures(source.basename))
         args.add_all(ctx.attr.options)
         args.add_all(context.includes, format_each = "-I%s")
         args.add_all(context.system_includes, before_each = "-isystem")

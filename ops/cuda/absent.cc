@@ -14,6 +14,7 @@ const DropoutKernels DropoutKernels::cuda{};
 const FormulaKernels FormulaKernels::cuda{};
 const IndexKernels IndexKernels::cuda{};
 const MatmulKernels MatmulKernels::cuda{};
+const ColumnSoftmaxKernels ColumnSoftmaxKernels::cuda{};
 const NormKernels NormKernels::cuda{};
 const ReduceKernels ReduceKernels::cuda{};
 const SliceKernels SliceKernels::cuda{};

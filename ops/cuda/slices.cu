@@ -1,5 +1,6 @@
 #include <vector>
 
+#include "lacuna/ops/cuda/sort.h"
 #include "lacuna/ops/cuda/teams.cuh"
 #include "lacuna/ops/detail/slice_kernels.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -77,12 +78,29 @@ __global__ void take_kernel(JobList list) {
 }
 
 /// Puts each row's slices on a list, so that one thread can add them all and round once. `links` holds each row's first
-/// slice and then each slice's next, counted from 1. With one thread, the lists' order is fixed.
+/// slice and then each slice's next, counted from 1.
 __global__ void link_kernel(JobList list, unsigned long long* links) {
   for (int64_t at = thread_index(); at < list.indices; at += thread_count()) {
     const Placed& job = list.find(&Placed::first_index, at);
     const int64_t i = at - job.first_index, row = checked_row(job, i, list.scaling, list.report);
     if (row >= 0) links[list.rows + at] = atomicExch(links + job.first_row + row, i + 1);
+  }
+}
+
+// These two make the same lists in a fixed order, by way of a sort.
+
+__global__ void rows_kernel(JobList list, int64_t* rows) {
+  for (int64_t at = thread_index(); at < list.indices; at += thread_count()) {
+    const Placed& job = list.find(&Placed::first_index, at);
+    const int64_t row = checked_row(job, at - job.first_index, list.scaling, list.report);
+    rows[at] = row < 0 ? list.rows : job.first_row + row;
+  }
+}
+
+__global__ void link_sorted_kernel(JobList list, const int64_t* rows, const int64_t* places, int64_t* links) {
+  for (int64_t at = thread_index(); at < list.indices && rows[at] < list.rows; at += thread_count()) {
+    const int64_t from = at > 0 && rows[at - 1] == rows[at] ? list.rows + places[at - 1] : rows[at];
+    links[from] = places[at] - list.find(&Placed::first_index, places[at]).first_index + 1;
   }
 }
 
@@ -167,8 +185,16 @@ void add_slices(std::span<const SliceJob> jobs, const SliceScaling& scaling) {
   Tensor memory;
   const JobList list = upload_jobs(jobs, scaling, &SliceJob::rows, memory);
   const Tensor links = zeros({list.rows + list.indices}, {DType::i64, selected()});
-  launch(link_kernel, is_deterministic() ? Grid(1, 1) : Grid::of_threads(list.indices), list,
-         elements<unsigned long long>(links));
+  const Grid by_index = Grid::of_threads(list.indices);
+  if (is_deterministic() && list.indices > 0) {
+    const Tensor rows = empty({list.indices}, links.options());
+    launch(rows_kernel, by_index, list, elements<int64_t>(rows));
+    const Tensor sorted = sorted_with_places(rows, list.rows);
+    launch(link_sorted_kernel, by_index, list, elements<int64_t>(sorted), elements<int64_t>(sorted) + list.indices,
+           elements<int64_t>(links));
+  } else {
+    launch(link_kernel, by_index, list, elements<unsigned long long>(links));
+  }
   with_slice_packs(jobs, scaling, nullptr, [&]<class T, int kCount>() {
     launch(add_kernel<T, kCount>, Grid::of_threads(list.elements / kCount), list, elements<int64_t>(links));
   });

@@ -35,6 +35,14 @@ struct SoftmaxKernels {
   static const SoftmaxKernels cpu, cuda;
 };
 
+/// A softmax along the middle of [outer, length, inner], for a GPU, where moving that dimension last costs more.
+struct ColumnSoftmaxKernels {
+  /// Without `grad`, out = softmax(x). With it, x holds a softmax and out = x * (grad - sum(grad * x)).
+  void (*run)(const Tensor& out, const Tensor& x, const Tensor& grad, std::int64_t length, std::int64_t inner);
+
+  static const ColumnSoftmaxKernels cuda;
+};
+
 struct NormRows {
   Tensor x;
   Tensor weight;

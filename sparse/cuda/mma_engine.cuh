@@ -24,11 +24,11 @@ class MmaEngine {
     explicit Sources(const TileLaunch&) {}
   };
 
-  static int shared_bytes(const TileLaunch& launch) { return launch.stages * sizeof(Stage); }
+  static int shared_bytes(const TileLaunch&) { return kStages * sizeof(Stage); }
 
   __device__ MmaEngine(const Sources&, const TileLaunch& launch, const Band<kTile>& band)
-      : launch_(launch), band_(band), kStages(launch.stages) {
-    extern __shared__ uint4 shared[];
+      : launch_(launch), band_(band) {
+    extern __shared__ __align__(128) uint4 shared[];
     stages_ = reinterpret_cast<Stage*>(shared);
     if (band.count == 0) return;
     const int row = threadIdx.x / kPacks, column = threadIdx.x % kPacks * 8;
@@ -43,13 +43,10 @@ class MmaEngine {
 
   /// The barrier both publishes this step's stage, and frees the last step's for the next load.
   __device__ void acquire(int step) {
-    if (kStages == 2)
-      cute::cp_async_wait<0>();
-    else
-      cute::cp_async_wait<1>();
+    cute::cp_async_wait<kStages - 2>();
     __syncthreads();
     load_stage(step + kStages - 1);
-    stage_ = stages_ + (kStages == 2 ? step % 2 : step % 3);
+    stage_ = stages_ + step % kStages;
   }
   __device__ void refill(int /*step*/) {}
   __device__ void skip(int /*step*/) {}
@@ -64,7 +61,7 @@ class MmaEngine {
 #pragma unroll
       for (int column = 0; column < kTile; column += 16) {
         load_matrices<cute::SM75_U32x4_LDSM_N>(
-            b, stage_->rows[which][column + lane / 16 * 8 + lane % 8][depth + lane / 8 % 2]);
+            b, stage_->rows[which](column + lane / 16 * 8 + lane % 8, depth + lane / 8 % 2));
         multiply_16(out.values + column / 2, own_[which].words + 2 * depth, b);
       }
     }
@@ -78,7 +75,7 @@ class MmaEngine {
 #pragma unroll
       for (int column = 0; column < kWidth; column += 16) {
         std::uint32_t b[4];
-        load_matrices<cute::SM75_U16x8_LDSM_T>(b, stage_->rows[which][depth + lane % 16][column / 8 + lane / 16]);
+        load_matrices<cute::SM75_U16x8_LDSM_T>(b, stage_->rows[which](depth + lane % 16, column / 8 + lane / 16));
         multiply_16(out.values + column / 2, left.words + depth / 4, b);
       }
     }
@@ -90,13 +87,17 @@ class MmaEngine {
   __device__ const QueryRecord* records() const { return stage_->records; }
 
  private:
-  static constexpr int kPacks = kWidth / 8;
+  static constexpr int kStages = 3, kPacks = kWidth / 8;
   static constexpr int kOwnCount = kPass == TilePass::forward ? 1 : 2;
 
-  /// One spare pack puts the same pack of eight rows in different banks.
-  using Row = uint4[kWidth / 8 + 1];
+  /// Swizzled, so that the same pack of eight rows lies in different banks, and a row still fills whole lines.
+  struct Rows {
+    __device__ uint4& operator()(int row, int pack) { return packs[row][pack ^ (kPacks < 8 ? row / 2 % 4 : row % 8)]; }
+
+    alignas(128) uint4 packs[kTile][kPacks];
+  };
   struct Stage {
-    Row rows[2][kTile];
+    Rows rows[2];
     QueryRecord records[kPass == TilePass::keys ? kTile : 1];
   };
   using Copy = cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>;
@@ -114,7 +115,7 @@ class MmaEngine {
   }
 
   /// What lies outside the matrix arrives as zeros. `own_pack` is this thread's in the first tile.
-  __device__ static void load_rows(Row* to, const Heads& from, const T* own_pack, int first) {
+  __device__ static void load_rows(Rows& to, const Heads& from, const T* own_pack, int first) {
     const int pack = threadIdx.x % kPacks, row = threadIdx.x / kPacks, apart = blockDim.x / kPacks;
     const int available = pack * 8 < from.width ? static_cast<int>(from.rows) - first : 0;
     const T* source = own_pack + first * from.row_stride;
@@ -122,13 +123,13 @@ class MmaEngine {
     for (int turn = 0; turn < kPacks / 2; ++turn, source += apart * from.row_stride) {
       const int at = row + turn * apart;
       if (at < kTile)
-        Copy::copy(*reinterpret_cast<const uint4*>(at < available ? source : from.data), to[at][pack], at < available);
+        Copy::copy(*reinterpret_cast<const uint4*>(at < available ? source : from.data), to(at, pack), at < available);
     }
   }
 
   __device__ void load_stage(int step) {
     if (step < band_.count) {
-      Stage& stage = stages_[kStages == 2 ? step % 2 : step % 3];
+      Stage& stage = stages_[step % kStages];
       const int left = next_left_;
       next_left_ = band_.left(min(step + 1, band_.count - 1));
 #pragma unroll
@@ -158,8 +159,8 @@ class MmaEngine {
   const TileLaunch& launch_;
   const Band<kTile> band_;  // A reference into the worker would keep both out of registers.
   Stage* stages_;
-  const Stage* stage_;
-  const int kStages;
+  Stage* stage_;
+
   int next_left_;
   Rounded<T, kWidth> own_[kOwnCount];
   const T* streamed_[2];

@@ -10,8 +10,6 @@ namespace {
 
 using namespace cuda;
 
-int tune(const char* name, int usual) { return getenv(name) ? atoi(getenv(name)) : usual; }
-
 class Passes {
  public:
   Passes(const AttentionProblem& problem, const TilePlan& plan, int tile) : p_(problem), plan_(plan), tile_(tile) {}
@@ -30,7 +28,7 @@ class Passes {
  private:
   /// Its blocks each fill a multiprocessor, so nothing hides the start and the end of a short one.
   bool suits_one_pass() const {
-    const double kLeastMeanSteps = tune("STEPS", 6);
+    constexpr double kLeastMeanSteps = 6;
     const TileLists& lists = plan_.by_column_pairs;
     return lists.groups == 2 && !p_.has_extras() && !is_deterministic() && std::max(p_.q.width, p_.v.width) > 32 &&
            plan_.tiles_per_matrix >= kLeastMeanSteps * 2 * lists.bands &&
@@ -38,15 +36,15 @@ class Passes {
   }
 
   void run(TilePass pass, TileLaunch work) {
-    const int64_t kStreamedBytesPerSet =
-        tune(pass == TilePass::keys_and_queries ? "SET1" : "SET", pass == TilePass::keys_and_queries ? 8 : 16) << 20;
+    // In one pass, the sums of q's gradient must fit the cache too.
+    const int64_t bytes_per_set = (pass == TilePass::keys_and_queries ? 4 : 16) << 20;
     work.records = elements<QueryRecord>(records_);
     work.padded_queries = round_up(p_.q.rows, tile_);
-    work.stages = tune("STAGES", 3);
+
     std::vector<Tensor> memory;
     if (tile_ == 64 && suits_staging(p_, plan_)) work.staged = stage_biases(p_, owns_keys(pass), memory);
     const int64_t together = std::min(owns_keys(pass) ? p_.heads_at_once : p_.head_count, INT32_MAX / work.lists.bands);
-    const int64_t per_set = ceil_div(kStreamedBytesPerSet, 2 * work.streamed[0].rows * (p_.q.width + p_.v.width));
+    const int64_t per_set = ceil_div(bytes_per_set, 2 * work.streamed[0].rows * (p_.q.width + p_.v.width));
     for (work.first_head = 0; work.first_head < p_.head_count; work.first_head += together) {
       work.heads = static_cast<unsigned>(std::min(together, p_.head_count - work.first_head));
       work.heads_per_set = static_cast<unsigned>(std::min<int64_t>(per_set, work.heads));

@@ -45,7 +45,7 @@ struct TileLaunch {
   unsigned heads;
   /// Blocks go through the heads in sets small enough for the L2 cache, and through a set's bands longest first.
   unsigned heads_per_set;
-  int stages;
+
   StagedBiases staged;
 };
 

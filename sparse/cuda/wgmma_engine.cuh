@@ -23,7 +23,7 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
   static constexpr int most_registers(Extras extras) {
     const bool any = extras == Extras::any;
     if (kPass == TilePass::keys) return (kWidth <= 32 && !any) || (kWidth <= 64 && extras == Extras::none) ? 168 : 255;
-    if (kPass == TilePass::queries && extras == Extras::staged) return 168;
+    if (kPass == TilePass::queries && extras != Extras::none && kWidth <= 64) return 168;
     return kWidth <= 64 || (kPass == TilePass::forward && !any) ? 128 : any ? 255 : 168;
   }
 

@@ -22,7 +22,7 @@ struct Costs {
   double merging;  ///< For each row of a pattern that two kernels share.
 };
 constexpr Costs kCpuCosts{.tiles64 = 1, .tiles32 = 1.1, .tiles16 = 1.5, .rows = 8, .merging = 100};
-constexpr Costs kGpuCosts{.tiles64 = 1, .tiles32 = 2, .tiles16 = 3, .rows = 70, .merging = 350};
+constexpr Costs kGpuCosts{.tiles64 = 1, .tiles32 = 2.3, .tiles16 = 3.4, .rows = 80, .merging = 350};
 constexpr std::int64_t kWidestGpuTile = 128;
 
 const Costs& costs_on(Device device) { return device.is_cpu() ? kCpuCosts : kGpuCosts; }
@@ -97,6 +97,8 @@ constexpr std::int64_t kCpuTeams = 16;
 constexpr std::int64_t kShortestHub = 512;
 /// Below this mean length, a GPU's team spends more on starting a row than on its entries.
 constexpr std::int64_t kShortestMeanRow = 4;
+/// With no more than this, the time goes on launches, of which the row kernel needs the fewest.
+constexpr std::int64_t kFewEntries = 100000;
 /// From this mean length on, cuSPARSE has the fastest float32 sddmm, if there are no hubs.
 constexpr std::int64_t kCusparseMeanRow = 64;
 
@@ -146,7 +148,9 @@ ProductKernel choose_product_kernel(Product product, const Pattern& pattern, int
   if (row_lengths(self).longest > std::max(kShortestHub, self.nnz / (on_gpu ? kGpuTeams : kCpuTeams)))
     return ProductKernel::entries;
   const std::int64_t mean_row = self.nnz / std::max<std::int64_t>(self.row_count(), 1);
-  if (!is_gpu_sddmm) return on_gpu && mean_row < kShortestMeanRow ? ProductKernel::entries : ProductKernel::rows;
+  if (!is_gpu_sddmm)
+    return on_gpu && mean_row < kShortestMeanRow && self.nnz > kFewEntries ? ProductKernel::entries
+                                                                           : ProductKernel::rows;
   // It takes the members of a batch one at a time.
   const bool suits_cusparse = x.dim() == 2 && x.dtype() == DType::f32 && mean_row >= kCusparseMeanRow;
   return suits_cusparse && can_run(ProductKernel::cusparse) ? ProductKernel::cusparse : ProductKernel::entries;
