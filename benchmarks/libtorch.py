@@ -13,7 +13,7 @@ int main() {
   std::vector<double> times(101);
   for (double& time : times) {
     const auto start = std::chrono::steady_clock::now();
-    { auto x = b; for (int i = 0; i < 500; ++i) x = x * w + b; torch::autograd::grad({x}, {w, b}); }
+    { auto x = b; for (int i = 0; i < 500; ++i) x = x * w + b; x.backward(); }
     time = std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count();
   }
   std::sort(times.begin(), times.end());
@@ -26,7 +26,7 @@ LACUNA_PROGRAM = (
         "<torch/torch.h>", "<lacuna/lacuna.h>\n#include <algorithm>\n#include <chrono>\n#include <iostream>"
     )
     .replace(", torch::requires_grad())", ").requires_grad(true)")
-    .replace("torch::autograd::grad({x}", "grad(x")
+    .replace("x.backward()", "backward(x)")
     .replace("torch::", "lacuna::")
 )
 

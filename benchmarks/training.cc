@@ -73,7 +73,8 @@ Work scalar_ops(Device /*device*/) {
   return {[=] {
     Tensor x = b;
     for (int i = 0; i < 500; ++i) x = x * w + b;
-    return grad(x, {w, b})[0];
+    backward(x);
+    return detach(x);
   }};
 }
 

@@ -69,6 +69,12 @@ std::vector<OpCase> cases() {
            return std::inner_product(row.begin(), row.end(), x[1].values.begin(), 0.0);
          });
        }},
+      {"softmax_down_columns",
+       {{{3, 11, 2, 9}}},
+       [](const Tensors& x) { return softmax(x[0], 1); },
+       [](const Arrays& x) {
+         return Array(x[0].shape, [&](const Index& i) { return softmax_of(x[0].line(i, 1))[i[1]]; });
+       }},
       {"fill_",
        {{{3, 4}}},
        [](const Tensors& x) { return fill_(x[0] * 2, 3) * x[0]; },

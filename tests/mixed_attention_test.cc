@@ -89,6 +89,8 @@ TEST_P(Repeatable, Scatters) {
                places = randint(0, 5, {3, 400, 2}, {DType::i64, device()});
   expect_repeatable([&](const Tensors& in) { return index_select(in[0], 1, rows); }, {randn({2, 9, 5}, device())},
                     DType::f32);
+  expect_repeatable([&](const Tensors& in) { return index_select_cat(in, {rows, rows}); },
+                    {randn({8, 3}, device()), randn({7, 2}, device())}, DType::f32);
   expect_repeatable([&](const Tensors& in) { return gather(in[0], 1, places); }, {randn({3, 6, 2}, device())},
                     DType::f32);
 }

@@ -156,7 +156,7 @@ TEST(Patterns, ThreadsShareOnePatternAndOneLeaf) {
           [&, kernel] { backward(attention(x, x, x, pattern, {.kernel = kernel}), {.seed = upstream}); });
     }
   }
-  EXPECT_CLOSE(x.grad(), 4 * grad(attention(x, x, x, pattern), {x}, {.seed = upstream})[0]);
+  EXPECT_CLOSE(x.grad(), kAttentionKernels.size() * grad(attention(x, x, x, pattern), {x}, {.seed = upstream})[0]);
 }
 
 TEST(Patterns, RefuseBadInput) {

@@ -16,7 +16,8 @@ tidy() {
   includes=$(mktemp -d)
   trap 'rm -rf "$includes"' EXIT
   ln -s "$PWD" "$includes/lacuna"
-  local flags=(-std=c++20 -fopenmp -Wno-deprecated-declarations -DHWY_COMPILE_ONLY_STATIC -I. -I "$includes" --gcc-toolchain=/usr
+  # The analyser explores a tenth of its usual number of paths in each function, which halves the whole time.
+  local flags=(-Xclang -analyzer-config -Xclang max-nodes=22500 -std=c++20 -fopenmp -Wno-deprecated-declarations -DHWY_COMPILE_ONLY_STATIC -I. -I "$includes" --gcc-toolchain=/usr
     "--target=$(gcc -dumpmachine)" -isystem "$(tools/environment.sh build)/include" -isystem "${CUDA_HOME:-/usr/local/cuda}/include")
   if (($# > 0)); then printf '%s\n' "$@"; else sources '*.cc'; fi |
     xargs -P "$(nproc)" -I {} clang-tidy --quiet {} -- "${flags[@]}" 2>&1 | { grep -v ' generated\.$' || true; }

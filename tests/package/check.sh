@@ -46,7 +46,7 @@ for program in build/starter ./starter; do
   fi
 done
 
-# Without optimisation, the library compiles in half the time.
+# Without optimisation, and for one instruction set, the library compiles in half the time.
 JAVA_HOME=$libraries/lib/jvm outside "$libraries/bin/bazel-real" --batch "--install_base=$libraries/share/bazel/install/starter" \
-  "--output_base=$work/output" build --noshow_progress --copt=-O0 --spawn_strategy=local //:starter
+  "--output_base=$work/output" build --noshow_progress --copt=-O0 --copt=-DHWY_COMPILE_ONLY_STATIC --spawn_strategy=local //:starter
 expect_training bazel-bin/starter
