@@ -37,6 +37,8 @@ BlockPattern BlockPattern::from_layout(const Pattern& layout, int block_size) {
   const PatternImpl& tiles = layout.impl();
   const RunRows& tile_rows = tiles.runs();
   const auto fill = [&](RunRows& runs, int64_t row) {
+    if (row % block_size != 0) return runs.repeat_row();
+    if (row == 0) runs.reserve(std::ssize(tile_rows.runs()) * block_size);
     for (const Run run : tile_rows[row / block_size]) {
       const int64_t together = run.step == 1 ? run.count : 1;
       for (int64_t i = 0; i < run.count; i += together)

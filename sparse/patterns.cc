@@ -34,7 +34,8 @@ Pattern dilated(int64_t n, int64_t radius, int64_t dilation) {
   require(radius >= 0, "radius must not be negative, but is ", radius);
   require(dilation > 0, "dilation must be positive, not ", dilation);
   return pattern_by_rows({n, n}, [&](RunRows& runs, int64_t i) {
-    const int64_t before = std::min(radius, i / dilation), after = std::min(radius, (n - 1 - i) / dilation);
+    const auto reach = [&](int64_t room) { return std::min(radius, dilation > 1 ? room / dilation : room); };
+    const int64_t before = reach(i), after = reach(n - 1 - i);
     runs.add(Run::of(i - before * dilation, before + 1 + after, dilation));
   });
 }

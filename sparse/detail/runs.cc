@@ -1,6 +1,7 @@
 #include "lacuna/sparse/detail/runs.h"
 
 #include <algorithm>
+
 #include <numeric>
 
 namespace lacuna::detail {
@@ -36,45 +37,21 @@ bool covers(Run whole, Run part) {
 
 }  // namespace
 
-Run Run::of(int64_t first, int64_t count, int64_t step) {
-  if (count <= 0) return {0, 0, 1};
-  return {static_cast<std::int32_t>(first), static_cast<std::int32_t>(count),
-          static_cast<std::int32_t>(count == 1 ? 1 : step)};
-}
-
-Run Run::within(int64_t begin, int64_t end) const {
-  const auto before = [&](int64_t column) {
-    const int64_t distance = std::max<int64_t>(column - first, 0);
-    return std::min<int64_t>(count, step == 1 ? distance : ceil_div(distance, step));
-  };
-  const int64_t skipped = before(begin);
-  return of(at(skipped), before(end) - skipped, step);
-}
-
 RunRows::RunRows(int64_t expected_rows) {
   require_memory(Device::cpu(), expected_rows, sizeof(int64_t) + sizeof(Run));
   offsets_.reserve(expected_rows + 1);
   runs_.reserve(expected_rows);
 }
 
+void RunRows::repeat_row() {
+  const int64_t begin = offsets_.end()[-2], end = offsets_.back();
+  runs_.resize(2 * end - begin);
+  std::copy(runs_.begin() + begin, runs_.begin() + end, runs_.begin() + end);
+}
+
 void RunRows::clear() {
   offsets_.resize(1);
   runs_.clear();
-}
-
-void RunRows::add(Run run) {
-  if (run.count == 0) return;
-  if (std::ssize(runs_) > offsets_.back()) {
-    Run& previous = runs_.back();
-    const int64_t gap = run.first - previous.last();
-    // Two lone columns join only if they touch: pairing any two would cut up the stretches that fill tiles.
-    const int64_t step = previous.count > 1 ? previous.step : run.step;
-    if (gap == step && (run.count == 1 || run.step == step)) {
-      previous = Run::of(previous.first, previous.count + run.count, step);
-      return;
-    }
-  }
-  runs_.push_back(run);
 }
 
 void RunRows::add(RunRow row) {
@@ -84,8 +61,9 @@ void RunRows::add(RunRow row) {
 void RunRows::add_intersection(RunRow a, RunRow b) {
   while (!a.empty() && !b.empty()) {
     const Run part = a[0].within(b[0].first, b[0].last() + 1);
+    if (b[0].step == 1) add(part);
     // Common columns recur every lcm(steps), so the first is among the first b.step of these, if there is one.
-    for (int64_t i = 0; i < std::min(part.count, b[0].step); ++i) {
+    for (int64_t i = 0; b[0].step > 1 && i < std::min(part.count, b[0].step); ++i) {
       if (!b[0].contains(part.at(i))) continue;
       const int64_t step = std::max<int64_t>(1, std::lcm<int64_t, int64_t>(part.step, b[0].step));
       add(Run::of(part.at(i), (part.last() - part.at(i)) / step + 1, step));

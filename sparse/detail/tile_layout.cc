@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include <bit>
+#include <optional>
 #include "lacuna/sparse/detail/tile_plan.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -29,7 +31,7 @@ class TileFinder {
       note_runs(first, end);
     else
       note_columns(first, end);
-    std::ranges::sort(spans_);
+    if (!std::ranges::is_sorted(spans_)) std::ranges::stable_sort(spans_);  // A merge sort suits its sorted stretches.
     int64_t done = 0;
     for (const auto& [low, high] : spans_) {
       tiles.add(Run::of(std::max<int64_t>(low, done), high + 1 - std::max<int64_t>(low, done)));
@@ -44,6 +46,7 @@ class TileFinder {
     RunRow above;
     for (int64_t row = first; row < end; ++row) {
       const RunRow runs = (*runs_)[row];
+      if (same_runs(runs, above)) continue;
       for (std::size_t i = 0; i < runs.size(); ++i) {
         const Run run = runs[i];
         if (i < above.size() && above[i] == run) continue;
@@ -60,8 +63,14 @@ class TileFinder {
     for (int64_t entry = offsets[first]; entry < offsets[end]; ++entry) note(columns[entry], columns[entry]);
   }
 
+  int tile_of(int64_t column) const {
+    const auto side = static_cast<unsigned>(tile_);
+    return std::has_single_bit(side) ? static_cast<int>(column >> std::countr_zero(side))
+                                     : static_cast<int>(column) / tile_;
+  }
+
   void note(int64_t first_column, int64_t last_column) {
-    const int low = static_cast<int>(first_column) / tile_, high = static_cast<int>(last_column) / tile_;
+    const int low = tile_of(first_column), high = tile_of(last_column);
     if (spans_.empty() || low > spans_.back().second + 1 || high + 1 < spans_.back().first) {
       spans_.emplace_back(low, high);
     } else {
@@ -76,26 +85,33 @@ class TileFinder {
   HostVector<std::pair<int, int>> spans_;
 };
 
+/// Nothing, if it has more than `limit` tiles.
+std::optional<Pattern> find_layout(const PatternImpl& pattern, int tile, int64_t limit) {
+  TileFinder finder(pattern, tile);
+  const Shape shape = concatenated(leading(pattern.shape, 2), {finder.tile_rows, ceil_div(pattern.width, tile)});
+  const int64_t count = checked_pattern_shape(shape);
+  RunRows tiles(count);
+  for (int64_t row = 0; row < count && limit >= 0; ++row) {
+    finder.add_tile_row(tiles, row);
+    tiles.end_row();
+    limit -= entry_count(tiles[row]);
+  }
+  if (limit < 0) return std::nullopt;
+  return make_pattern(shape, std::move(tiles), pattern.device);
+}
+
 }  // namespace
 
 const Pattern& tile_layout(const PatternImpl& pattern, int tile) {
-  return pattern.plan<Pattern>(Device::cpu(), tile, [&] {
-    TileFinder finder(pattern, tile);
-    const Shape shape = concatenated(leading(pattern.shape, 2), {finder.tile_rows, ceil_div(pattern.width, tile)});
-    return pattern_by_rows(
-        shape, [&](RunRows& tiles, int64_t row) { finder.add_tile_row(tiles, row); }, pattern.device);
-  });
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): no layout passes that limit.
+  return pattern.plan<Pattern>(Device::cpu(), tile, [&] { return *find_layout(pattern, tile, INT64_MAX); });
 }
 
 bool has_at_most_tiles(const PatternImpl& pattern, int tile, int64_t limit) {
-  TileFinder finder(pattern, tile);
-  RunRows tiles(1);
-  for (int64_t row = 0; row < pattern.matrices * finder.tile_rows && limit >= 0; ++row) {
-    tiles.clear();
-    finder.add_tile_row(tiles, row);
-    limit -= entry_count(tiles.runs());
-  }
-  return limit >= 0;
+  const std::optional<Pattern> layout = find_layout(pattern, tile, limit);
+  // Whoever asks will want it next.
+  if (layout) pattern.plan<Pattern>(Device::cpu(), tile, [found = *layout] { return found; });
+  return layout.has_value();
 }
 
 }  // namespace lacuna::detail

@@ -6,6 +6,8 @@
 #include <string_view>
 #include <unordered_map>
 
+#include <cstring>
+#include <functional>
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -71,15 +73,25 @@ class TileCutter {
       tiles[place_[partial_[i]]].mask = number_of({&words_[i * tile_], std::size_t(tile_)});
   }
 
+  /// How many rows from this one on are the same, as those of a block are.
+  int rows_alike(int64_t row, int64_t end) const {
+    int count = 1;
+    while (row + count < end && same_runs(runs_[row], runs_[row + count])) ++count;
+    return count;
+  }
+
   void find_partial(std::span<const Tile> tiles, int64_t first_row, int64_t rows) {
     // Differences of the number of rows that cover each tile.
     covered_.assign(tiles.size() + 1, 0);
-    for (int64_t at = runs_.offsets()[first_row]; at < runs_.offsets()[first_row + rows]; ++at) {
-      const Run run = runs_.runs()[at];
-      const int64_t low = (run.first + int64_t{tile_} - 1) >> shift_, high = (run.last() + 1) >> shift_;
-      if (run.step != 1 || low >= high) continue;
-      ++covered_[place_[low]];
-      --covered_[place_[high - 1] + 1];
+    for (int64_t row = first_row; row < first_row + rows;) {
+      const int alike = rows_alike(row, first_row + rows);
+      for (const Run run : runs_[row]) {
+        const int64_t low = (run.first + int64_t{tile_} - 1) >> shift_, high = (run.last() + 1) >> shift_;
+        if (run.step != 1 || low >= high) continue;
+        covered_[place_[low]] += alike;
+        covered_[place_[high - 1] + 1] -= alike;
+      }
+      row += alike;
     }
     std::partial_sum(covered_.begin(), covered_.end(), covered_.begin());
     partial_.clear();
@@ -120,13 +132,26 @@ class TileCutter {
   std::unordered_map<std::size_t, int32_t> by_hash_;
 };
 
+/// Swaps the two corners off the diagonal, of the whole square and then of ever smaller ones.
+void transpose_bits(uint64_t* rows, int side) {
+  for (int half = side / 2; half > 0; half /= 2) {
+    const uint64_t left_halves = ~uint64_t{0} / ((uint64_t{1} << half) + 1);
+    for (int row = 0; row < side; ++row) {
+      if ((row & half) != 0) continue;
+      const uint64_t differences = (rows[row] >> half ^ rows[row + half]) & left_halves;
+      rows[row] ^= differences << half;
+      rows[row + half] ^= differences;
+    }
+  }
+}
+
 Tiles transposed_tiles(const Tiles& source, int tile) {
   Tiles result{source.matrices,
                source.width,
                source.height,
                HostVector<int64_t>(source.matrices * source.width + 1),
                HostVector<Tile>(source.tiles.size()),
-               HostVector<uint64_t>(source.masks.size())};
+               source.masks};
   const auto for_tiles = [&](const auto& visit) {
     for (int64_t row = 0; row < source.matrices * source.height; ++row) {
       const int64_t base = row / source.height * source.width;
@@ -141,12 +166,7 @@ Tiles transposed_tiles(const Tiles& source, int tile) {
   HostVector<int64_t> next = result.offsets;
   for_tiles([&](int64_t row, Tile turned) { result.tiles[next[row]++] = turned; });
 
-  for (int64_t word = 0; word < std::ssize(source.masks); ++word) {
-    const int64_t row = word % tile;
-    for (uint64_t bits = source.masks[word]; bits != 0; bits &= bits - 1) {
-      result.masks[word - row + std::countr_zero(bits)] |= uint64_t{1} << row;
-    }
-  }
+  for (std::size_t first = 0; first < result.masks.size(); first += tile) transpose_bits(&result.masks[first], tile);
   return result;
 }
 
@@ -156,9 +176,12 @@ struct Bands {
   HostVector<int64_t> offsets{0};
   HostVector<int32_t> steps = {};
 
-  Bands(const Tiles& source, int group_count) : groups(group_count), count(ceil_div(source.height, groups)) {
+  /// It gives up, leaving the list short, once there are more than `most_steps`.
+  Bands(const Tiles& source, int group_count, int64_t most_steps)
+      : groups(group_count), count(ceil_div(source.height, groups)) {
+    steps.reserve(std::min(std::ssize(source.tiles), most_steps) * (groups + 1));
     std::vector<std::span<const Tile>> rest(groups);
-    for (int64_t band = 0; band < source.matrices * count; ++band) {
+    for (int64_t band = 0; band < source.matrices * count && offsets.back() <= most_steps; ++band) {
       const int64_t top = band % count * groups, first = band / count * source.height + top;
       for (int64_t group = 0; group < std::min<int64_t>(groups, source.height - top); ++group) {
         rest[group] = {source.tiles.data() + source.offsets[first + group],
@@ -199,20 +222,43 @@ struct Bands {
 Bands best_bands(const Tiles& tiles, int most_groups) {
   constexpr double kLeastBusyShare = 0.75;
   for (int groups = most_groups;; groups /= 2) {
-    Bands bands(tiles, groups);
-    const auto slots = static_cast<double>(bands.offsets.back() * groups);
-    if (groups == 1 || static_cast<double>(tiles.tiles.size()) >= kLeastBusyShare * slots) return bands;
+    const auto most_steps = static_cast<int64_t>(static_cast<double>(tiles.tiles.size()) / (kLeastBusyShare * groups));
+    Bands bands(tiles, groups, most_steps);
+    if (bands.offsets.back() <= most_steps) return bands;
   }
 }
 
-TileLists upload_lists(const Tiles& tiles, int most_groups, Device device, std::vector<Tensor>& memory) {
-  const Bands bands = best_bands(tiles, most_groups);
-  const auto keep = [&]<class T>(const HostVector<T>& values) {
-    return elements<T>(memory.emplace_back(upload(values, sizeof(T) == 8 ? DType::i64 : DType::i32, device)));
-  };
-  return {keep(bands.offsets), keep(bands.steps), keep(bands.longest_first()),
-          keep(tiles.masks),   bands.count,       bands.groups};
-}
+/// Gathers the arrays of several lists into one, since each upload has a fixed cost.
+class Packer {
+ public:
+  void add(TileLists& lists, const Bands& bands, const Tiles& tiles) {
+    lists.bands = bands.count, lists.groups = bands.groups;
+    append(lists.offsets, bands.offsets);
+    append(lists.steps, bands.steps);
+    append(lists.order, bands.longest_first());
+    append(lists.masks, tiles.masks);
+  }
+
+  /// Points the lists into the result.
+  Tensor finish(Device device) const {
+    Tensor memory = upload(words_, DType::i64, device);
+    for (const auto& point : pointers_) point(elements<int64_t>(memory));
+    return memory;
+  }
+
+ private:
+  template <class T>
+  void append(const T*& pointer, const HostVector<T>& values) {
+    const std::size_t begin = words_.size(), bytes = values.size() * sizeof(T);
+    words_.resize(begin + (bytes + sizeof(int64_t) - 1) / sizeof(int64_t));
+    if (bytes > 0) std::memcpy(&words_[begin], values.data(), bytes);
+    pointers_.emplace_back(
+        [&pointer, begin](const int64_t* words) { pointer = reinterpret_cast<const T*>(words + begin); });
+  }
+
+  HostVector<int64_t> words_;
+  std::vector<std::function<void(const int64_t*)>> pointers_;
+};
 
 }  // namespace
 
@@ -221,12 +267,15 @@ const TilePlan& tile_plan(const PatternImpl& pattern, int tile, Device device) {
     const Tiles tiles = std::move(TileCutter(pattern, tile).result);
     TilePlan plan{};
     const int groups = device.is_cpu() ? 1 : most_tile_groups(tile), backward_groups = tile == 64 ? 1 : groups;
-    plan.forward = upload_lists(tiles, groups, device, plan.memory);
-    plan.by_row = plan.forward.groups <= backward_groups ? plan.forward
-                                                         : upload_lists(tiles, backward_groups, device, plan.memory);
     const Tiles turned = transposed_tiles(tiles, tile);
-    plan.by_column = upload_lists(turned, backward_groups, device, plan.memory);
-    if (groups > backward_groups) plan.by_column_pairs = upload_lists(turned, groups, device, plan.memory);
+    Packer packer;
+    packer.add(plan.forward, best_bands(tiles, groups), tiles);
+    const bool rows_differ = plan.forward.groups > backward_groups;
+    if (rows_differ) packer.add(plan.by_row, best_bands(tiles, backward_groups), tiles);
+    packer.add(plan.by_column, best_bands(turned, backward_groups), turned);
+    if (groups > backward_groups) packer.add(plan.by_column_pairs, best_bands(turned, groups), turned);
+    plan.memory = packer.finish(device);
+    if (!rows_differ) plan.by_row = plan.forward;
     plan.tiles_per_matrix = static_cast<double>(tiles.tiles.size()) / static_cast<double>(tiles.matrices);
     return plan;
   });

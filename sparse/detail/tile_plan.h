@@ -41,7 +41,7 @@ struct TilePlan {
   /// For Hopper's single backward pass, if this has two groups.
   TileLists by_column_pairs;
   double tiles_per_matrix;
-  std::vector<Tensor> memory;
+  Tensor memory;
 };
 
 /// For tiles of 16, 32 or 64. A plan for the CPU has one group.
