@@ -25,7 +25,8 @@ std::uint64_t leaves_behind(TensorList inputs) {
 }
 
 void save(Node& node, const Tensor& x, std::span<const Tensor> outs, TensorList inputs) {
-  if (!x.defined()) return node.saved.push_back({});
+  static const Saved& nothing = *new Saved;  // Copying it is faster than clearing.
+  if (!x.defined()) return node.saved.push_back(nothing);
   Saved& saved = node.saved.emplace_back(impl(x), impl(x).storage->version.load());
   const auto is_x = [&](const Tensor& other) { return other.is_same(x); };
   const auto out = std::ranges::find_if(outs, is_x);

@@ -36,7 +36,7 @@ Linear::Linear(const Tensor& shared_weight, const Tensor& shared_bias)
 Tensor Linear::operator()(const TensorArg& x) const {
   const OpScope scope("Linear", x);
   require_float(x, "x");
-  return linear(x, weight_for(x, weight), bias);
+  return linear(x, weight, bias);
 }
 
 Embedding::Embedding(int64_t count, int64_t width) : weight(add_parameter("weight", randn({count, width}))) {}

@@ -85,7 +85,7 @@ Tensor MultiheadAttention::attend(const Tensor& q, const Tensor& k, const Tensor
 Tensor MultiheadAttention::operator()(const TensorArg& x, const Pattern& pattern, KVCache* cache) const {
   const OpScope scope("MultiheadAttention", x);
   require_tokens(x, "x", width_);
-  const Tensor projected = linear(x, weight_for(x, in_proj_weight), in_proj_bias);
+  const Tensor projected = linear(x, in_proj_weight, in_proj_bias);
   if (cache == nullptr) {
     const std::vector<Tensor> qkv = split_with_sizes(projected, {width_, kv_width_, kv_width_}, -1);
     return attend(qkv[0], qkv[1], qkv[2], pattern);
@@ -101,7 +101,7 @@ Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context,
   require_tokens(x, "x", width_);
   require_tokens(context, "context", width_);
   const std::vector<int64_t> sizes{width_, 2 * kv_width_};
-  const std::vector<Tensor> weights = split_with_sizes(weight_for(x, in_proj_weight), sizes);
+  const std::vector<Tensor> weights = split_with_sizes(in_proj_weight, sizes);
   const std::vector<Tensor> biases =
       in_proj_bias.defined() ? split_with_sizes(in_proj_bias, sizes) : std::vector<Tensor>(2);
   const std::vector<Tensor> kv = split(linear(context, weights[1], biases[1]), kv_width_, -1);

@@ -1,5 +1,6 @@
 #include "lacuna/ops/matmul.h"
 
+#include "lacuna/engine/modes.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/matmul_kernels.h"
@@ -28,14 +29,14 @@ Matrices for_blas(Tensor& x, DType dtype) {
   return {x.data_ptr(), false, x.size(2), x.strides()[0]};
 }
 
-/// a [..., M, K] times b [..., K, N], plus a bias that broadcasts to the result, if there is one.
-Tensor product_of(const Tensor& a, const Tensor& b, const Tensor& bias = {}) {
+/// a [..., M, K] times b [..., K, N], rounded to `dtype`. A bias [N] needs b to be one matrix.
+Tensor product_of(const Tensor& a, const Tensor& b, DType dtype, const Tensor& bias = {}) {
   const Shape batch = broadcast_shapes(leading(a.shape(), 2), leading(b.shape(), 2));
   const int64_t k = a.size(-1), n = b.size(-1);
-  const Tensor out = empty(concatenated(batch, {a.size(-2), n}), {kernel_dtype(a), a.device()});
-  if (bias.defined()) copy(out, bias);
-  if (!bias.defined() && k == 0) fill(out, 0);
-  if (out.numel() == 0 || k == 0) return packed(out, a.dtype());
+  const DType working = kernel_dtype(a);
+  const Tensor out = empty(concatenated(batch, {a.size(-2), n}), {dtype == a.dtype() ? working : dtype, a.device()});
+  if (k == 0) bias.defined() ? copy(out, bias) : fill(out, 0);
+  if (out.numel() == 0 || k == 0) return packed(out, dtype);
 
   // Against a single matrix, the whole batch is one tall matrix.
   const bool folds = leading(b.shape(), 2).numel() == 1;
@@ -45,13 +46,28 @@ Tensor product_of(const Tensor& a, const Tensor& b, const Tensor& bias = {}) {
   Tensor left = reshaped(broadcast(a, concatenated(batch, {a.size(-2), k})), {count, m, k});
   Tensor right = reshaped(folds ? b : broadcast(b, concatenated(batch, {k, n})), {count, k, n});
   kernels<MatmulKernels>(a.device())
-      .multiply({out.data_ptr(), for_blas(left, out.dtype()), for_blas(right, out.dtype()), count, m, n, k, out.dtype(),
-                 bias.defined()});
-  return packed(out, a.dtype());
+      .multiply(
+          {out, for_blas(left, working), for_blas(right, working), count, m, n, k, working, packed(bias, working)});
+  return packed(out, dtype);
 }
 
 Tensor as_rows(const Tensor& x) { return x.dim() == 2 ? x : reshape(x, {leading(x.shape(), 1).numel(), x.size(-1)}); }
 Tensor turned(const Tensor& x) { return transpose(x, -2, -1); }
+
+/// It has saved x, the weight and, if that has another dtype, the weight rounded to x's.
+Gradients linear_gradients(const RuleContext& c, DType weight_dtype, DType bias_dtype) {
+  const Tensor grad_rows = as_rows(c.grad);
+  Gradients gradients(3);
+  if (c.needs(0))
+    gradients[0] =
+        matmul(c.grad, c.saved[2].defined() && !is_grad_enabled() ? c.saved[2] : to(c.saved[1], c.grad.dtype()));
+  if (c.needs(1)) {
+    const Tensor a = turned(grad_rows), b = as_rows(c.saved[0]);
+    gradients[1] = is_grad_enabled() ? to(matmul(a, b), weight_dtype) : product_of(a, b, weight_dtype);
+  }
+  if (c.needs(2)) gradients[2] = sum_rows(grad_rows, bias_dtype);
+  return gradients;
+}
 
 }  // namespace
 
@@ -65,7 +81,8 @@ Tensor matmul(const TensorArg& a, const Tensor& b) {
   if (b.dim() == 1) return clone(squeeze(matmul(a, unsqueeze(b, -1)), -1));
   if (a.dim() == 1) return clone(squeeze(matmul(unsqueeze(a, 0), b), -2));
 
-  return record("matmul", product_of(a, b), {a, b}, {only_if(b.requires_grad(), a), only_if(a.requires_grad(), b)},
+  return record("matmul", product_of(a, b, a.dtype()), {a, b},
+                {only_if(b.requires_grad(), a), only_if(a.requires_grad(), b)},
                 [a_shape = a.shape(), b_shape = b.shape()](const RuleContext& c) {
                   Gradients gradients(2);
                   if (c.needs(0)) gradients[0] = sum_to(matmul(c.grad, turned(c.saved[1])), a_shape);
@@ -79,22 +96,22 @@ Tensor matmul(const TensorArg& a, const Tensor& b) {
 Tensor linear(const TensorArg& x, const Tensor& weight, const Tensor& bias) {
   const OpScope scope("linear", x);
   require_float(x, "x");
-  require_alike(x, "x", weight, "weight");
+  require_parameter_for(x, weight, "weight", weight.shape());
   require(weight.dim() == 2 && x.dim() > 0 && x.size(-1) == weight.size(1), "x has shape ", x.shape(),
           ", which does not suit a weight [out, in] of shape ", weight.shape());
   require_parameter_for(x, bias, "bias", {weight.size(0)});
 
+  const Tensor rounded = weight.dtype() == x.dtype() ? weight : cloned(weight, x.options());
   const Tensor rows =
-      product_of(x.dim() == 1 ? reshaped(x, {1, x.size(0)}) : Tensor(x), transposed(weight, 0, 1), bias);
+      product_of(x.dim() == 1 ? reshaped(x, {1, x.size(0)}) : Tensor(x), transposed(rounded, 0, 1), x.dtype(), bias);
   const Tensor out = x.dim() == 1 ? owning(reshaped(rows, {weight.size(0)})) : rows;
-  return record("linear", out, {x, weight, bias},
-                {only_if(weight.requires_grad(), x), only_if(x.requires_grad(), weight)},
-                [bias_dtype = bias.defined() ? bias.dtype() : x.dtype()](const RuleContext& c) {
-                  const Tensor grad_rows = as_rows(c.grad);
-                  return Gradients{c.needs(0) ? matmul(c.grad, c.saved[1]) : Tensor(),
-                                   c.needs(1) ? matmul(turned(grad_rows), as_rows(c.saved[0])) : Tensor(),
-                                   c.needs(2) ? sum_rows(grad_rows, bias_dtype) : Tensor()};
-                });
+  const bool keeps_rounded = x.requires_grad() && weight.dtype() != x.dtype();
+  return record(
+      "linear", out, {x, weight, bias},
+      {only_if(weight.requires_grad(), x), only_if(x.requires_grad(), weight), only_if(keeps_rounded, rounded)},
+      [weight_dtype = weight.dtype(), bias_dtype = bias.defined() ? bias.dtype() : x.dtype()](const RuleContext& c) {
+        return linear_gradients(c, weight_dtype, bias_dtype);
+      });
 }
 
 }  // namespace lacuna

@@ -9,7 +9,7 @@ namespace lacuna {
 Tensor matmul(const TensorArg& a, const Tensor& b);
 
 /// x [..., in] times the transpose of weight [out, in], plus an optional bias [out].
-/// The bias may be float32 beside 16-bit inputs.
+/// Both may be float32 beside a 16-bit x. The weight is then rounded to that dtype, but its gradient is not.
 Tensor linear(const TensorArg& x, const Tensor& weight, const Tensor& bias = {});
 
 }  // namespace lacuna

@@ -45,9 +45,14 @@ struct Jobs {
   }
 
   SliceScaling scaling(const Tensor& like, const IndexAddOptions& options) {
-    const Tensor& values = kept.emplace_back(packed(options.scaling, compute_dtype(like.dtype())));
-    return {"scaled_index_add", kernel_dtype(like), options.alpha, elements<void>(values),
-            values.defined() ? values.numel() : 1};
+    const Tensor& values = kept.emplace_back(
+        options.scaling.defined() ? packed(options.scaling, kernel_dtype(options.scaling)) : Tensor());
+    return {"scaled_index_add",
+            kernel_dtype(like),
+            options.alpha,
+            elements<void>(values),
+            values.defined() ? values.numel() : 1,
+            values.defined() && element_size(values.dtype()) == 2};
   }
 
   std::vector<SliceJob> list;

@@ -16,7 +16,8 @@ Tensor detail::allocate(const Shape& shape, std::int64_t numel, TensorOptions op
   std::int64_t bytes = 0;
   require(!__builtin_mul_overflow(numel, element_size(options.dtype), &bytes), "shape ", shape,
           " takes more than 2^63 bytes");
-  auto impl = make_recycled<TensorImpl>();
+  static const TensorImpl& blank = *new TensorImpl;  // Copying it is faster than clearing.
+  auto impl = make_recycled<TensorImpl>(blank);
   impl->storage = make_recycled<Storage>(options.device, bytes);
   if (!shape.empty()) {
     impl->shape = shape;

@@ -12,6 +12,7 @@
 #include <map>
 #include <mutex>
 
+#include <sys/mman.h>
 #include "lacuna/tensor/detail/allocator.h"
 #include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/check.h"
@@ -25,6 +26,8 @@ namespace {
 using std::int64_t;
 
 constexpr int64_t kAlignment = 64;
+/// Gathers from a large tensor would otherwise miss the cache of page addresses.
+constexpr int64_t kLeastForHugePages = 4 << 20;
 
 std::atomic<bool> memory_checks{false};
 
@@ -143,7 +146,10 @@ class Pool {
   void* system_allocate(int64_t bytes) const {
     if (device_.is_cuda()) return detail::gpu::allocate(device_.index(), bytes);
     void* data = nullptr;
-    return posix_memalign(&data, kAlignment, bytes) == 0 ? data : nullptr;
+    const bool is_large = bytes >= kLeastForHugePages;
+    if (posix_memalign(&data, is_large ? sysconf(_SC_PAGESIZE) : kAlignment, bytes) != 0) return nullptr;
+    if (is_large) madvise(data, bytes, MADV_HUGEPAGE);  // Only advice: it may be refused.
+    return data;
   }
 
   void system_release(void* data) const {

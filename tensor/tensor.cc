@@ -76,7 +76,8 @@ void* Tensor::data_ptr() const {
   if (detail::Capture* capture = self.options.device.is_cuda() ? detail::current_capture() : nullptr) {
     if (!self.storage->is_from(*capture->arena)) capture->keep(self.storage);
   }
-  return self.numel == 0 ? nullptr : self.storage->data() + self.offset * element_size(self.options.dtype);
+  if (self.numel == 0) return nullptr;
+  return self.storage->data() + (self.offset == 0 ? 0 : self.offset * element_size(self.options.dtype));
 }
 
 void Tensor::read(DType type, void* destination, std::int64_t count) const {

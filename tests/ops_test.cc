@@ -153,6 +153,18 @@ TEST_P(OpEdges, Float32ParametersServe16BitInputs) {
   EXPECT_CLOSE(bias.grad(), {2, 2});
 }
 
+TEST_P(OpEdges, AFloat32WeightIsRoundedButItsGradientIsNot) {
+  const Tensor x = learnable({256, 1}, {2, 1}, DType::bf16), weight = learnable({3 + 0x1p-10}, {1, 1});
+  const Tensor out = linear(x, weight);
+  EXPECT_CLOSE(out, {768, 3}, 0);
+  const Tensors plain = grad(sum(out), {x, weight}, {.retain_graph = true});
+  EXPECT_CLOSE(plain[0], {3, 3}, 0);
+  EXPECT_CLOSE(plain[1], {257}, 0);
+  const Tensor recorded = grad(sum(out), {x}, {.create_graph = true})[0];
+  EXPECT_CLOSE(grad(sum(recorded), {weight})[0], {2}, 0);
+  EXPECT_REFUSED(linear(x, to(weight, DType::f16)), "weight", "f16");
+}
+
 TEST_P(OpEdges, Float32MeansFloat32) {
   const Tensor x = full({128, 128}, 1 + 0x1p-16, device());
   EXPECT_CLOSE(amin(matmul(x, eye(128, device()))), {1 + 0x1p-16}, 0);

@@ -16,6 +16,7 @@ cc_library(
         "-Wl,-rpath,%{root}/lib64",
         "-lcudart_static",
         "-lcublas",
+        "-lcublasLt",
         "-lcusparse",
         "-ldl",
         "-lrt",

@@ -22,8 +22,11 @@ Node::~Node() {
   RecycledVector<std::shared_ptr<GradSlot>> list;
   const bool first = to_free == nullptr;
   if (first) to_free = &list;
-  for (auto& input : inputs) to_free->push_back(std::move(input));
-  for (Saved& item : saved) to_free->push_back(std::move(item.tensor.slot));
+  const auto put_off = [](std::shared_ptr<GradSlot>& slot) {
+    if (slot != nullptr) to_free->push_back(std::move(slot));
+  };
+  for (auto& input : inputs) put_off(input);
+  for (Saved& item : saved) put_off(item.tensor.slot);
   if (!first) return;
   while (!list.empty()) {
     const std::shared_ptr<GradSlot> last = std::move(list.back());

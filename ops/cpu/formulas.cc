@@ -72,6 +72,12 @@ HWY_INLINE Vec<float> normal_cdf(Vec<float> x) {
   return pick(x < splat(0.0F), tail, splat(1.0F) - tail);
 }
 
+template <class V, class T = hn::TFromV<V>>
+HWY_INLINE V logistic(V x) {
+  const V small = exp_nonpositive(hn::Neg(hn::Abs(x)));
+  return pick(x < splat<T>(0), small, splat<T>(1)) / (splat<T>(1) + small);
+}
+
 #define N(x) splat<T>(x)
 #define LACUNA_BLOCK_FUNCTION(name, expression)                                                              \
   template <class T>                                                                                         \

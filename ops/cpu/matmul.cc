@@ -21,12 +21,14 @@ void multiply_part(const Product& p, const Part& part) {
       static_cast<const T*>(p.a.data) + part.batch * p.a.batch_stride + part.row * (p.a.column_major ? 1 : p.a.pitch);
   const T* b = static_cast<const T*>(p.b.data) + part.batch * p.b.batch_stride +
                part.column * (p.b.column_major ? p.b.pitch : 1);
-  T* out = static_cast<T*>(p.out) + (part.batch * p.m + part.row) * p.n + part.column;
+  T* out = static_cast<T*>(p.out.data_ptr()) + (part.batch * p.m + part.row) * p.n + part.column;
+  for (int64_t row = 0; p.bias.defined() && row < part.rows; ++row)
+    std::copy_n(static_cast<const T*>(p.bias.data_ptr()) + part.column, part.columns, out + row * p.n);
   const auto call = [&](auto gemm) {
     const auto narrow = [](int64_t size) { return static_cast<blasint>(size); };
     gemm(CblasRowMajor, p.a.column_major ? CblasTrans : CblasNoTrans, p.b.column_major ? CblasTrans : CblasNoTrans,
          narrow(part.rows), narrow(part.columns), narrow(p.k), 1, a, narrow(p.a.pitch), b, narrow(p.b.pitch),
-         p.adds_to_out ? 1 : 0, out, narrow(p.n));
+         p.bias.defined() ? 1 : 0, out, narrow(p.n));
   };
   if constexpr (std::is_same_v<T, float>)
     call(cblas_sgemm);

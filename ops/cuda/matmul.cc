@@ -3,9 +3,15 @@
 #include <map>
 #include <memory>
 
+#include <cublasLt.h>
+#include <algorithm>
+#include <bit>
 #include "lacuna/ops/detail/matmul_kernels.h"
+#include "lacuna/tensor/create.h"
 #include "lacuna/tensor/cuda/runtime.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/portable.h"
+#include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/settings.h"
 
 namespace lacuna::detail {
@@ -36,20 +42,79 @@ cudaDataType data_type(DType dtype) {
   return dtype == DType::f32 ? CUDA_R_32F : CUDA_R_64F;
 }
 
-/// cuBLAS is column-major, so it is asked for the transpose: b^T a^T.
+/// In bytes, up to the most that cuBLAS can use.
+std::uint32_t alignment(const void* data) {
+  return 1U << std::min(8, std::countr_zero(reinterpret_cast<std::uintptr_t>(data)));
+}
+
+cublasOperation_t operation(const Matrices& x) { return x.column_major ? CUBLAS_OP_T : CUBLAS_OP_N; }
+
+// cuBLAS is column-major, so it is asked for the transpose: b^T a^T.
+
+/// Adds the bias as the result leaves the registers. Returns false if cuBLASLt has no kernel for that.
+template <class Scalar>
+bool multiply_and_add_bias(const Product& p, cublasComputeType_t compute) {
+  constexpr std::size_t kWorkspaceBytes = 1 << 20;
+  const auto layout = [&](const Matrices& x, std::int64_t rows, std::int64_t columns) {
+    cublasLtMatrixLayoutOpaque_t described;
+    if (x.column_major) std::swap(rows, columns);
+    check(cublasLtMatrixLayoutInit(&described, data_type(p.dtype), columns, rows, x.pitch));
+    return described;
+  };
+  const Matrices out{p.out.data_ptr(), false, p.n, 0};
+  auto first = layout(p.b, p.k, p.n), second = layout(p.a, p.m, p.k), result = layout(out, p.m, p.n);
+
+  cublasLtMatmulDescOpaque_t work;
+  check(cublasLtMatmulDescInit(&work, compute, data_type(compute_dtype(p.dtype))));
+  const auto set = [&](cublasLtMatmulDescAttributes_t name, const auto value) {
+    check(cublasLtMatmulDescSetAttribute(&work, name, &value, sizeof(value)));
+  };
+  // The choice of a kernel counts on an aligned bias.
+  const Tensor bias = alignment(p.bias.data_ptr()) < 16 ? cloned(p.bias) : p.bias;
+  set(CUBLASLT_MATMUL_DESC_TRANSA, operation(p.b));
+  set(CUBLASLT_MATMUL_DESC_TRANSB, operation(p.a));
+  set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+  set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data_ptr());
+
+  cublasLtMatmulPreferenceOpaque_t wishes;
+  check(cublasLtMatmulPreferenceInit(&wishes));
+  const auto wish = [&](cublasLtMatmulPreferenceAttributes_t name, const auto value) {
+    check(cublasLtMatmulPreferenceSetAttribute(&wishes, name, &value, sizeof(value)));
+  };
+  wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kWorkspaceBytes);
+  wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(p.b.data));
+  wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(p.a.data));
+  wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(out.data));
+  wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, alignment(out.data));
+
+  auto* const library = reinterpret_cast<cublasLtHandle_t>(handle());  // One holds the other.
+  cublasLtMatmulHeuristicResult_t best{};
+  int found = 0;
+  cublasLtMatmulAlgoGetHeuristic(library, &work, &first, &second, &result, &result, &wishes, 1, &best, &found);
+  if (found == 0) return false;
+  const Tensor workspace = empty({best.workspaceSize}, {DType::u8, p.out.device()});
+  const Scalar one = 1, zero = 0;
+  return cublasLtMatmul(library, &work, &one, p.b.data, &first, p.a.data, &second, &zero, out.data, &result,
+                        p.out.data_ptr(), &result, &best.algo, workspace.data_ptr(), best.workspaceSize,
+                        cuda::stream()) == CUBLAS_STATUS_SUCCESS;
+}
+
 template <class Scalar>
 void multiply_with(const Product& p, cublasComputeType_t compute) {
-  const Scalar one = 1, kept = p.adds_to_out ? 1 : 0;
-  const cudaDataType type = data_type(p.dtype);
-  const auto operation = [](const Matrices& x) { return x.column_major ? CUBLAS_OP_T : CUBLAS_OP_N; };
+  if (p.bias.defined() && multiply_and_add_bias<Scalar>(p, compute)) return;
+  const Scalar one = 1, zero = 0;
+  const cudaDataType type = data_type(p.dtype), out_type = data_type(p.out.dtype());
+  void* out = p.out.data_ptr();
   if (p.batch == 1) {
-    return check(cublasGemmEx_64(handle(), operation(p.b), operation(p.a), p.n, p.m, p.k, &one, p.b.data, type,
-                                 p.b.pitch, p.a.data, type, p.a.pitch, &kept, p.out, type, p.n, compute,
-                                 CUBLAS_GEMM_DEFAULT));
+    check(cublasGemmEx_64(handle(), operation(p.b), operation(p.a), p.n, p.m, p.k, &one, p.b.data, type, p.b.pitch,
+                          p.a.data, type, p.a.pitch, &zero, out, out_type, p.n, compute, CUBLAS_GEMM_DEFAULT));
+  } else {
+    check(cublasGemmStridedBatchedEx_64(handle(), operation(p.b), operation(p.a), p.n, p.m, p.k, &one, p.b.data, type,
+                                        p.b.pitch, p.b.batch_stride, p.a.data, type, p.a.pitch, p.a.batch_stride, &zero,
+                                        out, out_type, p.n, p.m * p.n, p.batch, compute, CUBLAS_GEMM_DEFAULT));
   }
-  check(cublasGemmStridedBatchedEx_64(handle(), operation(p.b), operation(p.a), p.n, p.m, p.k, &one, p.b.data, type,
-                                      p.b.pitch, p.b.batch_stride, p.a.data, type, p.a.pitch, p.a.batch_stride, &kept,
-                                      p.out, type, p.n, p.m * p.n, p.batch, compute, CUBLAS_GEMM_DEFAULT));
+  if (p.bias.defined()) add_into(p.out, p.out, p.bias);
 }
 
 void multiply_matrices(const Product& p) {

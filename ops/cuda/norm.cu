@@ -94,18 +94,19 @@ __global__ void input_gradient_kernel(Norm<T, kCount> norm, T* x_grad, const T* 
   });
 }
 
-constexpr int64_t kRowsPerPart = 16;
+/// Short parts keep a small batch from waiting on a few threads, and long ones leave less to add up.
+__host__ __device__ int64_t rows_per_part(int64_t rows) { return rows <= 4096 ? 4 : 16; }
 
 /// Each thread sums one pack of columns over the rows of one part.
 template <class T, int kCount, class Real = Compute<T>>
 __global__ void parameter_gradient_kernel(Norm<T, kCount> norm, Real* parts, const T* grad, int64_t tasks) {
-  const int64_t width = norm.teams.width;
+  const int64_t width = norm.teams.width, rows = rows_per_part(norm.teams.rows);
   for (int64_t task = thread_index(); task < tasks; task += thread_count()) {
     int64_t part = task;
     const int64_t column = take_digit(part, width / kCount) * kCount;
     Pack<Real, kCount> for_weight{}, for_bias{};
 #pragma unroll 4
-    for (int64_t row = part * kRowsPerPart; row < min(norm.teams.rows, (part + 1) * kRowsPerPart); ++row) {
+    for (int64_t row = part * rows; row < min(norm.teams.rows, (part + 1) * rows); ++row) {
       const auto g = norm.load(grad, row, column);
       const auto n = norm.normalised(row, column, norm.statistics[2 * row], norm.statistics[2 * row + 1]);
       for (int i = 0; i < kCount; ++i) for_weight[i] += g[i] * n[i], for_bias[i] += g[i];
@@ -125,8 +126,8 @@ void norm_forward(const NormRows& rows, const Tensor& out, const Tensor& bias, d
 }
 
 Tensor norm_backward(const NormRows& rows, const Tensor& x_grad, const Tensor& grad) {
-  const int64_t width = grad.size(-1);
-  const Tensor parts = empty({ceil_div(rows.statistics.size(0), kRowsPerPart), 2 * width}, rows.statistics.options());
+  const int64_t width = grad.size(-1), count = rows.statistics.size(0);
+  const Tensor parts = empty({ceil_div(count, rows_per_part(count)), 2 * width}, rows.statistics.options());
   with_packs(
       grad.dtype(), width, {rows.x.data_ptr(), rows.weight.data_ptr(), grad.data_ptr()}, [&]<class T, int kCount>() {
         const Norm<T, kCount> norm(rows);

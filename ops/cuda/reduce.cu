@@ -22,6 +22,7 @@ struct Tiling {
 template <class T, int kCount>
 __global__ void reduce_kernel(Combine how, Compute<T>* out, const T* x, Tiling tiling, int64_t tasks) {
   using Values = Pack<Compute<T>, kCount>;
+  constexpr int kTogether = 4;  // Loads in flight.
   __shared__ Values table[kThreads];
   const int row = threadIdx.x / tiling.across % tiling.down;
   const auto merge = [how](Values& into, const Values& other) {
@@ -40,9 +41,16 @@ __global__ void reduce_kernel(Combine how, Compute<T>* out, const T* x, Tiling t
 #pragma unroll
     for (int i = 0; i < kCount; ++i) partial[i] = identity_of<Compute<T>>(how);
     const int64_t end = active ? min(tiling.length, (piece + 1) * tiling.piece) : 0;
-#pragma unroll 4
-    for (int64_t at = piece * tiling.piece + row; at < end; at += tiling.down) {
-      merge(partial, load_pack<kCount>(x + (outer * tiling.length + at) * tiling.inner + column));
+    const T* first = x + outer * tiling.length * tiling.inner + column;
+    for (int64_t at = piece * tiling.piece + row; at < end; at += kTogether * tiling.down) {
+      Pack<T, kCount> loaded[kTogether];
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i)
+        loaded[i] = load_raw<kCount>(first + (at + i * tiling.down < end ? at + i * tiling.down : at) * tiling.inner);
+#pragma unroll
+      for (int i = 0; i < kTogether; ++i) {
+        if (at + i * tiling.down < end) merge(partial, loaded[i].template as<Compute<T>>());
+      }
     }
     for (int half = tiling.down / 2; half > 0; half /= 2) {
       table[threadIdx.x] = partial;
@@ -56,12 +64,16 @@ __global__ void reduce_kernel(Combine how, Compute<T>* out, const T* x, Tiling t
 
 template <class T, int kCount>
 Tensor reduce_pieces(Combine how, const Tensor& x) {
-  constexpr int64_t kStepsPerThread = 16;
+  constexpr int64_t kStepsPerThread = 16, kSector = 32, kFewElements = 1 << 21;
   const auto fitting = [](int64_t wanted, int64_t most) {
     return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::min(wanted, most))));
   };
   Tiling tiling{x.size(0), x.size(1), x.size(2)};
   tiling.across = fitting(tiling.inner / kCount, kCount == 1 ? kWarp : kWarp / 2);
+  // A short length takes one launch if the table is narrow, down to a sector of memory.
+  const int narrowest = std::max<int>(1, kSector / (kCount * sizeof(T)));
+  if (tiling.length <= kStepsPerThread * kThreads / narrowest && x.numel() <= kFewElements)
+    tiling.across = std::min(tiling.across, narrowest);
   tiling.down = fitting(ceil_div(tiling.length, 4), kThreads / tiling.across);
   tiling.piece = tiling.down * kStepsPerThread;
   tiling.pieces = ceil_div(tiling.length, tiling.piece);

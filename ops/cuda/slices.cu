@@ -44,11 +44,14 @@ __device__ int64_t checked_row(const SliceJob& job, int64_t i, const SliceScalin
   return -1;
 }
 
-template <class Real, int kCount>
+template <class T, int kCount, class Real = Compute<T>>
 __device__ Pack<Real, kCount> factors_at(const SliceScaling& scaling, int64_t column) {
   Pack<Real, kCount> factors;
-  if (scaling.values != nullptr)
-    factors = load_pack<kCount>(static_cast<const Real*>(scaling.values) + take_digit(column, scaling.period));
+  if (scaling.values != nullptr) {
+    const int64_t at = take_digit(column, scaling.period);
+    factors = scaling.is_narrow ? load_pack<kCount>(static_cast<const T*>(scaling.values) + at)
+                                : load_pack<kCount>(static_cast<const Real*>(scaling.values) + at);
+  }
   for (Real& factor : factors.values)
     factor = static_cast<Real>(scaling.alpha) * (scaling.values == nullptr ? 1 : factor);
   return factors;
@@ -71,15 +74,19 @@ __global__ void take_kernel(JobList list) {
     const int64_t row = checked_row(job, i, list.scaling, list.report);
     auto values =
         row < 0 ? Pack<Real, kCount>{} : load_pack<kCount>(static_cast<const T*>(job.table) + row * job.width + column);
-    const auto factors = factors_at<Real, kCount>(list.scaling, column);
+    const auto factors = factors_at<T, kCount>(list.scaling, column);
     for (int j = 0; j < kCount; ++j) values[j] *= factors[j];
     store_pack(static_cast<T*>(job.picked) + i * job.width + column, values);
   });
 }
 
 /// Puts each row's slices on a list, so that one thread can add them all and round once. `links` holds each row's first
-/// slice and then each slice's next, counted from 1.
-__global__ void link_kernel(JobList list, unsigned long long* links) {
+/// slice and then each slice's next, counted from 1. A grid of one block can clear them itself.
+__global__ void link_kernel(JobList list, unsigned long long* links, bool clears) {
+  if (clears) {
+    for (int64_t row = threadIdx.x; row < list.rows; row += blockDim.x) links[row] = 0;
+    __syncthreads();
+  }
   for (int64_t at = thread_index(); at < list.indices; at += thread_count()) {
     const Placed& job = list.find(&Placed::first_index, at);
     const int64_t i = at - job.first_index, row = checked_row(job, i, list.scaling, list.report);
@@ -110,11 +117,18 @@ __global__ void add_kernel(JobList list, const int64_t* links) {
     int64_t link = links[job.first_row + row];
     if (link == 0 && job.base == job.table) return;
     const int64_t at = row * job.width + column;
-    auto total = job.base == nullptr ? Pack<Real, kCount>{} : load_pack<kCount>(static_cast<const T*>(job.base) + at);
-    const auto factors = factors_at<Real, kCount>(list.scaling, column);
+    // It is unpacked last, so that the slices' loads do not wait for it.
+    const auto base = job.base == nullptr ? Pack<T, kCount>{} : load_raw<kCount>(static_cast<const T*>(job.base) + at);
+    Pack<Real, kCount> added{};
+    const bool is_picked = link != 0;
     for (; link != 0; link = links[list.rows + job.first_index + link - 1]) {
       const auto values = load_pack<kCount>(static_cast<const T*>(job.picked) + (link - 1) * job.width + column);
-      for (int j = 0; j < kCount; ++j) total[j] += factors[j] * values[j];
+      for (int j = 0; j < kCount; ++j) added[j] += values[j];
+    }
+    auto total = base.template as<Real>();
+    if (is_picked) {
+      const auto factors = factors_at<T, kCount>(list.scaling, column);
+      for (int j = 0; j < kCount; ++j) total[j] += factors[j] * added[j];
     }
     store_pack(static_cast<T*>(job.table) + at, total);
   });
@@ -126,22 +140,34 @@ constexpr int64_t kPeriodsPerPart = 16;
 template <class T, int kCount, class Real = Compute<T>>
 __global__ void correlate_kernel(SliceJob job, SliceScaling scaling, const T* source, Real* parts, int64_t tasks,
                                  BadIndex* report) {
+  constexpr int kTogether = 4;  // Periods whose loads are in flight.
   const int64_t period = scaling.period, per_row = job.width / period;
   for (int64_t task = thread_index(); task < tasks; task += thread_count()) {
     int64_t part = task;
     const int64_t column = take_digit(part, period / kCount) * kCount;
-    const auto factors = factors_at<Real, kCount>(scaling, column);
+    const auto factors = factors_at<T, kCount>(scaling, column);
     Pack<Real, kCount> sums{};
-    for (int64_t at = part * kPeriodsPerPart; at < min(job.count * per_row, (part + 1) * kPeriodsPerPart); ++at) {
-      int64_t i = at;
-      const int64_t within = take_digit(i, per_row), row = checked_row(job, i, scaling, report);
-      auto values =
-          row < 0 ? Pack<Real, kCount>{}
-                  : load_pack<kCount>(static_cast<const T*>(job.table) + row * job.width + within * period + column);
-      const auto others = load_pack<kCount>(source + at * period + column);
-      for (int j = 0; j < kCount; ++j)
-        sums[j] += static_cast<Real>(scaling.alpha) * values[j] * others[j], values[j] *= factors[j];
-      store_pack(static_cast<T*>(job.picked) + at * period + column, values);
+    const int64_t end = min(job.count * per_row, (part + 1) * kPeriodsPerPart);
+    for (int64_t first = part * kPeriodsPerPart; first < end; first += kTogether) {
+      Pack<T, kCount> picked[kTogether] = {}, others[kTogether];
+#pragma unroll
+      for (int k = 0; k < kTogether; ++k) {
+        int64_t i = min(first + k, end - 1);
+        others[k] = load_raw<kCount>(source + i * period + column);
+        const int64_t within = take_digit(i, per_row), row = checked_row(job, i, scaling, report);
+        if (row >= 0)
+          picked[k] = load_raw<kCount>(static_cast<const T*>(job.table) + row * job.width + within * period + column);
+      }
+#pragma unroll
+      for (int k = 0; k < kTogether; ++k) {
+        if (first + k >= end) continue;
+        auto values = picked[k].template as<Real>();
+        for (int j = 0; j < kCount; ++j) {
+          sums[j] += static_cast<Real>(scaling.alpha) * values[j] * convert_element<Real>(others[k][j]);
+          values[j] *= factors[j];
+        }
+        store_pack(static_cast<T*>(job.picked) + (first + k) * period + column, values);
+      }
     }
     store_pack(parts + part * period + column, sums);
   }
@@ -184,16 +210,19 @@ void take_slices(std::span<const SliceJob> jobs, const SliceScaling& scaling) {
 void add_slices(std::span<const SliceJob> jobs, const SliceScaling& scaling) {
   Tensor memory;
   const JobList list = upload_jobs(jobs, scaling, &SliceJob::rows, memory);
-  const Tensor links = zeros({list.rows + list.indices}, {DType::i64, selected()});
   const Grid by_index = Grid::of_threads(list.indices);
-  if (is_deterministic() && list.indices > 0) {
+  const bool sorts = is_deterministic() && list.indices > 0,
+             clears = !sorts && by_index.blocks == 1 && list.rows <= 16 * kThreads;
+  const Tensor links = empty({list.rows + list.indices}, {DType::i64, selected()});
+  if (!clears) fill(links, 0);
+  if (sorts) {
     const Tensor rows = empty({list.indices}, links.options());
     launch(rows_kernel, by_index, list, elements<int64_t>(rows));
     const Tensor sorted = sorted_with_places(rows, list.rows);
     launch(link_sorted_kernel, by_index, list, elements<int64_t>(sorted), elements<int64_t>(sorted) + list.indices,
            elements<int64_t>(links));
   } else {
-    launch(link_kernel, by_index, list, elements<unsigned long long>(links));
+    launch(link_kernel, by_index, list, elements<unsigned long long>(links), clears);
   }
   with_slice_packs(jobs, scaling, nullptr, [&]<class T, int kCount>() {
     launch(add_kernel<T, kCount>, Grid::of_threads(list.elements / kCount), list, elements<int64_t>(links));

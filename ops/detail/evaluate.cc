@@ -1,7 +1,10 @@
 #include "lacuna/ops/detail/evaluate.h"
 
+#include <algorithm>
+#include <array>
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/views.h"
+#include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
@@ -48,6 +51,25 @@ const TensorImpl* common_layout(std::initializer_list<Operand> operands) {
   return first != nullptr && is_floating_point(first->options.dtype) ? first : nullptr;
 }
 
+/// Arithmetic on single numbers in the CPU's memory, which a kernel would take longer to set up than to do.
+template <class N>
+void evaluate_one(const TensorImpl& out, Formula formula, std::initializer_list<Operand> operands) {
+  const auto element = [](const TensorImpl& x) -> N& { return reinterpret_cast<N*>(x.storage->data())[x.offset]; };
+  const auto pick = [](bool test, N yes, N no) { return test ? yes : no; };
+  std::array<N, MapLayout::kMostInputs> inputs{};
+  std::ranges::transform(operands, inputs.begin(), [&](const Operand& operand) {
+    return operand.tensor == nullptr ? convert<N>(operand.number) : element(impl(*operand.tensor));
+  });
+  const auto [a, b, c] = inputs;
+#define LACUNA_CASE(name, expression) \
+  case Formula::name: element(out) = (expression); break;
+  switch (formula) {
+    LACUNA_EXACT_FORMULAS(LACUNA_CASE)
+    default: break;
+  }
+#undef LACUNA_CASE
+}
+
 void run(const Tensor& out, Formula formula, std::initializer_list<Operand> operands, DType dtype) {
   if (impl(out).numel > 0)
     kernels<FormulaKernels>(impl(out).options.device).evaluate(formula, MapLayout(out, operands), dtype);
@@ -58,7 +80,12 @@ void run(const Tensor& out, Formula formula, std::initializer_list<Operand> oper
 Tensor evaluate(Formula formula, std::initializer_list<Operand> operands, std::optional<DType> result) {
   if (const TensorImpl* like = common_layout(operands)) {
     Tensor out = allocate(like->shape, like->numel, {result.value_or(like->options.dtype), like->options.device});
-    run(out, formula, operands, like->options.dtype);
+    const DType dtype = like->options.dtype;
+    if (like->numel == 1 && like->options.device.is_cpu() && dtype == compute_dtype(dtype) && !result &&
+        !needs_real_numbers(formula))
+      with_real_type(dtype, [&]<class T>() { evaluate_one<T>(impl(out), formula, operands); });
+    else
+      run(out, formula, operands, dtype);
     return out;
   }
   const auto [shape, options] = agree(formula, operands);

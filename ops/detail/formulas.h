@@ -4,8 +4,9 @@
 #include "lacuna/tensor/detail/map_layout.h"
 
 // Every elementwise kernel, as one line that both back ends compile. a, b and c are the inputs and N(x) is a constant.
-// pick(test, x, y) selects; the other functions are the usual ones, and normal_cdf is the standard normal's.
-// Avoid != where a NaN may come: on vectors it is false for them.
+// pick(test, x, y) selects; the other functions are the usual ones, normal_cdf is the standard normal's, and logistic
+// is a sigmoid that may be wrong by as much as rounding its argument would make it. Avoid != where a NaN may come: on
+// vectors it is false for them.
 
 // These also serve whole numbers and booleans.
 #define LACUNA_EXACT_FORMULAS(X)                                \
@@ -57,7 +58,7 @@
 
 // GELU's tanh form is x times this sigmoid of sqrt(8 / pi) (x + 0.044715 x^3). It is flat beyond 20, where x^3 could
 // overflow.
-#define LACUNA_GELU_GATE(x) (N(1) / (N(1) + exp((x) * (N(-1.5957691216057308) - N(0.07135481627260025) * (x) * (x)))))
+#define LACUNA_GELU_GATE(x) logistic((x) * (N(1.5957691216057308) + N(0.07135481627260025) * (x) * (x)))
 
 namespace lacuna::detail {
 

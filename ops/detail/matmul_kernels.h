@@ -17,11 +17,11 @@ struct Matrices {
 
 /// out [batch, m, n], which is contiguous, becomes a [batch, m, k] times b [batch, k, n]. No size is 0.
 struct Product {
-  void* out;
+  Tensor out;  ///< In the dtype of the others, or in their compute dtype.
   Matrices a, b;
   std::int64_t batch, m, n, k;
   DType dtype;
-  bool adds_to_out;
+  Tensor bias;  ///< If defined, a contiguous [n] to add to each row. Then the batch is 1, and there is one dtype.
 };
 
 struct MatmulKernels {

@@ -24,6 +24,7 @@ struct SliceScaling {
   double alpha = 1;
   const void* values = nullptr;
   std::int64_t period = 1;
+  bool is_narrow = false;  ///< On a GPU, the values may be in a 16-bit dtype instead.
 };
 
 /// Each call is one launch, however many jobs it has. No width is 0.

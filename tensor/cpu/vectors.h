@@ -37,6 +37,22 @@ HWY_INLINE hn::TFromV<V> sum_lanes(V x) {
   return hn::ReduceSum(hn::DFromV<V>(), x);
 }
 
+/// Every other lane of `low`, and then of `high`.
+template <class V>
+HWY_INLINE V even_lanes(V low, [[maybe_unused]] V high) {
+  if constexpr (kLanes<hn::TFromV<V>> == 1)
+    return low;
+  else
+    return ConcatEven(hn::DFromV<V>(), high, low);
+}
+template <class V>
+HWY_INLINE V odd_lanes([[maybe_unused]] V low, V high) {
+  if constexpr (kLanes<hn::TFromV<V>> == 1)
+    return high;
+  else
+    return ConcatOdd(hn::DFromV<V>(), high, low);
+}
+
 /// The larger of the two, or `best` where x is NaN.
 template <class V>
 HWY_INLINE V larger(V best, V x) {

@@ -3,8 +3,8 @@
 #include "lacuna/tensor/cuda/launch.cuh"
 #include "lacuna/tensor/detail/map_layout.h"
 
-// The elementwise kernel. Dtypes are run-time values: the branches on them are uniform, and cost nothing beside the
-// memory traffic, while templates on them would multiply the kernels.
+// The elementwise kernels. In the general one dtypes are run-time values, since templates on them would multiply the
+// kernels. But then each operand's load waits for the one before, so the commonest case has a kernel of its own.
 
 namespace lacuna::detail::cuda {
 
@@ -67,6 +67,58 @@ __global__ void map_kernel(const __grid_constant__ MapLayout layout, Function fu
   }
 }
 
+inline constexpr int kMapPack = 8;
+
+/// Contiguous inputs of one dtype, or numbers.
+struct FlatArrays {
+  void* out;
+  const void* inputs[MapLayout::kMostInputs];
+  float numbers[MapLayout::kMostInputs];
+  int64_t count;
+};
+
+template <class Out, class In, class Function>
+__global__ void flat_kernel(FlatArrays arrays, Function function) {
+  constexpr int kInputs = MapLayout::kMostInputs;
+  for (int64_t at = thread_index() * kMapPack; at < arrays.count; at += thread_count() * kMapPack) {
+    Pack<In, kMapPack> loaded[kInputs];
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i) {
+      if (arrays.inputs[i] != nullptr) loaded[i] = load_raw<kMapPack>(static_cast<const In*>(arrays.inputs[i]) + at);
+    }
+    Pack<float, kMapPack> inputs[kInputs];
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i) {
+      for (float& value : inputs[i].values) value = arrays.numbers[i];
+      if (arrays.inputs[i] != nullptr) inputs[i] = loaded[i].template as<float>();
+    }
+    store_pack(static_cast<Out*>(arrays.out) + at, function(inputs[0], inputs[1], inputs[2]));
+  }
+}
+
+/// For a layout that moves in packs. Returns false if it does not suit that kernel.
+template <bool kConverts, class Function>
+bool map_flat(const MapLayout& layout, Function function, int64_t count) {
+  FlatArrays arrays{layout.arrays[0].data, {}, {}, count};
+  const DType out = layout.arrays[0].dtype, in = kConverts ? layout.arrays[1].dtype : out;
+  for (int i = 0; i < layout.input_count; ++i) {
+    const MapLayout::Array& input = layout.arrays[1 + i];
+    if (input.data != nullptr && (input.dtype != in || input.strides[0] == 0)) return false;
+    arrays.inputs[i] = input.data, arrays.numbers[i] = convert<float>(input.number);
+  }
+  const auto with_type = [](DType dtype, const auto& body) {
+    if (dtype == DType::f32) return body(float{});
+    return dtype == DType::bf16 ? body(__nv_bfloat16{}) : dtype == DType::f16 && body(__half{});
+  };
+  return layout.rank == 1 && with_type(out, [&]<class Out>(Out) {
+           return with_type(in, [&]<class In>(In) {
+             launch(flat_kernel<Out, std::conditional_t<kConverts, In, Out>, Function>,
+                    Grid::of_threads(count / kMapPack), arrays, function);
+             return true;
+           });
+         });
+}
+
 inline bool moves_in_packs(const MapLayout& layout, int count) {
   if (layout.rank > 1 && layout.sizes[0] % count != 0) return false;
   for (int i = 0; i <= layout.input_count; ++i) {
@@ -80,13 +132,16 @@ inline bool moves_in_packs(const MapLayout& layout, int count) {
   return true;
 }
 
-template <class T, class Function>
+/// kConverts is for a copy, whose input often has another dtype.
+template <class T, bool kConverts = false, class Function>
 void map(const MapLayout& layout, Function function) {
   int64_t done = 0;
-  if constexpr (constexpr int kPack = 8; std::is_same_v<T, float>) {
-    if (layout.numel >= kPack && moves_in_packs(layout, kPack)) {
-      done = layout.numel / kPack * kPack;
-      launch(map_kernel<T, kPack, Function>, Grid::of_threads(done / kPack), layout, function, int64_t{0}, done);
+  if constexpr (std::is_same_v<T, float>) {
+    if (layout.numel >= kMapPack && moves_in_packs(layout, kMapPack)) {
+      done = layout.numel / kMapPack * kMapPack;
+      if (!map_flat<kConverts>(layout, function, done))
+        launch(map_kernel<T, kMapPack, Function>, Grid::of_threads(done / kMapPack), layout, function, int64_t{0},
+               done);
     }
   }
   if (done == layout.numel) return;

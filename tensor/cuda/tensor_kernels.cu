@@ -32,7 +32,7 @@ __global__ void sample_kernel(T* out, int64_t count, Distribution distribution) 
 }
 
 void copy_elements(const MapLayout& layout, DType dtype) {
-  with_compute_type(dtype, [&]<class T>() { map<T>(layout, First{}); });
+  with_compute_type(dtype, [&]<class T>() { map<T, true>(layout, First{}); });
 }
 
 void add_elements(const MapLayout& layout, DType dtype) {

@@ -7,6 +7,11 @@
 namespace lacuna::detail {
 
 MapLayout::MapLayout(const Tensor& output, std::initializer_list<Operand> operands) : numel(impl(output).numel) {
+  for (Array& array : arrays) {
+    array.data = nullptr, array.number = 0, array.dtype = DType::f64;
+    array.strides[0] = array.strides[1] = 0;
+  }
+  sizes[0] = sizes[1] = 0;
   std::array<const TensorImpl*, 1 + kMostInputs> impls{};
   const auto describe = [&](const Tensor& x) {
     impls[input_count] = &impl(x);
@@ -33,7 +38,7 @@ MapLayout::MapLayout(const Tensor& output, std::initializer_list<Operand> operan
   for (int at = 0; at < long_dims; ++at) {
     const int dim = order[at];
     bool continues = rank > 0;
-    for (int i = 0; i <= input_count; ++i) {
+    for (int i = 0; i <= kMostInputs; ++i) {
       const TensorImpl* x = impls[i];
       const bool varies = x != nullptr && dim >= -static_cast<int>(x->shape.size()) && x->shape[dim] != 1;
       auto& strides = arrays[i].strides;

@@ -21,7 +21,9 @@ struct Recycling {
   Recycling(const Recycling<U>& /*other*/) {}
 
   T* allocate(std::size_t count) { return static_cast<T*>(take_small_block(count * sizeof(T))); }
-  void deallocate(T* data, std::size_t count) noexcept { recycle_small_block(data, count * sizeof(T)); }
+  void deallocate(T* data, std::size_t count) noexcept {
+    recycle_small_block(static_cast<void*>(data), count * sizeof(T));
+  }
   bool operator==(const Recycling&) const = default;
 };
 
