@@ -126,7 +126,7 @@ void add_graph_benchmarks() {
       }
       if (on_gpu && (name == "uniform" || name == "skewed")) add_beside_cusparse(name, make);
       add_products(device, name, make, DType::f32,
-                   on_gpu ? std::vector{rows, entries, cusparse} : std::vector{rows, entries});
+                   on_gpu ? std::vector{rows, entries, cusparse, tiny} : std::vector{rows, entries});
     }
     for (const double fill : {0.3, 0.6, 1.0}) {
       const MakePattern make = kept(partly_filled(fill));

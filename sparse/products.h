@@ -15,6 +15,7 @@ enum class ProductKernel {
   entries,   ///< Shares out equal numbers of entries: for hubs, and for very short rows.
   tiles,     ///< Dense products on tiles whose side is a multiple of 16. On a GPU: tensor cores, for f16 and bf16.
   cusparse,  ///< NVIDIA's library: f32 and f64 on a GPU, with a pattern of one matrix.
+  tiny,      ///< On a GPU, for so few entries that the time goes on waiting: the most threads, and the least code.
 };
 
 std::ostream& operator<<(std::ostream& stream, ProductKernel kernel);

@@ -155,6 +155,24 @@ TEST_P(AttentionEdges, GradientsAreRepeatable) {
   });
 }
 
+TEST_P(AttentionEdges, ManyRowsThatLieFarApartGiveTheSameResult) {
+  const Pattern graph = patterns::random(1500, 1500, 0.01);
+  const auto apart = [](int64_t heads, int64_t width) {
+    return transpose(slice(randn({1500, heads, 128}, device()), 2, 0, width), 0, 1);
+  };
+  const Tensors given{apart(4, 32), apart(2, 32), apart(2, 16), randn({graph.nnz()}, device()), apart(4, 16)};
+  const auto results = [&](bool together) {
+    Tensors x;
+    for (const Tensor& each : given) x.push_back(detach(together ? contiguous(each) : each).requires_grad(true));
+    const Tensor out = attention(x[0], x[1], x[2], graph, {.entry_bias = x[3]});
+    Tensors found = grad(out, {x[0], x[1], x[2], x[3]}, {.seed = detach(x[4])});
+    found.push_back(out);
+    return found;
+  };
+  const Tensors found = results(false), expected = results(true);
+  for (std::size_t i = 0; i < found.size(); ++i) EXPECT_CLOSE(found[i], expected[i]) << "result " << i;
+}
+
 TEST_P(AttentionEdges, MemoryFollowsTheLength) {
   constexpr int64_t kLength = 50000;
   const Pattern pattern = patterns::causal(kLength) & patterns::window(kLength, 40);

@@ -67,9 +67,9 @@ TEST_F(FullSize, Slices) {
 }
 
 TEST_F(FullSize, Evoformer) {
-  for (const Shape& shape : {Shape(1, 256, 256, 4, 32), Shape(1, 512, 256, 8, 8)}) {
+  for (const Shape& shape : {Shape(1, 256, 256, 4, 32), Shape(1, 512, 256, 8, 8), Shape(2, 37, 331, 3, 24)}) {
     for (const DType dtype : {DType::f16, DType::bf16}) {
-      const Tensor mask = to(1e9 * (randint(0, 2, {1, shape[1], 1, 1, shape[2]}, Device::cuda()) - 1), dtype);
+      const Tensor mask = to(1e9 * (randint(0, 2, {shape[0], shape[1], 1, 1, shape[2]}, Device::cuda()) - 1), dtype);
       const Op formula = [&](const Tensors& x) {
         const Tensor scores = matmul(transpose(x[0], 2, 3), permute(x[1], {0, 1, 3, 4, 2})) / std::sqrt(shape[4]) +
                               to(mask, DType::f64) + x[3];
@@ -78,7 +78,7 @@ TEST_F(FullSize, Evoformer) {
       const double limit = dtype == DType::f16 ? 1e-2 : 5e-2;
       expect_within([&](const Tensors& x) { return evoformer_attention(x[0], x[1], x[2], {mask, x[3]}); }, formula,
                     {normal(shape, dtype), normal(shape, dtype), normal(shape, dtype),
-                     normal({1, 1, shape[3], shape[2], shape[2]}, dtype)},
+                     normal({shape[0], 1, shape[3], shape[2], shape[2]}, dtype)},
                     rand_like, {{limit}, {limit}, {limit}, {limit}, {2 * limit}});
     }
   }

@@ -75,6 +75,8 @@ TEST_P(Repeatable, BiasGradientsThatHeadsShare) {
   for (const DType dtype : {DType::f16, DType::f32}) {
     expect_repeatable([](const Tensors& in) { return evoformer_attention(in[0], in[0], in[0], {in[1], in[2]}); },
                       {x, randn({2, 9, 1, 1, 70}, device()), randn({2, 1, 3, 70, 70}, device())}, dtype);
+    expect_repeatable([](const Tensors& in) { return evoformer_attention(in[0], in[0], in[0], {.pair = in[1]}); },
+                      {randn({1, 70, 130, 8, 8}, device()), randn({1, 1, 8, 130, 130}, device())}, dtype);
   }
 }
 
@@ -82,6 +84,21 @@ TEST_P(Repeatable, BiasGradientsTooLargeToCopyForEveryHead) {
   const Pattern pattern = patterns::window(2100, 40);
   expect_repeatable([&](const Tensors& in) { return attention(in[0], in[0], in[0], pattern, {.bias = in[1]}); },
                     {randn({7, 2100, 8}, device()), randn({2100, 2100}, device())}, DType::f16);
+}
+
+TEST_P(Repeatable, QuadTree) {
+  const Tensor index = randint(0, 9, {2, 30, 5, 3}, {DType::i64, device()});
+  for (const int64_t width : {8, 5}) {
+    expect_repeatable([&](const Tensors& in) { return quadtree_scores(in[0], in[1], index); },
+                      {randn({2, 30, 4, 3, width}, device()), randn({2, 11, 3, width}, device())}, DType::f32);
+    const auto draw = [&] { return randn({2, 8, 12, 2, width}, device()); };
+    expect_repeatable(
+        [](const Tensors& in) {
+          return quadtree_attention_b(quadtree_pyramid(in[0], in[1], in[2], 2), {3}, constant({0, 1}),
+                                      {.position_biases = {in[3], in[3]}});
+        },
+        {draw(), draw(), draw(), randn({2, 3, 5}, device())}, DType::f32);
+  }
 }
 
 TEST_P(Repeatable, Scatters) {

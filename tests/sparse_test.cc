@@ -100,11 +100,12 @@ TEST_P(SparseEdges, DispatchFollowsTheStructure) {
   };
   const Pattern even = patterns::random(4096, 4096, 0.005);
   EXPECT_EQ(chosen(even).second, ProductKernel::rows);
-  EXPECT_EQ(chosen(patterns::window(4096, 0) | patterns::global(4096, {7})),
+  EXPECT_EQ(chosen(patterns::window(4096, 1) | patterns::global(4096, {7})),
             std::pair(ProductKernel::entries, ProductKernel::entries));
   EXPECT_EQ(chosen(patterns::random(4096, 4096, 0.0003)).second,
             device().is_cuda() ? ProductKernel::entries : ProductKernel::rows);
   EXPECT_EQ(chosen(patterns::window(4096, 64)), std::pair(ProductKernel::tiles, ProductKernel::tiles));
+  EXPECT_EQ(chosen(patterns::window(4096, 0)).first, device().is_cuda() ? ProductKernel::tiny : ProductKernel::rows);
   EXPECT_REFUSED(sddmm(x, x, BlockPattern(even, 5), {ProductKernel::tiles}), "multiple of 16");
   EXPECT_REFUSED(sddmm(x, x, even, {ProductKernel::cusparse}), "cusparse cannot run");
 }

@@ -7,22 +7,37 @@
 #define LACUNA_SPARSE_CPU_GATHERED_ROWS_H
 #endif
 
+#include <algorithm>
 #include "lacuna/tensor/cpu/vectors.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
 
-/// out[i] = x . rows[i]. The width is a multiple of 16.
-template <class T>
-HWY_INLINE void dot_rows(T* out, const T* x, const T* const* rows, int count, int64_t width) {
-  const Tag<T> tag;
-  for (int i = 0; i < count; ++i) {
-    const T* row = rows[i];
-    Vec<T> sums = hn::Zero(tag);
-    for (int64_t at = 0; at < width; at += kLanes<T>)
-      sums = hn::MulAdd(hn::LoadU(tag, x + at), hn::LoadU(tag, row + at), sums);
-    out[i] = sum_lanes(sums);
+/// With a part for each lane, lane i of the result is the sum of parts[i]. This takes a third of the shuffles of
+/// separate sums, and adds in the same order whichever lane a part has.
+template <int kCount, class T>
+HWY_INLINE Vec<T> summed_pairwise(const Vec<T>* parts) {
+  if constexpr (kCount == 1) {
+    return parts[0];
+  } else {
+    const Vec<T> low = summed_pairwise<kCount / 2, T>(parts), high = summed_pairwise<kCount / 2, T>(parts + kCount / 2);
+    return even_lanes(low, high) + odd_lanes(low, high);
   }
+}
+
+/// Lane i is x . rows[i]. The width is a multiple of 16.
+template <class T>
+HWY_INLINE Vec<T> dot_rows(const T* x, const T* const* rows, int64_t width) {
+  const Tag<T> tag;
+  Vec<T> sums[kLanes<T>];
+  HWY_UNROLL(16)
+  for (int i = 0; i < kLanes<T>; ++i) sums[i] = hn::LoadU(tag, x) * hn::LoadU(tag, rows[i]);
+  for (int64_t at = kLanes<T>; at < width; at += kLanes<T>) {
+    const Vec<T> part = hn::LoadU(tag, x + at);
+    HWY_UNROLL(16)
+    for (int i = 0; i < kLanes<T>; ++i) sums[i] = hn::MulAdd(part, hn::LoadU(tag, rows[i] + at), sums[i]);
+  }
+  return summed_pairwise<kLanes<T>, T>(sums);
 }
 
 template <int kVectors, class T>
@@ -31,15 +46,15 @@ HWY_INLINE void add_row_strips(T* out, T kept, const T* weights, const T* const*
   const Tag<T> tag;
   for (; at + kVectors * kLanes<T> <= width; at += kVectors * kLanes<T>) {
     Vec<T> sums[kVectors];
-    HWY_UNROLL(4)
+    HWY_UNROLL(8)
     for (int j = 0; j < kVectors; ++j) sums[j] = hn::Zero(tag);
     for (int i = 0; i < count; ++i) {
       const Vec<T> weight = splat(weights[i]);
-      HWY_UNROLL(4)
+      HWY_UNROLL(8)
       for (int j = 0; j < kVectors; ++j)
         sums[j] = hn::MulAdd(weight, hn::LoadU(tag, rows[i] + at + j * kLanes<T>), sums[j]);
     }
-    HWY_UNROLL(4)
+    HWY_UNROLL(8)
     for (int j = 0; j < kVectors; ++j) {
       T* place = out + at + j * kLanes<T>;
       hn::StoreU(hn::MulAdd(hn::LoadU(tag, place), splat(kept), sums[j]), tag, place);
@@ -51,16 +66,47 @@ HWY_INLINE void add_row_strips(T* out, T kept, const T* weights, const T* const*
 template <class T>
 HWY_INLINE void add_rows(T* out, T kept, const T* weights, const T* const* rows, int count, int64_t width) {
   int64_t at = 0;
+  add_row_strips<8>(out, kept, weights, rows, count, at, width);
   add_row_strips<4>(out, kept, weights, rows, count, at, width);
   add_row_strips<2>(out, kept, weights, rows, count, at, width);
   add_row_strips<1>(out, kept, weights, rows, count, at, width);
 }
 
-/// Starts a row on its way into the cache, so that the misses of many rows overlap.
+template <int kVectors, class T, class RowOf>
+HWY_INLINE void spread_strips(const RowOf& row_of, const T* weights, const T* x, int count, int64_t& at,
+                              int64_t width) {
+  const Tag<T> tag;
+  for (; at + kVectors * kLanes<T> <= width; at += kVectors * kLanes<T>) {
+    Vec<T> parts[kVectors];
+    HWY_UNROLL(8)
+    for (int j = 0; j < kVectors; ++j) parts[j] = hn::LoadU(tag, x + at + j * kLanes<T>);
+    for (int i = 0; i < count; ++i) {
+      const Vec<T> weight = splat(weights[i]);
+      T* row = row_of(i) + at;
+      HWY_UNROLL(8)
+      for (int j = 0; j < kVectors; ++j)
+        hn::StoreU(hn::MulAdd(weight, parts[j], hn::LoadU(tag, row + j * kLanes<T>)), tag, row + j * kLanes<T>);
+    }
+  }
+}
+
+/// Adds weights[i] * x to row_of(i). The width is a multiple of 16.
+template <class T, class RowOf>
+HWY_INLINE void spread_over_rows(const RowOf& row_of, const T* weights, const T* x, int count, int64_t width) {
+  int64_t at = 0;
+  spread_strips<8>(row_of, weights, x, count, at, width);
+  spread_strips<2>(row_of, weights, x, count, at, width);
+  spread_strips<1>(row_of, weights, x, count, at, width);
+}
+
+/// Starts a row on its way into the cache, so that the misses of many rows overlap. The processor adds the neighbouring
+/// lines.
 template <class T>
 HWY_INLINE void prefetch_row(const T* row, int64_t width) {
   constexpr int64_t kLine = 64 / sizeof(T);
-  for (int64_t at = 0; at < width && at < 4 * kLine; at += kLine) __builtin_prefetch(row + at);
+  __builtin_prefetch(row);
+  if (width > 2 * kLine) __builtin_prefetch(row + 2 * kLine);
+  asm volatile("");  // GCC takes a function that only prefetches for one with no effect, and drops its calls.
 }
 
 }  // namespace lacuna::detail::HWY_NAMESPACE

@@ -101,10 +101,14 @@ class Multiplier {
     for (; begin < end; begin += kChunk) {
       const auto count = static_cast<int>(std::min(kChunk, end - begin));
       for (int i = 0; i < count; ++i) prefetch_row(rows[i] = others + entries_.columns[begin + i] * p_.width, p_.width);
-      if (is_sddmm_)
-        dot_rows(p_.values(member) + begin, own, rows.data(), count, p_.width);
-      else
+      if (is_sddmm_) {
+        std::fill(rows.begin() + count, rows.begin() + round_up(count, kLanes<T>), rows[0]);
+        for_spans<T>(count, [&](auto span) HWY_ATTR {
+          span.store(p_.values(member) + begin, dot_rows(own, &rows[span.begin], p_.width));
+        });
+      } else {
         add_rows<T>(own, 1, p_.values(member) + begin, rows.data(), count, p_.width);
+      }
     }
   }
 

@@ -76,7 +76,9 @@ void run_level(const QuadTreeProblem& p) {
     for_queries(p.batch, p.query_grid.rows * p.query_grid.columns, p.heads, p.candidates * p.width, kBackward,
                 [&](int64_t batch, int64_t query, int64_t head) {
                   const QuadTreeTask<T, Thread<T>> task(p, {}, batch, query, head);
-                  kBackward ? task.backward() : task.forward();
+                  if (!kBackward) return task.forward();
+                  task.backward();
+                  task.scatter();
                 });
   });
 }

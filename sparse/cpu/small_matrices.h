@@ -84,27 +84,32 @@ struct SmallProduct {
   }
 };
 
-/// Writes the transpose of a contiguous [rows, columns], both multiples of 4.
-inline void transpose_matrix(float* to, const float* from, int64_t rows, int64_t columns) {
-#if HWY_TARGET == HWY_SCALAR
-  for (int64_t at = 0; at < rows * columns; ++at) to[at % columns * rows + at / columns] = from[at];
-#else
-  const hn::Full128<float> four;
-  for (int64_t i = 0; i < rows; i += 4) {
-    for (int64_t j = 0; j < columns; j += 4) {
-      const float* in = from + i * columns + j;
-      const auto a = hn::LoadU(four, in), b = hn::LoadU(four, in + columns);
-      const auto c = hn::LoadU(four, in + 2 * columns), d = hn::LoadU(four, in + 3 * columns);
-      const auto low_ac = hn::InterleaveLower(four, a, c), low_bd = hn::InterleaveLower(four, b, d);
-      const auto high_ac = hn::InterleaveUpper(four, a, c), high_bd = hn::InterleaveUpper(four, b, d);
-      float* out = to + j * rows + i;
-      hn::StoreU(hn::InterleaveLower(four, low_ac, low_bd), four, out);
-      hn::StoreU(hn::InterleaveUpper(four, low_ac, low_bd), four, out + rows);
-      hn::StoreU(hn::InterleaveLower(four, high_ac, high_bd), four, out + 2 * rows);
-      hn::StoreU(hn::InterleaveUpper(four, high_ac, high_bd), four, out + 3 * rows);
+/// Writes the transpose of [rows, columns], both multiples of 16, as a contiguous matrix.
+template <class T>
+void transpose_matrix(T* to, const T* from, int64_t pitch, int64_t rows, int64_t columns) {
+  constexpr int kSide = kLanes<T>;
+  const Tag<T> tag;
+  for (int64_t top = 0; top < rows; top += kSide) {
+    for (int64_t left = 0; left < columns; left += kSide) {
+      Vec<T> square[kSide];
+      HWY_UNROLL(16)
+      for (int i = 0; i < kSide; ++i) square[i] = hn::LoadU(tag, from + (top + i) * pitch + left);
+      // Each round moves one bit of an element's column into its row.
+      HWY_UNROLL(4)
+      for (int bit = 1; bit < kSide; bit *= 2) {
+        Vec<T> mixed[kSide];
+        HWY_UNROLL(8)
+        for (int i = 0; i < kSide / 2; ++i) {
+          mixed[i] = even_lanes(square[2 * i], square[2 * i + 1]);
+          mixed[i + kSide / 2] = odd_lanes(square[2 * i], square[2 * i + 1]);
+        }
+        HWY_UNROLL(16)
+        for (int i = 0; i < kSide; ++i) square[i] = mixed[i];
+      }
+      HWY_UNROLL(16)
+      for (int i = 0; i < kSide; ++i) hn::StoreU(square[i], tag, to + (left + i) * rows + top);
     }
   }
-#endif
 }
 
 }  // namespace lacuna::detail::HWY_NAMESPACE

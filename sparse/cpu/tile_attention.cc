@@ -43,7 +43,7 @@ class Band {
         queries_(std::min<int64_t>(tile, problem.q.rows - top_)),
         width_(problem.q.width),
         value_width_(problem.v.width),
-        bias_start_(problem.bias.start(head_) + top_ * problem.bias.row_stride),
+        bias_start_(problem.bias.start(head_)),
         key_bias_start_(problem.key_bias.start(head_)),
         statistics_(static_cast<float*>(problem.statistics) + 2 * (flat_head * problem.q.rows + top_)) {
     const int64_t* offsets = plan.by_row.offsets + problem.pattern_matrix(flat_head) * plan.by_row.bands + band;
@@ -67,7 +67,7 @@ class Band {
               keys_,       tile_}
           .add();
     }
-    transpose_matrix(out_, out_across_, value_width_, tile_);
+    transpose_matrix(out_, out_across_, tile_, value_width_, tile_);
     for (int64_t i = 0; i < queries_; ++i) {
       statistics_[2 * i] = tops_[i] == -kInfinity<float> ? 0 : tops_[i];
       const float inverse = statistics_[2 * i + 1] = totals_[i] == 0 ? 0 : 1 / totals_[i];
@@ -118,7 +118,7 @@ class Band {
           .add();
     }
     if (!started) return;
-    transpose_matrix(q_, q_grad_across_, width_, tile_);
+    transpose_matrix(q_, q_grad_across_, tile_, width_, tile_);
     for (int64_t i = 0; i < queries_; ++i) {
       float* row = p_.q_grad.row<float>(head_, top_ + i);
       for_spans<float>(width_, [&](auto span) HWY_ATTR {
@@ -132,10 +132,13 @@ class Band {
 
   /// Copies the band's rows, padded with zeros, and their transpose.
   void load_across(const Heads& from, float* rows, float* across) const {
-    for (int64_t i = 0; i < queries_; ++i)
-      std::copy_n(from.row<float>(head_, top_ + i), from.width, rows + i * from.width);
+    for (int64_t i = 0; i < queries_; ++i) {
+      const float* row = from.row<float>(head_, top_ + i);
+      for (int64_t at = 0; at < from.width; at += kLanes<float>)
+        store(rows + i * from.width + at, hn::LoadU(Tag<float>(), row + at));
+    }
     std::fill(rows + queries_ * from.width, rows + tile_ * from.width, 0);
-    transpose_matrix(across, rows, tile_, from.width);
+    transpose_matrix(across, rows, from.width, tile_, from.width);
   }
 
   void start_backward() {
@@ -172,18 +175,21 @@ class Band {
   }
 
   void load_bias() {
+    if (queries_ == tile_ && keys_ == tile_ && p_.bias.column_stride != 0)
+      return transpose_matrix(biases_, static_cast<const float*>(p_.bias.data) + bias_start_ + bias_offset(0),
+                              p_.bias.row_stride, tile_, tile_);
     for (int64_t i = 0; i < queries_; ++i) {
-      const float* row = static_cast<const float*>(p_.bias.data) + bias_offset(i);
+      const float* row = static_cast<const float*>(p_.bias.data) + bias_start_ + bias_offset(i);
       if (p_.bias.column_stride == 0)
         std::fill_n(slopes_ + i * tile_, keys_, *row);
       else
         std::copy_n(row, keys_, slopes_ + i * tile_);
     }
-    transpose_matrix(biases_, slopes_, tile_, tile_);
+    transpose_matrix(biases_, slopes_, tile_, tile_, tile_);
   }
 
   int64_t bias_offset(int64_t query) const {
-    return bias_start_ + query * p_.bias.row_stride + left_ * p_.bias.column_stride;
+    return (top_ + query) * p_.bias.row_stride + left_ * p_.bias.column_stride;
   }
 
   /// Scaled, biased and masked. Both passes must find the same bits, hence a MulAdd even without a bias.
@@ -261,17 +267,19 @@ class Band {
   }
 
   void add_to_key_bias_gradient() const {
+    float* gradient = p_.key_bias.grad_of<float>(head_) + left_;
     for (int64_t key = 0; key < keys_; ++key) {
       Floats total = splat(0.0F);
       for (int64_t i = 0; i < tile_; i += kLanes<float>) total += load(slopes_ + key * tile_ + i);
-      static_cast<float*>(p_.key_bias.grad)[key_bias_start_ + left_ + key] += sum_lanes(total);
+      gradient[key] += sum_lanes(total);
     }
   }
 
   void add_to_bias_gradient() const {
-    transpose_matrix(biases_, slopes_, tile_, tile_);
+    transpose_matrix(biases_, slopes_, tile_, tile_, tile_);
+    float* gradient = p_.bias.grad_of<float>(head_);
     for (int64_t i = 0; i < queries_; ++i) {
-      float* row = static_cast<float*>(p_.bias.grad) + bias_offset(i);
+      float* row = gradient + bias_offset(i);
       for_spans<float>(keys_,
                        [&](auto span) HWY_ATTR { span.store(row, span.load(row) + span.load(biases_ + i * tile_)); });
     }
@@ -332,14 +340,13 @@ void tile_backward(const AttentionProblem& problem, const TilePlan& plan, int ti
   const int64_t size = Band::scratch_size(problem, tile);
   const Tensor memory = zeros({threads, size});
   auto* scratch = memory.data<float>();
-  const int64_t heads_per_task = problem.heads_share_a_gradient() ? problem.head_count : 1;
-  const int64_t apart = problem.head_count / heads_per_task;
+  const int64_t apart = ceil_div(problem.head_count, problem.heads_in_turn);
   const int64_t parts =
       apart >= int64_t{4} * threads ? 1 : std::min(plan.by_row.bands, threads / std::gcd<int64_t>(threads, apart));
   for (int64_t round = 0; round < parts; ++round) {
     cpu::parallel_tasks(apart * parts, threads, [&](int64_t task, int thread) {
-      const int64_t part = task % parts;
-      for (int64_t head = task / parts; head < task / parts + heads_per_task; ++head) {
+      const int64_t part = task % parts, first = task / parts * problem.heads_in_turn;
+      for (int64_t head = first; head < std::min(problem.head_count, first + problem.heads_in_turn); ++head) {
         for (int64_t band = part; band < plan.by_row.bands; band += parts) {
           Band(problem, plan, tile, head, band, scratch + thread * size).backward((part + round) % parts, parts);
         }

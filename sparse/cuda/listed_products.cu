@@ -3,7 +3,6 @@
 
 #include "lacuna/sparse/cuda/lanes.cuh"
 #include "lacuna/sparse/cuda/listed_products.h"
-#include "lacuna/tensor/settings.h"
 
 namespace lacuna::detail::cuda {
 namespace {
@@ -95,7 +94,7 @@ __global__ void __launch_bounds__(Lanes::kBlock) listed_kernel(const __grid_cons
 bool multiply_listed_in_packs(const ListedProduct& p) {
   const bool fits = p.dtype == DType::f32 && p.width % kPack == 0 && p.width <= kWarp * kPack && p.keys <= INT32_MAX &&
                     is_aligned(p.queries) && is_aligned(p.table);
-  if (!fits || (p.result == Result::table && is_deterministic())) return false;
+  if (!fits) return false;
   const Lanes team(std::max<int64_t>(p.width / kPack, kInFlight));
   const int64_t family = p.siblings_share_index ? p.siblings : 1;
   const int64_t tasks = p.batch * p.query_count / family * ceil_div(family, kSiblings) * p.heads;

@@ -31,9 +31,13 @@ class OnePassEngine : public Wgmma<T, kColumns> {
 
  public:
   using Element = T;
-  using Sources = TileSources<2>;
+  using Sources = TileSources<2, kColumns>;
   static constexpr int kTile = 64, kWidth = kColumns;
   static constexpr TilePass kPass = TilePass::keys_and_queries;
+
+  /// Each group starts with 168 registers for a thread, and the third gives the others what it does not need. At width
+  /// 128 they need so many that it has room for only a narrow strip of its product.
+  static constexpr int kStrip = kWidth == 128 ? 32 : 64, kKeyRegisters = kWidth == 128 ? 224 : 216;
 
   struct Shared {
     Matrix own[kKeyGroups][2], streamed[kStages][2];
@@ -54,6 +58,18 @@ class OnePassEngine : public Wgmma<T, kColumns> {
           std::uint32_t* to = own_[which].words + column / 4;
           cute::SM75_U32x4_LDSM_N::copy(shared().own[group_][which][0].for_lane(column), to[0], to[1], to[2], to[3]);
         }
+      }
+    }
+  }
+
+  /// If only wgmma reads them, ptxas 13.0 can give away the own registers inside the loop. This use, which never runs,
+  /// keeps them.
+  __device__ ~OnePassEngine() {
+    if constexpr (kOwnInRegisters) {
+      if (blockDim.y == 1) return;
+      volatile std::uint32_t& somewhere = shared().records[0][0].dropout_key;
+      for (const auto& matrix : own_) {
+        for (const std::uint32_t word : matrix.words) somewhere = word;
       }
     }
   }
@@ -110,15 +126,20 @@ class OnePassEngine : public Wgmma<T, kColumns> {
       if (next_left >= 0 && threadIdx.x % kGroupThreads == 0) load_stage(sources, launch, band, refilled, next_left);
       __syncwarp();
 #pragma unroll 1
-      for (int panel = 0; panel < Ops::kPanels; ++panel) {
-        Fragment<kTile> part;
-#pragma unroll 1
-        for (int group = first; group < end; ++group) {
-          Ops::multiply_transposed(part, shared().score_grads[stage][group], shared().own[group][0][panel],
-                                   group > first);
+      for (int column = 0; column < kWidth; column += kStrip) {
+        Fragment<kStrip> part;
+        const auto multiply = [&](int group, bool adds) {
+          Ops::multiply_transposed(part, shared().score_grads[stage][group], shared().own[group][0], column, adds);
+        };
+        if (end - first == 2) {
+          multiply(0, false);
+          multiply(1, true);
+          Ops::wait(part);
+        } else {
+          multiply(first, false);
           Ops::wait(part);
         }
-        add_fragment(sums + (int64_t{tile} * Ops::kPanels + panel) * (kTile / 8 * kGroupThreads), kGroupThreads, part);
+        add_fragment(sums + (int64_t{tile} * kWidth + column) / 8 * kGroupThreads, kGroupThreads, part);
       }
     }
   }
@@ -162,12 +183,11 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   const Band<kTile> band(problem, launch);
   if (threadIdx.x == 0) Engine::start(sources, launch, band);
   __syncthreads();
-  // Each group starts with 168 registers for a thread. The third gives the others what it does not need.
   if (band.group() < kKeyGroups) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 216;");
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Engine::kKeyRegisters));
     TileWorker<Engine, Extras::none>(problem, launch, sources).differentiate_keys();
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 72;");
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(3 * 168 - 2 * Engine::kKeyRegisters));
     Engine::differentiate_queries(sources, launch, band, sums);
   }
 }
@@ -183,7 +203,9 @@ template <class T, int kWidth>
 __global__ void prepare_kernel(const __grid_constant__ AttentionProblem problem,
                                const __grid_constant__ TileLaunch launch, float4* sums) {
   const auto [head, row] = query_of_thread(problem, launch);
-  for (int half = 0; half < 2; ++half) write_record<T, kWidth>(problem, launch, head, row + 8 * half);
+  const QueryRecord records[2] = {find_record<T, kWidth>(problem, head, row),
+                                  find_record<T, kWidth>(problem, head, row + 8)};
+  write_records(launch, head, row, records);
   for (int word = 0; word < kWidth / 8; ++word) own_sums<kWidth>(sums, blockIdx.x)[word * kGroupThreads] = {};
 }
 

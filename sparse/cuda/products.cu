@@ -155,6 +155,7 @@ void multiply_csr(const SparseProduct& problem) {
 
 void multiply_sparse(const SparseProduct& problem) {
   if (problem.kernel == ProductKernel::tiles) return multiply_tiles(problem);
+  if (problem.kernel == ProductKernel::tiny) return multiply_tiny(problem);
   if (problem.kernel == ProductKernel::cusparse) return multiply_with_cusparse(problem);
   with_float_type(problem.values.dtype(), [&]<class T>() { multiply_csr<T>(problem); });
 }

@@ -1,6 +1,9 @@
 #include "lacuna/sparse/cuda/lanes.cuh"
 #include "lacuna/sparse/cuda/listed_products.h"
+#include "lacuna/sparse/cuda/ordered_scatter.h"
 #include "lacuna/sparse/detail/quadtree_tasks.h"
+#include "lacuna/tensor/create.h"
+#include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/settings.h"
 
 namespace lacuna::detail {
@@ -69,25 +72,21 @@ struct Warp {
   BadIndex* report;
 };
 
-/// Neighbouring warps take neighbouring queries of one head, which mostly read the same keys. To be repeatable, tasks
-/// that add to their keys' rows go in order, a head to a warp.
+/// Neighbouring warps take neighbouring queries of one head, which mostly read the same keys.
 struct Queries {
-  Queries(int64_t batch, int64_t query_count, int64_t head_count, bool scatters)
-      : heads(head_count),
-        together(scatters && is_deterministic() ? query_count : 1),
-        parts(query_count / together),
-        tasks(batch * heads * parts) {}
+  Queries(int64_t batch, int64_t query_count, int64_t head_count)
+      : heads(head_count), count(query_count), tasks(batch * heads * count) {}
 
   template <class Body>
   __device__ void for_each(const Body& body) const {
     warps.for_tasks(tasks, [&](int64_t batch) {
-      const int64_t first = take_digit(batch, parts), head = take_digit(batch, heads);
-      for (int64_t i = 0; i < together; ++i) body(batch, first + i, head);
+      const int64_t query = take_digit(batch, count), head = take_digit(batch, heads);
+      body(batch, query, head);
     });
   }
 
   Lanes warps{kWarp};
-  int64_t heads, together, parts, tasks;
+  int64_t heads, count, tasks;
 };
 
 template <class T>
@@ -96,17 +95,50 @@ __global__ void listed_kernel(const __grid_constant__ ListedProduct p, Queries q
       [&](int64_t batch, int64_t query, int64_t head) { multiply_listed<T>(p, warp, batch, query, head); });
 }
 
+/// What QuadTreeTask::list writes. Null, unless the sums must be repeatable.
+template <class T>
+struct Lists {
+  int64_t *key_rows, *bias_places;
+  T* weights;
+};
+
 template <class T, bool kBackward>
-__global__ void level_kernel(const __grid_constant__ QuadTreeProblem p, Queries queries) {
+__global__ void level_kernel(const __grid_constant__ QuadTreeProblem p, Queries queries, Lists<T> lists) {
   queries.for_each([&](int64_t batch, int64_t query, int64_t head) {
     const QuadTreeTask<T, Warp<T>> task(p, {}, batch, query, head);
-    kBackward ? task.backward() : task.forward();
+    if (!kBackward) return task.forward();
+    task.backward();
+    lists.key_rows == nullptr ? task.scatter() : task.list(lists.key_rows, lists.bias_places, lists.weights);
   });
 }
 
+/// A bad index gets the row after the last.
+__global__ void key_rows_kernel(const __grid_constant__ ListedProduct p, int64_t* rows, int64_t count,
+                                Warp<float> warp) {
+  for (int64_t at = thread_index(); at < count; at += thread_count()) {
+    int64_t batch = at;
+    const int64_t head = take_digit(batch, p.heads);
+    take_digit(batch, count / p.heads / p.batch);
+    rows[at] = warp.has(p.index[at], p.keys, p.op) ? (batch * p.keys + p.index[at]) * p.heads + head
+                                                   : p.batch * p.keys * p.heads;
+  }
+}
+
+Tensor scratch(int64_t count, DType dtype) { return empty({count}, {dtype, Device::cuda(current_device())}); }
+
+void scatter_in_order(const ListedProduct& p) {
+  const int64_t family = p.siblings_share_index ? p.siblings : 1;
+  const Tensor rows = scratch(p.batch * p.query_count / family * p.candidates * p.heads, DType::i64);
+  launch(key_rows_kernel, Grid::of_threads(rows.numel()), p, elements<int64_t>(rows), rows.numel(),
+         Warp<float>{bad_index_report()});
+  OrderedScatter(rows, p.batch * p.keys * p.heads, {family, p.candidates, p.heads})
+      .run(p.dtype, p.table, p.weights, p.queries, p.width);
+}
+
 void multiply_lists(const ListedProduct& p) {
+  if (p.result == ListedProduct::Result::table && is_deterministic()) return scatter_in_order(p);
   if (multiply_listed_in_packs(p)) return;
-  const Queries queries(p.batch, p.query_count, p.heads, p.result == ListedProduct::Result::table);
+  const Queries queries(p.batch, p.query_count, p.heads);
   with_real_type(p.dtype, [&]<class T>() {
     launch(listed_kernel<T>, queries.warps.grid(queries.tasks), p, queries, Warp<T>{bad_index_report()});
   });
@@ -114,9 +146,22 @@ void multiply_lists(const ListedProduct& p) {
 
 template <bool kBackward>
 void run_level(const QuadTreeProblem& p) {
-  const Queries queries(p.batch, p.query_grid.rows * p.query_grid.columns, p.heads, kBackward);
-  with_real_type(p.dtype,
-                 [&]<class T>() { launch(level_kernel<T, kBackward>, queries.warps.grid(queries.tasks), p, queries); });
+  const Queries queries(p.batch, p.query_grid.rows * p.query_grid.columns, p.heads);
+  const int64_t listed = kBackward && is_deterministic() ? queries.tasks * p.candidates : 0;
+  const Tensor key_rows = scratch(listed, DType::i64), weights = scratch(listed, p.dtype),
+               bias_places = scratch(p.bias_grad == nullptr ? 0 : listed, DType::i64);
+  with_real_type(p.dtype, [&]<class T>() {
+    launch(level_kernel<T, kBackward>, queries.warps.grid(queries.tasks), p, queries,
+           Lists<T>{elements<int64_t>(key_rows), elements<int64_t>(bias_places), elements<T>(weights)});
+  });
+  if (listed == 0) return;
+  const OrderedScatter::Layout layout{.candidates = p.candidates};
+  const OrderedScatter by_key(key_rows, p.batch * p.key_grid.rows * p.key_grid.columns * p.heads, layout);
+  by_key.run(p.dtype, p.k_grad, p.score_grads, p.q, p.width, p.scale);
+  by_key.run(p.dtype, p.v_grad, weights.data_ptr(), p.message_grad, p.value_width);
+  if (p.bias_grad == nullptr) return;
+  OrderedScatter(bias_places, p.batch * p.heads * p.bias_grid.rows * p.bias_grid.columns, layout)
+      .run(p.dtype, p.bias_grad, p.score_grads, nullptr, 1);
 }
 
 }  // namespace

@@ -9,24 +9,23 @@ constexpr int64_t kBandRows = 128, kTile = 64;
 
 /// Calls body(i, offset in the bias) for those of one lane's 8 elements of a square that exist.
 template <class Body>
-__device__ void for_elements(const AttentionProblem& p, const StagedBiases& staged, bool owns_keys, int64_t word,
-                             const Body& body) {
+__device__ void for_elements(const AttentionProblem& p, const StagedBiases& staged, int64_t word, const Body& body) {
   const int64_t lane = take_digit(word, kWarp), square = take_digit(word, staged.squares),
                 strip = take_digit(word, staged.strips);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const int64_t own = 16 * strip + lane / 4 + i / 2 % 2 * 8,
                   streamed = 16 * square + lane % 4 * 2 + i / 4 * 8 + i % 2;
-    const int64_t query = owns_keys ? streamed : own, key = owns_keys ? own : streamed;
+    const int64_t query = staged.owns_keys ? streamed : own, key = staged.owns_keys ? own : streamed;
     if (query < p.q.rows && key < p.k.rows) body(i, word * p.bias.matrix_stride + query * p.bias.row_stride + key);
   }
 }
 
-__global__ void stage_kernel(const __grid_constant__ AttentionProblem p, StagedBiases staged, bool owns_keys,
-                             int64_t words, int64_t key_count) {
+__global__ void stage_kernel(const __grid_constant__ AttentionProblem p, StagedBiases staged, int64_t words,
+                             int64_t key_count) {
   for (int64_t word = thread_index(); word < words; word += thread_count()) {
     Pack<std::uint16_t, 8> values{};
-    for_elements(p, staged, owns_keys, word,
+    for_elements(p, staged, word,
                  [&](int i, int64_t at) { values[i] = static_cast<const std::uint16_t*>(p.bias.data)[at]; });
     const_cast<uint4*>(staged.pair)[word] = reinterpret_cast<const uint4&>(values);
   }
@@ -35,7 +34,8 @@ __global__ void stage_kernel(const __grid_constant__ AttentionProblem p, StagedB
     int64_t matrix = at;
     const int64_t key = take_digit(matrix, staged.padded_keys);
     const_cast<float*>(staged.keys)[StagedBiases::place_of_key(at)] =
-        bias.data != nullptr && key < p.k.rows
+        key >= p.k.rows ? -kInfinity<float>
+        : bias.data != nullptr
             ? load_float<float>(bias.data, bias.dtype, matrix * bias.matrix_stride + key * bias.column_stride)
             : 0;
   }
@@ -46,11 +46,9 @@ __global__ void unstage_kernel(const __grid_constant__ AttentionProblem p, Stage
     const float4* first = staged.pair_grad + word / kWarp * 2 * kWarp + word % kWarp;
     const float4 a = first[0], b = first[kWarp];
     const float values[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-    for_elements(p, staged, true, word, [&](int i, int64_t at) { static_cast<float*>(p.bias.grad)[at] = values[i]; });
+    for_elements(p, staged, word, [&](int i, int64_t at) { static_cast<float*>(p.bias.grad)[at] = values[i]; });
   }
 }
-
-int64_t word_count(const StagedBiases& staged) { return staged.matrices * staged.strips * staged.squares * kWarp; }
 
 }  // namespace
 
@@ -67,21 +65,22 @@ bool suits_staging(const AttentionProblem& p, const TilePlan& plan) {
 
 StagedBiases stage_biases(const AttentionProblem& p, bool owns_keys, std::vector<Tensor>& memory) {
   const Device device = Device::cuda(current_device());
-  StagedBiases staged{.padded_keys = round_up(p.k.rows, kBandRows),
+  StagedBiases staged{.owns_keys = owns_keys,
+                      .padded_keys = round_up(p.k.rows, kBandRows),
                       .matrices = p.bias.data == nullptr ? 0 : p.bias.matrix.count(),
                       .strips = round_up(owns_keys ? p.k.rows : p.q.rows, kBandRows) / 16,
                       .squares = round_up(owns_keys ? p.q.rows : p.k.rows, kTile) / 16};
-  const int64_t words = word_count(staged), key_count = p.key_bias.matrix.count() * staged.padded_keys;
+  const int64_t words = staged.word_count(), key_count = p.key_bias.matrix.count() * staged.padded_keys;
   staged.keys = elements<float>(memory.emplace_back(empty({key_count}, device)));
   staged.pair = elements<uint4>(memory.emplace_back(empty({words, 8}, {p.dtype, device})));
   if (owns_keys && p.bias.grad != nullptr)
     staged.pair_grad = elements<float4>(memory.emplace_back(zeros({p.bias.copies, words, 8}, device)));
-  launch(stage_kernel, Grid::of_threads(std::max(words, key_count)), p, staged, owns_keys, words, key_count);
+  launch(stage_kernel, Grid::of_threads(std::max(words, key_count)), p, staged, words, key_count);
   return staged;
 }
 
 void unstage_gradient(const AttentionProblem& p, const StagedBiases& staged) {
-  const int64_t words = p.bias.copies * word_count(staged);
+  const int64_t words = p.bias.copies * staged.word_count();
   launch(unstage_kernel, Grid::of_threads(words), p, staged, words);
 }
 

@@ -18,7 +18,11 @@ struct StagedBiases {
     return key / 16 * 16 + key % 8 / 2 * 4 + key % 16 / 8 * 2 + key % 2;
   }
 
-  const float* keys = nullptr;  ///< [key_bias's matrices, padded_keys]; null unless the biases are staged.
+  LACUNA_HOST_DEVICE std::int64_t word_count() const { return matrices * strips * squares * 32; }
+
+  bool owns_keys = false;
+  const float* keys =
+      nullptr;  ///< [key_bias's matrices, padded_keys], padded with -inf; null unless the biases are staged.
   /// [matrices, strips of 16 own rows, squares of 16 streamed columns, lanes], or null.
   const uint4* pair = nullptr;
   float4* pair_grad = nullptr;  ///< [copies, matrices, strips, 2 * squares, lanes], or null.

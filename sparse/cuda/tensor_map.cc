@@ -7,7 +7,7 @@
 
 namespace lacuna::detail::cuda {
 
-CUtensorMap tensor_map(const Heads& array) {
+CUtensorMap tensor_map(const Heads& array, int panel_width) {
   // Found at run time, so that a program starts on a machine without the driver's library.
   static const auto encode = [] {
     void* function = nullptr;
@@ -23,12 +23,12 @@ CUtensorMap tensor_map(const Heads& array) {
   const std::array sizes{size(array.width), size(array.rows), size(array.heads), size(array.batch)};
   const std::array strides{bytes(array.row_stride, array.rows), bytes(array.head_stride, array.heads),
                            bytes(array.batch_stride, array.batch)};
-  const std::array<cuuint32_t, 4> box{kPanelSide, kPanelSide, 1, 1}, steps{1, 1, 1, 1};
+  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(panel_width), kPanelRows, 1, 1}, steps{1, 1, 1, 1};
   CUtensorMap map;
-  const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), array.data, sizes.data(), strides.data(), box.data(),
-             steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), array.data, sizes.data(),
+                                 strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+                                 panel_width == 32 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   require(status == CUDA_SUCCESS, "the GPU driver refused a tensor map, with code ", static_cast<int>(status));
   return map;
 }

@@ -22,6 +22,7 @@ class Passes {
     if (suits_one_pass())
       return run(TilePass::keys_and_queries, {plan_.by_column_pairs, {p_.k, p_.v}, {p_.q, p_.out_grad}});
     run(TilePass::queries, {plan_.by_row, {p_.q, p_.out_grad}, {p_.k, p_.v}});
+    if (p_.sharing > 0) p_.bias.grad = nullptr;  // That pass has found it.
     run(TilePass::keys, {plan_.by_column, {p_.k, p_.v}, {p_.q, p_.out_grad}});
   }
 
@@ -42,7 +43,9 @@ class Passes {
     work.padded_queries = round_up(p_.q.rows, tile_);
 
     std::vector<Tensor> memory;
-    if (tile_ == 64 && suits_staging(p_, plan_)) work.staged = stage_biases(p_, owns_keys(pass), memory);
+    if (p_.sharing > 0 || (tile_ == 64 && suits_staging(p_, plan_)))
+      work.staged = stage_biases(p_, owns_keys(pass), memory);
+    if (p_.sharing > 0 && !(owns_keys(pass) && p_.key_bias.grad != nullptr)) return launch_shared_bias(pass, p_, work);
     const int64_t together = std::min(owns_keys(pass) ? p_.heads_at_once : p_.head_count, INT32_MAX / work.lists.bands);
     const int64_t per_set = ceil_div(bytes_per_set, 2 * work.streamed[0].rows * (p_.q.width + p_.v.width));
     for (work.first_head = 0; work.first_head < p_.head_count; work.first_head += together) {
@@ -56,7 +59,7 @@ class Passes {
     if (work.staged.pair_grad != nullptr) unstage_gradient(p_, work.staged);
   }
 
-  const AttentionProblem& p_;
+  AttentionProblem p_;
   const TilePlan& plan_;
   const int tile_;
   Tensor records_;

@@ -28,8 +28,18 @@ enum class Extras {
   any,     ///< Any bias, dropout, or a scale that is not positive.
 };
 
+__device__ inline float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 /// What the pass over the keys needs of each query. The pass over the queries writes it.
 struct alignas(16) QueryRecord {
+  __device__ float weight(float score, float to_log2) const {
+    return fast_exp2(fmaf(score - top, to_log2, -log2_total));
+  }
+
   float top;
   float log2_total;
   float delta;
@@ -54,6 +64,7 @@ void launch_tiles16(TilePass pass, const AttentionProblem& problem, const TileLa
 void launch_tiles32(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 void launch_tiles64(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 
+void launch_shared_bias(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 void launch_one_pass(const AttentionProblem& problem, const TileLaunch& work);
 
 /// The work of one block, and a thread's place in it.

@@ -8,12 +8,6 @@
 
 namespace lacuna::detail::cuda {
 
-__device__ inline float fast_exp2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
 /// The softmax of a thread's two rows, a tile at a time. Scores are taken relative to the largest one so far, and when
 /// that changes, what has been summed is rescaled. To make this rare, it may lag until the weights would pass 2^8.
 struct OnlineSoftmax {
@@ -41,6 +35,14 @@ struct OnlineSoftmax {
         [&](float& x, int half, int, int) { totals[half] += x = fast_exp2(fmaf(x, to_log2, -shifts[half])); });
   }
 
+  /// Saves one row's statistics, and returns 1 / its sum.
+  __device__ float finish(const AttentionProblem& p, const Head& head, int64_t row, int half) const {
+    const float total = across_lanes(totals[half], Plus(), 4), inverse = total == 0 ? 0 : 1 / total;
+    if (threadIdx.x % 4 == 0 && row < p.q.rows)
+      static_cast<float2*>(p.statistics)[head.flat * p.q.rows + row] = {finite(tops[half]), inverse};
+    return inverse;
+  }
+
   __device__ static float finite(float top) { return top == -kInfinity<float> ? 0 : top; }
 
   float to_log2;
@@ -50,30 +52,37 @@ struct OnlineSoftmax {
   bool subtracts_first = false;
 };
 
-/// The four threads that share a query each take a quarter of its delta.
-template <class T, int kWidth>
-__device__ QueryRecord write_record(const AttentionProblem& p, const TileLaunch& launch, const Head& head,
-                                    int64_t row) {
+/// The kTeam threads that share a query each take a part of its delta. There are no branches, so that the loads for
+/// several queries can overlap.
+template <class T, int kWidth, int kTeam = 4>
+__device__ QueryRecord find_record(const AttentionProblem& p, const Head& head, int64_t wanted_row) {
   constexpr int kPack = 8;
-  const int64_t number = head.flat * p.q.rows + row;
+  const int64_t row = min(wanted_row, p.q.rows - 1), number = head.flat * p.q.rows + row;
+  const float2 saved = __ldg(static_cast<const float2*>(p.statistics) + number);
+  const T *out = p.out.row<T>(head, row), *out_grad = p.out_grad.row<T>(head, row);
   float delta = 0;
-  float2 saved{0, 0};
-  if (row < p.q.rows) {
-    saved = static_cast<const float2*>(p.statistics)[number];
-    const T *out = p.out.row<T>(head, row), *out_grad = p.out_grad.row<T>(head, row);
 #pragma unroll
-    for (int start = 0; start < kWidth; start += 4 * kPack) {
-      const int column = start + threadIdx.x % 4 * kPack;
-      if (column >= p.v.width) continue;
-      const auto a = load_pack<kPack>(out + column), b = load_pack<kPack>(out_grad + column);
-      for (int i = 0; i < kPack; ++i) delta += a[i] * b[i];
-    }
+  for (int start = 0; start < kWidth; start += kTeam * kPack) {
+    const int column = start + threadIdx.x % kTeam * kPack, read = column < p.v.width ? column : 0;
+    const auto a = load_pack<kPack>(out + read), b = load_pack<kPack>(out_grad + read);
+    float part = 0;
+    for (int i = 0; i < kPack; ++i) part += a[i] * b[i];
+    delta += column == read ? part : 0;
   }
-  const QueryRecord record{saved.x, -__log2f(saved.y), across_lanes(delta, Plus(), 4),
-                           p.dropout.drops_any() ? p.dropout.row_key(number) : 0};
-  if (threadIdx.x % 4 == 0 && row < launch.padded_queries)
-    launch.records[head.flat * launch.padded_queries + row] = record;
-  return record;
+  delta = across_lanes(delta, Plus(), kTeam);
+  const bool exists = row == wanted_row;
+  return {exists ? saved.x : 0, exists ? -__log2f(saved.y) : kInfinity<float>, exists ? delta : 0,
+          p.dropout.drops_any() ? p.dropout.row_key(number) : 0};
+}
+
+/// Those of a thread's two rows.
+__device__ inline void write_records(const TileLaunch& launch, const Head& head, int64_t first_row,
+                                     const QueryRecord (&records)[2]) {
+  for (int half = 0; half < 2; ++half) {
+    const int64_t row = first_row + 8 * half;
+    if (threadIdx.x % 4 == 0 && row < launch.padded_queries)
+      launch.records[head.flat * launch.padded_queries + row] = records[half];
+  }
 }
 
 template <class Engine, Extras kExtras>
@@ -113,21 +122,15 @@ class TileWorker {
     });
 
     float factors[2];
-    for (int half = 0; half < 2; ++half) {
-      const float total = across_lanes(softmax.totals[half], Plus(), 4);
-      const float inverse = total == 0 ? 0 : 1 / total;
-      factors[half] = dropout_scale_ * inverse;
-      if (threadIdx.x % 4 != 0 || band_.row(half) >= p_.q.rows) continue;
-      static_cast<float2*>(p_.statistics)[query_number(half)] = {OnlineSoftmax::finite(softmax.tops[half]), inverse};
-    }
+    for (int half = 0; half < 2; ++half)
+      factors[half] = dropout_scale_ * softmax.finish(p_, band_.head, band_.row(half), half);
     store_rows<T>(p_.out, band_.head, band_.row(0), out, factors);
   }
 
   __device__ void differentiate_queries() {
-    const auto record_of = [&](int half) {
-      return write_record<T, Engine::kWidth>(p_, launch_, band_.head, band_.row(half));
-    };
+    const auto record_of = [&](int half) { return find_record<T, Engine::kWidth>(p_, band_.head, band_.row(half)); };
     const QueryRecord records[2] = {record_of(0), record_of(1)};
+    write_records(launch_, band_.head, band_.row(0), records);
     Result q_grad{};
     for_tiles([&](Scores& scores, Scores& slopes, int left, const TileMask<kTile>& mask) {
       differentiate_tile(
@@ -149,8 +152,9 @@ class TileWorker {
           [&](int half, int) { return band_.row(half); });
 
       const Rounded<T, kTile> weights(scores), score_grads(slopes);
-      engine_.add_product(v_grad, weights, 1);
+      // In the other order ptxas runs out of registers, and then makes each product wait for the one before.
       engine_.add_product(k_grad, score_grads, 0);
+      engine_.add_product(v_grad, weights, 1);
       if constexpr (Engine::kPass == TilePass::keys_and_queries) engine_.share(score_grads);
       if constexpr (!kIsPlain) biases_.add_to_gradients(slopes, left, mask);
       engine_.wait(v_grad, k_grad);
@@ -206,10 +210,7 @@ class TileWorker {
                                      const RecordOf& record_of, const KeyOf& key_of) {
     engine_.template wait<1>(weights);
     adjust(weights, left, mask);
-    weights.for_each([&](float& x, int half, int offset, int) {
-      const QueryRecord& record = record_of(half, offset);
-      x = fast_exp2(fmaf(x - record.top, to_log2_, -record.log2_total));
-    });
+    weights.for_each([&](float& x, int half, int offset, int) { x = record_of(half, offset).weight(x, to_log2_); });
     engine_.wait(slopes, weights);
     if (!drops_)
       return slopes.for_each(

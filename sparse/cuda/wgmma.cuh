@@ -13,11 +13,11 @@ namespace lacuna::detail::cuda {
 namespace gmma = cute::SM90::GMMA;
 
 /// The copy engine's maps of what a pass loads.
-template <int kOwnCount>
+template <int kOwnCount, int kWidth>
 struct TileSources {
   explicit TileSources(const TileLaunch& launch) {
-    for (int which = 0; which < kOwnCount; ++which) own[which] = tensor_map(launch.own[which]);
-    for (int which = 0; which < 2; ++which) streamed[which] = tensor_map(launch.streamed[which]);
+    for (int which = 0; which < kOwnCount; ++which) own[which] = tensor_map(launch.own[which], panel_width(kWidth));
+    for (int which = 0; which < 2; ++which) streamed[which] = tensor_map(launch.streamed[which], panel_width(kWidth));
   }
 
   CUtensorMap own[kOwnCount], streamed[2];
@@ -27,17 +27,18 @@ struct TileSources {
 /// on after the call that starts it.
 template <class T, int kWidth>
 struct Wgmma {
-  static constexpr int kTile = 64, kPanels = (kWidth + kPanelSide - 1) / kPanelSide;
+  static constexpr int kTile = 64, kPanelWidth = panel_width(kWidth), kPanels = kWidth / kPanelWidth;
 
-  /// The swizzle repeats every 8 rows of 128 bytes, and must start at such a boundary.
+  /// The swizzle repeats every 8 rows, and must start at such a boundary.
   struct alignas(1024) Panel {
     /// Where this lane takes part in moving 16 columns of its warp's rows with ldmatrix or stmatrix.
     __device__ cute::uint128_t& for_lane(int column) {
+      static_assert(kPanelWidth == 64);
       const int row = threadIdx.x / kWarp % 4 * 16 + threadIdx.x % 16, pack = column / 8 + threadIdx.x % kWarp / 16;
       return packs[row][pack ^ row % 8];
     }
 
-    cute::uint128_t packs[kPanelSide][kPanelSide / 8];
+    cute::uint128_t packs[kPanelRows][kPanelWidth / 8];
   };
   using Matrix = Panel[kPanels];
 
@@ -46,7 +47,7 @@ struct Wgmma {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       cute::SM90_TMA_LOAD_4D::copy(&map, &barrier, static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                   &to[panel], panel * kPanelSide, row, static_cast<int>(array.own(head)),
+                                   &to[panel], panel * kPanelWidth, row, static_cast<int>(array.own(head)),
                                    static_cast<int>(head.batch));
     }
   }
@@ -97,11 +98,16 @@ struct Wgmma {
     cute::warpgroup_commit_batch();
   }
 
-  /// out = a^T b, or out += a^T b.
-  __device__ static void multiply_transposed(Fragment<kTile>& out, const Panel& a, const Panel& b, bool adds) {
-    using Mma =
-        ForType<gmma::MMA_64x64x16_F32F16F16_SS<kAcross, kAcross>, gmma::MMA_64x64x16_F32BF16BF16_SS<kAcross, kAcross>>;
-    const std::uint64_t left = descriptor(&a), right = descriptor(&b);
+  /// out = a^T b, or out += a^T b, for the columns of b from this one on.
+  template <int kColumns>
+  __device__ static void multiply_transposed(Fragment<kColumns>& out, const Panel& a, const Matrix& b, int column,
+                                             bool adds) {
+    using Mma = std::conditional_t<
+        kColumns == 32,
+        ForType<gmma::MMA_64x32x16_F32F16F16_SS<kAcross, kAcross>, gmma::MMA_64x32x16_F32BF16BF16_SS<kAcross, kAcross>>,
+        ForType<gmma::MMA_64x64x16_F32F16F16_SS<kAcross, kAcross>,
+                gmma::MMA_64x64x16_F32BF16BF16_SS<kAcross, kAcross>>>;
+    const std::uint64_t left = descriptor(&a), right = descriptor(b) + at_column(column);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int depth = 0; depth < kTile; depth += 16) {
@@ -136,14 +142,15 @@ struct Wgmma {
   __device__ static std::uint64_t descriptor(const Panel* first) {
     cute::GmmaDescriptor layout;
     layout.bitfield.leading_byte_offset_ = sizeof(Panel) >> 4;
-    layout.bitfield.stride_byte_offset_ = 8 * kPanelSide * sizeof(T) >> 4;
-    layout.bitfield.layout_type_ = static_cast<std::uint8_t>(gmma::LayoutType::B128);
+    layout.bitfield.stride_byte_offset_ = 8 * kPanelWidth * sizeof(T) >> 4;
+    layout.bitfield.layout_type_ =
+        static_cast<std::uint8_t>(kPanelWidth == 32 ? gmma::LayoutType::B64 : gmma::LayoutType::B128);
     return layout.desc_ | (cute::cast_smem_ptr_to_uint(first) & 0x3ffff) >> 4;
   }
   __device__ static constexpr int at_column(int column) {
-    return (column / kPanelSide * sizeof(Panel) + column % kPanelSide * sizeof(T)) >> 4;
+    return (column / kPanelWidth * sizeof(Panel) + column % kPanelWidth * sizeof(T)) >> 4;
   }
-  __device__ static constexpr int at_row(int row) { return row * kPanelSide * sizeof(T) >> 4; }
+  __device__ static constexpr int at_row(int row) { return row * kPanelWidth * sizeof(T) >> 4; }
 
   __device__ static auto wide_mma() {
     if constexpr (kWidth == 32) {

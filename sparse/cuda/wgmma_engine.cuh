@@ -17,7 +17,7 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
   static constexpr TilePass kPass = kWhich;
   static constexpr int kOwnCount = kPass == TilePass::forward ? 1 : 2;
   static constexpr bool kStagesBiases = kWidth <= kWidestStaged;
-  using Sources = TileSources<kOwnCount>;
+  using Sources = TileSources<kOwnCount, kWidth>;
 
   /// 128 registers let four groups share a multiprocessor, and 168 three: one's softmax hides in the others' products.
   static constexpr int most_registers(Extras extras) {

@@ -42,7 +42,8 @@ struct Bias {
   BatchIndexer matrix;
   std::int64_t matrix_stride = 0, row_stride = 0, column_stride = 0;
 
-  /// To be repeatable, heads that a GPU runs together add to different copies of the gradient, a stretch to each.
+  /// Heads that run together add to different copies of the gradient, a stretch to each: on the CPU, and on a GPU that
+  /// must be repeatable.
   std::int64_t copies = 1, stretch = 1, copy_stride = 0;
 
   LACUNA_HOST_DEVICE std::int64_t start(const Head& head) const { return matrix(head.flat) * matrix_stride; }
@@ -54,8 +55,10 @@ struct Bias {
     return grad == nullptr ? nullptr : static_cast<Real*>(grad) + copy_of(head) * copy_stride + start(head);
   }
   LACUNA_HOST_DEVICE bool is_learned_by_key() const { return grad != nullptr && row_stride == 0; }
-  bool is_learned_by_several_heads() const { return grad != nullptr && matrix.repeats(); }
 };
+
+/// The widest heads that Hopper's kernels for a shared bias take.
+inline constexpr int kWidestSharing = 32;
 
 struct AttentionProblem {
   Heads q, k, v, out;
@@ -71,8 +74,12 @@ struct AttentionProblem {
   Bias bias, entry_bias;
   Bias key_bias;  ///< A second bias, which all the queries of a head share.
   DropoutMask dropout;
-  std::int64_t heads_at_once =
-      INT64_MAX;  ///< The most that a GPU may run together while it finds the biases' gradients.
+  /// If the problem suits the kernels for a shared bias, bias.matrix.repeat(); otherwise 0.
+  std::int64_t sharing = 0;
+  /// The most that a GPU may run together while it finds the biases' gradients.
+  std::int64_t heads_at_once = INT64_MAX;
+  /// On the CPU, each stretch of so many heads may add to the same gradients.
+  std::int64_t heads_in_turn = 1;
 
   LACUNA_HOST_DEVICE Head head(std::int64_t flat) const {
     const std::int64_t batch = flat / q.heads, query = flat - batch * q.heads;
@@ -86,10 +93,6 @@ struct AttentionProblem {
   bool has_extras() const {
     return bias.data != nullptr || entry_bias.data != nullptr || key_bias.data != nullptr || dropout.drops_any() ||
            !(static_cast<float>(scale) >= std::numeric_limits<float>::min());
-  }
-  bool heads_share_a_gradient() const {
-    return bias.is_learned_by_several_heads() || entry_bias.is_learned_by_several_heads() ||
-           key_bias.is_learned_by_several_heads();
   }
 };
 

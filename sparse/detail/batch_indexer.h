@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include <algorithm>
 #include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/shape.h"
 
@@ -48,6 +49,9 @@ class BatchIndexer {
   std::int64_t count() const { return count_; }
   /// Positions come in aligned stretches of this length that give no repeat.
   std::int64_t stretch() const { return rank_ > 0 && strides_[0] != 0 ? sizes_[0] : 1; }
+
+  /// How many stretches in a row give the same ones.
+  std::int64_t repeat() const { return std::max<std::int64_t>(sizes_[strides_[0] != 0 ? 1 : 0], 1); }
 
  private:
   // Innermost first, with neighbours merged that both vary or both broadcast.

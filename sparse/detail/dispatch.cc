@@ -9,6 +9,7 @@
 #include "lacuna/sparse/detail/tile_split.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/gpu.h"
+#include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/settings.h"
 
 namespace lacuna {
@@ -97,8 +98,8 @@ constexpr std::int64_t kCpuTeams = 16;
 constexpr std::int64_t kShortestHub = 512;
 /// Below this mean length, a GPU's team spends more on starting a row than on its entries.
 constexpr std::int64_t kShortestMeanRow = 4;
-/// With no more than this, the time goes on launches, of which the row kernel needs the fewest.
-constexpr std::int64_t kFewEntries = 100000;
+/// Up to so many entries, or for spmm rows, times the width, a GPU spends its time waiting.
+constexpr double kFewProducts = 64 * 50000, kFewSums = 64 * 4096;
 /// From this mean length on, cuSPARSE has the fastest float32 sddmm, if there are no hubs.
 constexpr std::int64_t kCusparseMeanRow = 64;
 
@@ -108,6 +109,7 @@ const char* obstacle(ProductKernel kernel, const PatternImpl& pattern, int block
     if (block_size % 16 != 0) return "the block size must be a multiple of 16";
     return x.device().is_cuda() && !is_half ? "on a GPU it takes only f16 and bf16" : nullptr;
   }
+  if (kernel == ProductKernel::tiny && x.device().is_cpu()) return "it needs a GPU";
   if (kernel != ProductKernel::cusparse) return nullptr;
   if (x.device().is_cpu() || is_half) return "it takes only f32 and f64 on a GPU";
   if (pattern.matrices != 1 || pattern.nnz > INT32_MAX) return "it takes one matrix of fewer than 2^31 entries";
@@ -145,12 +147,16 @@ ProductKernel choose_product_kernel(Product product, const Pattern& pattern, int
     const bool is_wide = x.size(-1) >= (is_gpu_sddmm ? kLeastWidthForGpuSddmmTiles : kLeastWidthForTiles);
     if (is_wide && self.plan<TileVerdict>(x.device(), 0, judge).wins) return ProductKernel::tiles;
   }
-  if (row_lengths(self).longest > std::max(kShortestHub, self.nnz / (on_gpu ? kGpuTeams : kCpuTeams)))
-    return ProductKernel::entries;
+  const bool has_hubs = row_lengths(self).longest > std::max(kShortestHub, self.nnz / (on_gpu ? kGpuTeams : kCpuTeams));
+  const auto across = static_cast<double>(
+      std::max<std::int64_t>(leading(x.shape(), 2).numel() / std::max<std::int64_t>(self.matrices, 1), 1) * x.size(-1));
+  if (is_gpu_sddmm ? across * static_cast<double>(self.nnz) <= kFewProducts
+                   : on_gpu && !has_hubs && across * static_cast<double>(self.row_count()) <= kFewSums &&
+                         across * static_cast<double>(self.nnz) <= 4 * kFewProducts)
+    return ProductKernel::tiny;
+  if (has_hubs) return ProductKernel::entries;
   const std::int64_t mean_row = self.nnz / std::max<std::int64_t>(self.row_count(), 1);
-  if (!is_gpu_sddmm)
-    return on_gpu && mean_row < kShortestMeanRow && self.nnz > kFewEntries ? ProductKernel::entries
-                                                                           : ProductKernel::rows;
+  if (!is_gpu_sddmm) return on_gpu && mean_row < kShortestMeanRow ? ProductKernel::entries : ProductKernel::rows;
   // It takes the members of a batch one at a time.
   const bool suits_cusparse = x.dim() == 2 && x.dtype() == DType::f32 && mean_row >= kCusparseMeanRow;
   return suits_cusparse && can_run(ProductKernel::cusparse) ? ProductKernel::cusparse : ProductKernel::entries;
@@ -180,7 +186,7 @@ const PatternParts& pattern_parts(const Pattern& pattern, Device device) {
 }  // namespace detail
 
 std::ostream& operator<<(std::ostream& stream, ProductKernel kernel) {
-  constexpr std::array kNames{"automatic", "rows", "entries", "tiles", "cusparse"};
+  constexpr std::array kNames{"automatic", "rows", "entries", "tiles", "cusparse", "tiny"};
   return stream << kNames.at(static_cast<int>(kernel));
 }
 

@@ -41,6 +41,14 @@ bool kernel_can_read(const Tensor& x) {
   return reinterpret_cast<std::uintptr_t>(x.data_ptr()) % 16 == 0;
 }
 
+bool suits_sharing(const AttentionProblem& p, const Pattern& pattern) {
+  const bool is_dense = pattern.nnz() / p.k.rows == pattern.impl().row_count();
+  return is_dense && p.bias.data != nullptr && p.bias.dtype == p.dtype && p.bias.row_stride != 0 &&
+         p.bias.column_stride != 0 && p.bias.matrix.repeat() > 1 && !p.dropout.drops_any() &&
+         std::max(p.q.width, p.v.width) <= kWidestSharing &&
+         p.head_count * ceil_div(std::max(p.q.rows, p.k.rows), 64) <= INT32_MAX;
+}
+
 /// A problem, and the tensors that it points into.
 class Arrangement {
  public:
@@ -57,6 +65,8 @@ class Arrangement {
     problem.entry_bias = read_bias(inputs[FusedAttention::kEntryBias], 1);
     problem.key_bias = read_bias(inputs[FusedAttention::kKeyBias], 2);
     problem.dropout = call.dropout;
+    if (inputs[0].device().is_cuda() && call.kernel == AttentionKernel::tiles64 && suits_sharing(problem, call.pattern))
+      problem.sharing = problem.bias.matrix.repeat();
   }
 
   /// In place if its strides allow, else as a copy padded with zeros.
@@ -138,22 +148,26 @@ void prepare_bias_gradients(AttentionProblem& problem, const RuleContext& contex
                                                      {FusedAttention::kKeyBias, &problem.key_bias}}};
   const TensorOptions wide(compute_dtype(problem.dtype), context.grad.device());
   const auto needs_copies = [&](int input, const Bias& bias) {
-    return wide.device.is_cuda() && is_deterministic() && context.needs(input) && bias.matrix.repeats();
+    if (input == FusedAttention::kBias && problem.sharing > 0) return false;  // Those kernels make their own.
+    return (wide.device.is_cpu() || is_deterministic()) && context.needs(input) && bias.matrix.repeats();
   };
+  const auto stretch_of = [&](const Bias& bias) { return wide.device.is_cpu() ? 1 : bias.matrix.stretch(); };
   double bytes_per_head = 0;
   for (const auto& [input, bias] : biases) {
     if (needs_copies(input, *bias))
       bytes_per_head += static_cast<double>(context.saved[input].numel() * element_size(wide.dtype)) /
-                        static_cast<double>(bias->matrix.stretch());
+                        static_cast<double>(stretch_of(*bias));
   }
-  if (bytes_per_head > 0)
+  if (bytes_per_head > 0) {
     problem.heads_at_once = std::clamp<int64_t>(std::llround(kBytesForCopies / bytes_per_head), 1, problem.head_count);
+    problem.heads_in_turn = ceil_div(problem.head_count, std::min<int64_t>(problem.heads_at_once, num_threads()));
+  }
   for (const auto& [input, bias] : biases) {
     if (!context.needs(input)) continue;
     if (needs_copies(input, *bias)) {
-      bias->stretch = bias->matrix.stretch();
-      bias->copies =
-          std::min(ceil_div(problem.heads_at_once - 1, bias->stretch) + 1, problem.head_count / bias->stretch);
+      bias->stretch = wide.device.is_cpu() ? problem.heads_in_turn : stretch_of(*bias);
+      bias->copies = std::min(wide.device.is_cpu() ? INT64_MAX : ceil_div(problem.heads_at_once - 1, bias->stretch) + 1,
+                              ceil_div(problem.head_count, bias->stretch));
     }
     bias->copy_stride = context.saved[input].numel();
     gradients[input] = zeros({bias->copies, bias->copy_stride}, wide);

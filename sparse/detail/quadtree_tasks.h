@@ -82,6 +82,7 @@ class QuadTreeTask {
         [&](int64_t c) { return message_weight(c); }, [&](int64_t c) { return by_key(p_.v, c, p_.value_width); });
   }
 
+  /// Finds the gradients of the scores, the query and the parent's weights.
   LACUNA_TASK void backward() const {
     const T* message_grad = by_query(p_.message_grad, p_.value_width);
     T* grads = by_query(p_.score_grads, p_.candidates);
@@ -105,11 +106,18 @@ class QuadTreeTask {
       team_.for_each(p_.candidates, [&](int64_t c) { grads[c] = weight(c) * (grads[c] - mean); });
     }
 
-    const auto scaled = [&](int64_t c) { return static_cast<T>(p_.scale) * grads[c]; };
-    team_.weighted_sum(by_query(p_.q_grad, p_.width), p_.width, p_.candidates, scaled,
-                       [&](int64_t c) { return by_key(p_.k, c, p_.width); });
+    team_.weighted_sum(
+        by_query(p_.q_grad, p_.width), p_.width, p_.candidates,
+        [&](int64_t c) { return static_cast<T>(p_.scale) * grads[c]; },
+        [&](int64_t c) { return by_key(p_.k, c, p_.width); });
+  }
+
+  /// After that, adds to the gradients of the keys, the values and the bias.
+  LACUNA_TASK void scatter() const {
+    const T *message_grad = by_query(p_.message_grad, p_.value_width), *grads = by_query(p_.score_grads, p_.candidates);
     for (int64_t c = 0; c < p_.candidates; ++c) {
-      team_.add_scaled(by_key(p_.k_grad, c, p_.width), scaled(c), by_query(p_.q, p_.width), p_.width);
+      team_.add_scaled(by_key(p_.k_grad, c, p_.width), static_cast<T>(p_.scale) * grads[c], by_query(p_.q, p_.width),
+                       p_.width);
       team_.add_scaled(by_key(p_.v_grad, c, p_.value_width), message_weight(c), message_grad, p_.value_width);
     }
     // By one member, since several candidates can share the table's edge.
@@ -119,14 +127,26 @@ class QuadTreeTask {
     });
   }
 
+  /// Or else lists, by query and candidate, where that would add and what weight each value has.
+  LACUNA_TASK void list(int64_t* key_rows, int64_t* bias_places, T* weights) const {
+    team_.for_each(p_.candidates, [&](int64_t c) {
+      const int64_t at = own_ * p_.candidates + c;
+      key_rows[at] = key_row(c);
+      weights[at] = message_weight(c);
+      if (bias_places != nullptr) bias_places[at] = bias_offset(c, batch_ * p_.heads + head_);
+    });
+  }
+
  private:
   LACUNA_TASK T* by_query(const void* array, int64_t width) const {
     return static_cast<T*>(const_cast<void*>(array)) + own_ * width;
   }
 
+  LACUNA_TASK int64_t key_row(int64_t c) const {
+    return (batch_ * p_.key_grid.rows * p_.key_grid.columns + token(c)) * p_.heads + head_;
+  }
   LACUNA_TASK T* by_key(const void* array, int64_t c, int64_t width) const {
-    return static_cast<T*>(const_cast<void*>(array)) +
-           ((batch_ * p_.key_grid.rows * p_.key_grid.columns + token(c)) * p_.heads + head_) * width;
+    return static_cast<T*>(const_cast<void*>(array)) + key_row(c) * width;
   }
 
   LACUNA_TASK int64_t token(int64_t c) const {

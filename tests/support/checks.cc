@@ -83,6 +83,7 @@ std::filesystem::path file_holding(const std::string& bytes) {
 ProductKernel runnable(ProductKernel wanted, const Tensor& x, const Pattern& pattern) {
   const bool on_gpu = x.device().is_cuda(), is_half = element_size(x.dtype()) == 2;
   if (wanted == ProductKernel::tiles && on_gpu && !is_half) return ProductKernel::rows;
+  if (wanted == ProductKernel::tiny && !on_gpu) return ProductKernel::rows;
   if (wanted == ProductKernel::cusparse && (!on_gpu || is_half || pattern.shape().size() > 2))
     return ProductKernel::rows;
   return wanted;

@@ -63,7 +63,7 @@ AttentionKernel runnable(AttentionKernel wanted, const Tensor& q);
 ProductKernel runnable(ProductKernel wanted, const Tensor& x, const Pattern& pattern);
 
 inline constexpr std::array kProductKernels{ProductKernel::rows, ProductKernel::entries, ProductKernel::tiles,
-                                            ProductKernel::cusparse};
+                                            ProductKernel::cusparse, ProductKernel::tiny};
 inline constexpr std::array kAttentionKernels{AttentionKernel::rows, AttentionKernel::tiles16, AttentionKernel::tiles32,
                                               AttentionKernel::tiles64, AttentionKernel::mixed};
 
