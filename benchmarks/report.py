@@ -110,7 +110,8 @@ class Results:
     def write_report(self) -> str:
         title, flops, bandwidth = self.all["setting"]
         rows = [Row(**row) for row in self.all["rows"].values()]
-        text = f"{title}. Ceilings: {figure(flops / 1e12)} TFLOP/s in a product, {figure(bandwidth / 1e9)} GB/s in a copy.\n\n"
+        text = f"{title}. Ceilings: {figure(flops / 1e12)} TFLOP/s in a product, "
+        text += f"{figure(bandwidth / 1e9)} GB/s in a copy.\n\n"
         cells = [
             [
                 "Workload",

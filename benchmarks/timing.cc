@@ -22,8 +22,8 @@ double wall_seconds(const std::function<void()>& call) {
 double median_of(double seconds, const std::function<double()>& timed_call) {
   constexpr std::size_t kMostCalls = 300;
   std::vector<double> times;
-  for (double total = 0; times.size() < 5 || (total < seconds && times.size() < kMostCalls); total += times.back())
-    times.push_back(timed_call());
+  double total = 0;
+  while (times.size() < 5 || (total < seconds && times.size() < kMostCalls)) total += times.emplace_back(timed_call());
   std::ranges::sort(times);
   return times[times.size() / 2];
 }

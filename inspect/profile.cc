@@ -39,7 +39,9 @@ class Profile::Timer : public CallObserver {
   }
 
   void leave() override {
-    if (open_.empty() || (inside_op_ > 0 && --inside_op_ > 0)) return;
+    if (open_.empty()) return;
+    if (inside_op_ > 0) --inside_op_;
+    if (inside_op_ > 0) return;
     settle();
     open_.pop_back();
     if (device_.is_cuda()) gpu::end_range();

@@ -63,11 +63,10 @@ class Sections {
       add_tensor(entry.outputs[i], step ? table_row("gradient", step->received[i]) : "");
     html += "<h3>Inputs</h3>";
     for (std::size_t i = 0; i < entry.inputs.size(); ++i) {
-      const Tensor total = tape_.grad(entry.inputs[i]);
-      add_tensor(entry.inputs[i], !total.defined()
-                                      ? ""
-                                      : table_row("gets here", step->passed[i]) +
-                                            (total.is_same(step->passed[i]) ? "" : table_row("sum so far", total)));
+      const Tensor total = tape_.grad(entry.inputs[i]), passed = step ? step->passed[i] : Tensor();
+      add_tensor(entry.inputs[i], !total.defined() ? ""
+                                                   : table_row("gets here", passed) +
+                                                         (total.is_same(passed) ? "" : table_row("sum so far", total)));
     }
     if (const auto* sparse = dynamic_cast<const PatternAnnotation*>(node.annotation.get())) add_pictures(*sparse, node);
     html += "</section>\n";

@@ -35,8 +35,9 @@ Managed* exported(const Tensor& x) {
     std::vector<int64_t> shape, strides;
   };
   const TensorImpl& self = impl(x);
-  auto* owner =
-      new Owner{{}, alias(x), {self.shape.begin(), self.shape.end()}, {self.strides.begin(), self.strides.end()}};
+  const auto listed = [](const Shape& sizes) { return std::vector(sizes.begin(), sizes.end()); };
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the device is set below.
+  auto* owner = new Owner{{}, alias(x), listed(self.shape), listed(self.strides)};
   owner->managed.dl_tensor = {.data = x.data_ptr(),
                               .device = {x.device().is_cuda() ? kDLCUDA : kDLCPU, x.device().index()},
                               .ndim = x.dim(),
