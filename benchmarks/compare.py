@@ -122,6 +122,8 @@ class Bench:
             return (out.detach(), *(torch.autograd.grad(out, inputs, saved["upstream"]) if inputs else ()))
 
         allowed = 1e-3 if self.device == "cpu" or (inputs and inputs[0].dtype == torch.float32) else 2e-2
+        if "skewed" in name and allowed > 1e-3:
+            allowed = 5e-2  # The peers sum the thousands of terms of a hub in bfloat16.
         for peer, route in routes.items():
             for key, found in zip(("out", *(f"gradient{i}" for i in range(len(inputs)))), run(route), strict=True):
                 error = float((found.float() - saved[key].float()).norm() / saved[key].float().norm())

@@ -67,7 +67,7 @@ bool multiply_and_add_bias(const Product& p, cublasComputeType_t compute) {
   cublasLtMatmulDescOpaque_t work;
   check(cublasLtMatmulDescInit(&work, compute, data_type(compute_dtype(p.dtype))));
   const auto set = [&](cublasLtMatmulDescAttributes_t name, const auto value) {
-    check(cublasLtMatmulDescSetAttribute(&work, name, &value, sizeof(value)));
+    check(cublasLtMatmulDescSetAttribute(&work, name, static_cast<const void*>(&value), sizeof(value)));
   };
   // The choice of a kernel counts on an aligned bias.
   const Tensor bias = alignment(p.bias.data_ptr()) < 16 ? cloned(p.bias) : p.bias;
