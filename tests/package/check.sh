@@ -47,6 +47,6 @@ for program in build/starter ./starter; do
 done
 
 # Without optimisation, and for one instruction set, the library compiles in half the time.
-JAVA_HOME=$libraries/lib/jvm outside "$libraries/bin/bazel-real" --batch "--install_base=$libraries/share/bazel/install/starter" \
+JAVA_HOME=$libraries/lib/jvm outside "$libraries/bin/bazel-real" --batch "--output_user_root=$libraries/share/bazel" \
   "--output_base=$work/output" build --noshow_progress --copt=-O0 --copt=-DHWY_COMPILE_ONLY_STATIC --spawn_strategy=local //:starter
 expect_training bazel-bin/starter
