@@ -144,8 +144,10 @@ void check_device(const OpCase& op_case, Device device) {
       expected.check(op_case, {dtype, device}, false, only);
     }
     if (device.is_cuda() || element_size(dtype) == 2) continue;
+    // The best instruction set, which has the lowest bit, has run above.
+    const int64_t usable = hwy::SupportedTargets() & HWY_TARGETS & (HWY_AVX3 | HWY_AVX2 | HWY_SSE2);
     for (const int64_t target : {HWY_AVX2, HWY_SSE2}) {
-      if ((hwy::SupportedTargets() & target) == 0) continue;
+      if ((usable & (usable - 1) & target) == 0) continue;
       SCOPED_TRACE(hwy::TargetName(target));
       hwy::SetSupportedTargetsForTest(target);
       expected.check(op_case, {dtype, device}, false);
