@@ -114,11 +114,11 @@ __global__ void link_sorted_kernel(JobList list, const int64_t* rows, const int6
 template <class T, int kCount, class Real = Compute<T>>
 __global__ void add_kernel(JobList list, const int64_t* links) {
   for_packs<kCount>(list, [&](const Placed& job, int64_t row, int64_t column) {
-    int64_t link = links[job.first_row + row];
-    if (link == 0 && job.base == job.table) return;
+    if (job.base == job.table && links[job.first_row + row] == 0) return;
     const int64_t at = row * job.width + column;
-    // It is unpacked last, so that the slices' loads do not wait for it.
+    // It is loaded first and unpacked last, so that it overlaps the links' and the slices' loads.
     const auto base = job.base == nullptr ? Pack<T, kCount>{} : load_raw<kCount>(static_cast<const T*>(job.base) + at);
+    int64_t link = links[job.first_row + row];
     Pack<Real, kCount> added{};
     const bool is_picked = link != 0;
     for (; link != 0; link = links[list.rows + job.first_index + link - 1]) {
@@ -134,7 +134,7 @@ __global__ void add_kernel(JobList list, const int64_t* links) {
   });
 }
 
-constexpr int64_t kPeriodsPerPart = 16;
+constexpr int64_t kPeriodsPerPart = 32;
 
 /// A thread takes one pack of the scaling through the periods of one part.
 template <class T, int kCount, class Real = Compute<T>>

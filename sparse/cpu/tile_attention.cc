@@ -6,6 +6,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "lacuna/sparse/cpu/tiled_bias.h"
 #include "lacuna/sparse/detail/attention_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
@@ -34,7 +35,8 @@ class Band {
     return tile * (3 * (problem.q.width + problem.v.width) + 3 * int64_t{tile});
   }
 
-  Band(const AttentionProblem& problem, const TilePlan& plan, int tile, int64_t flat_head, int64_t band, float* scratch)
+  Band(const AttentionProblem& problem, const TilePlan& plan, const cpu::TiledBias& tiled_bias, int tile,
+       int64_t flat_head, int64_t band, float* scratch)
       : p_(problem),
         masks_(plan.by_column.masks),
         head_(problem.head(flat_head)),
@@ -45,6 +47,8 @@ class Band {
         value_width_(problem.v.width),
         bias_start_(problem.bias.start(head_)),
         key_bias_start_(problem.key_bias.start(head_)),
+        tiled_bias_(tiled_bias.values(head_, band)),
+        tiled_bias_grad_(tiled_bias.gradient(head_, band)),
         statistics_(static_cast<float*>(problem.statistics) + 2 * (flat_head * problem.q.rows + top_)) {
     const int64_t* offsets = plan.by_row.offsets + problem.pattern_matrix(flat_head) * plan.by_row.bands + band;
     steps_ = {plan.by_row.steps + 2 * offsets[0], plan.by_row.steps + 2 * offsets[1]};
@@ -164,14 +168,10 @@ class Band {
     mask_ = steps_[step + 1] == kFullTile ? nullptr : masks_ + steps_[step + 1] * tile_;
     Product{scores_, tile_, p_.k.row<float>(head_, left_), p_.k.row_stride, 1, q_across_, tile_, keys_, width_, tile_}
         .assign();
-    if (p_.bias.data != nullptr) load_bias();
-    if (p_.key_bias.data == nullptr) return;
-    for (int64_t key = 0; key < keys_; ++key) {
-      const Floats bias = splat(
-          static_cast<const float*>(p_.key_bias.data)[key_bias_start_ + (left_ + key) * p_.key_bias.column_stride]);
-      for (float* at = biases_ + key * tile_; at < biases_ + (key + 1) * tile_; at += kLanes<float>)
-        store(at, p_.bias.data == nullptr ? bias : bias + load(at));
-    }
+    if (p_.bias.data != nullptr && tiled_bias_ == nullptr) load_bias();
+    for (int64_t key = 0; key < keys_ && p_.key_bias.data != nullptr; ++key)
+      key_biases_[key] =
+          static_cast<const float*>(p_.key_bias.data)[key_bias_start_ + (left_ + key) * p_.key_bias.column_stride];
   }
 
   void load_bias() {
@@ -194,15 +194,15 @@ class Band {
 
   /// Scaled, biased and masked. Both passes must find the same bits, hence a MulAdd even without a bias.
   struct Scores {
-    const float* products;
-    const float* biases;
+    const float *products, *biases, *key_biases;
     const std::uint64_t* mask;
     int64_t tile, first_query;
     Floats scale;
 
     HWY_INLINE Floats operator()(int64_t key) const {
-      const Floats x =
-          hn::MulAdd(load(products + key * tile), scale, biases == nullptr ? splat(0.0F) : load(biases + key * tile));
+      Floats bias = splat(key_biases[key]);
+      if (biases != nullptr) bias += load(biases + key * tile);
+      const Floats x = hn::MulAdd(load(products + key * tile), scale, bias);
       if (mask == nullptr) return x;
       const std::uint64_t bits = mask[key] >> first_query;
       return hn::IfThenElse(hn::LoadMaskBits(Tag<float>(), reinterpret_cast<const std::uint8_t*>(&bits)), x,
@@ -211,9 +211,8 @@ class Band {
   };
 
   HWY_INLINE Scores scores_of(int64_t i) const {
-    return {scores_ + i, p_.bias.data == nullptr && p_.key_bias.data == nullptr ? nullptr : biases_ + i,
-            mask_,       tile_,
-            i,           scale()};
+    const float* biases = tiled_bias_ == nullptr ? biases_ : tiled_bias_ + left_ * tile_;
+    return {scores_ + i, p_.bias.data == nullptr ? nullptr : biases + i, key_biases_.data(), mask_, tile_, i, scale()};
   }
 
   HWY_INLINE Floats dropout_of(int64_t i, int64_t key) const {
@@ -276,6 +275,10 @@ class Band {
   }
 
   void add_to_bias_gradient() const {
+    if (tiled_bias_grad_ != nullptr) {
+      return for_spans<float>(keys_ * tile_, [to = tiled_bias_grad_ + left_ * tile_, from = slopes_](auto span)
+                                                 HWY_ATTR { span.store(to, span.load(to) + span.load(from)); });
+    }
     transpose_matrix(biases_, slopes_, tile_, tile_, tile_);
     float* gradient = p_.bias.grad_of<float>(head_);
     for (int64_t i = 0; i < queries_; ++i) {
@@ -289,6 +292,8 @@ class Band {
   const std::uint64_t* masks_;
   Head head_;
   int64_t tile_, top_, queries_, width_, value_width_, bias_start_, key_bias_start_;
+  const float* tiled_bias_;
+  float* tiled_bias_grad_;
   float* statistics_;  // Each row's maximum, and 1 / sum.
   std::span<const std::int32_t> steps_;
 
@@ -300,7 +305,7 @@ class Band {
   float *q_ = nullptr, *q_across_ = nullptr, *q_grad_across_ = nullptr;
   float *out_ = nullptr, *out_across_ = nullptr, *out_grad_across_ = nullptr;
   float *scores_ = nullptr, *slopes_ = nullptr, *biases_ = nullptr;
-  alignas(64) std::array<float, kLargestTile> tops_{}, totals_{}, deltas_{};
+  alignas(64) std::array<float, kLargestTile> tops_{}, totals_{}, deltas_{}, key_biases_{};
   alignas(64) std::array<std::uint32_t, kLargestTile> row_keys_{};
 };
 
@@ -314,12 +319,13 @@ void tile_forward(const AttentionProblem& problem, const TilePlan& plan, int til
   const int64_t bands = plan.by_row.bands, size = Band::scratch_size(problem, tile);
   const Tensor memory = zeros({threads, size});
   auto* scratch = memory.data<float>();
+  const cpu::TiledBias bias(problem, plan, tile);
   // A task takes neighbouring bands, which mostly read the same keys.
   const int64_t count = problem.head_count * bands,
                 per_task = std::clamp<int64_t>(count / (int64_t{16} * threads), 1, 16);
   cpu::parallel_tasks(ceil_div(count, per_task), threads, [&](int64_t task, int thread) {
     for (int64_t at = task * per_task; at < std::min(count, (task + 1) * per_task); ++at) {
-      Band(problem, plan, tile, at / bands, bands - 1 - at % bands, scratch + thread * size).forward();
+      Band(problem, plan, bias, tile, at / bands, bands - 1 - at % bands, scratch + thread * size).forward();
     }
   });
 }
@@ -340,6 +346,7 @@ void tile_backward(const AttentionProblem& problem, const TilePlan& plan, int ti
   const int64_t size = Band::scratch_size(problem, tile);
   const Tensor memory = zeros({threads, size});
   auto* scratch = memory.data<float>();
+  const cpu::TiledBias bias(problem, plan, tile);
   const int64_t apart = ceil_div(problem.head_count, problem.heads_in_turn);
   const int64_t parts =
       apart >= int64_t{4} * threads ? 1 : std::min(plan.by_row.bands, threads / std::gcd<int64_t>(threads, apart));
@@ -348,11 +355,12 @@ void tile_backward(const AttentionProblem& problem, const TilePlan& plan, int ti
       const int64_t part = task % parts, first = task / parts * problem.heads_in_turn;
       for (int64_t head = first; head < std::min(problem.head_count, first + problem.heads_in_turn); ++head) {
         for (int64_t band = part; band < plan.by_row.bands; band += parts) {
-          Band(problem, plan, tile, head, band, scratch + thread * size).backward((part + round) % parts, parts);
+          Band(problem, plan, bias, tile, head, band, scratch + thread * size).backward((part + round) % parts, parts);
         }
       }
     });
   }
+  bias.write_gradient();
 }
 
 }  // namespace
