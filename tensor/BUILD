@@ -2,11 +2,7 @@ load("//tools:rules.bzl", "lacuna_folder")
 
 lacuna_folder(
     name = "tensor",
-    # Without the second, position-independent code inlines no function that another file can call.
-    copts = [
-        "-fopenmp",
-        "-fno-semantic-interposition",
-    ],
+    copts = ["-fopenmp"],
     users = [
         "inspect",
         "engine",

@@ -138,6 +138,7 @@ std::vector<OpCase> cases() {
       {.name = "negative_scale", .rule = window, .queries = 40, .keys = 40, .scale = -0.3},
       {.name = "zero_scale", .rule = window, .queries = 40, .keys = 40, .scale = 0},
       {.name = "bias", .rule = causal, .queries = 135, .keys = 135, .batch = 2, .bias = Shape(2, 135, 135)},
+      {.name = "bias_of_many", .rule = causal, .queries = 67, .keys = 21, .batch = 20, .bias = Shape(2, 67, 21)},
       {.name = "bias_per_key",
        .rule = window,
        .queries = 70,

@@ -10,9 +10,9 @@ echo "Tiny Shakespeare: $result"
 awk -F = '{ exit !($1 == "val_loss" && $2 > 0 && $2 <= 1.90) }' <<<"$result"
 
 ./bazelw build "${@:2}" //examples:graph_attention
-mean=$(for seed in $(seq 0 9); do
-  bazel-bin/examples/graph_attention --data "$data/graphs/cora" --seed "$seed" --device cpu | tail -n 1
-done | awk -F = '$1 == "test_accuracy" { total += $2 } END { print total / 10 }')
+mean=$(seq 0 9 | OMP_NUM_THREADS=1 xargs -P "$(nproc)" -I {} bash -c '"$@" | tail -n 1' - \
+  bazel-bin/examples/graph_attention --data "$data/graphs/cora" --seed {} --device cpu |
+  awk -F = '$1 == "test_accuracy" { total += $2 } END { print total / 10 }')
 echo "Cora, mean of 10 seeds: test_accuracy=$mean"
 awk -v mean="$mean" 'BEGIN { exit !(mean >= 0.815) }'
 

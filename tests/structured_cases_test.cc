@@ -220,6 +220,7 @@ std::vector<OpCase> attentions() {
       evoformer("evoformer", {2, 2, 66, 1, 8}, true, true),
       evoformer("evoformer_tiles_of_16", {1, 3, 16, 2, 32}, true, true),
       evoformer("evoformer_odd_rows", {1, 5, 50, 2, 8}, false, true),
+      evoformer("evoformer_many_rows", {2, 17, 19, 2, 4}, true, true),
       evoformer("evoformer_short", {1, 2, 3, 2, 5}, true, true),
       evoformer("evoformer_of_one", {1, 2, 1, 2, 5}, true, true),
       evoformer("evoformer_mask_alone", {1, 2, 30, 2, 4}, true, false),

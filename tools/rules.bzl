@@ -130,7 +130,8 @@ def lacuna_folder(name, users, layers = [], deps = [], cuda_deps = [], copts = [
     native.cc_library(
         name = name,
         srcs = native.glob(["*.cc", "detail/*.cc", "cpu/*.cc"]),
-        copts = COPTS + copts,
+        # Without this, position-independent code inlines no function that another file can call.
+        copts = COPTS + ["-fno-semantic-interposition"] + copts,
         deps = [":cpu_headers"] + deps,
         alwayslink = True,
         linkstatic = True,

@@ -66,7 +66,10 @@ class Band {
     tops_.fill(-kInfinity<float>);
     for (std::size_t step = 0; step < steps_.size(); step += 2) {
       find_scores(step);
-      for (int64_t i = 0; i < tile_; i += kLanes<float>) update_softmax(i);
+      for (int64_t i = 0; i < tile_; i += kLanes<float>) {
+        if (step + 2 == steps_.size()) prefetch_next_band(i, {&p_.q, &p_.k, &p_.v, &p_.out});
+        update_softmax(i);
+      }
       Product{out_across_, tile_, p_.v.row<float>(head_, left_), 1, p_.v.row_stride, scores_, tile_, value_width_,
               keys_,       tile_}
           .add();
@@ -92,7 +95,11 @@ class Band {
       Product{slopes_,      tile_, p_.v.row<float>(head_, left_), p_.v.row_stride, 1, out_grad_across_, tile_, keys_,
               value_width_, tile_}
           .assign();
-      for (int64_t i = 0; i < tile_; i += kLanes<float>) differentiate_softmax(i);
+      for (int64_t i = 0; i < tile_; i += kLanes<float>) {
+        if (step + 2 == steps_.size())
+          prefetch_next_band(i, {&p_.q, &p_.k, &p_.v, &p_.out, &p_.out_grad, &p_.q_grad, &p_.k_grad, &p_.v_grad});
+        differentiate_softmax(i);
+      }
       if (p_.bias.grad != nullptr) add_to_bias_gradient();
       if (p_.key_bias.grad != nullptr) add_to_key_bias_gradient();
       Product{p_.v_grad.row<float>(head_, left_),
@@ -133,6 +140,20 @@ class Band {
 
  private:
   HWY_INLINE Floats scale() const { return splat(static_cast<float>(p_.scale)); }
+
+  /// Starts a few of the next band's rows on their way to the L2 cache. Its new keys are mostly those on the diagonal.
+  HWY_INLINE void prefetch_next_band(int64_t i, std::initializer_list<const Heads*> arrays) const {
+    constexpr int64_t kLine = 64 / sizeof(float);
+    const bool is_last = top_ + tile_ >= p_.q.rows;
+    const Head head = is_last ? p_.head(std::min(head_.flat + 1, p_.head_count - 1)) : head_;
+    const int64_t first = (is_last ? 0 : top_ + tile_) + i;
+    for (const Heads* array : arrays) {
+      for (int64_t row = first; row < std::min(first + kLanes<float>, array->rows); ++row) {
+        for (int64_t at = 0; at < array->width; at += kLine)
+          __builtin_prefetch(array->row<float>(head, row) + at, 0, 2);
+      }
+    }
+  }
 
   /// Copies the band's rows, padded with zeros, and their transpose.
   void load_across(const Heads& from, float* rows, float* across) const {
@@ -320,12 +341,13 @@ void tile_forward(const AttentionProblem& problem, const TilePlan& plan, int til
   const Tensor memory = zeros({threads, size});
   auto* scratch = memory.data<float>();
   const cpu::TiledBias bias(problem, plan, tile);
-  // A task takes neighbouring bands, which mostly read the same keys.
+  // A task takes neighbouring bands, which mostly read the same keys. The last go first: they tend to be the longest.
   const int64_t count = problem.head_count * bands,
                 per_task = std::clamp<int64_t>(count / (int64_t{16} * threads), 1, 16);
   cpu::parallel_tasks(ceil_div(count, per_task), threads, [&](int64_t task, int thread) {
-    for (int64_t at = task * per_task; at < std::min(count, (task + 1) * per_task); ++at) {
-      Band(problem, plan, bias, tile, at / bands, bands - 1 - at % bands, scratch + thread * size).forward();
+    const int64_t end = count - task * per_task;
+    for (int64_t at = std::max<int64_t>(0, end - per_task); at < end; ++at) {
+      Band(problem, plan, bias, tile, at / bands, at % bands, scratch + thread * size).forward();
     }
   });
 }
