@@ -134,13 +134,13 @@ __global__ void add_kernel(JobList list, const int64_t* links) {
   });
 }
 
-constexpr int64_t kPeriodsPerPart = 32;
+constexpr int64_t kPeriodsPerPart = 16;
 
 /// A thread takes one pack of the scaling through the periods of one part.
 template <class T, int kCount, class Real = Compute<T>>
 __global__ void correlate_kernel(SliceJob job, SliceScaling scaling, const T* source, Real* parts, int64_t tasks,
                                  BadIndex* report) {
-  constexpr int kTogether = 4;  // Periods whose loads are in flight.
+  constexpr int kTogether = 2;  // Periods whose loads are in flight. More would take too many registers.
   const int64_t period = scaling.period, per_row = job.width / period;
   for (int64_t task = thread_index(); task < tasks; task += thread_count()) {
     int64_t part = task;

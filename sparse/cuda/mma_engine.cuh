@@ -17,6 +17,7 @@ class MmaEngine {
   static constexpr TilePass kPass = kWhich;
   static constexpr bool kStagesBiases = false;
   static constexpr int most_registers(Extras extras) {
+    if (kWidth > 64 && kTile == 32 && kPass == TilePass::forward && extras == Extras::none) return 168;
     return kWidth > 64 || extras == Extras::any ? 255 : kPass == TilePass::keys ? 168 : 128;
   }
 
@@ -87,7 +88,8 @@ class MmaEngine {
   __device__ const QueryRecord* records() const { return stage_->records; }
 
  private:
-  static constexpr int kStages = 3, kPacks = kWidth / 8;
+  /// Tiles of 32 gain more from room for further blocks than from a third stage.
+  static constexpr int kStages = kTile == 32 ? 2 : 3, kPacks = kWidth / 8;
   static constexpr int kOwnCount = kPass == TilePass::forward ? 1 : 2;
 
   /// Swizzled, so that the same pack of eight rows lies in different banks, and a row still fills whole lines.
