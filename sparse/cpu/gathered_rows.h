@@ -72,31 +72,19 @@ HWY_INLINE void add_rows(T* out, T kept, const T* weights, const T* const* rows,
   add_row_strips<1>(out, kept, weights, rows, count, at, width);
 }
 
-template <int kVectors, class T, class RowOf>
-HWY_INLINE void spread_strips(const RowOf& row_of, const T* weights, const T* x, int count, int64_t& at,
-                              int64_t width) {
+/// out += weight * row. The width is a multiple of 16.
+template <class T>
+HWY_INLINE void add_scaled(T* out, T weight, const T* row, int64_t width) {
   const Tag<T> tag;
-  for (; at + kVectors * kLanes<T> <= width; at += kVectors * kLanes<T>) {
-    Vec<T> parts[kVectors];
-    HWY_UNROLL(8)
-    for (int j = 0; j < kVectors; ++j) parts[j] = hn::LoadU(tag, x + at + j * kLanes<T>);
-    for (int i = 0; i < count; ++i) {
-      const Vec<T> weight = splat(weights[i]);
-      T* row = row_of(i) + at;
-      HWY_UNROLL(8)
-      for (int j = 0; j < kVectors; ++j)
-        hn::StoreU(hn::MulAdd(weight, parts[j], hn::LoadU(tag, row + j * kLanes<T>)), tag, row + j * kLanes<T>);
-    }
-  }
-}
-
-/// Adds weights[i] * x to row_of(i). The width is a multiple of 16.
-template <class T, class RowOf>
-HWY_INLINE void spread_over_rows(const RowOf& row_of, const T* weights, const T* x, int count, int64_t width) {
+  const auto add = [&](int64_t at) HWY_ATTR {
+    hn::StoreU(hn::MulAdd(splat(weight), hn::LoadU(tag, row + at), hn::LoadU(tag, out + at)), tag, out + at);
+  };
   int64_t at = 0;
-  spread_strips<8>(row_of, weights, x, count, at, width);
-  spread_strips<2>(row_of, weights, x, count, at, width);
-  spread_strips<1>(row_of, weights, x, count, at, width);
+  for (; at + 8 * kLanes<T> <= width; at += 8 * kLanes<T>) {
+    HWY_UNROLL(8)
+    for (int j = 0; j < 8; ++j) add(at + j * kLanes<T>);
+  }
+  for (; at < width; at += kLanes<T>) add(at);
 }
 
 /// Starts a row on its way into the cache, so that the misses of many rows overlap. The processor adds the neighbouring

@@ -31,7 +31,7 @@ class Lines {
  public:
   static constexpr bool kByRow = kPass != Pass::columns;
 
-  Lines(const AttentionProblem& problem, const RowLists& lists, int64_t flat_head, T* deltas)
+  Lines(const AttentionProblem& problem, const RowLists& lists, int64_t flat_head, T* deltas, bool prefetches = true)
       : p_(problem),
         lists_(lists),
         head_(problem.head(flat_head)),
@@ -41,6 +41,7 @@ class Lines {
         bias_grads_{problem.bias.grad_of<T>(head_), problem.entry_bias.grad_of<T>(head_),
                     problem.key_bias.grad_of<T>(head_)},
         has_biases_(biases_ != decltype(biases_){}),
+        prefetches_(prefetches),
         statistics_(static_cast<T*>(problem.statistics) + 2 * first_query_),
         deltas_(deltas) {
     dropout_factors_.fill(1);
@@ -97,17 +98,14 @@ class Lines {
     }
     for_chunks([&]() HWY_ATTR {
       for_vectors([&](auto span) HWY_ATTR {
-        if constexpr (kPass == Pass::both) prefetch_gradients(span.begin);
+        if (kPass == Pass::both && prefetches_) prefetch_gradients(span.begin);
         differentiate(span, own_second);
       });
       if (kPass != Pass::rows && has_biases_) add_to_bias_gradients();
       add_rows<T>(first_grad, 1, slopes_.data(), firsts_.data(), count_, p_.q.width);
       if constexpr (kPass == Pass::columns)
         add_rows<T>(own_row(p_.v_grad), 1, scores_.data(), seconds_.data(), count_, p_.v.width);
-      if constexpr (kPass == Pass::both) {
-        spread(p_.k_grad, slopes_.data(), own_row(p_.q));
-        spread(p_.v_grad, scores_.data(), own_second);
-      }
+      if constexpr (kPass == Pass::both) add_to_key_gradients();
     });
   }
 
@@ -129,11 +127,15 @@ class Lines {
     span.store(slopes_.data(), score_grads * splat(static_cast<T>(p_.scale)));
   }
 
-  HWY_INLINE void spread(const Heads& gradient, const T* weights, const T* x) const {
-    const auto row_of = [rows = gradient.row<T>(head_), stride = gradient.row_stride, others = others_.data()](int i) {
-      return rows + others[i] * stride;
-    };
-    spread_over_rows(row_of, weights, x, count_, gradient.width);
+  HWY_INLINE void add_to_key_gradients() const {
+    const Heads k_grad = p_.k_grad, v_grad = p_.v_grad;  // Copies, which no store can change.
+    T *keys = k_grad.row<T>(head_), *values = v_grad.row<T>(head_);
+    const T *q = own_row(p_.q), *out_grad = own_row(p_.out_grad);
+    for (int i = 0, count = count_; i < count; ++i) {
+      const int64_t key = others_[i];
+      add_scaled(keys + key * k_grad.row_stride, slopes_[i], q, k_grad.width);
+      add_scaled(values + key * v_grad.row_stride, scores_[i], out_grad, v_grad.width);
+    }
   }
 
   T* own_row(const Heads& array) const { return array.row<T>(head_, own_); }
@@ -212,6 +214,7 @@ class Lines {
         const std::int32_t other = others_[i] = cursor.column(skipped + std::min(i, count - 1));
         firsts_[i] = first_rows + other * first_stride;
         seconds_[i] = second_rows + other * second_stride;
+        if (!prefetches_) continue;
         // The processor follows on from the first line of each.
         __builtin_prefetch(firsts_[i]);
         __builtin_prefetch(seconds_[i]);
@@ -235,7 +238,7 @@ class Lines {
   int64_t first_line_, first_query_;
   std::array<const T*, 3> biases_;
   std::array<T*, 3> bias_grads_;
-  bool has_biases_;
+  bool has_biases_, prefetches_;
   T* statistics_;  // Each row's maximum, and 1 / sum.
   T* deltas_;
 
@@ -255,17 +258,18 @@ bool suits_packing(const AttentionProblem& problem, const Heads& first, const He
          first.rows * stride * element_size(problem.dtype) >= kFewBytes;
 }
 
-/// Makes two arrays into room for one head, with their rows side by side. Returns where that room ends.
+/// Makes arrays into room for one head, with their rows side by side. A further cache line staggers them over the sets.
 template <class T>
-T* pack(Heads& first, Heads& second, T* memory) {
-  const int64_t pitch = first.width + second.width;
-  first = {.data = memory, .row_stride = pitch, .heads = first.heads, .rows = first.rows, .width = first.width};
-  second = {.data = memory + first.width,
-            .row_stride = pitch,
-            .heads = second.heads,
-            .rows = second.rows,
-            .width = second.width};
-  return memory + first.rows * pitch;
+Tensor pack(std::initializer_list<Heads*> arrays) {
+  int64_t pitch = 64 / sizeof(T);
+  for (const Heads* array : arrays) pitch += array->width;
+  Tensor memory = empty({(*arrays.begin())->rows, pitch}, dtype_of<T>());
+  T* next = memory.data<T>();
+  for (Heads* array : arrays) {
+    *array = {.data = next, .row_stride = pitch, .heads = array->heads, .rows = array->rows, .width = array->width};
+    next += array->width;
+  }
+  return memory;
 }
 
 template <class T>
@@ -305,8 +309,7 @@ void for_lines(const AttentionProblem& problem, const RowLists& lists, T* deltas
   if (!suits_packing(problem, first, second, lists.offsets[count])) return visit_heads(0, problem.head_count);
 
   const std::array sources{first, second};
-  const Tensor memory = empty({first.rows, first.width + second.width}, problem.dtype);
-  pack(first, second, memory.data<T>());
+  const Tensor memory = pack<T>({&first, &second});
   for (int64_t flat = 0; flat < problem.head_count; ++flat) {
     cpu::parallel_for(first.rows, first.row_stride, [&](int64_t begin, int64_t end) {
       copy_rows<T>(first, sources[0], problem.head(flat), begin, end);
@@ -321,12 +324,13 @@ template <class T>
 void differentiate_heads(const AttentionProblem& problem, const RowLists& rows, T* deltas, int threads) {
   const int64_t keys = problem.k.rows, in_turn = problem.heads_in_turn;
   const bool packs = suits_packing(problem, problem.k, problem.v, rows.offsets[problem.q.rows]);
-  const int64_t size = packs ? 2 * keys * (problem.k.width + problem.v.width) : 0;
-  const Tensor memory = empty({threads, size}, problem.dtype);
-  T* scratch = memory.data<T>();
+  std::vector<AttentionProblem> problems(threads, problem);
+  std::vector<Tensor> memory;
+  for (AttentionProblem& own : problems) {
+    if (packs) memory.push_back(pack<T>({&own.k, &own.v, &own.k_grad, &own.v_grad}));
+  }
   cpu::parallel_tasks(ceil_div(problem.head_count, in_turn), threads, [&](int64_t task, int thread) {
-    AttentionProblem own = problem;
-    if (packs) pack(own.k_grad, own.v_grad, pack(own.k, own.v, scratch + thread * size));
+    const AttentionProblem& own = problems[thread];
     for (int64_t flat = task * in_turn; flat < std::min(problem.head_count, (task + 1) * in_turn); ++flat) {
       const Head head = problem.head(flat);
       if (packs) copy_rows<T>(own.k, problem.k, head, 0, keys), copy_rows<T>(own.v, problem.v, head, 0, keys);
@@ -334,7 +338,8 @@ void differentiate_heads(const AttentionProblem& problem, const RowLists& rows, 
         for (const Heads* gradient : {&own.k_grad, &own.v_grad})
           std::fill_n(gradient->row<T>(head, key), gradient->width, 0);
       }
-      Lines<T, Pass::both>(own, rows, flat, deltas).visit(0, problem.q.rows);
+      // The processor finds four packed rows by itself.
+      Lines<T, Pass::both>(own, rows, flat, deltas, !packs).visit(0, problem.q.rows);
       if (packs)
         copy_rows<T>(problem.k_grad, own.k_grad, head, 0, keys),
             copy_rows<T>(problem.v_grad, own.v_grad, head, 0, keys);
