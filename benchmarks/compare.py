@@ -25,7 +25,15 @@ import report
 import torch
 from report import Row
 
-WORKLOADS: dict[str, dict[str, Callable[[peers.Saved], peers.Routes]]] = {
+Workloads = dict[str, Callable[[peers.Saved], peers.Routes]]
+
+GPU_PATTERNS: Workloads = {
+    "causal": peers.causal,
+    "window1024": peers.flex_window,
+    "documents": peers.flex_documents,
+    **{f"blocks{block}": partial(peers.flex_blocks, block) for block in (128, 64, 32, 16)},
+}
+WORKLOADS: dict[str, Workloads] = {
     "cpu": {
         "causal/d64": peers.causal,
         "window256/d64": peers.chunked_window,
@@ -36,16 +44,7 @@ WORKLOADS: dict[str, dict[str, Callable[[peers.Saved], peers.Routes]]] = {
         "gpt/4x128": partial(peers.gpt_step, 4),
     },
     "cuda": {
-        **{
-            f"{name}/d{width}": routes
-            for name, routes in (
-                ("causal", peers.causal),
-                ("window1024", peers.flex_window),
-                ("documents", peers.flex_documents),
-                *((f"blocks{block}", partial(peers.flex_blocks, block)) for block in (128, 64, 32, 16)),
-            )
-            for width in (64, 128)
-        },
+        **{f"{name}/d{width}": routes for name, routes in GPU_PATTERNS.items() for width in (64, 128)},
         **{f"graph/{graph}/{dtype}": peers.edge_list for graph in ("uniform", "skewed") for dtype in ("bf16", "f32")},
         **{f"evoformer/{size}": peers.evoformer for size in ("128x256", "384x384", "768x768")},
         "quadtree_level": peers.quadtree_level,
