@@ -11,11 +11,17 @@ FOLDERS = [
 exports_files(["README.md"])
 
 cc_library(
-    name = "lacuna",
+    name = "headers",
     hdrs = ["lacuna.h"],
     include_prefix = "lacuna",
+    visibility = ["//:__subpackages__"],
+    deps = ["//%s:headers" % folder for folder in FOLDERS],
+)
+
+cc_library(
+    name = "lacuna",
     visibility = ["//visibility:public"],
-    deps = ["//%s:%s" % (folder, part) for folder in FOLDERS for part in (folder, "gpu")],
+    deps = [":headers"] + ["//%s:%s" % (folder, part) for folder in FOLDERS for part in (folder, "gpu")],
 )
 
 cc_binary(
@@ -29,6 +35,13 @@ cc_binary(
     ],
     linkshared = True,
     deps = [":lacuna"],
+)
+
+cc_library(
+    name = "shared",
+    srcs = [":liblacuna.so"],
+    linkopts = ["-Wl,--allow-shlib-undefined"],
+    visibility = ["//:__subpackages__"],
 )
 
 filegroup(
@@ -56,14 +69,15 @@ sh_binary(
     testonly = True,
     srcs = ["//tools:bundle.sh"],
     data = [
-        "//benchmarks",
+        ":liblacuna.so",
+        "//benchmarks:benchmarks.bundled",
         "//benchmarks:scripts",
-        "//examples:char_lm",
-        "//examples:finetune_gpt2",
-        "//examples:graph_attention",
-        "//examples:protein_contacts",
-        "//examples:stereo_matching",
-        "//tests:all_tests",
+        "//examples:char_lm.bundled",
+        "//examples:finetune_gpt2.bundled",
+        "//examples:graph_attention.bundled",
+        "//examples:protein_contacts.bundled",
+        "//examples:stereo_matching.bundled",
+        "//tests:all_tests.bundled",
         "//tools:copy_libraries.sh",
         "@lacuna_env//:all_libraries",
     ],

@@ -1,4 +1,4 @@
-load("//tools:rules.bzl", "COPTS")
+load("//tools:rules.bzl", "COPTS", "lacuna_program")
 
 filegroup(
     name = "scripts",
@@ -6,7 +6,7 @@ filegroup(
     visibility = ["//:__pkg__"],
 )
 
-cc_binary(
+lacuna_program(
     name = "benchmarks",
     srcs = glob([
         "*.cc",
@@ -19,9 +19,7 @@ cc_binary(
         "//conditions:default": ["cuda/absent.cc"],
     }),
     copts = COPTS + ["-O1"],
-    visibility = ["//:__pkg__"],
     deps = [
-        "//:lacuna",
         "@lacuna_env//:benchmark",
     ] + select({
         "//tools:cuda": ["@lacuna_cuda//:runtime"],

@@ -1,4 +1,4 @@
-load("//tools:rules.bzl", "COPTS")
+load("//tools:rules.bzl", "COPTS", "lacuna_program")
 
 # What char_lm learns from when it is given no file: this project's own manual and sources.
 genrule(
@@ -39,27 +39,20 @@ cc_library(
     copts = COPTS,
     deps = [
         ":command_line",
-        "//:lacuna",
+        "//:headers",
         "@lacuna_env//:png",
     ],
 )
 
 [
-    cc_binary(
+    lacuna_program(
         name = name,
         srcs = glob([
             name + "/*.cc",
             name + "/*.h",
         ]) + generated,
-        copts = COPTS,
-        visibility = [
-            "//:__pkg__",
-            "//tests:__pkg__",
-        ],
-        deps = [
-            ":command_line",
-            "//:lacuna",
-        ] + libraries,
+        visibility = ["//tests:__pkg__"],
+        deps = [":command_line"] + libraries,
     )
     for name, generated, libraries in [
         (

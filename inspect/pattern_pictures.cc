@@ -7,7 +7,7 @@
 #include "lacuna/inspect/detail/markup.h"
 #include "lacuna/inspect/detail/numbers.h"
 #include "lacuna/io/detail/files.h"
-#include "lacuna/sparse/detail/pattern_impl.h"
+#include "lacuna/sparse/pattern/pattern_impl.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {

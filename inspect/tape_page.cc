@@ -8,7 +8,7 @@
 #include "lacuna/inspect/detail/page_parts.h"
 #include "lacuna/inspect/detail/tape_view.h"
 #include "lacuna/inspect/pattern_pictures.h"
-#include "lacuna/sparse/detail/pattern_annotation.h"
+#include "lacuna/sparse/products/pattern_annotation.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {

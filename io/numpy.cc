@@ -6,7 +6,7 @@
 #include "lacuna/io/detail/files.h"
 #include "lacuna/io/detail/lines.h"
 #include "lacuna/ops/views.h"
-#include "lacuna/sparse/detail/pattern_impl.h"
+#include "lacuna/sparse/pattern/pattern_impl.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {

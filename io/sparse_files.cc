@@ -2,7 +2,7 @@
 
 #include "lacuna/io/detail/document.h"
 #include "lacuna/io/detail/files.h"
-#include "lacuna/sparse/detail/tile_plan.h"
+#include "lacuna/sparse/pattern/tile_layout.h"
 
 namespace lacuna {
 

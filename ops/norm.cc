@@ -25,19 +25,21 @@ Tensor norm_definition(const Tensor& input, const NormOptions& options, bool cen
   return to(x, input.dtype());
 }
 
-NormRows rows_of(const Tensor& x, const Tensor& weight, const Tensor& statistics, bool centred) {
-  const Tensor scale = weight.defined() ? packed(weight, statistics.dtype()) : ones({x.size(-1)}, statistics.options());
-  return {packed(x, kernel_dtype(x)), scale, statistics, centred};
+Tensor weight_or_ones(const Tensor& x, const Tensor& weight) {
+  const TensorOptions options(compute_dtype(x.dtype()), x.device());
+  return weight.defined() ? packed(weight, options) : ones({x.size(-1)}, options);
 }
 
 Gradients norm_gradients(const RuleContext& c, bool centred) {
   const Tensor &x = c.saved[0], &weight = c.saved[1], &bias = c.saved[2];
   if (x.numel() == 0)
     return {c.grad, c.needs(1) ? zeros_like(weight) : Tensor(), c.needs(2) ? zeros_like(bias) : Tensor()};
-  const NormRows rows = rows_of(x, weight, c.saved[3], centred);
-  const Tensor x_grad = empty_like(rows.x);
-  const Tensor parts = kernels<NormKernels>(x.device()).backward(rows, x_grad, packed(c.grad, rows.x.dtype()));
-  const Tensor both = c.needs(1) || c.needs(2) ? sum(parts, 0) : Tensor();
+  const Tensor rows = packed(x, kernel_dtype(x));
+  const Tensor x_grad = empty_like(rows);
+  const Buffer parts =
+      kernels<NormKernels>(x.device())
+          .backward({rows, weight_or_ones(x, weight), c.saved[3], centred}, x_grad, packed(c.grad, rows.dtype()));
+  const Tensor both = c.needs(1) || c.needs(2) ? sum(parts.tensor(), 0) : Tensor();
   const std::int64_t width = x.size(-1);
   return {packed(x_grad, x.dtype()), c.needs(1) ? packed(narrowed(both, 0, 0, width), weight.dtype()) : Tensor(),
           c.needs(2) ? packed(narrowed(both, 0, width, width), bias.dtype()) : Tensor()};
@@ -52,10 +54,12 @@ Tensor norm(std::string_view name, const TensorArg& x, const NormOptions& option
   require(options.eps >= 0, "eps must not be negative, but is ", options.eps);
 
   const Tensor statistics = empty({leading(x.shape(), 1).numel(), 2}, {compute_dtype(x.dtype()), x.device()});
-  const NormRows rows = rows_of(x, options.weight, statistics, centred);
-  const Tensor out = empty_like(rows.x);
+  const Tensor rows = packed(x, kernel_dtype(x));
+  const Tensor out = empty_like(rows);
   if (x.numel() > 0)
-    kernels<NormKernels>(x.device()).forward(rows, out, packed(options.bias, statistics.dtype()), options.eps);
+    kernels<NormKernels>(x.device())
+        .forward({rows, weight_or_ones(x, options.weight), statistics, centred}, out,
+                 packed(options.bias, statistics.dtype()), options.eps);
 
   return record(name, packed(out, x.dtype()), {x, options.weight, options.bias},
                 {x, options.weight, options.bias, statistics}, [eps = options.eps, centred](const RuleContext& c) {

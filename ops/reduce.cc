@@ -8,6 +8,7 @@
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/reduce_kernels.h"
+#include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
 #include "lacuna/ops/select.h"
 #include "lacuna/ops/views.h"
@@ -56,7 +57,9 @@ struct Reducing {
   Tensor apply(Combine how, const Tensor& x) const {
     require(how == Combine::sum || count > 0, "shape ", input, " has no elements along a reduced dimension");
     if (x.numel() == 0) return zeros(output, {compute_dtype(x.dtype()), x.device()});
-    return owning(reshaped(kernels<ReduceKernels>(x.device()).reduce(how, three_dimensional(x)), output));
+    const DType dtype = is_floating_point(x.dtype()) ? kernel_dtype(x) : DType::i64;
+    const Buffer reduced = kernels<ReduceKernels>(x.device()).reduce(how, packed(three_dimensional(x), dtype));
+    return owning(reshaped(reduced.tensor(), output));
   }
 
   Tensor spread(const Tensor& result) const { return expand(reshape(result, kept), input); }

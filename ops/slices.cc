@@ -85,9 +85,9 @@ Gradients scaled_add_gradients(const RuleContext& c, double alpha) {
   const SliceKernels& run = kernels<SliceKernels>(c.grad.device());
   Tensor scaling_grad;
   if (c.needs(2))
-    scaling_grad =
-        packed(reshaped(sum(run.take_and_correlate(jobs.list[0], factors, jobs.ready(source)), 0), scaling.shape()),
-               scaling.dtype());
+    scaling_grad = packed(
+        reshaped(sum(run.take_and_correlate(jobs.list[0], factors, jobs.ready(source)).tensor(), 0), scaling.shape()),
+        scaling.dtype());
   else
     run.take(jobs.list, factors);
   return {c.grad, packed(source_grad, c.grad.dtype()), scaling_grad};

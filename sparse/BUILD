@@ -8,6 +8,28 @@ lacuna_folder(
         "ops",
         "tensor",
     ],
+    rooms = {
+        "pattern": [
+            "block_pattern.h",
+            "grid_patterns.h",
+            "layouts.h",
+            "pattern.h",
+            "patterns.h",
+        ],
+        "plan": [],
+        "products": [
+            "conversions.h",
+            "elementwise.h",
+            "products.h",
+            "softmax.h",
+            "tensors.h",
+        ],
+        "attention": [
+            "attention.h",
+            "evoformer.h",
+        ],
+        "quadtree": ["quadtree.h"],
+    },
     users = [
         "inspect",
         "io",

@@ -1,4 +1,4 @@
-load("//tools:rules.bzl", "COPTS")
+load("//tools:rules.bzl", "COPTS", "lacuna_program")
 
 # Tests spend their time in the library, and compile faster with less optimisation.
 TEST_COPTS = COPTS + ["-O1"]
@@ -12,7 +12,7 @@ cc_library(
     hdrs = glob(["support/*.h"]) + ["fuzz/readers.h"],
     copts = TEST_COPTS,
     deps = [
-        "//:lacuna",
+        "//:headers",
         "@lacuna_env//:dlpack",
         "@lacuna_env//:gtest",
         "@lacuna_env//:highway",
@@ -33,14 +33,14 @@ cc_library(
 ]
 
 # One binary, so that it links once and travels to a GPU host as one file. Pick tests with --test_filter.
-cc_test(
+lacuna_program(
     name = "all_tests",
     size = "large",
     data = glob([
         "data/fuzz/**",
         "data/version*/*",
     ]),
-    visibility = ["//:__pkg__"],
+    is_test = True,
     deps = [":" + area for area in AREAS],
 )
 
@@ -48,7 +48,10 @@ cc_test(
 cc_test(
     name = "threads_test",
     tags = ["manual"],
-    deps = [":threads"],
+    deps = [
+        ":threads",
+        "//:lacuna",
+    ],
 )
 
 [

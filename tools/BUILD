@@ -13,6 +13,11 @@ config_setting(
 )
 
 config_setting(
+    name = "hopper",
+    define_values = {"architectures": "hopper"},
+)
+
+config_setting(
     name = "strict",
     define_values = {"warnings": "errors"},
 )

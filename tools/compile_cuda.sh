@@ -6,4 +6,5 @@ nvcc=$1 headers=$2 unused=$3
 shift 3
 "$nvcc" "$@" -MMD -MF "$unused.d"
 grep -vE 'lacuna_(env|cuda)/' "$headers" | grep -vxFf <(tr -s ' ' '\n' <"$unused.d") >"$unused" || true
+echo "$headers" >>"$unused"
 rm "$unused.d"

@@ -44,7 +44,10 @@ def _cuda_toolkit(ctx):
     if not ctx.path(root + "/bin/nvcc").exists:
         fail("--config=cuda needs the CUDA toolkit, but %s/bin/nvcc does not exist: set CUDA_HOME" % root)
     ctx.symlink(root + "/include", "include")
-    ctx.file("nvcc", '#!/bin/sh\nexec "%s/bin/nvcc" "$@"\n' % root)
+
+    # The version is there so that the disk cache never gives one compiler's kernels for another's.
+    version = ctx.execute([root + "/bin/nvcc", "--version"]).stdout.strip().splitlines()[-1]
+    ctx.file("nvcc", '#!/bin/sh\n# %s\nexec "%s/bin/nvcc" "$@"\n' % (version, root))
     ctx.template("BUILD", Label("//tools:cuda_toolkit.BUILD"), {"%{root}": root})
 
 def _stub(ctx):

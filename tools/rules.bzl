@@ -3,6 +3,7 @@
 load("@bazel_tools//tools/cpp:toolchain_utils.bzl", "find_cpp_toolchain", "use_cpp_toolchain")
 
 _CUDA_ON = Label("//tools:cuda")
+_HOPPER = Label("//tools:hopper")
 _STRICT = Label("//tools:strict")
 
 COPTS = ["-std=c++20", "-Wall", "-Wextra", "-Wshadow"] + select({
@@ -10,10 +11,10 @@ COPTS = ["-std=c++20", "-Wall", "-Wextra", "-Wshadow"] + select({
     "//conditions:default": [],
 })
 
-def _architectures(name):
+def _architectures(name, hopper_only):
     """Machine code for Ampere and Hopper, and PTX that the driver compiles for later GPUs."""
     hopper = ["-gencode=arch=compute_90a,code=sm_90a"]
-    if name.endswith("_sm90.cu"):
+    if hopper_only or name.endswith("_sm90.cu"):
         return hopper
     if name == "listed_products.cu":  # It tests __CUDA_ARCH__.
         return hopper + ["-gencode=arch=compute_80,code=[sm_80,compute_80]"]
@@ -28,14 +29,16 @@ def _nvcc(ctx):
     toolchain = find_cpp_toolchain(ctx)
     objects = []
     for source in ctx.files.srcs:
-        output = ctx.actions.declare_file("_cuda_objects/%s.pic.o" % source.basename)
+        architectures = _architectures(source.basename, ctx.attr.hopper_only)
+        folder = "hopper" if architectures == _architectures("", True) else "all"
+        output = ctx.actions.declare_file("_%s/%s/%s.pic.o" % (ctx.label.name, folder, source.basename))
         unused = ctx.actions.declare_file(output.basename + ".unused", sibling = output)
         headers = ctx.actions.declare_file(output.basename + ".headers", sibling = output)
         ctx.actions.write(headers, ctx.actions.args().add_all(context.headers).set_param_file_format("multiline"))
         args = ctx.actions.args()
         args.add_all(["-c", source, "-o", output, "-ccbin", toolchain.compiler_executable])
         args.add_all(["-std=c++20", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-Wall"])
-        args.add_all(_architectures(source.basename))
+        args.add_all(architectures)
         args.add_all(ctx.attr.options)
         args.add_all(context.includes, format_each = "-I%s")
         args.add_all(context.system_includes, before_each = "-isystem")
@@ -56,6 +59,7 @@ _cuda_objects = rule(
     _nvcc,
     attrs = {
         "deps": attr.label_list(providers = [CcInfo]),
+        "hopper_only": attr.bool(),
         "options": attr.string_list(),
         "srcs": attr.label_list(allow_files = [".cu"]),
         "_cc_toolchain": attr.label(default = "@bazel_tools//tools/cpp:current_cc_toolchain"),
@@ -65,75 +69,122 @@ _cuda_objects = rule(
     toolchains = use_cpp_toolchain(),
 )
 
-def lacuna_folder(name, users, layers = [], deps = [], cuda_deps = [], copts = []):
-    """Builds one folder of the library, with the GPU back end chosen at link time.
+def _part(prefix, folder, public, below, visibility, deps, cuda_deps, copts):
+    """The targets of a folder, or of one of its rooms. `below` has the prefixes of the targets that it may use."""
+    include_prefix = "lacuna/" + native.package_name()
 
-    The folder's own headers are public; those in detail/, cpu/ and cuda/ are not. A build with CUDA links
-    cuda/*.cc and cuda/*.cu, and one without links cuda/absent.cc in their place.
+    def files(*patterns):
+        return native.glob([folder + pattern for pattern in patterns])
 
-    Args:
-      name: the folder's name.
-      users: the folders that may use it.
-      layers: the folders that it uses.
-      deps: the third-party libraries of its C++ files.
-      cuda_deps: those of its CUDA files.
-      copts: further compiler options.
-    """
-    visibility = ["//:__pkg__"] + ["//%s:__pkg__" % user for user in users]
-    prefix = "lacuna/" + name
-    native.filegroup(name = "public_headers", srcs = native.glob(["*.h"]), visibility = ["//:__pkg__", "//tests:__pkg__"])
-    native.filegroup(name = "sources", srcs = native.glob(["**/*.cc", "**/*.h"]), visibility = ["//examples:__pkg__"])
-    native.cc_library(
-        name = "headers",
-        hdrs = native.glob(["*.h", "detail/*.h"]),
-        include_prefix = prefix,
-        deps = ["//%s:headers" % layer for layer in layers],
-        visibility = visibility,
-    )
+    def header_library(name, hdrs, own_deps, **kwargs):
+        native.cc_library(
+            name = prefix + name,
+            hdrs = hdrs,
+            include_prefix = include_prefix,
+            deps = own_deps + [lower + name for lower in below],
+            visibility = visibility,
+            **kwargs
+        )
+
+    headers = ":" + prefix + "headers"
+    header_library("headers", public + files("*.h", "detail/*.h"), [])
 
     # Highway includes a kernel's source file once per instruction set, so those count as headers too.
-    native.cc_library(
-        name = "cpu_headers",
-        hdrs = native.glob(["cpu/*.h", "cpu/*.cc"]),
-        include_prefix = prefix,
-        deps = [":headers"] + ["//%s:cpu_headers" % layer for layer in layers],
-        visibility = visibility,
-    )
-    native.cc_library(
-        name = "cuda_headers",
-        hdrs = native.glob(["cuda/*.h", "cuda/*.cuh"]),
-        include_prefix = prefix,
-        deps = [":headers", "@lacuna_cuda//:runtime"] + ["//%s:cuda_headers" % layer for layer in layers],
-        tags = ["manual"],
-        visibility = visibility,
-    )
+    header_library("cpu_headers", files("cpu/*.h", "cpu/*.cc"), [headers])
+    header_library("cuda_headers", files("cuda/*.h", "cuda/*.cuh"), [headers, "@lacuna_cuda//:runtime"], tags = ["manual"])
     _cuda_objects(
-        name = "cuda_objects",
-        srcs = native.glob(["cuda/*.cu"]),
+        name = prefix + "cuda_objects",
+        srcs = files("cuda/*.cu"),
+        hopper_only = select({_HOPPER: True, "//conditions:default": False}),
         options = select({_STRICT: ["-Werror=all-warnings"], "//conditions:default": []}),
-        deps = [":cuda_headers"] + cuda_deps,
+        deps = [prefix + "cuda_headers"] + cuda_deps,
         tags = ["manual"],
     )
-    absent = native.glob(["cuda/absent.cc"])
+    absent = files("cuda/absent.cc")
+    launchers = [file for file in files("cuda/*.cc") if file not in absent]
     native.cc_library(
-        name = "gpu",
+        name = prefix + "gpu",
         srcs = select({
-            _CUDA_ON: native.glob(["cuda/*.cc"], exclude = absent) + ([":cuda_objects"] if native.glob(["cuda/*.cu"]) else []),
+            _CUDA_ON: launchers + ([prefix + "cuda_objects"] if files("cuda/*.cu") else []),
             "//conditions:default": absent,
         }),
         copts = COPTS,
-        deps = select({_CUDA_ON: [":cuda_headers"], "//conditions:default": [":headers"]}),
+        deps = select({_CUDA_ON: [prefix + "cuda_headers"], "//conditions:default": [headers]}),
         alwayslink = True,
         linkstatic = True,
         visibility = ["//:__pkg__"],
     )
     native.cc_library(
-        name = name,
-        srcs = native.glob(["*.cc", "detail/*.cc", "cpu/*.cc"]),
+        name = prefix + native.package_name(),
+        srcs = files("*.cc", "detail/*.cc", "cpu/*.cc"),
         # Without this, position-independent code inlines no function that another file can call.
         copts = COPTS + ["-fno-semantic-interposition"] + copts,
-        deps = [":cpu_headers"] + deps,
+        deps = [prefix + "cpu_headers"] + deps,
         alwayslink = True,
         linkstatic = True,
+        visibility = ["//:__pkg__"],
+    )
+
+def lacuna_folder(name, users, layers = [], rooms = {}, deps = [], cuda_deps = [], copts = []):
+    """Builds one folder of the library, with the GPU back end chosen at link time.
+
+    The folder's own headers are public; those in its subfolders are not. A build with CUDA links cuda/*.cc and
+    cuda/*.cu, and one without links cuda/absent.cc in their place.
+
+    Args:
+      name: the folder's name.
+      users: the folders that may use it.
+      layers: the folders that it uses.
+      rooms: its subjects, lowest first, each with the public headers that it implements. A room is a subfolder that
+        is laid out as a folder is, and can include only from itself and the rooms below.
+      deps: the third-party libraries of its C++ files.
+      cuda_deps: those of its CUDA files.
+      copts: further compiler options.
+    """
+    visibility = ["//:__pkg__"] + ["//%s:__pkg__" % user for user in users]
+    native.filegroup(name = "public_headers", srcs = native.glob(["*.h"]), visibility = ["//:__pkg__", "//tests:__pkg__"])
+    native.filegroup(name = "sources", srcs = native.glob(["**/*.cc", "**/*.h"]), visibility = ["//examples:__pkg__"])
+    below = ["//%s:" % layer for layer in layers]
+    if not rooms:
+        _part("", "", [], below, visibility, deps, cuda_deps, copts)
+        return
+    for room, public in rooms.items():
+        _part(room + "_", room + "/", public, below, None, deps, cuda_deps, copts)
+        below = [":%s_" % room]
+    for target in ["headers", "cpu_headers", "cuda_headers", "gpu", name]:
+        native.cc_library(
+            name = target,
+            deps = [":%s_%s" % (room, target) for room in rooms],
+            tags = ["manual"],
+            visibility = visibility,
+        )
+
+def lacuna_program(name, srcs = [], deps = [], copts = COPTS, is_test = False, **kwargs):
+    """A program with the library linked in, and `name.bundled`, which is the same code beside liblacuna.so.
+
+    Args:
+      name: the program's name.
+      srcs: its files.
+      deps: what it needs beside Lacuna. They depend on //:headers, not on //:lacuna.
+      copts: compiler options.
+      is_test: whether it is a cc_test rather than a cc_binary.
+      **kwargs: for that rule.
+    """
+    code = name + "_code"
+    native.cc_library(
+        name = code,
+        testonly = is_test,
+        srcs = srcs,
+        copts = copts,
+        deps = deps + ["//:headers"],
+        alwayslink = True,
+        linkstatic = True,
+    )
+    (native.cc_test if is_test else native.cc_binary)(name = name, deps = [code, "//:lacuna"], **kwargs)
+    native.cc_binary(
+        name = name + ".bundled",
+        testonly = is_test,
+        deps = [code, "//:shared"],
+        tags = ["manual"],
         visibility = ["//:__pkg__"],
     )

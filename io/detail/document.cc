@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "lacuna/io/detail/lines.h"
-#include "lacuna/sparse/detail/pattern_impl.h"
+#include "lacuna/sparse/pattern/pattern_impl.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {

@@ -2,7 +2,7 @@
 
 #include "lacuna/io/detail/files.h"
 #include "lacuna/ops/compare.h"
-#include "lacuna/sparse/detail/pattern_impl.h"
+#include "lacuna/sparse/pattern/pattern_impl.h"
 #include "lacuna/sparse/tensors.h"
 #include "lacuna/tensor/detail/raw.h"
 

@@ -6,7 +6,6 @@
 
 #include "lacuna/tensor/detail/gpu.h"
 #include "lacuna/tensor/detail/portable.h"
-#include "lacuna/tensor/tensor.h"
 
 // Kernels over many tensors at once. What changes from step to step is read from the device's memory.
 

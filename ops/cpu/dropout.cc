@@ -1,5 +1,4 @@
 #include "lacuna/tensor/cpu/parallel.h"
-#include "lacuna/tensor/detail/raw.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/dropout.cc"
@@ -21,7 +20,7 @@ void drop_in_row(T* out, const T* x, int64_t width, const DropoutMask& mask, std
   });
 }
 
-void drop_elements(const Tensor& out, const Tensor& x, int64_t width, const DropoutMask& mask) {
+void drop_elements(const RawArray& out, const RawArray& x, int64_t width, const DropoutMask& mask) {
   with_real_type(x.dtype(), [&]<class T>() {
     T* to = elements<T>(out);
     const T* from = elements<T>(x);

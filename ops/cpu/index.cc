@@ -70,12 +70,12 @@ void scatter_add_elements(const Lookup& lookup) {
 }
 
 template <class T>
-void rank_rows(const Tensor& out, const Tensor& x, bool largest) {
+void rank_rows(const RawArray& out, const RawArray& x, bool largest) {
   const int64_t length = x.size(-1), k = out.size(-1), rows = x.numel() / length;
   const int parts = cpu::threads_for(rows, 8 * length);
   HostVector<std::pair<std::uint64_t, int64_t>> scratch(parts * length);
-  const T* values = x.data<T>();
-  auto* positions = out.data<int64_t>();
+  const T* values = elements<T>(x);
+  auto* positions = elements<int64_t>(out);
   cpu::parallel_parts(rows, parts, [&](int64_t begin, int64_t end, int part) {
     const auto ranked = scratch.begin() + part * length;
     for (int64_t row = begin; row < end; ++row) {
@@ -86,7 +86,7 @@ void rank_rows(const Tensor& out, const Tensor& x, bool largest) {
   });
 }
 
-void find_best_positions(const Tensor& out, const Tensor& x, bool largest) {
+void find_best_positions(const RawArray& out, const RawArray& x, bool largest) {
   with_compute_type(x.dtype(), [&]<class T>() { rank_rows<T>(out, x, largest); });
 }
 

@@ -2,7 +2,6 @@
 
 #include "lacuna/ops/detail/row_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
-#include "lacuna/tensor/detail/raw.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/norm.cc"
@@ -68,7 +67,7 @@ struct Norm {
   bool centred;
 };
 
-void norm_forward(const NormRows& rows, const Tensor& out, const Tensor& bias, double eps) {
+void norm_forward(const NormRows& rows, const RawArray& out, const RawArray& bias, double eps) {
   with_real_type(out.dtype(), [&]<class T>() {
     const Norm<T> norm(rows);
     T* outputs = elements<T>(out);
@@ -80,10 +79,10 @@ void norm_forward(const NormRows& rows, const Tensor& out, const Tensor& bias, d
   });
 }
 
-Tensor norm_backward(const NormRows& rows, const Tensor& x_grad, const Tensor& grad) {
+Buffer norm_backward(const NormRows& rows, const RawArray& x_grad, const RawArray& grad) {
   constexpr int64_t kRowsPerPart = 128;
   const int64_t count = rows.statistics.size(0), width = rows.x.size(-1);
-  Tensor parts = zeros({ceil_div(count, kRowsPerPart), 2 * width}, x_grad.options());
+  Buffer parts = Buffer::zeros({ceil_div(count, kRowsPerPart), 2 * width}, x_grad.dtype(), Device::cpu());
   with_real_type(grad.dtype(), [&]<class T>() {
     const Norm<T> norm(rows);
     T *outputs = elements<T>(x_grad), *sums = elements<T>(parts);

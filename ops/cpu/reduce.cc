@@ -3,7 +3,6 @@
 
 #include "lacuna/ops/detail/reduce_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
-#include "lacuna/tensor/detail/raw.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/reduce.cc"
@@ -49,13 +48,13 @@ void reduce_rows(Combine how, T* out, const T* x, int64_t rows, int64_t width) {
 }
 
 template <class T>
-Tensor reduce_pieces(Combine how, const Tensor& x) {
+Buffer reduce_pieces(Combine how, const RawArray& x) {
   const int64_t outer = x.size(0), length = x.size(1), inner = x.size(2);
   const int64_t piece = inner == 1 ? kSteps * kLanes<T> : kSteps;
   const int64_t pieces = ceil_div(length, piece);
-  Tensor partial = empty({outer, pieces, inner}, x.options());
-  const T* from = x.data<T>();
-  T* to = partial.data<T>();
+  Buffer partial({outer, pieces, inner}, x.dtype(), Device::cpu());
+  const T* from = elements<T>(x);
+  T* to = elements<T>(partial);
   cpu::parallel_for(outer * pieces, std::min(piece, length) * inner / 2, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t first = task % pieces * piece, count = std::min(piece, length - first);
@@ -69,12 +68,9 @@ Tensor reduce_pieces(Combine how, const Tensor& x) {
   return partial;
 }
 
-Tensor reduce_middle(Combine how, const Tensor& x) {
-  Tensor partial = packed(x, compute_dtype(x.dtype()));
-  do {
-    partial = with_compute_type(x.dtype(), [&]<class T>() { return reduce_pieces<T>(how, partial); });
-  } while (partial.size(1) > 1);
-  return partial;
+Buffer reduce_middle(Combine how, const RawArray& x) {
+  const Buffer partial = with_compute_type(x.dtype(), [&]<class T>() { return reduce_pieces<T>(how, x); });
+  return partial.size(1) == 1 ? partial : reduce_middle(how, partial);
 }
 
 }  // namespace

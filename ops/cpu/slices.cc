@@ -3,7 +3,6 @@
 #include "lacuna/ops/detail/slice_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
 #include "lacuna/tensor/detail/allocator.h"
-#include "lacuna/tensor/detail/raw.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/slices.cc"
@@ -71,12 +70,12 @@ void add_slices(std::span<const SliceJob> jobs, const SliceScaling& scaling) {
   for (const SliceJob& job : jobs) with_real_type(scaling.dtype, [&]<class T>() { add_rows<T>(job, scaling); });
 }
 
-Tensor correlate_slices(const SliceJob& job, const SliceScaling& scaling, const void* source) {
+Buffer correlate_slices(const SliceJob& job, const SliceScaling& scaling, const void* source) {
   constexpr int64_t kPeriodsPerPart = 128;
   const int64_t period = scaling.period, per_row = job.width / period, periods = job.count * per_row;
-  Tensor parts = zeros({ceil_div(periods, kPeriodsPerPart), period}, scaling.dtype);
+  Buffer parts = Buffer::zeros({ceil_div(periods, kPeriodsPerPart), period}, scaling.dtype, Device::cpu());
   with_real_type(scaling.dtype, [&]<class T>() {
-    T* sums = parts.data<T>();
+    T* sums = elements<T>(parts);
     cpu::parallel_for(parts.size(0), kPeriodsPerPart * period, [&](int64_t begin, int64_t end) {
       for (int64_t at = begin * kPeriodsPerPart; at < std::min(periods, end * kPeriodsPerPart); ++at) {
         const T* row = static_cast<T*>(job.table) + job.index[at / per_row] * job.width + at % per_row * period;

@@ -3,7 +3,6 @@
 
 #include "lacuna/ops/detail/row_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
-#include "lacuna/tensor/detail/raw.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/softmax.cc"
@@ -101,7 +100,7 @@ void softmax_forward(const SoftmaxRows& rows) {
   with_real_type(rows.x.dtype(), [&]<class T>() { softmax_rows<T>(rows); });
 }
 
-void softmax_backward(const Tensor& out, const Tensor& y, const Tensor& grad) {
+void softmax_backward(const RawArray& out, const RawArray& y, const RawArray& grad) {
   const int64_t width = y.size(-1);
   with_real_type(y.dtype(), [&]<class T>() {
     cpu::parallel_for(y.numel() / width, width, [&](int64_t begin, int64_t end) {

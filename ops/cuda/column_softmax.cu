@@ -2,7 +2,6 @@
 
 #include "lacuna/ops/detail/row_kernels.h"
 #include "lacuna/tensor/cuda/launch.cuh"
-#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
 namespace {
@@ -34,7 +33,7 @@ __global__ void columns_kernel(T* __restrict__ out, const T* __restrict__ x, con
   }
 }
 
-void run_columns(const Tensor& out, const Tensor& x, const Tensor& grad, int64_t length, int64_t inner) {
+void run_columns(const RawArray& out, const RawArray& x, const RawArray& grad, int64_t length, int64_t inner) {
   with_float_type(x.dtype(), [&]<class T>() {
     const int64_t columns = x.numel() / length;
     launch(columns_kernel<T>, Grid::of_threads(columns), elements<T>(out), elements<T>(x), elements<T>(grad), columns,

@@ -1,6 +1,5 @@
 #include "lacuna/ops/cuda/teams.cuh"
 #include "lacuna/ops/detail/dropout_mask.h"
-#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
 namespace {
@@ -20,7 +19,7 @@ __global__ void dropout_kernel(T* out, const T* x, int64_t count, int64_t width,
   }
 }
 
-void drop_elements(const Tensor& out, const Tensor& x, int64_t width, const DropoutMask& mask) {
+void drop_elements(const RawArray& out, const RawArray& x, int64_t width, const DropoutMask& mask) {
   with_packs(x.dtype(), width, {x.data_ptr()}, [&]<class T, int kCount>() {
     launch(dropout_kernel<T, kCount>, Grid::of_threads(x.numel() / kCount), elements<T>(out), elements<T>(x), x.numel(),
            width, mask);

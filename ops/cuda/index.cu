@@ -1,7 +1,9 @@
+#include <thrust/binary_search.h>
+#include <thrust/execution_policy.h>
+
 #include "lacuna/ops/cuda/sort.h"
 #include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/tensor/cuda/launch.cuh"
-#include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/settings.h"
 
 namespace lacuna::detail {
@@ -51,11 +53,10 @@ __global__ void ordered_add_kernel(Lookup lookup, const int64_t* targets, const 
     int64_t outer = at;
     const int64_t i = take_digit(outer, lookup.inner), first = take_digit(outer, lookup.count), target = targets[first];
     if (target == lookup.size || (first > 0 && targets[first - 1] == target)) continue;
-    int64_t end = first + 1;
-    for (int64_t high = lookup.count; end < high && targets[end] == target;) {
-      const int64_t middle = (end + high) / 2;
-      targets[middle] == target ? end = middle + 1 : high = middle;
-    }
+    const bool repeats = first + 1 < lookup.count && targets[first + 1] == target;
+    const int64_t end =
+        repeats ? thrust::upper_bound(thrust::seq, targets + first, targets + lookup.count, target) - targets
+                : first + 1;
     T total = 0;
 #pragma unroll 8
     for (int64_t j = first; j < end; ++j)
@@ -72,12 +73,12 @@ void add_in_order(const Lookup& lookup) {
     slices.count *= lookup.outer * lookup.inner;
     slices.outer = slices.inner = 1;
   }
-  const Tensor targets = empty({slices.count}, {DType::i64, Device::cuda(current_device())});
+  const Buffer targets({slices.count}, DType::i64, device()), places({slices.count}, DType::i64, device());
   launch(targets_kernel, Grid::of_threads(slices.count), lookup, elements<int64_t>(targets), slices.count, slices.size,
          bad_index_report());
-  const Tensor sorted = sorted_with_places(targets, slices.size);
+  const Buffer sorted = sort_keys(elements<int64_t>(places), targets, slices.size);
   launch(ordered_add_kernel<T>, Grid::of_threads(slices.outer * slices.count * slices.inner), slices,
-         elements<int64_t>(sorted), elements<int64_t>(sorted) + slices.count);
+         elements<int64_t>(sorted), elements<int64_t>(places));
 }
 
 void gather_elements(const Lookup& lookup) {

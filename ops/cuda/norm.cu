@@ -1,6 +1,5 @@
 #include "lacuna/ops/cuda/teams.cuh"
 #include "lacuna/ops/detail/row_kernels.h"
-#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
 namespace {
@@ -116,7 +115,7 @@ __global__ void parameter_gradient_kernel(Norm<T, kCount> norm, Real* parts, con
   }
 }
 
-void norm_forward(const NormRows& rows, const Tensor& out, const Tensor& bias, double eps) {
+void norm_forward(const NormRows& rows, const RawArray& out, const RawArray& bias, double eps) {
   with_packs(out.dtype(), out.size(-1), {rows.x.data_ptr(), rows.weight.data_ptr(), elements<void>(bias)},
              [&]<class T, int kCount>() {
                const Norm<T, kCount> norm(rows);
@@ -125,9 +124,9 @@ void norm_forward(const NormRows& rows, const Tensor& out, const Tensor& bias, d
              });
 }
 
-Tensor norm_backward(const NormRows& rows, const Tensor& x_grad, const Tensor& grad) {
+Buffer norm_backward(const NormRows& rows, const RawArray& x_grad, const RawArray& grad) {
   const int64_t width = grad.size(-1), count = rows.statistics.size(0);
-  const Tensor parts = empty({ceil_div(count, rows_per_part(count)), 2 * width}, rows.statistics.options());
+  const Buffer parts({ceil_div(count, rows_per_part(count)), 2 * width}, rows.statistics.dtype(), device());
   with_packs(
       grad.dtype(), width, {rows.x.data_ptr(), rows.weight.data_ptr(), grad.data_ptr()}, [&]<class T, int kCount>() {
         const Norm<T, kCount> norm(rows);

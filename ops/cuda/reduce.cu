@@ -2,7 +2,6 @@
 
 #include "lacuna/ops/detail/reduce_kernels.h"
 #include "lacuna/tensor/cuda/launch.cuh"
-#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
 namespace {
@@ -63,7 +62,7 @@ __global__ void reduce_kernel(Combine how, Compute<T>* out, const T* x, Tiling t
 }
 
 template <class T, int kCount>
-Tensor reduce_pieces(Combine how, const Tensor& x) {
+Buffer reduce_pieces(Combine how, const RawArray& x) {
   constexpr int64_t kStepsPerThread = 16, kSector = 32, kFewElements = 1 << 21;
   const auto fitting = [](int64_t wanted, int64_t most) {
     return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::min(wanted, most))));
@@ -77,15 +76,15 @@ Tensor reduce_pieces(Combine how, const Tensor& x) {
   tiling.down = fitting(ceil_div(tiling.length, 4), kThreads / tiling.across);
   tiling.piece = tiling.down * kStepsPerThread;
   tiling.pieces = ceil_div(tiling.length, tiling.piece);
-  const Tensor out = empty({tiling.outer, tiling.pieces, tiling.inner}, {compute_dtype(x.dtype()), x.device()});
+  const Buffer out({tiling.outer, tiling.pieces, tiling.inner}, compute_dtype(x.dtype()), device());
   const int64_t tasks =
       ceil_div(tiling.outer, tiling.stacked()) * tiling.pieces * ceil_div(tiling.inner, tiling.across * kCount);
   launch(reduce_kernel<T, kCount>, Grid(tasks), how, elements<Compute<T>>(out), elements<T>(x), tiling, tasks);
   return out;
 }
 
-Tensor reduce_middle(Combine how, const Tensor& x) {
-  Tensor partial;
+Buffer reduce_middle(Combine how, const RawArray& x) {
+  Buffer partial;
   if (is_floating_point(x.dtype())) {
     with_float_type(x.dtype(), [&]<class T>() {
       constexpr int kPack = 16 / sizeof(T);
@@ -93,7 +92,7 @@ Tensor reduce_middle(Combine how, const Tensor& x) {
       partial = in_packs ? reduce_pieces<T, kPack>(how, x) : reduce_pieces<T, 1>(how, x);
     });
   } else {
-    partial = reduce_pieces<int64_t, 1>(how, packed(x, DType::i64));
+    partial = reduce_pieces<int64_t, 1>(how, x);
   }
   return partial.size(1) == 1 ? partial : reduce_middle(how, partial);
 }

@@ -1,9 +1,11 @@
+#include <thrust/binary_search.h>
+#include <thrust/execution_policy.h>
+
 #include <vector>
 
 #include "lacuna/ops/cuda/sort.h"
 #include "lacuna/ops/cuda/teams.cuh"
 #include "lacuna/ops/detail/slice_kernels.h"
-#include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/settings.h"
 
 namespace lacuna::detail {
@@ -19,15 +21,8 @@ struct Placed : SliceJob {
 struct JobList {
   /// The last job that begins at or before a position.
   __device__ const Placed& find(int64_t Placed::* begin, int64_t position) const {
-    int low = 0;
-    for (int high = count - 1; low < high;) {
-      const int middle = (low + high + 1) / 2;
-      if (jobs[middle].*begin <= position)
-        low = middle;
-      else
-        high = middle - 1;
-    }
-    return jobs[low];
+    const auto is_before = [begin](int64_t at, const Placed& job) { return at < job.*begin; };
+    return thrust::upper_bound(thrust::seq, jobs + 1, jobs + count, position, is_before)[-1];
   }
 
   const Placed* jobs;
@@ -183,24 +178,21 @@ void with_slice_packs(std::span<const SliceJob> jobs, const SliceScaling& scalin
   with_packs(scaling.dtype, widths, {scaling.values, further}, body);
 }
 
-Device selected() { return Device::cuda(current_device()); }
-
 /// `memory` keeps the list on the device.
 JobList upload_jobs(std::span<const SliceJob> jobs, const SliceScaling& scaling, int64_t SliceJob::* written,
-                    Tensor& memory) {
+                    Buffer& memory) {
   JobList list{nullptr, static_cast<int>(jobs.size()), 0, 0, 0, scaling, bad_index_report()};
   std::vector<Placed> placed;
   for (const SliceJob& job : jobs) {
     placed.push_back({job, list.elements, list.rows, list.indices});
     list.elements += job.*written * job.width, list.rows += job.rows, list.indices += job.count;
   }
-  const std::size_t bytes = placed.size() * sizeof(Placed);
-  list.jobs = elements<Placed>(memory = from_host(placed.data(), bytes, {bytes}, {DType::u8, selected()}));
+  list.jobs = elements<Placed>(memory = Buffer::from_host(placed.data(), placed.size() * sizeof(Placed), device()));
   return list;
 }
 
 void take_slices(std::span<const SliceJob> jobs, const SliceScaling& scaling) {
-  Tensor memory;
+  Buffer memory;
   const JobList list = upload_jobs(jobs, scaling, &SliceJob::count, memory);
   with_slice_packs(jobs, scaling, nullptr, [&]<class T, int kCount>() {
     launch(take_kernel<T, kCount>, Grid::of_threads(list.elements / kCount), list);
@@ -208,18 +200,18 @@ void take_slices(std::span<const SliceJob> jobs, const SliceScaling& scaling) {
 }
 
 void add_slices(std::span<const SliceJob> jobs, const SliceScaling& scaling) {
-  Tensor memory;
+  Buffer memory;
   const JobList list = upload_jobs(jobs, scaling, &SliceJob::rows, memory);
   const Grid by_index = Grid::of_threads(list.indices);
   const bool sorts = is_deterministic() && list.indices > 0,
              clears = !sorts && by_index.blocks == 1 && list.rows <= 16 * kThreads;
-  const Tensor links = empty({list.rows + list.indices}, {DType::i64, selected()});
-  if (!clears) fill(links, 0);
+  const Shape shape(list.rows + list.indices);
+  const Buffer links = clears ? Buffer(shape, DType::i64, device()) : Buffer::zeros(shape, DType::i64, device());
   if (sorts) {
-    const Tensor rows = empty({list.indices}, links.options());
+    const Buffer rows({list.indices}, DType::i64, device()), places({list.indices}, DType::i64, device());
     launch(rows_kernel, by_index, list, elements<int64_t>(rows));
-    const Tensor sorted = sorted_with_places(rows, list.rows);
-    launch(link_sorted_kernel, by_index, list, elements<int64_t>(sorted), elements<int64_t>(sorted) + list.indices,
+    const Buffer sorted = sort_keys(elements<int64_t>(places), rows, list.rows);
+    launch(link_sorted_kernel, by_index, list, elements<int64_t>(sorted), elements<int64_t>(places),
            elements<int64_t>(links));
   } else {
     launch(link_kernel, by_index, list, elements<unsigned long long>(links), clears);
@@ -229,9 +221,9 @@ void add_slices(std::span<const SliceJob> jobs, const SliceScaling& scaling) {
   });
 }
 
-Tensor correlate_slices(const SliceJob& job, const SliceScaling& scaling, const void* source) {
-  const Tensor parts = empty({ceil_div(job.count * job.width / scaling.period, kPeriodsPerPart), scaling.period},
-                             {compute_dtype(scaling.dtype), selected()});
+Buffer correlate_slices(const SliceJob& job, const SliceScaling& scaling, const void* source) {
+  const Buffer parts({ceil_div(job.count * job.width / scaling.period, kPeriodsPerPart), scaling.period},
+                     compute_dtype(scaling.dtype), device());
   with_slice_packs({&job, 1}, scaling, source, [&]<class T, int kCount>() {
     const int64_t tasks = parts.numel() / kCount;
     launch(correlate_kernel<T, kCount>, Grid::of_threads(tasks), job, scaling, static_cast<const T*>(source),

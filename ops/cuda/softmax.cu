@@ -1,6 +1,5 @@
 #include "lacuna/ops/cuda/teams.cuh"
 #include "lacuna/ops/detail/row_kernels.h"
-#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
 namespace {
@@ -105,7 +104,7 @@ void softmax_forward(const SoftmaxRows& rows) {
   });
 }
 
-void softmax_backward(const Tensor& out, const Tensor& y, const Tensor& grad) {
+void softmax_backward(const RawArray& out, const RawArray& y, const RawArray& grad) {
   const int64_t width = y.size(-1);
   with_packs(y.dtype(), width, {y.data_ptr(), grad.data_ptr()}, [&]<class T, int kCount>() {
     const Teams teams(y.numel() / width, width, kCount);

@@ -1,11 +1,10 @@
 #pragma once
 
-#include "lacuna/tensor/tensor.h"
+#include "lacuna/tensor/detail/raw_array.h"
 
 namespace lacuna::detail::cuda {
 
-/// For contiguous i64 keys from 0 to `largest`: [2, count], the keys in order and then the place that each had.
-/// Equal keys keep their order.
-Tensor sorted_with_places(const Tensor& keys, std::int64_t largest);
+/// Returns i64 keys from 0 to `largest` in order, and writes the place that each had. Equal keys keep their order.
+Buffer sort_keys(std::int64_t* places, const RawArray& keys, std::int64_t largest);
 
 }  // namespace lacuna::detail::cuda

@@ -4,6 +4,7 @@
 
 #include "lacuna/tensor/detail/gpu.h"
 #include "lacuna/tensor/detail/random_stream.h"
+#include "lacuna/tensor/detail/raw_array.h"
 
 namespace lacuna::detail {
 
@@ -41,7 +42,7 @@ Tensor apply_dropout(const Tensor& x, const DropoutMask& mask);
 
 struct DropoutKernels {
   /// Both are contiguous, in kernel_dtype.
-  void (*apply)(const Tensor& out, const Tensor& x, std::int64_t width, const DropoutMask& mask);
+  void (*apply)(const RawArray& out, const RawArray& x, std::int64_t width, const DropoutMask& mask);
 
   static const DropoutKernels cpu, cuda;
 };

@@ -3,7 +3,7 @@
 #include <cstdint>
 
 #include "lacuna/tensor/detail/gpu.h"
-#include "lacuna/tensor/tensor.h"
+#include "lacuna/tensor/detail/raw_array.h"
 
 namespace lacuna::detail {
 
@@ -28,7 +28,7 @@ struct IndexKernels {
 
 struct SortKernels {
   /// Writes the positions of the best elements of each row of x [rows, length], a compute dtype, to `out` [rows, k].
-  void (*best_positions)(const Tensor& out, const Tensor& x, bool largest);
+  void (*best_positions)(const RawArray& out, const RawArray& x, bool largest);
 
   static const SortKernels cpu, cuda;
 };

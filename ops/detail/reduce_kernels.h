@@ -6,7 +6,7 @@
 
 #include "lacuna/tensor/detail/gpu.h"
 #include "lacuna/tensor/detail/portable.h"
-#include "lacuna/tensor/tensor.h"
+#include "lacuna/tensor/detail/raw_array.h"
 
 namespace lacuna::detail {
 
@@ -33,8 +33,8 @@ LACUNA_HOST_DEVICE T combine(Combine how, T a, T b) {
 
 struct ReduceKernels {
   /// Reduces a contiguous [outer, length, inner] to [outer, inner] in its compute dtype, in an order that its shape
-  /// fixes. No size is 0.
-  Tensor (*reduce)(Combine how, const Tensor& x);
+  /// fixes. No size is 0. The dtype is a compute dtype or, on a GPU, any floating-point one.
+  Buffer (*reduce)(Combine how, const RawArray& x);
 
   static const ReduceKernels cpu, cuda;
 };

@@ -3,9 +3,9 @@
 #include <cstdint>
 
 #include "lacuna/tensor/detail/gpu.h"
-#include "lacuna/tensor/tensor.h"
+#include "lacuna/tensor/detail/raw_array.h"
 
-// Kernels that work along the last dimension. Tensors are contiguous. Those shaped like x are in kernel_dtype(x),
+// Kernels that work along the last dimension. Arrays are contiguous. Those shaped like x are in kernel_dtype(x),
 // and the others in its compute dtype.
 
 namespace lacuna::detail {
@@ -20,17 +20,17 @@ enum class SoftmaxResult {
 
 struct SoftmaxRows {
   SoftmaxResult result;
-  Tensor out;
-  Tensor x;
-  Tensor targets = {};  ///< i64. An ignored row gives zeros.
+  RawArray out;
+  RawArray x;
+  RawArray targets = {};  ///< i64. An ignored row gives zeros.
   std::int64_t ignored = 0;
-  Tensor row_weights = {};  ///< One for each row, or one for all.
+  RawArray row_weights = {};  ///< One for each row, or one for all.
 };
 
 struct SoftmaxKernels {
   void (*forward)(const SoftmaxRows& rows);
   /// out = y * (grad - sum(grad * y))
-  void (*backward)(const Tensor& out, const Tensor& y, const Tensor& grad);
+  void (*backward)(const RawArray& out, const RawArray& y, const RawArray& grad);
 
   static const SoftmaxKernels cpu, cuda;
 };
@@ -38,23 +38,23 @@ struct SoftmaxKernels {
 /// A softmax along the middle of [outer, length, inner], for a GPU, where moving that dimension last costs more.
 struct ColumnSoftmaxKernels {
   /// Without `grad`, out = softmax(x). With it, x holds a softmax and out = x * (grad - sum(grad * x)).
-  void (*run)(const Tensor& out, const Tensor& x, const Tensor& grad, std::int64_t length, std::int64_t inner);
+  void (*run)(const RawArray& out, const RawArray& x, const RawArray& grad, std::int64_t length, std::int64_t inner);
 
   static const ColumnSoftmaxKernels cuda;
 };
 
 struct NormRows {
-  Tensor x;
-  Tensor weight;
-  Tensor statistics;  ///< [rows, 2]: the mean, and 1 / sqrt(variance + eps).
-  bool centred;       ///< False for RMS norm, which takes the mean to be 0.
+  RawArray x;
+  RawArray weight;
+  RawArray statistics;  ///< [rows, 2]: the mean, and 1 / sqrt(variance + eps).
+  bool centred;         ///< False for RMS norm, which takes the mean to be 0.
 };
 
 struct NormKernels {
   /// Also writes the statistics.
-  void (*forward)(const NormRows& rows, const Tensor& out, const Tensor& bias, double eps);
+  void (*forward)(const NormRows& rows, const RawArray& out, const RawArray& bias, double eps);
   /// Returns [parts, 2 * width], whose rows add up to the gradients of the weight and the bias.
-  Tensor (*backward)(const NormRows& rows, const Tensor& x_grad, const Tensor& grad);
+  Buffer (*backward)(const NormRows& rows, const RawArray& x_grad, const RawArray& grad);
 
   static const NormKernels cpu, cuda;
 };

@@ -4,7 +4,7 @@
 #include <span>
 
 #include "lacuna/tensor/detail/gpu.h"
-#include "lacuna/tensor/tensor.h"
+#include "lacuna/tensor/detail/raw_array.h"
 
 namespace lacuna::detail {
 
@@ -34,7 +34,7 @@ struct SliceKernels {
   /// table[r] = base[r] + scaling * the sum of picked[i] where index[i] = r
   void (*add)(std::span<const SliceJob> jobs, const SliceScaling& scaling);
   /// `take`, which also returns [parts, period] that add up to the sum of alpha * table[index[i]] * source[i].
-  Tensor (*take_and_correlate)(const SliceJob& job, const SliceScaling& scaling, const void* source);
+  Buffer (*take_and_correlate)(const SliceJob& job, const SliceScaling& scaling, const void* source);
 
   static const SliceKernels cpu, cuda;
 };

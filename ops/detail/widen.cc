@@ -20,8 +20,8 @@ Tensor widened(const Tensor& x) { return x.defined() ? to(x, compute_dtype(x.dty
 
 Tensor sum_rows(const Tensor& x, DType dtype) {
   if (is_grad_enabled() || x.numel() == 0) return to(sum(widened(x), 0), dtype);
-  const Tensor total =
-      kernels<ReduceKernels>(x.device()).reduce(Combine::sum, packed(reshaped(x, {1, x.size(0), x.size(1)})));
+  const Tensor rows = packed(reshaped(x, {1, x.size(0), x.size(1)}), kernel_dtype(x));
+  const Tensor total = kernels<ReduceKernels>(x.device()).reduce(Combine::sum, rows).tensor();
   return packed(reshaped(total, {x.size(1)}), dtype);
 }
 

@@ -22,14 +22,14 @@ void add_elements(const MapLayout& layout, DType dtype) {
   with_real_type(dtype, [&]<class T>() { cpu::map<T>(layout, add_block<T>); });
 }
 
-void count_up(const Tensor& out, int64_t begin, int64_t step) {
-  auto* values = out.data<int64_t>();
+void count_up(const RawArray& out, int64_t begin, int64_t step) {
+  auto* values = elements<int64_t>(out);
   for (int64_t i = 0, count = out.numel(); i < count; ++i) values[i] = begin + i * step;
 }
 
-void draw_samples(const Tensor& out, const Distribution& distribution) {
+void draw_samples(const RawArray& out, const Distribution& distribution) {
   with_compute_type(out.dtype(), [&]<class T>() {
-    T* values = out.data<T>();
+    T* values = elements<T>(out);
     cpu::parallel_for(out.numel(), 8, [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) values[i] = distribution.sample<T>(i);
     });

@@ -8,6 +8,7 @@
 
 #include "lacuna/tensor/cuda/runtime.h"
 #include "lacuna/tensor/detail/portable.h"
+#include "lacuna/tensor/detail/raw_array.h"
 
 // What every CUDA kernel file uses: launches, element types, wide loads and reductions within a warp or block.
 

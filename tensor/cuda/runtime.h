@@ -4,6 +4,8 @@
 
 #include <cstdint>
 
+#include "lacuna/tensor/device.h"
+
 // What CUDA kernels' launchers need, each for the device that this thread has selected.
 
 namespace lacuna::detail::cuda {
@@ -12,6 +14,7 @@ namespace lacuna::detail::cuda {
 void check(cudaError_t status);
 
 int current_device();
+inline Device device() { return Device::cuda(current_device()); }
 cudaStream_t stream();
 int multiprocessor_count();
 

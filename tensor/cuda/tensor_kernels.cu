@@ -39,13 +39,13 @@ void add_elements(const MapLayout& layout, DType dtype) {
   with_real_type(dtype, [&]<class T>() { map<T>(layout, Sum{}); });
 }
 
-void count_up(const Tensor& out, int64_t begin, int64_t step) {
-  launch(count_kernel, Grid::of_threads(out.numel()), out.data<int64_t>(), out.numel(), begin, step);
+void count_up(const RawArray& out, int64_t begin, int64_t step) {
+  launch(count_kernel, Grid::of_threads(out.numel()), elements<int64_t>(out), out.numel(), begin, step);
 }
 
-void draw_samples(const Tensor& out, const Distribution& distribution) {
+void draw_samples(const RawArray& out, const Distribution& distribution) {
   with_compute_type(out.dtype(), [&]<class T>() {
-    launch(sample_kernel<T>, Grid::of_threads(out.numel()), out.data<T>(), out.numel(), distribution);
+    launch(sample_kernel<T>, Grid::of_threads(out.numel()), elements<T>(out), out.numel(), distribution);
   });
 }
 

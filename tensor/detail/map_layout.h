@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <initializer_list>
 
-#include "lacuna/tensor/tensor.h"
+#include "lacuna/tensor/detail/raw_array.h"
 
 namespace lacuna::detail {
 

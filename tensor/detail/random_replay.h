@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "lacuna/tensor/detail/random_stream.h"
+#include "lacuna/tensor/random.h"
 
 namespace lacuna::detail {
 

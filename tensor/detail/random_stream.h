@@ -4,10 +4,14 @@
 #include <cstdint>
 
 #include "lacuna/tensor/detail/portable.h"
-#include "lacuna/tensor/random.h"
+#include "lacuna/tensor/device.h"
 
 // Counter-based random numbers: each is a pure function of a key and its position, so every device, kernel and
 // backward pass finds the same one.
+
+namespace lacuna {
+class Generator;
+}
 
 namespace lacuna::detail {
 

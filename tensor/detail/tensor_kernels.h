@@ -12,8 +12,8 @@ struct TensorKernels {
   void (*copy)(const MapLayout& layout, DType dtype);
   void (*add)(const MapLayout& layout, DType dtype);
   /// Both write a contiguous tensor whose dtype is a compute dtype; count's is i64.
-  void (*count)(const Tensor& out, std::int64_t begin, std::int64_t step);
-  void (*sample)(const Tensor& out, const Distribution& distribution);
+  void (*count)(const RawArray& out, std::int64_t begin, std::int64_t step);
+  void (*sample)(const RawArray& out, const Distribution& distribution);
 
   static const TensorKernels cpu, cuda;
 };

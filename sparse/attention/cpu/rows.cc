@@ -1,0 +1,379 @@
+// Attention entry by entry. Unless each thread can have whole heads, backward goes along the rows for q's gradient and
+// then along the columns for the others, so that a thread writes only lines of its own.
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "lacuna/sparse/attention/problem.h"
+#include "lacuna/tensor/cpu/parallel.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "lacuna/sparse/attention/cpu/rows.cc"
+#include "lacuna/tensor/cpu/foreach_target.h"
+// This must follow the header above.
+#include "lacuna/sparse/products/cpu/gathered_rows.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lacuna::detail::HWY_NAMESPACE {
+namespace {
+
+enum class Pass {
+  forward,
+  rows,     ///< Finds q's gradient.
+  columns,  ///< Finds the other gradients.
+  both,     ///< Goes along the rows, and adds to the other gradients on the way.
+};
+
+/// One head's rows or columns, a chunk of entries at a time. "Own" is the line's query or key, and "other" an entry's.
+template <class T, Pass kPass>
+class Lines {
+ public:
+  static constexpr bool kByRow = kPass != Pass::columns;
+
+  Lines(const AttentionProblem& problem, const RowLists& lists, int64_t flat_head, T* deltas, bool prefetches = true)
+      : p_(problem),
+        lists_(lists),
+        head_(problem.head(flat_head)),
+        first_line_(problem.pattern_matrix(flat_head) * (kByRow ? problem.q.rows : problem.k.rows)),
+        first_query_(flat_head * problem.q.rows),
+        biases_{start_of(problem.bias), start_of(problem.entry_bias), start_of(problem.key_bias)},
+        bias_grads_{problem.bias.grad_of<T>(head_), problem.entry_bias.grad_of<T>(head_),
+                    problem.key_bias.grad_of<T>(head_)},
+        has_biases_(biases_ != decltype(biases_){}),
+        prefetches_(prefetches),
+        statistics_(static_cast<T*>(problem.statistics) + 2 * first_query_),
+        deltas_(deltas) {
+    dropout_factors_.fill(1);
+  }
+
+  void visit(int64_t begin, int64_t end) {
+    for (own_ = begin; own_ < end; ++own_) {
+      if (own_ + 1 < end) prefetch_own_rows(own_ + 1);
+      kPass == Pass::forward ? forward() : backward();
+    }
+  }
+
+ private:
+  static constexpr int kChunk = 32;
+
+  void forward() {
+    T* out = own_row(p_.out);
+    std::fill_n(out, p_.out.width, 0);
+    T top = -kInfinity<T>, shift = 0;
+    Vec<T> totals = splat<T>(0);
+    for_chunks([&]() HWY_ATTR {
+      const T previous = top;
+      Vec<T> tops = splat(top);
+      for_vectors([&](auto span) HWY_ATTR { tops = larger(tops, span.load(scores_.data())); });
+      top = hn::ReduceMax(Tag<T>(), tops);
+      shift = top == -kInfinity<T> ? 0 : top;
+      const Vec<T> kept = exp_nonpositive(splat(previous - shift));
+      totals *= kept;
+      for_vectors([&](auto span) HWY_ATTR {
+        const Vec<T> weights = exp_nonpositive(span.load(scores_.data()) - splat(shift));
+        totals += weights;
+        span.store(scores_.data(), weights * span.load(dropout_factors_.data()));
+      });
+      add_rows(out, hn::GetLane(kept), scores_.data(), seconds_.data(), count_, p_.v.width);
+    });
+    const T total = sum_lanes(totals), inverse = total == 0 ? 0 : 1 / total;
+    add_rows<T>(out, inverse, nullptr, nullptr, 0, p_.v.width);
+    statistics_[2 * own_] = shift;
+    statistics_[2 * own_ + 1] = inverse;
+  }
+
+  void backward() {
+    const T* own_second = own_row(kByRow ? p_.out_grad : p_.v);
+    T* first_grad = own_row(kByRow ? p_.q_grad : p_.k_grad);
+    std::fill_n(first_grad, p_.q.width, 0);
+    if constexpr (kByRow) {
+      const T* out = own_row(p_.out);
+      Vec<T> products = splat<T>(0);
+      for_spans<T>(p_.v.width,
+                   [&](auto span) HWY_ATTR { products = hn::MulAdd(span.load(out), span.load(own_second), products); });
+      deltas_[first_query_ + own_] = sum_lanes(products);
+    } else {
+      std::fill_n(own_row(p_.v_grad), p_.v.width, 0);
+    }
+    for_chunks([&]() HWY_ATTR {
+      for_vectors([&](auto span) HWY_ATTR {
+        if (kPass == Pass::both && prefetches_) prefetch_gradients(span.begin);
+        differentiate(span, own_second);
+      });
+      if (kPass != Pass::rows && has_biases_) add_to_bias_gradients();
+      add_rows<T>(first_grad, 1, slopes_.data(), firsts_.data(), count_, p_.q.width);
+      if constexpr (kPass == Pass::columns)
+        add_rows<T>(own_row(p_.v_grad), 1, scores_.data(), seconds_.data(), count_, p_.v.width);
+      if constexpr (kPass == Pass::both) add_to_key_gradients();
+    });
+  }
+
+  /// Turns the scores into the weights, and finds the gradients of the scores and of the products.
+  HWY_INLINE void differentiate(Span<T, true> span, const T* own_second) {
+    const auto of_query = [&](const T* values, int64_t stride) HWY_ATTR {
+      if constexpr (kByRow) return splat(values[stride * own_]);
+      std::array<T, kLanes<T>> lanes;
+      for (int i = 0; i < kLanes<T>; ++i) lanes[i] = values[stride * others_[span.begin + i]];
+      return hn::LoadU(Tag<T>(), lanes.data());
+    };
+    const Vec<T> factors = span.load(dropout_factors_.data()),
+                 slopes = dot_rows(own_second, &seconds_[span.begin], p_.v.width);
+    const Vec<T> probabilities =
+        exp_nonpositive(span.load(scores_.data()) - of_query(statistics_, 2)) * of_query(statistics_ + 1, 2);
+    const Vec<T> score_grads = probabilities * hn::MulSub(factors, slopes, of_query(deltas_ + first_query_, 1));
+    span.store(scores_.data(), probabilities * factors);
+    span.store(score_grads_.data(), score_grads);
+    span.store(slopes_.data(), score_grads * splat(static_cast<T>(p_.scale)));
+  }
+
+  HWY_INLINE void add_to_key_gradients() const {
+    const Heads k_grad = p_.k_grad, v_grad = p_.v_grad;  // Copies, which no store can change.
+    T *keys = k_grad.row<T>(head_), *values = v_grad.row<T>(head_);
+    const T *q = own_row(p_.q), *out_grad = own_row(p_.out_grad);
+    for (int i = 0, count = count_; i < count; ++i) {
+      const int64_t key = others_[i];
+      add_scaled(keys + key * k_grad.row_stride, slopes_[i], q, k_grad.width);
+      add_scaled(values + key * v_grad.row_stride, scores_[i], out_grad, v_grad.width);
+    }
+  }
+
+  T* own_row(const Heads& array) const { return array.row<T>(head_, own_); }
+  int64_t query_of(int i) const { return kByRow ? own_ : others_[i]; }
+  int64_t key_of(int i) const { return kByRow ? others_[i] : own_; }
+
+  HWY_INLINE void prefetch_own_rows(int64_t line) const {
+    const auto start = [&](const Heads& array) HWY_ATTR { prefetch_row(array.row<T>(head_, line), array.width); };
+    start(kByRow ? p_.q : p_.k);
+    start(kByRow ? p_.out : p_.v);
+    if constexpr (kPass == Pass::forward) return;
+    start(kByRow ? p_.q_grad : p_.k_grad);
+    start(kByRow ? p_.out_grad : p_.v_grad);
+  }
+
+  HWY_INLINE void prefetch_gradients(int64_t first) const {
+    const T *keys = p_.k_grad.row<T>(head_), *values = p_.v_grad.row<T>(head_);
+    for (int64_t i = first; i < first + kLanes<T>; ++i) {
+      prefetch_row(keys + others_[i] * p_.k_grad.row_stride, p_.k_grad.width);
+      prefetch_row(values + others_[i] * p_.v_grad.row_stride, p_.v_grad.width);
+    }
+  }
+
+  const T* start_of(const Bias& bias) const {
+    return bias.data == nullptr ? nullptr : static_cast<const T*>(bias.data) + bias.start(head_);
+  }
+
+  /// An entry's place in each of the biases.
+  std::array<int64_t, 3> bias_offsets(int i) const {
+    return {query_of(i) * p_.bias.row_stride + key_of(i) * p_.bias.column_stride,
+            lists_.entry_number(position_ + i) * p_.entry_bias.column_stride, key_of(i) * p_.key_bias.column_stride};
+  }
+
+  void add_to_bias_gradients() const {
+    for (int i = 0; i < count_; ++i) {
+      const std::array offsets = bias_offsets(i);
+      for (int which = 0; which < 3; ++which) {
+        if (bias_grads_[which] != nullptr) bias_grads_[which][offsets[which]] += score_grads_[i];
+      }
+    }
+  }
+
+  void find_extras() {
+    for (int i = 0; has_biases_ && i < count_; ++i) {
+      const std::array offsets = bias_offsets(i);
+      bias_sums_[i] = 0;
+      for (int which = 0; which < 3; ++which)
+        bias_sums_[i] += biases_[which] == nullptr ? 0 : biases_[which][offsets[which]];
+    }
+    const DropoutMask& mask = p_.dropout;
+    for (int i = 0; mask.drops_any() && i < count_; ++i) {
+      const bool keeps = mask.keeps(mask.row_key(first_query_ + query_of(i)), static_cast<std::uint32_t>(key_of(i)));
+      dropout_factors_[i] = keeps ? static_cast<T>(mask.scale) : 0;
+    }
+  }
+
+  /// A chunk is padded to whole vectors, with its last entry and a score of -inf.
+  template <class Body>
+  HWY_INLINE void for_vectors(const Body& body) const {
+    for (int64_t begin = 0; begin < count_; begin += kLanes<T>) body(Span<T, true>{begin, kLanes<T>});
+  }
+
+  /// Finds each chunk's rows, dropout and scores, then calls `body`.
+  template <class Body>
+  HWY_INLINE void for_chunks(const Body& body) {
+    const Heads &first = kByRow ? p_.k : p_.q, &second = kByRow ? p_.v : p_.out_grad;
+    const T *first_rows = first.row<T>(head_), *second_rows = second.row<T>(head_),
+            *own_first = own_row(kByRow ? p_.q : p_.k);
+    const int64_t first_stride = first.row_stride, second_stride = second.row_stride;
+    const int64_t line = first_line_ + own_, begin = lists_.offsets[line], end = lists_.offsets[line + 1];
+    RowCursor cursor(lists_, line);
+    for (position_ = begin; position_ < end; position_ += kChunk) {
+      const int count = count_ = static_cast<int>(std::min<int64_t>(kChunk, end - position_));
+      const auto skipped = static_cast<std::int32_t>(position_ - begin);
+      for (int i = 0; i < round_up(count, kLanes<T>); ++i) {
+        const std::int32_t other = others_[i] = cursor.column(skipped + std::min(i, count - 1));
+        firsts_[i] = first_rows + other * first_stride;
+        seconds_[i] = second_rows + other * second_stride;
+        if (!prefetches_) continue;
+        // The processor follows on from the first line of each.
+        __builtin_prefetch(firsts_[i]);
+        __builtin_prefetch(seconds_[i]);
+      }
+      find_extras();
+      // Every pass must find the same bits, since a score of -1e9 has its maximum subtracted: hence the explicit
+      // MulAdd.
+      for_vectors([&](auto span) HWY_ATTR {
+        const Vec<T> scores = hn::MulAdd(dot_rows(own_first, &firsts_[span.begin], p_.q.width),
+                                         splat(static_cast<T>(p_.scale)), span.load(bias_sums_.data()));
+        span.store(scores_.data(),
+                   hn::IfThenElse(hn::FirstN(Tag<T>(), count - span.begin), scores, splat(-kInfinity<T>)));
+      });
+      body();
+    }
+  }
+
+  const AttentionProblem& p_;
+  const RowLists& lists_;
+  Head head_;
+  int64_t first_line_, first_query_;
+  std::array<const T*, 3> biases_;
+  std::array<T*, 3> bias_grads_;
+  bool has_biases_, prefetches_;
+  T* statistics_;  // Each row's maximum, and 1 / sum.
+  T* deltas_;
+
+  int64_t own_ = 0, position_ = 0;
+  int count_ = 0;
+  std::array<std::int32_t, kChunk> others_{};
+  std::array<const T*, kChunk> firsts_{}, seconds_{};  // Rows of k and v, or of q and out_grad.
+  alignas(64) std::array<T, kChunk> scores_{}, slopes_{}, score_grads_{}, bias_sums_{}, dropout_factors_{};
+};
+
+/// Rows that lie far apart, as in [rows, H, D], crowd into a few of the cache's sets and spread over many pages. If
+/// they are many and each is gathered often, it pays to copy one head's together.
+bool suits_packing(const AttentionProblem& problem, const Heads& first, const Heads& second, int64_t entries) {
+  constexpr int64_t kFewBytes = 1 << 20, kLeastGathersOfEach = 8;
+  const int64_t stride = first.row_stride + second.row_stride;
+  return stride > first.width + second.width && entries >= kLeastGathersOfEach * first.rows &&
+         first.rows * stride * element_size(problem.dtype) >= kFewBytes;
+}
+
+/// Makes arrays into room for one head, with their rows side by side. A further cache line staggers them over the sets.
+template <class T>
+Tensor pack(std::initializer_list<Heads*> arrays) {
+  int64_t pitch = 64 / sizeof(T);
+  for (const Heads* array : arrays) pitch += array->width;
+  Tensor memory = empty({(*arrays.begin())->rows, pitch}, dtype_of<T>());
+  T* next = memory.data<T>();
+  for (Heads* array : arrays) {
+    *array = {.data = next, .row_stride = pitch, .heads = array->heads, .rows = array->rows, .width = array->width};
+    next += array->width;
+  }
+  return memory;
+}
+
+template <class T>
+void copy_rows(const Heads& to, const Heads& from, const Head& head, int64_t begin, int64_t end) {
+  constexpr int64_t kAhead = 8;
+  for (int64_t row = begin; row < end; ++row) {
+    for (const Heads* array : {&to, &from})
+      prefetch_row(array->row<T>(head, std::min(row + kAhead, end - 1)), to.width);
+    for_spans<T>(to.width, [in = from.row<T>(head, row), out = to.row<T>(head, row)](auto span)
+                               HWY_ATTR { span.store(out, span.load(in)); });
+  }
+}
+
+int threads_for_lines(const AttentionProblem& problem, const RowLists& lists, int64_t heads, int64_t lines) {
+  return cpu::threads_for(heads * std::max(lines, lists.offsets[lines]), problem.q.width);
+}
+
+/// Shares out the lines of each head.
+template <class T, Pass kPass>
+void for_lines(const AttentionProblem& problem, const RowLists& lists, T* deltas) {
+  constexpr int64_t kLinesPerTask = 64;
+  constexpr bool kByRow = kPass != Pass::columns;
+  const int64_t count = kByRow ? problem.q.rows : problem.k.rows, blocks = ceil_div(count, kLinesPerTask),
+                in_turn = kByRow ? 1 : problem.heads_in_turn;
+  AttentionProblem packed = problem;
+  const auto visit_heads = [&](int64_t first_head, int64_t heads) {
+    cpu::parallel_tasks(ceil_div(heads, in_turn) * blocks, threads_for_lines(problem, lists, heads, count),
+                        [&](int64_t task, int /*thread*/) {
+                          const int64_t begin = task % blocks * kLinesPerTask;
+                          for (int64_t head = task / blocks * in_turn;
+                               head < std::min(heads, (task / blocks + 1) * in_turn); ++head)
+                            Lines<T, kPass>(packed, lists, first_head + head, deltas)
+                                .visit(begin, std::min(count, begin + kLinesPerTask));
+                        });
+  };
+  Heads &first = kByRow ? packed.k : packed.q, &second = kByRow ? packed.v : packed.out_grad;
+  if (!suits_packing(problem, first, second, lists.offsets[count])) return visit_heads(0, problem.head_count);
+
+  const std::array sources{first, second};
+  const Tensor memory = pack<T>({&first, &second});
+  for (int64_t flat = 0; flat < problem.head_count; ++flat) {
+    cpu::parallel_for(first.rows, first.row_stride, [&](int64_t begin, int64_t end) {
+      copy_rows<T>(first, sources[0], problem.head(flat), begin, end);
+      copy_rows<T>(second, sources[1], problem.head(flat), begin, end);
+    });
+    visit_heads(flat, 1);
+  }
+}
+
+/// Gives each thread whole heads, so that backward can take one pass.
+template <class T>
+void differentiate_heads(const AttentionProblem& problem, const RowLists& rows, T* deltas, int threads) {
+  const int64_t keys = problem.k.rows, in_turn = problem.heads_in_turn;
+  const bool packs = suits_packing(problem, problem.k, problem.v, rows.offsets[problem.q.rows]);
+  std::vector<AttentionProblem> problems(threads, problem);
+  std::vector<Tensor> memory;
+  for (AttentionProblem& own : problems) {
+    if (packs) memory.push_back(pack<T>({&own.k, &own.v, &own.k_grad, &own.v_grad}));
+  }
+  cpu::parallel_tasks(ceil_div(problem.head_count, in_turn), threads, [&](int64_t task, int thread) {
+    const AttentionProblem& own = problems[thread];
+    for (int64_t flat = task * in_turn; flat < std::min(problem.head_count, (task + 1) * in_turn); ++flat) {
+      const Head head = problem.head(flat);
+      if (packs) copy_rows<T>(own.k, problem.k, head, 0, keys), copy_rows<T>(own.v, problem.v, head, 0, keys);
+      for (int64_t key = 0; key < keys; ++key) {
+        for (const Heads* gradient : {&own.k_grad, &own.v_grad})
+          std::fill_n(gradient->row<T>(head, key), gradient->width, 0);
+      }
+      // The processor finds four packed rows by itself.
+      Lines<T, Pass::both>(own, rows, flat, deltas, !packs).visit(0, problem.q.rows);
+      if (packs)
+        copy_rows<T>(problem.k_grad, own.k_grad, head, 0, keys),
+            copy_rows<T>(problem.v_grad, own.v_grad, head, 0, keys);
+    }
+  });
+}
+
+void row_forward(const AttentionProblem& problem, const RowLists& rows) {
+  with_real_type(problem.dtype, [&]<class T>() { for_lines<T, Pass::forward>(problem, rows, nullptr); });
+}
+
+void row_backward(const AttentionProblem& problem, const RowLists& rows, const RowLists& columns) {
+  const Tensor deltas = empty({problem.head_count, problem.q.rows}, problem.dtype);
+  const int threads = threads_for_lines(problem, rows, problem.head_count, problem.q.rows);
+  const int64_t apart = ceil_div(problem.head_count, problem.heads_in_turn);
+  with_real_type(problem.dtype, [&]<class T>() {
+    // One pass pays if it keeps the threads busy for three quarters of its time.
+    if (4 * apart >= 3 * round_up(apart, threads)) return differentiate_heads(problem, rows, deltas.data<T>(), threads);
+    for_lines<T, Pass::rows>(problem, rows, deltas.data<T>());
+    for_lines<T, Pass::columns>(problem, columns, deltas.data<T>());
+  });
+}
+
+}  // namespace
+}  // namespace lacuna::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lacuna::detail {
+
+HWY_EXPORT(row_forward);
+HWY_EXPORT(row_backward);
+constinit const RowAttentionKernels RowAttentionKernels::cpu{LACUNA_BEST_TARGET(row_forward),
+                                                             LACUNA_BEST_TARGET(row_backward)};
+
+}  // namespace lacuna::detail
+#endif

@@ -1,0 +1,10 @@
+// The GPU kernels of a build without CUDA. They are never called, since no Device can name a GPU there.
+
+#include "lacuna/sparse/attention/problem.h"
+
+namespace lacuna::detail {
+
+const RowAttentionKernels RowAttentionKernels::cuda{};
+const TileAttentionKernels TileAttentionKernels::cuda{};
+
+}  // namespace lacuna::detail

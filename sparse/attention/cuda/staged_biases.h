@@ -1,0 +1,41 @@
+#pragma once
+
+#include <vector_types.h>
+
+#include <vector>
+
+#include "lacuna/sparse/attention/problem.h"
+
+namespace lacuna::detail::cuda {
+
+/// The widest heads for which there are kernels that read staged biases.
+inline constexpr int kWidestStaged = 64;
+
+/// Biases that many heads share, copied once into the order in which one pass's registers hold a tile.
+struct StagedBiases {
+  /// Within each 16 keys, those of one thread come together.
+  LACUNA_HOST_DEVICE static std::int64_t place_of_key(std::int64_t key) {
+    return key / 16 * 16 + key % 8 / 2 * 4 + key % 16 / 8 * 2 + key % 2;
+  }
+
+  LACUNA_HOST_DEVICE std::int64_t word_count() const { return matrices * strips * squares * 32; }
+
+  bool owns_keys = false;
+  const float* keys =
+      nullptr;  ///< [key_bias's matrices, padded_keys], padded with -inf; null unless the biases are staged.
+  /// [matrices, strips of 16 own rows, squares of 16 streamed columns, lanes], or null.
+  const uint4* pair = nullptr;
+  float4* pair_grad = nullptr;  ///< [copies, matrices, strips, 2 * squares, lanes], or null.
+  std::int64_t padded_keys = 0, matrices = 0, strips = 0, squares = 0;
+};
+
+/// Whether there are biases that the copies would pay for, and nothing else that needs the general kernels.
+bool suits_staging(const AttentionProblem& problem, const TilePlan& plan);
+
+/// `memory` keeps the copies.
+StagedBiases stage_biases(const AttentionProblem& problem, bool owns_keys, std::vector<Tensor>& memory);
+
+/// Moves pair_grad into the problem's own gradient.
+void unstage_gradient(const AttentionProblem& problem, const StagedBiases& staged);
+
+}  // namespace lacuna::detail::cuda

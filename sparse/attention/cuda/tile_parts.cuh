@@ -1,0 +1,204 @@
+#pragma once
+
+#include "lacuna/sparse/attention/cuda/staged_biases.h"
+#include "lacuna/sparse/attention/problem.h"
+#include "lacuna/tensor/cuda/launch.cuh"
+
+// The vocabulary of the tile kernels.
+//
+// A block keeps a band of rows of one or two matrices ("own") in shared memory, and streams past them the tiles of two
+// others that the band's list names. Each warp has 16 of the rows. An engine, mma.sync or wgmma, does the loads and
+// the products; both keep a result in registers in the same way, so the maths is written once.
+
+namespace lacuna::detail::cuda {
+
+enum class TilePass {
+  forward,           ///< Own q; streams k and v.
+  queries,           ///< Own q and out_grad; streams k and v. Finds q's gradient.
+  keys,              ///< Own k and v; streams q, out_grad and the queries' records. Finds the other gradients.
+  keys_and_queries,  ///< That pass, which also adds to q's gradient.
+};
+
+LACUNA_HOST_DEVICE constexpr bool owns_keys(TilePass pass) { return pass >= TilePass::keys; }
+
+/// What a kernel can do beyond plain attention.
+enum class Extras {
+  none,
+  staged,  ///< Biases that have been staged.
+  any,     ///< Any bias, dropout, or a scale that is not positive.
+};
+
+__device__ inline float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
+/// What the pass over the keys needs of each query. The pass over the queries writes it.
+struct alignas(16) QueryRecord {
+  __device__ float weight(float score, float to_log2) const {
+    return fast_exp2(fmaf(score - top, to_log2, -log2_total));
+  }
+
+  float top;
+  float log2_total;
+  float delta;
+  std::uint32_t dropout_key;
+};
+
+struct TileLaunch {
+  TileLists lists;
+  Heads own[2], streamed[2];
+  QueryRecord* records;  ///< [B * H, padded_queries]
+  int64_t padded_queries;
+  int64_t first_head;
+  unsigned heads;
+  /// Blocks go through the heads in sets small enough for the L2 cache, and through a set's bands longest first.
+  unsigned heads_per_set;
+
+  StagedBiases staged;
+};
+
+/// Each is compiled in a file of its own.
+void launch_tiles16(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
+void launch_tiles32(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
+void launch_tiles64(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
+
+void launch_shared_bias(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
+void launch_one_pass(const AttentionProblem& problem, const TileLaunch& work);
+
+/// The work of one block, and a thread's place in it.
+template <int kTile>
+struct Band {
+  __device__ Band(const AttentionProblem& problem, const TileLaunch& launch) : stride(launch.lists.groups + 1) {
+    const TileLists& lists = launch.lists;
+    const unsigned per_set = launch.heads_per_set * static_cast<unsigned>(lists.bands);
+    const unsigned before = blockIdx.x / per_set * launch.heads_per_set, within = blockIdx.x % per_set;
+    const unsigned in_set = min(launch.heads_per_set, launch.heads - before);
+    head = problem.head(launch.first_head + before + within % in_set);
+    const int64_t first = problem.pattern_matrix(head.flat) * lists.bands;
+    const int band = lists.order[first + within / in_set];
+    const int64_t begin = lists.offsets[first + band];
+    count = static_cast<int>(lists.offsets[first + band + 1] - begin);
+    steps = lists.steps + begin * stride;
+    top = band * lists.groups * kTile;
+    // The shuffle tells the compiler that the whole warp has one value.
+    warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0);
+  }
+
+  __device__ int group() const { return warp / (kTile / 16); }
+  /// A thread holds parts of two rows, 8 apart.
+  __device__ int64_t row(int half) const { return int64_t{top} + warp * 16 + threadIdx.x % kWarp / 4 + 8 * half; }
+  __device__ int left(int step) const { return steps[step * stride] * kTile; }
+  __device__ int mask_number(int step) const { return steps[step * stride + 1 + group()]; }
+
+  Head head;
+  const std::int32_t* steps;
+  int stride, count, top, warp;
+};
+
+/// A warp's 16 rows of a matrix. Of each 8 columns, a thread has two neighbours in each of its two rows.
+template <int kColumns>
+struct Fragment {
+  static constexpr int kSize = kColumns / 2;
+
+  __device__ static constexpr int half(int i) { return i / 2 % 2; }
+  /// Element i's column, counted from the thread's first.
+  __device__ static constexpr int offset(int i) { return i / 4 * 8 + i % 2; }
+  __device__ static int first_column() { return threadIdx.x % 4 * 2; }
+
+  __device__ float& operator[](int i) { return values[i]; }
+
+  template <class Body>
+  __device__ void for_each(const Body& body) {
+#pragma unroll
+    for (int i = 0; i < kSize; ++i) body(values[i], half(i), offset(i), i);
+  }
+
+  float values[kSize];
+};
+
+template <class T>
+__device__ std::uint32_t pack_pair(float low, float high) {
+  if constexpr (std::is_same_v<T, __half>) {
+    const __half2 pair = __floats2half2_rn(low, high);
+    return reinterpret_cast<const std::uint32_t&>(pair);
+  } else {
+    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+    return reinterpret_cast<const std::uint32_t&>(pair);
+  }
+}
+
+/// The low (0) or the high (1) half of such a pair.
+template <class T>
+__device__ float unpack_half(std::uint32_t word, int which) {
+  if constexpr (std::is_same_v<T, __half>) return __half2float(__ushort_as_half(which == 0 ? word : word >> 16));
+  return __uint_as_float(which == 0 ? word << 16 : word & 0xffff0000);
+}
+
+/// Adds atomically, four elements at a time, to words that are `stride` apart. It needs Hopper.
+template <int kColumns>
+__device__ void add_fragment(float4* to, int stride, const Fragment<kColumns>& from) {
+#pragma unroll
+  for (int word = 0; word < kColumns / 8; ++word) {
+    const float* four = from.values + 4 * word;
+    asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to + word * stride), "f"(four[0]),
+                 "f"(four[1]), "f"(four[2]), "f"(four[3]));
+  }
+}
+
+/// A fragment in 16 bits, which is just how the tensor cores take a left operand: four words for each 16 columns.
+template <class T, int kColumns>
+struct Rounded {
+  Rounded() = default;
+  __device__ explicit Rounded(const Fragment<kColumns>& from) {
+#pragma unroll
+    for (int i = 0; i < kColumns / 4; ++i) words[i] = pack_pair<T>(from.values[2 * i], from.values[2 * i + 1]);
+  }
+
+  std::uint32_t words[kColumns / 4];
+};
+
+/// Writes a fragment, each row times its factor. Neighbouring lanes trade halves, so that stores fill 32-byte sectors.
+template <class T, int kColumns>
+__device__ void store_rows(const Heads& to, const Head& head, int64_t first_row, Fragment<kColumns>& from,
+                           const float (&factors)[2]) {
+  from.for_each([&](float& value, int half, int, int) { value *= factors[half]; });
+  const Rounded<T, kColumns> rounded(from);
+  const bool is_odd = threadIdx.x % 2 == 1;
+  const int first = threadIdx.x % 4 / 2 * 4 + (is_odd ? 8 : 0), width = static_cast<int>(to.width);
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    T* row = to.row<T>(head, first_row + 8 * half) + first;
+    const bool exists = first_row + 8 * half < to.rows;
+#pragma unroll
+    for (int column = 0; column < kColumns; column += 16) {
+      const std::uint32_t left = rounded.words[column / 4 + half], right = rounded.words[column / 4 + 2 + half];
+      const std::uint32_t traded = __shfl_xor_sync(kWholeWarp, is_odd ? left : right, 1);
+      if (exists && column + first < width)
+        *reinterpret_cast<uint2*>(row + column) = is_odd ? uint2{traded, right} : uint2{left, traded};
+    }
+  }
+}
+
+/// Which of a thread's elements of one tile exist.
+template <int kTile>
+struct TileMask {
+  __device__ TileMask(const TileLists& lists, const Band<kTile>& band, int number) : is_full(number == kFullTile) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      words[half] = is_full ? ~std::uint64_t{0}
+                            : lists.masks[int64_t{number} * kTile + (band.row(half) & (kTile - 1))] >>
+                                  Fragment<kTile>::first_column();
+    }
+  }
+
+  __device__ bool has(int half, int offset) const {
+    return (static_cast<std::uint32_t>(words[half] >> (offset & 32)) >> (offset & 31) & 1) != 0;
+  }
+
+  bool is_full;
+  std::uint64_t words[2];
+};
+
+}  // namespace lacuna::detail::cuda

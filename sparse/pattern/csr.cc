@@ -1,0 +1,70 @@
+#include "lacuna/sparse/pattern/csr.h"
+
+#include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/reduce.h"
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna::detail {
+
+using std::int64_t;
+
+namespace {
+enum TensorPlan { kEntryRows, kRowOrder };
+}
+
+Entries entries_of(const PatternImpl& pattern, Device device, int side) {
+  const Csr& csr = pattern.csr(device);
+  return {csr.offsets.data<int64_t>(),
+          csr.columns.data<std::int32_t>(),
+          pattern.row_count(),
+          pattern.nnz,
+          pattern.height,
+          pattern.width,
+          side};
+}
+
+const Tensor& entry_rows(const PatternImpl& pattern, Device device) {
+  return pattern.plan<Tensor>(device, kEntryRows, [&] {
+    Tensor rows = empty({pattern.nnz}, {DType::i64, device});
+    const Entries csr = entries_of(pattern, device);
+    if (pattern.nnz > 0) kernels<CsrKernels>(device).find_rows(elements<int64_t>(rows), csr);
+    return rows;
+  });
+}
+
+const Tensor& rows_by_length(const PatternImpl& pattern, Device device) {
+  return pattern.plan<Tensor>(device, kRowOrder, [&] {
+    Tensor order = empty({pattern.row_count()}, {DType::i64, device});
+    const Entries csr = entries_of(pattern, device);
+    const int64_t longest = row_lengths(pattern).longest;
+    if (order.numel() > 0) kernels<CsrKernels>(device).order_rows(elements<int64_t>(order), csr, longest);
+    return order;
+  });
+}
+
+const RowLengths& row_lengths(const PatternImpl& pattern) {
+  return pattern.plan<RowLengths>(Device::cpu(), 0, [&] {
+    const int64_t rows = pattern.row_count();
+    if (rows == 0) return RowLengths();
+    const Tensor offsets =
+        pattern.is_structured() ? entry_offsets(pattern.runs()) : pattern.csr(pattern.device).offsets;
+    const Tensor lengths = narrowed(offsets, 0, 1, rows) - narrowed(offsets, 0, 0, rows);
+    return RowLengths{amin(lengths).item<int64_t>(), amax(lengths).item<int64_t>()};
+  });
+}
+
+const TransposedCsr& transposed_csr(const PatternImpl& pattern, Device device) {
+  return pattern.plan<TransposedCsr>(device, 0, [&] {
+    TransposedCsr out{{zeros({pattern.matrices * pattern.width + 1}, {DType::i64, device}),
+                       empty({pattern.nnz}, {DType::i32, device})},
+                      empty({pattern.nnz}, {DType::i64, device})};
+    if (pattern.nnz == 0) return out;
+    const Entries csr = entries_of(pattern, device);
+    kernels<CsrKernels>(device).transpose({elements<int64_t>(out.csr.offsets), out.csr.offsets.numel(),
+                                           elements<std::int32_t>(out.csr.columns), elements<int64_t>(out.entries)},
+                                          csr);
+    return out;
+  });
+}
+
+}  // namespace lacuna::detail

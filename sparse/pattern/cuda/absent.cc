@@ -1,0 +1,9 @@
+// The GPU kernels of a build without CUDA. They are never called, since no Device can name a GPU there.
+
+#include "lacuna/sparse/pattern/csr_kernels.h"
+
+namespace lacuna::detail {
+
+const CsrKernels CsrKernels::cuda{};
+
+}  // namespace lacuna::detail

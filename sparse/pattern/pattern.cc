@@ -1,0 +1,148 @@
+#include "lacuna/sparse/pattern.h"
+
+#include <algorithm>
+#include <numeric>
+#include <ostream>
+
+#include "lacuna/sparse/pattern/csr.h"
+#include "lacuna/sparse/pattern/pattern_impl.h"
+#include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna {
+
+using namespace detail;
+using std::int64_t;
+
+namespace {
+
+void require_lists(const Tensor& a, const char* a_name, const Tensor& b, const char* b_name) {
+  require_same_device(a, a_name, b, b_name);
+  require(a.dim() == 1 && b.dim() == 1, a_name, " and ", b_name, " must have one dimension each, but their shapes are ",
+          a.shape(), " and ", b.shape());
+}
+
+void require_pairs(const Tensor& rows, const Tensor& columns) {
+  require_same_device(rows, "rows", columns, "columns");
+  require(rows.shape() == columns.shape(), "rows has shape ", rows.shape(), " but columns has ", columns.shape());
+}
+
+}  // namespace
+
+Pattern Pattern::from_csr(const Tensor& row_offsets, const Tensor& columns, const Shape& shape) {
+  const OpScope scope("Pattern::from_csr");
+  const int64_t row_count = checked_pattern_shape(shape), nnz = columns.defined() ? columns.numel() : 0;
+  require_lists(row_offsets, "row_offsets", columns, "columns");
+  require(row_offsets.numel() - 1 == row_count, "shape ", shape, " needs one more offset than its ", row_count,
+          " rows, but there are ", row_offsets.numel());
+  const HostVector<int64_t> offsets = host_indices(row_offsets, "row_offsets", nnz + 1);
+  const HostVector<int64_t> listed = host_indices(columns, "columns", shape[-1]);
+  for (int64_t row = 0; row < row_count; ++row) {
+    require(offsets[row] <= offsets[row + 1], "row_offsets falls from ", offsets[row], " to ", offsets[row + 1],
+            " at row ", row);
+    for (int64_t entry = offsets[row] + 1; entry < offsets[row + 1]; ++entry) {
+      require(listed[entry - 1] < listed[entry], "row ", row, " lists column ", listed[entry], " after column ",
+              listed[entry - 1], "; columns must be sorted and unique, which from_coo sees to");
+    }
+  }
+  require(offsets.front() == 0 && offsets.back() == nnz, "row_offsets must run from 0 to the ", nnz,
+          " entries, not from ", offsets.front(), " to ", offsets.back());
+  return make_pattern(
+      shape, {cloned(row_offsets, {DType::i64, columns.device()}), cloned(columns, {DType::i32, columns.device()})});
+}
+
+Pattern Pattern::from_coo(const Tensor& rows, const Tensor& columns, const Shape& shape) {
+  const OpScope scope("Pattern::from_coo");
+  const int64_t row_count = checked_pattern_shape(shape);
+  require_lists(rows, "rows", columns, "columns");
+  require_pairs(rows, columns);
+  const HostVector<int64_t> row_of = host_indices(rows, "rows", row_count),
+                            column_of = host_indices(columns, "columns", shape[-1]);
+
+  // A counting sort by row, which leaves each row's end in `ends`; then each row is sorted by itself.
+  require_memory(Device::cpu(), row_count, 2 * sizeof(int64_t));
+  HostVector<int64_t> ends(row_count + 1), offsets(row_count + 1);
+  for (const int64_t row : row_of) ++ends[row + 1];
+  std::partial_sum(ends.begin(), ends.end(), ends.begin());
+  HostVector<std::int32_t> sorted(row_of.size());
+  for (std::size_t i = 0; i < row_of.size(); ++i) sorted[ends[row_of[i]]++] = static_cast<std::int32_t>(column_of[i]);
+  int64_t kept = 0;
+  for (int64_t row = 0, begin = 0; row < row_count; begin = ends[row++]) {
+    std::sort(sorted.begin() + begin, sorted.begin() + ends[row]);
+    for (int64_t i = begin; i < ends[row]; ++i) {
+      if (kept == offsets[row] || sorted[kept - 1] != sorted[i]) sorted[kept++] = sorted[i];
+    }
+    offsets[row + 1] = kept;
+  }
+  sorted.resize(kept);
+  return make_pattern(shape, {upload(offsets, DType::i64, rows.device()), upload(sorted, DType::i32, rows.device())});
+}
+
+Pattern Pattern::from_dense(const Tensor& mask) {
+  const OpScope scope("Pattern::from_dense");
+  require_defined(mask, "the mask");
+  const Tensor host = packed(packed(mask, DType::boolean), {DType::boolean, Device::cpu()});
+  const bool* present = elements<bool>(host);
+  const auto fill = [&](RunRows& runs, int64_t row) {
+    for (int64_t column = 0, width = host.size(-1); column < width; ++column) {
+      if (present[row * width + column]) runs.add(Run::of(column, 1));
+    }
+  };
+  return pattern_by_rows(mask.shape(), fill, mask.device());
+}
+
+Shape Pattern::shape() const { return impl_->shape; }
+int64_t Pattern::nnz() const { return impl_->nnz; }
+Device Pattern::device() const { return impl_->device; }
+
+Tensor Pattern::rows() const {
+  const OpScope scope("Pattern::rows");
+  return cloned(entry_rows(*impl_, device()));
+}
+
+Tensor Pattern::columns() const {
+  const OpScope scope("Pattern::columns");
+  return cloned(impl_->csr(device()).columns, {DType::i64, device()});
+}
+
+Tensor Pattern::row_offsets() const {
+  const OpScope scope("Pattern::row_offsets");
+  return cloned(impl_->is_structured() ? entry_offsets(impl_->runs()) : impl_->csr(device()).offsets,
+                {DType::i64, device()});
+}
+
+Tensor Pattern::find(const Tensor& rows, const Tensor& columns) const {
+  const OpScope scope("Pattern::find");
+  require_pairs(rows, columns);
+  const HostVector<int64_t> row_of = host_indices(rows, "rows", impl_->row_count());
+  HostVector<int64_t> wanted = host_indices(columns, "columns", impl_->width);
+  const Csr& csr = impl_->csr(Device::cpu());
+  const auto* offsets = elements<int64_t>(csr.offsets);
+  const auto* listed = elements<std::int32_t>(csr.columns);
+  for (std::size_t i = 0; i < wanted.size(); ++i) {
+    const auto* end = listed + offsets[row_of[i] + 1];
+    const auto* found = std::lower_bound(listed + offsets[row_of[i]], end, wanted[i]);
+    wanted[i] = found != end && *found == wanted[i] ? found - listed : -1;
+  }
+  return owning(reshaped(upload(wanted, DType::i64, rows.device()), rows.shape()));
+}
+
+Tensor to_dense(const Pattern& pattern) {
+  const OpScope scope("to_dense");
+  const Tensor mask = zeros(pattern.shape(), DType::boolean);
+  bool* present = elements<bool>(mask);
+  const RunRows& runs = pattern.impl().runs();
+  for (int64_t row = 0; row < runs.size(); ++row) {
+    for (const Run run : runs[row]) {
+      for (int64_t i = 0; i < run.count; ++i) present[row * pattern.impl().width + run.at(i)] = true;
+    }
+  }
+  return packed(mask, {DType::boolean, pattern.device()});
+}
+
+std::ostream& operator<<(std::ostream& stream, const Pattern& pattern) {
+  return stream << "Pattern " << pattern.shape() << " with " << pattern.nnz()
+                << (pattern.nnz() == 1 ? " entry" : " entries");
+}
+
+}  // namespace lacuna

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <map>
+#include <memory>
+#include <mutex>
+#include <tuple>
+#include <typeindex>
+
+#include "lacuna/sparse/pattern.h"
+#include "lacuna/sparse/pattern/runs.h"
+#include "lacuna/tensor/create.h"
+#include "lacuna/tensor/detail/capture.h"
+#include "lacuna/tensor/detail/override.h"
+
+namespace lacuna::detail {
+
+struct Csr {
+  Tensor offsets;  ///< i64 [rows + 1]
+  Tensor columns;  ///< i32 [nnz]
+};
+
+/// A pattern is born as runs or as CSR. The other form, and every plan, is made on first use and kept.
+class PatternImpl : public std::enable_shared_from_this<PatternImpl> {
+ public:
+  PatternImpl(const Shape& sizes, RunRows runs, Device home);
+  PatternImpl(const Shape& sizes, Csr csr);
+
+  const RunRows& runs() const;
+  const Csr& csr(Device on) const;
+  /// Whether its runs are long enough to be a better description than its columns.
+  bool is_structured() const { return structured_; }
+
+  /// The plan of this type for a device and a variant, which `build` returns the first time.
+  template <class Plan, class Build>
+  const Plan& plan(Device on, int variant, const Build& build) const {
+    // A graph holds the addresses of plans. They are built outside it, and live as long as it does.
+    if (Capture* capture = current_capture()) capture->keep(weak_from_this().lock());
+    const Override outside(current_capture(), nullptr);
+    const std::scoped_lock lock(mutex_);
+    std::shared_ptr<const void>& kept = plans_[{typeid(Plan), on.is_cpu() ? -1 : on.index(), variant}];
+    if (kept == nullptr) kept = std::make_shared<const Plan>(build());
+    return *static_cast<const Plan*>(kept.get());
+  }
+
+  std::int64_t row_count() const { return matrices * height; }
+
+  const Shape shape;
+  const std::int64_t matrices, height, width;
+  const Device device;
+  std::int64_t nnz = 0;
+
+ private:
+  bool born_as_csr_ = false;
+  bool structured_ = false;
+  mutable std::recursive_mutex mutex_;  // One plan may be built from another.
+  mutable std::map<std::tuple<std::type_index, int, int>, std::shared_ptr<const void>> plans_;
+};
+
+/// Returns the number of rows in all its matrices.
+std::int64_t checked_pattern_shape(const Shape& shape);
+
+Pattern make_pattern(const Shape& shape, Csr csr);
+Pattern make_pattern(const Shape& shape, RunRows runs, Device device = Device::cpu());
+
+/// Builds a pattern by calling fill(runs, row) for each row in turn.
+template <class Fill>
+Pattern pattern_by_rows(const Shape& shape, const Fill& fill, Device device = Device::cpu()) {
+  const std::int64_t count = checked_pattern_shape(shape);
+  RunRows runs(count);
+  for (std::int64_t row = 0; row < count; ++row) {
+    fill(runs, row);
+    runs.end_row();
+  }
+  return make_pattern(shape, std::move(runs), device);
+}
+
+/// Where each row's entries begin, as an i64 tensor on the CPU.
+Tensor entry_offsets(const RunRows& runs);
+
+/// A copy of an array of plain structs or numbers, as a flat tensor of `dtype`.
+template <class T>
+Tensor upload(const HostVector<T>& values, DType dtype, Device device) {
+  const std::size_t count = values.size() * sizeof(T) / element_size(dtype);
+  return from_host(values.data(), count, Shape(count), {dtype, device});
+}
+
+/// The elements of an index tensor on the CPU, each checked to be from 0 to `size` - 1.
+HostVector<std::int64_t> host_indices(const Tensor& index, const char* name, std::int64_t size);
+
+}  // namespace lacuna::detail

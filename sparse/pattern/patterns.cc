@@ -1,0 +1,162 @@
+#include "lacuna/sparse/patterns.h"
+
+#include <algorithm>
+#include <bit>
+#include <cmath>
+
+#include "lacuna/ops/arithmetic.h"
+#include "lacuna/sparse/pattern/pattern_impl.h"
+#include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna::patterns {
+
+using namespace detail;
+using std::int64_t;
+
+Pattern full(int64_t rows, int64_t columns) {
+  const OpScope scope("patterns::full");
+  return pattern_by_rows({rows, columns}, [&](RunRows& runs, int64_t /*i*/) { runs.add(Run::of(0, columns)); });
+}
+
+Pattern causal(int64_t n) {
+  const OpScope scope("patterns::causal");
+  return pattern_by_rows({n, n}, [](RunRows& runs, int64_t i) { runs.add(Run::of(0, i + 1)); });
+}
+
+Pattern window(int64_t n, int64_t radius) {
+  const OpScope scope("patterns::window");
+  return dilated(n, radius, 1);
+}
+
+Pattern dilated(int64_t n, int64_t radius, int64_t dilation) {
+  const OpScope scope("patterns::dilated");
+  require(radius >= 0, "radius must not be negative, but is ", radius);
+  require(dilation > 0, "dilation must be positive, not ", dilation);
+  return pattern_by_rows({n, n}, [&](RunRows& runs, int64_t i) {
+    const auto reach = [&](int64_t room) { return std::min(radius, dilation > 1 ? room / dilation : room); };
+    const int64_t before = reach(i), after = reach(n - 1 - i);
+    runs.add(Run::of(i - before * dilation, before + 1 + after, dilation));
+  });
+}
+
+Pattern global(int64_t n, const std::vector<int64_t>& tokens) {
+  const OpScope scope("patterns::global");
+  checked_pattern_shape({n, n});
+  std::vector<int64_t> sorted = tokens;
+  std::ranges::sort(sorted);
+  sorted.erase(std::ranges::unique(sorted).begin(), sorted.end());
+  RunRows columns(1);
+  for (const int64_t token : sorted) {
+    require(token >= 0 && token < n, "token ", token, " is out of range for length ", n);
+    columns.add(Run::of(token, 1));
+  }
+  return pattern_by_rows({n, n}, [&](RunRows& runs, int64_t i) {
+    if (std::ranges::binary_search(sorted, i))
+      runs.add(Run::of(0, n));
+    else
+      runs.add(columns.runs());
+  });
+}
+
+Pattern documents(const std::vector<int64_t>& lengths) {
+  const OpScope scope("patterns::documents");
+  int64_t n = 0;
+  for (const int64_t length : lengths) {
+    require(length >= 0 && length <= INT32_MAX, "a document cannot have length ", length);
+    n += length;
+  }
+  auto next = lengths.begin();
+  int64_t begin = 0, end = 0;
+  return pattern_by_rows({n, n}, [&](RunRows& runs, int64_t i) {
+    while (i == end) begin = std::exchange(end, end + *next++);
+    runs.add(Run::of(begin, end - begin));
+  });
+}
+
+Pattern from_predicate(int64_t rows, int64_t columns, const std::function<bool(int64_t, int64_t)>& allows) {
+  const OpScope scope("patterns::from_predicate");
+  require(allows != nullptr, "the predicate is empty");
+  return pattern_by_rows({rows, columns}, [&](RunRows& runs, int64_t i) {
+    for (int64_t j = 0; j < columns; ++j) {
+      if (allows(i, j)) runs.add(Run::of(j, 1));
+    }
+  });
+}
+
+Tensor alibi_slopes(int64_t heads) {
+  const OpScope scope("patterns::alibi_slopes");
+  Tensor slopes = empty({heads}, DType::f64);
+  // Heads beyond a power of two take every other slope of the next power's list.
+  const auto whole = static_cast<double>(std::bit_floor(static_cast<std::uint64_t>(heads)));
+  for (int64_t head = 0; head < heads; ++head) {
+    const auto number = static_cast<double>(head);
+    slopes.data<double>()[head] = std::exp2(-8 * (number < whole ? number + 1 : number - whole + 0.5) / whole);
+  }
+  return slopes;
+}
+
+Pattern alibi(int64_t heads, int64_t n, double threshold) {
+  const OpScope scope("patterns::alibi");
+  require(!std::isnan(threshold), "threshold is NaN");
+  const std::vector<double> slopes = alibi_slopes(heads).to_vector<double>();
+  return pattern_by_rows({heads, n, n}, [&](RunRows& runs, int64_t row) {
+    const double slope = slopes[row / n];
+    auto radius = static_cast<int64_t>(std::clamp(std::ceil(threshold / slope), -1.0, static_cast<double>(n)));
+    while (radius >= 0 && slope * static_cast<double>(radius) >= threshold) --radius;
+    runs.add(Run::of(0, n).within(row % n - radius, row % n + radius + 1));
+  });
+}
+
+Pattern symmetrize(const Pattern& graph) {
+  const OpScope scope("patterns::symmetrize");
+  return graph | transpose(graph);
+}
+
+Pattern with_self_loops(const Pattern& graph) {
+  const OpScope scope("patterns::with_self_loops");
+  return graph | window(graph.impl().height, 0);
+}
+
+Tensor degrees(const Pattern& graph) {
+  const OpScope scope("patterns::degrees");
+  const Tensor offsets = graph.row_offsets();
+  const int64_t rows = graph.impl().row_count();
+  return owning(reshaped(narrowed(offsets, 0, 1, rows) - narrowed(offsets, 0, 0, rows), leading(graph.shape(), 1)));
+}
+
+Pattern block_diagonal(const std::vector<Pattern>& blocks) {
+  const OpScope scope("patterns::block_diagonal");
+  Shape shape(0, 0);
+  for (const Pattern& block : blocks) {
+    require(block.shape().size() == 2, "each block must be [M, N], but one has shape ", block.shape());
+    shape = {shape[0] + block.impl().height, shape[1] + block.impl().width};
+  }
+  RunRows runs(checked_pattern_shape(shape));
+  int64_t left = 0;
+  for (const Pattern& block : blocks) {
+    const RunRows& own = block.impl().runs();
+    for (int64_t row = 0; row < own.size(); ++row) {
+      for (const Run run : own[row]) runs.add(Run::of(left + run.first, run.count, run.step));
+      runs.end_row();
+    }
+    left += block.impl().width;
+  }
+  return make_pattern(shape, std::move(runs), blocks.empty() ? Device::cpu() : blocks[0].device());
+}
+
+Pattern stack(const std::vector<Pattern>& layers) {
+  const OpScope scope("patterns::stack");
+  require(!layers.empty(), "there are no patterns to stack");
+  std::vector<const RunRows*> sources;
+  for (const Pattern& layer : layers) {
+    require(layer.shape() == layers[0].shape(), "shapes ", layers[0].shape(), " and ", layer.shape(), " differ");
+    sources.push_back(&layer.impl().runs());
+  }
+  const int64_t each = sources[0]->size();
+  return pattern_by_rows(
+      concatenated(layers.size(), layers[0].shape()),
+      [&](RunRows& runs, int64_t row) { runs.add((*sources[row / each])[row % each]); }, layers[0].device());
+}
+
+}  // namespace lacuna::patterns

@@ -1,0 +1,116 @@
+#include "lacuna/sparse/pattern/tile_layout.h"
+
+#include <algorithm>
+#include <bit>
+#include <optional>
+#include <utility>
+
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna::detail {
+namespace {
+
+using std::int64_t;
+
+/// Finds the tiles of one row of tiles after another.
+class TileFinder {
+ public:
+  TileFinder(const PatternImpl& pattern, int tile)
+      : tile_rows(ceil_div(pattern.height, tile)),
+        pattern_(pattern),
+        tile_(tile),
+        runs_(pattern.is_structured() ? &pattern.runs() : nullptr),
+        csr_(pattern.is_structured() ? nullptr : &pattern.csr(Device::cpu())) {}
+
+  void add_tile_row(RunRows& tiles, int64_t index) {
+    const int64_t top = index % tile_rows * tile_, first = index / tile_rows * pattern_.height + top;
+    const int64_t end = first + std::min<int64_t>(tile_, pattern_.height - top);
+    spans_.clear();
+    if (runs_ != nullptr)
+      note_runs(first, end);
+    else
+      note_columns(first, end);
+    if (!std::ranges::is_sorted(spans_)) std::ranges::stable_sort(spans_);  // A merge sort suits its sorted stretches.
+    int64_t done = 0;
+    for (const auto& [low, high] : spans_) {
+      tiles.add(Run::of(std::max<int64_t>(low, done), high + 1 - std::max<int64_t>(low, done)));
+      done = std::max<int64_t>(done, high + 1);
+    }
+  }
+
+  const int64_t tile_rows;
+
+ private:
+  void note_runs(int64_t first, int64_t end) {
+    RunRow above;
+    for (int64_t row = first; row < end; ++row) {
+      const RunRow runs = (*runs_)[row];
+      if (same_runs(runs, above)) continue;
+      for (std::size_t i = 0; i < runs.size(); ++i) {
+        const Run run = runs[i];
+        if (i < above.size() && above[i] == run) continue;
+        if (run.step <= tile_) note(run.first, run.last());
+        for (int64_t j = 0; run.step > tile_ && j < run.count; ++j) note(run.at(j), run.at(j));
+      }
+      above = runs;
+    }
+  }
+
+  void note_columns(int64_t first, int64_t end) {
+    const auto* offsets = elements<int64_t>(csr_->offsets);
+    const auto* columns = elements<std::int32_t>(csr_->columns);
+    for (int64_t entry = offsets[first]; entry < offsets[end]; ++entry) note(columns[entry], columns[entry]);
+  }
+
+  int tile_of(int64_t column) const {
+    const auto side = static_cast<unsigned>(tile_);
+    return std::has_single_bit(side) ? static_cast<int>(column >> std::countr_zero(side))
+                                     : static_cast<int>(column) / tile_;
+  }
+
+  void note(int64_t first_column, int64_t last_column) {
+    const int low = tile_of(first_column), high = tile_of(last_column);
+    if (spans_.empty() || low > spans_.back().second + 1 || high + 1 < spans_.back().first) {
+      spans_.emplace_back(low, high);
+    } else {
+      spans_.back() = {std::min(low, spans_.back().first), std::max(high, spans_.back().second)};
+    }
+  }
+
+  const PatternImpl& pattern_;
+  int tile_;
+  const RunRows* runs_;
+  const Csr* csr_;
+  HostVector<std::pair<int, int>> spans_;
+};
+
+/// Nothing, if it has more than `limit` tiles.
+std::optional<Pattern> find_layout(const PatternImpl& pattern, int tile, int64_t limit) {
+  TileFinder finder(pattern, tile);
+  const Shape shape = concatenated(leading(pattern.shape, 2), {finder.tile_rows, ceil_div(pattern.width, tile)});
+  const int64_t count = checked_pattern_shape(shape);
+  RunRows tiles(count);
+  for (int64_t row = 0; row < count && limit >= 0; ++row) {
+    finder.add_tile_row(tiles, row);
+    tiles.end_row();
+    limit -= entry_count(tiles[row]);
+  }
+  if (limit < 0) return std::nullopt;
+  return make_pattern(shape, std::move(tiles), pattern.device);
+}
+
+}  // namespace
+
+const Pattern& tile_layout(const PatternImpl& pattern, int tile) {
+  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): no layout passes that limit.
+  return pattern.plan<Pattern>(Device::cpu(), tile, [&] { return *find_layout(pattern, tile, INT64_MAX); });
+}
+
+bool has_at_most_tiles(const PatternImpl& pattern, int tile, int64_t limit) {
+  const std::optional<Pattern> layout = find_layout(pattern, tile, limit);
+  // Whoever asks will want it next.
+  if (layout) pattern.plan<Pattern>(Device::cpu(), tile, [found = *layout] { return found; });
+  return layout.has_value();
+}
+
+}  // namespace lacuna::detail

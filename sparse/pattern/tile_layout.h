@@ -1,0 +1,15 @@
+#pragma once
+
+#include "lacuna/sparse/pattern/pattern_impl.h"
+
+// Which tiles of a pattern hold entries.
+
+namespace lacuna::detail {
+
+/// One entry for each tile that holds any. It is kept with the pattern.
+const Pattern& tile_layout(const PatternImpl& pattern, int tile);
+
+/// Whether at most `limit` tiles hold entries. It stops counting there, so a scattered graph is dismissed quickly.
+bool has_at_most_tiles(const PatternImpl& pattern, int tile, std::int64_t limit);
+
+}  // namespace lacuna::detail

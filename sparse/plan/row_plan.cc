@@ -1,0 +1,74 @@
+#include "lacuna/sparse/plan/row_plan.h"
+
+#include <algorithm>
+
+#include "lacuna/sparse/pattern/csr.h"
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna::detail {
+namespace {
+
+using std::int64_t;
+
+struct RowPlan {
+  RowLists lists;
+  std::vector<Tensor> memory;
+
+  template <class T>
+  const T* keep(const Tensor& array) {
+    return elements<T>(memory.emplace_back(array));
+  }
+
+  void use_runs(const RunRows& runs, Device device) {
+    lists.offsets = keep<int64_t>(packed(entry_offsets(runs), {DType::i64, device}));
+    lists.run_offsets = keep<int64_t>(upload(runs.offsets(), DType::i64, device));
+    lists.runs = keep<Run>(upload(runs.runs(), DType::i32, device));
+  }
+
+  void use_columns(const Csr& csr, const Tensor& entries) {
+    lists.offsets = keep<int64_t>(csr.offsets);
+    lists.columns = keep<std::int32_t>(csr.columns);
+    lists.entries = keep<int64_t>(entries);
+  }
+
+  /// Pieces are long enough to be few: their partial results never take more memory than the output.
+  void cut_long_rows(int64_t nnz, Device device) {
+    constexpr int64_t kShortestPiece = 256;
+    const Tensor host = packed(memory.front(), {DType::i64, Device::cpu()});
+    const auto* offsets = host.data<int64_t>();
+    const int64_t rows = host.numel() - 1;
+    lists.piece_length = std::max(kShortestPiece, 4 * ceil_div(nnz, rows));
+    HostVector<Piece> pieces;
+    for (int64_t row = 0; row < rows; ++row) {
+      const int64_t length = offsets[row + 1] - offsets[row];
+      if (length <= lists.piece_length) continue;
+      for (int64_t skipped = 0; skipped < length; skipped += lists.piece_length) pieces.push_back({row, skipped});
+    }
+    lists.piece_count = std::ssize(pieces);
+    lists.pieces = keep<Piece>(upload(pieces, DType::i64, device));
+  }
+};
+
+}  // namespace
+
+const RowLists& row_lists(const PatternImpl& pattern, Along along, bool numbered, Device device) {
+  const bool as_runs = pattern.is_structured() && !numbered;
+  const auto build = [&] {
+    RowPlan plan;
+    if (as_runs && along == Along::rows) {
+      plan.use_runs(pattern.runs(), device);
+    } else if (as_runs) {
+      plan.use_runs(transposed_runs(pattern.runs(), pattern.matrices, pattern.height, pattern.width), device);
+    } else if (along == Along::rows) {
+      plan.use_columns(pattern.csr(device), {});
+    } else {
+      const TransposedCsr& turned = transposed_csr(pattern, device);
+      plan.use_columns(turned.csr, turned.entries);
+    }
+    if (device.is_cuda() && pattern.nnz > 0) plan.cut_long_rows(pattern.nnz, device);
+    return plan;
+  };
+  return pattern.plan<RowPlan>(device, 2 * static_cast<int>(along) + (as_runs ? 1 : 0), build).lists;
+}
+
+}  // namespace lacuna::detail

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <cstdint>
+
+// What the tile kernels walk: for each band of rows, the square tiles that hold entries.
+
+namespace lacuna::detail {
+
+/// In place of a mask's number. A tile that crosses the edge of the matrix is never full.
+inline constexpr std::int32_t kFullTile = -1;
+inline constexpr std::int32_t kAbsentTile = -2;
+
+/// A band is `groups` neighbouring rows of tiles, which one GPU block serves with one stream of loads.
+struct TileLists {
+  /// Band b of matrix p takes the steps from offsets[p * bands + b] to the next offset.
+  const std::int64_t* offsets;
+  /// A step is a column of tiles, then a mask's number for each group.
+  const std::int32_t* steps;
+  /// Each matrix's bands, longest first.
+  const std::int32_t* order;
+  /// A mask is one word for each row of its tile, with a bit for each column. Equal masks are stored once.
+  const std::uint64_t* masks;
+  std::int64_t bands;
+  int groups;
+};
+
+struct TilePlan {
+  TileLists forward;
+  /// For backward. Its Hopper kernels have one group: they take so many registers that smaller blocks pack better.
+  TileLists by_row, by_column;
+  /// For Hopper's single backward pass, if this has two groups.
+  TileLists by_column_pairs;
+  double tiles_per_matrix;
+};
+
+}  // namespace lacuna::detail

@@ -1,0 +1,137 @@
+#include <algorithm>
+#include <array>
+
+#include "lacuna/sparse/products/kernels.h"
+#include "lacuna/tensor/cpu/parallel.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "lacuna/sparse/products/cpu/products.cc"
+#include "lacuna/tensor/cpu/foreach_target.h"
+// These must follow the header above.
+#include "lacuna/sparse/products/cpu/gathered_rows.h"
+#include "lacuna/sparse/products/cpu/small_matrices.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lacuna::detail::HWY_NAMESPACE {
+namespace {
+
+template <class T>
+class Multiplier {
+ public:
+  explicit Multiplier(const SparseProduct& problem)
+      : p_{problem},
+        entries_(problem.entries),
+        is_sddmm_(problem.product == Product::sddmm),
+        threads_(cpu::threads_for(p_.batch * std::max(entries_.stored(), entries_.rows), p_.width / 2)) {}
+
+  /// A free thread takes the next few rows, so they need no ordering.
+  void by_rows() const {
+    constexpr int64_t kRowsPerTask = 64;
+    for_tasks(ceil_div(entries_.rows, kRowsPerTask), [&](int64_t member, int64_t task) {
+      for (int64_t row = task * kRowsPerTask; row < std::min(entries_.rows, (task + 1) * kRowsPerTask); ++row) {
+        multiply_stretch(member, row, entries_.offsets[row], entries_.offsets[row + 1], p_.by_row(member, row));
+      }
+    });
+  }
+
+  /// In spmm, a task's part of a row that began in an earlier task is kept aside, and added afterwards in order.
+  void by_entries() const {
+    constexpr int64_t kEntriesPerTask = 512;
+    const int64_t tasks = ceil_div(entries_.nnz, kEntriesPerTask);
+    const auto* rows = p_.entry_rows;
+    const Buffer memory({is_sddmm_ ? 0 : p_.batch * tasks, p_.width}, p_.dtype, Device::cpu());
+    T* const carries = elements<T>(memory);
+    for_tasks(tasks, [&](int64_t member, int64_t task) {
+      const int64_t last = std::min(entries_.nnz, (task + 1) * kEntriesPerTask);
+      for (int64_t begin = task * kEntriesPerTask; begin < last;) {
+        const int64_t row = rows[begin], end = std::min(last, entries_.offsets[row + 1]);
+        const bool is_carried = !is_sddmm_ && begin > entries_.offsets[row];
+        multiply_stretch(member, row, begin, end,
+                         is_carried ? carries + (member * tasks + task) * p_.width : p_.by_row(member, row));
+        begin = end;
+      }
+    });
+    for (int64_t at = 0; at < memory.size(0); ++at) {
+      const int64_t begin = at % tasks * kEntriesPerTask;
+      if (begin == entries_.offsets[rows[begin]]) continue;
+      T* out = p_.by_row(at / tasks, rows[begin]);
+      for (int64_t i = 0; i < p_.width; ++i) out[i] += carries[at * p_.width + i];
+    }
+  }
+
+  void by_tiles() const {
+    const int64_t side = entries_.side, width = p_.width;
+    for_tasks(entries_.rows, [&](int64_t member, int64_t row) {
+      T* own = p_.by_row(member, row * side);
+      if (!is_sddmm_) std::fill_n(own, side * width, 0);
+      for (int64_t tile = entries_.offsets[row]; tile < entries_.offsets[row + 1]; ++tile) {
+        const int64_t column = entries_.first_column(row) + entries_.columns[tile];
+        T* values = p_.values(member) + tile * side * side;
+        if (is_sddmm_)
+          SmallProduct<T>{values, side, own, width, 1, p_.by_column(member, column * side), side, side, width, side}
+              .assign();
+        else
+          SmallProduct<T>{own, width, values, side, 1, p_.by_column(member, column * side), width, side, side, width}
+              .add();
+      }
+    });
+  }
+
+ private:
+  template <class Body>
+  void for_tasks(int64_t per_member, const Body& body) const {
+    cpu::parallel_tasks(p_.batch * per_member, threads_,
+                        [&](int64_t task, int /*thread*/) { body(task / per_member, task % per_member); });
+  }
+
+  /// Some entries of one row: sddmm reads `own`, and spmm writes it.
+  void multiply_stretch(int64_t member, int64_t row, int64_t begin, int64_t end, T* own) const {
+    constexpr int64_t kChunk = 32;
+    const T* others = p_.by_column(member, entries_.first_column(row));
+    std::array<const T*, kChunk> rows;
+    if (!is_sddmm_) std::fill_n(own, p_.width, 0);
+    for (; begin < end; begin += kChunk) {
+      const auto count = static_cast<int>(std::min(kChunk, end - begin));
+      for (int i = 0; i < count; ++i) prefetch_row(rows[i] = others + entries_.columns[begin + i] * p_.width, p_.width);
+      if (is_sddmm_) {
+        std::fill(rows.begin() + count, rows.begin() + round_up(count, kLanes<T>), rows[0]);
+        for_spans<T>(count, [&](auto span) HWY_ATTR {
+          span.store(p_.values(member) + begin, dot_rows(own, &rows[span.begin], p_.width));
+        });
+      } else {
+        add_rows<T>(own, 1, p_.values(member) + begin, rows.data(), count, p_.width);
+      }
+    }
+  }
+
+  ProductArrays<T> p_;
+  Entries entries_;
+  bool is_sddmm_;
+  int threads_;
+};
+
+void by_rows(const SparseProduct& p) {
+  with_real_type(p.dtype, [&]<class T>() { Multiplier<T>(p).by_rows(); });
+}
+void by_entries(const SparseProduct& p) {
+  with_real_type(p.dtype, [&]<class T>() { Multiplier<T>(p).by_entries(); });
+}
+void by_tiles(const SparseProduct& p) {
+  with_real_type(p.dtype, [&]<class T>() { Multiplier<T>(p).by_tiles(); });
+}
+
+}  // namespace
+}  // namespace lacuna::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lacuna::detail {
+
+HWY_EXPORT(by_rows);
+HWY_EXPORT(by_entries);
+HWY_EXPORT(by_tiles);
+constinit const ProductKernels ProductKernels::cpu{LACUNA_BEST_TARGET(by_rows), LACUNA_BEST_TARGET(by_entries),
+                                                   LACUNA_BEST_TARGET(by_tiles)};
+
+}  // namespace lacuna::detail
+#endif

@@ -1,0 +1,85 @@
+#include "lacuna/sparse/products/kernels.h"
+#include "lacuna/tensor/cpu/parallel.h"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "lacuna/sparse/products/cpu/softmax.cc"
+#include "lacuna/tensor/cpu/foreach_target.h"
+#include "lacuna/tensor/cpu/vectors.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lacuna::detail::HWY_NAMESPACE {
+namespace {
+
+/// One row's values: a single stretch in CSR, and one in each tile otherwise.
+template <class T>
+struct StoredRow {
+  StoredRow(const Entries& entries, int64_t member, int64_t row) {
+    const int64_t side = entries.side, begin = entries.offsets[row / side],
+                  count = entries.offsets[row / side + 1] - begin;
+    first = member * entries.stored() + (begin * side + row % side) * side;
+    length = side == 1 ? count : side;
+    stride = length * side;
+    end = first + count * side * side;
+  }
+
+  template <class Body>
+  HWY_INLINE void for_vectors(const Body& body) const {
+    for (int64_t at = first; at < end; at += stride) for_spans<T>(length, [&](auto span) HWY_ATTR { body(span, at); });
+  }
+
+  void softmax(T* out, const T* x) const {
+    Vec<T> top = splat(-kInfinity<T>), total = splat<T>(0);
+    for_vectors([&](auto span, int64_t at) HWY_ATTR { top = larger(top, span.load(x + at, -kInfinity<T>)); });
+    const T largest = hn::ReduceMax(Tag<T>(), top);
+    const Vec<T> shift = splat(largest == -kInfinity<T> ? 0 : largest);
+    for_vectors([&](auto span, int64_t at) HWY_ATTR {
+      const Vec<T> weight = exp_nonpositive(span.load(x + at, -kInfinity<T>) - shift);
+      span.store(out + at, weight);
+      total += weight;
+    });
+    const T sum = sum_lanes(total);
+    const Vec<T> inverse = splat<T>(sum == 0 ? 0 : 1 / sum);
+    for_vectors([&](auto span, int64_t at) HWY_ATTR { span.store(out + at, span.load(out + at) * inverse); });
+  }
+
+  void gradient(T* out, const T* y, const T* grad) const {
+    Vec<T> dot = splat<T>(0);
+    for_vectors([&](auto span, int64_t at)
+                    HWY_ATTR { dot = hn::MulAdd(span.load(y + at), span.load(grad + at), dot); });
+    dot = splat(sum_lanes(dot));
+    for_vectors([&](auto span, int64_t at)
+                    HWY_ATTR { span.store(out + at, span.load(y + at) * (span.load(grad + at) - dot)); });
+  }
+
+  int64_t first, length, stride, end;
+};
+
+void normalise_rows(const RawArray& out, const RawArray& x, const RawArray& grad, const Entries& entries) {
+  const int64_t rows = entries.rows * entries.side, count = x.numel() / entries.stored() * rows;
+  with_real_type(x.dtype(), [&]<class T>() {
+    T* outputs = elements<T>(out);
+    const T *inputs = elements<T>(x), *grads = elements<T>(grad);
+    cpu::parallel_for(count, 16 + 4 * x.numel() / count, [&](int64_t begin, int64_t end) {
+      for (int64_t at = begin; at < end; ++at) {
+        const StoredRow<T> row(entries, at / rows, at % rows);
+        if (grads == nullptr)
+          row.softmax(outputs, inputs);
+        else
+          row.gradient(outputs, inputs, grads);
+      }
+    });
+  });
+}
+
+}  // namespace
+}  // namespace lacuna::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lacuna::detail {
+
+HWY_EXPORT(normalise_rows);
+constinit const SparseSoftmaxKernels SparseSoftmaxKernels::cpu{LACUNA_BEST_TARGET(normalise_rows)};
+
+}  // namespace lacuna::detail
+#endif

@@ -1,0 +1,80 @@
+#include <cusparse.h>
+
+#include <map>
+#include <memory>
+
+#include "lacuna/sparse/products/cuda/products.h"
+#include "lacuna/tensor/cuda/runtime.h"
+#include "lacuna/tensor/detail/check.h"
+
+namespace lacuna::detail::cuda {
+namespace {
+
+void check_status(cusparseStatus_t status) {
+  require(status == CUSPARSE_STATUS_SUCCESS, "cuSPARSE error: ", cusparseGetErrorString(status));
+}
+
+template <auto kDestroy>
+struct Destroy {
+  void operator()(auto* object) const { kDestroy(object); }
+};
+
+/// Calls one of cuSPARSE's constructors, and owns what it makes.
+template <class Object, auto kDestroy, class... Parameters, class... Arguments>
+auto make(cusparseStatus_t (*create)(Object**, Parameters...), Arguments... arguments) {
+  Object* object = nullptr;
+  check_status(create(&object, arguments...));
+  return std::unique_ptr<Object, Destroy<kDestroy>>(object);
+}
+
+/// This thread's handle for the selected device.
+cusparseHandle_t handle() {
+  thread_local std::map<int, std::unique_ptr<cusparseContext, Destroy<cusparseDestroy>>> handles;
+  auto& owner = handles[current_device()];
+  if (owner == nullptr) owner = make<cusparseContext, cusparseDestroy>(cusparseCreate);
+  check_status(cusparseSetStream(owner.get(), stream()));
+  return owner.get();
+}
+
+template <class T>
+void multiply_members(const SparseProduct& problem, cudaDataType type) {
+  const ProductArrays<T> p{problem};
+  const Entries& entries = p.entries;
+  const T one = 1, zero = 0;
+  constexpr auto kAsItIs = CUSPARSE_OPERATION_NON_TRANSPOSE;
+  for (std::int64_t member = 0; member < p.batch; ++member) {
+    const auto dense = [&](std::int64_t rows, T* data) {
+      return make<cusparseDnMatDescr, cusparseDestroyDnMat>(cusparseCreateDnMat, rows, p.width, p.width, data, type,
+                                                            CUSPARSE_ORDER_ROW);
+    };
+    const auto by_row = dense(entries.height, p.by_row(member, 0)),
+               by_column = dense(entries.width, p.by_column(member, 0));
+    const auto sparse = make<cusparseSpMatDescr, cusparseDestroySpMat>(
+        cusparseCreateCsr, entries.height, entries.width, entries.nnz, p.narrow_offsets,
+        const_cast<std::int32_t*>(entries.columns), p.values(member), CUSPARSE_INDEX_32I, CUSPARSE_INDEX_32I,
+        CUSPARSE_INDEX_BASE_ZERO, type);
+    const auto run = [&](auto find_size, auto multiply, auto... arguments) {
+      std::size_t bytes = 0;
+      check_status(find_size(handle(), arguments..., &bytes));
+      check_status(multiply(handle(), arguments..., Buffer({bytes}, DType::u8, device()).data_ptr()));
+    };
+    if (problem.product == Product::spmm) {
+      run(cusparseSpMM_bufferSize, cusparseSpMM, kAsItIs, kAsItIs, &one, sparse.get(), by_column.get(), &zero,
+          by_row.get(), type, CUSPARSE_SPMM_CSR_ALG2);
+    } else {
+      run(cusparseSDDMM_bufferSize, cusparseSDDMM, kAsItIs, CUSPARSE_OPERATION_TRANSPOSE, &one, by_row.get(),
+          by_column.get(), &zero, sparse.get(), type, CUSPARSE_SDDMM_ALG_DEFAULT);
+    }
+  }
+}
+
+}  // namespace
+
+void multiply_with_cusparse(const SparseProduct& problem) {
+  if (problem.dtype == DType::f64)
+    multiply_members<double>(problem, CUDA_R_64F);
+  else
+    multiply_members<float>(problem, CUDA_R_32F);
+}
+
+}  // namespace lacuna::detail::cuda

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "lacuna/sparse/pattern/csr_kernels.h"
+#include "lacuna/tensor/detail/raw_array.h"
+
+// The kernels of sddmm, spmm and the sparse softmax. They see CSR as block storage with tiles of side 1.
+
+namespace lacuna::detail {
+
+enum class Product { sddmm, spmm };
+
+/// sddmm writes the values, and spmm the rows. No size is 0. Each member of a batch is contiguous and aligned to
+/// 32 bytes, though the batch's stride may be 0; the width is a multiple of 16, or of 8 for CSR on a GPU.
+struct SparseProduct {
+  Product product;
+  DType dtype;
+  Entries entries;
+  std::int64_t batch, width;
+  /// The values [batch, stored], the rows [batch, rows * side, width] and the columns [batch, columns * side, width].
+  /// For sddmm's tiles on the CPU, each tile of the last is transposed.
+  void* data[3];
+  std::int64_t strides[3];  ///< Of the batch.
+
+  // Each kernel is given the one that it reads.
+  const std::int64_t* entry_rows = nullptr;
+  const std::int64_t* rows_by_length = nullptr;
+  std::int32_t* narrow_offsets = nullptr;  ///< cuSPARSE wants them as wide as the columns.
+};
+
+/// The same with an element type.
+template <class T>
+struct ProductArrays : SparseProduct {
+  LACUNA_HOST_DEVICE T* values(std::int64_t member) const { return static_cast<T*>(data[0]) + member * strides[0]; }
+  LACUNA_HOST_DEVICE T* by_row(std::int64_t member, std::int64_t row) const {
+    return static_cast<T*>(data[1]) + member * strides[1] + row * width;
+  }
+  LACUNA_HOST_DEVICE T* by_column(std::int64_t member, std::int64_t column) const {
+    return static_cast<T*>(data[2]) + member * strides[2] + column * width;
+  }
+};
+
+/// One for each ProductKernel. In spmm, `entries` leaves rows that have none as they are.
+struct ProductKernels {
+  using Multiply = void (*)(const SparseProduct& product);
+  Multiply rows, entries, tiles, cusparse = nullptr, tiny = nullptr;
+
+  static const ProductKernels cpu, cuda;
+};
+
+/// Arrays are [batch, stored], and not empty.
+struct SparseSoftmaxKernels {
+  /// Without `grad`, out = softmax(x). With it, x holds a softmax and out = x * (grad - sum(grad * x)).
+  void (*run)(const RawArray& out, const RawArray& x, const RawArray& grad, const Entries& entries);
+
+  static const SparseSoftmaxKernels cpu, cuda;
+};
+
+}  // namespace lacuna::detail
