@@ -11,6 +11,7 @@ trap 'chmod -R u+w "$work"; rm -rf "$work"' EXIT
 ./bazelw run "$@" //:install -- "$work/first place"
 mv "$work/first place" "$work/moved"
 "$(tools/environment.sh lint)/bin/python" tests/manual.py "$work/moved" "$libraries"
+tests/package/released.sh "$work/moved"
 
 # The working tree as it is, committed or not.
 git init --quiet --bare "$work/lacuna.git"
