@@ -51,6 +51,7 @@ inline Tensor leaf(const Shape& shape, DType dtype, Device device) {
 inline DType usual_dtype(Device device) { return device.is_cuda() ? DType::bf16 : DType::f32; }
 
 void add_attention_benchmarks();
+void add_everyday_benchmarks();
 void add_graph_benchmarks();
 void add_structured_benchmarks();
 void add_training_benchmarks();

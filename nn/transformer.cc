@@ -6,7 +6,6 @@
 #include "lacuna/nn/detail/weights.h"
 #include "lacuna/ops/matmul.h"
 #include "lacuna/ops/views.h"
-#include "lacuna/sparse/attention.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -74,29 +73,42 @@ MultiheadAttention::MultiheadAttention(int64_t width, int64_t heads, MultiheadAt
   if (options.bias) fill(out_proj.bias, 0);
 }
 
-Tensor MultiheadAttention::attend(const Tensor& q, const Tensor& k, const Tensor& v, const Pattern& pattern) const {
+Tensor MultiheadAttention::attend(const Tensor& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
+                                  AttentionOptions options) const {
+  require(options.dropout == 0, "give the dropout to the module's constructor, so that eval() can turn it off");
+  options.dropout = is_training() ? dropout_ : 0;
   const auto heads = [&](const Tensor& x) {
     return transpose(reshape(x, concatenated(leading(x.shape(), 1), {x.size(-1) / head_width_, head_width_})), -3, -2);
   };
-  const Tensor mixed = attention(heads(q), heads(k), heads(v), pattern, {.dropout = is_training() ? dropout_ : 0});
+  const Tensor mixed = attention(heads(q), heads(k), heads(v), pattern, options);
   return out_proj(flatten(transpose(mixed, -3, -2), -2));
 }
 
 Tensor MultiheadAttention::operator()(const TensorArg& x, const Pattern& pattern, KVCache* cache) const {
+  return (*this)(x, pattern, AttentionOptions(), cache);
+}
+
+Tensor MultiheadAttention::operator()(const TensorArg& x, const Pattern& pattern, const AttentionOptions& options,
+                                      KVCache* cache) const {
   const OpScope scope("MultiheadAttention", x);
   require_tokens(x, "x", width_);
   const Tensor projected = linear(x, in_proj_weight, in_proj_bias);
   if (cache == nullptr) {
     const std::vector<Tensor> qkv = split_with_sizes(projected, {width_, kv_width_, kv_width_}, -1);
-    return attend(qkv[0], qkv[1], qkv[2], pattern);
+    return attend(qkv[0], qkv[1], qkv[2], pattern, options);
   }
   const std::vector<Tensor> kv = split(cache->extended(narrowed(projected, -1, width_, 2 * kv_width_)), kv_width_, -1);
-  Tensor out = attend(narrowed(projected, -1, 0, width_), kv[0], kv[1], pattern);
+  Tensor out = attend(narrowed(projected, -1, 0, width_), kv[0], kv[1], pattern, options);
   cache->size_ += x.size(-2);
   return out;
 }
 
 Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context, const Pattern& pattern) const {
+  return (*this)(x, context, pattern, AttentionOptions());
+}
+
+Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context, const Pattern& pattern,
+                                      const AttentionOptions& options) const {
   const OpScope scope("MultiheadAttention", x);
   require_tokens(x, "x", width_);
   require_tokens(context, "context", width_);
@@ -105,7 +117,7 @@ Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context,
   const std::vector<Tensor> biases =
       in_proj_bias.defined() ? split_with_sizes(in_proj_bias, sizes) : std::vector<Tensor>(2);
   const std::vector<Tensor> kv = split(linear(context, weights[1], biases[1]), kv_width_, -1);
-  return attend(linear(x, weights[0], biases[0]), kv[0], kv[1], pattern);
+  return attend(linear(x, weights[0], biases[0]), kv[0], kv[1], pattern, options);
 }
 
 TransformerBlock::TransformerBlock(int64_t width, int64_t heads, const TransformerBlockOptions& options)
@@ -123,8 +135,13 @@ TransformerBlock::TransformerBlock(int64_t width, int64_t heads, const Transform
 }
 
 Tensor TransformerBlock::operator()(const TensorArg& x, const Pattern& pattern, KVCache* cache) const {
+  return (*this)(x, pattern, AttentionOptions(), cache);
+}
+
+Tensor TransformerBlock::operator()(const TensorArg& x, const Pattern& pattern, const AttentionOptions& options,
+                                    KVCache* cache) const {
   const OpScope scope("TransformerBlock", x);
-  const Tensor attended = x + dropout_(self_attn(norm1(x), pattern, cache));
+  const Tensor attended = x + dropout_(self_attn(norm1(x), pattern, options, cache));
   return attended + dropout_(mlp(norm2(attended)));
 }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "lacuna/nn/layers.h"
+#include "lacuna/sparse/attention.h"
 #include "lacuna/sparse/pattern.h"
 
 namespace lacuna::nn {
@@ -45,12 +46,19 @@ class MultiheadAttention : public Module {
   /// Queries come from x, and keys and values from the context.
   Tensor operator()(const TensorArg& x, const Tensor& context, const Pattern& pattern) const;
 
+  /// These pass a mask and the other options on to attention(). The dropout stays the module's own.
+  Tensor operator()(const TensorArg& x, const Pattern& pattern, const AttentionOptions& options,
+                    KVCache* cache = nullptr) const;
+  Tensor operator()(const TensorArg& x, const Tensor& context, const Pattern& pattern,
+                    const AttentionOptions& options) const;
+
   const Tensor in_proj_weight;  ///< The rows for q, then k, then v.
   const Tensor in_proj_bias;
   Linear out_proj;
 
  private:
-  Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const Pattern& pattern) const;
+  Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
+                AttentionOptions options) const;
 
   std::int64_t width_, head_width_, kv_width_;
   double dropout_;
@@ -71,6 +79,8 @@ class TransformerBlock : public Module {
   TransformerBlock(std::int64_t width, std::int64_t heads, const TransformerBlockOptions& options = {});
 
   Tensor operator()(const TensorArg& x, const Pattern& pattern, KVCache* cache = nullptr) const;
+  Tensor operator()(const TensorArg& x, const Pattern& pattern, const AttentionOptions& options,
+                    KVCache* cache = nullptr) const;
 
   LayerNorm norm1;
   MultiheadAttention self_attn;

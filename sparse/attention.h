@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstdint>
 #include <iosfwd>
 #include <optional>
+#include <vector>
 
 #include "lacuna/sparse/block_pattern.h"
 #include "lacuna/sparse/pattern.h"
@@ -21,7 +23,9 @@ enum class AttentionKernel {
 
 std::ostream& operator<<(std::ostream& stream, AttentionKernel kernel);
 
-/// Biases have q's dtype, or are float32 beside 16-bit inputs. They may be learned.
+/// Query i stands at position p = i + query_offset. Its score for key j in head h is
+///   cap(scale * q.k) + bias + entry_bias - alibi_slopes[h] * |j - p| + relative_bias[h, clamp(j - p, -R, R) + R]
+/// The tensors but the mask have q's dtype, or are float32 beside 16-bit inputs. They may be learned.
 struct AttentionOptions {
   std::optional<double> scale = {};  ///< 1 / sqrt(D) if absent.
   Tensor bias = {};  ///< Added to the scaled scores; broadcasts to [..., H, M, N] without being expanded.
@@ -30,9 +34,24 @@ struct AttentionOptions {
   Tensor entry_bias = {};
   double dropout = 0;  ///< Of the attention weights.
   AttentionKernel kernel = AttentionKernel::automatic;
+  /// Boolean, and true for the pairs of the pattern that may attend. It broadcasts to [..., H, M, N], as a padding mask
+  /// [B, 1, 1, N] does.
+  Tensor mask = {};
+  double softcap = 0;                             ///< cap(s) = softcap * tanh(s / softcap); 0 for no cap.
+  Tensor alibi_slopes = {};                       ///< [H]
+  Tensor relative_bias = {};                      ///< [H, 2R + 1]
+  Tensor sinks = {};                              ///< [H]: one more score in each row's softmax, whose value is zero.
+  std::optional<std::int64_t> query_offset = {};  ///< N - M if absent, so that the last query meets the last key.
 };
 
-/// softmax(q k^T * scale + bias) v over the pairs in the pattern, as one node that never stores the scores.
+struct AttentionResult {
+  Tensor out;
+  /// [..., H, M]: the log of each row's sum of exponentials, before dropout; -inf for a row with nothing to attend to.
+  /// It is float32, or float64 for float64.
+  Tensor lse;
+};
+
+/// softmax(scores) v over the pairs in the pattern, as one node that never stores the scores.
 ///
 /// q is [..., H, M, D], k is [..., Hk, N, D] and v is [..., Hk, N, Dv]; the result is [..., H, M, Dv]. Hk divides H,
 /// and query head h uses key head h / (H / Hk). The pattern is [M, N], or has q's rank with 1s that broadcast.
@@ -43,6 +62,17 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Blo
                  const AttentionOptions& options = {});
 /// Over every pair.
 Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {});
+
+/// attention(), which also returns what merge_attention() needs. Both results are differentiable.
+AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
+                                   const AttentionOptions& options = {});
+AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const BlockPattern& pattern,
+                                   const AttentionOptions& options = {});
+AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v,
+                                   const AttentionOptions& options = {});
+
+/// From the same queries' attention over disjoint sets of keys, their attention over all of those keys.
+AttentionResult merge_attention(const std::vector<AttentionResult>& parts);
 
 /// The softmax that attention() applies to v, before dropout: [..., H, M, N] on the pattern. It is differentiable.
 CsrTensor attention_weights(const TensorArg& q, const Tensor& k, const Pattern& pattern,

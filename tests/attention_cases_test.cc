@@ -1,6 +1,8 @@
-// Every attention kernel against the formula, written out in loops.
+// Every route of attention against the formula, written out in loops.
 
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <optional>
 
 #include "tests/support/op_case.h"
@@ -10,6 +12,9 @@ namespace {
 
 /// Whether query i may attend to key j, in matrix p of the pattern.
 using Rule = bool (*)(int64_t p, int64_t i, int64_t j);
+
+/// Slopes are inputs times this, which keeps their gradients near the size of the others.
+constexpr double kSlopeUnit = 1.0 / 64;
 
 struct Setting {
   std::string name;
@@ -22,9 +27,26 @@ struct Setting {
   std::optional<Shape> entry_bias_batch = {};
   std::optional<double> scale = {};
   double dropout = 0;
-  bool rows_only = false;
+  std::optional<Shape> mask = {};
+  double softcap = 0;
+  bool alibi = false;
+  std::optional<int64_t> radius = {};  ///< Of a relative bias.
+  bool sinks = false;
+  std::optional<int64_t> query_offset = {};
+  bool with_lse = false;  ///< As a further column of the result, with 0 for -inf.
 
-  Array mask() const {
+  /// It hides the first row, most of the second tile of 64 keys, all of the third, and a scattering of the others.
+  Array mask_values() const {
+    return {Index(mask->begin(), mask->end()), [&](const Index& at) {
+              const int64_t j = at.back(), i = at.size() > 1 ? at.end()[-2] : 0,
+                            sum = std::reduce(at.begin(), at.end());
+              const bool is_hidden =
+                  (j >= 66 + at[0] % 3 && j < 192) || ((j >= 32 || (*mask)[-1] == 1) && (sum * 7 + i * j) % 5 == 0);
+              return is_hidden || (i == 0 && at.size() > 1 && (*mask)[-2] > 1) ? 0 : 1;
+            }};
+  }
+
+  Array pattern() const {
     Index shape = pattern_batch;
     shape.insert(shape.end(), {queries, keys});
     return {shape,
@@ -32,60 +54,124 @@ struct Setting {
   }
 };
 
-/// The scores with both biases, and -inf outside the pattern.
-Array scores_of(const Setting& setting, const Arrays& x) {
-  const Array mask = setting.mask();
-  Array entry_numbers = mask;
+/// The tables that follow q, k and v among a case's inputs. Those that it lacks are null.
+template <class T>
+struct Tables {
+  Tables(const Setting& s, const std::vector<T>& inputs) {
+    std::size_t next = 3;
+    const auto take = [&](bool is_given) { return is_given ? &inputs[next++] : nullptr; };
+    bias = take(s.bias.has_value()), entry_bias = take(s.entry_bias_batch.has_value());
+    slopes = take(s.alibi), relative = take(s.radius.has_value()), sinks = take(s.sinks);
+  }
+
+  const T *bias, *entry_bias, *slopes, *relative, *sinks;
+};
+
+/// With -inf outside the pattern and the mask.
+Array scores_of(const Setting& s, const Arrays& x) {
+  const Tables tables(s, x);
+  const Array pattern = s.pattern(), mask = s.mask ? s.mask_values() : Array({}, std::vector{1.0});
+  Array entry_numbers = pattern;
   double count = 0;
   for (double& value : entry_numbers.values) value = value == 0 ? -1 : count++;
-  return {{setting.batch, setting.heads, setting.queries, setting.keys}, [&](const Index& at) {
-            if (mask(at) == 0) return -kInf;
-            const int64_t b = at[0], h = at[1], key_head = h / (setting.heads / setting.key_heads);
-            const double* q = x[0].values.data() + ((b * setting.heads + h) * setting.queries + at[2]) * setting.width;
-            const double* k =
-                x[1].values.data() + ((b * setting.key_heads + key_head) * setting.keys + at[3]) * setting.width;
+  return {{s.batch, s.heads, s.queries, s.keys}, [&](const Index& at) {
+            if (pattern(at) == 0 || mask(at) == 0) return -kInf;
+            const int64_t b = at[0], h = at[1], key_head = h / (s.heads / s.key_heads);
+            const int64_t distance = at[3] - at[2] - s.query_offset.value_or(s.keys - s.queries);
+            const double* q = x[0].values.data() + ((b * s.heads + h) * s.queries + at[2]) * s.width;
+            const double* k = x[1].values.data() + ((b * s.key_heads + key_head) * s.keys + at[3]) * s.width;
             double score = 0;
-            for (int64_t d = 0; d < setting.width; ++d) score += q[d] * k[d];
-            score *= setting.scale.value_or(1 / std::sqrt(std::max<int64_t>(setting.width, 1)));
-            if (setting.bias) score += x[3](at);
-            return setting.entry_bias_batch ? score + x.back()({b, h, static_cast<int64_t>(entry_numbers(at))}) : score;
+            for (int64_t d = 0; d < s.width; ++d) score += q[d] * k[d];
+            score *= s.scale.value_or(1 / std::sqrt(std::max<int64_t>(s.width, 1)));
+            if (s.softcap != 0) score = s.softcap * std::tanh(score / s.softcap);
+            if (s.bias) score += (*tables.bias)(at);
+            if (s.entry_bias_batch) score += (*tables.entry_bias)({b, h, static_cast<int64_t>(entry_numbers(at))});
+            if (s.alibi) score -= kSlopeUnit * tables.slopes->values[h] * static_cast<double>(std::abs(distance));
+            if (s.radius) score += (*tables.relative)({h, std::clamp(distance, -*s.radius, *s.radius) + *s.radius});
+            return score;
           }};
 }
 
-Array formula(const Setting& setting, const Arrays& x) {
-  const Array scores = scores_of(setting, x);
-  const std::vector<double> kept = dropout(ones(scores.shape, DType::f64), setting.dropout).to_vector<double>();
-  const int64_t rows = setting.batch * setting.heads * setting.queries, keys = setting.keys,
-                width = setting.value_width;
-  std::vector<double> out(rows * width);
-  for (int64_t row = 0; row < rows; ++row) {
-    const std::vector<double> weights =
-        softmax_of({scores.values.begin() + row * keys, scores.values.begin() + (row + 1) * keys});
-    const double* v = x[2].values.data() + row / setting.queries / (setting.heads / setting.key_heads) * keys * width;
-    for (int64_t j = 0; j < keys; ++j) {
-      for (int64_t d = 0; d < width && weights[j] != 0; ++d)
-        out[row * width + d] += weights[j] * kept[row * keys + j] * v[j * width + d];
-    }
-  }
-  return {with(scores.shape, 3, width), out};
+double log_sum_or_zero(const std::vector<double>& scores) {
+  double sum = 0;
+  for (const double score : scores) sum += std::exp(score);
+  return sum == 0 ? 0 : std::log(sum);
 }
 
-OpCase case_for(const Setting& s, AttentionKernel kernel) {
+Array formula(const Setting& s, const Arrays& x) {
+  const Array scores = scores_of(s, x);
+  const std::vector<double> kept = dropout(ones(scores.shape, DType::f64), s.dropout).to_vector<double>();
+  const int64_t rows = s.batch * s.heads * s.queries, keys = s.keys, width = s.value_width,
+                pitch = width + (s.with_lse ? 1 : 0);
+  std::vector<double> out(rows * pitch);
+  for (int64_t row = 0; row < rows; ++row) {
+    std::vector<double> own(scores.values.begin() + row * keys, scores.values.begin() + (row + 1) * keys);
+    if (s.sinks) own.push_back(Tables(s, x).sinks->values[row / s.queries % s.heads]);
+    const std::vector<double> weights = softmax_of(own);
+    const double* v = x[2].values.data() + row / s.queries / (s.heads / s.key_heads) * keys * width;
+    for (int64_t j = 0; j < keys; ++j) {
+      for (int64_t d = 0; d < width && weights[j] != 0; ++d)
+        out[row * pitch + d] += weights[j] * kept[row * keys + j] * v[j * width + d];
+    }
+    if (s.with_lse) out[row * pitch + width] = log_sum_or_zero(own);
+  }
+  return {with(scores.shape, 3, pitch), out};
+}
+
+std::vector<Input> inputs_of(const Setting& s) {
   std::vector<Input> inputs{{{s.batch, s.heads, s.queries, s.width}, -1.5, 1.5},
                             {{s.batch, s.key_heads, s.keys, s.width}, -1.5, 1.5},
                             {{s.batch, s.key_heads, s.keys, s.value_width}}};
   if (s.bias) inputs.push_back({*s.bias});
   if (s.entry_bias_batch) {
     inputs.push_back({*s.entry_bias_batch});
-    inputs.back().shape.push_back(static_cast<int64_t>(total(s.mask().values)));
+    inputs.back().shape.push_back(static_cast<int64_t>(total(s.pattern().values)));
   }
-  const auto op = [s, kernel, pattern = std::make_shared<std::optional<Pattern>>()](const Tensors& x) {
-    if (!pattern->has_value()) *pattern = Pattern::from_dense(tensor(s.mask().values, s.mask().shape));
-    return attention(x[0], x[1], x[2], **pattern,
-                     {s.scale, s.bias ? x[3] : Tensor(), s.entry_bias_batch ? x.back() : Tensor(), s.dropout,
-                      runnable(kernel, x[0])});
+  if (s.alibi) inputs.push_back({{s.heads}, 0.5, 3});
+  if (s.radius) inputs.push_back({{s.heads, 2 * *s.radius + 1}});
+  if (s.sinks) inputs.push_back({{s.heads}, 0, 4});
+  return inputs;
+}
+
+AttentionOptions options_of(const Setting& s, const Tensors& x) {
+  const auto given = [](const Tensor* table) { return table == nullptr ? Tensor() : *table; };
+  const Tables tables(s, x);
+  return {.scale = s.scale,
+          .bias = given(tables.bias),
+          .entry_bias = given(tables.entry_bias),
+          .dropout = s.dropout,
+          .mask = s.mask ? to(tensor(s.mask_values().values, *s.mask), {DType::boolean, x[0].device()}) : Tensor(),
+          .softcap = s.softcap,
+          .alibi_slopes = s.alibi ? *tables.slopes * kSlopeUnit : Tensor(),
+          .relative_bias = given(tables.relative),
+          .sinks = given(tables.sinks),
+          .query_offset = s.query_offset};
+}
+
+Tensor beside_lse(const AttentionResult& result) {
+  return cat({result.out, unsqueeze(to(where(isfinite(result.lse), result.lse, 0), result.out.dtype()), -1)}, -1);
+}
+
+OpCase case_for(const Setting& s) {
+  const auto op = [s, pattern = std::make_shared<std::optional<Pattern>>()](const Tensors& x) {
+    if (!pattern->has_value()) *pattern = Pattern::from_dense(tensor(s.pattern().values, s.pattern().shape));
+    if (s.with_lse) return beside_lse(attention_with_lse(x[0], x[1], x[2], **pattern, options_of(s, x)));
+    return attention(x[0], x[1], x[2], **pattern, options_of(s, x));
   };
-  return {printed(s.name, "_", kernel), inputs, op, [s](const Arrays& x) { return formula(s, x); }};
+  return {s.name, inputs_of(s), op, [s](const Arrays& x) { return formula(s, x); }, true};
+}
+
+/// The keys in three parts. The first rows have nothing in the second, and no row has anything in the third.
+OpCase merging_case(const Setting& s) {
+  const auto op = [s](const Tensors& x) {
+    const Pattern whole = Pattern::from_dense(tensor(s.pattern().values, s.pattern().shape));
+    std::vector<AttentionResult> parts;
+    for (const auto& [begin, end] : {std::pair<int64_t, int64_t>(0, 9), {9, s.queries}, {s.queries, s.keys}})
+      parts.push_back(attention_with_lse(x[0], slice(x[1], 2, begin, end), slice(x[2], 2, begin, end),
+                                         slice(whole, 1, begin, end)));
+    return beside_lse(merge_attention(parts));
+  };
+  return {s.name, inputs_of(s), op, [s](const Arrays& x) { return formula(s, x); }};
 }
 
 bool everything(int64_t /*p*/, int64_t /*i*/, int64_t /*j*/) { return true; }
@@ -101,6 +187,9 @@ bool blocks(int64_t /*p*/, int64_t i, int64_t j) { return i / 64 != 1 && j / 64 
 /// Rows and columns long enough for a GPU to split.
 bool hubs(int64_t p, int64_t i, int64_t j) { return i == j || i == 3 + p || j == 1 || (j == 9 && i % 2 == 0); }
 bool window_with_hubs(int64_t p, int64_t i, int64_t j) { return hubs(p, i, j) || std::abs(i - j) < 12; }
+bool band_with_strays(int64_t /*p*/, int64_t i, int64_t j) {
+  return (i < 100 && j < 64) || (i > 40 && (i * 79 + j * j) % 397 == 0);
+}
 
 std::vector<OpCase> cases() {
   const std::vector<Setting> settings{
@@ -155,13 +244,7 @@ std::vector<OpCase> cases() {
        .width = 128,
        .bias = Shape(1, 2, 70, 66),
        .dropout = 0.5},
-      {.name = "very_wide",
-       .rule = window,
-       .queries = 20,
-       .keys = 20,
-       .width = 300,
-       .value_width = 520,
-       .rows_only = true},
+      {.name = "very_wide", .rule = window, .queries = 20, .keys = 20, .width = 300, .value_width = 520},
       {.name = "entry_bias",
        .rule = scattered,
        .queries = 30,
@@ -169,16 +252,14 @@ std::vector<OpCase> cases() {
        .batch = 2,
        .bias = Shape(45),
        .entry_bias_batch = Shape(2),
-       .dropout = 0.2,
-       .rows_only = true},
+       .dropout = 0.2},
       {.name = "entry_bias_per_head",
        .rule = window,
        .queries = 30,
        .keys = 30,
        .batch = 2,
        .pattern_batch = {1, 2},
-       .entry_bias_batch = Shape(),
-       .rows_only = true},
+       .entry_bias_batch = Shape()},
       {.name = "hubs",
        .rule = hubs,
        .queries = 560,
@@ -186,23 +267,102 @@ std::vector<OpCase> cases() {
        .width = 8,
        .value_width = 24,
        .pattern_batch = {1, 2},
-       .entry_bias_batch = Shape(),
-       .rows_only = true},
+       .entry_bias_batch = Shape()},
       {.name = "hubs_in_runs",
        .rule = window_with_hubs,
        .queries = 560,
        .keys = 560,
        .width = 8,
        .heads = 1,
+       .dropout = 0.1},
+      {.name = "shared_bias", .rule = everything, .queries = 70, .keys = 131, .batch = 5, .bias = Shape(2, 70, 131)},
+      {.name = "mixed",
+       .rule = band_with_strays,
+       .queries = 150,
+       .keys = 700,
+       .heads = 1,
+       .sinks = true,
+       .with_lse = true},
+      {.name = "softcap", .rule = causal, .queries = 131, .keys = 131, .width = 128, .heads = 1, .softcap = 1.5},
+      {.name = "alibi", .rule = everything, .queries = 70, .keys = 141, .width = 64, .alibi = true},
+      {.name = "relative_bias", .rule = everything, .queries = 135, .keys = 150, .width = 40, .radius = 37},
+      {.name = "relative_bias_of_one", .rule = window, .queries = 40, .keys = 40, .radius = 0},
+      {.name = "far_offset", .rule = window, .queries = 40, .keys = 40, .radius = 3, .query_offset = int64_t{1} << 40},
+      {.name = "sinks", .rule = blocks, .queries = 140, .keys = 135, .width = 48, .sinks = true},
+      {.name = "sinks_alone", .rule = nothing, .queries = 5, .keys = 4, .sinks = true, .with_lse = true},
+      {.name = "mask_of_keys",
+       .rule = everything,
+       .queries = 135,
+       .keys = 230,
+       .width = 40,
+       .batch = 2,
+       .heads = 1,
+       .mask = Shape(2, 1, 1, 230)},
+      {.name = "mask_of_queries", .rule = causal, .queries = 135, .keys = 135, .mask = Shape(135, 1)},
+      {.name = "mask_of_pairs", .rule = causal, .queries = 210, .keys = 200, .width = 40, .mask = Shape(2, 210, 200)},
+      {.name = "mask_and_patterns",
+       .rule = window,
+       .queries = 80,
+       .keys = 80,
+       .batch = 2,
+       .pattern_batch = {1, 2},
+       .bias = Shape(80, 80),
+       .mask = Shape(2, 1, 1, 80)},
+      {.name = "lse", .rule = window, .queries = 70, .keys = 75, .width = 40, .bias = Shape(70, 1), .with_lse = true},
+      {.name = "decoding",
+       .rule = everything,
+       .queries = 2,
+       .keys = 600,
+       .width = 64,
+       .batch = 2,
+       .heads = 4,
+       .key_heads = 2,
        .dropout = 0.1,
-       .rows_only = true},
+       .mask = Shape(2, 1, 1, 600),
+       .softcap = 3,
+       .with_lse = true},
+      {.name = "every_option",
+       .rule = causal,
+       .queries = 133,
+       .keys = 140,
+       .width = 72,
+       .value_width = 40,
+       .key_heads = 1,
+       .bias = Shape(133, 140),
+       .dropout = 0.2,
+       .mask = Shape(133, 140),
+       .softcap = 2,
+       .alibi = true,
+       .radius = 20,
+       .sinks = true,
+       .query_offset = -3,
+       .with_lse = true},
+      {.name = "every_option_on_hubs",
+       .rule = hubs,
+       .queries = 300,
+       .keys = 560,
+       .width = 8,
+       .entry_bias_batch = Shape(),
+       .mask = Shape(560),
+       .softcap = 2,
+       .alibi = true,
+       .radius = 9,
+       .sinks = true,
+       .with_lse = true},
+      {.name = "every_option_very_wide",
+       .rule = window,
+       .queries = 20,
+       .keys = 40,
+       .width = 300,
+       .mask = Shape(20, 40),
+       .softcap = 2,
+       .alibi = true,
+       .radius = 9,
+       .sinks = true},
   };
-  std::vector<OpCase> all;
-  for (const Setting& setting : settings) {
-    for (const AttentionKernel kernel : kAttentionKernels) {
-      if (kernel == AttentionKernel::rows || !setting.rows_only) all.push_back(case_for(setting, kernel));
-    }
-  }
+  std::vector<OpCase> all{
+      merging_case({.name = "merged", .rule = causal, .queries = 20, .keys = 25, .with_lse = true})};
+  for (const Setting& setting : settings) all.push_back(case_for(setting));
   return all;
 }
 

@@ -3,7 +3,7 @@
 set -euo pipefail
 
 constants='all any argmax argmin detach eq ne isfinite isnan alibi_slopes degrees grid_distances grid_gaussian'
-ops=$(sed -nE 's/^(Tensor|CsrTensor|BlockSparseTensor|TopK|Coo|std::vector<[A-Za-z]+>) ([a-z0-9_]+)\(.*/\2/p' ops/*.h sparse/*.h | sort -u)
+ops=$(sed -nE 's/^(Tensor|AttentionResult|CsrTensor|BlockSparseTensor|TopK|Coo|std::vector<[A-Za-z]+>) ([a-z0-9_]+)\(.*/\2/p' ops/*.h sparse/*.h | sort -u)
 (($(wc -w <<<"$ops") > 90)) || { echo "the headers were not read: $ops" && exit 1; }
 
 status=0

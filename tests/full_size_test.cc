@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "lacuna/sparse/attention/one_pass_proof.h"
+#include "lacuna/sparse/attention/route_control.h"
 #include "tests/support/checks.h"
 
 namespace lacuna::test {
@@ -84,6 +86,29 @@ TEST_F(FullSize, Evoformer) {
   }
 }
 
+/// Compares the output and each gradient with those of the row kernel in float64, relative to their norms.
+void expect_close_in_norm(const Op& op, const Tensors& inputs,
+                          const std::function<void(const detail::Route&)>& check_route) {
+  const auto results = [&](const Tensors& at, const Tensor& upstream) {
+    manual_seed(2);
+    const Tensor out = op(at);
+    Tensors found = grad(out, at, {.seed = to(upstream, out.dtype())});
+    found.push_back(out);
+    return found;
+  };
+  Tensors wide;
+  for (const Tensor& input : inputs) wide.push_back(detach(to(input, DType::f64)).requires_grad(true));
+  const Tensor upstream = randn_like(op(inputs));
+  const Tensors expected = results(wide, upstream);
+  const detail::RouteControl control;
+  const Tensors found = results(inputs, upstream);
+  check_route(control.taken);
+  for (std::size_t i = 0; i < found.size(); ++i) {
+    EXPECT_TRUE(is_close_in_norm(found[i], expected[i].to_vector<double>()))
+        << printed("result ", i, " for ", inputs[0].shape(), " ", inputs[0].dtype(), " on ", control.taken);
+  }
+}
+
 /// Long bands of keys that come in pairs: on Hopper, the backward pass takes one kernel for these.
 TEST_F(FullSize, LongBandsOfTiles) {
   using namespace patterns;
@@ -95,16 +120,41 @@ TEST_F(FullSize, LongBandsOfTiles) {
                               std::tuple(packed, 40, 96), std::tuple(by_head, 56, 8)}) {
     const Pattern pattern = std::get<0>(setting);
     const int64_t queries = pattern.shape()[-2], keys = pattern.shape()[-1];
+    const Tensor padding =
+        arange(keys, Device::cuda()) < reshape(tensor(std::vector{keys - 300, keys}, Device::cuda()), {2, 1, 1, 1});
     for (const DType dtype : {DType::f16, DType::bf16}) {
-      const Op op = [&](const Tensors& x) { return attention(x[0], x[1], x[2], pattern); };
-      const double limit = dtype == DType::f16 ? 5e-3 : 4e-2;
-      expect_within(
-          op, op,
-          {normal({2, 4, queries, std::get<1>(setting)}, dtype), normal({2, 2, keys, std::get<1>(setting)}, dtype),
-           normal({2, 2, keys, std::get<2>(setting)}, dtype)},
-          randn_like, std::vector(4, Tolerance{limit, limit}));
+      const Tensors inputs{normal({2, 4, queries, std::get<1>(setting)}, dtype),
+                           normal({2, 2, keys, std::get<1>(setting)}, dtype),
+                           normal({2, 2, keys, std::get<2>(setting)}, dtype), normal({4, 101}, dtype)};
+      const auto takes_one_pass = [](const detail::Route& route) {
+        EXPECT_EQ(route.one_pass, route.tile == 64) << route;
+      };
+      expect_close_in_norm([&](const Tensors& x) { return attention(x[0], x[1], x[2], pattern); },
+                           {inputs[0], inputs[1], inputs[2]}, takes_one_pass);
+      expect_close_in_norm(
+          [&](const Tensors& x) {
+            return attention(x[0], x[1], x[2], pattern,
+                             {.dropout = 0.1, .mask = padding, .softcap = 5, .relative_bias = x[3]});
+          },
+          inputs, takes_one_pass);
     }
   }
+}
+
+TEST_F(FullSize, DecodingSplitsTheKeysAndPacksTheHeads) {
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    expect_close_in_norm(
+        [](const Tensors& x) { return attention(x[0], x[1], x[2]); },
+        {normal({1, 8, 1, 128}, dtype), normal({1, 2, 9001, 128}, dtype), normal({1, 2, 9001, 128}, dtype)},
+        [](const detail::Route& route) { EXPECT_TRUE(route.splits > 8 && route.packs_heads) << route; });
+  }
+}
+
+TEST_F(FullSize, TheOnePassKernelPassesItsProof) {
+  const Tensor x = empty({64, 64}, {DType::f16, Device::cuda()});
+  if (runnable(AttentionKernel::tiles64, x) != AttentionKernel::tiles64) GTEST_SKIP() << "no Hopper GPU";
+  EXPECT_TRUE(detail::is_one_pass_proven(Device::cuda()));
+  EXPECT_EQ(default_generator().draws(), 0);
 }
 
 /// Both sides are float64 here: in float32, some of so many near ties would keep other keys.

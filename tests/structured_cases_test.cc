@@ -124,7 +124,8 @@ OpCase evoformer(const std::string& name, const Shape& shape, bool has_mask, boo
               if (i[4] == 0) weights = softmax_of(Array({length}, score).values);
               return dot(weights, x[2].line(i, 2));
             });
-          }};
+          },
+          true};
 }
 
 int64_t listed_key(const Index& i) {

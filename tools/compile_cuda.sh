@@ -5,6 +5,10 @@ set -euo pipefail
 nvcc=$1 headers=$2 unused=$3
 shift 3
 "$nvcc" "$@" -MMD -MF "$unused.d"
+if grep -q 'tensor/tensor\.h' "$unused.d"; then
+  echo "error: a kernel must not include tensor.h: give it a RawArray or a plain struct" >&2
+  exit 1
+fi
 grep -vE 'lacuna_(env|cuda)/' "$headers" | grep -vxFf <(tr -s ' ' '\n' <"$unused.d") >"$unused" || true
 echo "$headers" >>"$unused"
 rm "$unused.d"

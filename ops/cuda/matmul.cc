@@ -10,6 +10,7 @@
 #include "lacuna/tensor/create.h"
 #include "lacuna/tensor/cuda/runtime.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/per_thread.h"
 #include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/settings.h"
@@ -24,7 +25,7 @@ void check(cublasStatus_t status) {
 /// This thread's handle for the selected device, on its current stream.
 cublasHandle_t handle() {
   using Owner = std::unique_ptr<cublasContext, decltype([](cublasHandle_t owned) { cublasDestroy(owned); })>;
-  thread_local std::map<int, std::pair<Owner, cudaStream_t>> handles;
+  auto& handles = per_thread<std::map<int, std::pair<Owner, cudaStream_t>>>();
   auto& [owner, stream] = handles[cuda::current_device()];
   if (owner == nullptr) {
     cublasHandle_t created = nullptr;

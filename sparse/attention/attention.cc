@@ -1,17 +1,12 @@
 #include "lacuna/sparse/attention.h"
 
-#include <algorithm>
 #include <cmath>
-#include <deque>
 
-#include "lacuna/engine/detail/fused.h"
-#include "lacuna/engine/modes.h"
 #include "lacuna/ops/detail/widen.h"
-#include "lacuna/sparse/attention/fused.h"
-#include "lacuna/sparse/attention/route.h"
+#include "lacuna/sparse/attention/choose_kernel.h"
+#include "lacuna/sparse/attention/definition.h"
+#include "lacuna/sparse/attention/node.h"
 #include "lacuna/sparse/elementwise.h"
-#include "lacuna/sparse/patterns.h"
-#include "lacuna/sparse/products/pattern_annotation.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -55,44 +50,56 @@ void check_arguments(const Tensor& q, const Tensor& k, const Tensor& v, const Pa
   require_probability(options.dropout, "dropout");
 }
 
+void check_score_options(const Tensor& q, const Tensor& k, const AttentionOptions& options) {
+  if (options.mask.defined()) {
+    require_same_device(q, "q", options.mask, "mask");
+    require(options.mask.dtype() == DType::boolean,
+            "mask must be boolean, with true for the pairs that may attend, but it is ", options.mask.dtype(),
+            "; values to add to the scores go in `bias`");
+    require_broadcasts_to(options.mask.shape(), "mask", concatenated(leading(q.shape(), 1), k.size(-2)));
+  }
+  require(options.softcap == 0 || (options.softcap >= 0x1p-60 && options.softcap <= 0x1p60),
+          "softcap must be 0 for none, or from 2^-60 to 2^60, not ", options.softcap);
+  constexpr int64_t kFarthest = int64_t{1} << 48;
+  const int64_t offset = options.query_offset.value_or(0), heads = q.dim() > 2 ? q.size(-3) : 1;
+  require(offset >= -kFarthest && offset <= kFarthest, "query_offset must be within 2^48 of 0, not ", offset);
+  require_parameter_for(q, options.alibi_slopes, "alibi_slopes", {heads});
+  require_parameter_for(q, options.sinks, "sinks", {heads});
+  if (const Tensor& table = options.relative_bias; table.defined()) {
+    require(table.dim() == 2 && table.size(1) % 2 == 1 && table.size(1) < 1 << 30,
+            "relative_bias must be [H, 2R + 1], with distance 0 in the middle and R below 2^29, not ", table.shape());
+    require_parameter_for(q, table, "relative_bias", {heads, table.size(1)});
+  }
+}
+
+/// Checks the arguments, and draws no random number.
+AttentionCall call_for(const AttentionInputs& inputs, const Pattern& pattern, const AttentionOptions& options) {
+  check_arguments(inputs.q, inputs.k, inputs.v, pattern, options);
+  check_score_options(inputs.q, inputs.k, options);
+  const int64_t offset = options.query_offset.value_or(inputs.k.size(-2) - inputs.q.size(-2));
+  return {
+      pattern, options.kernel, {inputs, options.scale.value_or(default_scale(inputs.q)), options.softcap, offset}, {}};
+}
+
+AttentionResult run(const AttentionInputs& inputs, const Pattern& pattern, const AttentionOptions& options,
+                    const NodeOptions& node) {
+  AttentionCall call = call_for(inputs, pattern, options);
+  call.kernel = choose_kernel(inputs, pattern, options.kernel);
+  call.dropout = DropoutMask::draw(options.dropout, default_generator(), inputs.q.device());
+  return record_attention(call, inputs, node);
+}
+
+Pattern every_pair(const Tensor& q, const Tensor& k, const Tensor& v) {
+  check_inputs(q, k, v);
+  return full_pattern(q.size(-2), k.size(-2));
+}
+
 }  // namespace
-
-void detail::check_bias(const Tensor& q, const Tensor& bias, const char* name, const Shape& shape) {
-  if (!bias.defined()) return;
-  require_parameter_for(q, bias, name, bias.shape());
-  require_broadcasts_to(bias.shape(), name, shape);
-}
-
-Pattern detail::full_pattern(int64_t rows, int64_t columns) {
-  constexpr std::size_t kKept = 4;
-  thread_local std::deque<Pattern> recent;
-  const auto found = std::ranges::find(recent, Shape(rows, columns), &Pattern::shape);
-  if (found != recent.end()) return *found;
-  recent.push_front(patterns::full(rows, columns));
-  if (recent.size() > kKept) recent.pop_back();
-  return recent.front();
-}
-
-double detail::default_scale(const Tensor& q) { return 1 / std::sqrt(std::max(1.0, static_cast<double>(q.size(-1)))); }
 
 Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
                  const AttentionOptions& options) {
   const OpScope scope("attention", q);
-  const AttentionKernel kernel = attention_kernel(q, k, v, pattern, options);
-  const FusedAttention call{pattern, kernel, options.scale.value_or(default_scale(q)),
-                            DropoutMask::draw(options.dropout, default_generator(), q.device())};
-  const std::vector<Tensor> inputs{q, k, v, options.bias, options.entry_bias, {}};
-  const auto [out, statistics, top_unit] = call.forward(inputs);
-
-  const Tensor result =
-      record("attention", out, inputs, {q, k, v, options.bias, options.entry_bias, {}, out, statistics},
-             [call](const RuleContext& c) {
-               if (!is_grad_enabled()) return call.backward(c);
-               return differentiate_definition(c, FusedAttention::kInputCount,
-                                               [&](const auto& in) { return call.definition(in); });
-             });
-  return annotated(result, kernel, pattern,
-                   [call](const auto& saved) { return attention_weights_of(saved, call.pattern, call.scale); });
+  return run({q, k, v, options}, pattern, options, {.name = "attention"}).out;
 }
 
 Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const BlockPattern& pattern,
@@ -102,24 +109,38 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Blo
 
 Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
   const OpScope scope("attention", q);
-  check_inputs(q, k, v);
-  return attention(q, k, v, full_pattern(q.size(-2), k.size(-2)), options);
+  return attention(q, k, v, every_pair(q, k, v), options);
+}
+
+AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
+                                   const AttentionOptions& options) {
+  const OpScope scope("attention_with_lse", q);
+  return run({q, k, v, options}, pattern, options, {.name = "attention_with_lse", .with_lse = true});
+}
+
+AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const BlockPattern& pattern,
+                                   const AttentionOptions& options) {
+  return attention_with_lse(q, k, v, pattern.pattern(), options);
+}
+
+AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v,
+                                   const AttentionOptions& options) {
+  const OpScope scope("attention_with_lse", q);
+  return attention_with_lse(q, k, v, every_pair(q, k, v), options);
 }
 
 CsrTensor attention_weights(const TensorArg& q, const Tensor& k, const Pattern& pattern,
                             const AttentionOptions& options) {
   const OpScope scope("attention_weights", q);
-  check_arguments(q, k, k, pattern, options);
-  return to(attention_weights_of({q, k, {}, options.bias, options.entry_bias, {}}, pattern,
-                                 options.scale.value_or(default_scale(q))),
-            q.dtype());
+  const AttentionInputs inputs(q, k, k, options);
+  return to(attention_weights_of(call_for(inputs, pattern, options), inputs), q.dtype());
 }
 
 AttentionKernel attention_kernel(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
                                  const AttentionOptions& options) {
   const OpScope scope("attention_kernel", q);
-  check_arguments(q, k, v, pattern, options);
-  return choose_attention_kernel(q, v, pattern, options);
+  const AttentionInputs inputs(q, k, v, options);
+  return choose_kernel(inputs, pattern, call_for(inputs, pattern, options).kernel);
 }
 
 }  // namespace lacuna

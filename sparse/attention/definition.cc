@@ -1,13 +1,20 @@
-// Attention as sddmm, softmax and spmm.
+#include "lacuna/sparse/attention/definition.h"
 
+#include "lacuna/engine/detail/anomaly.h"
+#include "lacuna/engine/modes.h"
+#include "lacuna/ops/activations.h"
 #include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/widen.h"
+#include "lacuna/ops/functions.h"
 #include "lacuna/ops/index.h"
+#include "lacuna/ops/reduce.h"
+#include "lacuna/ops/select.h"
+#include "lacuna/ops/softmax.h"
 #include "lacuna/ops/views.h"
-#include "lacuna/sparse/attention/fused.h"
-#include "lacuna/sparse/conversions.h"
-#include "lacuna/sparse/elementwise.h"
+#include "lacuna/sparse/attention/problem.h"
+#include "lacuna/sparse/pattern/csr.h"
 #include "lacuna/sparse/products.h"
 #include "lacuna/sparse/products/places.h"
 #include "lacuna/sparse/softmax.h"
@@ -16,6 +23,17 @@
 namespace lacuna::detail {
 namespace {
 
+using std::int64_t;
+
+Tensor mul_add(const Tensor& a, const Tensor& b, const Tensor& c) { return a * b + c; }
+Tensor mul_sub(const Tensor& a, const Tensor& b, const Tensor& c) { return c - a * b; }
+Tensor magnitude(const Tensor& x) { return abs(x); }
+
+#define LACUNA_SCORE_FUNCTION
+#include "lacuna/sparse/attention/score.h"
+
+struct TensorRule : ScoreNumbers, AttentionInputs {};
+
 Tensor per_query_head(const Tensor& x, const Tensor& q) {
   if (q.dim() == 2 || q.size(-3) == x.size(-3)) return x;
   Shape repeated = x.shape();
@@ -23,38 +41,113 @@ Tensor per_query_head(const Tensor& x, const Tensor& q) {
   return flatten(expand(unsqueeze(x, -3), repeated), -4, -3);
 }
 
-}  // namespace
+/// The scores, and the weights, as a value for each entry.
+class Definition {
+ public:
+  static constexpr bool kComputes = true;
 
-CsrTensor attention_weights_of(const std::vector<Tensor>& inputs, const Pattern& given, double scale) {
-  using enum FusedAttention::Input;
-  const Tensor &q = inputs[kQuery], &k = inputs[kKey];
-  const Shape shape = given.shape();
-  const Pattern pattern = shape.size() == 2 ? given : expand(given, concatenated(leading(q.shape(), 1), shape[-1]));
-  Tensor scores = sddmm(widened(q), per_query_head(widened(k), q), pattern).values() * scale;
-  for (const Tensor& bias : {inputs[kBias], inputs[kKeyBias]}) {
-    if (bias.defined()) scores = scores + values_at(widened(bias), pattern);
+  Definition(const AttentionCall& call, const AttentionInputs& inputs)
+      : rule_{call.numbers, inputs},
+        given_(call.pattern),
+        rows_(leading(inputs.q.shape(), 1)),
+        pattern_(given_.shape().size() == 2 ? given_ : expand(given_, concatenated(rows_, given_.shape()[-1]))),
+        options_(compute_dtype(inputs.q.dtype()), inputs.q.device()) {}
+
+  /// The weights, and if asked the log-sum-exp.
+  std::pair<CsrTensor, Tensor> evaluate(bool with_lse) const {
+    const auto hidden_pairs = allow_anomalies(rule_.mask.defined() || with_lse || rule_.sinks.defined());
+    const Tensor products = sddmm(widened(rule_.q), per_query_head(widened(rule_.k), rule_.q), pattern_).values();
+    Tensor scores = score_of(rule_, products, *this).value * rule_.unit.wide;
+    if (rule_.mask.defined()) scores = where(at_entries(rule_.mask), scores, -kInfinity<double>);
+    const CsrTensor weights = softmax(CsrTensor(pattern_, scores));
+    if (!with_lse && !rule_.sinks.defined()) return {weights, {}};
+
+    const Tensor lse = log_sums(scores, weights.values());
+    if (!rule_.sinks.defined()) return {weights, lse};
+    const Tensor sinks = expand(reshape(widened(rule_.sinks), leading(by_head(), 1)), rows_),
+                 both = stack({lse, sinks}, -1);
+    const Tensor share = slice(softmax(both), -1, 0, 1);
+    return {CsrTensor(pattern_, weights.values() * at_entries(share)), logsumexp(both, -1)};
   }
-  if (inputs[kEntryBias].defined()) {
-    Tensor bias = widened(inputs[kEntryBias]);
-    if (pattern.shape() != shape) {
-      const Tensor own_rows =
-          reshape(arange(leading(shape, 1).numel(), {DType::i64, given.device()}), concatenated(leading(shape, 1), 1));
-      bias = index_select(bias, -1, to(given.find(values_at(own_rows, pattern), pattern.columns()), bias.device()));
+
+  // What the score rule asks of its pairs.
+
+  Tensor all(Number number) const { return full({}, number.wide, options_); }
+  static Tensor tanh(const Tensor& x) { return lacuna::tanh(x); }
+  Tensor distances() const { return to(whole_distances(), options_.dtype); }
+  Tensor of_head(const Tensor& table) const { return at_entries(reshape(widened(table), by_head())); }
+
+  Tensor by_distance(const Tensor& table) const {
+    const int64_t length = table.size(1), radius = length / 2;
+    const Tensor middles = reshape(arange(radius, radius + table.numel(), length, whole()), by_head());
+    const auto reach = static_cast<double>(radius);
+    const Tensor places = at_entries(middles) + clamp(whole_distances(), -reach, reach);
+    return reshape(index_select(flatten(widened(table)), 0, flatten(places)), places.shape());
+  }
+
+  Tensor biases() const {
+    Tensor total = all(0);
+    for (const Tensor& bias : {rule_.bias, rule_.key_bias}) {
+      if (bias.defined()) total = total + at_entries(widened(bias));
     }
-    scores = scores + bias;
+    if (!rule_.entry_bias.defined()) return total;
+    const Tensor bias = widened(rule_.entry_bias);
+    const Shape own = leading(given_.shape(), 1);
+    if (pattern_.shape() == given_.shape()) return total + bias;
+    const Tensor own_rows = reshape(arange(own.numel(), {DType::i64, given_.device()}), concatenated(own, 1));
+    return total + index_select(bias, -1, to(given_.find(at_entries(own_rows), pattern_.columns()), bias.device()));
   }
-  return softmax(CsrTensor(pattern, scores));
+
+ private:
+  Tensor at_entries(const Tensor& dense) const { return values_at(dense, pattern_); }
+  TensorOptions whole() const { return {DType::i64, options_.device}; }
+  Shape by_head() const { return rows_.size() > 1 ? Shape(rows_[-2], 1, 1) : Shape(1, 1); }
+
+  Tensor whole_distances() const {
+    const Tensor positions = arange(rule_.query_offset, rule_.query_offset + rows_[-1], 1, whole());
+    return at_entries(arange(pattern_.shape()[-1], whole())) - at_entries(unsqueeze(positions, -1));
+  }
+
+  /// For any entry of a row, lse = score - log(weight). Their mean by constant weights is exact, and so is every
+  /// derivative of it.
+  Tensor log_sums(const Tensor& scores, const Tensor& weights) const {
+    const auto by_row = [&](const Tensor& values) {
+      return reshape(spread(values, entry_rows(pattern_.impl(), options_.device), pattern_.impl().row_count()), rows_);
+    };
+    const Tensor negligible = weights < 1e-12, shares = where(negligible, 0, detach(weights));
+    const Tensor sums = by_row(shares * (where(negligible, 0, scores) - log(where(negligible, 1, weights))));
+    const Tensor totals = by_row(shares), is_empty = eq(totals, 0);
+    return where(is_empty, -kInfinity<double>, sums / where(is_empty, 1, totals));
+  }
+
+  TensorRule rule_;
+  Pattern given_;
+  Shape rows_;  // [..., H, M]
+  Pattern pattern_;
+  TensorOptions options_;
+};
+
+Tensor dropout_factors(const CsrTensor& weights, const DropoutMask& mask) {
+  Tensor factors = empty(weights.values().shape(), weights.options());
+  if (factors.numel() == 0) return factors;
+  const Pattern pattern = weights.pattern();
+  const Entries entries = entries_of(pattern.impl(), factors.device());
+  kernels<EntryDropoutKernels>(factors.device())
+      .find_factors(reshaped(factors, {factors.numel() / entries.nnz, entries.nnz}), entries, mask);
+  return factors;
 }
 
-Tensor FusedAttention::definition(const std::vector<Tensor>& inputs) const {
-  const Tensor& q = inputs[kQuery];
-  CsrTensor weights = attention_weights_of(inputs, pattern, scale);
-  if (dropout.drops_any()) {
-    // The mask goes by row and column, which only a dense tensor has.
-    const Tensor factors = apply_dropout(ones(weights.shape(), weights.options()), dropout);
-    weights = weights * to_csr(factors, weights.pattern());
-  }
-  return to(spmm(weights, per_query_head(widened(inputs[kValue]), q)), q.dtype());
+}  // namespace
+
+AttentionResult attention_definition(const AttentionCall& call, const AttentionInputs& inputs, bool with_lse) {
+  auto [weights, lse] = Definition(call, inputs).evaluate(with_lse);
+  if (call.dropout.drops_any())
+    weights = CsrTensor(weights.pattern(), weights.values() * dropout_factors(weights, call.dropout));
+  return {to(spmm(weights, per_query_head(widened(inputs.v), inputs.q)), inputs.q.dtype()), lse};
+}
+
+CsrTensor attention_weights_of(const AttentionCall& call, const AttentionInputs& inputs) {
+  return Definition(call, inputs).evaluate(false).first;
 }
 
 }  // namespace lacuna::detail

@@ -3,112 +3,104 @@
 #include <cstdint>
 
 #include "lacuna/ops/detail/dropout_mask.h"
-#include "lacuna/sparse/pattern/batch_indexer.h"
-#include "lacuna/sparse/plan/row_plan.h"
-#include "lacuna/sparse/plan/tile_plan.h"
+#include "lacuna/sparse/attention/route.h"
+#include "lacuna/sparse/attention/statistics.h"
+#include "lacuna/sparse/pattern/csr_kernels.h"
+#include "lacuna/sparse/plan/row_lists.h"
+#include "lacuna/sparse/plan/tile_lists.h"
 
-// What every attention kernel is given. With x = scale * q.k + bias, p = softmax(x), w = dropout(p) and out = w v:
-//   delta = out_grad . out          x_grad = p * (dropout(out_grad . v) - delta)
-//   v_grad = w^T out_grad           q_grad = scale * x_grad k           k_grad = scale * x_grad^T q
+// What every attention kernel is given. With p = softmax(score(q k^T)), w = dropout(p) and out = w v:
+//   delta = out_grad . out - lse_grad    x = the products' gradient, from score.h
+//   v_grad = w^T out_grad                q_grad = scale * x k         k_grad = scale * x^T q
 
 namespace lacuna::detail {
 
-/// One query head of one sample.
-struct Head {
-  std::int64_t flat;  ///< batch * H + query
-  std::int64_t batch, query, key;
-};
-
-/// An array [B, heads, rows, width] whose rows are contiguous. On a GPU they are aligned to 8 elements.
-struct Heads {
-  void* data = nullptr;
-  std::int64_t batch_stride = 0, head_stride = 0, row_stride = 0;
-  std::int64_t batch = 0, heads = 0, rows = 0, width = 0;
-  bool by_key_head = false;
-
-  LACUNA_HOST_DEVICE std::int64_t own(const Head& head) const { return by_key_head ? head.key : head.query; }
-
-  template <class T>
-  LACUNA_HOST_DEVICE T* row(const Head& head, std::int64_t index = 0) const {
-    return static_cast<T*>(data) + head.batch * batch_stride + own(head) * head_stride + index * row_stride;
-  }
-};
-
-/// An entry bias counts as one row, with a column for each entry.
-struct Bias {
-  const void* data = nullptr;
-  void* grad = nullptr;  ///< In the compute dtype, laid out as the data, and zero at first. Null if not wanted.
-  DType dtype = DType::f32;
-  BatchIndexer matrix;
-  std::int64_t matrix_stride = 0, row_stride = 0, column_stride = 0;
-
-  /// Heads that run together add to different copies of the gradient, a stretch to each: on the CPU, and on a GPU that
-  /// must be repeatable.
-  std::int64_t copies = 1, stretch = 1, copy_stride = 0;
-
-  LACUNA_HOST_DEVICE std::int64_t start(const Head& head) const { return matrix(head.flat) * matrix_stride; }
-  LACUNA_HOST_DEVICE std::int64_t copy_of(const Head& head) const {
-    return copies == 1 ? 0 : head.flat / stretch % copies;
-  }
-  template <class Real>
-  LACUNA_HOST_DEVICE Real* grad_of(const Head& head) const {
-    return grad == nullptr ? nullptr : static_cast<Real*>(grad) + copy_of(head) * copy_stride + start(head);
-  }
-  LACUNA_HOST_DEVICE bool is_learned_by_key() const { return grad != nullptr && row_stride == 0; }
-};
-
-/// The widest heads that Hopper's kernels for a shared bias take.
-inline constexpr int kWidestSharing = 32;
-
 struct AttentionProblem {
-  Heads q, k, v, out;
-  /// For backward. The gradients of k and v have a head for each query head, and fill their memory densely.
-  Heads out_grad, q_grad, k_grad, v_grad;
-  /// [B * H, M, 2] in the compute dtype: each row's maximum, and 1 / its sum (0 if it is empty). Without extras, a
-  /// GPU's tile kernels take the maximum before the scale.
-  void* statistics = nullptr;
-  std::int64_t head_count = 0;  ///< B * H
-  DType dtype = DType::f32;
-  double scale = 1;
-  BatchIndexer pattern_matrix;
-  Bias bias, entry_bias;
-  Bias key_bias;  ///< A second bias, which all the queries of a head share.
-  DropoutMask dropout;
-  /// If the problem suits the kernels for a shared bias, bias.matrix.repeat(); otherwise 0.
-  std::int64_t sharing = 0;
-  /// The most that a GPU may run together while it finds the biases' gradients.
-  std::int64_t heads_at_once = INT64_MAX;
-  /// On the CPU, each stretch of so many heads may add to the same gradients.
-  std::int64_t heads_in_turn = 1;
-
   LACUNA_HOST_DEVICE Head head(std::int64_t flat) const {
     const std::int64_t batch = flat / q.heads, query = flat - batch * q.heads;
     return {flat, batch, query, k.heads == q.heads ? query : query / (q.heads / k.heads)};
   }
 
-  LACUNA_HOST_DEVICE bool queries_share_a_gradient() const {
-    return bias.is_learned_by_key() || key_bias.is_learned_by_key();
+  template <class Real>
+  LACUNA_HOST_DEVICE Statistics<Real>* statistics_of(const Head& head) const {
+    return static_cast<Statistics<Real>*>(statistics) + head.flat * q.rows;
   }
 
-  bool has_extras() const {
-    return bias.data != nullptr || entry_bias.data != nullptr || key_bias.data != nullptr || dropout.drops_any() ||
-           !(static_cast<float>(scale) >= std::numeric_limits<float>::min());
+  /// `query` counts through all the heads.
+  template <class Real>
+  LACUNA_HOST_DEVICE Real delta_of(std::int64_t query, Real out_grad_dot_out) const {
+    return lse_grad == nullptr ? out_grad_dot_out : out_grad_dot_out - static_cast<const Real*>(lse_grad)[query];
   }
+
+  LACUNA_HOST_DEVICE bool queries_share_a_gradient() const {
+    return rule.bias.is_learned_by_key() || rule.key_bias.is_learned_by_key();
+  }
+
+  Heads q, k, v, out;
+  /// For backward. The gradients of k and v have a head for each query head, and fill their memory densely.
+  Heads out_grad, q_grad, k_grad, v_grad;
+  // These are [B * H, M], in the compute dtype.
+  void* statistics = nullptr;
+  const void* lse_grad = nullptr;  ///< Null for zeros.
+  void* deltas = nullptr;          ///< Backward writes them. The tile kernels also take null.
+
+  std::int64_t head_count = 0;  ///< B * H
+  DType dtype = DType::f32;
+  BatchIndexer pattern_matrix;
+  BatchIndexer masked_matrix;  ///< Tells apart the heads that differ in their pattern or in their mask.
+  ScoreRule rule;
+  DropoutMask dropout;
+  Route route;
+  /// The most that a GPU may run together while it finds the biases' gradients.
+  std::int64_t heads_at_once = INT64_MAX;
+  /// On the CPU, each stretch of so many heads may add to the same gradients.
+  std::int64_t heads_in_turn = 1;
 };
 
-/// The pattern has entries, and no size is 0. Widths are multiples of 16 on the CPU and of 8 on a GPU.
+/// Results for disjoint sets of a row's keys, each with a softmax of its own. Without statistics, they are added up.
+struct Parts {
+  const void* values;      ///< [..., width], contiguous.
+  DType dtype;             ///< The problem's, or its compute dtype.
+  const void* statistics;  ///< One for each row of the values.
+  std::int64_t first_head, heads;
+  /// If this is set, the values are [count, heads, M, width].
+  std::int64_t count = 0;
+  /// Otherwise they are [heads, pieces, width], for the long lines of these lists.
+  RowLists lists = {};
+};
+
+// The pattern has entries, and no size is 0. Widths are multiples of 16 on the CPU and of 8 on a GPU.
+
 struct RowAttentionKernels {
   void (*forward)(const AttentionProblem& problem, const RowLists& rows);
+  /// One pass needs no columns.
   void (*backward)(const AttentionProblem& problem, const RowLists& rows, const RowLists& columns);
 
   static const RowAttentionKernels cpu, cuda;
 };
 
 struct TileAttentionKernels {
-  void (*forward)(const AttentionProblem& problem, const TilePlan& plan, int tile);
-  void (*backward)(const AttentionProblem& problem, const TilePlan& plan, int tile);
+  /// With split keys, the problem's output and statistics are those of the first of as many parts.
+  void (*forward)(const AttentionProblem& problem, const TilePlan& plan);
+  void (*backward)(const AttentionProblem& problem, const TilePlan& plan);
+  /// Whether the one-pass kernel has been tested with the compiler that built it.
+  bool is_compiler_tried = true;
 
   static const TileAttentionKernels cpu, cuda;
+};
+
+struct MergeKernels {
+  /// Writes `out`, and the problem's statistics if the parts have any.
+  void (*merge)(const AttentionProblem& problem, const Parts& parts, const Heads& out);
+
+  static const MergeKernels cpu, cuda;
+};
+
+struct EntryDropoutKernels {
+  /// Writes the mask's factor for each entry of each member of a batch, to [batch, nnz] in a compute dtype.
+  void (*find_factors)(const RawArray& out, const Entries& entries, const DropoutMask& mask);
+
+  static const EntryDropoutKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

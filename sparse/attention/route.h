@@ -1,24 +1,37 @@
 #pragma once
 
-#include "lacuna/sparse/attention.h"
-
-// Every choice between kernels, and the figures behind it.
+#include <iosfwd>
 
 namespace lacuna::detail {
 
-/// 0 for the row kernel.
-int tile_size(AttentionKernel kernel);
-
-/// The kernel that the options force, if it can run, or else the one with the least estimated cost.
-AttentionKernel choose_attention_kernel(const Tensor& q, const Tensor& v, const Pattern& pattern,
-                                        const AttentionOptions& options);
-
-/// How the mixed kernel shares out a pattern.
-struct PatternParts {
-  Pattern tiled, scattered;
-  AttentionKernel kernel;  ///< For the first.
-  double cost;
+/// Which instance of a kernel runs.
+enum class Variant {
+  plain,    ///< On a GPU, for a plain rule without dropout.
+  general,  ///< Takes every option.
+  staged,   ///< Tiles, with biases that are first copied to the order in which the kernel reads them.
+  shared,   ///< Hopper's kernels for a full pattern and narrow heads, many of which share one bias.
+  sliced,   ///< A GPU's rows, when they are too wide for one warp.
 };
-const PatternParts& pattern_parts(const Pattern& pattern, Device device);
+
+/// Everything that picks the kernels of one call. choose_route() decides it, and the rest only obeys.
+struct Route {
+  bool operator==(const Route&) const = default;
+
+  int tile = 0;           ///< 16, 32 or 64; 0 for the row kernel.
+  bool is_mixed = false;  ///< The tiles take the well-filled part of the pattern, and the row kernel the rest.
+  Variant variant = Variant::general;      ///< Of the tiles.
+  Variant key_variant = Variant::general;  ///< Of the tiles, in the pass that finds the gradients of the keys.
+  Variant row_variant = Variant::general;  ///< Of the rows.
+  /// Backward finds all the gradients in one pass: on Hopper's tiles, or on the CPU's rows.
+  bool one_pass = false;
+  // For a forward pass with too few queries to fill a GPU.
+  int splits = 1;            ///< So many blocks share the keys of each band.
+  bool packs_heads = false;  ///< The query heads that share a key head become the rows of one.
+};
+
+std::ostream& operator<<(std::ostream& stream, const Route& route);
+
+/// The widest heads that the variants take on a GPU.
+inline constexpr int kWidestTile = 128, kWidestStaged = 64, kWidestSharing = 32;
 
 }  // namespace lacuna::detail

@@ -43,6 +43,14 @@ class BatchIndexer {
     return own;
   }
 
+  /// The first position that gives this one.
+  LACUNA_HOST_DEVICE std::int64_t first_with(std::int64_t own) const {
+    std::int64_t position = 0;
+    for (int dim = rank_ - 1; dim >= 0; --dim)
+      position = position * sizes_[dim] + (strides_[dim] == 0 ? 0 : own / strides_[dim] % sizes_[dim]);
+    return position;
+  }
+
   /// Whether several positions give the same one.
   bool repeats() const { return repeats_; }
   /// How many different ones there are.

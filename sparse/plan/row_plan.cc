@@ -31,13 +31,15 @@ struct RowPlan {
     lists.entries = keep<int64_t>(entries);
   }
 
-  /// Pieces are long enough to be few: their partial results never take more memory than the output.
+  /// Pieces are long enough to be few: their partial results take no more memory than the output, or than kFewRows
+  /// rows of it. Fewer rows than that are cut even if all are alike, since they could not fill the GPU.
   void cut_long_rows(int64_t nnz, Device device) {
-    constexpr int64_t kShortestPiece = 256;
+    constexpr int64_t kShortestPiece = 256, kLongPiece = 2048, kFewRows = 4096;
     const Tensor host = packed(memory.front(), {DType::i64, Device::cpu()});
     const auto* offsets = host.data<int64_t>();
     const int64_t rows = host.numel() - 1;
-    lists.piece_length = std::max(kShortestPiece, 4 * ceil_div(nnz, rows));
+    lists.piece_length = std::clamp(4 * ceil_div(nnz, rows), kShortestPiece,
+                                    std::max(kLongPiece, 4 * ceil_div(nnz, std::max(rows, kFewRows))));
     HostVector<Piece> pieces;
     for (int64_t row = 0; row < rows; ++row) {
       const int64_t length = offsets[row + 1] - offsets[row];

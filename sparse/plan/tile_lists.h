@@ -12,8 +12,9 @@ inline constexpr std::int32_t kAbsentTile = -2;
 
 /// A band is `groups` neighbouring rows of tiles, which one GPU block serves with one stream of loads.
 struct TileLists {
-  /// Band b of matrix p takes the steps from offsets[p * bands + b] to the next offset.
-  const std::int64_t* offsets;
+  /// Band b of matrix p takes the steps from offsets[p * bands + b] to its end. Without a mask, that is the next
+  /// offset.
+  const std::int64_t *offsets, *ends;
   /// A step is a column of tiles, then a mask's number for each group.
   const std::int32_t* steps;
   /// Each matrix's bands, longest first.
@@ -22,6 +23,7 @@ struct TileLists {
   const std::uint64_t* masks;
   std::int64_t bands;
   int groups;
+  std::int64_t most_steps, most_partial_tiles;  ///< In one matrix.
 };
 
 struct TilePlan {

@@ -30,6 +30,7 @@ struct Tiles {
   HostVector<int64_t> offsets;
   HostVector<Tile> tiles;
   HostVector<uint64_t> masks;
+  int64_t most_partial = 0;  ///< In one matrix.
 };
 
 uint64_t low_bits(int64_t count) { return count >= 64 ? ~uint64_t{0} : (uint64_t{1} << count) - 1; }
@@ -44,10 +45,12 @@ class TileCutter {
     require_memory(Device::cpu(), layout.nnz, 4 * sizeof(Tile));
     result.tiles.reserve(layout.nnz);
     place_.resize(layout.width);
-    for (int64_t index = 0; index < layout.row_count(); ++index) {
+    for (int64_t index = 0, partial = 0; index < layout.row_count(); ++index) {
       const int64_t top = index % layout.height * tile;
       cut(layout.runs()[index], index / layout.height * pattern.height + top,
           std::min<int64_t>(tile, pattern.height - top));
+      partial = (top == 0 ? 0 : partial) + std::ssize(partial_);
+      result.most_partial = std::max(result.most_partial, partial);
     }
   }
 
@@ -152,7 +155,8 @@ Tiles transposed_tiles(const Tiles& source, int tile) {
                source.height,
                HostVector<int64_t>(source.matrices * source.width + 1),
                HostVector<Tile>(source.tiles.size()),
-               source.masks};
+               source.masks,
+               source.most_partial};
   const auto for_tiles = [&](const auto& visit) {
     for (int64_t row = 0; row < source.matrices * source.height; ++row) {
       const int64_t base = row / source.height * source.width;
@@ -234,7 +238,11 @@ class Packer {
  public:
   void add(TileLists& lists, const Bands& bands, const Tiles& tiles) {
     lists.bands = bands.count, lists.groups = bands.groups;
+    for (int64_t first = 0; first + 1 < std::ssize(bands.offsets); first += bands.count)
+      lists.most_steps = std::max(lists.most_steps, bands.offsets[first + bands.count] - bands.offsets[first]);
+    lists.most_partial_tiles = tiles.most_partial;
     append(lists.offsets, bands.offsets);
+    pointers_.emplace_back([&lists](const int64_t* /*words*/) { lists.ends = lists.offsets + 1; });
     append(lists.steps, bands.steps);
     append(lists.order, bands.longest_first());
     append(lists.masks, tiles.masks);

@@ -13,7 +13,7 @@
 #include "lacuna/ops/select.h"
 #include "lacuna/ops/softmax.h"
 #include "lacuna/ops/views.h"
-#include "lacuna/sparse/attention/fused.h"
+#include "lacuna/sparse/attention/call.h"
 #include "lacuna/sparse/quadtree/kernels.h"
 #include "lacuna/tensor/detail/raw.h"
 

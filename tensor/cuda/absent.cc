@@ -11,6 +11,7 @@ int device_count() { return 0; }
 std::string why_absent() { return "Lacuna was built without CUDA; build with --config=cuda"; }
 
 int architecture(int /*device*/) { fail(why_absent()); }
+int multiprocessors(int /*device*/) { fail(why_absent()); }
 std::size_t total_memory(int /*device*/) { fail(why_absent()); }
 void select(int /*device*/) { fail(why_absent()); }
 void* allocate(int /*device*/, std::size_t /*bytes*/) { fail(why_absent()); }

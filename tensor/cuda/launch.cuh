@@ -32,6 +32,7 @@ struct Grid {
   unsigned blocks;
   int threads;
   int shared_bytes;
+  unsigned layers = 1;  ///< Of so many blocks each, along y.
 };
 
 template <class... Parameters, class... Arguments>
@@ -39,7 +40,7 @@ void launch(void (*kernel)(Parameters...), Grid grid, const Arguments&... argume
   if (constexpr int kWithoutAsking = 32 << 10; grid.shared_bytes > kWithoutAsking) {
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
   }
-  kernel<<<grid.blocks, grid.threads, grid.shared_bytes, stream()>>>(arguments...);
+  kernel<<<dim3(grid.blocks, grid.layers), grid.threads, grid.shared_bytes, stream()>>>(arguments...);
   check(cudaGetLastError());
 }
 

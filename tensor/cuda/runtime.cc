@@ -46,7 +46,7 @@ Context& context() {
     void* report = nullptr;
     check(cudaHostAlloc(&report, sizeof(cuda::BadIndex), cudaHostAllocMapped));
     found.report = new (report) cuda::BadIndex{};
-    found.multiprocessors = attribute(cudaDevAttrMultiProcessorCount, selected);
+    found.multiprocessors = gpu::multiprocessors(selected);
   });
   return found;
 }
@@ -87,6 +87,8 @@ int architecture(int device) {
   return 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
          attribute(cudaDevAttrComputeCapabilityMinor, device);
 }
+
+int multiprocessors(int device) { return attribute(cudaDevAttrMultiProcessorCount, device); }
 
 std::size_t total_memory(int device) {
   cudaDeviceProp properties{};

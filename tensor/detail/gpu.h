@@ -17,6 +17,7 @@ int device_count();
 std::string why_absent();
 /// 80 for sm_80, 90 for Hopper.
 int architecture(int device);
+int multiprocessors(int device);
 std::size_t total_memory(int device);
 
 /// Makes it the device that this thread's kernels run on.

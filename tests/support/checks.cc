@@ -41,6 +41,18 @@ testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected) 
   return is_close(actual, expected.to_vector<double>());
 }
 
+testing::AssertionResult is_close_in_norm(const Tensor& actual, const std::vector<double>& expected) {
+  const std::vector<double> values = actual.to_vector<double>();
+  double errors = 0, squares = 0;
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    errors += (values[i] - expected.at(i)) * (values[i] - expected[i]);
+    squares += expected[i] * expected[i];
+  }
+  const double share = std::sqrt(errors / squares), most = tolerance_of(actual.dtype()) / 5;
+  if (values.size() < 32 || squares < 1e-20 || share <= most) return testing::AssertionSuccess();
+  return testing::AssertionFailure() << "the error is " << share << " of the norm, which is over " << most;
+}
+
 testing::AssertionResult refuses(const std::function<void()>& call, const std::vector<std::string>& parts) {
   try {
     call();

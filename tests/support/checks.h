@@ -35,6 +35,10 @@ testing::AssertionResult is_close(const Tensor& actual, const std::vector<double
 testing::AssertionResult is_close(const Tensor& actual, const std::vector<double>& expected);
 testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected);
 
+/// Whether the error's norm is within a few roundings of the values' own. Values that are very few, or that cancel to
+/// nothing, have no norm to speak of, and pass.
+testing::AssertionResult is_close_in_norm(const Tensor& actual, const std::vector<double>& expected);
+
 /// Whether the call throws an Error whose message holds all these parts.
 testing::AssertionResult refuses(const std::function<void()>& call, const std::vector<std::string>& parts);
 

@@ -5,6 +5,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "lacuna/sparse/attention/route_control.h"
+
 namespace lacuna::test {
 namespace {
 
@@ -111,6 +113,20 @@ struct Expectation {
 
   /// `only` is the one input that wants a gradient, or -1 for all.
   void check(const OpCase& op_case, TensorOptions options, bool with_strides, int only = -1) const {
+    detail::RouteControl control;
+    check_once(op_case, options, with_strides, only);
+    if (!op_case.has_routes || with_strides) return;
+    const detail::Route automatic = control.taken;
+    for (const detail::Route& route : control.possible) {
+      if (route == automatic) continue;
+      SCOPED_TRACE(printed(route));
+      control.forced = route;
+      check_once(op_case, options, false, only);
+      EXPECT_EQ(control.taken, route);
+    }
+  }
+
+  void check_once(const OpCase& op_case, TensorOptions options, bool with_strides, int only) const {
     SCOPED_TRACE(
         printed(options.dtype, with_strides ? ", strided" : "", only < 0 ? "" : printed(", only input ", only)));
     const auto placed = [&](const Tensor& x) {
@@ -123,10 +139,14 @@ struct Expectation {
     ASSERT_EQ(out.dtype(), options.dtype);
     ASSERT_EQ(out.device(), options.device);
     EXPECT_CLOSE(out, values);
+    EXPECT_TRUE(!op_case.has_routes ? testing::AssertionSuccess() : is_close_in_norm(out, values));
     backward(out, {.seed = placed(upstream)});
     for (std::size_t i = 0; i < leaves.size(); ++i) {
       if (!leaves[i].requires_grad()) continue;
       EXPECT_CLOSE(leaves[i].grad(), gradients[i]) << "the gradient of input " << i;
+      if (!op_case.has_routes) continue;
+      EXPECT_TRUE(is_close_in_norm(leaves[i].grad(), gradients[i].to_vector<double>()))
+          << "the gradient of input " << i;
     }
   }
 

@@ -24,6 +24,8 @@ struct OpCase {
   /// The default generator is seeded with kCaseSeed before each call of either.
   std::function<Tensor(const Tensors&)> op;
   std::function<Array(const Arrays&)> reference;
+  /// For an op that calls attention once: it is checked on every route that can run, and relative to the norm too.
+  bool has_routes = false;
 };
 
 inline constexpr std::uint64_t kCaseSeed = 7;

@@ -4,6 +4,9 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <functional>
+#include <utility>
+#include <vector>
 
 #include "lacuna/sparse/attention/problem.h"
 #include "lacuna/tensor/cpu/parallel.h"
@@ -11,7 +14,9 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/sparse/attention/cpu/rows.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
-// This must follow the header above.
+// These must follow the header above.
+#include "lacuna/sparse/attention/cpu/long_sums.h"
+#include "lacuna/sparse/attention/cpu/score_lanes.h"
 #include "lacuna/sparse/products/cpu/gathered_rows.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -31,19 +36,20 @@ class Lines {
  public:
   static constexpr bool kByRow = kPass != Pass::columns;
 
-  Lines(const AttentionProblem& problem, const RowLists& lists, int64_t flat_head, T* deltas, bool prefetches = true)
+  Lines(const AttentionProblem& problem, const RowLists& lists, int64_t flat_head, bool prefetches = true)
       : p_(problem),
+        rule_(problem.rule),
         lists_(lists),
         head_(problem.head(flat_head)),
         first_line_(problem.pattern_matrix(flat_head) * (kByRow ? problem.q.rows : problem.k.rows)),
         first_query_(flat_head * problem.q.rows),
-        biases_{start_of(problem.bias), start_of(problem.entry_bias), start_of(problem.key_bias)},
-        bias_grads_{problem.bias.grad_of<T>(head_), problem.entry_bias.grad_of<T>(head_),
-                    problem.key_bias.grad_of<T>(head_)},
-        has_biases_(biases_ != decltype(biases_){}),
+        mask_start_(rule_.mask.start(head_)),
+        biases_{start_of(rule_.bias), start_of(rule_.entry_bias), start_of(rule_.key_bias)},
+        bias_grads_{rule_.bias.grad_of<T>(head_), rule_.entry_bias.grad_of<T>(head_), rule_.key_bias.grad_of<T>(head_)},
+        has_biases_(rule_.has_biases()),
         prefetches_(prefetches),
-        statistics_(static_cast<T*>(problem.statistics) + 2 * first_query_),
-        deltas_(deltas) {
+        statistics_(problem.statistics_of<T>(head_)),
+        deltas_(kPass == Pass::forward ? nullptr : static_cast<T*>(problem.deltas) + first_query_) {
     dropout_factors_.fill(1);
   }
 
@@ -59,72 +65,98 @@ class Lines {
 
   void forward() {
     T* out = own_row(p_.out);
-    std::fill_n(out, p_.out.width, 0);
-    T top = -kInfinity<T>, shift = 0;
+    const int64_t width = p_.v.width;
+    std::fill_n(out, width, 0);
+    T top = -kInfinity<T>, earlier_top = top;
     Vec<T> totals = splat<T>(0);
-    for_chunks([&]() HWY_ATTR {
+    const auto add_chunk = [&]() HWY_ATTR {
       const T previous = top;
       Vec<T> tops = splat(top);
       for_vectors([&](auto span) HWY_ATTR { tops = larger(tops, span.load(scores_.data())); });
       top = hn::ReduceMax(Tag<T>(), tops);
-      shift = top == -kInfinity<T> ? 0 : top;
-      const Vec<T> kept = exp_nonpositive(splat(previous - shift));
+      const Vec<T> shift = splat(finite_top(top)), kept = exponential(splat(previous) - shift);
       totals *= kept;
       for_vectors([&](auto span) HWY_ATTR {
-        const Vec<T> weights = exp_nonpositive(span.load(scores_.data()) - splat(shift));
+        const Vec<T> weights = exponential(span.load(scores_.data()) - shift);
         totals += weights;
         span.store(scores_.data(), weights * span.load(dropout_factors_.data()));
       });
-      add_rows(out, hn::GetLane(kept), scores_.data(), seconds_.data(), count_, p_.v.width);
+      add_rows(out, hn::GetLane(kept), scores_.data(), seconds_.data(), count_, width);
+    };
+    const bool is_long = for_chunks(add_chunk, [&]() HWY_ATTR {
+      const Vec<T> kept = exponential(splat(std::exchange(earlier_top, top) - finite_top(top)));
+      for (int64_t at = 0; at < width; at += kLanes<T>) carry(&earlier_[at], out + at, kept);
+      std::array<T, kLanes<T>> lanes;
+      hn::StoreU(totals, Tag<T>(), lanes.data());
+      carry(&earlier_[width], lanes.data(), kept);
+      totals = hn::LoadU(Tag<T>(), lanes.data());
     });
-    const T total = sum_lanes(totals), inverse = total == 0 ? 0 : 1 / total;
-    add_rows<T>(out, inverse, nullptr, nullptr, 0, p_.v.width);
-    statistics_[2 * own_] = shift;
-    statistics_[2 * own_ + 1] = inverse;
+    if (is_long) add_earlier(earlier_.data(), out, width), totals += hn::LoadU(Tag<T>(), &earlier_[width]);
+    const T factor = finish_row(rule_, head_, true, top, sum_lanes(totals), statistics_[own_]);
+    add_rows<T>(out, factor, nullptr, nullptr, 0, width);
   }
 
   void backward() {
     const T* own_second = own_row(kByRow ? p_.out_grad : p_.v);
-    T* first_grad = own_row(kByRow ? p_.q_grad : p_.k_grad);
+    T *first_grad = own_row(kByRow ? p_.q_grad : p_.k_grad), *v_grad = kByRow ? nullptr : own_row(p_.v_grad);
     std::fill_n(first_grad, p_.q.width, 0);
     if constexpr (kByRow) {
       const T* out = own_row(p_.out);
       Vec<T> products = splat<T>(0);
       for_spans<T>(p_.v.width,
                    [&](auto span) HWY_ATTR { products = hn::MulAdd(span.load(out), span.load(own_second), products); });
-      deltas_[first_query_ + own_] = sum_lanes(products);
+      deltas_[own_] = p_.delta_of(first_query_ + own_, sum_lanes(products));
     } else {
-      std::fill_n(own_row(p_.v_grad), p_.v.width, 0);
+      std::fill_n(v_grad, p_.v.width, 0);
     }
-    for_chunks([&]() HWY_ATTR {
+    const auto add_chunk = [&]() HWY_ATTR {
       for_vectors([&](auto span) HWY_ATTR {
         if (kPass == Pass::both && prefetches_) prefetch_gradients(span.begin);
         differentiate(span, own_second);
       });
       if (kPass != Pass::rows && has_biases_) add_to_bias_gradients();
+      if (kPass != Pass::rows && rule_.computes_terms) term_sums_.hand_in(rule_, head_, std::identity());
       add_rows<T>(first_grad, 1, slopes_.data(), firsts_.data(), count_, p_.q.width);
-      if constexpr (kPass == Pass::columns)
-        add_rows<T>(own_row(p_.v_grad), 1, scores_.data(), seconds_.data(), count_, p_.v.width);
+      if constexpr (kPass == Pass::columns) add_rows<T>(v_grad, 1, scores_.data(), seconds_.data(), count_, p_.v.width);
       if constexpr (kPass == Pass::both) add_to_key_gradients();
+    };
+    const bool is_long = for_chunks(add_chunk, [&]() HWY_ATTR {
+      carry(earlier_.data(), first_grad, p_.q.width);
+      if constexpr (!kByRow) carry(&earlier_[p_.q.width], v_grad, p_.v.width);
     });
+    if (is_long) add_earlier(earlier_.data(), first_grad, p_.q.width);
+    if (is_long && !kByRow) add_earlier(&earlier_[p_.q.width], v_grad, p_.v.width);
+  }
+
+  HWY_INLINE Vec<T> exponential(Vec<T> below_top) const {
+    return exp_nonpositive(below_top * splat(rule_.unit.as<T>()));
+  }
+
+  HWY_INLINE LanePairs<T, true> pairs_of(Span<T, true> span) const {
+    return {span.load(bias_sums_.data()), head_, 0, &distances_[span.begin]};
   }
 
   /// Turns the scores into the weights, and finds the gradients of the scores and of the products.
   HWY_INLINE void differentiate(Span<T, true> span, const T* own_second) {
-    const auto of_query = [&](const T* values, int64_t stride) HWY_ATTR {
-      if constexpr (kByRow) return splat(values[stride * own_]);
+    const auto of_query = [&](const auto& value_of) HWY_ATTR {
+      if constexpr (kByRow) return splat<T>(value_of(own_));
       std::array<T, kLanes<T>> lanes;
-      for (int i = 0; i < kLanes<T>; ++i) lanes[i] = values[stride * others_[span.begin + i]];
+      for (int i = 0; i < kLanes<T>; ++i) lanes[i] = value_of(others_[span.begin + i]);
       return hn::LoadU(Tag<T>(), lanes.data());
     };
     const Vec<T> factors = span.load(dropout_factors_.data()),
-                 slopes = dot_rows(own_second, &seconds_[span.begin], p_.v.width);
-    const Vec<T> probabilities =
-        exp_nonpositive(span.load(scores_.data()) - of_query(statistics_, 2)) * of_query(statistics_ + 1, 2);
-    const Vec<T> score_grads = probabilities * hn::MulSub(factors, slopes, of_query(deltas_ + first_query_, 1));
+                 slopes = dot_rows(own_second, &seconds_[span.begin], p_.v.width),
+                 top = of_query([&](int64_t query) { return statistics_[query].top; }),
+                 inverse = of_query([&](int64_t query) { return statistics_[query].inverse; }),
+                 delta = of_query([&](int64_t query) { return deltas_[query]; });
+    const Vec<T> probabilities = exponential(span.load(scores_.data()) - top) * inverse;
+    const Vec<T> score_grads = score_gradient(probabilities, factors * slopes, delta);
+    const auto pairs = pairs_of(span);
+    if constexpr (kPass != Pass::rows) add_to_term_gradients(rule_, score_grads, pairs, term_sums_);
     span.store(scores_.data(), probabilities * factors);
     span.store(score_grads_.data(), score_grads);
-    span.store(slopes_.data(), score_grads * splat(static_cast<T>(p_.scale)));
+    span.store(slopes_.data(),
+               product_gradient(rule_, score_grads, span.load(capped_.data()), pairs) * pairs.all(rule_.scale));
   }
 
   HWY_INLINE void add_to_key_gradients() const {
@@ -159,14 +191,14 @@ class Lines {
     }
   }
 
-  const T* start_of(const Bias& bias) const {
-    return bias.data == nullptr ? nullptr : static_cast<const T*>(bias.data) + bias.start(head_);
+  const T* start_of(const PairTable& bias) const {
+    return bias.defined() ? static_cast<const T*>(bias.data) + bias.start(head_) : nullptr;
   }
 
   /// An entry's place in each of the biases.
   std::array<int64_t, 3> bias_offsets(int i) const {
-    return {query_of(i) * p_.bias.row_stride + key_of(i) * p_.bias.column_stride,
-            lists_.entry_number(position_ + i) * p_.entry_bias.column_stride, key_of(i) * p_.key_bias.column_stride};
+    return {rule_.bias.place(query_of(i), key_of(i)),
+            rule_.entry_bias.place(0, lists_.entry_number(begin_ + indices_[i])), rule_.key_bias.place(0, key_of(i))};
   }
 
   void add_to_bias_gradients() const {
@@ -185,6 +217,7 @@ class Lines {
       for (int which = 0; which < 3; ++which)
         bias_sums_[i] += biases_[which] == nullptr ? 0 : biases_[which][offsets[which]];
     }
+    for (int i = 0; rule_.computes_terms && i < count_; ++i) distances_[i] = rule_.distance(query_of(i), key_of(i));
     const DropoutMask& mask = p_.dropout;
     for (int i = 0; mask.drops_any() && i < count_; ++i) {
       const bool keeps = mask.keeps(mask.row_key(first_query_ + query_of(i)), static_cast<std::uint32_t>(key_of(i)));
@@ -198,20 +231,34 @@ class Lines {
     for (int64_t begin = 0; begin < count_; begin += kLanes<T>) body(Span<T, true>{begin, kLanes<T>});
   }
 
-  /// Finds each chunk's rows, dropout and scores, then calls `body`.
-  template <class Body>
-  HWY_INLINE void for_chunks(const Body& body) {
+  /// Lists the next entries that the mask lets through, and moves `next` past them.
+  HWY_INLINE int list_chunk(RowCursor& cursor, std::int32_t& next, std::int32_t length) {
+    const bool is_masked = rule_.mask.defined();
+    int count = 0;
+    for (; next < length && count < kChunk; ++next) {
+      others_[count] = cursor.column(indices_[count] = next);
+      if (!is_masked || !rule_.hides(mask_start_, query_of(count), key_of(count))) ++count;
+    }
+    return count;
+  }
+
+  /// Finds each chunk's rows, dropout and scores, then calls `body`. It returns whether the line is a long sum, in
+  /// which case it has called `carry_over` now and then, and last of all.
+  template <class Body, class Carry>
+  HWY_INLINE bool for_chunks(const Body& body, const Carry& carry_over) {
     const Heads &first = kByRow ? p_.k : p_.q, &second = kByRow ? p_.v : p_.out_grad;
     const T *first_rows = first.row<T>(head_), *second_rows = second.row<T>(head_),
             *own_first = own_row(kByRow ? p_.q : p_.k);
-    const int64_t first_stride = first.row_stride, second_stride = second.row_stride;
-    const int64_t line = first_line_ + own_, begin = lists_.offsets[line], end = lists_.offsets[line + 1];
+    const int64_t first_stride = first.row_stride, second_stride = second.row_stride, line = first_line_ + own_;
+    const auto length = static_cast<std::int32_t>(lists_.length(line));
+    const bool is_long = length > kLongSum;
+    if (is_long) earlier_.assign(p_.q.width + p_.v.width, 0);
+    begin_ = lists_.offsets[line];
     RowCursor cursor(lists_, line);
-    for (position_ = begin; position_ < end; position_ += kChunk) {
-      const int count = count_ = static_cast<int>(std::min<int64_t>(kChunk, end - position_));
-      const auto skipped = static_cast<std::int32_t>(position_ - begin);
+    for (std::int32_t next = 0, chunks = 1; next < length; ++chunks) {
+      const int count = count_ = list_chunk(cursor, next, length);
       for (int i = 0; i < round_up(count, kLanes<T>); ++i) {
-        const std::int32_t other = others_[i] = cursor.column(skipped + std::min(i, count - 1));
+        const std::int32_t other = others_[i] = others_[std::min(i, count - 1)];
         firsts_[i] = first_rows + other * first_stride;
         seconds_[i] = second_rows + other * second_stride;
         if (!prefetches_) continue;
@@ -220,33 +267,37 @@ class Lines {
         __builtin_prefetch(seconds_[i]);
       }
       find_extras();
-      // Every pass must find the same bits, since a score of -1e9 has its maximum subtracted: hence the explicit
-      // MulAdd.
       for_vectors([&](auto span) HWY_ATTR {
-        const Vec<T> scores = hn::MulAdd(dot_rows(own_first, &firsts_[span.begin], p_.q.width),
-                                         splat(static_cast<T>(p_.scale)), span.load(bias_sums_.data()));
+        const auto score = score_of(rule_, dot_rows(own_first, &firsts_[span.begin], p_.q.width), pairs_of(span));
+        if constexpr (kPass != Pass::forward) span.store(capped_.data(), score.capped);
         span.store(scores_.data(),
-                   hn::IfThenElse(hn::FirstN(Tag<T>(), count - span.begin), scores, splat(-kInfinity<T>)));
+                   hn::IfThenElse(hn::FirstN(Tag<T>(), count - span.begin), score.value, splat(-kInfinity<T>)));
       });
       body();
+      if (is_long && (chunks % (kStretch / kChunk) == 0 || next == length)) carry_over();
     }
+    return is_long;
   }
 
   const AttentionProblem& p_;
+  const ScoreRule& rule_;
   const RowLists& lists_;
   Head head_;
-  int64_t first_line_, first_query_;
+  int64_t first_line_, first_query_, mask_start_;
   std::array<const T*, 3> biases_;
   std::array<T*, 3> bias_grads_;
   bool has_biases_, prefetches_;
-  T* statistics_;  // Each row's maximum, and 1 / sum.
+  Statistics<T>* statistics_;
   T* deltas_;
+  TermSums<T> term_sums_;
+  std::vector<T> earlier_;
 
-  int64_t own_ = 0, position_ = 0;
+  int64_t own_ = 0, begin_ = 0;
   int count_ = 0;
-  std::array<std::int32_t, kChunk> others_{};
+  std::array<std::int32_t, kChunk> others_{}, indices_{};
+  std::array<int64_t, kChunk> distances_{};
   std::array<const T*, kChunk> firsts_{}, seconds_{};  // Rows of k and v, or of q and out_grad.
-  alignas(64) std::array<T, kChunk> scores_{}, slopes_{}, score_grads_{}, bias_sums_{}, dropout_factors_{};
+  alignas(64) std::array<T, kChunk> scores_{}, capped_{}, slopes_{}, score_grads_{}, bias_sums_{}, dropout_factors_{};
 };
 
 /// Rows that lie far apart, as in [rows, H, D], crowd into a few of the cache's sets and spread over many pages. If
@@ -260,11 +311,11 @@ bool suits_packing(const AttentionProblem& problem, const Heads& first, const He
 
 /// Makes arrays into room for one head, with their rows side by side. A further cache line staggers them over the sets.
 template <class T>
-Tensor pack(std::initializer_list<Heads*> arrays) {
+Buffer pack(std::initializer_list<Heads*> arrays) {
   int64_t pitch = 64 / sizeof(T);
   for (const Heads* array : arrays) pitch += array->width;
-  Tensor memory = empty({(*arrays.begin())->rows, pitch}, dtype_of<T>());
-  T* next = memory.data<T>();
+  Buffer memory({(*arrays.begin())->rows, pitch}, dtype_of<T>(), Device::cpu());
+  T* next = elements<T>(memory);
   for (Heads* array : arrays) {
     *array = {.data = next, .row_stride = pitch, .heads = array->heads, .rows = array->rows, .width = array->width};
     next += array->width;
@@ -289,27 +340,26 @@ int threads_for_lines(const AttentionProblem& problem, const RowLists& lists, in
 
 /// Shares out the lines of each head.
 template <class T, Pass kPass>
-void for_lines(const AttentionProblem& problem, const RowLists& lists, T* deltas) {
+void for_lines(const AttentionProblem& problem, const RowLists& lists) {
   constexpr int64_t kLinesPerTask = 64;
   constexpr bool kByRow = kPass != Pass::columns;
   const int64_t count = kByRow ? problem.q.rows : problem.k.rows, blocks = ceil_div(count, kLinesPerTask),
                 in_turn = kByRow ? 1 : problem.heads_in_turn;
   AttentionProblem packed = problem;
   const auto visit_heads = [&](int64_t first_head, int64_t heads) {
-    cpu::parallel_tasks(ceil_div(heads, in_turn) * blocks, threads_for_lines(problem, lists, heads, count),
-                        [&](int64_t task, int /*thread*/) {
-                          const int64_t begin = task % blocks * kLinesPerTask;
-                          for (int64_t head = task / blocks * in_turn;
-                               head < std::min(heads, (task / blocks + 1) * in_turn); ++head)
-                            Lines<T, kPass>(packed, lists, first_head + head, deltas)
-                                .visit(begin, std::min(count, begin + kLinesPerTask));
-                        });
+    cpu::parallel_tasks(
+        ceil_div(heads, in_turn) * blocks, threads_for_lines(problem, lists, heads, count),
+        [&](int64_t task, int /*thread*/) {
+          const int64_t begin = task % blocks * kLinesPerTask;
+          for (int64_t head = task / blocks * in_turn; head < std::min(heads, (task / blocks + 1) * in_turn); ++head)
+            Lines<T, kPass>(packed, lists, first_head + head).visit(begin, std::min(count, begin + kLinesPerTask));
+        });
   };
   Heads &first = kByRow ? packed.k : packed.q, &second = kByRow ? packed.v : packed.out_grad;
   if (!suits_packing(problem, first, second, lists.offsets[count])) return visit_heads(0, problem.head_count);
 
   const std::array sources{first, second};
-  const Tensor memory = pack<T>({&first, &second});
+  const Buffer memory = pack<T>({&first, &second});
   for (int64_t flat = 0; flat < problem.head_count; ++flat) {
     cpu::parallel_for(first.rows, first.row_stride, [&](int64_t begin, int64_t end) {
       copy_rows<T>(first, sources[0], problem.head(flat), begin, end);
@@ -321,11 +371,12 @@ void for_lines(const AttentionProblem& problem, const RowLists& lists, T* deltas
 
 /// Gives each thread whole heads, so that backward can take one pass.
 template <class T>
-void differentiate_heads(const AttentionProblem& problem, const RowLists& rows, T* deltas, int threads) {
+void differentiate_heads(const AttentionProblem& problem, const RowLists& rows) {
+  const int threads = threads_for_lines(problem, rows, problem.head_count, problem.q.rows);
   const int64_t keys = problem.k.rows, in_turn = problem.heads_in_turn;
   const bool packs = suits_packing(problem, problem.k, problem.v, rows.offsets[problem.q.rows]);
   std::vector<AttentionProblem> problems(threads, problem);
-  std::vector<Tensor> memory;
+  std::vector<Buffer> memory;
   for (AttentionProblem& own : problems) {
     if (packs) memory.push_back(pack<T>({&own.k, &own.v, &own.k_grad, &own.v_grad}));
   }
@@ -339,7 +390,7 @@ void differentiate_heads(const AttentionProblem& problem, const RowLists& rows, 
           std::fill_n(gradient->row<T>(head, key), gradient->width, 0);
       }
       // The processor finds four packed rows by itself.
-      Lines<T, Pass::both>(own, rows, flat, deltas, !packs).visit(0, problem.q.rows);
+      Lines<T, Pass::both>(own, rows, flat, !packs).visit(0, problem.q.rows);
       if (packs)
         copy_rows<T>(problem.k_grad, own.k_grad, head, 0, keys),
             copy_rows<T>(problem.v_grad, own.v_grad, head, 0, keys);
@@ -348,18 +399,14 @@ void differentiate_heads(const AttentionProblem& problem, const RowLists& rows, 
 }
 
 void row_forward(const AttentionProblem& problem, const RowLists& rows) {
-  with_real_type(problem.dtype, [&]<class T>() { for_lines<T, Pass::forward>(problem, rows, nullptr); });
+  with_real_type(problem.dtype, [&]<class T>() { for_lines<T, Pass::forward>(problem, rows); });
 }
 
 void row_backward(const AttentionProblem& problem, const RowLists& rows, const RowLists& columns) {
-  const Tensor deltas = empty({problem.head_count, problem.q.rows}, problem.dtype);
-  const int threads = threads_for_lines(problem, rows, problem.head_count, problem.q.rows);
-  const int64_t apart = ceil_div(problem.head_count, problem.heads_in_turn);
   with_real_type(problem.dtype, [&]<class T>() {
-    // One pass pays if it keeps the threads busy for three quarters of its time.
-    if (4 * apart >= 3 * round_up(apart, threads)) return differentiate_heads(problem, rows, deltas.data<T>(), threads);
-    for_lines<T, Pass::rows>(problem, rows, deltas.data<T>());
-    for_lines<T, Pass::columns>(problem, columns, deltas.data<T>());
+    if (problem.route.one_pass) return differentiate_heads<T>(problem, rows);
+    for_lines<T, Pass::rows>(problem, rows);
+    for_lines<T, Pass::columns>(problem, columns);
   });
 }
 

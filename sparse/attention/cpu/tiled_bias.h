@@ -8,8 +8,8 @@ namespace lacuna::detail::cpu {
 /// gradient is summed in that layout too. Without it, every head would transpose each tile.
 class TiledBias {
  public:
-  /// Makes no copy where one would not pay.
-  TiledBias(const AttentionProblem& problem, const TilePlan& plan, int tile);
+  /// Only the staged variant makes a copy.
+  TiledBias(const AttentionProblem& problem, Variant variant);
 
   /// A band's values. Null if there is no copy.
   const float* values(const Head& head, std::int64_t band) const;
@@ -23,7 +23,7 @@ class TiledBias {
 
   const AttentionProblem& p_;
   std::int64_t tile_, bands_;
-  Tensor values_, gradient_;
+  Buffer values_, gradient_;
 };
 
 }  // namespace lacuna::detail::cpu

@@ -4,7 +4,10 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <functional>
 #include <numeric>
+#include <span>
+#include <utility>
 
 #include "lacuna/sparse/attention/cpu/tiled_bias.h"
 #include "lacuna/sparse/attention/problem.h"
@@ -15,6 +18,8 @@
 #include "lacuna/tensor/cpu/foreach_target.h"
 // These must follow the header above.
 #include "lacuna/ops/cpu/dropout_lanes.h"
+#include "lacuna/sparse/attention/cpu/long_sums.h"
+#include "lacuna/sparse/attention/cpu/score_lanes.h"
 #include "lacuna/sparse/products/cpu/small_matrices.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -27,35 +32,86 @@ constexpr int64_t kLargestTile = 64;
 
 HWY_INLINE Floats load(const float* from) { return hn::Load(Tag<float>(), from); }
 HWY_INLINE void store(float* to, Floats values) { hn::Store(values, Tag<float>(), to); }
+HWY_INLINE Floats finite_tops(Floats tops) { return hn::IfThenZeroElse(tops == splat(-kInfinity<float>), tops); }
+
+/// The earlier parts of the keys' gradients, where a column of tiles is a long sum.
+class LongColumns {
+ public:
+  LongColumns(const AttentionProblem& problem, const TilePlan& plan) : p_(problem), lists_(plan.by_column) {
+    bool any = false;
+    for (int64_t band = 0; band < problem.pattern_matrix.count() * lists_.bands; ++band) any = any || is_long(band);
+    if (!any) return;
+    earlier_ = Buffer::zeros({p_.head_count, p_.k.rows, p_.k.width + p_.v.width}, DType::f32, Device::cpu());
+    visits_ = Buffer::zeros({p_.head_count, lists_.bands}, DType::i64, Device::cpu());
+  }
+
+  /// After a tile has added to a column's gradients.
+  void visit(const Head& head, int64_t column) const {
+    if (!earlier_.defined() || !is_long(p_.pattern_matrix(head.flat) * lists_.bands + column)) return;
+    if (++elements<int64_t>(visits_)[head.flat * lists_.bands + column] * p_.route.tile % kStretch != 0) return;
+    for (int64_t key = column * p_.route.tile; key < std::min((column + 1) * p_.route.tile, p_.k.rows); ++key)
+      for_gradients(head, key,
+                    [](float* earlier, float* recent, int64_t width) HWY_ATTR { carry(earlier, recent, width); });
+  }
+
+  void finish() const {
+    if (!earlier_.defined()) return;
+    cpu::parallel_for(p_.head_count * p_.k.rows, p_.k.width, [&](int64_t begin, int64_t end) {
+      for (int64_t at = begin; at < end; ++at)
+        for_gradients(p_.head(at / p_.k.rows), at % p_.k.rows, add_earlier<float>);
+    });
+  }
+
+ private:
+  bool is_long(int64_t band) const { return (lists_.ends[band] - lists_.offsets[band]) * p_.route.tile > kLongSum; }
+
+  template <class Body>
+  void for_gradients(const Head& head, int64_t key, const Body& body) const {
+    float* earlier = elements<float>(earlier_) + (head.flat * p_.k.rows + key) * (p_.k.width + p_.v.width);
+    body(earlier, p_.k_grad.row<float>(head, key), p_.k.width);
+    body(earlier + p_.k.width, p_.v_grad.row<float>(head, key), p_.v.width);
+  }
+
+  const AttentionProblem& p_;
+  const TileLists& lists_;
+  Buffer earlier_, visits_;
+};
 
 /// One head's row of tiles.
 class Band {
  public:
-  static int64_t scratch_size(const AttentionProblem& problem, int tile) {
-    return tile * (3 * (problem.q.width + problem.v.width) + 3 * int64_t{tile});
+  static Buffer scratch_for(const AttentionProblem& p, int threads) {
+    const int64_t tile = p.route.tile;
+    return Buffer::zeros({threads, tile * 4 * (p.q.width + p.v.width + tile)}, DType::f32, Device::cpu());
   }
 
-  Band(const AttentionProblem& problem, const TilePlan& plan, const cpu::TiledBias& tiled_bias, int tile,
-       int64_t flat_head, int64_t band, float* scratch)
+  Band(const AttentionProblem& problem, const TilePlan& plan, const cpu::TiledBias& tiled_bias, int64_t flat_head,
+       int64_t band, float* scratch)
       : p_(problem),
+        rule_(problem.rule),
         masks_(plan.by_column.masks),
         head_(problem.head(flat_head)),
-        tile_(tile),
-        top_(band * tile),
-        queries_(std::min<int64_t>(tile, problem.q.rows - top_)),
+        tile_(problem.route.tile),
+        top_(band * tile_),
+        queries_(std::min(tile_, problem.q.rows - top_)),
         width_(problem.q.width),
         value_width_(problem.v.width),
-        bias_start_(problem.bias.start(head_)),
-        key_bias_start_(problem.key_bias.start(head_)),
+        bias_start_(rule_.bias.start(head_)),
+        key_bias_start_(rule_.key_bias.start(head_)),
+        mask_start_(rule_.mask.start(head_)),
         tiled_bias_(tiled_bias.values(head_, band)),
         tiled_bias_grad_(tiled_bias.gradient(head_, band)),
-        statistics_(static_cast<float*>(problem.statistics) + 2 * (flat_head * problem.q.rows + top_)) {
+        statistics_(problem.statistics_of<float>(head_) + top_) {
     const int64_t* offsets = plan.by_row.offsets + problem.pattern_matrix(flat_head) * plan.by_row.bands + band;
     steps_ = {plan.by_row.steps + 2 * offsets[0], plan.by_row.steps + 2 * offsets[1]};
-    const auto take = [&](int64_t rows) { return std::exchange(scratch, scratch + rows * tile); };
+    is_long_ = (offsets[1] - offsets[0]) * tile_ > kLongSum;
+    const auto take = [&](int64_t rows) { return std::exchange(scratch, scratch + rows * tile_); };
     for (float** matrix : {&q_, &q_across_, &q_grad_across_}) *matrix = take(width_);
     for (float** matrix : {&out_, &out_across_, &out_grad_across_}) *matrix = take(value_width_);
-    for (float** matrix : {&scores_, &slopes_, &biases_}) *matrix = take(tile);
+    for (float** matrix : {&scores_, &slopes_, &biases_, &product_grads_}) *matrix = take(tile_);
+    earlier_ = take(width_ + value_width_);
+    if (is_long_) std::fill(earlier_, scratch, 0);
+    if (!rule_.computes_terms) product_grads_ = slopes_;
     for (int64_t i = 0; i < queries_ && p_.dropout.drops_any(); ++i)
       row_keys_[i] = p_.dropout.row_key(flat_head * p_.q.rows + top_ + i);
   }
@@ -64,71 +120,62 @@ class Band {
     load_across(p_.q, q_, q_across_);
     std::fill_n(out_across_, value_width_ * tile_, 0);
     tops_.fill(-kInfinity<float>);
+    earlier_tops_ = tops_;
     for (std::size_t step = 0; step < steps_.size(); step += 2) {
-      find_scores(step);
+      if (!open_tile(step)) continue;
+      find_products();
       for (int64_t i = 0; i < tile_; i += kLanes<float>) {
         if (step + 2 == steps_.size()) prefetch_next_band(i, {&p_.q, &p_.k, &p_.v, &p_.out});
-        update_softmax(i);
+        rule_.computes_terms ? update_softmax<true>(i) : update_softmax<false>(i);
       }
       Product{out_across_, tile_, p_.v.row<float>(head_, left_), 1, p_.v.row_stride, scores_, tile_, value_width_,
               keys_,       tile_}
           .add();
+      if (ends_stretch()) carry_softmax();
+    }
+    if (is_long_) {
+      carry_softmax();
+      add_earlier(earlier_, out_across_, value_width_ * tile_);
+      add_earlier(earlier_ + value_width_ * tile_, totals_.data(), tile_);
     }
     transpose_matrix(out_, out_across_, tile_, value_width_, tile_);
     for (int64_t i = 0; i < queries_; ++i) {
-      statistics_[2 * i] = tops_[i] == -kInfinity<float> ? 0 : tops_[i];
-      const float inverse = statistics_[2 * i + 1] = totals_[i] == 0 ? 0 : 1 / totals_[i];
+      const float factor = finish_row(rule_, head_, true, tops_[i], totals_[i], statistics_[i]);
       float* row = p_.out.row<float>(head_, top_ + i);
       for_spans<float>(value_width_, [&](auto span) HWY_ATTR {
-        span.store(row, span.load(out_ + i * value_width_) * splat(inverse));
+        span.store(row, span.load(out_ + i * value_width_) * splat(factor));
       });
     }
   }
 
   /// Adds to the gradients, for the tiles whose column leaves this remainder.
-  void backward(int64_t remainder, int64_t modulus) {
-    bool started = false;
+  void backward(int64_t remainder, int64_t modulus, const LongColumns& long_columns) {
+    bool started = p_.deltas != nullptr && remainder == 0;
+    if (started) start_backward();
     for (std::size_t step = 0; step < steps_.size(); step += 2) {
-      if (modulus > 1 && steps_[step] % modulus != remainder) continue;
+      if ((modulus > 1 && steps_[step] % modulus != remainder) || !open_tile(step)) continue;
       if (!std::exchange(started, true)) start_backward();
-      find_scores(step);
+      find_products();
       Product{slopes_,      tile_, p_.v.row<float>(head_, left_), p_.v.row_stride, 1, out_grad_across_, tile_, keys_,
               value_width_, tile_}
           .assign();
       for (int64_t i = 0; i < tile_; i += kLanes<float>) {
         if (step + 2 == steps_.size())
           prefetch_next_band(i, {&p_.q, &p_.k, &p_.v, &p_.out, &p_.out_grad, &p_.q_grad, &p_.k_grad, &p_.v_grad});
-        differentiate_softmax(i);
+        rule_.computes_terms ? differentiate_softmax<true>(i) : differentiate_softmax<false>(i);
       }
-      if (p_.bias.grad != nullptr) add_to_bias_gradient();
-      if (p_.key_bias.grad != nullptr) add_to_key_bias_gradient();
-      Product{p_.v_grad.row<float>(head_, left_),
-              p_.v_grad.row_stride,
-              scores_,
-              tile_,
-              1,
-              out_,
-              value_width_,
-              keys_,
-              queries_,
-              value_width_}
-          .add();
-      Product{p_.k_grad.row<float>(head_, left_),
-              p_.k_grad.row_stride,
-              slopes_,
-              tile_,
-              1,
-              q_,
-              width_,
-              keys_,
-              queries_,
-              width_}
-          .add();
-      Product{q_grad_across_, tile_, p_.k.row<float>(head_, left_), 1, p_.k.row_stride, slopes_, tile_, width_,
+      if (rule_.bias.grad != nullptr) add_to_bias_gradient();
+      if (rule_.key_bias.grad != nullptr) add_to_key_bias_gradient();
+      add_to_keys(p_.v_grad, scores_, out_);
+      add_to_keys(p_.k_grad, product_grads_, q_);
+      Product{q_grad_across_, tile_, p_.k.row<float>(head_, left_), 1, p_.k.row_stride, product_grads_, tile_, width_,
               keys_,          tile_}
           .add();
+      long_columns.visit(head_, steps_[step]);
+      if (ends_stretch()) carry(earlier_, q_grad_across_, width_ * tile_);
     }
     if (!started) return;
+    if (is_long_) add_earlier(earlier_, q_grad_across_, width_ * tile_);
     transpose_matrix(q_, q_grad_across_, tile_, width_, tile_);
     for (int64_t i = 0; i < queries_; ++i) {
       float* row = p_.q_grad.row<float>(head_, top_ + i);
@@ -139,7 +186,15 @@ class Band {
   }
 
  private:
-  HWY_INLINE Floats scale() const { return splat(static_cast<float>(p_.scale)); }
+  HWY_INLINE Floats scale() const { return splat(rule_.scale.narrow); }
+  bool ends_stretch() { return is_long_ && ++visits_ * tile_ % kStretch == 0; }
+
+  /// The tile's rows of the gradient += tile [keys, queries] times the band's rows.
+  void add_to_keys(const Heads& gradient, const float* tile, const float* rows) const {
+    const int64_t width = gradient.width;
+    Product{gradient.row<float>(head_, left_), gradient.row_stride, tile, tile_, 1, rows, width, keys_, queries_, width}
+        .add();
+  }
 
   /// Starts a few of the next band's rows on their way to the L2 cache. Its new keys are mostly those on the diagonal.
   HWY_INLINE void prefetch_next_band(int64_t i, std::initializer_list<const Heads*> arrays) const {
@@ -177,31 +232,48 @@ class Band {
       for_spans<float>(value_width_, [&](auto span) HWY_ATTR {
         delta = hn::MulAdd(span.load(out), span.load(out_ + i * value_width_), delta);
       });
-      deltas_[i] = sum_lanes(delta);
-      tops_[i] = statistics_[2 * i];
-      totals_[i] = statistics_[2 * i + 1];
+      const int64_t query = head_.flat * p_.q.rows + top_ + i;
+      deltas_[i] = p_.delta_of(query, sum_lanes(delta));
+      if (p_.deltas != nullptr) static_cast<float*>(p_.deltas)[query] = deltas_[i];
+      tops_[i] = statistics_[i].top;
+      totals_[i] = statistics_[i].inverse;
     }
   }
 
-  void find_scores(std::size_t step) {
+  /// It returns whether the mask leaves anything of the tile.
+  bool open_tile(std::size_t step) {
     left_ = steps_[step] * tile_;
     keys_ = std::min(tile_, p_.k.rows - left_);
     mask_ = steps_[step + 1] == kFullTile ? nullptr : masks_ + steps_[step + 1] * tile_;
+    if (!rule_.mask.defined()) return true;
+    const bool rows_differ = rule_.mask.row_stride != 0;
+    std::uint64_t any = 0;
+    for (int64_t key = 0; key < keys_; ++key) {
+      std::uint64_t seen = 0;
+      for (int64_t i = 0; i < (rows_differ ? queries_ : 1); ++i)
+        seen |= std::uint64_t{!rule_.hides(mask_start_, top_ + i, left_ + key)} << i;
+      any |= masked_[key] = (rows_differ ? seen : -seen) & (mask_ == nullptr ? ~std::uint64_t{0} : mask_[key]);
+    }
+    mask_ = masked_.data();
+    return any != 0;
+  }
+
+  void find_products() {
     Product{scores_, tile_, p_.k.row<float>(head_, left_), p_.k.row_stride, 1, q_across_, tile_, keys_, width_, tile_}
         .assign();
-    if (p_.bias.data != nullptr && tiled_bias_ == nullptr) load_bias();
-    for (int64_t key = 0; key < keys_ && p_.key_bias.data != nullptr; ++key)
+    if (rule_.bias.defined() && tiled_bias_ == nullptr) load_bias();
+    for (int64_t key = 0; key < keys_ && rule_.key_bias.defined(); ++key)
       key_biases_[key] =
-          static_cast<const float*>(p_.key_bias.data)[key_bias_start_ + (left_ + key) * p_.key_bias.column_stride];
+          static_cast<const float*>(rule_.key_bias.data)[key_bias_start_ + rule_.key_bias.place(0, left_ + key)];
   }
 
   void load_bias() {
-    if (queries_ == tile_ && keys_ == tile_ && p_.bias.column_stride != 0)
-      return transpose_matrix(biases_, static_cast<const float*>(p_.bias.data) + bias_start_ + bias_offset(0),
-                              p_.bias.row_stride, tile_, tile_);
+    if (queries_ == tile_ && keys_ == tile_ && rule_.bias.column_stride != 0)
+      return transpose_matrix(biases_, static_cast<const float*>(rule_.bias.data) + bias_start_ + bias_offset(0),
+                              rule_.bias.row_stride, tile_, tile_);
     for (int64_t i = 0; i < queries_; ++i) {
-      const float* row = static_cast<const float*>(p_.bias.data) + bias_start_ + bias_offset(i);
-      if (p_.bias.column_stride == 0)
+      const float* row = static_cast<const float*>(rule_.bias.data) + bias_start_ + bias_offset(i);
+      if (rule_.bias.column_stride == 0)
         std::fill_n(slopes_ + i * tile_, keys_, *row);
       else
         std::copy_n(row, keys_, slopes_ + i * tile_);
@@ -209,31 +281,45 @@ class Band {
     transpose_matrix(biases_, slopes_, tile_, tile_, tile_);
   }
 
-  int64_t bias_offset(int64_t query) const {
-    return (top_ + query) * p_.bias.row_stride + left_ * p_.bias.column_stride;
-  }
+  int64_t bias_offset(int64_t query) const { return rule_.bias.place(top_ + query, left_); }
 
-  /// Scaled, biased and masked. Both passes must find the same bits, hence a MulAdd even without a bias.
+  /// Those of one vector of queries. It copies what it needs, since any store might change the band's members.
+  template <bool kComputes>
   struct Scores {
+    const ScoreRule& rule;
+    const Head& head;
     const float *products, *biases, *key_biases;
     const std::uint64_t* mask;
-    int64_t tile, first_query;
-    Floats scale;
+    int64_t tile, first_query, first_distance;
 
-    HWY_INLINE Floats operator()(int64_t key) const {
+    HWY_INLINE LanePairs<float, kComputes> pairs(int64_t key) const {
       Floats bias = splat(key_biases[key]);
       if (biases != nullptr) bias += load(biases + key * tile);
-      const Floats x = hn::MulAdd(load(products + key * tile), scale, bias);
-      if (mask == nullptr) return x;
+      return {bias, head, first_distance + key};
+    }
+
+    HWY_INLINE Score<Floats> operator()(int64_t key) const {
+      Score<Floats> score = score_of(rule, load(products + key * tile), pairs(key));
+      if (mask == nullptr) return score;
       const std::uint64_t bits = mask[key] >> first_query;
-      return hn::IfThenElse(hn::LoadMaskBits(Tag<float>(), reinterpret_cast<const std::uint8_t*>(&bits)), x,
-                            splat(-kInfinity<float>));
+      score.value = hn::IfThenElse(hn::LoadMaskBits(Tag<float>(), reinterpret_cast<const std::uint8_t*>(&bits)),
+                                   score.value, splat(-kInfinity<float>));
+      return score;
     }
   };
 
-  HWY_INLINE Scores scores_of(int64_t i) const {
+  template <bool kComputes>
+  HWY_INLINE Scores<kComputes> scores_of(int64_t i) const {
     const float* biases = tiled_bias_ == nullptr ? biases_ : tiled_bias_ + left_ * tile_;
-    return {scores_ + i, p_.bias.data == nullptr ? nullptr : biases + i, key_biases_.data(), mask_, tile_, i, scale()};
+    return {rule_,
+            head_,
+            scores_ + i,
+            rule_.bias.defined() ? biases + i : nullptr,
+            key_biases_.data(),
+            mask_,
+            tile_,
+            i,
+            rule_.distance(top_ + i, left_)};
   }
 
   HWY_INLINE Floats dropout_of(int64_t i, int64_t key) const {
@@ -243,25 +329,26 @@ class Band {
   }
 
   /// The online softmax, for one vector of queries: what was summed under the old maximum is rescaled to the new.
+  template <bool kComputes>
   void update_softmax(int64_t i) {
-    const Scores scores = scores_of(i);
+    const auto scores = scores_of<kComputes>(i);
+    const Floats unit = splat(rule_.unit.narrow);
     const int64_t tile = tile_, keys = keys_, value_width = value_width_;
     const bool drops = p_.dropout.drops_any();
     float *column = scores_ + i, *out = out_across_ + i;
     const Floats previous = load(&tops_[i]);
     Floats top = previous, other_top = previous;
     for (int64_t key = 0; key < keys; ++key) {
-      const Floats x = scores(key);
+      const Floats x = scores(key).value;
       store(column + key * tile, x);
       top = larger(top, x);
       std::swap(top, other_top);  // Two chains halve the wait for each maximum.
     }
     top = larger(top, other_top);
-    const Floats shift = hn::IfThenZeroElse(top == splat(-kInfinity<float>), top);
-    const Floats kept = exp_nonpositive(previous - shift);
+    const Floats shift = finite_tops(top), kept = exp_nonpositive((previous - shift) * unit);
     Floats total = splat(0.0F);
     for (int64_t key = 0; key < keys; ++key) {
-      const Floats weight = exp_nonpositive(load(column + key * tile) - shift);
+      const Floats weight = exp_nonpositive((load(column + key * tile) - shift) * unit);
       total += weight;
       store(column + key * tile, drops ? weight * dropout_of(i, key) : weight);
     }
@@ -271,23 +358,44 @@ class Band {
     for (int64_t d = 0; d < value_width; ++d) store(out + d * tile, load(out + d * tile) * kept);
   }
 
-  /// Turns the products into the weights, and the weights' gradient into the scores'.
+  void carry_softmax() {
+    for (int64_t i = 0; i < tile_; i += kLanes<float>) {
+      const Floats kept =
+          exp_nonpositive((load(&earlier_tops_[i]) - finite_tops(load(&tops_[i]))) * splat(rule_.unit.narrow));
+      for (int64_t at = i; at < value_width_ * tile_; at += tile_) carry(earlier_ + at, out_across_ + at, kept);
+      carry(earlier_ + value_width_ * tile_ + i, &totals_[i], kept);
+    }
+    earlier_tops_ = tops_;
+  }
+
+  /// Turns the products into the weights, and the weights' gradient into the scores' and the products'.
+  template <bool kComputes>
   void differentiate_softmax(int64_t i) {
-    const Scores scores = scores_of(i);
+    const auto scores = scores_of<kComputes>(i);
     const int64_t tile = tile_, keys = keys_;
     const bool drops = p_.dropout.drops_any();
     float *weights = scores_ + i, *slopes = slopes_ + i;
-    const Floats top = load(&tops_[i]), inverse = load(&totals_[i]), delta = load(&deltas_[i]);
+    const Floats top = load(&tops_[i]), inverse = load(&totals_[i]), delta = load(&deltas_[i]),
+                 unit = splat(rule_.unit.narrow);
+    TermSums<float> sums;
     for (int64_t key = 0; key < keys; ++key) {
-      const Floats probability = exp_nonpositive(scores(key) - top) * inverse;
+      const Score<Floats> score = scores(key);
+      const Floats probability = exp_nonpositive((score.value - top) * unit) * inverse,
+                   slope = load(slopes + key * tile);
       const Floats factor = drops ? dropout_of(i, key) : splat(1.0F);
+      const Floats score_grad = score_gradient(probability, factor * slope, delta);
       store(weights + key * tile, probability * factor);
-      store(slopes + key * tile, probability * hn::MulSub(factor, load(slopes + key * tile), delta));
+      store(slopes + key * tile, score_grad);
+      if constexpr (kComputes) {
+        add_to_term_gradients(rule_, score_grad, scores.pairs(key), sums);
+        store(product_grads_ + i + key * tile, product_gradient(rule_, score_grad, score.capped, scores.pairs(key)));
+      }
     }
+    if constexpr (kComputes) sums.hand_in(rule_, head_, std::identity());
   }
 
   void add_to_key_bias_gradient() const {
-    float* gradient = p_.key_bias.grad_of<float>(head_) + left_;
+    float* gradient = rule_.key_bias.grad_of<float>(head_) + left_;
     for (int64_t key = 0; key < keys_; ++key) {
       Floats total = splat(0.0F);
       for (int64_t i = 0; i < tile_; i += kLanes<float>) total += load(slopes_ + key * tile_ + i);
@@ -301,7 +409,7 @@ class Band {
                                                  HWY_ATTR { span.store(to, span.load(to) + span.load(from)); });
     }
     transpose_matrix(biases_, slopes_, tile_, tile_, tile_);
-    float* gradient = p_.bias.grad_of<float>(head_);
+    float* gradient = rule_.bias.grad_of<float>(head_);
     for (int64_t i = 0; i < queries_; ++i) {
       float* row = gradient + bias_offset(i);
       for_spans<float>(keys_,
@@ -310,13 +418,16 @@ class Band {
   }
 
   const AttentionProblem& p_;
+  const ScoreRule& rule_;
   const std::uint64_t* masks_;
   Head head_;
-  int64_t tile_, top_, queries_, width_, value_width_, bias_start_, key_bias_start_;
+  int64_t tile_, top_, queries_, width_, value_width_, bias_start_, key_bias_start_, mask_start_;
   const float* tiled_bias_;
   float* tiled_bias_grad_;
-  float* statistics_;  // Each row's maximum, and 1 / sum.
+  Statistics<float>* statistics_;
   std::span<const std::int32_t> steps_;
+  bool is_long_ = false;
+  int64_t visits_ = 0;
 
   // The tile in hand.
   int64_t left_ = 0, keys_ = 0;
@@ -325,30 +436,30 @@ class Band {
   // Backward keeps q times the scale in q_, and out_grad in out_.
   float *q_ = nullptr, *q_across_ = nullptr, *q_grad_across_ = nullptr;
   float *out_ = nullptr, *out_across_ = nullptr, *out_grad_across_ = nullptr;
-  float *scores_ = nullptr, *slopes_ = nullptr, *biases_ = nullptr;
-  alignas(64) std::array<float, kLargestTile> tops_{}, totals_{}, deltas_{}, key_biases_{};
+  float *scores_ = nullptr, *slopes_ = nullptr, *biases_ = nullptr, *product_grads_ = nullptr, *earlier_ = nullptr;
+  alignas(64) std::array<float, kLargestTile> tops_{}, earlier_tops_{}, totals_{}, deltas_{}, key_biases_{};
   alignas(64) std::array<std::uint32_t, kLargestTile> row_keys_{};
+  std::array<std::uint64_t, kLargestTile> masked_{};  // The pattern's words, less what the mask hides.
 };
 
-int threads_for_tiles(const AttentionProblem& problem, const TilePlan& plan, int tile) {
+int threads_for_tiles(const AttentionProblem& problem, const TilePlan& plan) {
   return cpu::threads_for(problem.head_count * std::max(plan.by_row.bands, plan.by_row.offsets[plan.by_row.bands]),
-                          tile * problem.q.width * 8);
+                          problem.route.tile * problem.q.width * 8);
 }
 
-void tile_forward(const AttentionProblem& problem, const TilePlan& plan, int tile) {
-  const int threads = threads_for_tiles(problem, plan, tile);
-  const int64_t bands = plan.by_row.bands, size = Band::scratch_size(problem, tile);
-  const Tensor memory = zeros({threads, size});
-  auto* scratch = memory.data<float>();
-  const cpu::TiledBias bias(problem, plan, tile);
+float* part_of(const Buffer& scratch, int thread) { return elements<float>(scratch) + thread * scratch.size(1); }
+
+void tile_forward(const AttentionProblem& problem, const TilePlan& plan) {
+  const int threads = threads_for_tiles(problem, plan);
+  const Buffer scratch = Band::scratch_for(problem, threads);
+  const cpu::TiledBias bias(problem, problem.route.variant);
   // A task takes neighbouring bands, which mostly read the same keys. The last go first: they tend to be the longest.
-  const int64_t count = problem.head_count * bands,
+  const int64_t bands = plan.by_row.bands, count = problem.head_count * bands,
                 per_task = std::clamp<int64_t>(count / (int64_t{16} * threads), 1, 16);
   cpu::parallel_tasks(ceil_div(count, per_task), threads, [&](int64_t task, int thread) {
     const int64_t end = count - task * per_task;
-    for (int64_t at = std::max<int64_t>(0, end - per_task); at < end; ++at) {
-      Band(problem, plan, bias, tile, at / bands, at % bands, scratch + thread * size).forward();
-    }
+    for (int64_t at = std::max<int64_t>(0, end - per_task); at < end; ++at)
+      Band(problem, plan, bias, at / bands, at % bands, part_of(scratch, thread)).forward();
   });
 }
 
@@ -361,14 +472,13 @@ void clear(const Heads& gradient, int64_t head_count) {
 /// A tile adds to the gradients of its queries and of its keys. Whole heads go to threads where there are enough.
 /// Otherwise rows and columns of tiles are dealt into `parts` sets, and each round pairs the sets off differently, as
 /// in a Latin square: no two threads ever write one row, and the order of the sums is fixed.
-void tile_backward(const AttentionProblem& problem, const TilePlan& plan, int tile) {
+void tile_backward(const AttentionProblem& problem, const TilePlan& plan) {
   for (const Heads* gradient : {&problem.q_grad, &problem.k_grad, &problem.v_grad})
     clear(*gradient, problem.head_count);
-  const int threads = threads_for_tiles(problem, plan, tile);
-  const int64_t size = Band::scratch_size(problem, tile);
-  const Tensor memory = zeros({threads, size});
-  auto* scratch = memory.data<float>();
-  const cpu::TiledBias bias(problem, plan, tile);
+  const int threads = threads_for_tiles(problem, plan);
+  const Buffer scratch = Band::scratch_for(problem, threads);
+  const cpu::TiledBias bias(problem, problem.route.key_variant);
+  const LongColumns long_columns(problem, plan);
   const int64_t apart = ceil_div(problem.head_count, problem.heads_in_turn);
   const int64_t parts =
       apart >= int64_t{4} * threads ? 1 : std::min(plan.by_row.bands, threads / std::gcd<int64_t>(threads, apart));
@@ -377,12 +487,14 @@ void tile_backward(const AttentionProblem& problem, const TilePlan& plan, int ti
       const int64_t part = task % parts, first = task / parts * problem.heads_in_turn;
       for (int64_t head = first; head < std::min(problem.head_count, first + problem.heads_in_turn); ++head) {
         for (int64_t band = part; band < plan.by_row.bands; band += parts) {
-          Band(problem, plan, bias, tile, head, band, scratch + thread * size).backward((part + round) % parts, parts);
+          Band(problem, plan, bias, head, band, part_of(scratch, thread))
+              .backward((part + round) % parts, parts, long_columns);
         }
       }
     });
   }
   bias.write_gradient();
+  long_columns.finish();
 }
 
 }  // namespace

@@ -4,6 +4,8 @@
 
 namespace lacuna::detail {
 
+const EntryDropoutKernels EntryDropoutKernels::cuda{};
+const MergeKernels MergeKernels::cuda{};
 const RowAttentionKernels RowAttentionKernels::cuda{};
 const TileAttentionKernels TileAttentionKernels::cuda{};
 

@@ -16,9 +16,9 @@ class MmaEngine {
   static constexpr int kTile = kTileSize, kWidth = kColumns;
   static constexpr TilePass kPass = kWhich;
   static constexpr bool kStagesBiases = false;
-  static constexpr int most_registers(Extras extras) {
-    if (kWidth > 64 && kTile == 32 && kPass == TilePass::forward && extras == Extras::none) return 168;
-    return kWidth > 64 || extras == Extras::any ? 255 : kPass == TilePass::keys ? 168 : 128;
+  static constexpr int most_registers(Variant variant) {
+    if (kWidth > 64 && kTile == 32 && kPass == TilePass::forward && variant == Variant::plain) return 168;
+    return kWidth > 64 || variant == Variant::general ? 255 : kPass == TilePass::keys ? 168 : 128;
   }
 
   struct Sources {

@@ -4,12 +4,14 @@
 // memory. A third loads for them, multiplies those gradients by the keys, and adds the result to q's gradient in
 // float32. Blocks add in any order, so the last bits vary from run to run.
 
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm90.hpp>
 
 #include "lacuna/sparse/attention/cuda/tile_passes.cuh"
 #include "lacuna/sparse/attention/cuda/wgmma.cuh"
-#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail::cuda {
 namespace {
@@ -23,7 +25,7 @@ __device__ float4* own_sums(float4* sums, int64_t tile) {
   return sums + tile * (kWidth / 8 * kGroupThreads) + threadIdx.x % kGroupThreads;
 }
 
-template <class T, int kColumns>
+template <class T, int kColumns, Variant kVariant>
 class OnePassEngine : public Wgmma<T, kColumns> {
   using Ops = Wgmma<T, kColumns>;
   using Matrix = typename Ops::Matrix;
@@ -122,7 +124,7 @@ class OnePassEngine : public Wgmma<T, kColumns> {
       const int first = listed[1] == kAbsentTile ? 1 : 0, end = listed[2] == kAbsentTile ? 1 : 2;
       const int next_left = step > 0 && refilled < band.count ? band.left(refilled) : -1;
       // Past this, every warp is done with the step before, so all of its stage is free, score gradients included.
-      asm volatile("bar.sync %0, %1;" ::"r"(1 + stage), "n"(kBlockThreads) : "memory");
+      cutlass::arch::NamedBarrier::sync(kBlockThreads, stage);
       if (next_left >= 0 && threadIdx.x % kGroupThreads == 0) load_stage(sources, launch, band, refilled, next_left);
       __syncwarp();
 #pragma unroll 1
@@ -145,14 +147,12 @@ class OnePassEngine : public Wgmma<T, kColumns> {
   }
 
  private:
-  static constexpr bool kOwnInRegisters = kWidth == 64;
+  static constexpr bool kOwnInRegisters = kWidth == 64 && kVariant == Variant::plain;
 
   __device__ static Shared& shared() { return Ops::template shared_as<Shared>(); }
 
   /// Each stage has a barrier of its own, at which the third group waits.
-  __device__ void hand_over() const {
-    asm volatile("bar.arrive %0, %1;" ::"r"(1 + stage_), "n"(kBlockThreads) : "memory");
-  }
+  __device__ void hand_over() const { cutlass::arch::NamedBarrier::arrive(kBlockThreads, stage_); }
 
   __device__ static void load_stage(const Sources& sources, const TileLaunch& launch, const Band<kTile>& band, int step,
                                     int left) {
@@ -176,7 +176,7 @@ class OnePassEngine : public Wgmma<T, kColumns> {
   Rounded<T, kWidth> own_[2];
 };
 
-template <class Engine>
+template <class Engine, Variant kVariant>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     one_pass_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ TileLaunch launch,
                     const __grid_constant__ typename Engine::Sources sources, float4* sums) {
@@ -184,10 +184,10 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   if (threadIdx.x == 0) Engine::start(sources, launch, band);
   __syncthreads();
   if (band.group() < kKeyGroups) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Engine::kKeyRegisters));
-    TileWorker<Engine, Extras::none>(problem, launch, sources).differentiate_keys();
+    cutlass::arch::warpgroup_reg_alloc<Engine::kKeyRegisters>();
+    TileWorker<Engine, kVariant>(problem, launch, sources).differentiate_keys();
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(3 * 168 - 2 * Engine::kKeyRegisters));
+    cutlass::arch::warpgroup_reg_dealloc<3 * 168 - 2 * Engine::kKeyRegisters>();
     Engine::differentiate_queries(sources, launch, band, sums);
   }
 }
@@ -205,7 +205,7 @@ __global__ void prepare_kernel(const __grid_constant__ AttentionProblem problem,
   const auto [head, row] = query_of_thread(problem, launch);
   const QueryRecord records[2] = {find_record<T, kWidth>(problem, head, row),
                                   find_record<T, kWidth>(problem, head, row + 8)};
-  write_records(launch, head, row, records);
+  write_records(problem, launch, head, row, records);
   for (int word = 0; word < kWidth / 8; ++word) own_sums<kWidth>(sums, blockIdx.x)[word * kGroupThreads] = {};
 }
 
@@ -220,19 +220,25 @@ __global__ void finish_kernel(const __grid_constant__ AttentionProblem problem,
                q_grad[4 * word + 3] = four.w;
   }
   const auto [head, row] = query_of_thread(problem, launch);
-  const auto scale = static_cast<float>(problem.scale);
+  const float scale = problem.rule.scale.narrow;
   store_rows<T>(problem.q_grad, head, row, q_grad, {scale, scale});
+}
+
+template <class T, int kWidth, Variant kVariant>
+void run_main(const AttentionProblem& problem, const TileLaunch& work, float4* sums) {
+  using Engine = OnePassEngine<T, kWidth, kVariant>;
+  const Grid grid(work.heads * work.lists.bands, kBlockThreads, sizeof(typename Engine::Shared));
+  launch(one_pass_kernel<Engine, kVariant>, grid, problem, work, typename Engine::Sources(work), sums);
 }
 
 template <class T, int kWidth>
 void run(const AttentionProblem& problem, const TileLaunch& work) {
-  using Engine = OnePassEngine<T, kWidth>;
-  const Tensor memory = empty({problem.head_count, work.padded_queries, kWidth}, Device::cuda(current_device()));
+  const Buffer memory({problem.head_count, work.padded_queries, kWidth}, DType::f32, device());
   auto* sums = elements<float4>(memory);
   const Grid by_queries(problem.head_count * work.padded_queries / kTile, kGroupThreads);
   launch(prepare_kernel<T, kWidth>, by_queries, problem, work, sums);
-  launch(one_pass_kernel<Engine>, Grid(work.heads * work.lists.bands, kBlockThreads, sizeof(typename Engine::Shared)),
-         problem, work, typename Engine::Sources(work), sums);
+  (work.variant == Variant::plain ? run_main<T, kWidth, Variant::plain>
+                                  : run_main<T, kWidth, Variant::general>)(problem, work, sums);
   launch(finish_kernel<T, kWidth>, by_queries, problem, work, sums);
 }
 

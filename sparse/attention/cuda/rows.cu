@@ -2,9 +2,11 @@
 // A team of lanes takes one line of one head, each lane holding 16 bytes of a vector. Backward goes along the rows
 // for q's gradient and then along the columns for the others, so only bias gradients need atomics.
 
+#include <vector>
+
+#include "lacuna/sparse/attention/cuda/score_functions.cuh"
 #include "lacuna/sparse/attention/problem.h"
 #include "lacuna/sparse/products/cuda/lanes.cuh"
-#include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/settings.h"
 
 namespace lacuna::detail {
@@ -14,9 +16,6 @@ using namespace cuda;
 
 enum class Pass { forward, rows, columns };
 
-/// Each does all that the one before does, more slowly.
-enum class Variant { plain, with_extras, sliced };
-
 /// How one launch shares out its work.
 struct Split {
   RowLists lists;
@@ -25,12 +24,31 @@ struct Split {
   Lanes team;
   /// A vector wider than a warp holds is written in slices, each by a team that works out the scores for itself.
   int slices;
-  /// [pieces, heads, partial_width]: what the pieces of long lines leave for merge_kernel.
-  void* partials;
-  int64_t partial_width;
-  void* deltas;
+  /// What the pieces of long lines leave to be merged: [heads, pieces, width] for each result, and their statistics.
+  void *partials[2], *statistics;
 
   __host__ __device__ int64_t tasks() const { return (lists.piece_count + lines) * heads * slices; }
+};
+
+/// One entry, for the score rule.
+template <class T, class Real = Compute<T>>
+struct EntryPair {
+  static constexpr bool kComputes = true;
+
+  __device__ Real all(const Number& number) const { return number.as<Real>(); }
+  __device__ Real biases() const { return bias; }
+  __device__ Real distances() const { return static_cast<Real>(distance); }
+  __device__ Real of_head(const HeadTable& table) const { return table.at<Real>(head); }
+  __device__ Real by_distance(const HeadTable& table) const { return table.at_distance<Real>(head, distance); }
+  __device__ Real tanh(Real x) const { return tanh_for<T>(x); }
+  __device__ Real total(Real x) const { return x; }
+  __device__ void add_by_distance(const HeadTable& table, Real x, TermSums<Real>& sums) const {
+    sums.add_by_distance(table, head, distance, x);
+  }
+
+  const Head& head;
+  int64_t distance;
+  Real bias = 0;
 };
 
 template <class T, Pass kPass, Variant kVariant>
@@ -44,7 +62,7 @@ class Team {
 
   /// Pieces come first, since they are the longest tasks. Neighbouring teams take the heads of one line.
   __device__ Team(const AttentionProblem& problem, const Split& split, int64_t task)
-      : p_(problem), split_(split), team_(split.team) {
+      : p_(problem), rule_(problem.rule), split_(split), team_(split.team) {
     const RowLists& lists = split.lists;
     column_ = ((kSliced ? take_digit(task, split.slices) * team_.size : 0) + team_.lane()) * kPack;
     const int64_t own_head = take_digit(task, split.heads);
@@ -57,12 +75,13 @@ class Team {
     const int64_t length = lists.length(line_);
     count_ = static_cast<int>(min(length - skipped_, lists.piece_length));
     has_work_ = is_piece ? own_ >= 0 && own_ < split.lines : length <= lists.piece_length;
-    if (is_piece) partial_ = static_cast<Real*>(split.partials) + (task * split.heads + own_head) * split.partial_width;
+    piece_ = is_piece ? own_head * lists.piece_count + task : -1;
     first_query_ = head_.flat * problem.q.rows;
     if (!kExtras) return;
-    if (problem.bias.data != nullptr) bias_start_ = problem.bias.start(head_);
-    if (problem.key_bias.data != nullptr) key_bias_start_ = problem.key_bias.start(head_);
-    if (problem.entry_bias.data != nullptr) entry_bias_start_ = problem.entry_bias.start(head_);
+    if (rule_.bias.defined()) bias_start_ = rule_.bias.start(head_);
+    if (rule_.key_bias.defined()) key_bias_start_ = rule_.key_bias.start(head_);
+    if (rule_.entry_bias.defined()) entry_bias_start_ = rule_.entry_bias.start(head_);
+    if (rule_.mask.defined()) mask_start_ = rule_.mask.start(head_);
   }
 
   __device__ void run() {
@@ -79,11 +98,11 @@ class Team {
   /// Up to kInFlight entries: this lane's part of their rows, and the scalars of the one in its slot.
   struct Batch {
     Loaded firsts, seconds;  // Of k and v, or of q and out_grad.
-    int count;
+    unsigned present;        // A bit for each slot that has an entry.
     bool has_entry;
     int other;
     int64_t query, key, position;
-    Real score;
+    Score<Real> score;
   };
 
   __device__ void forward() {
@@ -91,60 +110,69 @@ class Team {
     Real top = -kInfinity<Real>, total = 0;
     for_batches([&](const Batch& batch) {
       const Real previous = top;
-      top = fmax(top, team_.combine_slots(batch.score, Larger()));
-      const Real shift = top == -kInfinity<Real> ? 0 : top, kept = exponential(previous - shift);
-      const Real weight = exponential(batch.score - shift);
+      top = fmax(top, team_.combine_slots(batch.score.value, Larger()));
+      const Real shift = finite_top(top), kept = exponential(previous - shift);
+      const Real weight = exponential(batch.score.value - shift);
       total = total * kept + weight;
       for (Real& value : out.values) value *= kept;
-      add_rows(out, weight * dropout_factor(batch), batch.seconds, batch.count);
+      add_rows(out, weight * dropout_factor(batch), batch.seconds, batch.present);
     });
-    total = team_.combine_slots(total, Plus());
-    if (partial_ != nullptr) {
-      if (column_ == 0) store_pack(partial_ + p_.v.width, Pack<Real, 2>{top, total});
-    } else {
-      const Real inverse = total == 0 ? 0 : 1 / total;
-      for (Real& value : out.values) value *= inverse;
-      if (column_ == 0) store_pack(statistics(own_), Pack<Real, 2>{top == -kInfinity<Real> ? 0 : top, inverse});
-    }
+    Statistics<Real> saved;
+    const Real factor = finish_row(rule_, head_, skipped_ == 0, top, team_.combine_slots(total, Plus()), saved);
+    for (Real& value : out.values) value *= factor;
+    if (column_ == 0)
+      (piece_ < 0 ? statistics(own_) : static_cast<Statistics<Real>*>(split_.statistics)[piece_]) = saved;
     write(p_.out, 0, out);
   }
 
   __device__ void backward() {
     const T* own_row = (kByRow ? p_.out_grad : p_.v).template row<T>(head_, own_);
     const Values own_second = unpacked(load(own_row, p_.v.width));
-    Real* deltas = static_cast<Real*>(split_.deltas) + first_query_;
+    Real* deltas = static_cast<Real*>(p_.deltas) + first_query_;
     Real own_delta = 0;
     if constexpr (kByRow) {
-      own_delta = team_.combine(part_of_dot(own_row, p_.out.row<T>(head_, own_), p_.v.width), Plus());
+      own_delta = p_.delta_of(first_query_ + own_,
+                              team_.combine(part_of_dot(own_row, p_.out.row<T>(head_, own_), p_.v.width), Plus()));
       if (column_ == 0 && skipped_ == 0) deltas[own_] = own_delta;
     }
     Values first_grad{}, v_grad{};
     Real score_grad_total = 0;
-    Real* const bias_grad = kExtras && p_.bias.row_stride != 0 ? p_.bias.grad_of<Real>(head_) : nullptr;
-    Real* const entry_grad = kExtras ? p_.entry_bias.grad_of<Real>(head_) : nullptr;
+    TermSums<Real> term_sums;
+    Real* const bias_grad = kExtras && rule_.bias.row_stride != 0 ? rule_.bias.grad_of<Real>(head_) : nullptr;
+    Real* const entry_grad = kExtras ? rule_.entry_bias.grad_of<Real>(head_) : nullptr;
     for_batches([&](const Batch& batch) {
-      const Pack<Real, 2> saved = load_raw<2>(statistics(batch.query));
+      const Statistics<Real> saved = statistics(batch.query);
       const Real delta = kByRow ? own_delta : deltas[batch.query];
       const Real slope = dots(own_second, own_row, batch.seconds, kByRow ? p_.v : p_.out_grad, batch.other);
-      const Real probability = exponential(batch.score - saved[0]) * saved[1], factor = dropout_factor(batch);
-      const Real score_grad = probability * (factor * slope - delta);
-      add_rows(first_grad, score_grad, batch.firsts, batch.count);
+      const Real probability = exponential(batch.score.value - saved.top) * saved.inverse,
+                 factor = dropout_factor(batch);
+      const Real score_grad = score_gradient(probability, factor * slope, delta);
+      const EntryPair<T> pair{head_, rule_.distance(batch.query, batch.key)};
+      add_rows(first_grad, kExtras ? product_gradient(rule_, score_grad, batch.score.capped, pair) : score_grad,
+               batch.firsts, batch.present);
       if constexpr (!kByRow) {
-        add_rows(v_grad, probability * factor, batch.seconds, batch.count);
-        if (!batch.has_entry || !team_.leads_slot() || column_ >= team_.size * kPack) return;
+        add_rows(v_grad, probability * factor, batch.seconds, batch.present);
+        if (!kExtras || !batch.has_entry || !team_.leads_slot() || column_ >= team_.size * kPack) return;
         score_grad_total += score_grad;
-        if (bias_grad != nullptr) atomicAdd(bias_grad + bias_offset(batch), score_grad);
+        if (bias_grad != nullptr) atomicAdd(bias_grad + rule_.bias.place(batch.query, batch.key), score_grad);
         if (entry_grad != nullptr) atomicAdd(entry_grad + entry_bias_offset(batch), score_grad);
+        add_to_term_gradients(rule_, score_grad, pair, term_sums);
       }
     });
-    if (!kByRow && kExtras && p_.queries_share_a_gradient()) {
-      const Real total = team_.combine_slots(score_grad_total, Plus());
-      if (column_ == 0 && p_.bias.is_learned_by_key()) atomicAdd(p_.bias.grad_of<Real>(head_) + own_, total);
-      if (column_ == 0 && p_.key_bias.is_learned_by_key()) atomicAdd(p_.key_bias.grad_of<Real>(head_) + own_, total);
+    if constexpr (!kByRow && kExtras) {
+      const auto gather = [&](Real x) {
+        x = team_.combine_slots(x, Plus());
+        return column_ == 0 ? x : 0;
+      };
+      term_sums.hand_in(rule_, head_, gather);
+      if (p_.queries_share_a_gradient()) {
+        const Real total = gather(score_grad_total);
+        if (column_ == 0) add_to_key_biases(rule_, head_, own_, total);
+      }
     }
-    for (Real& value : first_grad.values) value *= static_cast<Real>(p_.scale);
+    for (Real& value : first_grad.values) value *= rule_.scale.as<Real>();
     write(kByRow ? p_.q_grad : p_.k_grad, 0, first_grad);
-    if constexpr (!kByRow) write(p_.v_grad, p_.q.width, v_grad);
+    if constexpr (!kByRow) write(p_.v_grad, 1, v_grad);
   }
 
   /// Slots past the end of the line repeat its last entry, with a score of -inf.
@@ -160,7 +188,7 @@ class Team {
     int next_other = count_ > 0 ? cursor.column(index_at(count_)) : 0;
     for (int left = count_; left > 0; left -= kInFlight) {
       Batch batch;
-      batch.count = min(left, kInFlight);
+      batch.present = (1U << min(left, kInFlight)) - 1;
       batch.has_entry = team_.slot() < left;
       batch.other = next_other;
       if (left > kInFlight) next_other = cursor.column(index_at(left - kInFlight));
@@ -172,10 +200,15 @@ class Team {
       }
       batch.query = kByRow ? own_ : batch.other;
       batch.key = kByRow ? batch.other : own_;
-      batch.position = !kExtras || p_.entry_bias.data == nullptr ? 0 : split_.lists.offsets[line_] + index_at(left);
-      const Real bias = kExtras ? bias_of(batch) : 0,
-                 product = dots(own_first, own_row, batch.firsts, first, batch.other);
-      batch.score = batch.has_entry ? fma(product, static_cast<Real>(p_.scale), bias) : -kInfinity<Real>;
+      batch.position = !kExtras || !rule_.entry_bias.defined() ? 0 : split_.lists.offsets[line_] + index_at(left);
+      if (kExtras && rule_.mask.defined()) {
+        batch.has_entry = batch.has_entry && !rule_.hides(mask_start_, batch.query, batch.key);
+        batch.present = team_.combine_slots(unsigned{batch.has_entry} << team_.slot(), Plus());
+      }
+      const EntryPair<T> pair{head_, rule_.distance(batch.query, batch.key), kExtras ? bias_of(batch) : 0};
+      const Real product = dots(own_first, own_row, batch.firsts, first, batch.other);
+      batch.score = kExtras ? score_of(rule_, product, pair) : Score<Real>{product, 0};
+      if (!batch.has_entry) batch.score.value = -kInfinity<Real>;
       body(batch);
     }
   }
@@ -226,39 +259,35 @@ class Team {
   }
 
   /// Adds each row times the weight in its slot.
-  __device__ void add_rows(Values& total, Real weight, const Loaded& rows, int count) const {
+  __device__ void add_rows(Values& total, Real weight, const Loaded& rows, unsigned present) const {
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const Real factor = team_.from_slot(weight, i);
       const Values row = unpacked(rows[i]);
-      if (i >= count) continue;
+      if ((present >> i & 1) == 0) continue;
       for (int j = 0; j < kPack; ++j) total[j] = fma(factor, row[j], total[j]);
     }
   }
 
-  __device__ static Real exponential(Real x) {
+  __device__ Real exponential(Real below_top) const {
     if constexpr (kIsHalf<T>)
-      return __expf(x);
+      return __expf(below_top * rule_.unit.narrow);
     else
-      return exp(x);
+      return exp(below_top * rule_.unit.as<Real>());
   }
 
-  __device__ int64_t bias_offset(const Batch& entry) const {
-    return entry.query * p_.bias.row_stride + entry.key * p_.bias.column_stride;
-  }
   __device__ int64_t entry_bias_offset(const Batch& entry) const {
-    return split_.lists.entry_number(entry.position) * p_.entry_bias.column_stride;
+    return rule_.entry_bias.place(0, split_.lists.entry_number(entry.position));
   }
 
   __device__ Real bias_of(const Batch& entry) const {
-    const auto read = [&](const Bias& bias, int64_t at) {
+    const auto read = [&](const PairTable& bias, int64_t at) {
       return bias.dtype == p_.dtype ? convert_element<Real>(static_cast<const T*>(bias.data)[at])
                                     : static_cast<const Real*>(bias.data)[at];
     };
-    return (p_.bias.data == nullptr ? 0 : read(p_.bias, bias_start_ + bias_offset(entry))) +
-           (p_.entry_bias.data == nullptr ? 0 : read(p_.entry_bias, entry_bias_start_ + entry_bias_offset(entry))) +
-           (p_.key_bias.data == nullptr ? 0
-                                        : read(p_.key_bias, key_bias_start_ + entry.key * p_.key_bias.column_stride));
+    return (rule_.bias.defined() ? read(rule_.bias, bias_start_ + rule_.bias.place(entry.query, entry.key)) : 0) +
+           (rule_.entry_bias.defined() ? read(rule_.entry_bias, entry_bias_start_ + entry_bias_offset(entry)) : 0) +
+           (rule_.key_bias.defined() ? read(rule_.key_bias, key_bias_start_ + rule_.key_bias.place(0, entry.key)) : 0);
   }
 
   __device__ Real dropout_factor(const Batch& entry) const {
@@ -267,27 +296,28 @@ class Team {
     return mask.keeps(mask.row_key(first_query_ + entry.query), entry.key) ? static_cast<Real>(mask.scale) : 0;
   }
 
-  __device__ Real* statistics(int64_t query) const {
-    return static_cast<Real*>(p_.statistics) + 2 * (first_query_ + query);
+  __device__ Statistics<Real>& statistics(int64_t query) const {
+    return static_cast<Statistics<Real>*>(p_.statistics)[first_query_ + query];
   }
 
-  __device__ void write(const Heads& result, int64_t partial_offset, const Values& values) const {
+  __device__ void write(const Heads& result, int which, const Values& values) const {
     if (column_ >= result.width) return;
-    if (partial_ != nullptr)
-      store_pack(partial_ + partial_offset + column_, values);
+    if (piece_ >= 0)
+      store_pack(static_cast<Real*>(split_.partials[which]) + piece_ * result.width + column_, values);
     else
       store_pack(result.row<T>(head_, own_) + column_, values);
   }
 
   const AttentionProblem& p_;
+  const ScoreRule& rule_;
   const Split& split_;
   const Lanes team_;
   Head head_;
-  int64_t column_, line_, own_, first_query_, bias_start_ = 0, entry_bias_start_ = 0, key_bias_start_ = 0;
+  int64_t column_, line_, own_, first_query_;
+  int64_t piece_;  // Its place among the partial results; -1 for a whole line.
+  int64_t bias_start_ = 0, entry_bias_start_ = 0, key_bias_start_ = 0, mask_start_ = 0;
   int skipped_, count_;
-
   bool has_work_;
-  Real* partial_ = nullptr;
 };
 
 template <class T, Pass kPass, Variant kVariant>
@@ -296,74 +326,39 @@ __global__ void __launch_bounds__(Lanes::kBlock, kPass == Pass::forward || kVari
   split.team.for_tasks(split.tasks(), [&](int64_t task) { Team<T, kPass, kVariant>(problem, split, task).run(); });
 }
 
-/// Adds up the pieces of each long line, in order. A thread takes one element.
-template <class T, class Real = Compute<T>>
-__global__ void merge_kernel(const __grid_constant__ AttentionProblem p, const __grid_constant__ Split split, Pass pass,
-                             int64_t width) {
-  for (int64_t task = thread_index(); task < split.lists.piece_count * split.heads * width; task += thread_count()) {
-    int64_t piece = task;
-    const int64_t column = take_digit(piece, width), own_head = take_digit(piece, split.heads);
-    const Head head = p.head(split.first_head + own_head);
-    const auto [line, skipped] = split.lists.pieces[piece];
-    const int64_t own = line - p.pattern_matrix(head.flat) * split.lines;
-    if (skipped != 0 || own < 0 || own >= split.lines) continue;
-
-    const int64_t stride = split.heads * split.partial_width;
-    const Real* first = static_cast<const Real*>(split.partials) + piece * stride + own_head * split.partial_width;
-    const Real* end = first + ceil_div(split.lists.length(line), split.lists.piece_length) * stride;
-    Real value = 0;
-    if (pass != Pass::forward) {
-      for (const Real* partial = first; partial < end; partial += stride) value += partial[column];
-      const Heads& result = pass == Pass::rows ? p.q_grad : column < p.q.width ? p.k_grad : p.v_grad;
-      result.row<T>(head, own)[column < p.q.width ? column : column - p.q.width] = convert_element<T>(value);
-      continue;
-    }
-    Real shift = -kInfinity<Real>, total = 0;
-    for (const Real* partial = first; partial < end; partial += stride) shift = fmax(shift, partial[width]);
-    if (shift == -kInfinity<Real>) shift = 0;
-    for (const Real* partial = first; partial < end; partial += stride) {
-      const Real share = exp(partial[width] - shift);
-      value += share * partial[column];
-      total += share * partial[width + 1];
-    }
-    const Real inverse = total == 0 ? 0 : 1 / total;
-    p.out.row<T>(head, own)[column] = convert_element<T>(value * inverse);
-    if (column == 0)
-      store_pack(static_cast<Real*>(p.statistics) + 2 * (head.flat * p.q.rows + own), Pack<Real, 2>{shift, inverse});
-  }
-}
-
-TensorOptions scratch_options(const AttentionProblem& problem) {
-  return {compute_dtype(problem.dtype), Device::cuda(current_device())};
-}
-
 template <Pass kPass>
-void run_pass(const AttentionProblem& p, const RowLists& lists, void* deltas, int64_t first_head, int64_t heads) {
-  constexpr int64_t kRoomForStatistics = 4;  // Two numbers, and two more to keep the next piece aligned.
+void run_pass(const AttentionProblem& p, const RowLists& lists, int64_t first_head, int64_t heads) {
   const int64_t packs = std::max(p.q.width, p.v.width) * element_size(p.dtype) / 16;
   const Lanes team(std::max<int64_t>(packs, kInFlight));
-  const int64_t width = kPass == Pass::forward ? p.v.width : kPass == Pass::rows ? p.q.width : p.q.width + p.v.width;
-  const Tensor partials = empty({lists.piece_count, heads, width + kRoomForStatistics}, scratch_options(p));
-  const Split split{lists, kPass == Pass::columns ? p.k.rows : p.q.rows, first_head,          heads,
-                    team,  static_cast<int>(ceil_div(packs, team.size)), partials.data_ptr(), partials.size(2),
-                    deltas};
+  Split split{lists, kPass == Pass::columns ? p.k.rows : p.q.rows, first_head, heads,
+              team,  static_cast<int>(ceil_div(packs, team.size))};
+  const Heads results[2] = {kPass == Pass::forward ? p.out : kPass == Pass::rows ? p.q_grad : p.k_grad, p.v_grad};
+  const int merged = lists.piece_count == 0 ? 0 : kPass == Pass::columns ? 2 : 1;
+  const DType real = compute_dtype(p.dtype);
+  std::vector<Buffer> memory;
+  const auto allocate = [&](int64_t width) {
+    return memory.emplace_back(Shape(heads, lists.piece_count, width), real, device()).data_ptr();
+  };
+  for (int which = 0; which < merged; ++which) split.partials[which] = allocate(results[which].width);
+  if (merged > 0 && kPass == Pass::forward) split.statistics = allocate(2);
+
   with_float_type(p.dtype, [&]<class T>() {
-    launch(split.slices > 1 ? lines_kernel<T, kPass, Variant::sliced>
-           : p.has_extras() ? lines_kernel<T, kPass, Variant::with_extras>
-                            : lines_kernel<T, kPass, Variant::plain>,
+    launch(p.route.row_variant == Variant::sliced  ? lines_kernel<T, kPass, Variant::sliced>
+           : p.route.row_variant == Variant::plain ? lines_kernel<T, kPass, Variant::plain>
+                                                   : lines_kernel<T, kPass, Variant::general>,
            team.grid(split.tasks()), p, split);
-    if (lists.piece_count > 0)
-      launch(merge_kernel<T>, Grid::of_threads(lists.piece_count * heads * width), p, split, kPass, width);
   });
+  for (int which = 0; which < merged; ++which)
+    MergeKernels::cuda.merge(p, {split.partials[which], real, split.statistics, first_head, heads, 0, lists},
+                             results[which]);
 }
 
 void row_forward(const AttentionProblem& problem, const RowLists& rows) {
-  run_pass<Pass::forward>(problem, rows, nullptr, 0, problem.head_count);
+  run_pass<Pass::forward>(problem, rows, 0, problem.head_count);
 }
 
 void row_backward(const AttentionProblem& problem, const RowLists& rows, const RowLists& columns) {
-  const Tensor deltas = empty({problem.head_count, problem.q.rows}, scratch_options(problem));
-  run_pass<Pass::rows>(problem, rows, deltas.data_ptr(), 0, problem.head_count);
+  run_pass<Pass::rows>(problem, rows, 0, problem.head_count);
   // To be repeatable, each element of a bias gradient must have one writer at a time.
   RowLists lists = columns;
   if (is_deterministic() && problem.queries_share_a_gradient()) {
@@ -372,7 +367,7 @@ void row_backward(const AttentionProblem& problem, const RowLists& rows, const R
   }
   const int64_t together = std::min(problem.heads_at_once, problem.head_count);
   for (int64_t head = 0; head < problem.head_count; head += together)
-    run_pass<Pass::columns>(problem, lists, deltas.data_ptr(), head, std::min(together, problem.head_count - head));
+    run_pass<Pass::columns>(problem, lists, head, std::min(together, problem.head_count - head));
 }
 
 }  // namespace

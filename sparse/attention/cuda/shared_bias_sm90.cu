@@ -6,11 +6,11 @@
 // mixed.
 
 #include <cute/arch/cluster_sm90.hpp>
+#include <numbers>
 
-#include "lacuna/ops/reduce.h"
-#include "lacuna/sparse/attention/cuda/tile_passes.cuh"
+#include "lacuna/sparse/attention/cuda/score_functions.cuh"
+#include "lacuna/sparse/attention/cuda/tile_softmax.cuh"
 #include "lacuna/sparse/attention/cuda/wgmma.cuh"
-#include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/settings.h"
 
 namespace lacuna::detail::cuda {
@@ -20,7 +20,7 @@ constexpr int kTile = 64, kBlockThreads = 4 * kWarp, kStages = 4;
 
 /// Heads are [outer, sharing, stretch], and a set is neighbours along the second. Blocks are [sets, stretch, bands].
 struct Sets {
-  unsigned first, per_outer, stretch, bands, copies;
+  unsigned first, sharing, per_outer, stretch, bands, copies;
 };
 
 template <class T, TilePass kPass>
@@ -55,9 +55,9 @@ class SharingWorker {
     const unsigned set = sets.first + blockIdx.x / (sets.bands * sets.stretch), skipped = set % sets.per_outer * kHeads;
     top_ = blockIdx.x % sets.bands * kTile;
     tiles_ = static_cast<int>(ceil_div(launch.streamed[0].rows, kTile));
-    head_count_ = static_cast<int>(min(problem.sharing - skipped, int64_t{kHeads}));
-    const int64_t first =
-        (set / sets.per_outer * problem.sharing + skipped) * sets.stretch + blockIdx.x / sets.bands % sets.stretch;
+    head_count_ = min(sets.sharing - skipped, unsigned{kHeads});
+    const int64_t first = (int64_t{set / sets.per_outer} * sets.sharing + skipped) * sets.stretch +
+                          blockIdx.x / sets.bands % sets.stretch;
     const StagedBiases& staged = launch.staged;
     // Each warp starts one stage, before all else. A short set repeats its last head.
     if (cute::elect_one_sync()) {
@@ -66,11 +66,12 @@ class SharingWorker {
       cute::initialize_barrier(shared().loaded[warp_]);
       cute::tma_store_fence();  // Shows the barrier to the copy engine.
       if (warp_ / kHeads < tiles_) load_matrices(warp_, head);
-      shared().key_biases[warp_] = staged.keys + problem.key_bias.matrix(head.flat) * staged.padded_keys;
+      shared().key_biases[warp_] = staged.keys + problem.rule.key_bias.matrix(head.flat) * staged.padded_keys;
       if (warp_ / kHeads < tiles_) load_extras(warp_, head);
     }
     __syncwarp();
-    const int64_t strip = (problem.bias.matrix(first) * staged.strips + top_ / 16 + warp_) * staged.squares * kWarp;
+    const int64_t strip =
+        (problem.rule.bias.matrix(first) * staged.strips + top_ / 16 + warp_) * staged.squares * kWarp;
     pair_ = staged.pair + strip + threadIdx.x % kWarp;
     pair_grad_ = staged.pair_grad + 2 * (set % sets.copies * staged.word_count() + strip) + threadIdx.x % kWarp;
     fetch_pair(0);
@@ -128,7 +129,7 @@ class SharingWorker {
  private:
   __device__ static Shared& shared() { return Ops::template shared_as<Shared>(); }
   __device__ int64_t row(int half) const { return int64_t{top_} + warp_ * 16 + threadIdx.x % kWarp / 4 + 8 * half; }
-  __device__ float scale() const { return static_cast<float>(p_.scale); }
+  __device__ float scale() const { return p_.rule.scale.narrow; }
 
   /// A step is one tile of one head. The body gets its biased scores, while backward's second product still runs. The
   /// products that it starts, into `results`, run on into the next step.
@@ -170,7 +171,7 @@ class SharingWorker {
     QueryRecord records[2] = {find(lane), find(lane + kWarp)};
     for (int half = 0; half < 2; ++half) {
       if (warp_ < head_count_)
-        launch_.records[named.flat * launch_.padded_queries + top_ + lane + half * kWarp] = records[half];
+        write_record(p_, launch_, named, top_ + lane + half * kWarp, records[half]);
       else
         records[half].log2_total = kInfinity<float>;
       shared().own_records[warp_][lane + half * kWarp] = records[half];
@@ -218,7 +219,7 @@ class SharingWorker {
     for (std::uint32_t& word : pair_words_) asm volatile("" : "+r"(word));
     scores.for_each([&](float& x, int half, int, int i) {
       const float key_bias = kOwnsKeys ? own_key_biases_[half] : key_biases[i / 8][i / 4 % 2 * 2 + i % 2];
-      x = fmaf(x, scale(), unpack_half<T>(pair_words_[i / 2], i % 2) + key_bias);
+      x = score_of(p_.rule, x, BiasedPair{unpack_half<T>(pair_words_[i / 2], i % 2) + key_bias}).value;
     });
   }
 
@@ -229,8 +230,9 @@ class SharingWorker {
       x = record_of(half, offset).weight(x, std::numbers::log2e_v<float>);
     });
     Ops::wait(slopes, weights);
-    slopes.for_each(
-        [&](float& x, int half, int offset, int i) { x = weights[i] * (x - record_of(half, offset).delta); });
+    slopes.for_each([&](float& x, int half, int offset, int i) {
+      x = score_gradient(weights[i], x, record_of(half, offset).delta);
+    });
   }
 
   __device__ void add_product(Result& out, const Scores& left, int which) const {
@@ -262,20 +264,25 @@ template <class T, TilePass kPass>
 void run(const AttentionProblem& problem, TileLaunch work) {
   using Worker = SharingWorker<T, kPass>;
   const auto narrow = [](int64_t count) { return static_cast<unsigned>(count); };
-  Sets sets{0, narrow(ceil_div(problem.sharing, Worker::kHeads)), narrow(problem.bias.matrix.stretch()),
-            narrow(ceil_div(work.own[0].rows, kTile)), 1};
-  const int64_t count = problem.head_count / sets.stretch / problem.sharing * sets.per_outer,
+  const int64_t sharing = problem.rule.bias.matrix.repeat();
+  Sets sets{0,
+            narrow(sharing),
+            narrow(ceil_div(sharing, Worker::kHeads)),
+            narrow(problem.rule.bias.matrix.stretch()),
+            narrow(ceil_div(work.own[0].rows, kTile)),
+            1};
+  const int64_t count = problem.head_count / sets.stretch / sharing * sets.per_outer,
                 blocks_each = sets.stretch * sets.bands;
   int64_t together = count;
-  Tensor pair_grad;
-  if (kPass == TilePass::queries && problem.bias.grad != nullptr) {
+  Buffer pair_grad;
+  if (kPass == TilePass::queries && problem.rule.bias.grad != nullptr) {
     // To be repeatable, sets that run together add to copies of their own. A launch then fills the GPU once.
     constexpr int64_t kFloatsForCopies = 16 << 20;
     const int64_t floats = 8 * work.staged.word_count();
     if (is_deterministic())
       together = sets.copies = narrow(
           std::clamp<int64_t>(std::min(2 * multiprocessor_count() / blocks_each, kFloatsForCopies / floats), 1, count));
-    work.staged.pair_grad = elements<float4>(pair_grad = zeros({sets.copies, floats}, Device::cuda(current_device())));
+    work.staged.pair_grad = elements<float4>(pair_grad = Buffer::zeros({sets.copies, floats}, DType::f32, device()));
   }
   const typename Worker::Sources sources(work);
   for (; sets.first < count; sets.first += together) {
@@ -283,9 +290,7 @@ void run(const AttentionProblem& problem, TileLaunch work) {
                     sizeof(typename Worker::Shared));
     launch(sharing_kernel<T, kPass>, grid, problem, work, sources, sets);
   }
-  if (!pair_grad.defined()) return;
-  if (sets.copies > 1) work.staged.pair_grad = elements<float4>(pair_grad = sum(pair_grad, 0));
-  unstage_gradient(problem, work.staged);
+  if (pair_grad.defined()) unstage_gradient(problem, work.staged, sets.copies);
 }
 
 template <class T>

@@ -8,9 +8,6 @@
 
 namespace lacuna::detail::cuda {
 
-/// The widest heads for which there are kernels that read staged biases.
-inline constexpr int kWidestStaged = 64;
-
 /// Biases that many heads share, copied once into the order in which one pass's registers hold a tile.
 struct StagedBiases {
   /// Within each 16 keys, those of one thread come together.
@@ -29,13 +26,10 @@ struct StagedBiases {
   std::int64_t padded_keys = 0, matrices = 0, strips = 0, squares = 0;
 };
 
-/// Whether there are biases that the copies would pay for, and nothing else that needs the general kernels.
-bool suits_staging(const AttentionProblem& problem, const TilePlan& plan);
-
 /// `memory` keeps the copies.
-StagedBiases stage_biases(const AttentionProblem& problem, bool owns_keys, std::vector<Tensor>& memory);
+StagedBiases stage_biases(const AttentionProblem& problem, bool owns_keys, std::vector<Buffer>& memory);
 
-/// Moves pair_grad into the problem's own gradient.
-void unstage_gradient(const AttentionProblem& problem, const StagedBiases& staged);
+/// Moves pair_grad into the problem's own gradient. Each of its copies is the sum of so many staged ones.
+void unstage_gradient(const AttentionProblem& problem, const StagedBiases& staged, std::int64_t terms);
 
 }  // namespace lacuna::detail::cuda

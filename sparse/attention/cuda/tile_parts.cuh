@@ -21,13 +21,6 @@ enum class TilePass {
 
 LACUNA_HOST_DEVICE constexpr bool owns_keys(TilePass pass) { return pass >= TilePass::keys; }
 
-/// What a kernel can do beyond plain attention.
-enum class Extras {
-  none,
-  staged,  ///< Biases that have been staged.
-  any,     ///< Any bias, dropout, or a scale that is not positive.
-};
-
 __device__ inline float fast_exp2(float x) {
   float y;
   asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
@@ -56,6 +49,8 @@ struct TileLaunch {
   /// Blocks go through the heads in sets small enough for the L2 cache, and through a set's bands longest first.
   unsigned heads_per_set;
 
+  Variant variant;
+  float dropout_scale;
   StagedBiases staged;
 };
 
@@ -76,11 +71,15 @@ struct Band {
     const unsigned before = blockIdx.x / per_set * launch.heads_per_set, within = blockIdx.x % per_set;
     const unsigned in_set = min(launch.heads_per_set, launch.heads - before);
     head = problem.head(launch.first_head + before + within % in_set);
-    const int64_t first = problem.pattern_matrix(head.flat) * lists.bands;
-    const int band = lists.order[first + within / in_set];
-    const int64_t begin = lists.offsets[first + band];
-    count = static_cast<int>(lists.offsets[first + band + 1] - begin);
+    const int band = lists.order[problem.pattern_matrix(head.flat) * lists.bands + within / in_set];
+    const int64_t listed = problem.masked_matrix(head.flat) * lists.bands + band, begin = lists.offsets[listed];
+    count = static_cast<int>(lists.ends[listed] - begin);
     steps = lists.steps + begin * stride;
+    if (gridDim.y > 1) {  // The keys are split.
+      const int share = (count + gridDim.y - 1) / gridDim.y, skipped = min(share * static_cast<int>(blockIdx.y), count);
+      steps += skipped * stride;
+      count = min(share, count - skipped);
+    }
     top = band * lists.groups * kTile;
     // The shuffle tells the compiler that the whole warp has one value.
     warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0);

@@ -2,90 +2,15 @@
 
 #include <numbers>
 
-#include "lacuna/sparse/attention/cuda/tile_biases.cuh"
+#include "lacuna/sparse/attention/cuda/fetched_biases.cuh"
+#include "lacuna/sparse/attention/cuda/tile_softmax.cuh"
+#include "lacuna/sparse/attention/cuda/tile_squares.cuh"
 
 // The maths of the passes, over any engine.
 
 namespace lacuna::detail::cuda {
 
-/// The softmax of a thread's two rows, a tile at a time. Scores are taken relative to the largest one so far, and when
-/// that changes, what has been summed is rescaled. To make this rare, it may lag until the weights would pass 2^8.
-struct OnlineSoftmax {
-  template <class Scores, class Result>
-  __device__ void exponentiate(Scores& scores, Result& out) {
-    constexpr float kMostLag = 8, kLargestFusedShift = 1024;
-    float largest[2] = {tops[0], tops[1]};
-    scores.for_each([&](float x, int half, int, int) { largest[half] = fmaxf(largest[half], x); });
-    if (__any_sync(kWholeWarp, fmaxf(largest[0] - tops[0], largest[1] - tops[1]) * to_log2 > kMostLag)) {
-      float kept[2];
-      for (int half = 0; half < 2; ++half) {
-        const float top = across_lanes(largest[half], Larger(), 4);
-        kept[half] = fast_exp2((tops[half] - finite(top)) * to_log2);
-        totals[half] *= kept[half];
-        tops[half] = top;
-        shifts[half] = finite(top) * to_log2;
-      }
-      out.for_each([&](float& value, int half, int, int) { value *= kept[half]; });
-      subtracts_first = __any_sync(kWholeWarp, fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) > kLargestFusedShift);
-      if (subtracts_first) shifts[0] = shifts[1] = 0;
-    }
-    // Scaling and shifting in one instruction rounds the shift, which a score like -1e9 would not survive.
-    if (subtracts_first) scores.for_each([&](float& x, int half, int, int) { x -= finite(tops[half]); });
-    scores.for_each(
-        [&](float& x, int half, int, int) { totals[half] += x = fast_exp2(fmaf(x, to_log2, -shifts[half])); });
-  }
-
-  /// Saves one row's statistics, and returns 1 / its sum.
-  __device__ float finish(const AttentionProblem& p, const Head& head, int64_t row, int half) const {
-    const float total = across_lanes(totals[half], Plus(), 4), inverse = total == 0 ? 0 : 1 / total;
-    if (threadIdx.x % 4 == 0 && row < p.q.rows)
-      static_cast<float2*>(p.statistics)[head.flat * p.q.rows + row] = {finite(tops[half]), inverse};
-    return inverse;
-  }
-
-  __device__ static float finite(float top) { return top == -kInfinity<float> ? 0 : top; }
-
-  float to_log2;
-  float tops[2] = {-kInfinity<float>, -kInfinity<float>};
-  float shifts[2] = {};
-  float totals[2] = {};  ///< Of this thread's columns.
-  bool subtracts_first = false;
-};
-
-/// The kTeam threads that share a query each take a part of its delta. There are no branches, so that the loads for
-/// several queries can overlap.
-template <class T, int kWidth, int kTeam = 4>
-__device__ QueryRecord find_record(const AttentionProblem& p, const Head& head, int64_t wanted_row) {
-  constexpr int kPack = 8;
-  const int64_t row = min(wanted_row, p.q.rows - 1), number = head.flat * p.q.rows + row;
-  const float2 saved = __ldg(static_cast<const float2*>(p.statistics) + number);
-  const T *out = p.out.row<T>(head, row), *out_grad = p.out_grad.row<T>(head, row);
-  float delta = 0;
-#pragma unroll
-  for (int start = 0; start < kWidth; start += kTeam * kPack) {
-    const int column = start + threadIdx.x % kTeam * kPack, read = column < p.v.width ? column : 0;
-    const auto a = load_pack<kPack>(out + read), b = load_pack<kPack>(out_grad + read);
-    float part = 0;
-    for (int i = 0; i < kPack; ++i) part += a[i] * b[i];
-    delta += column == read ? part : 0;
-  }
-  delta = across_lanes(delta, Plus(), kTeam);
-  const bool exists = row == wanted_row;
-  return {exists ? saved.x : 0, exists ? -__log2f(saved.y) : kInfinity<float>, exists ? delta : 0,
-          p.dropout.drops_any() ? p.dropout.row_key(number) : 0};
-}
-
-/// Those of a thread's two rows.
-__device__ inline void write_records(const TileLaunch& launch, const Head& head, int64_t first_row,
-                                     const QueryRecord (&records)[2]) {
-  for (int half = 0; half < 2; ++half) {
-    const int64_t row = first_row + 8 * half;
-    if (threadIdx.x % 4 == 0 && row < launch.padded_queries)
-      launch.records[head.flat * launch.padded_queries + row] = records[half];
-  }
-}
-
-template <class Engine, Extras kExtras>
+template <class Engine, Variant kVariant>
 class TileWorker {
  public:
   using T = typename Engine::Element;
@@ -99,11 +24,9 @@ class TileWorker {
         launch_(launch),
         band_(problem, launch),
         engine_(sources, launch, band_),
-        biases_(problem, launch, band_),
-        scale_(static_cast<float>(problem.scale)),
-        to_log2_(std::numbers::log2e_v<float> * (kIsPlain ? scale_ : 1)),
-        drops_(kExtras == Extras::any && problem.dropout.drops_any()),
-        dropout_scale_(static_cast<float>(problem.dropout.scale)) {}
+        fetched_(problem, launch, band_),
+        starts_(problem, band_.head),
+        to_log2_(std::numbers::log2e_v<float> * (kIsStaged ? 1 : problem.rule.unit.narrow)) {}
 
   __device__ void forward() {
     Result out{};
@@ -113,7 +36,7 @@ class TileWorker {
       engine_.wait(scores);
       adjust(scores, left, mask);
       softmax.exponentiate(scores, out);
-      if (drops_)
+      if (drops())
         scores.for_each([&](float& x, int half, int offset, int) {
           x = p_.dropout.keeps(keys[half], left + Scores::first_column() + offset) ? x : 0;
         });
@@ -123,14 +46,16 @@ class TileWorker {
 
     float factors[2];
     for (int half = 0; half < 2; ++half)
-      factors[half] = dropout_scale_ * softmax.finish(p_, band_.head, band_.row(half), half);
-    store_rows<T>(p_.out, band_.head, band_.row(0), out, factors);
+      factors[half] = dropout_scale() * softmax.finish(p_, band_.head, band_.row(half), half);
+    Head part = band_.head;
+    part.batch += blockIdx.y * p_.q.batch;
+    store_rows<T>(p_.out, part, band_.row(0), out, factors);
   }
 
   __device__ void differentiate_queries() {
     const auto record_of = [&](int half) { return find_record<T, Engine::kWidth>(p_, band_.head, band_.row(half)); };
     const QueryRecord records[2] = {record_of(0), record_of(1)};
-    write_records(launch_, band_.head, band_.row(0), records);
+    write_records(p_, launch_, band_.head, band_.row(0), records);
     Result q_grad{};
     for_tiles([&](Scores& scores, Scores& slopes, int left, const TileMask<kTile>& mask) {
       differentiate_tile(
@@ -139,7 +64,7 @@ class TileWorker {
       engine_.add_product(q_grad, Rounded<T, kTile>(slopes), 0);
       engine_.wait(q_grad);
     });
-    store_rows<T>(p_.q_grad, band_.head, band_.row(0), q_grad, {scale_, scale_});
+    store_rows<T>(p_.q_grad, band_.head, band_.row(0), q_grad, {p_.rule.scale.narrow, p_.rule.scale.narrow});
   }
 
   /// Here a tile of scores is [keys, queries].
@@ -156,17 +81,20 @@ class TileWorker {
       engine_.add_product(k_grad, score_grads, 0);
       engine_.add_product(v_grad, weights, 1);
       if constexpr (Engine::kPass == TilePass::keys_and_queries) engine_.share(score_grads);
-      if constexpr (!kIsPlain) biases_.add_to_gradients(slopes, left, mask);
+      if constexpr (kIsStaged) {
+        fetched_.add_to_gradient(slopes, left);
+        add_to_key_sums(slopes);
+      }
       engine_.wait(v_grad, k_grad);
     });
-    store_rows<T>(p_.v_grad, band_.head, band_.row(0), v_grad, {dropout_scale_, dropout_scale_});
-    store_rows<T>(p_.k_grad, band_.head, band_.row(0), k_grad, {scale_, scale_});
+    if constexpr (!kIsPlain) hand_in_sums();
+    store_rows<T>(p_.v_grad, band_.head, band_.row(0), v_grad, {dropout_scale(), dropout_scale()});
+    store_rows<T>(p_.k_grad, band_.head, band_.row(0), k_grad, {p_.rule.scale.narrow, p_.rule.scale.narrow});
   }
 
  private:
-  static constexpr bool kIsPlain = kExtras == Extras::none, kOwnsKeys = owns_keys(Engine::kPass);
-  using Biases = std::conditional_t<kExtras == Extras::staged, FetchedBiases<T, kTile, kOwnsKeys>,
-                                    DirectBiases<T, kTile, kOwnsKeys>>;
+  static constexpr bool kIsPlain = kVariant == Variant::plain, kIsStaged = kVariant == Variant::staged,
+                        kIsGeneral = kVariant == Variant::general, kOwnsKeys = owns_keys(Engine::kPass);
 
   /// For each of this group's tiles, starts the products of the own matrices with the streamed ones, and calls
   /// body(first product, second product, the tile's first column, mask).
@@ -175,7 +103,7 @@ class TileWorker {
     if (band_.count == 0) return;
     int next_number = band_.mask_number(0);
     next_left_ = band_.left(0);
-    biases_.fetch(next_left_);
+    fetch_next();
     for (int step = 0; step < band_.count; ++step) {
       const int number = next_number, left = next_left_, next = min(step + 1, band_.count - 1);
       next_number = band_.mask_number(next);
@@ -183,7 +111,7 @@ class TileWorker {
       engine_.acquire(step);
       if (number == kAbsentTile) {
         engine_.skip(step);
-        biases_.fetch(next_left_);
+        fetch_next();
         continue;
       }
       const TileMask<kTile> mask(launch_.lists, band_, number);
@@ -195,67 +123,153 @@ class TileWorker {
     }
   }
 
-  /// With extras, scores are scaled and biased here. Without, the scale is folded into the exponential.
-  __device__ void adjust(Scores& scores, int left, const TileMask<kTile>& mask) {
-    if constexpr (!kIsPlain) biases_.scale_and_add(scores, scale_, left, mask);
-    biases_.fetch(next_left_);
-    if (!mask.is_full)
-      scores.for_each([&](float& x, int half, int offset, int) { x = mask.has(half, offset) ? x : -kInfinity<float>; });
+  __device__ void fetch_next() {
+    if constexpr (kIsStaged) fetched_.fetch(next_left_);
   }
 
-  /// Finds the weights (short of dropout's scale) and the scores' gradient. The exponentials overlap the second
-  /// product.
+  /// Calls body(the square's first column, its pairs).
+  template <class Body>
+  __device__ void for_squares(int left, const TileMask<kTile>& mask, const Body& body) const {
+#pragma unroll
+    for (int column = 0; column < kTile; column += 16)
+      body(column, SquarePairs<T, kTile, kOwnsKeys>{p_.rule, band_, starts_, mask, left, column});
+  }
+
+  template <int kColumns>
+  __device__ static void exclude_absent(Fragment<kColumns>& scores, int column, const TileMask<kTile>& mask) {
+    if (mask.is_full) return;
+    scores.for_each(
+        [&](float& x, int half, int offset, int) { x = mask.has(half, column + offset) ? x : -kInfinity<float>; });
+  }
+
+  /// Turns the products into the scores. A plain rule leaves them as they are.
+  __device__ void adjust(Scores& scores, int left, const TileMask<kTile>& mask) {
+    if constexpr (kIsStaged) fetched_.score(p_.rule, scores);
+    if constexpr (kIsGeneral) {
+      for_squares(left, mask, [&](int column, const auto& pairs) {
+        square_in(scores, column) = score_of(p_.rule, square_in(scores, column), pairs).value;
+      });
+    }
+    fetch_next();
+    exclude_absent(scores, 0, mask);
+  }
+
+  /// Finds the weights (short of dropout's scale) and the products' gradient.
   template <class RecordOf, class KeyOf>
   __device__ void differentiate_tile(Scores& weights, Scores& slopes, int left, const TileMask<kTile>& mask,
                                      const RecordOf& record_of, const KeyOf& key_of) {
-    engine_.template wait<1>(weights);
-    adjust(weights, left, mask);
-    weights.for_each([&](float& x, int half, int offset, int) { x = record_of(half, offset).weight(x, to_log2_); });
-    engine_.wait(slopes, weights);
-    if (!drops_)
-      return slopes.for_each(
-          [&](float& x, int half, int offset, int i) { x = weights[i] * (x - record_of(half, offset).delta); });
-    slopes.for_each([&](float& x, int half, int offset, int i) {
-      const QueryRecord& record = record_of(half, offset);
-      const bool keeps = p_.dropout.keeps(record.dropout_key, key_of(half, offset));
-      x = weights[i] * ((keeps ? x * dropout_scale_ : 0) - record.delta);
-      weights[i] = keeps ? weights[i] : 0;
-    });
+    if constexpr (kIsGeneral) {
+      engine_.wait(slopes, weights);
+      for_squares(left, mask, [&](int column, const auto& pairs) {
+        differentiate_square(
+            square_in(weights, column), square_in(slopes, column), pairs,
+            [&](int half, int offset) -> auto& { return record_of(half, column + offset); },
+            [&](int half, int offset) { return key_of(half, column + offset); });
+      });
+    } else {
+      // The exponentials overlap the second product.
+      engine_.template wait<1>(weights);
+      adjust(weights, left, mask);
+      weights.for_each([&](float& x, int half, int offset, int) { x = record_of(half, offset).weight(x, to_log2_); });
+      engine_.wait(slopes, weights);
+      slopes.for_each([&](float& x, int half, int offset, int i) {
+        x = score_gradient(weights[i], x, record_of(half, offset).delta);
+      });
+    }
   }
 
-  __device__ int64_t query_number(int half) const { return band_.head.flat * p_.q.rows + band_.row(half); }
-  __device__ std::uint32_t dropout_key(int half) const { return drops_ ? p_.dropout.row_key(query_number(half)) : 0; }
+  template <class Pairs, class RecordOf, class KeyOf>
+  __device__ void differentiate_square(Square& weights, Square& slopes, const Pairs& pairs, const RecordOf& record_of,
+                                       const KeyOf& key_of) {
+    const Score<Square> score = score_of(p_.rule, weights, pairs);
+    weights = score.value;
+    exclude_absent(weights, pairs.column, pairs.mask);
+    const auto differentiate = [&](const auto& keeps, float scale) {
+      slopes.for_each([&](float& x, int half, int offset, int i) {
+        const QueryRecord& record = record_of(half, offset);
+        const float weight = record.weight(weights[i], to_log2_);
+        const bool is_kept = keeps(record.dropout_key, key_of(half, offset));
+        x = score_gradient(weight, is_kept ? x * scale : 0, record.delta);
+        weights[i] = is_kept ? weight : 0;
+      });
+    };
+    if (drops())
+      differentiate([&](auto row_key, auto key) { return p_.dropout.keeps(row_key, key); }, dropout_scale());
+    else
+      differentiate([](auto, auto) { return true; }, 1);
+    if constexpr (kOwnsKeys) {
+      pairs.add_to_bias_gradient(slopes);
+      add_to_key_sums(slopes);
+      add_to_term_gradients(p_.rule, slopes, pairs, term_sums_);
+    }
+    slopes = product_gradient(p_.rule, slopes, score.capped, pairs);
+  }
+
+  /// Each key's share of the scores' gradient, for the biases that all the queries share.
+  template <int kColumns>
+  __device__ void add_to_key_sums(Fragment<kColumns>& score_grads) {
+    if (p_.queries_share_a_gradient()) score_grads.for_each([&](float x, int half, int, int) { key_sums_[half] += x; });
+  }
+
+  __device__ void hand_in_sums() {
+    if constexpr (kIsGeneral) {
+      term_sums_.hand_in(p_.rule, band_.head, [](float x) {
+        x = across_lanes(x, Plus());
+        return threadIdx.x % kWarp == 0 ? x : 0;
+      });
+    }
+    for (int half = 0; half < 2 && p_.queries_share_a_gradient(); ++half) {
+      const float total = across_lanes(key_sums_[half], Plus(), 4);
+      if (threadIdx.x % 4 == 0 && band_.row(half) < p_.k.rows)
+        add_to_key_biases(p_.rule, band_.head, band_.row(half), total);
+    }
+  }
+
+  __device__ bool drops() const { return kIsGeneral && p_.dropout.drops_any(); }
+  __device__ float dropout_scale() const { return kIsGeneral ? launch_.dropout_scale : 1; }
+  __device__ std::uint32_t dropout_key(int half) const {
+    return drops() ? p_.dropout.row_key(band_.head.flat * p_.q.rows + band_.row(half)) : 0;
+  }
+
+  /// Stands for what only another variant needs.
+  struct Unused {
+    template <class... Arguments>
+    __device__ explicit Unused(const Arguments&...) {}
+  };
 
   const AttentionProblem& p_;
   const TileLaunch& launch_;
   const Band<kTile> band_;
   Engine engine_;
-  Biases biases_;
-  const float scale_, to_log2_;
-  const bool drops_;
-  const float dropout_scale_;
+  std::conditional_t<kIsStaged, FetchedBiases<T, kTile, kOwnsKeys>, Unused> fetched_;
+  const std::conditional_t<kIsGeneral, BiasStarts, Unused> starts_;
+  const float to_log2_;
   int next_left_;
+  TermSums<float> term_sums_;
+  float key_sums_[2] = {};
 };
 
-template <class Engine, Extras kExtras>
-__global__ void __maxnreg__(Engine::most_registers(kExtras))
+template <class Engine, Variant kVariant>
+__global__ void __maxnreg__(Engine::most_registers(kVariant))
     tile_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ TileLaunch launch,
                 const __grid_constant__ typename Engine::Sources sources) {
-  TileWorker<Engine, kExtras> worker(problem, launch, sources);
+  TileWorker<Engine, kVariant> worker(problem, launch, sources);
   if constexpr (Engine::kPass == TilePass::forward) worker.forward();
   if constexpr (Engine::kPass == TilePass::queries) worker.differentiate_queries();
   if constexpr (Engine::kPass == TilePass::keys) worker.differentiate_keys();
 }
 
-/// Picks among the instances {f16, bf16} x {32, 64, 128} x Extras of one pass. Narrower rows are padded.
+/// Picks among the instances {f16, bf16} x {32, 64, 128} x Variant of one pass. Narrower rows are padded.
 template <template <class, int, TilePass> class Engine, TilePass kPass>
 void launch_instance(const AttentionProblem& problem, const TileLaunch& work) {
   const auto with_engine = [&]<class Chosen>() {
-    auto kernel = problem.has_extras() ? tile_kernel<Chosen, Extras::any> : tile_kernel<Chosen, Extras::none>;
+    auto kernel =
+        work.variant == Variant::plain ? tile_kernel<Chosen, Variant::plain> : tile_kernel<Chosen, Variant::general>;
     if constexpr (Chosen::kStagesBiases) {
-      if (work.staged.keys != nullptr) kernel = tile_kernel<Chosen, Extras::staged>;
+      if (work.variant == Variant::staged) kernel = tile_kernel<Chosen, Variant::staged>;
     }
-    const Grid grid(work.heads * work.lists.bands, work.lists.groups * Chosen::kTile * 2, Chosen::shared_bytes(work));
+    Grid grid(work.heads * work.lists.bands, work.lists.groups * Chosen::kTile * 2, Chosen::shared_bytes(work));
+    if (kPass == TilePass::forward) grid.layers = problem.route.splits;
     launch(kernel, grid, problem, work, typename Chosen::Sources(work));
   };
   const auto with_element = [&]<class T>() {

@@ -1,79 +1,59 @@
-// Launches the passes of the tile kernels. Backward takes two, so that no gradient of q, k or v needs atomics, except
-// where one is faster.
+// Launches the passes of the tile kernels that the route names.
 
+#include "lacuna/sparse/attention/cuda/masked_lists.h"
 #include "lacuna/sparse/attention/cuda/tile_parts.cuh"
-#include "lacuna/tensor/detail/raw.h"
-#include "lacuna/tensor/settings.h"
 
 namespace lacuna::detail {
 namespace {
 
 using namespace cuda;
 
-class Passes {
- public:
-  Passes(const AttentionProblem& problem, const TilePlan& plan, int tile) : p_(problem), plan_(plan), tile_(tile) {}
+void run_pass(TilePass pass, const AttentionProblem& p, TileLaunch work) {
+  const int tile = p.route.tile;
+  work.padded_queries = round_up(p.q.rows, tile);
+  work.variant = owns_keys(pass) ? p.route.key_variant : p.route.variant;
+  work.dropout_scale = static_cast<float>(p.dropout.scale);
+  std::vector<Buffer> memory;
+  if (p.rule.mask.defined()) work.lists = masked_lists(p, work.lists, owns_keys(pass), memory);
+  if (work.variant == Variant::staged || work.variant == Variant::shared)
+    work.staged = stage_biases(p, owns_keys(pass), memory);
+  if (work.variant == Variant::shared) return launch_shared_bias(pass, p, work);
 
-  void forward() { run(TilePass::forward, {plan_.forward, {p_.q}, {p_.k, p_.v}}); }
-
-  void backward() {
-    records_ = empty({p_.head_count, round_up(p_.q.rows, tile_), sizeof(QueryRecord)},
-                     {DType::u8, Device::cuda(current_device())});
-    if (suits_one_pass())
-      return run(TilePass::keys_and_queries, {plan_.by_column_pairs, {p_.k, p_.v}, {p_.q, p_.out_grad}});
-    run(TilePass::queries, {plan_.by_row, {p_.q, p_.out_grad}, {p_.k, p_.v}});
-    if (p_.sharing > 0) p_.bias.grad = nullptr;  // That pass has found it.
-    run(TilePass::keys, {plan_.by_column, {p_.k, p_.v}, {p_.q, p_.out_grad}});
+  // In one pass, the sums of q's gradient must fit the cache too.
+  const int64_t bytes_per_set = (pass == TilePass::keys_and_queries ? 4 : 16) << 20;
+  const int64_t together = std::min(owns_keys(pass) ? p.heads_at_once : p.head_count, INT32_MAX / work.lists.bands);
+  const int64_t per_set = ceil_div(bytes_per_set, 2 * work.streamed[0].rows * (p.q.width + p.v.width));
+  for (work.first_head = 0; work.first_head < p.head_count; work.first_head += together) {
+    work.heads = static_cast<unsigned>(std::min(together, p.head_count - work.first_head));
+    work.heads_per_set = static_cast<unsigned>(std::min<int64_t>(per_set, work.heads));
+    if (pass == TilePass::keys_and_queries)
+      launch_one_pass(p, work);
+    else
+      (tile == 64 ? launch_tiles64 : tile == 32 ? launch_tiles32 : launch_tiles16)(pass, p, work);
   }
-
- private:
-  /// Its blocks each fill a multiprocessor, so nothing hides the start and the end of a short one.
-  bool suits_one_pass() const {
-    constexpr double kLeastMeanSteps = 6;
-    const TileLists& lists = plan_.by_column_pairs;
-    return lists.groups == 2 && !p_.has_extras() && !is_deterministic() && std::max(p_.q.width, p_.v.width) > 32 &&
-           plan_.tiles_per_matrix >= kLeastMeanSteps * 2 * lists.bands &&
-           p_.head_count * std::max(lists.bands, plan_.by_row.bands) <= INT32_MAX;
-  }
-
-  void run(TilePass pass, TileLaunch work) {
-    // In one pass, the sums of q's gradient must fit the cache too.
-    const int64_t bytes_per_set = (pass == TilePass::keys_and_queries ? 4 : 16) << 20;
-    work.records = elements<QueryRecord>(records_);
-    work.padded_queries = round_up(p_.q.rows, tile_);
-
-    std::vector<Tensor> memory;
-    if (p_.sharing > 0 || (tile_ == 64 && suits_staging(p_, plan_)))
-      work.staged = stage_biases(p_, owns_keys(pass), memory);
-    if (p_.sharing > 0 && !(owns_keys(pass) && p_.key_bias.grad != nullptr)) return launch_shared_bias(pass, p_, work);
-    const int64_t together = std::min(owns_keys(pass) ? p_.heads_at_once : p_.head_count, INT32_MAX / work.lists.bands);
-    const int64_t per_set = ceil_div(bytes_per_set, 2 * work.streamed[0].rows * (p_.q.width + p_.v.width));
-    for (work.first_head = 0; work.first_head < p_.head_count; work.first_head += together) {
-      work.heads = static_cast<unsigned>(std::min(together, p_.head_count - work.first_head));
-      work.heads_per_set = static_cast<unsigned>(std::min<int64_t>(per_set, work.heads));
-      if (pass == TilePass::keys_and_queries)
-        launch_one_pass(p_, work);
-      else
-        (tile_ == 64 ? launch_tiles64 : tile_ == 32 ? launch_tiles32 : launch_tiles16)(pass, p_, work);
-    }
-    if (work.staged.pair_grad != nullptr) unstage_gradient(p_, work.staged);
-  }
-
-  AttentionProblem p_;
-  const TilePlan& plan_;
-  const int tile_;
-  Tensor records_;
-};
-
-void tile_forward(const AttentionProblem& problem, const TilePlan& plan, int tile) {
-  Passes(problem, plan, tile).forward();
+  if (work.staged.pair_grad != nullptr) unstage_gradient(p, work.staged, 1);
 }
-void tile_backward(const AttentionProblem& problem, const TilePlan& plan, int tile) {
-  Passes(problem, plan, tile).backward();
+
+void tile_forward(const AttentionProblem& p, const TilePlan& plan) {
+  run_pass(TilePass::forward, p, {plan.forward, {p.q}, {p.k, p.v}});
 }
+
+/// With two passes, no gradient of q, k or v needs atomics.
+void tile_backward(const AttentionProblem& problem, const TilePlan& plan) {
+  AttentionProblem p = problem;
+  const Buffer memory({p.head_count, round_up(p.q.rows, p.route.tile), sizeof(QueryRecord)}, DType::u8, device());
+  auto* records = elements<QueryRecord>(memory);
+  if (p.route.one_pass)
+    return run_pass(TilePass::keys_and_queries, p, {plan.by_column_pairs, {p.k, p.v}, {p.q, p.out_grad}, records});
+  run_pass(TilePass::queries, p, {plan.by_row, {p.q, p.out_grad}, {p.k, p.v}, records});
+  if (p.route.variant == Variant::shared) p.rule.bias.grad = nullptr;  // That pass has found it.
+  run_pass(TilePass::keys, p, {plan.by_column, {p.k, p.v}, {p.q, p.out_grad}, records});
+}
+
+constexpr bool kIsCompilerTried = __CUDACC_VER_MAJOR__ == 13 && __CUDACC_VER_MINOR__ == 0 && __CUDACC_VER_BUILD__ == 88;
 
 }  // namespace
 
-const TileAttentionKernels TileAttentionKernels::cuda{tile_forward, tile_backward};
+const TileAttentionKernels TileAttentionKernels::cuda{tile_forward, tile_backward, kIsCompilerTried};
 
 }  // namespace lacuna::detail

@@ -20,11 +20,12 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
   using Sources = TileSources<kOwnCount, kWidth>;
 
   /// 128 registers let four groups share a multiprocessor, and 168 three: one's softmax hides in the others' products.
-  static constexpr int most_registers(Extras extras) {
-    const bool any = extras == Extras::any;
-    if (kPass == TilePass::keys) return (kWidth <= 32 && !any) || (kWidth <= 64 && extras == Extras::none) ? 168 : 255;
-    if (kPass == TilePass::queries && extras != Extras::none && kWidth <= 64) return 168;
-    return kWidth <= 64 || (kPass == TilePass::forward && !any) ? 128 : any ? 255 : 168;
+  static constexpr int most_registers(Variant variant) {
+    const bool is_plain = variant == Variant::plain, is_general = variant == Variant::general;
+    if (kPass == TilePass::forward) return 128;
+    if (kPass == TilePass::keys) return (kWidth <= 32 && !is_general) || (kWidth <= 64 && is_plain) ? 168 : 255;
+    if (kWidth <= 64) return is_plain ? 128 : 168;
+    return is_general ? 255 : 168;
   }
 
   static int shared_bytes(const TileLaunch& launch) {

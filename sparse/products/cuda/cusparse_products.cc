@@ -6,6 +6,7 @@
 #include "lacuna/sparse/products/cuda/products.h"
 #include "lacuna/tensor/cuda/runtime.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/per_thread.h"
 
 namespace lacuna::detail::cuda {
 namespace {
@@ -29,7 +30,7 @@ auto make(cusparseStatus_t (*create)(Object**, Parameters...), Arguments... argu
 
 /// This thread's handle for the selected device.
 cusparseHandle_t handle() {
-  thread_local std::map<int, std::unique_ptr<cusparseContext, Destroy<cusparseDestroy>>> handles;
+  auto& handles = per_thread<std::map<int, std::unique_ptr<cusparseContext, Destroy<cusparseDestroy>>>>();
   auto& owner = handles[current_device()];
   if (owner == nullptr) owner = make<cusparseContext, cusparseDestroy>(cusparseCreate);
   check_status(cusparseSetStream(owner.get(), stream()));

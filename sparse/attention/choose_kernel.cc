@@ -1,16 +1,14 @@
-#include "lacuna/sparse/attention/route.h"
+#include "lacuna/sparse/attention/choose_kernel.h"
 
 #include <algorithm>
-#include <array>
 #include <ostream>
 
+#include "lacuna/sparse/attention/route.h"
 #include "lacuna/sparse/pattern/tile_layout.h"
-#include "lacuna/sparse/plan/tile_plan.h"
 #include "lacuna/sparse/plan/tile_split.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/gpu.h"
 #include "lacuna/tensor/detail/raw.h"
-#include "lacuna/tensor/settings.h"
 
 namespace lacuna {
 namespace detail {
@@ -24,19 +22,8 @@ struct Costs {
 };
 constexpr Costs kCpuCosts{.tiles64 = 1, .tiles32 = 1.1, .tiles16 = 1.5, .rows = 8, .merging = 100};
 constexpr Costs kGpuCosts{.tiles64 = 1, .tiles32 = 2.3, .tiles16 = 3.4, .rows = 80, .merging = 350};
-constexpr std::int64_t kWidestGpuTile = 128;
 
 const Costs& costs_on(Device device) { return device.is_cpu() ? kCpuCosts : kGpuCosts; }
-bool has_tiles64(Device device) { return device.is_cpu() || gpu::architecture(device.index()) == 90; }
-
-/// Why a tile kernel cannot run; null if it can.
-const char* obstacle(AttentionKernel kernel, const Tensor& q, const Tensor& v, const AttentionOptions& options) {
-  if (options.entry_bias.defined()) return "only the row kernel takes an entry_bias";
-  if (q.device().is_cpu()) return q.dtype() == DType::f64 ? "on the CPU it does not take f64" : nullptr;
-  if (element_size(q.dtype()) != 2) return "on a GPU it takes only f16 and bf16";
-  if (std::max(q.size(-1), v.size(-1)) > kWidestGpuTile) return "on a GPU it takes widths up to 128";
-  return kernel == AttentionKernel::tiles64 && !has_tiles64(q.device()) ? "it needs a Hopper GPU" : nullptr;
-}
 
 struct Choice {
   AttentionKernel kernel;
@@ -87,20 +74,32 @@ AttentionKernel cheapest(const Pattern& pattern, Device device) {
 
 }  // namespace
 
+bool has_tiles64(Device device) { return device.is_cpu() || gpu::architecture(device.index()) == 90; }
+
 int tile_size(AttentionKernel kernel) {
   if (kernel == AttentionKernel::tiles64) return 64;
   if (kernel == AttentionKernel::tiles32) return 32;
   return kernel == AttentionKernel::tiles16 ? 16 : 0;
 }
 
-AttentionKernel choose_attention_kernel(const Tensor& q, const Tensor& v, const Pattern& pattern,
-                                        const AttentionOptions& options) {
-  if (options.kernel != AttentionKernel::automatic) {
-    const char* why_not = options.kernel == AttentionKernel::rows ? nullptr : obstacle(options.kernel, q, v, options);
-    require(why_not == nullptr, "kernel ", options.kernel, " cannot run here: ", why_not);
-    return options.kernel;
+const char* obstacle(AttentionKernel kernel, DType dtype, Device device, std::int64_t width, bool has_entry_bias) {
+  if (kernel == AttentionKernel::rows) return nullptr;
+  if (has_entry_bias) return "only the row kernel takes an entry_bias";
+  if (device.is_cpu()) return dtype == DType::f64 ? "on the CPU it does not take f64" : nullptr;
+  if (element_size(dtype) != 2) return "on a GPU it takes only f16 and bf16";
+  if (width > kWidestTile) return "on a GPU it takes widths up to 128";
+  return kernel == AttentionKernel::tiles64 && !has_tiles64(device) ? "it needs a Hopper GPU" : nullptr;
+}
+
+AttentionKernel choose_kernel(const AttentionInputs& inputs, const Pattern& pattern, AttentionKernel forced) {
+  const Tensor& q = inputs.q;
+  const char* why_not = obstacle(forced == AttentionKernel::automatic ? AttentionKernel::tiles16 : forced, q.dtype(),
+                                 q.device(), std::max(q.size(-1), inputs.v.size(-1)), inputs.entry_bias.defined());
+  if (forced != AttentionKernel::automatic) {
+    require(why_not == nullptr, "kernel ", forced, " cannot run here: ", why_not);
+    return forced;
   }
-  if (obstacle(AttentionKernel::tiles16, q, v, options) != nullptr) return AttentionKernel::rows;
+  if (why_not != nullptr) return AttentionKernel::rows;
   return pattern.impl().plan<AttentionKernel>(q.device(), 0, [&] { return cheapest(pattern, q.device()); });
 }
 

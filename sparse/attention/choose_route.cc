@@ -1,0 +1,277 @@
+#include "lacuna/sparse/attention/choose_route.h"
+
+#include <algorithm>
+#include <array>
+#include <ostream>
+
+#include "lacuna/sparse/attention/choose_kernel.h"
+#include "lacuna/sparse/attention/one_pass_proof.h"
+#include "lacuna/sparse/attention/route_control.h"
+#include "lacuna/sparse/attention/table_gradients.h"
+#include "lacuna/sparse/plan/row_plan.h"
+#include "lacuna/sparse/plan/tile_plan.h"
+#include "lacuna/tensor/cpu/parallel.h"
+#include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/settings.h"
+
+namespace lacuna::detail {
+namespace {
+
+using std::int64_t;
+
+struct LongestColumn {
+  int64_t length = 0;
+};
+
+int64_t longest_column(const PatternImpl& pattern) {
+  const auto measure = [&] {
+    const RowLists& columns = row_lists(pattern, Along::columns, false, Device::cpu());
+    LongestColumn longest;
+    for (int64_t line = 0; line < pattern.matrices * pattern.width; ++line)
+      longest.length = std::max(longest.length, columns.length(line));
+    return longest;
+  };
+  return pattern.plan<LongestColumn>(Device::cpu(), 0, measure).length;
+}
+
+/// For each part of a route there is a test of whether it can run, and one of whether it pays.
+class Router {
+ public:
+  Router(const AttentionProblem& problem, const Pattern& pattern, Device device)
+      : p_(problem),
+        rule_(problem.rule),
+        pattern_(pattern),
+        device_(device),
+        width_(std::max(p_.q.width, p_.v.width)) {}
+
+  Route best(AttentionKernel kernel) const {
+    Route route = basic(kernel);
+    if (route.tile > 0) {
+      route.variant = route.key_variant = best_variant(route);
+      // The shared kernels do not find the gradient of a bias by key.
+      if (route.variant == Variant::shared && rule_.key_bias.is_learned) route.key_variant = Variant::staged;
+      if (device_.is_cpu() && !pays_to_stage(route, copies_on_cpu())) route.key_variant = Variant::general;
+    }
+    if (uses_rows(route) && can_run_rows(Variant::plain)) route.row_variant = Variant::plain;
+    route.one_pass = can_take_one_pass(route) && pays_to_take_one_pass(route);
+    route.packs_heads = can_pack_heads(route) && p_.q.rows * group() <= 2 * int64_t{route.tile};
+    if (can_split(route)) route.splits = best_splits(route);
+    return route;
+  }
+
+  bool can_run(const Route& route) const {
+    const AttentionKernel family = route.is_mixed     ? AttentionKernel::mixed
+                                   : route.tile == 64 ? AttentionKernel::tiles64
+                                   : route.tile == 32 ? AttentionKernel::tiles32
+                                   : route.tile == 16 ? AttentionKernel::tiles16
+                                                      : AttentionKernel::rows;
+    if (!can_run(family) || basic(family).tile != route.tile || basic(family).is_mixed != route.is_mixed) return false;
+    const bool keys_follow =
+        route.key_variant == route.variant ? route.variant != Variant::shared || !rule_.key_bias.is_learned
+        : device_.is_cpu()                 ? route.key_variant == Variant::general
+                                           : route.variant == Variant::shared && route.key_variant == Variant::staged;
+    return keys_follow && (route.tile > 0 ? can_run_tiles(route, route.variant) : route.variant == Variant::general) &&
+           (uses_rows(route) ? can_run_rows(route.row_variant) : route.row_variant == Variant::general) &&
+           (!route.one_pass || can_take_one_pass(route)) && (!route.packs_heads || can_pack_heads(route)) &&
+           (route.splits == 1 || (route.splits > 1 && can_split(route)));
+  }
+
+  /// Every variant of every family, and each further choice once with each of those.
+  std::vector<Route> possible() const {
+    using enum Variant;
+    std::vector<Route> routes;
+    const auto offer = [&](const Route& route) {
+      if (can_run(route) && std::ranges::count(routes, route) == 0) routes.push_back(route);
+    };
+    for (const auto family : {AttentionKernel::rows, AttentionKernel::tiles16, AttentionKernel::tiles32,
+                              AttentionKernel::tiles64, AttentionKernel::mixed}) {
+      if (!can_run(family)) continue;
+      for (const auto& [variant, key_variant] : std::array<std::array<Variant, 2>, 5>{
+               {{plain, plain}, {general, general}, {staged, staged}, {shared, shared}, {shared, staged}}}) {
+        Route route = basic(family);
+        if (route.tile > 0) route.variant = variant, route.key_variant = key_variant;
+        if (uses_rows(route) && variant == plain) route.row_variant = plain;
+        offer(route);
+        const auto offer_with = [&](auto Route::* member, auto value) {
+          Route other = route;
+          other.*member = value;
+          offer(other);
+        };
+        offer_with(&Route::one_pass, true);
+        offer_with(&Route::splits, 3);
+        offer_with(&Route::packs_heads, true);
+      }
+    }
+    return routes;
+  }
+
+ private:
+  bool can_run(AttentionKernel family) const {
+    return obstacle(family, p_.dtype, device_, width_, rule_.entry_bias.defined()) == nullptr;
+  }
+
+  /// The route of a family that needs nothing further. A mixed pattern may turn out to have only one part.
+  Route basic(AttentionKernel family) const {
+    Route route{.tile = tile_size(family)};
+    if (family == AttentionKernel::mixed) {
+      const PatternParts& parts = pattern_parts(pattern_, device_);
+      route.tile = parts.tiled.nnz() > 0 ? tile_size(parts.kernel) : 0;
+      route.is_mixed = route.tile > 0 && parts.scattered.nnz() > 0;
+    }
+    if (uses_rows(route) && can_run_rows(Variant::sliced)) route.row_variant = Variant::sliced;
+    return route;
+  }
+
+  static bool uses_rows(const Route& route) { return route.tile == 0 || route.is_mixed; }
+  int64_t group() const { return p_.q.heads / p_.k.heads; }
+  bool is_plain() const { return device_.is_cuda() && rule_.is_plain && !p_.dropout.drops_any(); }
+  bool has_full_bias() const { return rule_.bias.row_stride != 0 && rule_.bias.column_stride != 0; }
+
+  const TilePlan& plan(const Route& route) const {
+    return tile_plan((route.is_mixed ? pattern_parts(pattern_, device_).tiled : pattern_).impl(), route.tile, device_);
+  }
+
+  // Variants.
+
+  bool can_run_rows(Variant variant) const {
+    constexpr int64_t kBytesOfWarp = 512;
+    if (device_.is_cuda() && width_ * element_size(p_.dtype) > kBytesOfWarp) return variant == Variant::sliced;
+    return variant == Variant::general || (variant == Variant::plain && is_plain() && !rule_.mask.defined());
+  }
+
+  bool can_run_tiles(const Route& route, Variant variant) const {
+    if (variant == Variant::plain) return is_plain();
+    if (variant != Variant::staged && variant != Variant::shared) return variant == Variant::general;
+    if (device_.is_cpu()) return variant == Variant::staged && has_full_bias();
+    const bool can_stage =
+        route.tile == 64 && width_ <= kWidestStaged && !rule_.computes_terms && !p_.dropout.drops_any() &&
+        (rule_.bias.defined() ? has_full_bias() && rule_.bias.dtype == p_.dtype : rule_.key_bias.defined());
+    if (variant == Variant::staged || !can_stage) return can_stage;
+    return pattern_.nnz() / p_.k.rows == pattern_.impl().row_count() && !rule_.mask.defined() && has_full_bias() &&
+           rule_.bias.matrix.repeat() > 1 && width_ <= kWidestSharing &&
+           p_.head_count * ceil_div(std::max(p_.q.rows, p_.k.rows), 64) <= INT32_MAX;
+  }
+
+  /// Whether the kernel reads each staged value often enough.
+  bool pays_to_stage(const Route& route, int64_t copies) const {
+    constexpr double kLeastGpuReads = 2, kLeastCpuReads = 8;
+    if (!rule_.bias.defined()) return true;
+    const double reads = static_cast<double>(p_.head_count) * plan(route).tiles_per_matrix;
+    const int64_t staged =
+        copies * rule_.bias.matrix.count() * ceil_div(p_.q.rows, route.tile) * ceil_div(p_.k.rows, route.tile);
+    return reads >= (device_.is_cpu() ? kLeastCpuReads : kLeastGpuReads) * static_cast<double>(staged);
+  }
+
+  int64_t heads_on_cpu() const { return std::min(p_.head_count, heads_with_room(p_, device_)); }
+  int64_t copies_on_cpu() const {
+    return rule_.bias.is_learned && rule_.bias.matrix.repeats() ? std::min<int64_t>(heads_on_cpu(), num_threads()) : 1;
+  }
+
+  Variant best_variant(const Route& route) const {
+    for (const Variant variant : {Variant::plain, Variant::shared}) {
+      if (can_run_tiles(route, variant)) return variant;
+    }
+    return can_run_tiles(route, Variant::staged) && pays_to_stage(route, 1) ? Variant::staged : Variant::general;
+  }
+
+  // One backward pass or two.
+
+  bool can_take_one_pass(const Route& route) const {
+    if (device_.is_cpu()) return uses_rows(route);
+    if (route.tile != 64 || route.variant > Variant::general || width_ <= 32 || is_deterministic()) return false;
+    const TilePlan& lists = plan(route);
+    return lists.by_column_pairs.groups == 2 &&
+           p_.head_count * std::max(lists.by_column_pairs.bands, lists.by_row.bands) <= INT32_MAX;
+  }
+
+  bool pays_to_take_one_pass(const Route& route) const {
+    if (device_.is_cuda()) {
+      // Its blocks each fill a multiprocessor, so nothing hides the start and the end of a short one.
+      constexpr double kLeastMeanSteps = 6;
+      const TilePlan& lists = plan(route);
+      return lists.tiles_per_matrix >= kLeastMeanSteps * 2 * static_cast<double>(lists.by_column_pairs.bands) &&
+             (TileAttentionKernels::cuda.is_compiler_tried || is_one_pass_proven(device_));
+    }
+    // A thread takes whole heads, which must keep the threads busy for three quarters of the time.
+    const PatternImpl& rows = (route.is_mixed ? pattern_parts(pattern_, device_).scattered : pattern_).impl();
+    const int threads = cpu::threads_for(p_.head_count * std::max(p_.q.rows, rows.nnz / rows.matrices), p_.q.width);
+    // It adds to a key's gradient term by term, which would drift down a very long column.
+    constexpr int64_t kLongestColumn = 16384;
+    return 4 * heads_on_cpu() >= 3 * round_up(heads_on_cpu(), threads) &&
+           (p_.q.rows <= kLongestColumn || longest_column(rows) <= kLongestColumn);
+  }
+
+  // Decoding.
+
+  bool can_split(const Route& route) const {
+    return device_.is_cuda() && route.tile > 0 && !route.is_mixed && route.variant != Variant::shared;
+  }
+
+  bool can_pack_heads(const Route& route) const {
+    const bool heads_share_a_row = rule_.mask.row_stride == 0 && p_.masked_matrix.stretch() == 1;
+    return can_split(route) && group() > 1 && pattern_.shape().size() == 2 && p_.q.rows <= INT32_MAX / group() &&
+           std::ranges::none_of(ScoreRule::kByHead, [&](auto table) { return (rule_.*table).defined(); }) &&
+           !rule_.has_biases() && heads_share_a_row;
+  }
+
+  /// As many as give each multiprocessor the blocks that it can hold, while each has a few steps.
+  int best_splits(const Route& route) const {
+    constexpr double kLeastSteps = 4;
+    const int64_t copies = route.packs_heads ? group() : 1, bands = ceil_div(p_.q.rows * copies, route.tile);
+    const int64_t room =
+        int64_t{gpu::multiprocessors(device_.index())} * (128 / route.tile) / (p_.head_count / copies * bands);
+    const double steps = plan(route).tiles_per_matrix / static_cast<double>(ceil_div(p_.q.rows, route.tile));
+    return static_cast<int>(std::max(1.0, std::min(static_cast<double>(room), steps / kLeastSteps)));
+  }
+
+  const AttentionProblem& p_;
+  const ScoreRule& rule_;
+  const Pattern& pattern_;
+  Device device_;
+  int64_t width_;
+};
+
+struct RepeatedRows {
+  Pattern pattern;
+};
+
+}  // namespace
+
+Route choose_route(const AttentionProblem& problem, const AttentionCall& call, Device device) {
+  const Router router(problem, call.pattern, device);
+  RouteControl* control = RouteControl::current();
+  if (control == nullptr) return router.best(call.kernel);
+  if (const std::optional<Route> forced = control->forced) {
+    require(router.can_run(*forced), "the route ", *forced, " cannot run here");
+    return control->taken = *forced;
+  }
+  control->possible = router.possible();
+  return control->taken = router.best(call.kernel);
+}
+
+Route route_for_backward(Route route, Device device) {
+  if (device.is_cuda() && is_deterministic()) route.one_pass = false;
+  return route;
+}
+
+const Pattern& repeated_rows(const Pattern& pattern, int64_t copies) {
+  const PatternImpl& self = pattern.impl();
+  const auto build = [&] {
+    const RunRows& own = self.runs();
+    return RepeatedRows{pattern_by_rows({copies * self.height, self.width},
+                                        [&](RunRows& runs, int64_t row) { runs.add(own[row % self.height]); })};
+  };
+  return self.plan<RepeatedRows>(Device::cpu(), static_cast<int>(copies), build).pattern;
+}
+
+std::ostream& operator<<(std::ostream& stream, const Route& route) {
+  constexpr std::array kNames{"plain", "general", "staged", "shared", "sliced"};
+  const auto name = [&](Variant variant) { return kNames.at(static_cast<int>(variant)); };
+  if (route.tile > 0) stream << "tiles" << route.tile << '_' << name(route.variant) << (route.is_mixed ? "+" : "");
+  if (route.tile == 0 || route.is_mixed) stream << "rows_" << name(route.row_variant);
+  if (route.key_variant != route.variant) stream << "+keys_" << name(route.key_variant);
+  if (route.splits > 1) stream << "+splits" << route.splits;
+  return stream << (route.one_pass ? "+one_pass" : "") << (route.packs_heads ? "+packed" : "");
+}
+
+}  // namespace lacuna::detail

@@ -1,0 +1,80 @@
+#include "lacuna/sparse/attention/node.h"
+
+#include "lacuna/engine/detail/anomaly.h"
+#include "lacuna/engine/detail/fused.h"
+#include "lacuna/engine/modes.h"
+#include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/widen.h"
+#include "lacuna/ops/views.h"
+#include "lacuna/sparse/attention/definition.h"
+#include "lacuna/sparse/attention/fused.h"
+#include "lacuna/sparse/products/pattern_annotation.h"
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna::detail {
+namespace {
+
+/// The rule of one node, which has saved its inputs, and then the output and the statistics.
+struct Rule {
+  /// Swaps rows and heads if the caller has them the other way round. That is a view: the kernels take any strides.
+  Tensor turned(const Tensor& x) const { return options.heads_last && x.defined() ? transpose(x, -3, -2) : x; }
+
+  AttentionInputs turned(AttentionInputs inputs) const {
+    for (Tensor* x : {&inputs.q, &inputs.k, &inputs.v}) *x = turned(*x);
+    return inputs;
+  }
+
+  std::vector<Tensor> operator()(const RuleContext& c) const {
+    if (is_grad_enabled()) return by_definition(c);
+    std::vector<Tensor> wanted(AttentionInputs::kCount);
+    for (int i = 0; i < AttentionInputs::kCount; ++i) wanted[i] = c.needs(i) ? c.saved[i] : Tensor();
+    const Attended attended{c.saved[AttentionInputs::kCount], c.saved[AttentionInputs::kCount + 1], route};
+    const AttentionResult upstream{turned(c.grad), options.with_lse ? c.grads[1] : Tensor()};
+    return turned(attention_gradients(call, turned(AttentionInputs(c.saved)), attended, upstream,
+                                      turned(AttentionInputs(wanted))))
+        .listed();
+  }
+
+  /// Two outputs are differentiated as one.
+  std::vector<Tensor> by_definition(RuleContext c) const {
+    const auto joined = [&](const Tensor& out, const Tensor& lse) {
+      return options.with_lse ? cat({widened(out), unsqueeze(lse, -1)}, -1) : out;
+    };
+    if (options.with_lse) c.grad = joined(c.grad, c.grads[1]);
+    return differentiate_definition(c, AttentionInputs::kCount, [&](const std::vector<Tensor>& inputs) {
+      const auto [out, lse] = attention_definition(call, turned(AttentionInputs(inputs)), options.with_lse);
+      return joined(turned(out), lse);
+    });
+  }
+
+  AttentionCall call;
+  NodeOptions options;
+  Route route = {};
+};
+
+}  // namespace
+
+AttentionResult record_attention(const AttentionCall& call, const AttentionInputs& inputs, const NodeOptions& options) {
+  Rule rule{call, options};
+  const AttentionInputs heads_first = rule.turned(inputs);
+  const Attended attended = attend(call, heads_first);
+  rule.route = attended.route;
+  AttentionResult result{options.heads_last ? owning(transposed(attended.out, -3, -2)) : attended.out, {}};
+
+  std::vector<Tensor> saved = inputs.listed();
+  saved.insert(saved.end(), {attended.out, attended.statistics});
+  if (options.with_lse) {
+    const auto empty_rows = allow_anomalies();
+    const std::vector<Tensor> both =
+        record(options.name, std::vector{result.out, log_sums(call, inputs, attended)}, inputs.listed(), saved, rule);
+    result = {both[0], both[1]};
+  } else {
+    result.out = record(options.name, result.out, inputs.listed(), saved, rule);
+  }
+  annotated(result.out, call.kernel, call.pattern, [rule](const std::vector<Tensor>& kept) {
+    return attention_weights_of(rule.call, rule.turned(AttentionInputs(kept)));
+  });
+  return result;
+}
+
+}  // namespace lacuna::detail
