@@ -15,9 +15,9 @@ namespace lacuna {
 enum class AttentionKernel {
   automatic,
   rows,     ///< Visits the entries one by one: any dtype, width and device.
-  tiles16,  ///< Tile kernels skip absent tiles. CPU: all dtypes but f64. GPU: f16 and bf16, widths up to 128.
-  tiles32,
-  tiles64,  ///< On a GPU, Hopper only.
+  tiles16,  ///< Tile kernels skip absent tiles. They take no f64, and on a GPU f16 and bf16 up to width 128.
+  tiles32,  ///< On a GPU it also takes f32.
+  tiles64,  ///< On a GPU, Hopper only, and up to width 256.
   mixed,    ///< Well-filled tiles go to a tile kernel, and the other entries to the row kernel.
 };
 

@@ -141,6 +141,21 @@ TEST_F(FullSize, LongBandsOfTiles) {
   }
 }
 
+TEST_F(FullSize, Float32TilesHaveFloat32sAccuracyUnlessTf32IsAllowed) {
+  const Pattern pattern = patterns::causal(3000);
+  const Op op = [&](const Tensors& x) { return attention(x[0], x[1], x[2] + 1, pattern); };
+  for (const int64_t width : {24, 64}) {
+    const Tensors inputs{normal({2, 3000, width}, DType::f32), normal({2, 3000, width}, DType::f32),
+                         normal({2, 3000, width}, DType::f32)};
+    expect_close_in_norm(op, inputs, [](const detail::Route& route) { EXPECT_EQ(route.tile, 32); });
+    const Tensor exact = op(inputs);
+    set_allow_tf32(true);
+    expect_within(op, op, inputs, randn_like, std::vector(4, Tolerance{4e-3, 2e-3}));
+    EXPECT_FALSE(equal(op(inputs), exact));
+    set_allow_tf32(false);
+  }
+}
+
 TEST_F(FullSize, DecodingSplitsTheKeysAndPacksTheHeads) {
   for (const DType dtype : {DType::f16, DType::bf16}) {
     expect_close_in_norm(

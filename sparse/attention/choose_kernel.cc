@@ -1,6 +1,7 @@
 #include "lacuna/sparse/attention/choose_kernel.h"
 
 #include <algorithm>
+#include <array>
 #include <ostream>
 
 #include "lacuna/sparse/attention/route.h"
@@ -20,10 +21,22 @@ struct Costs {
   double tiles64, tiles32, tiles16, rows;
   double merging;  ///< For each row of a pattern that two kernels share.
 };
-constexpr Costs kCpuCosts{.tiles64 = 1, .tiles32 = 1.1, .tiles16 = 1.5, .rows = 8, .merging = 100};
-constexpr Costs kGpuCosts{.tiles64 = 1, .tiles32 = 2.3, .tiles16 = 3.4, .rows = 80, .merging = 350};
+constexpr double kAbsent = kInfinity<double>;
+constexpr std::array kCosts{
+    Costs{.tiles64 = 1, .tiles32 = 1.1, .tiles16 = 1.5, .rows = 8, .merging = 100},           // CPU
+    Costs{.tiles64 = 1, .tiles32 = 2.3, .tiles16 = 3.4, .rows = 80, .merging = 350},          // Hopper
+    Costs{.tiles64 = kAbsent, .tiles32 = 2.3, .tiles16 = 3.4, .rows = 80, .merging = 350},    // Other GPUs
+    Costs{.tiles64 = kAbsent, .tiles32 = 1, .tiles16 = kAbsent, .rows = 10, .merging = 60},   // Float32 on a GPU
+    Costs{.tiles64 = 1, .tiles32 = kAbsent, .tiles16 = kAbsent, .rows = 30, .merging = 200},  // Wide heads
+};
 
-const Costs& costs_on(Device device) { return device.is_cpu() ? kCpuCosts : kGpuCosts; }
+bool is_hopper(Device device) { return gpu::architecture(device.index()) == 90; }
+
+/// Which of the costs apply.
+int costs_index(const Operands& x) {
+  if (x.device.is_cpu()) return 0;
+  return x.dtype == DType::f32 ? 3 : x.width > kWidestTile ? 4 : is_hopper(x.device) ? 1 : 2;
+}
 
 struct Choice {
   AttentionKernel kernel;
@@ -31,15 +44,12 @@ struct Choice {
 };
 
 /// The best tile kernel, if one costs less than the choice so far.
-Choice with_tiles(Choice best, const PatternImpl& pattern, Device device) {
-  const Costs& costs = costs_on(device);
+Choice with_tiles(Choice best, const PatternImpl& pattern, const Costs& costs) {
   for (const auto& [kernel, cost] :
        {Choice{AttentionKernel::tiles64, costs.tiles64}, Choice{AttentionKernel::tiles32, costs.tiles32},
         Choice{AttentionKernel::tiles16, costs.tiles16}}) {
     // Even full tiles may not be enough to win.
-    if ((kernel == AttentionKernel::tiles64 && !has_tiles64(device)) ||
-        static_cast<double>(pattern.nnz) * cost >= best.cost)
-      continue;
+    if (cost == kAbsent || static_cast<double>(pattern.nnz) * cost >= best.cost) continue;
     const int tile = tile_size(kernel);
     const double tile_cost = cost * tile * tile;
     if (!has_at_most_tiles(pattern, tile, static_cast<std::int64_t>(std::min(best.cost / tile_cost, 0x1p62)))) continue;
@@ -48,33 +58,33 @@ Choice with_tiles(Choice best, const PatternImpl& pattern, Device device) {
   return best;
 }
 
-PatternParts split(const PatternImpl& pattern, Device device) {
-  const Costs& costs = costs_on(device);
-  const int tile = has_tiles64(device) ? 64 : 32;
+PatternParts split(const PatternImpl& pattern, const Costs& costs) {
+  const int tile = costs.tiles64 == kAbsent ? 32 : 64;
   const double tile_cost = (tile == 64 ? costs.tiles64 : costs.tiles32) * tile * tile;
   const auto [tiled, scattered] = split_by_tiles(pattern, tile, static_cast<std::int64_t>(tile_cost / costs.rows));
-  const Choice best = with_tiles({AttentionKernel::tiles16, kInfinity<double>}, tiled.impl(), device);
+  const Choice best = with_tiles({AttentionKernel::tiles16, kInfinity<double>}, tiled.impl(), costs);
   return {tiled, scattered, best.kernel,
           best.cost + costs.rows * static_cast<double>(scattered.nnz()) +
               costs.merging * static_cast<double>(pattern.row_count())};
 }
 
-AttentionKernel cheapest(const Pattern& pattern, Device device) {
+AttentionKernel cheapest(const Pattern& pattern, const Costs& costs) {
   // Splitting takes time and memory, so it is tried only where tiles would be mostly empty.
   constexpr double kLeastWaste = 3.5, kLeastGain = 0.9;
-  const Costs& costs = costs_on(device);
   const auto entries = static_cast<double>(pattern.nnz());
-  const Choice whole = with_tiles({AttentionKernel::rows, entries * costs.rows}, pattern.impl(), device);
+  const Choice whole = with_tiles({AttentionKernel::rows, entries * costs.rows}, pattern.impl(), costs);
   const double least_split = kLeastWaste * entries + costs.merging * static_cast<double>(pattern.impl().row_count());
   if (whole.cost <= least_split ||
       (!pattern.impl().is_structured() && entries < 32 * static_cast<double>(pattern.impl().row_count())))
     return whole.kernel;
-  return split(pattern.impl(), device).cost < kLeastGain * whole.cost ? AttentionKernel::mixed : whole.kernel;
+  return split(pattern.impl(), costs).cost < kLeastGain * whole.cost ? AttentionKernel::mixed : whole.kernel;
 }
 
 }  // namespace
 
-bool has_tiles64(Device device) { return device.is_cpu() || gpu::architecture(device.index()) == 90; }
+Operands operands_of(const AttentionProblem& problem, Device device) {
+  return {device, problem.dtype, std::max(problem.q.width, problem.v.width), problem.rule.entry_bias.defined()};
+}
 
 int tile_size(AttentionKernel kernel) {
   if (kernel == AttentionKernel::tiles64) return 64;
@@ -82,29 +92,43 @@ int tile_size(AttentionKernel kernel) {
   return kernel == AttentionKernel::tiles16 ? 16 : 0;
 }
 
-const char* obstacle(AttentionKernel kernel, DType dtype, Device device, std::int64_t width, bool has_entry_bias) {
+const char* obstacle(AttentionKernel kernel, const Operands& x) {
   if (kernel == AttentionKernel::rows) return nullptr;
-  if (has_entry_bias) return "only the row kernel takes an entry_bias";
-  if (device.is_cpu()) return dtype == DType::f64 ? "on the CPU it does not take f64" : nullptr;
-  if (element_size(dtype) != 2) return "on a GPU it takes only f16 and bf16";
-  if (width > kWidestTile) return "on a GPU it takes widths up to 128";
-  return kernel == AttentionKernel::tiles64 && !has_tiles64(device) ? "it needs a Hopper GPU" : nullptr;
+  if (x.has_entry_bias) return "only the row kernel takes an entry_bias";
+  if (x.dtype == DType::f64) return "only the row kernel takes f64";
+  if (x.device.is_cpu()) return nullptr;
+  const int tile = tile_size(kernel);
+  if (x.dtype == DType::f32) {
+    if (tile == 16 || tile == 64) return "on a GPU it takes only f16 and bf16; tiles32 takes f32";
+    const bool has_room = gpu::architecture(x.device.index()) == 80 || is_hopper(x.device);
+    return x.width > (has_room ? kWidestTile : 64)
+               ? "in f32 it takes widths up to 128 on an A100 or Hopper, and 64 on other GPUs"
+               : nullptr;
+  }
+  if (tile == 64 && !is_hopper(x.device)) return "it needs a Hopper GPU";
+  const bool can_be_wide = is_hopper(x.device) && tile != 16 && tile != 32;
+  return x.width > (can_be_wide ? kWidestOnHopper : kWidestTile)
+             ? "on a GPU tiles64 takes widths up to 256, and the other tiles 128"
+             : nullptr;
 }
 
 AttentionKernel choose_kernel(const AttentionInputs& inputs, const Pattern& pattern, AttentionKernel forced) {
   const Tensor& q = inputs.q;
-  const char* why_not = obstacle(forced == AttentionKernel::automatic ? AttentionKernel::tiles16 : forced, q.dtype(),
-                                 q.device(), std::max(q.size(-1), inputs.v.size(-1)), inputs.entry_bias.defined());
+  const Operands operands{q.device(), q.dtype(), std::max(q.size(-1), inputs.v.size(-1)), inputs.entry_bias.defined()};
+  const char* why_not = obstacle(forced, operands);
   if (forced != AttentionKernel::automatic) {
     require(why_not == nullptr, "kernel ", forced, " cannot run here: ", why_not);
     return forced;
   }
   if (why_not != nullptr) return AttentionKernel::rows;
-  return pattern.impl().plan<AttentionKernel>(q.device(), 0, [&] { return cheapest(pattern, q.device()); });
+  const int index = costs_index(operands);
+  return pattern.impl().plan<AttentionKernel>(q.device(), index, [&] { return cheapest(pattern, kCosts[index]); });
 }
 
-const PatternParts& pattern_parts(const Pattern& pattern, Device device) {
-  return pattern.impl().plan<PatternParts>(device, 0, [&] { return split(pattern.impl(), device); });
+const PatternParts& pattern_parts(const Pattern& pattern, const Operands& operands) {
+  const int index = costs_index(operands);
+  return pattern.impl().plan<PatternParts>(operands.device, index,
+                                           [&] { return split(pattern.impl(), kCosts[index]); });
 }
 
 }  // namespace detail

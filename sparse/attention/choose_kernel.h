@@ -1,17 +1,26 @@
 #pragma once
 
 #include "lacuna/sparse/attention/call.h"
+#include "lacuna/sparse/attention/problem.h"
 
 // The first step in choosing a route: its family, which follows from the pattern's structure.
 
 namespace lacuna::detail {
 
+/// What decides which kernels can take a call, and what each would cost.
+struct Operands {
+  Device device;
+  DType dtype;
+  std::int64_t width;  ///< Of the keys or of the values, whichever are wider.
+  bool has_entry_bias;
+};
+Operands operands_of(const AttentionProblem& problem, Device device);
+
 /// 0 for the row kernel.
 int tile_size(AttentionKernel kernel);
-bool has_tiles64(Device device);
 
 /// Why a kernel cannot run; null if it can.
-const char* obstacle(AttentionKernel kernel, DType dtype, Device device, std::int64_t width, bool has_entry_bias);
+const char* obstacle(AttentionKernel kernel, const Operands& operands);
 
 /// The kernel that is forced, if it can run, or else the one with the least estimated cost.
 AttentionKernel choose_kernel(const AttentionInputs& inputs, const Pattern& pattern, AttentionKernel forced);
@@ -22,6 +31,6 @@ struct PatternParts {
   AttentionKernel kernel;  ///< For the first.
   double cost;
 };
-const PatternParts& pattern_parts(const Pattern& pattern, Device device);
+const PatternParts& pattern_parts(const Pattern& pattern, const Operands& operands);
 
 }  // namespace lacuna::detail

@@ -106,29 +106,28 @@ class Router {
   }
 
  private:
-  bool can_run(AttentionKernel family) const {
-    return obstacle(family, p_.dtype, device_, width_, rule_.entry_bias.defined()) == nullptr;
-  }
+  bool can_run(AttentionKernel family) const { return obstacle(family, operands_of(p_, device_)) == nullptr; }
 
   /// The route of a family that needs nothing further. A mixed pattern may turn out to have only one part.
   Route basic(AttentionKernel family) const {
     Route route{.tile = tile_size(family)};
     if (family == AttentionKernel::mixed) {
-      const PatternParts& parts = pattern_parts(pattern_, device_);
-      route.tile = parts.tiled.nnz() > 0 ? tile_size(parts.kernel) : 0;
-      route.is_mixed = route.tile > 0 && parts.scattered.nnz() > 0;
+      route.tile = parts().tiled.nnz() > 0 ? tile_size(parts().kernel) : 0;
+      route.is_mixed = route.tile > 0 && parts().scattered.nnz() > 0;
     }
     if (uses_rows(route) && can_run_rows(Variant::sliced)) route.row_variant = Variant::sliced;
+    route.rounds_to_tf32 = route.tile > 0 && device_.is_cuda() && p_.dtype == DType::f32 && allow_tf32();
     return route;
   }
 
+  const PatternParts& parts() const { return pattern_parts(pattern_, operands_of(p_, device_)); }
   static bool uses_rows(const Route& route) { return route.tile == 0 || route.is_mixed; }
   int64_t group() const { return p_.q.heads / p_.k.heads; }
   bool is_plain() const { return device_.is_cuda() && rule_.is_plain && !p_.dropout.drops_any(); }
   bool has_full_bias() const { return rule_.bias.row_stride != 0 && rule_.bias.column_stride != 0; }
 
   const TilePlan& plan(const Route& route) const {
-    return tile_plan((route.is_mixed ? pattern_parts(pattern_, device_).tiled : pattern_).impl(), route.tile, device_);
+    return tile_plan((route.is_mixed ? parts().tiled : pattern_).impl(), route.tile, device_);
   }
 
   // Variants.
@@ -140,7 +139,7 @@ class Router {
   }
 
   bool can_run_tiles(const Route& route, Variant variant) const {
-    if (variant == Variant::plain) return is_plain();
+    if (variant == Variant::plain) return is_plain() && p_.dtype != DType::f32 && width_ <= kWidestTile;
     if (variant != Variant::staged && variant != Variant::shared) return variant == Variant::general;
     if (device_.is_cpu()) return variant == Variant::staged && has_full_bias();
     const bool can_stage =
@@ -178,7 +177,9 @@ class Router {
 
   bool can_take_one_pass(const Route& route) const {
     if (device_.is_cpu()) return uses_rows(route);
-    if (route.tile != 64 || route.variant > Variant::general || width_ <= 32 || is_deterministic()) return false;
+    if (route.tile != 64 || route.variant > Variant::general || width_ <= 32 || width_ > kWidestTile ||
+        is_deterministic())
+      return false;
     const TilePlan& lists = plan(route);
     return lists.by_column_pairs.groups == 2 &&
            p_.head_count * std::max(lists.by_column_pairs.bands, lists.by_row.bands) <= INT32_MAX;
@@ -193,7 +194,7 @@ class Router {
              (TileAttentionKernels::cuda.is_compiler_tried || is_one_pass_proven(device_));
     }
     // A thread takes whole heads, which must keep the threads busy for three quarters of the time.
-    const PatternImpl& rows = (route.is_mixed ? pattern_parts(pattern_, device_).scattered : pattern_).impl();
+    const PatternImpl& rows = (route.is_mixed ? parts().scattered : pattern_).impl();
     const int threads = cpu::threads_for(p_.head_count * std::max(p_.q.rows, rows.nnz / rows.matrices), p_.q.width);
     // It adds to a key's gradient term by term, which would drift down a very long column.
     constexpr int64_t kLongestColumn = 16384;
@@ -270,6 +271,7 @@ std::ostream& operator<<(std::ostream& stream, const Route& route) {
   if (route.tile > 0) stream << "tiles" << route.tile << '_' << name(route.variant) << (route.is_mixed ? "+" : "");
   if (route.tile == 0 || route.is_mixed) stream << "rows_" << name(route.row_variant);
   if (route.key_variant != route.variant) stream << "+keys_" << name(route.key_variant);
+  if (route.rounds_to_tf32) stream << "+tf32";
   if (route.splits > 1) stream << "+splits" << route.splits;
   return stream << (route.one_pass ? "+one_pass" : "") << (route.packs_heads ? "+packed" : "");
 }

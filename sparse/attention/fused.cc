@@ -23,12 +23,12 @@ using std::int64_t;
 
 /// The tiles' share of a pattern and the rows'. One that has none is null.
 struct Shares {
-  Shares(const Pattern& pattern, const Route& route, Device device) {
-    if (route.is_mixed) {
-      const PatternParts& parts = pattern_parts(pattern, device);
+  Shares(const Pattern& pattern, const AttentionProblem& p, Device device) {
+    if (p.route.is_mixed) {
+      const PatternParts& parts = pattern_parts(pattern, operands_of(p, device));
       tiled = &parts.tiled.impl(), scattered = &parts.scattered.impl();
     } else {
-      (route.tile > 0 ? tiled : scattered) = &pattern.impl();
+      (p.route.tile > 0 ? tiled : scattered) = &pattern.impl();
     }
   }
 
@@ -36,7 +36,7 @@ struct Shares {
 };
 
 void run_forward(AttentionProblem p, const Pattern& pattern, Device device) {
-  const Shares shares(pattern, p.route, device);
+  const Shares shares(pattern, p, device);
   if (shares.tiled != nullptr) {
     kernels<TileAttentionKernels>(device).forward(p, tile_plan(*shares.tiled, p.route.tile, device));
     if (shares.scattered == nullptr) return;
@@ -76,7 +76,7 @@ AttentionInputs allocate_gradients(Arrangement& arranged, const AttentionInputs&
 AttentionInputs run_backward(Arrangement& arranged, const AttentionInputs& inputs, const Pattern& pattern) {
   const AttentionProblem& p = arranged.problem;
   const Device device = inputs.q.device();
-  const Shares shares(pattern, p.route, device);
+  const Shares shares(pattern, p, device);
   AttentionInputs of_tiles;
   if (shares.tiled != nullptr) {
     of_tiles = allocate_gradients(arranged, inputs);

@@ -24,6 +24,7 @@ struct Route {
   Variant row_variant = Variant::general;  ///< Of the rows.
   /// Backward finds all the gradients in one pass: on Hopper's tiles, or on the CPU's rows.
   bool one_pass = false;
+  bool rounds_to_tf32 = false;  ///< A GPU's tiles take one product in float32, where they would take three.
   // For a forward pass with too few queries to fill a GPU.
   int splits = 1;            ///< So many blocks share the keys of each band.
   bool packs_heads = false;  ///< The query heads that share a key head become the rows of one.
@@ -32,6 +33,6 @@ struct Route {
 std::ostream& operator<<(std::ostream& stream, const Route& route);
 
 /// The widest heads that the variants take on a GPU.
-inline constexpr int kWidestTile = 128, kWidestStaged = 64, kWidestSharing = 32;
+inline constexpr int kWidestOnHopper = 256, kWidestTile = 128, kWidestStaged = 64, kWidestSharing = 32;
 
 }  // namespace lacuna::detail

@@ -103,7 +103,9 @@ ProductKernel runnable(ProductKernel wanted, const Tensor& x, const Pattern& pat
 
 AttentionKernel runnable(AttentionKernel wanted, const Tensor& q) {
   if (wanted == AttentionKernel::automatic) return wanted;
-  if (q.dtype() == DType::f64 || (q.device().is_cuda() && q.dtype() == DType::f32)) return AttentionKernel::rows;
+  if (q.dtype() == DType::f64) return AttentionKernel::rows;
+  if (wanted == AttentionKernel::tiles16 && q.device().is_cuda() && q.dtype() == DType::f32)
+    return AttentionKernel::tiles32;
   if (wanted != AttentionKernel::tiles64) return wanted;
   // The largest tiles that the device has are the choice for a full pattern.
   const Tensor probe = empty({64, 8}, q.options());

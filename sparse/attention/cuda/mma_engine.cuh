@@ -1,56 +1,34 @@
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/mma_sm80.hpp>
 
-#include "lacuna/sparse/attention/cuda/tile_parts.cuh"
+#include "lacuna/sparse/attention/cuda/copied_stages.cuh"
 
 namespace lacuna::detail::cuda {
 
-/// Tiles of 16 or 32 on any GPU from sm_80: all threads load with cp.async, and each warp multiplies with mma.sync.
-template <class T, int kTileSize, int kColumns, TilePass kWhich>
-class MmaEngine {
+/// Tiles of 16 or 32 in 16 bits. Each warp multiplies with mma.sync.
+template <class T, int kTile, int kWidth, TilePass kPass>
+class MmaEngine : public CopiedStages<T, kTile, kWidth, kPass> {
+  using Stages = CopiedStages<T, kTile, kWidth, kPass>;
+  using Stages::band_, Stages::stage_;
+
  public:
-  using Element = T;
-  static constexpr int kTile = kTileSize, kWidth = kColumns;
-  static constexpr TilePass kPass = kWhich;
-  static constexpr bool kStagesBiases = false;
+  static constexpr bool has(Variant variant) { return variant != Variant::staged; }
   static constexpr int most_registers(Variant variant) {
     if (kWidth > 64 && kTile == 32 && kPass == TilePass::forward && variant == Variant::plain) return 168;
     return kWidth > 64 || variant == Variant::general ? 255 : kPass == TilePass::keys ? 168 : 128;
   }
 
-  struct Sources {
-    explicit Sources(const TileLaunch&) {}
-  };
+  static int shared_bytes(const TileLaunch&) { return Stages::kStages * sizeof(typename Stages::Stage); }
 
-  static int shared_bytes(const TileLaunch&) { return kStages * sizeof(Stage); }
-
-  __device__ MmaEngine(const Sources&, const TileLaunch& launch, const Band<kTile>& band)
-      : launch_(launch), band_(band) {
-    extern __shared__ __align__(128) uint4 shared[];
-    stages_ = reinterpret_cast<Stage*>(shared);
+  __device__ MmaEngine(const typename Stages::Sources&, const TileLaunch& launch, const Band<kTile>& band)
+      : Stages(launch, band) {
     if (band.count == 0) return;
-    const int row = threadIdx.x / kPacks, column = threadIdx.x % kPacks * 8;
+    Stages::start();
 #pragma unroll
-    for (int which = 0; which < 2; ++which)
-      streamed_[which] = launch.streamed[which].template row<T>(band.head, row) + column;
-    next_left_ = band.left(0);
-    for (int step = 0; step < kStages - 1; ++step) load_stage(step);
-#pragma unroll
-    for (int which = 0; which < kOwnCount; ++which) load_own(own_[which], launch.own[which]);
+    for (int which = 0; which < Stages::kOwnCount; ++which) load_own(own_[which], launch.own[which]);
   }
-
-  /// The barrier both publishes this step's stage, and frees the last step's for the next load.
-  __device__ void acquire(int step) {
-    cute::cp_async_wait<kStages - 2>();
-    __syncthreads();
-    load_stage(step + kStages - 1);
-    stage_ = stages_ + step % kStages;
-  }
-  __device__ void refill(int /*step*/) {}
-  __device__ void skip(int /*step*/) {}
 
   /// out = own[which] streamed[which]^T
   __device__ void multiply_own(Fragment<kTile>& out, int which) const {
@@ -82,28 +60,7 @@ class MmaEngine {
     }
   }
 
-  template <int kStillRunning = 0, class... Fragments>
-  __device__ void wait(Fragments&...) const {}
-
-  __device__ const QueryRecord* records() const { return stage_->records; }
-
  private:
-  /// Tiles of 32 gain more from room for further blocks than from a third stage.
-  static constexpr int kStages = kTile == 32 ? 2 : 3, kPacks = kWidth / 8;
-  static constexpr int kOwnCount = kPass == TilePass::forward ? 1 : 2;
-
-  /// Swizzled, so that the same pack of eight rows lies in different banks, and a row still fills whole lines.
-  struct Rows {
-    __device__ uint4& operator()(int row, int pack) { return packs[row][pack ^ (kPacks < 8 ? row / 2 % 4 : row % 8)]; }
-
-    alignas(128) uint4 packs[kTile][kPacks];
-  };
-  struct Stage {
-    Rows rows[2];
-    QueryRecord records[kPass == TilePass::keys ? kTile : 1];
-  };
-  using Copy = cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>;
-
   /// A warp's own rows stay in registers: shared memory is what limits the warps that hide the latency of the loads.
   __device__ void load_own(Rounded<T, kWidth>& to, const Heads& from) const {
 #pragma unroll
@@ -114,35 +71,6 @@ class MmaEngine {
                            ? *reinterpret_cast<const std::uint32_t*>(from.row<T>(band_.head, row) + column)
                            : 0;
     }
-  }
-
-  /// What lies outside the matrix arrives as zeros. `own_pack` is this thread's in the first tile.
-  __device__ static void load_rows(Rows& to, const Heads& from, const T* own_pack, int first) {
-    const int pack = threadIdx.x % kPacks, row = threadIdx.x / kPacks, apart = blockDim.x / kPacks;
-    const int available = pack * 8 < from.width ? static_cast<int>(from.rows) - first : 0;
-    const T* source = own_pack + first * from.row_stride;
-#pragma unroll
-    for (int turn = 0; turn < kPacks / 2; ++turn, source += apart * from.row_stride) {
-      const int at = row + turn * apart;
-      if (at < kTile)
-        Copy::copy(*reinterpret_cast<const uint4*>(at < available ? source : from.data), to(at, pack), at < available);
-    }
-  }
-
-  __device__ void load_stage(int step) {
-    if (step < band_.count) {
-      Stage& stage = stages_[step % kStages];
-      const int left = next_left_;
-      next_left_ = band_.left(min(step + 1, band_.count - 1));
-#pragma unroll
-      for (int which = 0; which < 2; ++which)
-        load_rows(stage.rows[which], launch_.streamed[which], streamed_[which], left);
-      if (kPass == TilePass::keys && threadIdx.x < kTile) {
-        const QueryRecord& record = launch_.records[band_.head.flat * launch_.padded_queries + left + threadIdx.x];
-        Copy::copy(reinterpret_cast<const uint4&>(record), reinterpret_cast<uint4&>(stage.records[threadIdx.x]), true);
-      }
-    }
-    cute::cp_async_fence();
   }
 
   template <class Load>
@@ -158,14 +86,7 @@ class MmaEngine {
     Mma::fma(c[4], c[5], c[6], c[7], a[0], a[1], a[2], a[3], b[2], b[3], c[4], c[5], c[6], c[7]);
   }
 
-  const TileLaunch& launch_;
-  const Band<kTile> band_;  // A reference into the worker would keep both out of registers.
-  Stage* stages_;
-  Stage* stage_;
-
-  int next_left_;
-  Rounded<T, kWidth> own_[kOwnCount];
-  const T* streamed_[2];
+  Rounded<T, kWidth> own_[Stages::kOwnCount];
 };
 
 }  // namespace lacuna::detail::cuda

@@ -246,8 +246,7 @@ void run(const AttentionProblem& problem, const TileLaunch& work) {
 
 void launch_one_pass(const AttentionProblem& problem, const TileLaunch& work) {
   const bool is_wide = std::max(problem.q.width, problem.v.width) > 64;
-  if (problem.dtype == DType::f16) return (is_wide ? run<__half, 128> : run<__half, 64>)(problem, work);
-  (is_wide ? run<__nv_bfloat16, 128> : run<__nv_bfloat16, 64>)(problem, work);
+  with_half_type(problem.dtype, [&]<class T>() { (is_wide ? run<T, 128> : run<T, 64>)(problem, work); });
 }
 
 }  // namespace lacuna::detail::cuda

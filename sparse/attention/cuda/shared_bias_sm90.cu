@@ -293,17 +293,11 @@ void run(const AttentionProblem& problem, TileLaunch work) {
   if (pair_grad.defined()) unstage_gradient(problem, work.staged, sets.copies);
 }
 
-template <class T>
-void run_pass(TilePass pass, const AttentionProblem& problem, const TileLaunch& work) {
-  if (pass == TilePass::forward) return run<T, TilePass::forward>(problem, work);
-  if (pass == TilePass::queries) return run<T, TilePass::queries>(problem, work);
-  run<T, TilePass::keys>(problem, work);
-}
-
 }  // namespace
 
 void launch_shared_bias(TilePass pass, const AttentionProblem& problem, const TileLaunch& work) {
-  (problem.dtype == DType::f16 ? run_pass<__half> : run_pass<__nv_bfloat16>)(pass, problem, work);
+  with_pass(pass,
+            [&]<TilePass kPass>() { with_half_type(problem.dtype, [&]<class T>() { run<T, kPass>(problem, work); }); });
 }
 
 }  // namespace lacuna::detail::cuda

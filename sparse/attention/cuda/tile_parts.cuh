@@ -1,5 +1,7 @@
 #pragma once
 
+#include <concepts>
+
 #include "lacuna/sparse/attention/cuda/staged_biases.h"
 #include "lacuna/sparse/attention/problem.h"
 #include "lacuna/tensor/cuda/launch.cuh"
@@ -51,6 +53,8 @@ struct TileLaunch {
 
   Variant variant;
   float dropout_scale;
+  bool rounds_to_tf32;
+  int splits;
   StagedBiases staged;
 };
 
@@ -58,6 +62,20 @@ struct TileLaunch {
 void launch_tiles16(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 void launch_tiles32(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 void launch_tiles64(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
+void launch_tiles64_wide(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
+void launch_tiles_float32(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
+
+template <class Body>
+void with_pass(TilePass pass, const Body& body) {
+  if (pass == TilePass::forward) return body.template operator()<TilePass::forward>();
+  if (pass == TilePass::queries) return body.template operator()<TilePass::queries>();
+  body.template operator()<TilePass::keys>();
+}
+
+template <class Body>
+void with_half_type(DType dtype, const Body& body) {
+  dtype == DType::f16 ? body.template operator()<__half>() : body.template operator()<__nv_bfloat16>();
+}
 
 void launch_shared_bias(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 void launch_one_pass(const AttentionProblem& problem, const TileLaunch& work);
@@ -75,8 +93,9 @@ struct Band {
     const int64_t listed = problem.masked_matrix(head.flat) * lists.bands + band, begin = lists.offsets[listed];
     count = static_cast<int>(lists.ends[listed] - begin);
     steps = lists.steps + begin * stride;
-    if (gridDim.y > 1) {  // The keys are split.
-      const int share = (count + gridDim.y - 1) / gridDim.y, skipped = min(share * static_cast<int>(blockIdx.y), count);
+    if (launch.splits > 1) {
+      const int share = (count + launch.splits - 1) / launch.splits,
+                skipped = min(share * static_cast<int>(blockIdx.y), count);
       steps += skipped * stride;
       count = min(share, count - skipped);
     }
@@ -158,14 +177,20 @@ struct Rounded {
   std::uint32_t words[kColumns / 4];
 };
 
+template <int kColumns>
+struct Rounded<float, kColumns> : Fragment<kColumns> {
+  __device__ explicit Rounded(const Fragment<kColumns>& from) : Fragment<kColumns>(from) {}
+};
+
 /// Writes a fragment, each row times its factor. Neighbouring lanes trade halves, so that stores fill 32-byte sectors.
 template <class T, int kColumns>
+  requires kIsHalf<T>
 __device__ void store_rows(const Heads& to, const Head& head, int64_t first_row, Fragment<kColumns>& from,
-                           const float (&factors)[2]) {
+                           const float (&factors)[2], int first_column = 0) {
   from.for_each([&](float& value, int half, int, int) { value *= factors[half]; });
   const Rounded<T, kColumns> rounded(from);
   const bool is_odd = threadIdx.x % 2 == 1;
-  const int first = threadIdx.x % 4 / 2 * 4 + (is_odd ? 8 : 0), width = static_cast<int>(to.width);
+  const int first = first_column + threadIdx.x % 4 / 2 * 4 + (is_odd ? 8 : 0), width = static_cast<int>(to.width);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     T* row = to.row<T>(head, first_row + 8 * half) + first;
@@ -177,6 +202,20 @@ __device__ void store_rows(const Heads& to, const Head& head, int64_t first_row,
       if (exists && column + first < width)
         *reinterpret_cast<uint2*>(row + column) = is_odd ? uint2{traded, right} : uint2{left, traded};
     }
+  }
+}
+
+/// In a result in float32, a thread has 8 neighbours of each 32 columns, and every fourth element is the next of them.
+template <std::same_as<float> T, int kColumns>
+__device__ void store_rows(const Heads& to, const Head& head, int64_t first_row, Fragment<kColumns>& from,
+                           const float (&factors)[2], int first_column = 0) {
+  from.for_each([&](float& value, int half, int, int) { value *= factors[half]; });
+#pragma unroll
+  for (int word = 0; word < kColumns / 8; ++word) {
+    const int i = word / 4 * 16 + word % 4, column = first_column + word / 4 * 32 + threadIdx.x % 4 * 8 + word % 2 * 4;
+    const int64_t row = first_row + 8 * Fragment<kColumns>::half(i);
+    if (row < to.rows && column < to.width)
+      store_pack(to.row<T>(head, row) + column, Pack<float, 4>{from[i], from[i + 4], from[i + 8], from[i + 12]});
   }
 }
 

@@ -10,13 +10,18 @@
 
 namespace lacuna::detail::cuda {
 
+/// The gradients of very wide keys and values would not fit in the registers, so blocks share out their columns.
+template <class Engine>
+inline constexpr int kSlices =
+    owns_keys(Engine::kPass) && Engine::kWidth > kWidestTile ? Engine::kWidth / kWidestTile : 1;
+
 template <class Engine, Variant kVariant>
 class TileWorker {
  public:
   using T = typename Engine::Element;
   static constexpr int kTile = Engine::kTile;
   using Scores = Fragment<kTile>;
-  using Result = Fragment<Engine::kWidth>;
+  using Result = Fragment<Engine::kWidth / kSlices<Engine>>;
 
   __device__ TileWorker(const AttentionProblem& problem, const TileLaunch& launch,
                         const typename Engine::Sources& sources)
@@ -87,9 +92,10 @@ class TileWorker {
       }
       engine_.wait(v_grad, k_grad);
     });
-    if constexpr (!kIsPlain) hand_in_sums();
-    store_rows<T>(p_.v_grad, band_.head, band_.row(0), v_grad, {dropout_scale(), dropout_scale()});
-    store_rows<T>(p_.k_grad, band_.head, band_.row(0), k_grad, {p_.rule.scale.narrow, p_.rule.scale.narrow});
+    if (!kIsPlain && slice() == 0) hand_in_sums();
+    const int column = slice() * kWidestTile;
+    store_rows<T>(p_.v_grad, band_.head, band_.row(0), v_grad, {dropout_scale(), dropout_scale()}, column);
+    store_rows<T>(p_.k_grad, band_.head, band_.row(0), k_grad, {p_.rule.scale.narrow, p_.rule.scale.narrow}, column);
   }
 
  private:
@@ -197,7 +203,7 @@ class TileWorker {
       differentiate([&](auto row_key, auto key) { return p_.dropout.keeps(row_key, key); }, dropout_scale());
     else
       differentiate([](auto, auto) { return true; }, 1);
-    if constexpr (kOwnsKeys) {
+    if (kOwnsKeys && slice() == 0) {
       pairs.add_to_bias_gradient(slopes);
       add_to_key_sums(slopes);
       add_to_term_gradients(p_.rule, slopes, pairs, term_sums_);
@@ -225,6 +231,7 @@ class TileWorker {
     }
   }
 
+  __device__ static int slice() { return kSlices<Engine> > 1 ? blockIdx.y : 0; }
   __device__ bool drops() const { return kIsGeneral && p_.dropout.drops_any(); }
   __device__ float dropout_scale() const { return kIsGeneral ? launch_.dropout_scale : 1; }
   __device__ std::uint32_t dropout_key(int half) const {
@@ -259,36 +266,35 @@ __global__ void __maxnreg__(Engine::most_registers(kVariant))
   if constexpr (Engine::kPass == TilePass::keys) worker.differentiate_keys();
 }
 
-/// Picks among the instances {f16, bf16} x {32, 64, 128} x Variant of one pass. Narrower rows are padded.
-template <template <class, int, TilePass> class Engine, TilePass kPass>
-void launch_instance(const AttentionProblem& problem, const TileLaunch& work) {
-  const auto with_engine = [&]<class Chosen>() {
-    auto kernel =
-        work.variant == Variant::plain ? tile_kernel<Chosen, Variant::plain> : tile_kernel<Chosen, Variant::general>;
-    if constexpr (Chosen::kStagesBiases) {
-      if (work.variant == Variant::staged) kernel = tile_kernel<Chosen, Variant::staged>;
-    }
-    Grid grid(work.heads * work.lists.bands, work.lists.groups * Chosen::kTile * 2, Chosen::shared_bytes(work));
-    if (kPass == TilePass::forward) grid.layers = problem.route.splits;
-    launch(kernel, grid, problem, work, typename Chosen::Sources(work));
-  };
-  const auto with_element = [&]<class T>() {
-    const int64_t width = std::max(problem.q.width, problem.v.width);
-    if (width <= 32) return with_engine.template operator()<Engine<T, 32, kPass>>();
-    if (width <= 64) return with_engine.template operator()<Engine<T, 64, kPass>>();
-    with_engine.template operator()<Engine<T, 128, kPass>>();
-  };
-  if (problem.dtype == DType::f16)
-    with_element.template operator()<__half>();
-  else
-    with_element.template operator()<__nv_bfloat16>();
+template <class Engine>
+void launch_tiles(const AttentionProblem& problem, const TileLaunch& work) {
+  auto kernel = tile_kernel<Engine, Variant::general>;
+  if constexpr (Engine::has(Variant::plain))
+    kernel = work.variant == Variant::plain ? tile_kernel<Engine, Variant::plain> : kernel;
+  if constexpr (Engine::has(Variant::staged))
+    kernel = work.variant == Variant::staged ? tile_kernel<Engine, Variant::staged> : kernel;
+  Grid grid(work.heads * work.lists.bands, work.lists.groups * Engine::kTile * 2, Engine::shared_bytes(work));
+  grid.layers = work.splits * kSlices<Engine>;
+  launch(kernel, grid, problem, work, typename Engine::Sources(work));
 }
 
+/// Narrower rows are padded.
+template <class Body>
+void with_width(const AttentionProblem& problem, const Body& body) {
+  const int64_t width = std::max(problem.q.width, problem.v.width);
+  if (width <= 32) return body.template operator()<32>();
+  if (width <= 64) return body.template operator()<64>();
+  body.template operator()<kWidestTile>();
+}
+
+/// Picks among the instances of an engine for 16 bits.
 template <template <class, int, TilePass> class Engine>
 void launch_pass(TilePass pass, const AttentionProblem& problem, const TileLaunch& work) {
-  if (pass == TilePass::forward) return launch_instance<Engine, TilePass::forward>(problem, work);
-  if (pass == TilePass::queries) return launch_instance<Engine, TilePass::queries>(problem, work);
-  launch_instance<Engine, TilePass::keys>(problem, work);
+  with_pass(pass, [&]<TilePass kPass>() {
+    with_half_type(problem.dtype, [&]<class T>() {
+      with_width(problem, [&]<int kWidth>() { launch_tiles<Engine<T, kWidth, kPass>>(problem, work); });
+    });
+  });
 }
 
 }  // namespace lacuna::detail::cuda

@@ -13,6 +13,8 @@ void run_pass(TilePass pass, const AttentionProblem& p, TileLaunch work) {
   work.padded_queries = round_up(p.q.rows, tile);
   work.variant = owns_keys(pass) ? p.route.key_variant : p.route.variant;
   work.dropout_scale = static_cast<float>(p.dropout.scale);
+  work.rounds_to_tf32 = p.route.rounds_to_tf32;
+  work.splits = pass == TilePass::forward ? p.route.splits : 1;
   std::vector<Buffer> memory;
   if (p.rule.mask.defined()) work.lists = masked_lists(p, work.lists, owns_keys(pass), memory);
   if (work.variant == Variant::staged || work.variant == Variant::shared)
@@ -22,12 +24,17 @@ void run_pass(TilePass pass, const AttentionProblem& p, TileLaunch work) {
   // In one pass, the sums of q's gradient must fit the cache too.
   const int64_t bytes_per_set = (pass == TilePass::keys_and_queries ? 4 : 16) << 20;
   const int64_t together = std::min(owns_keys(pass) ? p.heads_at_once : p.head_count, INT32_MAX / work.lists.bands);
-  const int64_t per_set = ceil_div(bytes_per_set, 2 * work.streamed[0].rows * (p.q.width + p.v.width));
+  const int64_t per_set =
+      ceil_div(bytes_per_set, element_size(p.dtype) * work.streamed[0].rows * (p.q.width + p.v.width));
   for (work.first_head = 0; work.first_head < p.head_count; work.first_head += together) {
     work.heads = static_cast<unsigned>(std::min(together, p.head_count - work.first_head));
     work.heads_per_set = static_cast<unsigned>(std::min<int64_t>(per_set, work.heads));
     if (pass == TilePass::keys_and_queries)
       launch_one_pass(p, work);
+    else if (p.dtype == DType::f32)
+      launch_tiles_float32(pass, p, work);
+    else if (std::max(p.q.width, p.v.width) > kWidestTile)
+      launch_tiles64_wide(pass, p, work);
     else
       (tile == 64 ? launch_tiles64 : tile == 32 ? launch_tiles32 : launch_tiles16)(pass, p, work);
   }

@@ -83,16 +83,18 @@ struct Wgmma {
     cute::warpgroup_commit_batch();
   }
 
-  /// out += a b
-  __device__ static void add_product(Fragment<kWidth>& out, const Rounded<T, kTile>& a, const Matrix& b) {
-    const std::uint64_t right = descriptor(b);
+  /// out += a b, for the columns of b from this one on.
+  template <int kColumns>
+  __device__ static void add_product(Fragment<kColumns>& out, const Rounded<T, kTile>& a, const Matrix& b,
+                                     int column = 0) {
+    const std::uint64_t right = descriptor(b) + at_column(column);
     pin(out);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int depth = 0; depth < kTile; depth += 16) {
       const std::uint32_t* words = a.words + depth / 4;
       with_registers(out, [&](auto&... sums) {
-        decltype(wide_mma())::fma(words[0], words[1], words[2], words[3], right + at_row(depth), sums...);
+        decltype(wide_mma<kColumns>())::fma(words[0], words[1], words[2], words[3], right + at_row(depth), sums...);
       });
     }
     cute::warpgroup_commit_batch();
@@ -152,13 +154,17 @@ struct Wgmma {
   }
   __device__ static constexpr int at_row(int row) { return row * kPanelWidth * sizeof(T) >> 4; }
 
+  template <int kColumns>
   __device__ static auto wide_mma() {
-    if constexpr (kWidth == 32) {
+    if constexpr (kColumns == 32) {
       return ForType<gmma::MMA_64x32x16_F32F16F16_RS<kAlongDepth, kAcross>,
                      gmma::MMA_64x32x16_F32BF16BF16_RS<kAlongDepth, kAcross>>();
-    } else if constexpr (kWidth == 64) {
+    } else if constexpr (kColumns == 64) {
       return ForType<gmma::MMA_64x64x16_F32F16F16_RS<kAlongDepth, kAcross>,
                      gmma::MMA_64x64x16_F32BF16BF16_RS<kAlongDepth, kAcross>>();
+    } else if constexpr (kColumns == 256) {
+      return ForType<gmma::MMA_64x256x16_F32F16F16_RS<kAlongDepth, kAcross>,
+                     gmma::MMA_64x256x16_F32BF16BF16_RS<kAlongDepth, kAcross>>();
     } else {
       return ForType<gmma::MMA_64x128x16_F32F16F16_RS<kAlongDepth, kAcross>,
                      gmma::MMA_64x128x16_F32BF16BF16_RS<kAlongDepth, kAcross>>();

@@ -16,13 +16,18 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
   static constexpr int kTile = 64, kWidth = kColumns;
   static constexpr TilePass kPass = kWhich;
   static constexpr int kOwnCount = kPass == TilePass::forward ? 1 : 2;
-  static constexpr bool kStagesBiases = kWidth <= kWidestStaged;
   using Sources = TileSources<kOwnCount, kWidth>;
+
+  static constexpr bool has(Variant variant) {
+    return kWidth <= (variant == Variant::staged  ? kWidestStaged
+                      : variant == Variant::plain ? kWidestTile
+                                                  : kWidestOnHopper);
+  }
 
   /// 128 registers let four groups share a multiprocessor, and 168 three: one's softmax hides in the others' products.
   static constexpr int most_registers(Variant variant) {
     const bool is_plain = variant == Variant::plain, is_general = variant == Variant::general;
-    if (kPass == TilePass::forward) return 128;
+    if (kPass == TilePass::forward) return kWidth <= kWidestTile ? 128 : 255;
     if (kPass == TilePass::keys) return (kWidth <= 32 && !is_general) || (kWidth <= 64 && is_plain) ? 168 : 255;
     if (kWidth <= 64) return is_plain ? 128 : 168;
     return is_general ? 255 : 168;
@@ -75,9 +80,10 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
     Ops::multiply(out, own(band_.group(), which), shared().streamed[stage_][which]);
   }
 
-  /// Starts out += left streamed[which].
-  __device__ void add_product(Fragment<kWidth>& out, const Rounded<T, kTile>& left, int which) const {
-    Ops::add_product(out, left, shared().streamed[stage_][which]);
+  /// Starts out += left streamed[which], or the block's slice of that.
+  template <int kSlice>
+  __device__ void add_product(Fragment<kSlice>& out, const Rounded<T, kTile>& left, int which) const {
+    Ops::add_product(out, left, shared().streamed[stage_][which], kSlice < kWidth ? blockIdx.y * kSlice : 0);
   }
 
   __device__ const QueryRecord* records() const { return shared().records[stage_]; }
