@@ -120,8 +120,8 @@ TEST_F(FullSize, LongBandsOfTiles) {
                               std::tuple(packed, 40, 96), std::tuple(by_head, 56, 8)}) {
     const Pattern pattern = std::get<0>(setting);
     const int64_t queries = pattern.shape()[-2], keys = pattern.shape()[-1];
-    const Tensor padding =
-        arange(keys, Device::cuda()) < reshape(tensor(std::vector{keys - 300, keys}, Device::cuda()), {2, 1, 1, 1});
+    const Tensor padding = arange(keys, {DType::i64, Device::cuda()}) <
+                           reshape(tensor(std::vector{keys - 300, keys}, Device::cuda()), {2, 1, 1, 1});
     for (const DType dtype : {DType::f16, DType::bf16}) {
       const Tensors inputs{normal({2, 4, queries, std::get<1>(setting)}, dtype),
                            normal({2, 2, keys, std::get<1>(setting)}, dtype),
@@ -135,6 +135,11 @@ TEST_F(FullSize, LongBandsOfTiles) {
           [&](const Tensors& x) {
             return attention(x[0], x[1], x[2], pattern,
                              {.dropout = 0.1, .mask = padding, .softcap = 5, .relative_bias = x[3]});
+          },
+          inputs, takes_one_pass);
+      expect_close_in_norm(
+          [&](const Tensors& x) {
+            return attention(x[0], x[1], x[2], pattern, {.dropout = 0.1, .relative_bias = x[3]});
           },
           inputs, takes_one_pass);
     }

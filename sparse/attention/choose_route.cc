@@ -86,8 +86,12 @@ class Router {
     for (const auto family : {AttentionKernel::rows, AttentionKernel::tiles16, AttentionKernel::tiles32,
                               AttentionKernel::tiles64, AttentionKernel::mixed}) {
       if (!can_run(family)) continue;
-      for (const auto& [variant, key_variant] : std::array<std::array<Variant, 2>, 5>{
-               {{plain, plain}, {general, general}, {staged, staged}, {shared, shared}, {shared, staged}}}) {
+      for (const auto& [variant, key_variant] : std::array<std::array<Variant, 2>, 6>{{{plain, plain},
+                                                                                       {computed, computed},
+                                                                                       {general, general},
+                                                                                       {staged, staged},
+                                                                                       {shared, shared},
+                                                                                       {shared, staged}}}) {
         Route route = basic(family);
         if (route.tile > 0) route.variant = variant, route.key_variant = key_variant;
         if (uses_rows(route) && variant == plain) route.row_variant = plain;
@@ -140,14 +144,18 @@ class Router {
 
   bool can_run_tiles(const Route& route, Variant variant) const {
     if (variant == Variant::plain) return is_plain() && p_.dtype != DType::f32 && width_ <= kWidestTile;
+    if (variant == Variant::computed) {
+      return device_.is_cuda() && route.tile == 64 && !rule_.has_biases() && rule_.terms != Terms::any &&
+             !(rule_.is_capped && p_.dropout.drops_any());
+    }
     if (variant != Variant::staged && variant != Variant::shared) return variant == Variant::general;
     if (device_.is_cpu()) return variant == Variant::staged && has_full_bias();
     const bool can_stage =
         route.tile == 64 && width_ <= kWidestStaged && !rule_.computes_terms && !p_.dropout.drops_any() &&
         (rule_.bias.defined() ? has_full_bias() && rule_.bias.dtype == p_.dtype : rule_.key_bias.defined());
     if (variant == Variant::staged || !can_stage) return can_stage;
-    return pattern_.nnz() / p_.k.rows == pattern_.impl().row_count() && !rule_.mask.defined() && has_full_bias() &&
-           rule_.bias.matrix.repeat() > 1 && width_ <= kWidestSharing &&
+    return !route.is_mixed && pattern_.nnz() / p_.k.rows == pattern_.impl().row_count() && !rule_.mask.defined() &&
+           has_full_bias() && rule_.bias.matrix.repeat() > 1 && width_ <= kWidestSharing &&
            p_.head_count * ceil_div(std::max(p_.q.rows, p_.k.rows), 64) <= INT32_MAX;
   }
 
@@ -167,7 +175,7 @@ class Router {
   }
 
   Variant best_variant(const Route& route) const {
-    for (const Variant variant : {Variant::plain, Variant::shared}) {
+    for (const Variant variant : {Variant::plain, Variant::computed, Variant::shared}) {
       if (can_run_tiles(route, variant)) return variant;
     }
     return can_run_tiles(route, Variant::staged) && pays_to_stage(route, 1) ? Variant::staged : Variant::general;
@@ -266,7 +274,7 @@ const Pattern& repeated_rows(const Pattern& pattern, int64_t copies) {
 }
 
 std::ostream& operator<<(std::ostream& stream, const Route& route) {
-  constexpr std::array kNames{"plain", "general", "staged", "shared", "sliced"};
+  constexpr std::array kNames{"plain", "computed", "general", "staged", "shared", "sliced"};
   const auto name = [&](Variant variant) { return kNames.at(static_cast<int>(variant)); };
   if (route.tile > 0) stream << "tiles" << route.tile << '_' << name(route.variant) << (route.is_mixed ? "+" : "");
   if (route.tile == 0 || route.is_mixed) stream << "rows_" << name(route.row_variant);

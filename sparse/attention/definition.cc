@@ -44,7 +44,7 @@ Tensor per_query_head(const Tensor& x, const Tensor& q) {
 /// The scores, and the weights, as a value for each entry.
 class Definition {
  public:
-  static constexpr bool kComputes = true;
+  static constexpr Terms kTerms = Terms::any;
 
   Definition(const AttentionCall& call, const AttentionInputs& inputs)
       : rule_{call.numbers, inputs},

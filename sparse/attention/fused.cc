@@ -151,19 +151,17 @@ Attended attend(const AttentionCall& call, const AttentionInputs& inputs) {
   const Tensor statistics = empty({p.head_count, p.q.rows, 2}, {compute_dtype(q.dtype()), q.device()});
   p.statistics = statistics.data_ptr();
   Pattern pattern = call.pattern;
-  Tensor out;
   if (route.packs_heads) {
     pattern = repeated_rows(pattern, p.q.heads / p.k.heads);
     arranged.pack_heads(call, inputs);
-    out = reshaped(arranged.write(p.out, q, {p.q.batch, p.q.heads, p.q.rows, shape[-1]}), shape);
-  } else {
-    out = arranged.write(p.out, q, shape);
   }
+  const Tensor out =
+      arranged.write(p.out, q, route.packs_heads ? Shape(p.q.batch, p.q.heads, p.q.rows, shape[-1]) : shape);
   if (const int64_t parts = route.is_mixed ? 2 : route.splits; parts > 1)
     run_forward_in_parts(p, pattern, q.device(), parts);
   else
     run_forward(p, pattern, q.device());
-  return {Arrangement::finished(out, q.dtype()), statistics, route};
+  return {Arrangement::finished(reshaped(out, shape), q.dtype()), statistics, route};
 }
 
 Tensor log_sums(const AttentionCall& call, const AttentionInputs& inputs, const Attended& attended) {

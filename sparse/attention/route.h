@@ -6,11 +6,12 @@ namespace lacuna::detail {
 
 /// Which instance of a kernel runs.
 enum class Variant {
-  plain,    ///< On a GPU, for a plain rule without dropout.
-  general,  ///< Takes every option.
-  staged,   ///< Tiles, with biases that are first copied to the order in which the kernel reads them.
-  shared,   ///< Hopper's kernels for a full pattern and narrow heads, many of which share one bias.
-  sliced,   ///< A GPU's rows, when they are too wide for one warp.
+  plain,     ///< On a GPU, for a plain rule without dropout.
+  computed,  ///< Hopper's tiles, for no biases and one term at most. A cap must come without dropout.
+  general,   ///< Takes every option.
+  staged,    ///< Tiles, with biases that are first copied to the order in which the kernel reads them.
+  shared,    ///< Hopper's kernels for a full pattern and narrow heads, many of which share one bias.
+  sliced,    ///< A GPU's rows, when they are too wide for one warp.
 };
 
 /// Everything that picks the kernels of one call. choose_route() decides it, and the rest only obeys.

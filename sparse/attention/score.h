@@ -26,7 +26,6 @@ struct ScoreTables {
   static constexpr std::array kByHead{&ScoreTables::alibi_slopes, &ScoreTables::relative_bias, &ScoreTables::sinks};
 
   LACUNA_HOST_DEVICE bool has_biases() const { return bias.defined() || entry_bias.defined() || key_bias.defined(); }
-  LACUNA_HOST_DEVICE bool needs_distances() const { return alibi_slopes.defined() || relative_bias.defined(); }
 };
 
 /// In both precisions, since a GPU is slow to convert.
@@ -45,12 +44,17 @@ struct Number {
   float narrow;
 };
 
+/// What a rule computes beyond scaling and adding the biases. Some kernels have code for each term alone.
+enum class Terms { none, cap, alibi, relative, any };
+
 struct ScoreNumbers {
   ScoreNumbers() = default;
   template <class ByPair, class ByHead>
   ScoreNumbers(const ScoreTables<ByPair, ByHead>& tables, double product_scale, double softcap, std::int64_t offset)
       : is_capped(softcap != 0),
-        computes_terms(is_capped || tables.needs_distances()),
+        terms(with_term(with_term(is_capped ? Terms::cap : Terms::none, Terms::alibi, tables.alibi_slopes.defined()),
+                        Terms::relative, tables.relative_bias.defined())),
+        computes_terms(terms != Terms::none),
         is_plain(!computes_terms && !tables.has_biases() && product_scale >= 0x1p-30),
         scale(product_scale),
         unit(is_plain ? product_scale : 1),
@@ -58,9 +62,14 @@ struct ScoreNumbers {
         scale_over_cap(is_capped ? product_scale / softcap : 0),
         query_offset(offset) {}
 
+  static Terms with_term(Terms others, Terms term, bool is_given) {
+    return !is_given ? others : others == Terms::none ? term : Terms::any;
+  }
+
   bool is_capped = false;
-  bool computes_terms = false;  ///< Whether the formula does more than scale and add the biases.
-  bool is_plain = false;        ///< Whether it leaves a product as it is.
+  Terms terms = Terms::none;
+  bool computes_terms = false;
+  bool is_plain = false;  ///< Whether the formula leaves a product as it is.
   Number scale;
   /// The formula gives a score in these units. A plain rule's scale thus joins a product that the exponential needs.
   Number unit;
@@ -117,8 +126,7 @@ struct TermSums {
 // `pairs` describes the pairs that a V holds:
 //   all(number), biases(), distances(), of_head(table), by_distance(table), tanh(x)
 //   total(x), the sum of its elements;  add_by_distance(table, x, sums), for a gradient
-// A kernel that is only chosen when the rule computes no terms has Pairs::kComputes false, and needs only the first
-// two.
+// Pairs::kTerms says which terms the kernel was chosen for. With none, it needs only the first two.
 #ifdef LACUNA_SCORE_FUNCTION
 
 template <class V>
@@ -127,16 +135,22 @@ struct Score {
   V capped;  ///< The tanh, if there is one.
 };
 
+template <class Pairs>
+LACUNA_SCORE_FUNCTION bool applies(Terms term, bool is_in_rule) {
+  return Pairs::kTerms == Terms::any ? is_in_rule : Pairs::kTerms == term;
+}
+
 template <class Rule, class V, class Pairs>
 LACUNA_SCORE_FUNCTION Score<V> score_of(const Rule& rule, V product, const Pairs& pairs) {
-  if constexpr (Pairs::kComputes) {
-    if (rule.is_capped) product = pairs.tanh(product * pairs.all(rule.scale_over_cap));
+  if constexpr (Pairs::kTerms != Terms::none) {
+    if (applies<Pairs>(Terms::cap, rule.is_capped)) product = pairs.tanh(product * pairs.all(rule.scale_over_cap));
   }
   V score = mul_add(product, pairs.all(rule.factor), pairs.biases());
-  if constexpr (Pairs::kComputes) {
-    if (rule.alibi_slopes.defined())
+  if constexpr (Pairs::kTerms != Terms::none) {
+    if (applies<Pairs>(Terms::alibi, rule.alibi_slopes.defined()))
       score = mul_sub(pairs.of_head(rule.alibi_slopes), magnitude(pairs.distances()), score);
-    if (rule.relative_bias.defined()) score = score + pairs.by_distance(rule.relative_bias);
+    if (applies<Pairs>(Terms::relative, rule.relative_bias.defined()))
+      score = score + pairs.by_distance(rule.relative_bias);
   }
   return {score, product};
 }
@@ -150,8 +164,8 @@ LACUNA_SCORE_FUNCTION V score_gradient(V weight, V weight_grad, V delta) {
 /// The gradient of the product, short of the scale, by which kernels multiply their sums.
 template <class V, class Pairs>
 LACUNA_SCORE_FUNCTION V product_gradient(const ScoreRule& rule, V score_grad, V capped, const Pairs& pairs) {
-  if constexpr (Pairs::kComputes) {
-    if (rule.is_capped) return score_grad * mul_sub(capped, capped, pairs.all(1));
+  if constexpr (Pairs::kTerms != Terms::none) {
+    if (applies<Pairs>(Terms::cap, rule.is_capped)) return score_grad * mul_sub(capped, capped, pairs.all(1));
   }
   return score_grad;
 }
@@ -160,9 +174,11 @@ LACUNA_SCORE_FUNCTION V product_gradient(const ScoreRule& rule, V score_grad, V 
 template <class V, class Pairs, class Real>
 LACUNA_SCORE_FUNCTION void add_to_term_gradients(const ScoreRule& rule, V score_grad, const Pairs& pairs,
                                                  TermSums<Real>& sums) {
-  if constexpr (Pairs::kComputes) {
-    if (rule.alibi_slopes.grad != nullptr) sums.penalty += pairs.total(score_grad * magnitude(pairs.distances()));
-    if (rule.relative_bias.grad != nullptr) pairs.add_by_distance(rule.relative_bias, score_grad, sums);
+  if constexpr (Pairs::kTerms != Terms::none) {
+    if (applies<Pairs>(Terms::alibi, true) && rule.alibi_slopes.grad != nullptr)
+      sums.penalty += pairs.total(score_grad * magnitude(pairs.distances()));
+    if (applies<Pairs>(Terms::relative, true) && rule.relative_bias.grad != nullptr)
+      pairs.add_by_distance(rule.relative_bias, score_grad, sums);
   }
 }
 

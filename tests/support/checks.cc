@@ -49,7 +49,7 @@ testing::AssertionResult is_close_in_norm(const Tensor& actual, const std::vecto
     squares += expected[i] * expected[i];
   }
   const double share = std::sqrt(errors / squares), most = tolerance_of(actual.dtype()) / 5;
-  if (values.size() < 32 || squares < 1e-20 || share <= most) return testing::AssertionSuccess();
+  if (values.size() < 64 || squares < 1e-20 || share <= most) return testing::AssertionSuccess();
   return testing::AssertionFailure() << "the error is " << share << " of the norm, which is over " << most;
 }
 

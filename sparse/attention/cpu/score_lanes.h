@@ -33,7 +33,7 @@ HWY_INLINE V magnitude(V x) {
 /// The pairs in a vector's lanes. Their distances are listed, or else fall by one from each lane to the next.
 template <class T, bool kWithTerms>
 struct LanePairs {
-  static constexpr bool kComputes = kWithTerms;
+  static constexpr Terms kTerms = kWithTerms ? Terms::any : Terms::none;
 
   HWY_INLINE Vec<T> all(const Number& number) const { return splat(number.as<T>()); }
   HWY_INLINE Vec<T> biases() const { return bias_sums; }

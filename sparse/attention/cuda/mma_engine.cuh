@@ -14,7 +14,6 @@ class MmaEngine : public CopiedStages<T, kTile, kWidth, kPass> {
   using Stages::band_, Stages::stage_;
 
  public:
-  static constexpr bool has(Variant variant) { return variant != Variant::staged; }
   static constexpr int most_registers(Variant variant) {
     if (kWidth > 64 && kTile == 32 && kPass == TilePass::forward && variant == Variant::plain) return 168;
     return kWidth > 64 || variant == Variant::general ? 255 : kPass == TilePass::keys ? 168 : 128;

@@ -237,8 +237,9 @@ void run(const AttentionProblem& problem, const TileLaunch& work) {
   auto* sums = elements<float4>(memory);
   const Grid by_queries(problem.head_count * work.padded_queries / kTile, kGroupThreads);
   launch(prepare_kernel<T, kWidth>, by_queries, problem, work, sums);
-  (work.variant == Variant::plain ? run_main<T, kWidth, Variant::plain>
-                                  : run_main<T, kWidth, Variant::general>)(problem, work, sums);
+  (work.variant == Variant::plain      ? run_main<T, kWidth, Variant::plain>
+   : work.variant == Variant::computed ? run_main<T, kWidth, Variant::computed>
+                                       : run_main<T, kWidth, Variant::general>)(problem, work, sums);
   launch(finish_kernel<T, kWidth>, by_queries, problem, work, sums);
 }
 

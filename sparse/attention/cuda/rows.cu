@@ -33,7 +33,7 @@ struct Split {
 /// One entry, for the score rule.
 template <class T, class Real = Compute<T>>
 struct EntryPair {
-  static constexpr bool kComputes = true;
+  static constexpr Terms kTerms = Terms::any;
 
   __device__ Real all(const Number& number) const { return number.as<Real>(); }
   __device__ Real biases() const { return bias; }

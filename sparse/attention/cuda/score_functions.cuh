@@ -27,7 +27,7 @@ __device__ Real magnitude(Real x) {
 
 /// One pair, in a kernel that computes no terms.
 struct BiasedPair {
-  static constexpr bool kComputes = false;
+  static constexpr Terms kTerms = Terms::none;
 
   __device__ float all(const Number& number) const { return number.narrow; }
   __device__ float biases() const { return sum; }

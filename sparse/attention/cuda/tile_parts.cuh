@@ -62,7 +62,7 @@ struct TileLaunch {
 void launch_tiles16(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 void launch_tiles32(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 void launch_tiles64(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
-void launch_tiles64_wide(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
+void launch_general_tiles64(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 void launch_tiles_float32(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 
 template <class Body>

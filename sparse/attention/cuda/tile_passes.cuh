@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "lacuna/sparse/attention/cuda/fetched_biases.cuh"
+#include "lacuna/sparse/attention/cuda/long_sums.cuh"
 #include "lacuna/sparse/attention/cuda/tile_softmax.cuh"
 #include "lacuna/sparse/attention/cuda/tile_squares.cuh"
 
@@ -30,14 +31,25 @@ class TileWorker {
         band_(problem, launch),
         engine_(sources, launch, band_),
         fetched_(problem, launch, band_),
-        starts_(problem, band_.head),
+        starts_(kIsGeneral ? BiasStarts(problem, band_.head) : BiasStarts()),
         to_log2_(std::numbers::log2e_v<float> * (kIsStaged ? 1 : problem.rule.unit.narrow)) {}
 
   __device__ void forward() {
     Result out{};
     OnlineSoftmax softmax{to_log2_};
     const std::uint32_t keys[2] = {dropout_key(0), dropout_key(1)};
-    for_tiles([&](Scores& scores, Scores& /*slopes*/, int left, const TileMask<kTile>& mask) {
+    volatile float earlier[Result::kSize], earlier_totals[2], earlier_tops[2];
+    const auto carry_sums = [&](Carry step) {
+      float kept[2];
+      for (int half = 0; half < 2; ++half) {
+        kept[half] =
+            step == Carry::first ? 0 : fast_exp2((earlier_tops[half] - finite_top(softmax.tops[half])) * to_log2_);
+        earlier_tops[half] = softmax.tops[half];
+        carry(step, earlier_totals[half], softmax.totals[half], kept[half]);
+      }
+      carry(step, earlier, out, kept);
+    };
+    for_tiles(carry_sums, [&](Scores& scores, Scores& /*slopes*/, int left, const TileMask<kTile>& mask) {
       engine_.wait(scores);
       adjust(scores, left, mask);
       softmax.exponentiate(scores, out);
@@ -62,7 +74,9 @@ class TileWorker {
     const QueryRecord records[2] = {record_of(0), record_of(1)};
     write_records(p_, launch_, band_.head, band_.row(0), records);
     Result q_grad{};
-    for_tiles([&](Scores& scores, Scores& slopes, int left, const TileMask<kTile>& mask) {
+    volatile float earlier[Result::kSize];
+    const auto carry_sums = [&](Carry step) { carry(step, earlier, q_grad); };
+    for_tiles(carry_sums, [&](Scores& scores, Scores& slopes, int left, const TileMask<kTile>& mask) {
       differentiate_tile(
           scores, slopes, left, mask, [&](int half, int) -> auto& { return records[half]; },
           [&](int, int offset) { return left + Scores::first_column() + offset; });
@@ -75,7 +89,9 @@ class TileWorker {
   /// Here a tile of scores is [keys, queries].
   __device__ void differentiate_keys() {
     Result k_grad{}, v_grad{};
-    for_tiles([&](Scores& scores, Scores& slopes, int left, const TileMask<kTile>& mask) {
+    volatile float earlier[2][Result::kSize];
+    const auto carry_sums = [&](Carry step) { carry(step, earlier[0], k_grad), carry(step, earlier[1], v_grad); };
+    for_tiles(carry_sums, [&](Scores& scores, Scores& slopes, int left, const TileMask<kTile>& mask) {
       const QueryRecord* records = engine_.records() + Scores::first_column();
       differentiate_tile(
           scores, slopes, left, mask, [&](int, int offset) -> auto& { return records[offset]; },
@@ -100,13 +116,15 @@ class TileWorker {
 
  private:
   static constexpr bool kIsPlain = kVariant == Variant::plain, kIsStaged = kVariant == Variant::staged,
-                        kIsGeneral = kVariant == Variant::general, kOwnsKeys = owns_keys(Engine::kPass);
+                        kIsComputed = kVariant == Variant::computed, kIsGeneral = kVariant == Variant::general,
+                        kCarries = sizeof(T) == 4, kOwnsKeys = owns_keys(Engine::kPass);
 
   /// For each of this group's tiles, starts the products of the own matrices with the streamed ones, and calls
   /// body(first product, second product, the tile's first column, mask).
-  template <class Body>
-  __device__ void for_tiles(const Body& body) {
+  template <class CarrySums, class Body>
+  __device__ void for_tiles(const CarrySums& carry_sums, const Body& body) {
     if (band_.count == 0) return;
+    int visits = 0;
     int next_number = band_.mask_number(0);
     next_left_ = band_.left(0);
     fetch_next();
@@ -126,7 +144,10 @@ class TileWorker {
       if constexpr (Engine::kPass != TilePass::forward) engine_.multiply_own(slopes, 1);
       engine_.refill(step);
       body(scores, slopes, left, mask);
+      if (kCarries && ++visits % kTilesBetweenCarries == 0)
+        carry_sums(visits == kTilesBetweenCarries ? Carry::first : Carry::next);
     }
+    if (kCarries && visits >= kTilesBetweenCarries) carry_sums(Carry::back);
   }
 
   __device__ void fetch_next() {
@@ -134,11 +155,11 @@ class TileWorker {
   }
 
   /// Calls body(the square's first column, its pairs).
-  template <class Body>
+  template <Terms kTerms, class Body>
   __device__ void for_squares(int left, const TileMask<kTile>& mask, const Body& body) const {
 #pragma unroll
     for (int column = 0; column < kTile; column += 16)
-      body(column, SquarePairs<T, kTile, kOwnsKeys>{p_.rule, band_, starts_, mask, left, column});
+      body(column, SquarePairs<T, kTile, kOwnsKeys, kTerms>{p_.rule, band_, starts_, mask, left, column});
   }
 
   template <int kColumns>
@@ -150,38 +171,69 @@ class TileWorker {
 
   /// Turns the products into the scores. A plain rule leaves them as they are.
   __device__ void adjust(Scores& scores, int left, const TileMask<kTile>& mask) {
+    const auto score = [&](int column, const auto& pairs) {
+      square_in(scores, column) = score_of(p_.rule, square_in(scores, column), pairs).value;
+    };
     if constexpr (kIsStaged) fetched_.score(p_.rule, scores);
-    if constexpr (kIsGeneral) {
-      for_squares(left, mask, [&](int column, const auto& pairs) {
-        square_in(scores, column) = score_of(p_.rule, square_in(scores, column), pairs).value;
-      });
+    if constexpr (kIsGeneral) for_squares<Terms::any>(left, mask, score);
+    if constexpr (kIsComputed) {
+      if (p_.rule.terms == Terms::alibi)
+        for_squares<Terms::alibi>(left, mask, score);
+      else if (p_.rule.terms == Terms::relative)
+        for_squares<Terms::relative>(left, mask, score);
+      else if (Engine::kPass == TilePass::forward && p_.rule.is_capped)
+        for_squares<Terms::cap>(left, mask, score);
+      else if (!p_.rule.is_plain)
+        for_squares<Terms::none>(left, mask, score);
     }
     fetch_next();
     exclude_absent(scores, 0, mask);
   }
 
-  /// Finds the weights (short of dropout's scale) and the products' gradient.
+  /// Finds the weights (short of dropout's scale) and the products' gradient. The exponentials overlap the second
+  /// product, unless there may be a cap: its slope would then wait in registers that are not there.
   template <class RecordOf, class KeyOf>
   __device__ void differentiate_tile(Scores& weights, Scores& slopes, int left, const TileMask<kTile>& mask,
                                      const RecordOf& record_of, const KeyOf& key_of) {
-    if constexpr (kIsGeneral) {
-      engine_.wait(slopes, weights);
-      for_squares(left, mask, [&](int column, const auto& pairs) {
+    const bool goes_by_squares = kIsGeneral || (kIsComputed && p_.rule.is_capped);
+    engine_.template wait<1>(weights);
+    if (!goes_by_squares) {
+      adjust(weights, left, mask);
+      weights.for_each([&](float& x, int half, int offset, int) { x = record_of(half, offset).weight(x, to_log2_); });
+    }
+    engine_.wait(slopes, weights);
+    if (goes_by_squares) {
+      return for_squares<kIsGeneral ? Terms::any : Terms::cap>(left, mask, [&](int column, const auto& pairs) {
         differentiate_square(
             square_in(weights, column), square_in(slopes, column), pairs,
             [&](int half, int offset) -> auto& { return record_of(half, column + offset); },
             [&](int half, int offset) { return key_of(half, column + offset); });
       });
-    } else {
-      // The exponentials overlap the second product.
-      engine_.template wait<1>(weights);
-      adjust(weights, left, mask);
-      weights.for_each([&](float& x, int half, int offset, int) { x = record_of(half, offset).weight(x, to_log2_); });
-      engine_.wait(slopes, weights);
-      slopes.for_each([&](float& x, int half, int offset, int i) {
+    }
+    differentiate_softmax(weights, slopes, drops(), record_of, key_of);
+    if (kIsComputed && kOwnsKeys && slice() == 0 &&
+        (p_.rule.alibi_slopes.grad != nullptr || p_.rule.relative_bias.grad != nullptr)) {
+      for_squares<Terms::any>(left, mask, [&](int column, const auto& pairs) {
+        add_to_term_gradients(p_.rule, square_in(slopes, column), pairs, term_sums_);
+      });
+    }
+  }
+
+  /// Turns the weights' gradient into the scores', and applies dropout.
+  template <class Part, class RecordOf, class KeyOf>
+  __device__ void differentiate_softmax(Part& weights, Part& slopes, bool drops_any, const RecordOf& record_of,
+                                        const KeyOf& key_of) const {
+    if (!drops_any) {
+      return slopes.for_each([&](float& x, int half, int offset, int i) {
         x = score_gradient(weights[i], x, record_of(half, offset).delta);
       });
     }
+    slopes.for_each([&](float& x, int half, int offset, int i) {
+      const QueryRecord& record = record_of(half, offset);
+      const bool keeps = p_.dropout.keeps(record.dropout_key, key_of(half, offset));
+      x = score_gradient(weights[i], keeps ? x * dropout_scale() : 0, record.delta);
+      weights[i] = keeps ? weights[i] : 0;
+    });
   }
 
   template <class Pairs, class RecordOf, class KeyOf>
@@ -190,20 +242,9 @@ class TileWorker {
     const Score<Square> score = score_of(p_.rule, weights, pairs);
     weights = score.value;
     exclude_absent(weights, pairs.column, pairs.mask);
-    const auto differentiate = [&](const auto& keeps, float scale) {
-      slopes.for_each([&](float& x, int half, int offset, int i) {
-        const QueryRecord& record = record_of(half, offset);
-        const float weight = record.weight(weights[i], to_log2_);
-        const bool is_kept = keeps(record.dropout_key, key_of(half, offset));
-        x = score_gradient(weight, is_kept ? x * scale : 0, record.delta);
-        weights[i] = is_kept ? weight : 0;
-      });
-    };
-    if (drops())
-      differentiate([&](auto row_key, auto key) { return p_.dropout.keeps(row_key, key); }, dropout_scale());
-    else
-      differentiate([](auto, auto) { return true; }, 1);
-    if (kOwnsKeys && slice() == 0) {
+    weights.for_each([&](float& x, int half, int offset, int) { x = record_of(half, offset).weight(x, to_log2_); });
+    differentiate_softmax(weights, slopes, kIsGeneral && drops(), record_of, key_of);
+    if (kIsGeneral && kOwnsKeys && slice() == 0) {
       pairs.add_to_bias_gradient(slopes);
       add_to_key_sums(slopes);
       add_to_term_gradients(p_.rule, slopes, pairs, term_sums_);
@@ -218,13 +259,13 @@ class TileWorker {
   }
 
   __device__ void hand_in_sums() {
-    if constexpr (kIsGeneral) {
+    if constexpr (!kIsStaged) {
       term_sums_.hand_in(p_.rule, band_.head, [](float x) {
         x = across_lanes(x, Plus());
         return threadIdx.x % kWarp == 0 ? x : 0;
       });
     }
-    for (int half = 0; half < 2 && p_.queries_share_a_gradient(); ++half) {
+    for (int half = 0; half < 2 && !kIsComputed && p_.queries_share_a_gradient(); ++half) {
       const float total = across_lanes(key_sums_[half], Plus(), 4);
       if (threadIdx.x % 4 == 0 && band_.row(half) < p_.k.rows)
         add_to_key_biases(p_.rule, band_.head, band_.row(half), total);
@@ -232,8 +273,8 @@ class TileWorker {
   }
 
   __device__ static int slice() { return kSlices<Engine> > 1 ? blockIdx.y : 0; }
-  __device__ bool drops() const { return kIsGeneral && p_.dropout.drops_any(); }
-  __device__ float dropout_scale() const { return kIsGeneral ? launch_.dropout_scale : 1; }
+  __device__ bool drops() const { return (kIsGeneral || kIsComputed) && p_.dropout.drops_any(); }
+  __device__ float dropout_scale() const { return kIsGeneral || kIsComputed ? launch_.dropout_scale : 1; }
   __device__ std::uint32_t dropout_key(int half) const {
     return drops() ? p_.dropout.row_key(band_.head.flat * p_.q.rows + band_.row(half)) : 0;
   }
@@ -249,7 +290,7 @@ class TileWorker {
   const Band<kTile> band_;
   Engine engine_;
   std::conditional_t<kIsStaged, FetchedBiases<T, kTile, kOwnsKeys>, Unused> fetched_;
-  const std::conditional_t<kIsGeneral, BiasStarts, Unused> starts_;
+  const BiasStarts starts_;
   const float to_log2_;
   int next_left_;
   TermSums<float> term_sums_;
@@ -266,13 +307,11 @@ __global__ void __maxnreg__(Engine::most_registers(kVariant))
   if constexpr (Engine::kPass == TilePass::keys) worker.differentiate_keys();
 }
 
-template <class Engine>
+/// Launches whichever of these variants the work names.
+template <class Engine, Variant... kVariants>
 void launch_tiles(const AttentionProblem& problem, const TileLaunch& work) {
-  auto kernel = tile_kernel<Engine, Variant::general>;
-  if constexpr (Engine::has(Variant::plain))
-    kernel = work.variant == Variant::plain ? tile_kernel<Engine, Variant::plain> : kernel;
-  if constexpr (Engine::has(Variant::staged))
-    kernel = work.variant == Variant::staged ? tile_kernel<Engine, Variant::staged> : kernel;
+  void (*kernel)(AttentionProblem, TileLaunch, typename Engine::Sources) = nullptr;
+  ((kernel = work.variant == kVariants ? tile_kernel<Engine, kVariants> : kernel), ...);
   Grid grid(work.heads * work.lists.bands, work.lists.groups * Engine::kTile * 2, Engine::shared_bytes(work));
   grid.layers = work.splits * kSlices<Engine>;
   launch(kernel, grid, problem, work, typename Engine::Sources(work));
@@ -288,11 +327,11 @@ void with_width(const AttentionProblem& problem, const Body& body) {
 }
 
 /// Picks among the instances of an engine for 16 bits.
-template <template <class, int, TilePass> class Engine>
+template <template <class, int, TilePass> class Engine, Variant... kVariants>
 void launch_pass(TilePass pass, const AttentionProblem& problem, const TileLaunch& work) {
   with_pass(pass, [&]<TilePass kPass>() {
     with_half_type(problem.dtype, [&]<class T>() {
-      with_width(problem, [&]<int kWidth>() { launch_tiles<Engine<T, kWidth, kPass>>(problem, work); });
+      with_width(problem, [&]<int kWidth>() { launch_tiles<Engine<T, kWidth, kPass>, kVariants...>(problem, work); });
     });
   });
 }

@@ -3,7 +3,7 @@
 #include "lacuna/sparse/attention/cuda/score_functions.cuh"
 #include "lacuna/sparse/attention/cuda/tile_parts.cuh"
 
-// The general variant applies the score rule to 16 x 16 pairs at a time. That is enough to hide the rule's branches,
+// Tile kernels apply the score rule to 16 x 16 pairs at a time. That is enough to hide the rule's branches,
 // and few enough that its temporaries fit in the registers.
 
 namespace lacuna::detail::cuda {
@@ -43,6 +43,7 @@ __device__ Square& square_in(Fragment<kTile>& tile, int column) {
 
 /// Where one head's biases start.
 struct BiasStarts {
+  BiasStarts() = default;
   __device__ BiasStarts(const AttentionProblem& p, const Head& head)
       : bias(p.rule.bias.start(head)),
         key_bias(p.rule.key_bias.start(head)),
@@ -53,10 +54,10 @@ struct BiasStarts {
 };
 
 /// The pairs of a warp's square that starts at this column of the tile at `left`. Biases are read where they are, in
-/// any dtype and layout, and only at the pattern's entries.
-template <class T, int kTile, bool kOwnsKeys>
+/// any dtype and layout, and only at the pattern's entries. Code for fewer than all the terms takes none.
+template <class T, int kTile, bool kOwnsKeys, Terms kChosenFor>
 struct SquarePairs {
-  static constexpr bool kComputes = true;
+  static constexpr Terms kTerms = kChosenFor;
 
   __device__ Square all(const Number& number) const { return same(number.narrow); }
   __device__ Square of_head(const HeadTable& table) const { return same(table.at<float>(band.head)); }
@@ -76,8 +77,7 @@ struct SquarePairs {
       table.dtype == DType::f32 ? add_from(static_cast<const float*>(table.data))
                                 : add_from(static_cast<const T*>(table.data));
     };
-    add(rule.bias, starts.bias);
-    add(rule.key_bias, starts.key_bias);
+    if constexpr (kTerms == Terms::any) add(rule.bias, starts.bias), add(rule.key_bias, starts.key_bias);
     return sums;
   }
 

@@ -33,8 +33,6 @@ void run_pass(TilePass pass, const AttentionProblem& p, TileLaunch work) {
       launch_one_pass(p, work);
     else if (p.dtype == DType::f32)
       launch_tiles_float32(pass, p, work);
-    else if (std::max(p.q.width, p.v.width) > kWidestTile)
-      launch_tiles64_wide(pass, p, work);
     else
       (tile == 64 ? launch_tiles64 : tile == 32 ? launch_tiles32 : launch_tiles16)(pass, p, work);
   }

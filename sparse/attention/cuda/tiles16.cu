@@ -7,7 +7,7 @@ template <class T, int kWidth, TilePass kPass>
 using Engine16 = MmaEngine<T, 16, kWidth, kPass>;
 
 void launch_tiles16(TilePass pass, const AttentionProblem& problem, const TileLaunch& work) {
-  launch_pass<Engine16>(pass, problem, work);
+  launch_pass<Engine16, Variant::plain, Variant::general>(pass, problem, work);
 }
 
 }  // namespace lacuna::detail::cuda

@@ -7,7 +7,7 @@ template <class T, int kWidth, TilePass kPass>
 using Engine32 = MmaEngine<T, 32, kWidth, kPass>;
 
 void launch_tiles32(TilePass pass, const AttentionProblem& problem, const TileLaunch& work) {
-  launch_pass<Engine32>(pass, problem, work);
+  launch_pass<Engine32, Variant::plain, Variant::general>(pass, problem, work);
 }
 
 }  // namespace lacuna::detail::cuda

@@ -37,7 +37,6 @@ class Tf32Engine : public CopiedStages<float, kTile, kWidth, kPass> {
   using Stages::band_, Stages::stage_, Stages::kOwnCount, Stages::kStages;
 
  public:
-  static constexpr bool has(Variant variant) { return variant == Variant::general; }
   static constexpr int most_registers(Variant) { return kWidth > 64 ? 255 : kPass == TilePass::forward ? 128 : 168; }
   static int shared_bytes(const TileLaunch& launch) {
     return kStages * sizeof(typename Stages::Stage) + launch.lists.groups * kOwnCount * sizeof(Rows);
@@ -130,7 +129,8 @@ class Tf32Engine : public CopiedStages<float, kTile, kWidth, kPass> {
 
 void launch_tiles_float32(TilePass pass, const AttentionProblem& problem, const TileLaunch& work) {
   with_pass(pass, [&]<TilePass kPass>() {
-    with_width(problem, [&]<int kWidth>() { launch_tiles<Tf32Engine<kWidth, kPass>>(problem, work); });
+    with_width(problem,
+               [&]<int kWidth>() { launch_tiles<Tf32Engine<kWidth, kPass>, Variant::general>(problem, work); });
   });
 }
 

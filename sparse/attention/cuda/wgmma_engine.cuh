@@ -18,19 +18,13 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
   static constexpr int kOwnCount = kPass == TilePass::forward ? 1 : 2;
   using Sources = TileSources<kOwnCount, kWidth>;
 
-  static constexpr bool has(Variant variant) {
-    return kWidth <= (variant == Variant::staged  ? kWidestStaged
-                      : variant == Variant::plain ? kWidestTile
-                                                  : kWidestOnHopper);
-  }
-
   /// 128 registers let four groups share a multiprocessor, and 168 three: one's softmax hides in the others' products.
   static constexpr int most_registers(Variant variant) {
     const bool is_plain = variant == Variant::plain, is_general = variant == Variant::general;
-    if (kPass == TilePass::forward) return kWidth <= kWidestTile ? 128 : 255;
-    if (kPass == TilePass::keys) return (kWidth <= 32 && !is_general) || (kWidth <= 64 && is_plain) ? 168 : 255;
-    if (kWidth <= 64) return is_plain ? 128 : 168;
-    return is_general ? 255 : 168;
+    if (kWidth > kWidestTile || (kWidth > 64 && is_general)) return 255;
+    if (kPass == TilePass::forward) return 128;
+    if (kPass == TilePass::keys) return kWidth <= 32 || (kWidth <= 64 && is_plain) ? 168 : 255;
+    return kWidth <= 64 && is_plain ? 128 : 168;
   }
 
   static int shared_bytes(const TileLaunch& launch) {
