@@ -8,6 +8,7 @@
 #include <cerrno>
 #include <chrono>
 #include <system_error>
+#include <tuple>
 
 namespace lacuna::detail {
 namespace {
@@ -19,6 +20,19 @@ constexpr const char* kOpenFiles = "/proc/self/fd/";
 fs::path folder_of(const fs::path& path) { return path.has_parent_path() ? path.parent_path() : "."; }
 
 std::string last_error() { return std::generic_category().message(errno); }
+
+/// A link is kept, and what it points to is written, whether or not that is there yet.
+fs::path past_links(const fs::path& path) {
+  constexpr int kMostLinks = 40;
+  fs::path target = path;
+  for (int links = 0; links <= kMostLinks; ++links) {
+    std::error_code no_link;
+    const fs::path next = fs::read_symlink(target, no_link);
+    if (no_link) return target;
+    target = target.parent_path() / next;
+  }
+  fail("cannot write ", path, ": its links form a loop");
+}
 
 }  // namespace
 
@@ -40,19 +54,21 @@ void InputFile::read(std::int64_t offset, void* to, std::int64_t bytes) const {
           offset, " failed");
 }
 
-AtomicOutputFile::AtomicOutputFile(const fs::path& path) : path_(path) {
-  std::error_code error;
-  const fs::file_status existing = fs::status(path, error);
-  if (fs::exists(existing)) {
-    require(fs::is_regular_file(existing), "cannot write ", path, ": it is not a regular file");
-    // A link is kept, and what it points to is replaced.
-    if (const fs::path target = fs::canonical(path, error); !error) path_ = target;
+AtomicOutputFile::AtomicOutputFile(const fs::path& path) : path_(past_links(path)) {
+  struct stat existing{};
+  const bool exists = stat(path.c_str(), &existing) == 0;
+  if (exists) {
+    require(S_ISREG(existing.st_mode), "cannot write ", path, ": it is not a regular file");
+    // Renaming would ask only the folder, and access() allows root anything.
+    require((existing.st_mode & (S_IWUSR | S_IWGRP | S_IWOTH)) != 0 && access(path.c_str(), W_OK) == 0, "cannot write ",
+            path, ": it is read-only");
   }
   static std::atomic<int> serial{0};
   const auto now = std::chrono::steady_clock::now().time_since_epoch().count();
   temporary_ = path_.parent_path() / text(".lacuna-", getpid(), "-", serial++, "-", now, ".part");
   // Where the file system allows it, the file has no name until it is whole, so a kill leaves nothing behind.
   constexpr mode_t kUsualMode = 0666;
+  std::error_code error;
   int descriptor =
       fs::exists(kOpenFiles, error) ? open(folder_of(path_).c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, kUsualMode) : -1;
   is_nameless_ = descriptor >= 0;
@@ -60,7 +76,10 @@ AtomicOutputFile::AtomicOutputFile(const fs::path& path) : path_(path) {
   check(descriptor >= 0);
   file_.reset(fdopen(descriptor, "wb"));
   check(file_ != nullptr);
-  if (fs::exists(existing)) fchmod(descriptor, static_cast<mode_t>(existing.permissions()));
+  if (!exists) return;
+  // Only root may give a file away, but any member may keep its group.
+  std::ignore = fchown(descriptor, geteuid() == 0 ? existing.st_uid : geteuid(), existing.st_gid);
+  fchmod(descriptor, existing.st_mode & ACCESSPERMS);
 }
 
 AtomicOutputFile::~AtomicOutputFile() {
