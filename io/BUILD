@@ -14,5 +14,6 @@ lacuna_folder(
         "@lacuna_env//:dlpack",
         "@lacuna_env//:json",
         "@lacuna_env//:zip",
+        "@lacuna_env//:zlib",
     ],
 )

@@ -1,9 +1,12 @@
 #include "lacuna/io/edge_list.h"
 
 #include <algorithm>
+#include <unordered_map>
 
+#include "lacuna/io/detail/edge_layout.h"
 #include "lacuna/io/detail/entry_list.h"
-#include "lacuna/io/detail/lines.h"
+#include "lacuna/io/detail/files.h"
+#include "lacuna/io/detail/text.h"
 
 namespace lacuna {
 
@@ -12,182 +15,215 @@ using std::int64_t;
 
 namespace {
 
-using Fields = HostVector<std::string_view>;
-
-constexpr std::string_view kDigits = "0123456789";
-
-/// A spreadsheet's error in the first cell also begins with #, and must not be passed over.
-bool is_comment(std::string_view line) {
-  for (const char* error : {"#DIV/0!", "#N/A", "#NAME?", "#NULL!", "#NUM!", "#REF!", "#VALUE!"}) {
-    if (line.starts_with(error)) return false;
-  }
-  return line.starts_with('#') || line.starts_with('%') || line.starts_with("//");
-}
-
-bool looks_numeric(std::string_view field) {
-  return field.find_first_of(kDigits) != std::string_view::npos &&
-         field.find_first_not_of("0123456789+-.,eE") == std::string_view::npos;
-}
+constexpr std::size_t kNone = EdgeLayout::kNone;
 
 /// Such as 1,234 or 1.000, where the mark may group thousands or begin a fraction.
 bool may_group_thousands(std::string_view field, char mark) {
   field.remove_prefix(std::min(field.find_first_not_of("+-"), field.size()));
-  const std::size_t at = field.find_first_not_of(kDigits);
+  const std::size_t at = field.find_first_not_of("0123456789");
   return at >= 1 && at <= 3 && field[0] != '0' && field[at] == mark && field.size() == at + 4;
 }
 
-/// The one that follows the first field, which is a number or a name. A space stands for any blanks.
-char separator_of(std::string_view line) {
-  bool in_quotes = false;
-  for (std::size_t at = 0; at < line.size(); ++at) {
-    in_quotes = in_quotes != (line[at] == '"');
-    if (in_quotes) continue;
-    if (std::string_view(",;|\t").find(line[at]) != std::string_view::npos) return line[at];
-    const bool is_last_blank = at + 1 < line.size() && line[at] == ' ' &&
-                               std::string_view(",;|\t ").find(line[at + 1]) == std::string_view::npos;
-    if (is_last_blank && looks_numeric(trimmed(line.substr(0, at)))) return ' ';
-    if (is_last_blank) at = std::min(line.find_first_of(",;|\t\"", at), line.size()) - 1;
+/// Cuts Python's text off `rest`, up to a mark that is outside any quotes and brackets.
+std::string_view take_until(std::string_view& rest, char mark) {
+  std::size_t end = 0;
+  char quote = 0;
+  for (int64_t depth = 0; end < rest.size() && (quote != 0 || depth > 0 || rest[end] != mark); ++end) {
+    const char letter = rest[end];
+    if (quote != 0) {
+      if (letter == '\\') ++end;
+      if (letter == quote) quote = 0;
+    } else if (letter == '\'' || letter == '"') {
+      quote = letter;
+    } else {
+      depth += std::ranges::count("([{", letter) - std::ranges::count(")]}", letter);
+    }
   }
-  return ' ';
+  const std::string_view taken = trimmed(rest.substr(0, end));
+  rest.remove_prefix(std::min(end + 1, rest.size()));
+  return taken;
 }
 
-/// Without their quotes, a comment after them, or empty ones at the end.
-void split(std::string_view line, char separator, Fields& fields) {
-  fields.clear();
-  bool in_quotes = false;
-  for (std::size_t begin = 0, at = 0; at <= line.size(); ++at) {
-    const bool is_end = at == line.size() || (!in_quotes && line[at] == '#' && at > 0 && is_space(line[at - 1]));
-    if (!is_end) in_quotes = in_quotes != (line[at] == '"');
-    if (!is_end && (in_quotes || (separator == ' ' ? !is_space(line[at]) : line[at] != separator))) continue;
-    std::string_view field = trimmed(line.substr(begin, at - begin));
-    if (field.size() >= 2 && field.starts_with('"') && field.ends_with('"'))
-      field = trimmed(field.substr(1, field.size() - 2));
-    if (separator != ' ' || at > begin) fields.push_back(field);
-    if (is_end) break;
-    begin = at + 1;
-  }
-  while (!fields.empty() && fields.back().empty()) fields.pop_back();
+/// Without its quotes, or the np.float64( ) round it.
+std::string_view plain_value(std::string_view value) {
+  if (value.starts_with("np.") && value.ends_with(')')) value.remove_prefix(std::min(value.find('('), value.size()));
+  const bool is_wrapped = value.size() >= 2 && std::string_view("'\"(").find(value[0]) != std::string_view::npos;
+  return is_wrapped ? value.substr(1, value.size() - 2) : value;
 }
 
 class EdgeReader {
  public:
-  EdgeReader(const InputFile& file, const EdgeListOptions& options) : file_(file), lines_(file), options_(options) {}
+  EdgeReader(const std::filesystem::path& path, const EdgeListOptions& options, bool has_names)
+      : text_(read_text(path)),
+        lines_(text_),
+        options_(options),
+        has_names_(has_names),
+        layout_(read_edge_layout(lines_, options, has_names)) {}
 
-  CsrTensor read() {
-    while (const std::optional<std::string_view> line = lines_.next()) {
-      if (is_comment(*line)) continue;
-      if (field_count_ == 0) separator_ = separator_of(*line);
-      split(*line, separator_ == '\t' && line->find('\t') == std::string_view::npos ? ' ' : separator_, fields_);
-      if (fields_.empty()) continue;
-      if (field_count_ == 0 && is_heading()) {
-        read_heading();
-      } else {
-        if (field_count_ == 0) settle_columns();
-        read_edge();
-      }
+  NamedGraph read() {
+    // A # begins a comment only once every field that matters has begun.
+    const std::size_t plain =
+        has_names_ ? kNone : std::max({layout_.source + 1, layout_.target + 1, layout_.weight + 1, layout_.type + 1});
+    std::optional<Lines> doubtful;
+    while (lines_.next()) {
+      fields_.split(layout_.has_header ? lines_.whole_line() : lines_.line(), layout_.separator, plain);
+      if (fields_.size() == 0 || (is_comment(lines_.line()) && !is_marked_edge())) continue;
+      if (has_names_ && edges_.empty() && may_be_header()) doubtful = lines_;
+      read_edge();
     }
-    file_.require(
-        field_count_ > 0 || (headings_ <= 1 && options_.nodes.has_value()),
-        "no line holds an edge as two whole numbers; number the nodes, or give `nodes` for a graph with no edges");
-    const int64_t nodes = options_.nodes.value_or(highest_ + 1);
-    return entries_.matrix(file_, {nodes, nodes}, options_.values);
+    require(!edges_.empty() || options_.nodes || (has_names_ && layout_.has_header),
+            "no line holds an edge; give `nodes` for a graph with no edges");
+    const auto touches_first = [&](const Edge& edge) { return std::min(edge.source, edge.target) <= edges_[0].target; };
+    if (doubtful) {
+      doubtful->require(std::any_of(edges_.begin() + 1, edges_.end(), touches_first),
+                        "it may be a header or an edge, since its names are on no other line; set `header`");
+    }
+    std::vector<std::string> names(numbers_.size());
+    for (const auto& [name, number] : numbers_) {
+      for (std::size_t at = 0; at < name.size(); at += name.substr(at).starts_with("\"\"") ? 2 : 1)
+        names[number] += name[at];
+    }
+    return {matrix(), std::move(names)};
   }
 
  private:
-  static constexpr std::size_t kNone = SIZE_MAX;
+  struct Edge {
+    std::int32_t source, target;
+    double weight;
+    bool is_undirected;
+  };
 
-  /// A header, or a title above one. A line with a number where an edge would begin is an edge, right or wrong.
-  bool is_heading() const {
-    const auto has_number = [&](std::size_t column) {
-      return column < fields_.size() && looks_numeric(fields_[column]);
-    };
-    if (is_named_) return !has_number(source_) && !has_number(target_) && fields_.size() <= std::max(source_, target_);
-    return !has_number(0) && (!has_number(1) || (separator_ == ' ' && fields_.size() > 3));
+  /// Whether what begins as a comment does is an edge with a first field such as #ff0000.
+  bool is_marked_edge() const {
+    std::string_view rest = lines_.line();
+    const bool is_whole = fields_.size() > std::max(layout_.source, layout_.target) && fields_.size() <= layout_.width;
+    if (!is_whole || take_word(rest).find_first_not_of("#%/") == std::string_view::npos) return false;
+    if (!has_names_)
+      return layout_.begins_with_text && looks_numeric(fields_[layout_.source]) &&
+             looks_numeric(fields_[layout_.target]);
+    lines_.require(layout_.has_header, "it may be a comment or an edge; add a header, or a blank after its first mark");
+    return layout_.begins_with_text;
   }
 
-  void read_heading() {
-    ++headings_;
-    const auto column_named = [&](std::initializer_list<std::string_view> names) {
-      const auto found = std::ranges::find_if(fields_, [&](std::string_view field) {
-        std::string name = lower_case(field);
-        std::erase_if(name, [](char letter) { return letter == '_' || letter == ' ' || letter == '-'; });
-        for (const std::string_view suffix : {"id", "node"})
-          name.resize(name.size() - (name.ends_with(suffix) ? suffix.size() : 0));
-        return std::ranges::find(names, name) != names.end();
-      });
-      return found == fields_.end() ? kNone : static_cast<std::size_t>(found - fields_.begin());
-    };
-    const std::size_t source = column_named({"source", "src", "from"}),
-                      target = column_named({"target", "dst", "dest", "destination", "to"});
-    if (source == kNone || target == kNone) return;
-    is_named_ = true;
-    source_ = source;
-    target_ = target;
-    weight_ = column_named({"weight", "value", "w"});
-    heading_size_ = fields_.size();
+  bool may_be_header() const {
+    return !options_.header && !layout_.has_header && layout_.weight == kNone && fields_.attributes.empty() &&
+           !looks_numeric(fields_[layout_.source]) && !looks_numeric(fields_[layout_.target]);
   }
 
-  void settle_columns() {
-    field_count_ = fields_.size();
-    if (is_named_) return;
-    lines_.require(field_count_ <= 3, "it has ", field_count_,
-                   " fields; keep two or three, or add a header that names the source, the target and any weight");
-    if (field_count_ == 3) weight_ = 2;
-  }
-
-  std::string_view field(std::size_t column) const {
-    return column < fields_.size() ? fields_[column] : std::string_view();
-  }
-
-  int64_t node(std::size_t column, const char* what) {
-    lines_.require(!may_group_thousands(field(column), '.'), what, " is ambiguous: write the id without a point");
+  std::int32_t node(std::size_t column, const char* what) {
+    const std::string_view word = fields_[column];
+    if (has_names_) {
+      lines_.require(!word.empty(), what, " is missing");
+      lines_.require(numbers_.size() < INT32_MAX, "there are too many nodes");
+      return numbers_.try_emplace(word, static_cast<std::int32_t>(numbers_.size())).first->second;
+    }
+    lines_.require(!may_group_thousands(word, '.'), what, " is ambiguous: write the id without a point");
+    if (!word.empty() && !looks_numeric(word) && (word[0] < '0' || word[0] > '9'))
+      lines_.require(false, what, " cannot be ", excerpt(word), "; if nodes have names, call load_named_edge_list");
     const int64_t last = options_.first_id + options_.nodes.value_or(INT32_MAX) - 1;
-    const int64_t id = lines_.number_within(field(column), what, options_.first_id, last) - options_.first_id;
-    highest_ = std::max(highest_, id);
-    return id;
+    return static_cast<std::int32_t>(lines_.number_within(word, what, options_.first_id, last) - options_.first_id);
+  }
+
+  void require_no_number(std::string_view value, std::string_view name) const {
+    if (!looks_numeric(value)) return;
+    lines_.require(false, "the numbers in ", excerpt(name),
+                   " may be weights; name them weight, or take them or leave them out with `columns`");
+  }
+
+  std::string_view weight_in_attributes() const {
+    std::string_view rest = fields_.attributes.substr(1, fields_.attributes.size() - 2), other, number;
+    while (!rest.empty()) {
+      const std::string_view name = plain_value(take_until(rest, ':')), value = plain_value(take_until(rest, ','));
+      if (name == "weight") return value;
+      if (looks_numeric(value) && !is_incidental(name)) other = name, number = value;
+    }
+    require_no_number(number, other);
+    return "1";
   }
 
   double weight() const {
-    if (weight_ == kNone) return 1;
-    std::string digits(field(weight_));
+    const bool has_attributes = !fields_.attributes.empty() && (options_.columns.empty() || layout_.weight == 2);
+    if (layout_.weight == kNone && !has_attributes) return 1;
+    std::string digits(has_attributes ? weight_in_attributes() : fields_[layout_.weight]);
     lines_.require(
         !may_group_thousands(digits, ','),
         "the weight's comma may group thousands or begin a fraction; write it with a point, or with neither");
-    if (digits.find('.') == std::string::npos) std::ranges::replace(digits, ',', '.');
+    if (digits.find('.') == std::string::npos && std::ranges::count(digits, ',') == 1)
+      std::ranges::replace(digits, ',', '.');
     return lines_.number<double>(digits, "the weight");
   }
 
   void read_edge() {
-    const std::size_t most = is_named_ ? heading_size_ : field_count_;
-    lines_.require(fields_.size() <= most, "it has ", fields_.size(), " fields, but ",
-                   is_named_ ? "the header" : "the first edge", " has ", most);
-    const int64_t source = node(source_, "the source"), target = node(target_, "the target");
-    const double value = weight();
-    entries_.add(target, source, value);
-    if (options_.undirected && source != target) entries_.add(source, target, value);
+    lines_.require(!fields_.ends_in_quotes, "a quote is not closed");
+    lines_.require(fields_.size() <= layout_.width, "it has ", fields_.size(), " fields, but ",
+                   layout_.has_header ? "the header" : "the first edge", " has ", layout_.width);
+    std::erase_if(layout_.unexplained, [&](const auto& column) {
+      require_no_number(fields_[column.first], column.second);
+      return !fields_[column.first].empty();
+    });
+    const std::string type = lower_case(fields_[layout_.type]);
+    edges_.push_back({node(layout_.source, "the source"), node(layout_.target, "the target"), weight(),
+                      options_.undirected || type == "undirected" || type == "mutual"});
   }
 
-  const InputFile& file_;
+  CsrTensor matrix() {
+    using enum EdgeLayout::Direction;
+    const auto ends = [](const Edge& edge) { return std::pair(edge.source, edge.target); };
+    if (layout_.direction == pairs) std::ranges::stable_sort(edges_, {}, ends);
+    const int64_t shift =
+        layout_.direction == bipartite && !edges_.empty() ? std::ranges::max(edges_, {}, &Edge::source).source + 1 : 0;
+    EntryList<double> entries;
+    int64_t nodes = 0;
+    for (const Edge& edge : edges_) {
+      const int64_t source = edge.source, target = edge.target + shift;
+      const bool lacks_way_back =
+          layout_.direction == pairs
+              ? !std::ranges::binary_search(edges_, std::pair(edge.target, edge.source), {}, ends)
+              : layout_.direction != as_listed;
+      entries.add(target, source, edge.weight);
+      if (source != target && (edge.is_undirected || lacks_way_back)) entries.add(source, target, edge.weight);
+      nodes = std::max({nodes, source + 1, target + 1});
+    }
+    edges_ = HostVector<Edge>();
+    require(nodes <= options_.nodes.value_or(nodes), "`nodes` must count both sets of nodes, which are ", nodes);
+    nodes = options_.nodes.value_or(nodes);
+    return entries.matrix({nodes, nodes}, options_.values);
+  }
+
+  const HostVector<char> text_;
   Lines lines_;
   const EdgeListOptions& options_;
-  char separator_ = ' ';
+  const bool has_names_;
+  EdgeLayout layout_;
   Fields fields_;
-  bool is_named_ = false;
-  std::size_t source_ = 0, target_ = 1, weight_ = kNone;
-  std::size_t heading_size_ = 0, field_count_ = 0;  // The second is 0 until the first edge.
-  int64_t headings_ = 0, highest_ = -1;
-  EntryList<double> entries_;
+  HostVector<Edge> edges_;
+  std::unordered_map<std::string_view, std::int32_t, std::hash<std::string_view>, std::equal_to<>,
+                     ChargedAllocator<std::pair<const std::string_view, std::int32_t>>>
+      numbers_;
 };
+
+NamedGraph load(const std::filesystem::path& path, const EdgeListOptions& options, bool has_names) {
+  for (const int64_t number : {options.nodes.value_or(0), options.first_id}) {
+    require(number >= 0 && number <= INT32_MAX, "nodes and first_id must be from 0 to ", INT32_MAX, ", not ", number);
+  }
+  const auto count = [&](const char* name) { return std::ranges::count(options.columns, name); };
+  require(options.columns.empty() || (count("source") == 1 && count("target") == 1 && count("weight") <= 1 &&
+                                      2 + count("weight") + count("") == std::ssize(options.columns)),
+          R"(columns must hold "source" and "target", and besides them only one "weight" and any number of "")");
+  return blaming(path, [&] { return EdgeReader(path, options, has_names).read(); });
+}
 
 }  // namespace
 
 CsrTensor load_edge_list(const std::filesystem::path& path, const EdgeListOptions& options) {
   const OpScope scope("load_edge_list");
-  for (const int64_t number : {options.nodes.value_or(0), options.first_id}) {
-    require(number >= 0 && number <= INT32_MAX, "nodes and first_id must be from 0 to ", INT32_MAX, ", not ", number);
-  }
-  const InputFile file(path);
-  return EdgeReader(file, options).read();
+  return load(path, options, false).edges;
+}
+
+NamedGraph load_named_edge_list(const std::filesystem::path& path, const EdgeListOptions& options) {
+  const OpScope scope("load_named_edge_list");
+  require(!options.nodes && options.first_id == 0, "nodes and first_id do not apply to nodes with names");
+  return load(path, options, true);
 }
 
 }  // namespace lacuna

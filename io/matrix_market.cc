@@ -5,7 +5,9 @@
 #include <charconv>
 
 #include "lacuna/io/detail/entry_list.h"
+#include "lacuna/io/detail/files.h"
 #include "lacuna/io/detail/lines.h"
+#include "lacuna/io/detail/text.h"
 #include "lacuna/sparse/pattern/pattern_impl.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -18,7 +20,7 @@ namespace {
 
 class MatrixReader {
  public:
-  explicit MatrixReader(const InputFile& file) : file_(file), lines_(file), line_(lines_.next().value_or("")) {
+  explicit MatrixReader(const HostVector<char>& all) : lines_(all), line_(lines_.next() ? lines_.line() : "") {
     one_of("the first word of a Matrix Market file", {"%%matrixmarket", "%matrixmarket"});
     is_vector_ = one_of("the object", {"matrix", "vector"}) == "vector";
     is_array_ = one_of("the format", {"coordinate", "array"}) == "array";
@@ -65,14 +67,14 @@ class MatrixReader {
       if (is_array_ && ++row == height_) row = top_of(++column);
     }
     lines_.require(!next_line(), "there are more than the ", count_, " entries that the file declares");
-    return entries.matrix(file_, {height_, width_}, options);
+    return entries.matrix({height_, width_}, options);
   }
 
   /// Moves to the next line that is not a comment.
   bool next_line() {
     lines_.require(take_word(line_).empty(), "there is more on it than expected");
-    while (const std::optional<std::string_view> line = lines_.next()) {
-      line_ = *line;
+    while (lines_.next()) {
+      line_ = lines_.line();
       if (!line_.starts_with('%')) return true;
     }
     return false;
@@ -88,7 +90,6 @@ class MatrixReader {
     return found;
   }
 
-  const InputFile& file_;
   Lines lines_;
   std::string_view line_;  // What is left of it.
   bool is_vector_, is_array_;
@@ -141,8 +142,7 @@ void write_matrix(const std::filesystem::path& path, const Shape& shape, const P
 
 CsrTensor load_matrix_market(const std::filesystem::path& path, TensorOptions options) {
   const OpScope scope("load_matrix_market");
-  const InputFile file(path);
-  return MatrixReader(file).read(options);
+  return blaming(path, [&] { return MatrixReader(read_text(path)).read(options); });
 }
 
 void save_matrix_market(const std::filesystem::path& path, const CsrTensor& matrix) {

@@ -32,6 +32,12 @@ TEST(MatrixMarket, ReadsFilesAsPeopleSaveThem) {
   EXPECT_CLOSE(matrix.values(), {0.5, 15, 0});
 }
 
+TEST(MatrixMarket, ATinyValueRoundsToZeroAndKeepsItsEntry) {
+  const std::string text = "%%MatrixMarket matrix coordinate real general\n1 1 1\n1 1 1e-60\n";
+  EXPECT_EQ(load_matrix_market(file_holding(text)).values().to_vector<double>(), std::vector{0.0});
+  EXPECT_EQ(load_matrix_market(file_holding(text), DType::f64).values().to_vector<double>(), std::vector{1e-60});
+}
+
 TEST(MatrixMarket, ErrorsNameTheFileAndTheLine) {
   EXPECT_REFUSED(read_matrix("matrix coordinate real general\n2 2 2\n1 1 1\n"), "given", "line 3", "1 of its 2");
   EXPECT_REFUSED(read_matrix("matrix coordinate real general\n2 2 1\n1 1 1\n2 2 1\n"), "line 4", "more than");

@@ -115,6 +115,11 @@ cc_library(
 )
 
 cc_library(
+    name = "zlib",
+    srcs = glob(["lib/libz.*"]),
+)
+
+cc_library(
     name = "png",
     srcs = glob([
         "lib/libpng*",

@@ -11,16 +11,6 @@ using std::int64_t;
 
 bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
 
-/// The formats' own words are ASCII, so any other character only has to stay apart from those.
-void narrow_utf16(HostVector<char>& bytes, bool is_big_endian) {
-  std::size_t kept = 0;
-  for (std::size_t at = 2; at + 1 < bytes.size(); at += 2) {
-    const char low = bytes[at + (is_big_endian ? 1 : 0)], high = bytes[at + (is_big_endian ? 0 : 1)];
-    bytes[kept++] = high == 0 && (low & 0x80) == 0 ? low : '?';
-  }
-  bytes.resize(kept);
-}
-
 /// Fortran writes D or Q for E, and leaves the letter out before an exponent of three digits.
 std::string with_c_exponent(std::string_view word) {
   std::string digits(word);
@@ -81,30 +71,17 @@ std::string excerpt(std::string_view word) {
   return '"' + shown + (word.size() > kLongest ? "...\"" : "\"");
 }
 
-Lines::Lines(const InputFile& file) : file_(file), text_(file.size()) {
-  file.read(0, text_.data(), file.size());
-  rest_ = {text_.data(), text_.size()};
-  file.require(!rest_.starts_with("\x1f\x8b") && !rest_.starts_with("PK\x03\x04"),
-               "it is compressed, not text; unpack it first");
-  if (constexpr std::string_view kMark = "\xef\xbb\xbf"; rest_.starts_with(kMark)) {
-    rest_.remove_prefix(kMark.size());
-  } else if (rest_.starts_with("\xff\xfe") || rest_.starts_with("\xfe\xff")) {
-    file.require(rest_.size() % 2 == 0, "it is UTF-16, and its last character is cut short");
-    narrow_utf16(text_, rest_.starts_with('\xfe'));
-    rest_ = {text_.data(), text_.size()};
-  }
-}
-
-std::optional<std::string_view> Lines::next() {
+bool Lines::next() {
   while (!rest_.empty()) {
     const auto* end = std::ranges::find_if(rest_, [](char letter) { return letter == '\n' || letter == '\r'; });
-    const std::string_view line = trimmed({rest_.begin(), end});
+    whole_line_ = {rest_.begin(), end};
+    line_ = trimmed(whole_line_);
     rest_ = {end, rest_.end()};
     rest_.remove_prefix(std::min<std::size_t>(rest_.size(), rest_.starts_with("\r\n") ? 2 : 1));
     ++number_;
-    if (!line.empty()) return line;
+    if (!line_.empty()) return true;
   }
-  return std::nullopt;
+  return false;
 }
 
 template <>

@@ -1,24 +1,26 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
 
-#include "lacuna/io/detail/files.h"
 #include "lacuna/tensor/detail/allocator.h"
+#include "lacuna/tensor/detail/check.h"
 
 // What the readers of text formats share.
 
 namespace lacuna::detail {
 
-/// Reads UTF-8 or UTF-16 with any line ends. Its errors name the line.
+/// A place in a text with any line ends. Its errors name the line.
 class Lines {
  public:
-  explicit Lines(const InputFile& file);
+  explicit Lines(const HostVector<char>& all) : rest_(all.data(), all.size()) {}
 
-  /// The next line that is not blank, trimmed; absent at the end.
-  std::optional<std::string_view> next();
+  /// Moves to the next line that is not blank; false at the end.
+  bool next();
+  /// Trimmed, and as it is.
+  std::string_view line() const { return line_; }
+  std::string_view whole_line() const { return whole_line_; }
 
   /// A decimal number of any length, with C's or Fortran's exponent; or a whole one, which may be written as such.
   template <class T>
@@ -27,13 +29,11 @@ class Lines {
 
   template <class... Parts>
   void require(bool holds, const Parts&... parts) const {
-    if (!holds) file_.require(false, "line ", std::max<std::int64_t>(number_, 1), ": ", parts...);
+    if (!holds) fail("line ", std::max<std::int64_t>(number_, 1), ": ", parts...);
   }
 
  private:
-  const InputFile& file_;
-  HostVector<char> text_;
-  std::string_view rest_;
+  std::string_view rest_, line_, whole_line_;
   std::int64_t number_ = 0;
 };
 

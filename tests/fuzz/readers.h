@@ -14,7 +14,8 @@ inline std::map<std::string, std::vector<void (*)(const std::filesystem::path&)>
       {"matrix_market",
        {[](Path path) { load_matrix_market(path); }, [](Path path) { load_matrix_market(path, DType::i32); }}},
       {"edge_list",
-       {[](Path path) { load_edge_list(path); }, [](Path path) { load_edge_list(path, {100, 1, true, DType::i64}); }}},
+       {[](Path path) { load_edge_list(path); }, [](Path path) { load_edge_list(path, {100, 1, true, DType::i64}); },
+        [](Path path) { load_named_edge_list(path); }}},
       {"npy", {[](Path path) { load_npy(path); }}},
       {"npz", {[](Path path) { load_npz(path); }, [](Path path) { load_sparse_npz(path); }}},
       {"safetensors", {[](Path path) {

@@ -19,9 +19,9 @@ sources=(tests/fuzz/fuzzer.cc io/{checkpoint,edge_list,matrix_market,numpy,safet
 compiler=("$tools/bin/clang-22" --driver-mode=g++ --gcc-toolchain=/usr "--target=$(gcc -dumpmachine)" "-fsanitize=fuzzer,address,undefined")
 mkdir -p "$work"/objects/{tests/fuzz,{io,sparse,tensor}/detail}
 printf '%s\n' "${sources[@]}" | xargs -P "$(nproc)" -I {} "${compiler[@]}" -std=c++20 -w "-O$((seconds > 60))" -gline-tables-only \
-  -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -I . -I "$work" -isystem "$libraries/include" -c {} -o "$work/objects/{}.o"
+  -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -I . -I "$work" -idirafter "$libraries/include" -c {} -o "$work/objects/{}.o"
 mapfile -t objects < <(find "$work/objects" -name '*.o')
-"${compiler[@]}" "${objects[@]}" -o "$work/fuzzer" -rdynamic -L "$work/package/lib" -llacuna "$work/package/lib/lacuna/libzip.so.5" \
+"${compiler[@]}" "${objects[@]}" -o "$work/fuzzer" -rdynamic -L "$work/package/lib" -llacuna "$work/package/lib/lacuna/"{libzip.so.5,libz.so.1} \
   -Wl,-rpath,"$work/package/lib:$work/package/lib/lacuna"
 
 fuzz() {

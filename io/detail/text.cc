@@ -1,0 +1,62 @@
+#include "lacuna/io/detail/text.h"
+
+#include <iconv.h>
+
+#include <cerrno>
+#include <system_error>
+
+#include "lacuna/tensor/detail/check.h"
+
+// The pinned packages hold zlib's library, but not its header.
+extern "C" {
+void* gzopen(const char* path, const char* mode);
+int gzread(void* file, void* to, unsigned bytes);
+const char* gzerror(void* file, int* code);
+int gzclose(void* file);
+}
+
+namespace lacuna::detail {
+namespace {
+
+/// zlib hands on what is not compressed as it is.
+HostVector<char> read_bytes(const std::filesystem::path& path) {
+  const std::unique_ptr<void, decltype(&gzclose)> file(gzopen(path.c_str(), "rbe"), gzclose);
+  if (file == nullptr) fail(std::generic_category().message(errno));
+  constexpr int kPiece = 1 << 16;
+  HostVector<char> bytes;
+  for (int count = kPiece; count == kPiece;) {
+    bytes.resize(bytes.size() + kPiece);
+    count = gzread(file.get(), &bytes.end()[-kPiece], kPiece);
+    bytes.resize(bytes.size() - kPiece + std::max(count, 0));
+  }
+  int code = 0;
+  const std::string_view message = gzerror(file.get(), &code);
+  if (code != 0) fail("it cannot be read:", message.substr(message.rfind(':') + 1));
+  return bytes;
+}
+
+HostVector<char> from_utf16(HostVector<char>& bytes) {
+  HostVector<char> converted(bytes.size() / 2 * 3);
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  require(reinterpret_cast<std::intptr_t>(converter) != -1, "this system cannot convert UTF-16; save it as UTF-8");
+  char *from = bytes.data(), *to = converted.data();
+  std::size_t unread = bytes.size(), room = converted.size();
+  iconv(converter, &from, &unread, &to, &room);
+  iconv_close(converter);
+  require(unread == 0, "it is UTF-16, but the character at byte ", bytes.size() - unread, " is cut short");
+  converted.resize(converted.size() - room);
+  return converted;
+}
+
+}  // namespace
+
+HostVector<char> read_text(const std::filesystem::path& path) {
+  HostVector<char> bytes = read_bytes(path);
+  const std::string_view start(bytes.data(), bytes.size());
+  require(!start.starts_with("PK\x03\x04"), "it is a compressed archive, not text; unpack it first");
+  if (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")) return from_utf16(bytes);
+  if (start.starts_with("\xef\xbb\xbf")) bytes.erase(bytes.begin(), bytes.begin() + 3);
+  return bytes;
+}
+
+}  // namespace lacuna::detail
