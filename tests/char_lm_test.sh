@@ -29,6 +29,13 @@ for pause in 10 13; do
   diff <(sed -n '/^--- sample/,$p' whole.log) <(sed -n '/^--- sample/,$p' resumed.log) || fail "resuming changed the sample"
 done
 
+run --steps 1 --out split10 >again.log
+for file in checkpoint.safetensors model.safetensors loss.csv; do
+  cmp "whole/$file" "split10/${file/./.1.}" || fail "a new run destroyed $file"
+done
+for step in 1 2; do run --steps 20 --pause-at "$step" >paused.log; done
+run --resume char_lm_checkpoint.1.safetensors --pause-at 2 | grep 'Resuming after step 1' || fail "a second pause destroyed the first"
+
 "$program" --data text.txt --steps 1000000 >interrupted.log &
 until (($(sed -n 's/^SigCgt:\s*/0x/p' "/proc/$!/status") & 2)) && grep -q parameters interrupted.log; do sleep 0.1; done
 sleep 0.3

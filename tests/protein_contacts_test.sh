@@ -10,8 +10,31 @@ awk -v precision="$precision" 'BEGIN { exit !(precision > 0.8) }' || fail "the p
 [[ $(head -c 4 results/contacts.png | tail -c 3) == PNG ]] || fail "there is no picture"
 
 mkdir family
-refuses 'cannot read' --data family
+refuses 'msa.fasta does not exist' --data family
 printf '>a\nACDEFGHIKLMNP\n>b\nACDEF\n' >family/msa.fasta
 refuses 'sequence 2 is not as long' --data family
 printf '>a\r\nACDEFG\r\nHIKLMNP\r\n>b\r\nACDEFGaaHIKLM-X\r\n' >family/msa.fasta
 refuses 'contacts.npy' --data family
+
+# 12 x 12 bytes, with this value at (11, 0) and that at (0, 11).
+contacts() {
+  { printf '\x93NUMPY\x01\0\x50\0%-79s\n' "{'descr': '|i1', 'fortran_order': False, 'shape': (12, 12)}" &&
+    head -c 11 /dev/zero && printf '%b' "$2" && head -c 120 /dev/zero && printf '%b' "$1" && head -c 11 /dev/zero; } >family/contacts.npy
+}
+result_for() {
+  printf '%b' "$1" >family/msa.fasta
+  "$program" --data family --steps 1 --device cpu
+}
+contacts '\1' '\1'
+clean=$(result_for '>a\nACDEFGHIKLMN\n>b\nAC-EFGHIKWMN\n')
+[[ $clean == *'2 sequences of 12 residues'* && $clean != "$(result_for '>a\nACDEFGHIKLMN\n>b\nYYYYYYYYYYYY\n')" ]] || fail "$clean"
+for text in \
+  '#A3M# Family\n>ss_dssp\nCCHHHHHHHHCC\n>ss_pred PSIPRED\nCCHHHHHHHHCC\n>ss_conf\n987654321098\n>a_consensus\nACxEFGHIKxMN\n>a\nACDEFGHIKLMN\n>b\nAC-EFGaaHIKWMN\n\0' \
+  '>a\nACDEFG..HIKLMN\n>b\nAC-EFGaaHIKWMN\n' '>a\nACDEFG--HIKLMN\n>b\nAC-EFGAAHIKWMN\n' \
+  '>a\nacdefghiklmn\n>b\nac-efghikwmn\n' '>a\nACDEFGHIKLMN\n>b\nAC.EFGHIKWMN\n' '>a\rACDEFG\rHIKLMN\r>b\rAC-EFGHIKWMN\r'; do
+  [[ $(result_for "$text") == "$clean" ]] || fail "$text is read as another alignment"
+done
+contacts '\7' '\7'
+refuses 'turn distances into contacts' --data family
+contacts '\0' '\1'
+refuses 'only above its diagonal' --data family

@@ -16,3 +16,22 @@ refuses 'at least two folders' --data scenes
 cp -r scenes/one scenes/two
 refuses 'no scene named three' --data scenes --test three
 "$program" --data scenes --steps 1 | grep 'testing on two' || fail "pictures that it wrote cannot be read"
+
+# These pictures hold the levels 16, 64 and 128: as they are, with a gamma of 1.0, and as half-transparent RGB.
+for scene in one two; do cp -f "$data/plain.png" "scenes/$scene/left.png" && cp -f "$data/plain.png" "scenes/$scene/right.png"; done
+result_for() {
+  for scene in one two; do cp -f "$data/$1.png" "scenes/$scene/disparity.png"; done
+  "$program" --data scenes --steps 1 --device cpu 2>warnings | sed 's/(.* s)//'
+}
+plain=$(result_for plain)
+grep -q 'scenes/one has no scale.txt' warnings || fail "the scale was guessed in silence"
+for scene in one two; do printf '\xef\xbb\xbf4\r\n' >"scenes/$scene/scale.txt"; done
+for kind in gamma translucent; do
+  [[ $(result_for "$kind") == "$plain" && ! -s warnings ]] || fail "$kind.png holds other disparities"
+done
+echo 2,5 >scenes/two/scale.txt
+refuses 'one positive number' --data scenes
+cp -f "$data/colour.png" scenes/one/disparity.png
+refuses 'is in colour' --data scenes
+head -c 60 "$data/plain.png" >cut.png && mv -f cut.png scenes/one/left.png
+refuses 'cannot read' --data scenes

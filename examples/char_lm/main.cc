@@ -117,9 +117,15 @@ void run(const Flags& flags) {
     trainer.resume(*resumed);
     std::cout << "Resuming after step " << trainer.step() << '\n';
   }
+  const bool is_new_here = !resumed || !fs::exists(checkpoint) || !fs::equivalent(*resumed, checkpoint);
+  if (flags.out && is_new_here) {
+    for (const fs::path& path : {checkpoint, folder / "model.safetensors", folder / "loss.csv"})
+      examples::set_aside(path);
+  }
   trainer.train(std::min(flags.pause_at.value_or(INT64_MAX), preset.recipe.steps),
                 flags.out ? std::optional(checkpoint) : std::nullopt);
   if (trainer.step() < preset.recipe.steps) {
+    if (!flags.out && is_new_here) examples::set_aside(checkpoint);
     trainer.save(checkpoint);
     std::cout << "\nSaved step " << trainer.step() << " in " << checkpoint.string() << "; add --resume to go on\n";
     return;

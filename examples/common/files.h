@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 #include <filesystem>
+#include <iostream>
 #include <stdexcept>
 #include <string>
 
@@ -26,6 +27,17 @@ inline std::filesystem::path output_folder(const std::string& given) {
   std::filesystem::create_directories(folder, error);
   require(!error && access(folder.c_str(), W_OK) == 0, "cannot write into the folder " + folder.string());
   return folder;
+}
+
+/// Makes room for a result without destroying an earlier run's: model.safetensors becomes model.1.safetensors.
+inline void set_aside(const std::filesystem::path& path) {
+  const auto is_taken = [](const auto& name) { return std::filesystem::exists(std::filesystem::symlink_status(name)); };
+  if (!is_taken(path)) return;
+  std::filesystem::path kept = path;
+  for (int number = 1; is_taken(kept); ++number)
+    kept.replace_filename(path.stem().string() + '.' + std::to_string(number) + path.extension().string());
+  std::filesystem::rename(path, kept);
+  std::cout << "Kept the earlier " << path.filename().string() << " as " << kept.string() << '\n';
 }
 
 }  // namespace examples

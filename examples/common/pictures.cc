@@ -2,6 +2,8 @@
 
 #include <png.h>
 
+#include <cstdio>
+#include <cstring>
 #include <memory>
 
 #include "examples/common/files.h"
@@ -10,20 +12,50 @@ namespace examples {
 
 using namespace lacuna;
 
+namespace {
+
+/// libpng's short interface would correct gamma and blend in the alpha, which bends values that are measurements.
+struct PngReader {
+  explicit PngReader(std::string* prefix)
+      : png(png_create_read_struct(PNG_LIBPNG_VER_STRING, prefix, on_error, [](png_structp, png_const_charp) {})),
+        info(png_create_info_struct(png)) {}
+  PngReader(const PngReader&) = delete;
+  PngReader& operator=(const PngReader&) = delete;
+  ~PngReader() { png_destroy_read_struct(&png, &info, nullptr); }
+
+  static void on_error(png_structp failed, png_const_charp message) {
+    throw std::runtime_error(*static_cast<std::string*>(png_get_error_ptr(failed)) + message);
+  }
+
+  png_structp png;
+  png_infop info;
+};
+
+}  // namespace
+
 Tensor load_png(const std::filesystem::path& path, int channels) {
-  png_image image{};
-  image.version = PNG_IMAGE_VERSION;
-  const std::unique_ptr<png_image, decltype(&png_image_free)> guard(&image, png_image_free);
-  const auto check = [&](int succeeded) {
-    require(succeeded != 0, "cannot read " + path.string() + ": " + image.message);
-  };
-  check(png_image_begin_read_from_file(&image, path.c_str()));
-  // libpng would take 16 bits for linear light, and bend the values.
-  require((image.format & PNG_FORMAT_FLAG_LINEAR) == 0, path.string() + " has 16 bits a channel; save it with 8");
-  image.format = channels == 1 ? PNG_FORMAT_GRAY : PNG_FORMAT_RGB;
-  const Tensor pixels = zeros({image.height, image.width, channels}, DType::u8);
-  check(png_image_finish_read(&image, nullptr, pixels.data_ptr(), 0, nullptr));
-  return permute(to(pixels, DType::f32), {2, 0, 1});
+  std::string prefix = "cannot read " + path.string() + ": ";
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(std::fopen(path.c_str(), "rb"), std::fclose);
+  if (file == nullptr) throw std::runtime_error(prefix + std::strerror(errno));
+  const PngReader reader(&prefix);
+  require(reader.info != nullptr, prefix + "out of memory");
+  png_init_io(reader.png, file.get());
+  png_read_info(reader.png, reader.info);
+  require(png_get_bit_depth(reader.png, reader.info) <= 8, path.string() + " has 16 bits a channel; save it with 8");
+  png_set_expand(reader.png);
+  png_set_gray_to_rgb(reader.png);
+  png_set_add_alpha(reader.png, 255, PNG_FILLER_AFTER);
+  const Tensor pixels = zeros(
+      {png_get_image_height(reader.png, reader.info), png_get_image_width(reader.png, reader.info), 4}, DType::u8);
+  std::vector<png_bytep> rows(pixels.size(0));
+  for (std::int64_t row = 0; row < pixels.size(0); ++row)
+    rows[row] = pixels.data<std::uint8_t>() + row * pixels.size(1) * 4;
+  png_read_image(reader.png, rows.data());
+
+  const Tensor planes = permute(to(pixels, DType::f32), {2, 0, 1});
+  const Tensor colours = where(slice(planes, 0, 3, 4) > 0, slice(planes, 0, 0, 3), 0);
+  require(channels == 3 || equal(amin(colours, 0), amax(colours, 0)), path.string() + " is in colour, not grey levels");
+  return slice(colours, 0, 0, channels);
 }
 
 void save_png(const std::filesystem::path& path, const std::vector<Tensor>& panels) {

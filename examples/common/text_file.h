@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <fstream>
 #include <sstream>
+#include <vector>
 
 #include "examples/common/files.h"
 
@@ -18,7 +20,21 @@ inline std::string read_text(const std::filesystem::path& path) {
   std::string text = std::move(contents).str();
   if (constexpr std::string_view kMark = "\xef\xbb\xbf"; text.starts_with(kMark)) text.erase(0, kMark.size());
   require(!text.empty(), path.string() + " is empty");
+  require(!text.starts_with("\xff\xfe") && !text.starts_with("\xfe\xff"),
+          path.string() + " is UTF-16; save it as UTF-8");
   return text;
+}
+
+/// The lines that are not empty, whatever their ends.
+inline std::vector<std::string> read_lines(const std::filesystem::path& path) {
+  std::string text = read_text(path);
+  std::ranges::replace(text, '\r', '\n');
+  std::istringstream stream(text);
+  std::vector<std::string> lines;
+  for (std::string line; std::getline(stream, line);) {
+    if (!line.empty()) lines.push_back(line);
+  }
+  return lines;
 }
 
 /// The bytes of the character that begins `rest`, or 0 if it is not valid UTF-8.

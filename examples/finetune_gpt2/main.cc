@@ -110,7 +110,7 @@ void declare(CLI::App& app, Flags& flags) {
       "never trains on.");
   app.option_defaults()->always_capture_default();
   const CLI::Range positive(1, INT32_MAX);
-  app.add_option("--model", flags.model, "A Hugging Face GPT-2 folder, with model.safetensors")
+  app.add_option("--model", flags.model, "A Hugging Face GPT-2 folder, with weights in safetensors")
       ->required()
       ->type_name("DIR");
   app.add_option("--data", flags.data, "A UTF-8 text (default: no training)")->type_name("FILE");

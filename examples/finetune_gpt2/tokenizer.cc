@@ -6,12 +6,14 @@
 #include <functional>
 #include <memory>
 #include <queue>
+#include <utility>
 
 #include "examples/finetune_gpt2/json_file.h"
 
 namespace gpt2 {
 namespace {
 
+namespace fs = std::filesystem;
 using examples::require;
 using nlohmann::json;
 using std::int64_t;
@@ -54,36 +56,34 @@ void for_words(std::string_view text, const std::function<void(std::string_view)
   }
 }
 
+/// Cuts Unicode's white space off one end.
+void strip(std::string_view& text, bool at_front) {
+  constexpr std::string_view kBlanks =
+      "\t\n\v\f\r \u0085\u00a0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a\u2028\u2029"
+      "\u202f\u205f\u3000";
+  for (std::size_t before = 0; std::exchange(before, text.size()) != text.size();) {
+    examples::for_characters(kBlanks, "a blank", [&](std::string_view blank) {
+      if (at_front && text.starts_with(blank)) text.remove_prefix(blank.size());
+      if (!at_front && text.ends_with(blank)) text.remove_suffix(blank.size());
+    });
+  }
+}
+
+std::string spelling_of(const json& token) { return token.is_object() ? token.at("content") : token; }
+
 }  // namespace
 
-Tokenizer::Tokenizer(const std::filesystem::path& folder) {
-  const auto add_line = [&](const std::string& line) {
-    const std::size_t space = line.find(' ');
-    require(space != std::string::npos, "the tokenizer's merge \"" + line + "\" is not two tokens");
-    add_merge(line.substr(0, space), line.substr(space + 1));
-  };
-  if (std::filesystem::exists(folder / "tokenizer.json")) {
-    with_json(folder / "tokenizer.json", [&](const json& root) {
-      const json& splitter = root.at("pre_tokenizer");
-      require(splitter.at("type") == "ByteLevel" && !splitter.value("add_prefix_space", false) &&
-                  root.value("normalizer", json()).is_null(),
-              (folder / "tokenizer.json").string() + " does not split text as GPT-2's does");
-      root.at("model").at("vocab").get_to(by_spelling_);
-      for (const json& merge : root.at("model").at("merges"))
-        merge.is_string() ? add_line(merge) : add_merge(merge.at(0), merge.at(1));
-      for (const json& added : root.value("added_tokens", json::array()))
-        specials_[added.at("content")] = added.at("id");
-    });
+Tokenizer::Tokenizer(const fs::path& folder) {
+  if (fs::exists(folder / "tokenizer.json")) {
+    read_tokenizer_json(folder / "tokenizer.json");
   } else {
     with_json(folder / "vocab.json", [&](const json& root) { root.get_to(by_spelling_); });
-    std::istringstream lines(examples::read_text(folder / "merges.txt"));
-    for (std::string line; std::getline(lines, line);) {
-      if (line.ends_with('\r')) line.pop_back();
-      if (!line.empty() && !line.starts_with("#version")) add_line(line);
+    for (const std::string& line : examples::read_lines(folder / "merges.txt")) {
+      if (!line.starts_with("#version")) add_merge(line);
     }
-    if (const auto end = by_spelling_.find("<|endoftext|>"); end != by_spelling_.end()) specials_.insert(*end);
   }
-  specials_.erase("");
+  read_settings(folder);
+  added_.erase("");
 
   std::map<std::string, char, std::less<>> byte_spelled;
   for (int byte = 0; const std::string& spelling : byte_spellings()) {
@@ -97,9 +97,77 @@ Tokenizer::Tokenizer(const std::filesystem::path& folder) {
       bytes += found == byte_spelled.end() ? character : std::string_view(&found->second, 1);
     });
   }
-  for (const auto& [spelling, token] : specials_) bytes_of_[token] = spelling;
+  for (const auto& [spelling, added] : added_) {
+    if (added.token >= 0) bytes_of_[added.token] = spelling;
+  }
   require(bytes_of_.begin()->first >= 0 && bytes_of_.rbegin()->first < INT32_MAX,
           "the tokenizer has an id out of range");
+}
+
+void Tokenizer::read_tokenizer_json(const fs::path& path) {
+  with_json(path, [&](const json& root) {
+    const json &splitter = root.at("pre_tokenizer"), &model = root.at("model");
+    require(splitter.at("type") == "ByteLevel" && root.value("normalizer", json()).is_null(),
+            path.string() + " does not split text as GPT-2's does");
+    model.at("vocab").get_to(by_spelling_);
+    for (const json& merge : model.at("merges"))
+      add_merge(merge.is_string() ? merge.get<std::string>()
+                                  : merge.at(0).get<std::string>() + ' ' + merge.at(1).get<std::string>());
+    for (const json& added : root.value("added_tokens", json::array())) add_token(added, added.at("id"));
+    std::vector<int64_t>* side = &before_;
+    for (const json& piece : root.value("/post_processor/single"_json_pointer, json::array())) {
+      if (piece.contains("Sequence"))
+        side = &after_;
+      else
+        side->push_back(added_token(piece.at("SpecialToken").at("id")));
+    }
+  });
+}
+
+void Tokenizer::read_settings(const fs::path& folder) {
+  const auto if_there = [&](const char* name, const auto& read) {
+    if (fs::exists(folder / name)) with_json(folder / name, read);
+  };
+  json roles{{"bos_token", "<|endoftext|>"}, {"eos_token", "<|endoftext|>"}, {"unk_token", "<|endoftext|>"}};
+  const auto read_roles = [&](const json& root) {
+    for (const auto& [key, value] : root.items()) {
+      const bool is_list = key.ends_with("_special_tokens") && value.is_structured();
+      if (!is_list && !(key.ends_with("_token") && (value.is_string() || value.is_object()))) continue;
+      for (const json& token : is_list ? value : json::array({value}))
+        roles[is_list ? key + spelling_of(token) : key] = spelling_of(token);
+    }
+  };
+  bool adds_bos = false, adds_eos = false;
+  if_there("added_tokens.json", [&](const json& root) {
+    for (const auto& [spelling, token] : root.items()) added_[spelling].token = token;
+  });
+  if_there("special_tokens_map.json", read_roles);
+  if_there("tokenizer_config.json", [&](const json& root) {
+    read_roles(root);
+    const json numbered = root.value("added_tokens_decoder", json::object());
+    for (const auto& [number, description] : numbered.items()) add_token(description, json::parse(number));
+    // As in transformers, this file decides the space, whatever tokenizer.json says.
+    adds_prefix_space_ = root.value("add_prefix_space", json()) == true;
+    adds_bos = root.value("add_bos_token", json()) == true;
+    adds_eos = root.value("add_eos_token", json()) == true;
+  });
+  for (const std::string spelling : roles)
+    added_.try_emplace(spelling, Added{.token = by_spelling_.contains(spelling) ? token_for(spelling) : -1});
+  if (fs::exists(folder / "tokenizer.json")) return;
+  if (adds_bos) before_ = {added_token(roles["bos_token"])};
+  if (adds_eos) after_ = {added_token(roles["eos_token"])};
+}
+
+void Tokenizer::add_token(const json& description, int64_t token) {
+  added_[spelling_of(description)] = {token, description.value("lstrip", false), description.value("rstrip", false),
+                                      description.value("single_word", false)};
+}
+
+int64_t Tokenizer::added_token(const std::string& spelling) const {
+  require(added_.contains(spelling) && added_.at(spelling).token >= 0,
+          "the tokenizer gives " + spelling + " no id; save it again with transformers");
+  require(!added_.at(spelling).is_single_word, "the token " + spelling + " is single_word, which is not supported");
+  return added_.at(spelling).token;
 }
 
 int64_t Tokenizer::token_for(const std::string& spelling) const {
@@ -108,7 +176,10 @@ int64_t Tokenizer::token_for(const std::string& spelling) const {
   return found->second;
 }
 
-void Tokenizer::add_merge(const std::string& left, const std::string& right) {
+void Tokenizer::add_merge(const std::string& line) {
+  const std::size_t space = line.find(' ');
+  require(space != std::string::npos, "the tokenizer's merge \"" + line + "\" is not two tokens");
+  const std::string left = line.substr(0, space), right = line.substr(space + 1);
   merges_.insert({{token_for(left), token_for(right)}, {std::ssize(merges_), token_for(left + right)}});
 }
 
@@ -151,21 +222,32 @@ void Tokenizer::encode_word(std::string_view word, std::vector<int64_t>& tokens)
 
 std::vector<int64_t> Tokenizer::encode(std::string_view text, const std::string& name) const {
   examples::for_characters(text, name, [](std::string_view /*character*/) {});
-  std::vector<int64_t> tokens;
+  std::vector<int64_t> tokens = before_;
   const auto encode_plain = [&](std::string_view plain) {
-    for_words(plain, [&](std::string_view word) { encode_word(word, tokens); });
+    const bool needs_space = adds_prefix_space_ && !plain.empty() && !plain.starts_with(' ');
+    for_words((needs_space ? " " : "") + std::string(plain), [&](std::string_view word) { encode_word(word, tokens); });
   };
-  std::size_t begin = 0;
-  for (std::size_t at = 0; at < text.size(); ++at) {
-    // Backwards, so that of two that begin alike the longer wins.
-    const auto special = std::find_if(specials_.rbegin(), specials_.rend(),
-                                      [&](const auto& each) { return text.substr(at).starts_with(each.first); });
-    if (at < begin || special == specials_.rend()) continue;
-    encode_plain(text.substr(begin, at - begin));
-    tokens.push_back(special->second);
-    begin = at + special->first.size();
+  for (std::size_t at = 0; at < text.size();) {
+    // Of those that begin here, the longest comes last.
+    auto found = added_.end();
+    for (auto each = added_.lower_bound(text.substr(at, 1)); each != added_.end() && each->first[0] == text[at];
+         ++each) {
+      if (text.substr(at).starts_with(each->first)) found = each;
+    }
+    if (found == added_.end()) {
+      ++at;
+      continue;
+    }
+    const auto& [spelling, added] = *found;
+    std::string_view plain = text.substr(0, at);
+    if (added.strips_left) strip(plain, false);
+    encode_plain(plain);
+    tokens.push_back(added_token(spelling));
+    text.remove_prefix(std::exchange(at, 0) + spelling.size());
+    if (added.strips_right) strip(text, true);
   }
-  encode_plain(text.substr(begin));
+  encode_plain(text);
+  tokens.insert(tokens.end(), after_.begin(), after_.end());
   return tokens;
 }
 

@@ -2,9 +2,8 @@
 
 #include <algorithm>
 #include <cctype>
-#include <fstream>
 
-#include "examples/common/files.h"
+#include "examples/common/text_file.h"
 
 namespace protein_contacts {
 namespace {
@@ -12,44 +11,95 @@ namespace {
 using examples::require;
 using std::int64_t;
 
-/// Lower-case letters and dots are insertions, as in the A3M format, and any other unknown letter is a gap.
-Tensor read_alignment(const std::filesystem::path& path) {
-  constexpr std::string_view kAminoAcids = "ACDEFGHIKLMNPQRSTVWY";
-  std::ifstream file(path);
-  require(file.good(), "cannot read " + path.string());
-  std::vector<std::vector<int64_t>> sequences;
-  for (std::string line; std::getline(file, line);) {
-    if (line.starts_with("\xef\xbb\xbf")) line.erase(0, 3);
-    if (line.starts_with('>')) {
-      sequences.emplace_back();
-      continue;
-    }
-    for (const char letter : line) {
-      if (std::isupper(static_cast<unsigned char>(letter)) == 0 && letter != '-') continue;
-      require(!sequences.empty(), path.string() + " must begin with a line that starts with >");
-      sequences.back().push_back(static_cast<int64_t>(std::min(kAminoAcids.find(letter), kAminoAcids.size())));
+using Sequences = std::vector<std::string>;
+
+bool is_residue(unsigned char letter) { return std::isalpha(letter) != 0; }
+
+/// HH-suite keeps structures, confidences and a consensus in records that look like proteins.
+bool is_annotation(const std::string& heading) {
+  const std::string name = heading.substr(0, heading.find_first_of(" \t"));
+  for (const char* kind : {">ss_dssp", ">sa_dssp", ">aa_dssp", ">ss_pred", ">ss_conf", ">aa_pred", ">Consensus"}) {
+    if (name.starts_with(kind)) return true;
+  }
+  return name.ends_with("_consensus");
+}
+
+Sequences read_sequences(const std::filesystem::path& path) {
+  Sequences sequences;
+  bool is_skipping = false;
+  for (const std::string& line : examples::read_lines(path)) {
+    const std::size_t start = line.find_first_not_of(" \t");
+    if (start == std::string::npos || line[start] == '#' || line[start] == ';') continue;
+    if (line[start] == '>') {
+      is_skipping = is_annotation(line.substr(start));
+      if (!is_skipping) sequences.emplace_back();
+    } else if (!is_skipping) {
+      require(!sequences.empty(),
+              path.string() + " must begin with a line that starts with >, not " + line.substr(0, 40));
+      std::ranges::copy_if(line, std::back_inserter(sequences.back()),
+                           [](char letter) { return is_residue(letter) || letter == '-' || letter == '.'; });
     }
   }
-  require(sequences.size() > 1 && sequences[0].size() >= 12,
-          path.string() + " needs at least 2 sequences of at least 12 residues");
-  std::vector<int64_t> letters;
-  for (std::size_t i = 0; i < sequences.size(); ++i) {
-    require(sequences[i].size() == sequences[0].size(),
-            path.string() + " is not aligned: sequence " + std::to_string(i + 1) + " is not as long as the first");
-    letters.insert(letters.end(), sequences[i].begin(), sequences[i].end());
+  require(sequences.size() > 1, path.string() + " needs at least 2 sequences");
+  return sequences;
+}
+
+/// Lower-case letters and dots are insertions in A3M and A2M, but residues and gaps in FASTA, whose first sequence may
+/// have gaps too. These are the readings under which the sequences are aligned; they differ in length.
+std::vector<Sequences> read_alignments(const std::filesystem::path& path) {
+  const Sequences fasta = read_sequences(path);
+  Sequences a3m = fasta;
+  for (std::string& sequence : a3m)
+    std::erase_if(sequence, [](char letter) { return letter == '.' || (letter >= 'a' && letter <= 'z'); });
+  const auto aligned = [](const Sequences& all) {
+    const auto fits = [&](const std::string& sequence) {
+      return sequence.size() == all[0].size() && !sequence.empty();
+    };
+    return std::ranges::find_if_not(all, fits) - all.begin();
+  };
+  const int64_t count = std::ssize(fasta), most = std::max(aligned(a3m), aligned(fasta));
+  require(most == count, path.string() + " is not aligned: sequence " + std::to_string(most + 1) +
+                             (most == 0 ? " is empty" : " is not as long as the first"));
+  if (aligned(fasta) < count) return {a3m};
+  Sequences ungapped(count);
+  for (int64_t i = 0; i < count; ++i) {
+    for (std::size_t at = 0; at < fasta[0].size(); ++at) {
+      if (is_residue(fasta[0][at])) ungapped[i] += fasta[i][at];
+    }
   }
-  return tensor(letters, {sequences.size(), sequences[0].size()});
+  if (aligned(a3m) < count) return {fasta, ungapped};
+  return {a3m, fasta, ungapped};
+}
+
+Tensor read_contacts(const std::filesystem::path& path) {
+  const Tensor stored = to(load_npy(path), DType::f64);
+  require(stored.dim() == 2 && stored.size(0) == stored.size(1), path.string() + " must be square");
+  require(all(eq(stored, 1) | eq(stored, 0) | eq(stored, -1)).item<bool>(),
+          path.string() + " must hold only 1, 0 and -1; turn distances into contacts with distances < 8");
+  // Only the pairs below the diagonal are scored.
+  const Tensor lost = eq(transpose(stored, 0, 1), 1) & ne(stored, 1) & to_dense(patterns::causal(stored.size(0)));
+  require(!any(lost).item<bool>(), path.string() + " has contacts only above its diagonal; make it symmetric");
+  return to(stored, DType::i64);
 }
 
 }  // namespace
 
 Family load_family(const std::filesystem::path& folder) {
-  const Tensor alignment = read_alignment(folder / "msa.fasta"),
-               contacts = to(load_npy(folder / "contacts.npy"), DType::i64);
-  const int64_t length = alignment.size(1);
-  require(contacts.shape() == Shape(length, length),
-          "contacts.npy must have a row and a column for each of the " + std::to_string(length) + " residues");
-  return {alignment, contacts};
+  const std::vector<Sequences> readings = read_alignments(folder / "msa.fasta");
+  const Tensor contacts = read_contacts(folder / "contacts.npy");
+  const auto fitting =
+      std::ranges::find(readings, contacts.size(0), [](const auto& all) { return std::ssize(all[0]); });
+  require(fitting != readings.end(), "contacts.npy must have a row and a column for each of the " +
+                                         std::to_string(readings[0][0].size()) + " residues");
+  require(contacts.size(0) >= 12, "msa.fasta needs sequences of at least 12 residues");
+  // Any other letter is a gap.
+  constexpr std::string_view kAminoAcids = "ACDEFGHIKLMNPQRSTVWY";
+  std::vector<int64_t> letters;
+  for (const std::string& sequence : *fitting) {
+    for (const char letter : sequence)
+      letters.push_back(std::min(kAminoAcids.find(static_cast<char>(std::toupper(letter))), kAminoAcids.size()));
+  }
+  return {tensor(letters, {fitting->size(), contacts.size(0)}), contacts};
 }
 
 Family generate_family() {

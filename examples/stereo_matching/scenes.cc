@@ -1,11 +1,12 @@
 #include "examples/stereo_matching/scenes.h"
 
 #include <algorithm>
-#include <fstream>
+#include <cctype>
+#include <iostream>
 #include <set>
 
-#include "examples/common/files.h"
 #include "examples/common/pictures.h"
+#include "examples/common/text_file.h"
 
 namespace stereo_matching {
 namespace {
@@ -16,11 +17,21 @@ using std::int64_t;
 
 /// The grey levels of disparity.png that make one pixel: what scale.txt says, or else Middlebury's for that name.
 double disparity_scale(const fs::path& folder) {
+  if (const fs::path path = folder / "scale.txt"; fs::exists(path)) {
+    std::istringstream words(examples::read_text(path));
+    double scale = 0;
+    require(words >> scale && scale > 0 && (words >> std::ws).eof(),
+            path.string() + " must hold one positive number, such as 4 or 2.5");
+    return scale;
+  }
+  std::string name = folder.filename();
+  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
   const std::set<std::string> from_2001{"barn1", "barn2", "bull", "map", "poster", "sawtooth", "venus"};
-  double scale = folder.filename() == "tsukuba" ? 16 : from_2001.contains(folder.filename()) ? 8 : 4;
-  if (std::ifstream file(folder / "scale.txt"); file)
-    require(file >> scale && scale > 0, (folder / "scale.txt").string() + " must hold a positive number");
-  return scale;
+  if (name == "tsukuba") return 16;
+  if (from_2001.contains(name)) return 8;
+  if (name != "cones" && name != "teddy")
+    std::cerr << "Warning: " << folder.string() << " has no scale.txt, so 4 grey levels are taken for one pixel\n";
+  return 4;
 }
 
 Scene generate_scene(const std::string& name, Generator& generator) {
