@@ -75,11 +75,14 @@ class Pool {
     require_room(bytes);
   }
 
-  void charge(int64_t bytes) {
+  /// For a container on the host, which wants neither a size class nor the cache.
+  void* allocate_plain(int64_t bytes) {
     const std::scoped_lock lock(mutex_);
-    if (bytes > 0) require_room(bytes);
+    require_room(bytes);
     if (bytes > limit_ - stats_.allocated - stats_.cached) trim_to(0);
+    void* data = insist(bytes, [&] { return std::malloc(std::max<int64_t>(bytes, 1)); });
     count(bytes);
+    return data;
   }
 
   MemoryStats stats() {
@@ -126,10 +129,16 @@ class Pool {
     // Changing sizes must not make the cache grow for ever: hold at most half as much again as was ever in use.
     constexpr int64_t kSlack = int64_t{64} << 20;
     trim_to(std::min<int64_t>(limit_, highest_ + highest_ / 2 + kSlack) - stats_.allocated - bytes);
-    void* data = system_allocate(bytes);
+    return insist(bytes, [&] { return system_allocate(bytes); });
+  }
+
+  /// The system may have less to give than the limit allows.
+  template <class Ask>
+  void* insist(int64_t bytes, const Ask& ask) {
+    void* data = ask();
     if (data == nullptr) {
       trim_to(0);
-      data = system_allocate(bytes);
+      data = ask();
     }
     detail::require(data != nullptr, "cannot allocate ", bytes, " bytes: ", device_, " is out of memory");
     return data;
@@ -257,7 +266,8 @@ void require_memory(Device device, int64_t count, int64_t size) {
   pool(device).check(bytes);
 }
 
-void charge_host_memory(int64_t bytes) { pool(Device::cpu()).charge(bytes); }
+void* allocate_charged(int64_t bytes) { return pool(Device::cpu()).allocate_plain(bytes); }
+void release_charged(void* data, int64_t bytes) { pool(Device::cpu()).release(data, bytes, false); }
 
 }  // namespace detail
 }  // namespace lacuna

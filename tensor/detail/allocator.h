@@ -40,8 +40,9 @@ bool memory_checks_enabled();
 /// Refuses `count` items of `size` bytes if they would not fit under the device's limit.
 void require_memory(Device device, std::int64_t count, std::int64_t size);
 
-/// Counts host memory that is not a tensor's against the limit; negative gives it back.
-void charge_host_memory(std::int64_t bytes);
+/// Host memory that is not a tensor's, and counts against the limit. Failing to get it is an Error.
+void* allocate_charged(std::int64_t bytes);
+void release_charged(void* data, std::int64_t bytes);
 
 template <class T>
 struct ChargedAllocator {
@@ -51,14 +52,8 @@ struct ChargedAllocator {
   template <class U>
   ChargedAllocator(const ChargedAllocator<U>& /*other*/) {}
 
-  T* allocate(std::size_t count) {
-    charge_host_memory(static_cast<std::int64_t>(count * sizeof(T)));
-    return std::allocator<T>().allocate(count);
-  }
-  void deallocate(T* data, std::size_t count) {
-    charge_host_memory(-static_cast<std::int64_t>(count * sizeof(T)));
-    std::allocator<T>().deallocate(data, count);
-  }
+  T* allocate(std::size_t count) { return static_cast<T*>(allocate_charged(count * sizeof(T))); }
+  void deallocate(T* data, std::size_t count) { release_charged(static_cast<void*>(data), count * sizeof(T)); }
   bool operator==(const ChargedAllocator&) const = default;
 };
 
