@@ -36,9 +36,13 @@ BlockPattern BlockPattern::from_layout(const Pattern& layout, int block_size) {
   require_block_size(block_size);
   const PatternImpl& tiles = layout.impl();
   const RunRows& tile_rows = tiles.runs();
+  if (block_size == 1) return {layout, 1};
+  int64_t stretches = 0;
+  for (const Run run : tile_rows.runs()) stretches += run.step == 1 ? 1 : run.count;
+  require_memory(Device::cpu(), stretches, block_size * int64_t{sizeof(Run)});
   const auto fill = [&](RunRows& runs, int64_t row) {
     if (row % block_size != 0) return runs.repeat_row();
-    if (row == 0) runs.reserve(std::ssize(tile_rows.runs()) * block_size);
+    if (row == 0) runs.reserve(stretches * block_size);
     for (const Run run : tile_rows[row / block_size]) {
       const int64_t together = run.step == 1 ? run.count : 1;
       for (int64_t i = 0; i < run.count; i += together)

@@ -57,7 +57,7 @@ template <class Choices>
 Pattern grid_pattern(const Shape& sizes, const Choices& choices) {
   const int64_t points = point_count(sizes);
   const int last = static_cast<int>(sizes.size()) - 1;
-  return pattern_by_rows({points, points}, [&](RunRows& runs, int64_t point) {
+  return sized_pattern_by_rows({points, points}, [&](RunRows& runs, int64_t point) {
     const Shape query = coordinates(point, sizes);
     const auto descend = [&](const auto& self, Shape key, int dim, int64_t before) -> void {
       const Run allowed = choices(query, key, dim);
@@ -113,8 +113,19 @@ Pattern local(const Shape& sizes, double distance, const DistanceOptions& option
 
 Pattern axial(const Shape& sizes) {
   const OpScope scope("patterns::axial");
-  return grid_pattern(sizes, [&](const Shape& query, const Shape& key, int dim) {
-    return key == query ? Run::of(0, sizes[dim]) : Run::of(query[dim], 1);
+  const int64_t points = point_count(sizes);
+  const int last = static_cast<int>(sizes.size()) - 1;
+  return pattern_by_rows({points, points}, [&](RunRows& runs, int64_t point) {
+    // Along each axis the points are evenly spaced: first those before the query, from the slowest axis on.
+    const Shape query = coordinates(point, sizes);
+    int64_t stride = points;
+    for (int dim = 0; dim < last; ++dim) {
+      stride /= sizes[dim];
+      runs.add(Run::of(point - query[dim] * stride, query[dim], stride));
+    }
+    runs.add(Run::of(point - query[last], sizes[last]));
+    for (int dim = last - 1; dim >= 0; stride *= sizes[dim--])
+      runs.add(Run::of(point + stride, sizes[dim] - 1 - query[dim], stride));
   });
 }
 

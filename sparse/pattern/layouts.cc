@@ -39,16 +39,14 @@ Pattern stripes(int64_t blocks, std::vector<Range> ranges, bool horizontal) {
     columns.add(Run::of(0, blocks).within(std::max(begin, done), std::min(end, blocks)));
     done = std::max(done, end);
   }
-  const Pattern vertical =
-      pattern_by_rows({blocks, blocks}, [&](RunRows& runs, int64_t /*row*/) { runs.add(columns.runs()); });
-  return horizontal ? patterns::symmetrize(vertical) : vertical;
+  return striped_pattern(blocks, columns.runs(), horizontal);
 }
 
 /// `count` distinct blocks in each row, or as many as it may attend to, by Floyd's algorithm.
 Pattern scattered(int64_t blocks, int64_t count, bool causal, Generator& generator) {
   require(count >= 0, "random must not be negative, but is ", count);
   const RandomStream stream = count > 0 ? RandomStream::draw(generator) : RandomStream();
-  return pattern_by_rows({blocks, blocks}, [&](RunRows& runs, int64_t row) {
+  return sized_pattern_by_rows({blocks, blocks}, [&](RunRows& runs, int64_t row) {
     const int64_t available = causal ? row + 1 : blocks;
     std::set<int64_t> chosen;
     for (int64_t last = std::max<int64_t>(available - count, 0); last < available; ++last) {

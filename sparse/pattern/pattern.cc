@@ -27,6 +27,40 @@ void require_pairs(const Tensor& rows, const Tensor& columns) {
   require(rows.shape() == columns.shape(), "rows has shape ", rows.shape(), " but columns has ", columns.shape());
 }
 
+/// The number of each run's first entry.
+struct RunStarts {
+  HostVector<int64_t> entries;
+};
+
+/// Both replace each column with the number of its entry, or -1.
+void find_in_runs(const PatternImpl& pattern, const HostVector<int64_t>& rows, HostVector<int64_t>& columns) {
+  const RunRows& runs = pattern.runs();
+  const RunStarts& starts = pattern.plan<RunStarts>(Device::cpu(), 0, [&] {
+    HostVector<int64_t> entries(runs.runs().size());
+    std::transform_exclusive_scan(runs.runs().begin(), runs.runs().end(), entries.begin(), int64_t{0}, std::plus(),
+                                  [](Run run) { return int64_t{run.count}; });
+    return RunStarts{std::move(entries)};
+  });
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    const RunRow row = runs[rows[i]];
+    const auto run = std::ranges::lower_bound(row, columns[i], {}, &Run::last);
+    columns[i] = run != row.end() && run->contains(columns[i])
+                     ? starts.entries[&*run - runs.runs().data()] + (columns[i] - run->first) / run->step
+                     : -1;
+  }
+}
+
+void find_in_csr(const PatternImpl& pattern, const HostVector<int64_t>& rows, HostVector<int64_t>& columns) {
+  const Csr& csr = pattern.csr(Device::cpu());
+  const auto* offsets = elements<int64_t>(csr.offsets);
+  const auto* listed = elements<std::int32_t>(csr.columns);
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    const auto* end = listed + offsets[rows[i] + 1];
+    const auto* found = std::lower_bound(listed + offsets[rows[i]], end, columns[i]);
+    columns[i] = found != end && *found == columns[i] ? found - listed : -1;
+  }
+}
+
 }  // namespace
 
 Pattern Pattern::from_csr(const Tensor& row_offsets, const Tensor& columns, const Shape& shape) {
@@ -116,14 +150,7 @@ Tensor Pattern::find(const Tensor& rows, const Tensor& columns) const {
   require_pairs(rows, columns);
   const HostVector<int64_t> row_of = host_indices(rows, "rows", impl_->row_count());
   HostVector<int64_t> wanted = host_indices(columns, "columns", impl_->width);
-  const Csr& csr = impl_->csr(Device::cpu());
-  const auto* offsets = elements<int64_t>(csr.offsets);
-  const auto* listed = elements<std::int32_t>(csr.columns);
-  for (std::size_t i = 0; i < wanted.size(); ++i) {
-    const auto* end = listed + offsets[row_of[i] + 1];
-    const auto* found = std::lower_bound(listed + offsets[row_of[i]], end, wanted[i]);
-    wanted[i] = found != end && *found == wanted[i] ? found - listed : -1;
-  }
+  (impl_->is_structured() ? find_in_runs : find_in_csr)(*impl_, row_of, wanted);
   return owning(reshaped(upload(wanted, DType::i64, rows.device()), rows.shape()));
 }
 

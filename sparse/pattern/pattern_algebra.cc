@@ -42,7 +42,7 @@ Pattern merge(std::string_view name, const Pattern& a, const Pattern& b, void (R
       concatenated(broadcast_shapes(leading(a.shape(), 2), leading(b.shape(), 2)), {a.impl().height, a.impl().width});
   checked_pattern_shape(shape);
   const BroadcastRows first(a, shape), second(b, shape);
-  return pattern_by_rows(
+  return sized_pattern_by_rows(
       shape, [&](RunRows& runs, int64_t row) { (runs.*add)(first[row], second[row]); },
       a.device().is_cuda() ? a.device() : b.device());
 }
@@ -60,7 +60,7 @@ Pattern operator|(const Pattern& a, const Pattern& b) { return merge("|", a, b, 
 Pattern operator~(const Pattern& pattern) {
   const OpScope scope("~");
   const RunRows& present = pattern.impl().runs();
-  return pattern_by_rows(
+  return sized_pattern_by_rows(
       pattern.shape(), [&](RunRows& runs, int64_t row) { runs.add_complement(present[row], pattern.impl().width); },
       pattern.device());
 }
@@ -90,10 +90,18 @@ Pattern transpose(const Pattern& pattern) {
   const OpScope scope("transpose");
   const PatternImpl& self = pattern.impl();
   const Shape shape = concatenated(leading(self.shape, 2), {self.width, self.height});
+  // A transpose knows its source while that lives, so transposing again and again makes no chain of copies.
+  using Source = std::weak_ptr<const PatternImpl>;
+  if (auto source = self.plan<Source>(Device::cpu(), 0, [] { return Source(); }).lock())
+    return Pattern(std::move(source));
   // Tile layouts are plans of this type too, with their tile's size as the variant.
   return self.plan<Pattern>(Device::cpu(), 0, [&] {
-    if (!self.is_structured()) return make_pattern(shape, transposed_csr(self, self.device).csr);
-    return make_pattern(shape, transposed_runs(self.runs(), self.matrices, self.height, self.width), self.device);
+    Pattern turned =
+        self.is_structured()
+            ? make_pattern(shape, transposed_runs(self.runs(), self.matrices, self.height, self.width), self.device)
+            : make_pattern(shape, transposed_csr(self, self.device).csr);
+    turned.impl().plan<Source>(Device::cpu(), 0, [&] { return self.weak_from_this(); });
+    return turned;
   });
 }
 
@@ -114,7 +122,7 @@ Pattern expand(const Pattern& pattern, const Shape& shape) {
   require_broadcasts_to(pattern.shape(), "the pattern", shape);
   if (shape == pattern.shape()) return pattern;
   const BroadcastRows rows(pattern, shape);
-  return pattern_by_rows(shape, [&](RunRows& runs, int64_t row) { runs.add(rows[row]); }, pattern.device());
+  return sized_pattern_by_rows(shape, [&](RunRows& runs, int64_t row) { runs.add(rows[row]); }, pattern.device());
 }
 
 Pattern to(const Pattern& pattern, Device device) {

@@ -1,5 +1,9 @@
 #include "lacuna/sparse/pattern/pattern_impl.h"
 
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -52,6 +56,16 @@ PatternImpl::PatternImpl(const Shape& sizes, Csr csr)
   plan<Csr>(device, 0, [&] { return std::move(csr); });
 }
 
+PatternImpl::~PatternImpl() {
+  // A plan may be a pattern with plans of its own. The outermost destructor frees them all in a loop.
+  using Plans = std::multimap<PlanKey, std::shared_ptr<const void>>;
+  constinit thread_local Plans* outermost = nullptr;
+  Plans own;
+  const Override freeing(outermost, outermost == nullptr ? &own : outermost);
+  outermost->merge(plans_);
+  while (!own.empty()) own.extract(own.begin());
+}
+
 const RunRows& PatternImpl::runs() const {
   return plan<RunRows>(Device::cpu(), 0, [&] { return runs_of(csr(Device::cpu())); });
 }
@@ -78,6 +92,39 @@ Pattern make_pattern(const Shape& shape, Csr csr) {
 
 Pattern make_pattern(const Shape& shape, RunRows runs, Device device) {
   return Pattern(std::make_shared<PatternImpl>(shape, std::move(runs), device));
+}
+
+int64_t forecast_runs(int64_t rows, const std::function<void(RunRows&, int64_t)>& fill) {
+  // The longest few are left out, since they may be rare.
+  constexpr int64_t kSamples = 64, kLeftOut = 4;
+  constexpr double kGoldenRatio = 0.6180339887498949;  // Its multiples are spread evenly, and follow no period.
+  RunRows sample(1);
+  std::vector<double> sizes;
+  double total = 0;
+  for (int64_t i = 1; i <= kSamples && rows >= kSamples; ++i) {
+    sample.clear();
+    fill(sample, static_cast<int64_t>(std::fmod(i * kGoldenRatio, 1) * rows));
+    sizes.push_back(sample.runs().size());
+    if (i <= kLeftOut) continue;
+    std::ranges::sort(sizes);
+    total =
+        std::min(std::accumulate(sizes.begin(), sizes.end() - kLeftOut, 0.0) / (kSamples - kLeftOut) * rows, 0x1p58);
+    require_memory(Device::cpu(), static_cast<int64_t>(total), sizeof(Run));
+  }
+  return static_cast<int64_t>(total * 1.125);
+}
+
+Pattern striped_pattern(int64_t n, RunRow lines, bool horizontal) {
+  RunRows columns(1);
+  columns.add_with_strides(lines);
+  const RunRow runs = columns.runs();
+  return sized_pattern_by_rows({n, n}, [&](RunRows& rows, int64_t row) {
+    const auto next = std::ranges::lower_bound(runs, row, {}, &Run::last);
+    if (horizontal && next != runs.end() && next->contains(row))
+      rows.add(Run::of(0, n));
+    else
+      rows.add(runs);
+  });
 }
 
 Tensor entry_offsets(const RunRows& runs) {

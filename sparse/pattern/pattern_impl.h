@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -24,6 +25,7 @@ class PatternImpl : public std::enable_shared_from_this<PatternImpl> {
  public:
   PatternImpl(const Shape& sizes, RunRows runs, Device home);
   PatternImpl(const Shape& sizes, Csr csr);
+  ~PatternImpl();
 
   const RunRows& runs() const;
   const Csr& csr(Device on) const;
@@ -50,10 +52,12 @@ class PatternImpl : public std::enable_shared_from_this<PatternImpl> {
   std::int64_t nnz = 0;
 
  private:
+  using PlanKey = std::tuple<std::type_index, int, int>;
+
   bool born_as_csr_ = false;
   bool structured_ = false;
   mutable std::recursive_mutex mutex_;  // One plan may be built from another.
-  mutable std::map<std::tuple<std::type_index, int, int>, std::shared_ptr<const void>> plans_;
+  mutable std::map<PlanKey, std::shared_ptr<const void>> plans_;
 };
 
 /// Returns the number of rows in all its matrices.
@@ -73,6 +77,27 @@ Pattern pattern_by_rows(const Shape& shape, const Fill& fill, Device device = De
   }
   return make_pattern(shape, std::move(runs), device);
 }
+
+/// About how many runs these rows will take, from a sample of them. Far too many for the memory limit is an Error.
+std::int64_t forecast_runs(std::int64_t rows, const std::function<void(RunRows&, std::int64_t)>& fill);
+
+/// For rows that may take many runs each, so that too large a pattern is refused early. `fill` must give any row on its
+/// own, in any order and more than once.
+template <class Fill>
+Pattern sized_pattern_by_rows(const Shape& shape, const Fill& fill, Device device = Device::cpu()) {
+  constexpr std::int64_t kFewRuns = 1 << 16;
+  bool is_sized = false;
+  const auto fill_and_size = [&](RunRows& runs, std::int64_t row) {
+    fill(runs, row);
+    if (is_sized || std::ssize(runs.runs()) < kFewRuns + 2 * row) return;
+    is_sized = true;
+    runs.reserve(forecast_runs(checked_pattern_shape(shape), fill));
+  };
+  return pattern_by_rows(shape, fill_and_size, device);
+}
+
+/// [n, n] with these columns full, and with `horizontal` the same rows too.
+Pattern striped_pattern(std::int64_t n, RunRow lines, bool horizontal);
 
 /// Where each row's entries begin, as an i64 tensor on the CPU.
 Tensor entry_offsets(const RunRows& runs);

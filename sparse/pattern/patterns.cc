@@ -51,12 +51,7 @@ Pattern global(int64_t n, const std::vector<int64_t>& tokens) {
     require(token >= 0 && token < n, "token ", token, " is out of range for length ", n);
     columns.add(Run::of(token, 1));
   }
-  return pattern_by_rows({n, n}, [&](RunRows& runs, int64_t i) {
-    if (std::ranges::binary_search(sorted, i))
-      runs.add(Run::of(0, n));
-    else
-      runs.add(columns.runs());
-  });
+  return striped_pattern(n, columns.runs(), true);
 }
 
 Pattern documents(const std::vector<int64_t>& lengths) {
@@ -133,7 +128,9 @@ Pattern block_diagonal(const std::vector<Pattern>& blocks) {
     shape = {shape[0] + block.impl().height, shape[1] + block.impl().width};
   }
   RunRows runs(checked_pattern_shape(shape));
-  int64_t left = 0;
+  int64_t left = 0, run_count = 0;
+  for (const Pattern& block : blocks) run_count += std::ssize(block.impl().runs().runs());
+  runs.reserve(run_count);
   for (const Pattern& block : blocks) {
     const RunRows& own = block.impl().runs();
     for (int64_t row = 0; row < own.size(); ++row) {
@@ -154,7 +151,7 @@ Pattern stack(const std::vector<Pattern>& layers) {
     sources.push_back(&layer.impl().runs());
   }
   const int64_t each = sources[0]->size();
-  return pattern_by_rows(
+  return sized_pattern_by_rows(
       concatenated(layers.size(), layers[0].shape()),
       [&](RunRows& runs, int64_t row) { runs.add((*sources[row / each])[row % each]); }, layers[0].device());
 }

@@ -58,6 +58,16 @@ void RunRows::add(RunRow row) {
   for (const Run run : row) add(run);
 }
 
+void RunRows::add_with_strides(RunRow row) {
+  while (!row.empty()) {
+    const int64_t step = row.size() > 1 ? row[1].first - row[0].first : 1;
+    int64_t count = 0;
+    while (count < std::ssize(row) && row[count].count == 1 && row[count].first == row[0].first + count * step) ++count;
+    add(count < kLeastStrided ? row[0] : Run::of(row[0].first, count, step));
+    row = row.subspan(count < kLeastStrided ? 1 : count);
+  }
+}
+
 void RunRows::add_intersection(RunRow a, RunRow b) {
   while (!a.empty() && !b.empty()) {
     const Run part = a[0].within(b[0].first, b[0].last() + 1);

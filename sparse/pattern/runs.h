@@ -11,6 +11,9 @@
 
 namespace lacuna::detail {
 
+/// Fewer lone columns than this may be evenly spaced by chance, and are not worth a run.
+inline constexpr std::int64_t kLeastStrided = 8;
+
 /// Each run ends before the next begins.
 using RunRow = std::span<const Run>;
 
@@ -36,6 +39,8 @@ class RunRows {
     added.first = run.first, added.count = run.count, added.step = run.step;
   }
   void add(RunRow row);
+  /// Also joins each long series of evenly spaced lone columns.
+  void add_with_strides(RunRow row);
   void add_intersection(RunRow a, RunRow b);
   void add_union(RunRow a, RunRow b);
   void add_complement(RunRow row, std::int64_t columns);

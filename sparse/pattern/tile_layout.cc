@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <optional>
 #include <utility>
 
 #include "lacuna/tensor/detail/raw.h"
@@ -84,10 +83,23 @@ class TileFinder {
   HostVector<std::pair<int, int>> spans_;
 };
 
-/// Nothing, if it has more than `limit` tiles.
-std::optional<Pattern> find_layout(const PatternImpl& pattern, int tile, int64_t limit) {
+Shape layout_shape(const PatternImpl& pattern, int tile) {
+  return concatenated(leading(pattern.shape, 2), {ceil_div(pattern.height, tile), ceil_div(pattern.width, tile)});
+}
+
+}  // namespace
+
+const Pattern& tile_layout(const PatternImpl& pattern, int tile) {
+  return pattern.plan<Pattern>(Device::cpu(), tile, [&] {
+    TileFinder finder(pattern, tile);
+    const auto fill = [&](RunRows& tiles, int64_t row) { finder.add_tile_row(tiles, row); };
+    return sized_pattern_by_rows(layout_shape(pattern, tile), fill, pattern.device);
+  });
+}
+
+bool has_at_most_tiles(const PatternImpl& pattern, int tile, int64_t limit) {
   TileFinder finder(pattern, tile);
-  const Shape shape = concatenated(leading(pattern.shape, 2), {finder.tile_rows, ceil_div(pattern.width, tile)});
+  const Shape shape = layout_shape(pattern, tile);
   const int64_t count = checked_pattern_shape(shape);
   RunRows tiles(count);
   for (int64_t row = 0; row < count && limit >= 0; ++row) {
@@ -95,22 +107,10 @@ std::optional<Pattern> find_layout(const PatternImpl& pattern, int tile, int64_t
     tiles.end_row();
     limit -= entry_count(tiles[row]);
   }
-  if (limit < 0) return std::nullopt;
-  return make_pattern(shape, std::move(tiles), pattern.device);
-}
-
-}  // namespace
-
-const Pattern& tile_layout(const PatternImpl& pattern, int tile) {
-  // NOLINTNEXTLINE(bugprone-unchecked-optional-access): no layout passes that limit.
-  return pattern.plan<Pattern>(Device::cpu(), tile, [&] { return *find_layout(pattern, tile, INT64_MAX); });
-}
-
-bool has_at_most_tiles(const PatternImpl& pattern, int tile, int64_t limit) {
-  const std::optional<Pattern> layout = find_layout(pattern, tile, limit);
+  if (limit < 0) return false;
   // Whoever asks will want it next.
-  if (layout) pattern.plan<Pattern>(Device::cpu(), tile, [found = *layout] { return found; });
-  return layout.has_value();
+  pattern.plan<Pattern>(Device::cpu(), tile, [&] { return make_pattern(shape, std::move(tiles), pattern.device); });
+  return true;
 }
 
 }  // namespace lacuna::detail
