@@ -62,6 +62,9 @@ TEST_F(PatternSize, EvenlySpacedColumnsTakeOneRun) {
   allow(2);
   const Pattern global = patterns::global(2000, multiples(10, 2000));
   EXPECT_TRUE(equal(transpose(global), global));
+  allow(100);
+  const Pattern fixed = layouts::fixed(200000);
+  EXPECT_EQ(transpose(fixed).nnz(), fixed.nnz());
 }
 
 TEST_F(PatternSize, StridesChangeNoEntry) {
@@ -77,6 +80,23 @@ TEST_F(PatternSize, StridesChangeNoEntry) {
   for (const Pattern& pattern : {global, global & patterns::causal(80), global | patterns::dilated(80, 9, 4), ~global,
                                  layouts::fixed(80, {.horizontal = true}), patterns::axial({8, 10})}) {
     EXPECT_TRUE(equal(to_dense(transpose(pattern)), transpose(to_dense(pattern), 0, 1)));
+  }
+}
+
+TEST_F(PatternSize, MixturesOfStridesAreTransposedExactly) {
+  Generator generator(0);
+  const auto below = [&](int64_t end) { return randint(0, end, {1}, generator).item<int64_t>(); };
+  const auto any_pattern = [&] {
+    const std::vector<Pattern> kinds{patterns::global(60, multiples(2 + below(6), 60)),
+                                     layouts::fixed(60, {.local = 2 + below(6), .causal = below(2) == 0}),
+                                     patterns::dilated(60, below(30), 1 + below(6)), patterns::axial({12, 5}),
+                                     patterns::random(60, 60, 0.01, generator)};
+    return kinds[below(std::ssize(kinds))];
+  };
+  for (int time = 0; time < 100; ++time) {
+    const Pattern a = any_pattern(), b = any_pattern();
+    for (const Pattern& pattern : {a | b, a & b, a & ~b, patterns::stack({a, b})})
+      ASSERT_TRUE(equal(to_dense(transpose(pattern)), transpose(to_dense(pattern), -2, -1))) << time;
   }
 }
 

@@ -1,5 +1,5 @@
 #include <algorithm>
-#include <set>
+#include <map>
 
 #include "lacuna/sparse/pattern/runs.h"
 
@@ -14,16 +14,18 @@ struct ColumnRun {
   bool is_series = false;  ///< Of lone rows, which the sweep found one by one.
 };
 
-/// Sweeps down the rows of one matrix, `step` at a time, and looks only at runs with that step. A column's run opens
+/// Sweeps down the rows of one matrix, `stride` at a time, and looks only at runs with one step. A column's run opens
 /// where the column appears, and closes where it has gone. Windows and dilations change little from row to row.
 class Sweep {
  public:
-  Sweep(int64_t width, int64_t step, HostVector<ColumnRun>& found, HostVector<std::int32_t>& opened_at)
+  Sweep(int64_t width, int64_t step, int64_t stride, int64_t many, HostVector<ColumnRun>& found,
+        HostVector<std::int32_t>& opened_at)
       : step_(step),
+        stride_(stride),
         class_size_(width / step + 2),
+        many_(many),
         found_(found),
-        opened_at_(opened_at),
-        latest_(step == 1 ? width : 0, -1) {}
+        opened_at_(opened_at) {}
 
   void visit(int64_t row, RunRow runs) {
     // Columns are renumbered by their remainder and then their quotient, which makes each run an interval.
@@ -46,13 +48,20 @@ class Sweep {
  private:
   void toggle(int64_t column, int64_t row) {
     std::int32_t& opened = opened_at_[column];
-    if (opened >= 0) close(column, Run::of(opened, (row - opened) / step_, step_));
+    if (opened >= 0) {
+      const Run rows = Run::of(opened, (row - opened) / stride_, stride_);
+      if (stride_ == 1 && std::ssize(found_) >= many_)
+        add_to_series(column, rows);
+      else
+        found_.push_back({column, rows});
+    }
     opened = opened >= 0 ? -1 : static_cast<std::int32_t>(row);
   }
 
-  /// Evenly spaced full rows would otherwise take a run each in every column.
-  void close(int64_t column, Run rows) {
-    if (step_ > 1) return found_.push_back({column, rows});
+  /// Evenly spaced full rows would otherwise take a run each in every column. Looking for them takes time, so it
+  /// begins only once many runs are found.
+  void add_to_series(int64_t column, Run rows) {
+    latest_.resize(opened_at_.size(), -1);
     if (latest_[column] >= 0 && rows.count == 1) {
       Run& series = found_[latest_[column]].rows;
       const int64_t gap = rows.first - series.last();
@@ -65,27 +74,48 @@ class Sweep {
     found_.push_back({column, rows, rows.count == 1});
   }
 
-  int64_t step_, class_size_;
+  int64_t step_, stride_, class_size_, many_;
   HostVector<ColumnRun>& found_;
   HostVector<std::int32_t>& opened_at_;
   HostVector<int64_t> latest_;  // Where each column's last series is in found_.
   HostVector<int64_t> bounds_, previous_, changes_;
 };
 
+/// For each step, how far apart the rows lie that are most alike. A dilation's columns move along with the row, and
+/// come back after one step; those of global tokens stay where they are.
+std::map<int64_t, int64_t> sweep_strides(const RunRows& rows, int64_t top, int64_t height) {
+  struct Tally {
+    int64_t row = -1, remainder = -1, stays = 0;
+  };
+  std::map<int64_t, Tally> tallies;
+  for (int64_t row = top; row < top + height; ++row) {
+    for (const Run run : rows[row]) {
+      if (run.step == 1) continue;
+      Tally& tally = tallies[run.step];
+      if (tally.row == row) continue;
+      const int64_t remainder = run.first % run.step;
+      const bool stays = tally.row == row - 1 && tally.remainder == remainder;
+      tally = {row, remainder, tally.stays + (stays ? 1 : -1)};
+    }
+  }
+  std::map<int64_t, int64_t> strides{{1, 1}};
+  for (const auto& [step, tally] : tallies) strides[step] = tally.stays > 0 ? 1 : step;
+  return strides;
+}
+
 HostVector<ColumnRun> column_runs(const RunRows& rows, int64_t top, int64_t height, int64_t width) {
-  std::set<int64_t> steps;
-  for (int64_t at = rows.offsets()[top]; at < rows.offsets()[top + height]; ++at) steps.insert(rows.runs()[at].step);
+  const int64_t many = 2 * (rows.offsets()[top + height] - rows.offsets()[top] + width);
   HostVector<ColumnRun> found;
   HostVector<std::int32_t> opened_at(width, -1);
-  for (const int64_t step : steps) {
-    Sweep sweep(width, step, found, opened_at);
-    for (int64_t start = 0; start < std::min(step, height); ++start) {
+  for (const auto& [step, stride] : sweep_strides(rows, top, height)) {
+    Sweep sweep(width, step, stride, many, found, opened_at);
+    for (int64_t start = 0; start < std::min(stride, height); ++start) {
       int64_t row = start;
-      for (; row < height; row += step) sweep.visit(row, rows[top + row]);
+      for (; row < height; row += stride) sweep.visit(row, rows[top + row]);
       sweep.visit(row, {});
     }
   }
-  for (std::size_t at = 0, end = found.size(); at < end; ++at) {
+  for (std::size_t at = many, end = found.size(); at < end; ++at) {
     const auto [column, series, is_series] = found[at];
     if (!is_series || series.count >= kLeastStrided) continue;
     found[at].rows = Run::of(series.first, 1);
