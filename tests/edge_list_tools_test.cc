@@ -154,6 +154,15 @@ TEST(TextFiles, MayBeGzipped) {
   EXPECT_REFUSED(edges(std::string(packed).replace(packed.size() - 8, 1, "?")), "given", "data check");
 }
 
+TEST(TextFiles, OtherArchivesAreNoEmptyGraph) {
+  for (const std::string& start : {"BZh91AY&SY"s, "\xfd\x37zXZ\0"s, "edges.txt\0\0\0ustar\0"s})
+    EXPECT_REFUSED(edges(start, {.nodes = 3}), "unpack it first");
+}
+
+TEST(TextFiles, ALookAlikeCharacterIsNamedAsTheCause) {
+  EXPECT_REFUSED(edges("0 1 \u22124.25\n"), "line 1", "not plain ASCII");
+}
+
 TEST(TextFiles, MayBePipes) {
   const auto through_pipe = [](const std::string& text, const auto& load) {
     std::array<int, 2> ends{};

@@ -68,7 +68,8 @@ std::string excerpt(std::string_view word) {
   constexpr std::size_t kLongest = 40;
   std::string shown(word.substr(0, kLongest));
   std::ranges::replace_if(shown, [](char letter) { return letter < ' ' || letter > '~'; }, '?');
-  return '"' + shown + (word.size() > kLongest ? "...\"" : "\"");
+  return '"' + shown + (word.size() > kLongest ? "...\"" : "\"") +
+         (word.starts_with(shown) ? "" : " (each ? is a byte that is not plain ASCII)");
 }
 
 bool Lines::next() {

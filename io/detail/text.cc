@@ -53,8 +53,11 @@ HostVector<char> from_utf16(HostVector<char>& bytes) {
 HostVector<char> read_text(const std::filesystem::path& path) {
   HostVector<char> bytes = read_bytes(path);
   const std::string_view start(bytes.data(), bytes.size());
-  require(!start.starts_with("PK\x03\x04"), "it is a compressed archive, not text; unpack it first");
   if (start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff")) return from_utf16(bytes);
+  // An archive's first line would otherwise pass for a title.
+  const bool is_binary = start.substr(0, start.find_first_of("\r\n")).find('\0') != start.npos;
+  require(!is_binary && !start.starts_with("PK\x03\x04") && !start.starts_with("BZh"),
+          "it is not text in UTF-8; if it is an archive, or compressed by other than gzip, unpack it first");
   if (start.starts_with("\xef\xbb\xbf")) bytes.erase(bytes.begin(), bytes.begin() + 3);
   return bytes;
 }
