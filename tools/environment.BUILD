@@ -117,6 +117,11 @@ cc_library(
 cc_library(
     name = "zlib",
     srcs = glob(["lib/libz.*"]),
+    hdrs = [
+        "include/zconf.h",
+        "include/zlib.h",
+    ],
+    includes = ["include"],
 )
 
 cc_library(

@@ -17,7 +17,7 @@ def _environment(ctx):
         root = created.stdout.strip()
 
     # Only what Lacuna uses is linked, so that the environment's other headers never shadow the system's.
-    headers = ["CLI", "benchmark", "cblas.h", "cute", "cutlass", "dlpack", "gmock", "gtest", "hwy", "nlohmann", "openblas_config.h", "pcre2.h", "png.h", "pngconf.h", "pnglibconf.h", "zip.h", "zipconf.h"]
+    headers = ["CLI", "benchmark", "cblas.h", "cute", "cutlass", "dlpack", "gmock", "gtest", "hwy", "nlohmann", "openblas_config.h", "pcre2.h", "png.h", "pngconf.h", "pnglibconf.h", "zconf.h", "zip.h", "zipconf.h", "zlib.h"]
     _link_existing(ctx, root, ["include/" + name for name in headers])
     _link_existing(ctx, root, ["lib/" + name for name in [
         "libbenchmark.so.1",

@@ -1,26 +1,19 @@
 #include "lacuna/io/detail/text.h"
 
 #include <iconv.h>
+#include <zlib.h>
 
 #include <cerrno>
 #include <system_error>
 
 #include "lacuna/tensor/detail/check.h"
 
-// The pinned packages hold zlib's library, but not its header.
-extern "C" {
-void* gzopen(const char* path, const char* mode);
-int gzread(void* file, void* to, unsigned bytes);
-const char* gzerror(void* file, int* code);
-int gzclose(void* file);
-}
-
 namespace lacuna::detail {
 namespace {
 
 /// zlib hands on what is not compressed as it is.
 HostVector<char> read_bytes(const std::filesystem::path& path) {
-  const std::unique_ptr<void, decltype(&gzclose)> file(gzopen(path.c_str(), "rbe"), gzclose);
+  const std::unique_ptr<gzFile_s, int (*)(gzFile)> file(gzopen(path.c_str(), "rbe"), gzclose);
   if (file == nullptr) fail(std::generic_category().message(errno));
   constexpr int kPiece = 1 << 16;
   HostVector<char> bytes;
@@ -31,7 +24,7 @@ HostVector<char> read_bytes(const std::filesystem::path& path) {
   }
   int code = 0;
   const std::string_view message = gzerror(file.get(), &code);
-  if (code != 0) fail("it cannot be read:", message.substr(message.rfind(':') + 1));
+  if (code != Z_OK) fail("it cannot be read:", message.substr(message.rfind(':') + 1));
   return bytes;
 }
 
