@@ -11,7 +11,6 @@ using std::int64_t;
 struct ColumnRun {
   int64_t column;
   Run rows;
-  bool is_series = false;  ///< Of lone rows, which the sweep found one by one.
 };
 
 /// Sweeps down the rows of one matrix, `stride` at a time, and looks only at runs with one step. A column's run opens
@@ -23,7 +22,7 @@ class Sweep {
       : step_(step),
         stride_(stride),
         class_size_(width / step + 2),
-        many_(many),
+        first_series_(stride == 1 ? std::max<int64_t>(many, std::ssize(found)) : INT64_MAX),
         found_(found),
         opened_at_(opened_at) {}
 
@@ -45,12 +44,21 @@ class Sweep {
     }
   }
 
+  void part_short_series() {
+    for (int64_t at = first_series_, end = std::ssize(found_); at < end; ++at) {
+      const auto [column, series] = found_[at];
+      if (series.step == 1 || series.count >= kLeastStrided) continue;
+      found_[at].rows = Run::of(series.first, 1);
+      for (int64_t i = 1; i < series.count; ++i) found_.push_back({column, Run::of(series.at(i), 1)});
+    }
+  }
+
  private:
   void toggle(int64_t column, int64_t row) {
     std::int32_t& opened = opened_at_[column];
     if (opened >= 0) {
       const Run rows = Run::of(opened, (row - opened) / stride_, stride_);
-      if (stride_ == 1 && std::ssize(found_) >= many_)
+      if (std::ssize(found_) >= first_series_)
         add_to_series(column, rows);
       else
         found_.push_back({column, rows});
@@ -71,10 +79,10 @@ class Sweep {
       }
     }
     latest_[column] = rows.count == 1 ? std::ssize(found_) : -1;
-    found_.push_back({column, rows, rows.count == 1});
+    found_.push_back({column, rows});
   }
 
-  int64_t step_, stride_, class_size_, many_;
+  int64_t step_, stride_, class_size_, first_series_;
   HostVector<ColumnRun>& found_;
   HostVector<std::int32_t>& opened_at_;
   HostVector<int64_t> latest_;  // Where each column's last series is in found_.
@@ -85,7 +93,7 @@ class Sweep {
 /// come back after one step; those of global tokens stay where they are.
 std::map<int64_t, int64_t> sweep_strides(const RunRows& rows, int64_t top, int64_t height) {
   struct Tally {
-    int64_t row = -1, remainder = -1, stays = 0;
+    int64_t row = -1, remainder = -1, breaks = 0;
   };
   std::map<int64_t, Tally> tallies;
   for (int64_t row = top; row < top + height; ++row) {
@@ -95,11 +103,12 @@ std::map<int64_t, int64_t> sweep_strides(const RunRows& rows, int64_t top, int64
       if (tally.row == row) continue;
       const int64_t remainder = run.first % run.step;
       const bool stays = tally.row == row - 1 && tally.remainder == remainder;
-      tally = {row, remainder, tally.stays + (stays ? 1 : -1)};
+      tally = {row, remainder, tally.breaks + (stays ? 0 : 1)};
     }
   }
   std::map<int64_t, int64_t> strides{{1, 1}};
-  for (const auto& [step, tally] : tallies) strides[step] = tally.stays > 0 ? 1 : step;
+  // Row by row, a column's run opens again at each break. A step at a time, it opens in each of that many sweeps.
+  for (const auto& [step, tally] : tallies) strides[step] = tally.breaks <= step ? 1 : step;
   return strides;
 }
 
@@ -114,12 +123,7 @@ HostVector<ColumnRun> column_runs(const RunRows& rows, int64_t top, int64_t heig
       for (; row < height; row += stride) sweep.visit(row, rows[top + row]);
       sweep.visit(row, {});
     }
-  }
-  for (std::size_t at = many, end = found.size(); at < end; ++at) {
-    const auto [column, series, is_series] = found[at];
-    if (!is_series || series.count >= kLeastStrided) continue;
-    found[at].rows = Run::of(series.first, 1);
-    for (int64_t i = 1; i < series.count; ++i) found.push_back({column, Run::of(series.at(i), 1)});
+    sweep.part_short_series();
   }
   std::ranges::sort(found, {}, [](const ColumnRun& run) { return std::pair(run.column, run.rows.first); });
   return found;
