@@ -31,6 +31,7 @@ header=$(head -c $((8 + size)) sharded/model.safetensors | tail -c +9 | sed 's/,
 rm sharded/model.safetensors
 echo '{"weight_map": {"transformer.wpe.weight": "first", "lm_head.weight": "second"}}' >sharded/model.safetensors.index.json
 sed -i 's/float32/bfloat16/' sharded/config.json
+sed -i 's/$/ \r\n /' sharded/merges.txt # As an editor may leave it.
 cp tuned/model.safetensors earlier
 echo '{}' >tuned/tokenizer.json
 tune --model sharded --steps 1 --out tuned >sharded.log

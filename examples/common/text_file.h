@@ -25,14 +25,15 @@ inline std::string read_text(const std::filesystem::path& path) {
   return text;
 }
 
-/// The lines that are not empty, whatever their ends.
+/// The lines that are not blank, whatever their ends, without the blanks round them.
 inline std::vector<std::string> read_lines(const std::filesystem::path& path) {
   std::string text = read_text(path);
   std::ranges::replace(text, '\r', '\n');
   std::istringstream stream(text);
   std::vector<std::string> lines;
   for (std::string line; std::getline(stream, line);) {
-    if (!line.empty()) lines.push_back(line);
+    line.erase(line.find_last_not_of(" \t") + 1);
+    if (!line.empty()) lines.push_back(line.substr(line.find_first_not_of(" \t")));
   }
   return lines;
 }

@@ -28,10 +28,9 @@ Sequences read_sequences(const std::filesystem::path& path) {
   Sequences sequences;
   bool is_skipping = false;
   for (const std::string& line : examples::read_lines(path)) {
-    const std::size_t start = line.find_first_not_of(" \t");
-    if (start == std::string::npos || line[start] == '#' || line[start] == ';') continue;
-    if (line[start] == '>') {
-      is_skipping = is_annotation(line.substr(start));
+    if (line[0] == '#' || line[0] == ';') continue;
+    if (line[0] == '>') {
+      is_skipping = is_annotation(line);
       if (!is_skipping) sequences.emplace_back();
     } else if (!is_skipping) {
       require(!sequences.empty(),
