@@ -26,8 +26,8 @@ copy() { rm -rf "$1" && cp -rL "$data" "$1" && chmod -R u+w "$1"; }
 copy sharded
 size=$(od -An -tu8 -N8 sharded/model.safetensors) && tied=$((320 * 8 * 4))
 header=$(head -c $((8 + size)) sharded/model.safetensors | tail -c +9 | sed 's/,"transformer.wte.weight[^}]*}//')
-{ head -c 8 sharded/model.safetensors && printf '%-*s' $((size)) "$header" && tail -c +$((9 + size)) sharded/model.safetensors | head -c -$tied; } >sharded/first
-{ printf '\x60\0\0\0\0\0\0\0%-96s' '{"lm_head.weight":{"dtype":"F32","shape":[320,8],"data_offsets":[0,10240]}}' && tail -c $tied sharded/model.safetensors; } >sharded/second
+{ head -c 8 sharded/model.safetensors && printf '%-*s' $((size)) "$header" && tail -c +$((9 + size)) sharded/model.safetensors | head -c "-$tied"; } >sharded/first
+{ printf '\x60\0\0\0\0\0\0\0%-96s' '{"lm_head.weight":{"dtype":"F32","shape":[320,8],"data_offsets":[0,10240]}}' && tail -c "$tied" sharded/model.safetensors; } >sharded/second
 rm sharded/model.safetensors
 echo '{"weight_map": {"transformer.wpe.weight": "first", "lm_head.weight": "second"}}' >sharded/model.safetensors.index.json
 sed -i 's/float32/bfloat16/' sharded/config.json

@@ -85,7 +85,7 @@ class Survey {
     require(first_ || header_ || texts_.size() <= 1,
             "no line holds an edge as two whole numbers; number the nodes, or call load_named_edge_list");
     if (first_) edge_ = fields_of(*first_);
-    if (first_ && !header_) find_header();
+    if (first_ && !header_) find_header(*first_);
     if (first_ && !header_ && comment_ && is_commented_header(*comment_)) header_ = lines = *comment_;
     read_columns();
     return layout_;
@@ -148,7 +148,7 @@ class Survey {
   }
 
   /// The last line of text that is cut as the edges are. One before it is more likely an edge than a title.
-  void find_header() {
+  void find_header(const Lines& first) {
     std::optional<Lines> found;
     for (auto at = texts_.rbegin(); at != texts_.rend(); ++at) {
       const Fields line = fields_of(*at);
@@ -164,7 +164,7 @@ class Survey {
                   "it may be an edge or a title; make it a comment",
                   has_names_ ? "" : ", or call load_named_edge_list");
       const bool counts_rows = is_alike && line.size() + 1 == edge_.size() && edge_[0] == "1" &&
-                               fields_after(*first_)[0] == "2" && !has_any(edge_[2], ".,");
+                               fields_after(first)[0] == "2" && !has_any(edge_[2], ".,");
       at->require(found || !counts_rows || !options_.columns.empty(),
                   "it may be a title, or a header that leaves out a first column of row numbers", kSayColumns);
     }

@@ -18,6 +18,7 @@ sources=(tests/fuzz/fuzzer.cc io/{checkpoint,edge_list,matrix_market,numpy,safet
   sparse/pattern/{pattern,block_pattern,runs,pattern_impl,tile_layout}.cc tensor/{memory,shape}.cc tensor/detail/{raw,recycling}.cc)
 compiler=("$tools/bin/clang-22" --driver-mode=g++ --gcc-toolchain=/usr "--target=$(gcc -dumpmachine)" "-fsanitize=fuzzer,address,undefined")
 mkdir -p "$work"/objects/{tests/fuzz,sparse/pattern,{io,tensor}/detail}
+# The environment's headers come last, since its iconv.h is not that of the C library.
 printf '%s\n' "${sources[@]}" | xargs -P "$(nproc)" -I {} "${compiler[@]}" -std=c++20 -w "-O$((seconds > 60))" -gline-tables-only \
   -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -I . -I "$work" -idirafter "$libraries/include" -c {} -o "$work/objects/{}.o"
 mapfile -t objects < <(find "$work/objects" -name '*.o')
