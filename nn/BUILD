@@ -17,4 +17,5 @@ lacuna_folder(
         "inspect",
         "io",
     ],
+    deps = ["@lacuna_env//:highway"],
 )

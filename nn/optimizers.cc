@@ -4,6 +4,7 @@
 
 #include "lacuna/nn/detail/optimizer_kernels.h"
 #include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/compare.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
 #include "lacuna/ops/reduce.h"
@@ -241,13 +242,19 @@ Tensor clip_grad_norm_(const TensorMap& parameters, double max_norm) {
   }
 
   const TensorOptions options(DType::f64, lists.device());
-  Tensor squares = zeros({}, options);
-  for (const auto& [dtype, slots] : lists.by_dtype) {
-    const Tensor sums = empty({chunks[dtype]}, options);
-    kernels<OptimizerKernels>(options.device).sum_squares(slots, dtype, sums.data<double>());
-    squares = squares + sum(sums);
-  }
-  Tensor norm = sqrt(squares);
+  const auto norm_in = [&](double unit) {
+    Tensor squares = zeros({}, options);
+    for (const auto& [dtype, slots] : lists.by_dtype) {
+      if (unit != 1 && dtype != DType::f64) continue;
+      const Tensor sums = empty({chunks[dtype]}, options);
+      kernels<OptimizerKernels>(options.device).sum_squares(slots, dtype, unit, sums.data<double>());
+      squares = squares + sum(sums);
+    }
+    return sqrt(squares);
+  };
+  Tensor norm = norm_in(1);
+  // Only the squares of float64 gradients can overflow, and beside those the others count for nothing.
+  if (chunks.contains(DType::f64)) norm = where(eq(norm, kInfinity<double>), norm_in(0x1p-600) * 0x1p600, norm);
   // The 1e-6 is PyTorch's, and keeps a norm of 0 from dividing.
   const Tensor factor = clamp(max_norm / (norm + 1e-6), 0, 1);
   for (const auto& [dtype, slots] : lists.by_dtype)

@@ -9,7 +9,7 @@ namespace lacuna::nn {
 /// A residual connection whose branch, in training, runs on a random part of the batch alone (Huang and others, 2016).
 class StochasticDepth : public Module {
  public:
-  /// The share of the samples that skip the branch. At least one always takes it.
+  /// The share of the samples that skip the branch, on average. The branch is always given at least one.
   explicit StochasticDepth(double p);
 
   /// x + scaling * branch(x), for x [B, ...] and an optional scaling [D]. The samples that take the branch count for

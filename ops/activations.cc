@@ -2,7 +2,6 @@
 
 #include <numbers>
 
-#include "lacuna/engine/detail/fused.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/detail/evaluate.h"
@@ -13,12 +12,18 @@ namespace lacuna {
 
 using namespace detail;
 
+namespace {
+
+/// The slope of x times a gate is flat beyond 1000, where its formula could give 0 * inf.
+Tensor near_zero(const Tensor& x) { return clamp(x, -1000, 1000); }
+
+}  // namespace
+
 // In each rule, g is the gradient of the output, `in` the input and y the output.
 
 Tensor relu(const TensorArg& x) {
-  return unary_op("relu", x, Formula::relu, Keep::output, [](auto& g, auto& y) {
-    return is_grad_enabled() ? where(y > 0, g, 0) : evaluate(Formula::relu_backward, {g, y});
-  });
+  const auto rule = [](auto& g, auto& y) { return where(y > 0, g, 0); };
+  return unary_op("relu", x, Formula::relu, Keep::output, rule, Formula::relu_backward);
 }
 
 Tensor leaky_relu(const TensorArg& x, double negative_slope) {
@@ -32,50 +37,50 @@ Tensor leaky_relu(const TensorArg& x, double negative_slope) {
 Tensor elu(const TensorArg& x, double alpha) {
   const OpScope scope("elu", x);
   return record("elu", evaluate(Formula::elu, {x, alpha}), {x}, {x}, [alpha](const RuleContext& c) {
-    const Tensor positive = c.saved[0] > 0;
-    return Gradients{c.grad * where(positive, 1, alpha * exp(where(positive, 0, c.saved[0])))};
+    if (!is_grad_enabled()) return Gradients{evaluate(Formula::elu_backward, {c.grad, c.saved[0], alpha})};
+    const Tensor in = widened(c.saved[0]), positive = in > 0;
+    return Gradients{to(widened(c.grad) * where(positive, 1, alpha * exp(where(positive, 0, in))), c.grad.dtype())};
   });
 }
 
 Tensor sigmoid(const TensorArg& x) {
-  return unary_op("sigmoid", x, Formula::sigmoid, Keep::output, [](auto& g, auto& y) { return g * y * (1 - y); });
+  const auto rule = [](auto& g, auto& y) { return g * y * (1 - y); };
+  return unary_op("sigmoid", x, Formula::sigmoid, Keep::output, rule, Formula::sigmoid_backward);
 }
 
 Tensor tanh(const TensorArg& x) {
-  return unary_op("tanh", x, Formula::tanh, Keep::output, [](auto& g, auto& y) { return g * (1 - y * y); });
+  const auto rule = [](auto& g, auto& y) { return g * (1 - y * y); };
+  return unary_op("tanh", x, Formula::tanh, Keep::output, rule, Formula::tanh_backward);
 }
 
 Tensor silu(const TensorArg& x) {
-  return unary_op("silu", x, Formula::silu, Keep::input,
-                  [](auto& g, auto& in) { return g * sigmoid(in) * (1 + in * sigmoid(-in)); });
+  const auto rule = [](auto& g, auto& in) { return g * sigmoid(in) * (1 + near_zero(in) * sigmoid(-in)); };
+  return unary_op("silu", x, Formula::silu, Keep::input, rule, Formula::silu_backward);
 }
 
 Tensor softplus(const TensorArg& x) {
-  return unary_op("softplus", x, Formula::softplus, Keep::input, [](auto& g, auto& in) { return g * sigmoid(in); });
+  const auto rule = [](auto& g, auto& in) { return g * sigmoid(in); };
+  return unary_op("softplus", x, Formula::softplus, Keep::input, rule, Formula::softplus_backward);
 }
 
 Tensor gelu(const TensorArg& x) {
-  const OpScope scope("gelu", x);
-  const auto definition = [](const std::vector<Tensor>& in) {
-    return in[0] * (1 + erf(in[0] / std::numbers::sqrt2)) / 2;
+  const auto rule = [](auto& g, auto& in) {
+    const Tensor u = near_zero(in) / std::numbers::sqrt2;
+    return g * ((1 + erf(u)) / 2 + std::numbers::inv_sqrtpi * u * exp(-u * u));
   };
-  return record("gelu", evaluate(Formula::gelu, {x}), {x}, {x}, [definition](const RuleContext& c) {
-    if (is_grad_enabled()) return differentiate_definition(c, 1, definition);
-    return Gradients{evaluate(Formula::gelu_backward, {c.grad, c.saved[0]})};
-  });
+  return unary_op("gelu", x, Formula::gelu, Keep::input, rule, Formula::gelu_backward);
 }
 
 Tensor gelu_tanh(const TensorArg& x) {
-  return unary_op("gelu_tanh", x, Formula::gelu_tanh, Keep::input, [](auto& g, auto& in) {
-    if (!is_grad_enabled()) return evaluate(Formula::gelu_tanh_backward, {g, in});
-    // y = x sigmoid(u), with u = sqrt(8 / pi) (in + 0.044715 in^3). The sigmoid is flat beyond 20, and in^3 could
-    // overflow.
+  const auto rule = [](auto& g, auto& in) {
+    // y = x sigmoid(u), with u = sqrt(8 / pi) (in + 0.044715 in^3).
     constexpr double kScale = 2 * std::numbers::sqrt2 * std::numbers::inv_sqrtpi;
-    const Tensor near = clamp(in, -20, 20);
+    const Tensor near = near_zero(in);
     const Tensor cubic = 0.044715 * near * near;
     const Tensor u = kScale * near * (1 + cubic);
     return g * sigmoid(u) * (1 + sigmoid(-u) * kScale * near * (1 + 3 * cubic));
-  });
+  };
+  return unary_op("gelu_tanh", x, Formula::gelu_tanh, Keep::input, rule, Formula::gelu_tanh_backward);
 }
 
 }  // namespace lacuna

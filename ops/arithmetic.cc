@@ -1,5 +1,7 @@
 #include "lacuna/ops/arithmetic.h"
 
+#include <functional>
+
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
@@ -9,25 +11,44 @@ using namespace detail;
 
 namespace {
 
-/// Records an op on two tensors that broadcast. Each rule gives one input's gradient in the shape of the output.
+/// Records an op on two tensors that broadcast. Each `rule(context, dtype)` gives one input's gradient in the shape of
+/// the output, rounded no further than to that dtype: the terms of a sum stay in float32.
 template <class RuleA, class RuleB>
 Tensor record_binary(std::string_view name, Tensor out, const Tensor& a, const Tensor& b, TensorList saved, RuleA for_a,
                      RuleB for_b) {
-  if (impl(a).shape ==
-      impl(b).shape) {  // Without the shapes, the rule fits inside std::function and needs no allocation.
+  // Without the shapes, the rule fits inside std::function and needs no allocation.
+  if (impl(a).shape == impl(b).shape) {
     return record(name, std::move(out), {a, b}, saved, [for_a, for_b](const RuleContext& c) {
-      return Gradients{c.needs(0) ? for_a(c) : Tensor(), c.needs(1) ? for_b(c) : Tensor()};
+      const DType dtype = impl(c.grad).options.dtype;
+      return Gradients{c.needs(0) ? for_a(c, dtype) : Tensor(), c.needs(1) ? for_b(c, dtype) : Tensor()};
     });
   }
   return record(name, std::move(out), {a, b}, saved,
                 [for_a, for_b, a_shape = a.shape(), b_shape = b.shape()](const RuleContext& c) {
-                  return Gradients{c.needs(0) ? sum_to(for_a(c), a_shape) : Tensor(),
-                                   c.needs(1) ? sum_to(for_b(c), b_shape) : Tensor()};
+                  const auto summed = [&, dtype = c.grad.dtype()](const auto& rule, const Shape& shape) {
+                    return to(sum_to(rule(c, shape == c.grad.shape() ? dtype : compute_dtype(dtype)), shape), dtype);
+                  };
+                  return Gradients{c.needs(0) ? summed(for_a, a_shape) : Tensor(),
+                                   c.needs(1) ? summed(for_b, b_shape) : Tensor()};
                 });
 }
 
-constexpr auto kPassedOn = [](const RuleContext& c) { return c.grad; };
-constexpr auto kNegated = [](const RuleContext& c) { return -c.grad; };
+constexpr auto kPassedOn = [](const RuleContext& c, auto... /*dtype*/) { return c.grad; };
+constexpr auto kNegated = [](const RuleContext& c, auto... /*dtype*/) { return -c.grad; };
+
+/// op(g, x), which is also the formula, in their dtype or in their compute dtype.
+template <class Op>
+Tensor term(Op op, Formula formula, const Tensor& g, const Tensor& x, DType dtype) {
+  if (dtype == impl(g).options.dtype) return op(g, x);
+  return is_grad_enabled() ? op(widened(g), widened(x)) : evaluate(formula, {g, x}, dtype);
+}
+
+/// -g a / b^2
+Tensor divisor_gradient(const Tensor& g, Operand a, const Tensor& b, DType dtype) {
+  if (!is_grad_enabled()) return evaluate(Formula::divide_backward, {g, a, b}, dtype);
+  const Tensor wide = widened(b);
+  return to(-widened(g) * (a.tensor == nullptr ? a.number / wide : widened(*a.tensor) / wide) / wide, dtype);
+}
 
 /// Records an op on one tensor and a number.
 template <class Rule>
@@ -51,16 +72,16 @@ Tensor operator*(const TensorArg& a, const Tensor& b) {
   const OpScope scope("mul", a);
   return record_binary(
       "mul", evaluate(Formula::multiply, {a, b}), a, b, {only_if(b.requires_grad(), a), only_if(a.requires_grad(), b)},
-      [](const RuleContext& c) { return c.grad * c.saved[1]; },
-      [](const RuleContext& c) { return c.grad * c.saved[0]; });
+      [](auto& c, DType dtype) { return term(std::multiplies(), Formula::multiply, c.grad, c.saved[1], dtype); },
+      [](auto& c, DType dtype) { return term(std::multiplies(), Formula::multiply, c.grad, c.saved[0], dtype); });
 }
 
 Tensor operator/(const TensorArg& a, const Tensor& b) {
   const OpScope scope("div", a);
   return record_binary(
       "div", evaluate(Formula::divide, {a, b}), a, b, {only_if(b.requires_grad(), a), b},
-      [](const RuleContext& c) { return c.grad / c.saved[1]; },
-      [](const RuleContext& c) { return -c.grad * (c.saved[0] / c.saved[1] / c.saved[1]); });
+      [](auto& c, DType dtype) { return term(std::divides(), Formula::divide, c.grad, c.saved[1], dtype); },
+      [](auto& c, DType dtype) { return divisor_gradient(c.grad, c.saved[0], c.saved[1], dtype); });
 }
 
 Tensor operator+(const TensorArg& a, double b) {
@@ -95,12 +116,14 @@ Tensor operator-(double a, const TensorArg& b) {
 
 Tensor operator/(double a, const TensorArg& b) {
   const OpScope scope("div", b);
-  return record("div", evaluate(Formula::divide, {a, b}), {b}, {b},
-                [a](const RuleContext& c) { return Gradients{c.grad * (-a / c.saved[0] / c.saved[0])}; });
+  return record("div", evaluate(Formula::divide, {a, b}), {b}, {b}, [a](const RuleContext& c) {
+    return Gradients{divisor_gradient(c.grad, a, c.saved[0], c.grad.dtype())};
+  });
 }
 
 Tensor operator-(const TensorArg& x) {
-  return unary_op("neg", x, Formula::negate, Keep::nothing, [](const Tensor& g, const Tensor& /*kept*/) { return -g; });
+  const OpScope scope("neg", x);
+  return record_with_number("neg", evaluate(Formula::negate, {x}), x, kNegated);
 }
 
 }  // namespace lacuna

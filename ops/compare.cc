@@ -1,5 +1,7 @@
 #include "lacuna/ops/compare.h"
 
+#include <cmath>
+
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -13,10 +15,13 @@ namespace {
 Tensor test(std::string_view name, const TensorArg& caller, Formula formula, Operand a, Operand b) {
   const OpScope scope(name, caller);
   require_defined(caller, "the input");
-  // A number is first rounded as the tensor's elements were, so that eq(full(shape, 0.1, bf16), 0.1) holds.
+  // A number is first rounded as the tensor's elements were, so that eq(full(shape, 0.1, bf16), 0.1) holds. One that
+  // would become 0 or infinite is left as it is.
   if (caller.dtype() == DType::f16 || caller.dtype() == DType::bf16) {
     for (Operand* side : {&a, &b}) {
-      if (side->tensor == nullptr) side->number = full({}, side->number, caller.dtype()).item<double>();
+      if (side->tensor != nullptr) continue;
+      const auto rounded = cloned(tensor(side->number), caller.dtype()).item<double>();
+      if (std::isnormal(rounded)) side->number = rounded;
     }
   }
   return evaluate(formula, {a, b}, DType::boolean);

@@ -12,51 +12,79 @@ namespace lacuna {
 
 using namespace detail;
 
+namespace {
+
 // In each rule, g is the gradient of the output, `in` the input and y the output.
 
+/// For y = x^p. With p < 0 the slope overflows long before y does, so it is not formed by itself.
+Tensor base_gradient(const Tensor& g, const Tensor& x, double p) {
+  if (p < 0 && !is_grad_enabled()) return evaluate(Formula::times_over, {g, pow(x, p), x}) * p;
+  return g * (p == 2 ? x : pow(x, p - 1)) * p;
+}
+
+Tensor base_gradient(const Tensor& g, const Tensor& x, const Tensor& p, const Tensor& y) {
+  // x^0 is constant, and so is an x^inf that is 0, although the formula would give 0 * inf.
+  const Tensor flat = (eq(p, 0) & ~isfinite(evaluate(Formula::divide, {1.0, x}))) | (eq(y, 0) & ~isfinite(p));
+  const Tensor factor = where(flat, 0, p), plain = g * (factor * pow(x, where(flat, 0, p - 1)));
+  return is_grad_enabled() ? plain : where(p < 0, evaluate(Formula::times_over, {g, y, x}) * factor, plain);
+}
+
+}  // namespace
+
 Tensor abs(const TensorArg& x) {
-  return unary_op("abs", x, Formula::abs, Keep::input, [](auto& g, auto& in) { return g * sign(in); });
+  const auto rule = [](auto& g, auto& in) { return g * sign(in); };
+  return unary_op("abs", x, Formula::abs, Keep::input, rule, Formula::abs_backward);
 }
 
 Tensor sign(const TensorArg& x) {
-  return unary_op("sign", x, Formula::sign, Keep::nothing, [](auto& g, auto& /*kept*/) { return zeros_like(g); });
+  const OpScope scope("sign", x);
+  return record("sign", evaluate(Formula::sign, {x}), {x}, {},
+                [](const RuleContext& c) { return Gradients{zeros_like(c.grad)}; });
 }
 
 Tensor exp(const TensorArg& x) {
-  return unary_op("exp", x, Formula::exp, Keep::output, [](auto& g, auto& y) { return g * y; });
+  const auto rule = [](auto& g, auto& y) { return g * y; };
+  return unary_op("exp", x, Formula::exp, Keep::output, rule, Formula::multiply);
 }
 
 Tensor expm1(const TensorArg& x) {
-  return unary_op("expm1", x, Formula::expm1, Keep::input, [](auto& g, auto& in) { return g * exp(in); });
+  const auto rule = [](auto& g, auto& in) { return g * exp(in); };
+  return unary_op("expm1", x, Formula::expm1, Keep::input, rule, Formula::expm1_backward);
 }
 
 Tensor log(const TensorArg& x) {
-  return unary_op("log", x, Formula::log, Keep::input, [](auto& g, auto& in) { return g / in; });
+  const auto rule = [](auto& g, auto& in) { return g / in; };
+  return unary_op("log", x, Formula::log, Keep::input, rule, Formula::divide);
 }
 
 Tensor log1p(const TensorArg& x) {
-  return unary_op("log1p", x, Formula::log1p, Keep::input, [](auto& g, auto& in) { return g / (1 + in); });
+  const auto rule = [](auto& g, auto& in) { return g / (1 + in); };
+  return unary_op("log1p", x, Formula::log1p, Keep::input, rule, Formula::log1p_backward);
 }
 
 Tensor sqrt(const TensorArg& x) {
-  return unary_op("sqrt", x, Formula::sqrt, Keep::output, [](auto& g, auto& y) { return g / (2 * y); });
+  const auto rule = [](auto& g, auto& y) { return g / (2 * y); };
+  return unary_op("sqrt", x, Formula::sqrt, Keep::output, rule, Formula::sqrt_backward);
 }
 
 Tensor rsqrt(const TensorArg& x) {
-  return unary_op("rsqrt", x, Formula::rsqrt, Keep::output, [](auto& g, auto& y) { return -0.5 * g * y * y * y; });
+  const auto rule = [](auto& g, auto& y) { return -0.5 * g * y * y * y; };
+  return unary_op("rsqrt", x, Formula::rsqrt, Keep::output, rule, Formula::rsqrt_backward);
 }
 
 Tensor sin(const TensorArg& x) {
-  return unary_op("sin", x, Formula::sin, Keep::input, [](auto& g, auto& in) { return g * cos(in); });
+  const auto rule = [](auto& g, auto& in) { return g * cos(in); };
+  return unary_op("sin", x, Formula::sin, Keep::input, rule, Formula::sin_backward);
 }
 
 Tensor cos(const TensorArg& x) {
-  return unary_op("cos", x, Formula::cos, Keep::input, [](auto& g, auto& in) { return -g * sin(in); });
+  const auto rule = [](auto& g, auto& in) { return -g * sin(in); };
+  return unary_op("cos", x, Formula::cos, Keep::input, rule, Formula::cos_backward);
 }
 
 Tensor erf(const TensorArg& x) {
-  return unary_op("erf", x, Formula::erf, Keep::input,
-                  [](auto& g, auto& in) { return g * (2 * std::numbers::inv_sqrtpi * exp(-in * in)); });
+  const auto rule = [](auto& g, auto& in) { return g * (2 * std::numbers::inv_sqrtpi * exp(-in * in)); };
+  return unary_op("erf", x, Formula::erf, Keep::input, rule, Formula::erf_backward);
 }
 
 Tensor pow(const TensorArg& base, double exponent) {
@@ -66,7 +94,8 @@ Tensor pow(const TensorArg& base, double exponent) {
       exponent == 2 ? evaluate(Formula::multiply, {base, base}) : evaluate(Formula::pow, {base, exponent});
   return record("pow", out, {base}, {base}, [exponent](const RuleContext& c) {
     if (exponent == 0) return Gradients{zeros_like(c.grad)};
-    return Gradients{c.grad * exponent * (exponent == 2 ? c.saved[0] : pow(c.saved[0], exponent - 1))};
+    if (exponent == 2 && !is_grad_enabled()) return Gradients{evaluate(Formula::square_backward, {c.grad, c.saved[0]})};
+    return Gradients{to(base_gradient(widened(c.grad), widened(c.saved[0]), exponent), c.grad.dtype())};
   });
 }
 
@@ -74,12 +103,15 @@ Tensor pow(const TensorArg& base, const Tensor& exponent) {
   const OpScope scope("pow", base);
   const Tensor out = evaluate(Formula::pow, {base, exponent});
   return record("pow", out, {base, exponent}, {base, exponent, out}, [](const RuleContext& c) {
-    const Tensor &x = c.saved[0], &p = c.saved[1], &y = c.saved[2];
-    // x^0 and 0^p are constant, although the formulas would give 0 * inf there.
-    const Tensor at_zero = eq(x, 0);
-    return Gradients{
-        c.needs(0) ? sum_to(c.grad * p * pow(x, where(at_zero & eq(p, 0), 0, p - 1)), x.shape()) : Tensor(),
-        c.needs(1) ? sum_to(c.grad * y * log(where(at_zero, 1, x)), p.shape()) : Tensor()};
+    const Tensor g = widened(c.grad), x = widened(c.saved[0]), p = widened(c.saved[1]);
+    const Tensor y = g.dtype() == c.grad.dtype() ? c.saved[2] : pow(x, p);
+    Gradients gradients(2);
+    if (c.needs(0)) gradients[0] = to(sum_to(base_gradient(g, x, p, y), x.shape()), c.grad.dtype());
+    if (!c.needs(1)) return gradients;
+    // A y of 0 stays so, although its logarithm is infinite, and 0^0 is taken to stay 1.
+    const Tensor flat = eq(y, 0) | (eq(x, 0) & eq(p, 0));
+    gradients[1] = to(sum_to(g * y * log(where(flat, 1, x)), p.shape()), c.grad.dtype());
+    return gradients;
   });
 }
 

@@ -1,5 +1,6 @@
 #include "lacuna/ops/index.h"
 
+#include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/index_kernels.h"
@@ -41,7 +42,8 @@ struct Pairing {
   /// An undefined x stands for zeros.
   Tensor add(const Tensor& x, const Tensor& index, const Tensor& source) const {
     const Tensor positions = checked_positions(index, table[dim]);
-    const TensorOptions wide(compute_dtype(source.dtype()), source.device());
+    const bool is_long = piles_up(positions, by_slice ? index.numel() : index.size(dim), table[dim], source.dtype());
+    const TensorOptions wide(is_long ? DType::f64 : compute_dtype(source.dtype()), source.device());
     const Tensor total = x.defined() ? cloned(x, wide) : zeros(table, wide);
     if (source.numel() > 0)
       kernels<IndexKernels>(wide.device).scatter_add(lookup(total, packed(source, wide), positions));
@@ -98,10 +100,10 @@ Tensor scatter_add(const TensorArg& x, int dim, const Tensor& index, const Tenso
   const Pairing pairing = by_element("scatter_add", x, dim, index);
   require_source(x, source, pairing.picked);
   if (pairing.table == x.shape()) return pairing.add(x, index, source);
-  // A smaller index is padded so that it adds zeros.
+  // A smaller index reaches a corner of x.
   std::vector<int64_t> widths;
   for (int at = x.dim() - 1; at >= 0; --at) widths.insert(widths.end(), {0, x.size(at) - pairing.table[at]});
-  return scatter_add(x, dim, pad(index, widths), pad(source, widths));
+  return to(widened(x) + pad(pairing.add({}, index, widened(source)), widths), x.dtype());
 }
 
 Tensor index_select(const TensorArg& x, int dim, const Tensor& index) {

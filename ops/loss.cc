@@ -1,5 +1,7 @@
 #include "lacuna/ops/loss.h"
 
+#include <span>
+
 #include "lacuna/engine/detail/fused.h"
 #include "lacuna/ops/activations.h"
 #include "lacuna/ops/arithmetic.h"
@@ -7,6 +9,7 @@
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/positions.h"
+#include "lacuna/ops/detail/range_kernels.h"
 #include "lacuna/ops/detail/row_kernels.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
@@ -36,7 +39,7 @@ Tensor denominator(const Tensor& targets, const CrossEntropyOptions& options, DT
 
 Tensor reduce_rows(const Tensor& losses, Reduction reduction, const Tensor& count, DType dtype) {
   if (reduction == Reduction::none) return to(losses, dtype);
-  return to(reduction == Reduction::sum ? sum(losses) : sum(losses) / count, dtype);
+  return to(reduction == Reduction::sum ? sum(losses) : sum(losses / count), dtype);
 }
 
 Tensor cross_entropy_definition(const Tensor& logits, const Tensor& targets, const CrossEntropyOptions& options) {
@@ -54,18 +57,39 @@ void run_rows(SoftmaxResult result, const Tensor& out, const Tensor& logits, con
       .forward({result, out, packed(logits, kernel_dtype(logits)), positions, ignored, row_weights});
 }
 
-/// Applies `loss` to each pair of elements, in the compute dtype, and reduces.
-template <class Loss>
-Tensor elementwise_loss(std::string_view name, const TensorArg& input, const Tensor& targets, LossOptions options,
-                        Loss loss) {
-  const OpScope scope(name, input);
+void require_pair(const Tensor& input, const Tensor& targets) {
   require_float(input, "the input");
   require_alike(input, "the input", targets, "targets");
   require(input.shape() == targets.shape(), "the input has shape ", input.shape(), " but targets has ",
           targets.shape());
-  const Tensor losses = loss(widened(input), widened(targets));
-  if (options.reduction == Reduction::none) return to(losses, input.dtype());
-  return to(options.reduction == Reduction::sum || losses.numel() == 0 ? sum(losses) : mean(losses), input.dtype());
+}
+
+/// widened(x), which must be from 0 to 1. A NaN passes, and shows in the loss.
+Tensor checked_probabilities(const Tensor& x, const char* op, const char* name) {
+  Tensor wide = widened(x);
+  const Tensor values = packed(wide);
+  if (x.device().is_cpu()) {
+    with_real_type(values.dtype(), [&]<class T>() {
+      for (const T value : std::span(elements<T>(values), values.numel())) {
+        if (value < 0 || value > 1) fail(name, " must be from 0 to 1, but one is ", T{value});
+      }
+    });
+  } else if (x.numel() > 0) {
+    gpu::select(x.device().index());
+    RangeKernels::cuda.check_probabilities(values, op, name);
+  }
+  return wide;
+}
+
+Tensor reduce_elements(const Tensor& losses, Reduction reduction, DType dtype) {
+  if (reduction == Reduction::none) return to(losses, dtype);
+  return to(reduction == Reduction::sum || losses.numel() == 0 ? sum(losses) : mean(losses), dtype);
+}
+
+/// log(p), or log(1 - p), but at least -100. No infinity arises on the way, to upset a gradient or DetectAnomaly.
+Tensor limited_log(const Tensor& p, bool of_complement) {
+  const Tensor is_impossible = eq(p, of_complement ? 1 : 0), safe = where(is_impossible, 0.5, p);
+  return where(is_impossible, -100, clamp(of_complement ? log1p(-safe) : log(safe), -100, 0));
 }
 
 }  // namespace
@@ -78,7 +102,7 @@ Tensor cross_entropy(const TensorArg& logits, const Tensor& targets, CrossEntrop
   require(logits.dim() > 0 && logits.size(-1) > 0 && leading(logits.shape(), 1) == targets.shape(), "logits has shape ",
           logits.shape(), " and targets ", targets.shape(), ", but they must be [..., classes] and [...]");
   constexpr std::int64_t kExact = std::int64_t{1} << 53;
-  require(options.ignore_index >= -kExact && options.ignore_index <= kExact,
+  require(options.ignore_index > -kExact && options.ignore_index < kExact,
           "ignore_index must be within 2^53 of 0, not ", options.ignore_index);
 
   const Tensor losses = empty(targets.shape(), {compute_dtype(logits.dtype()), logits.device()});
@@ -100,25 +124,47 @@ Tensor cross_entropy(const TensorArg& logits, const Tensor& targets, CrossEntrop
 }
 
 Tensor mse_loss(const TensorArg& input, const Tensor& targets, LossOptions options) {
-  return elementwise_loss("mse_loss", input, targets, options,
-                          [](const Tensor& x, const Tensor& y) { return pow(x - y, 2); });
+  const OpScope scope("mse_loss", input);
+  require_pair(input, targets);
+  const Tensor errors = widened(input) - widened(targets);
+  if (options.reduction != Reduction::mean || errors.numel() == 0)
+    return reduce_elements(pow(errors, 2), options.reduction, input.dtype());
+  const double count = static_cast<double>(errors.numel()), unit = headroom(count);
+  return to(sum(pow(errors * unit, 2)) / (count * unit * unit), input.dtype());
 }
 
 Tensor binary_cross_entropy(const TensorArg& probabilities, const Tensor& targets, LossOptions options) {
-  return elementwise_loss("binary_cross_entropy", probabilities, targets, options,
-                          [](const Tensor& p, const Tensor& y) {
-                            // The inner selection keeps 0 * inf out of the gradient.
-                            const auto limited_log = [](const Tensor& x) {
-                              const Tensor is_zero = eq(x, 0);
-                              return clamp(where(is_zero, -100, log(where(is_zero, 1, x))), -100, kInfinity<double>);
-                            };
-                            return (y - 1) * limited_log(1 - p) - y * limited_log(p);
-                          });
+  constexpr const char* kName = "binary_cross_entropy";
+  const OpScope scope(kName, probabilities);
+  require_pair(probabilities, targets);
+  const Tensor input = checked_probabilities(probabilities, kName, "probabilities"),
+               wanted = checked_probabilities(targets, kName, "targets");
+  const Tensor out =
+      (alias(wanted) - 1) * limited_log(alias(input), true) - alias(wanted) * limited_log(alias(input), false);
+  // In place of a divisor of 0. The first keeps the gradient finite in f16, and the second is PyTorch's.
+  const double least = targets.dtype() == DType::f16 ? 0x1p-14 : 1e-12;
+  const Tensor losses = record(kName, out, {input, wanted}, {input, wanted}, [least](const RuleContext& c) {
+    const Tensor &p = c.saved[0], &y = c.saved[1];
+    const auto divisor = [&](const Tensor& x) { return where(eq(x, 0), least, x); };
+    return Gradients{c.needs(0) ? c.grad * (1 - y) / divisor(1 - p) - c.grad * y / divisor(p) : Tensor(),
+                     c.needs(1) ? c.grad * (limited_log(p, true) - limited_log(p, false)) : Tensor()};
+  });
+  return reduce_elements(losses, options.reduction, targets.dtype());
 }
 
 Tensor binary_cross_entropy_with_logits(const TensorArg& logits, const Tensor& targets, LossOptions options) {
-  return elementwise_loss("binary_cross_entropy_with_logits", logits, targets, options,
-                          [](const Tensor& x, const Tensor& y) { return y * softplus(-x) + (1 - y) * softplus(x); });
+  constexpr const char* kName = "binary_cross_entropy_with_logits";
+  const OpScope scope(kName, logits);
+  require_pair(logits, targets);
+  const Tensor input = widened(logits), wanted = checked_probabilities(targets, kName, "targets");
+  const Tensor out = evaluate(Formula::logistic_loss, {input, wanted});
+  const Tensor losses = record(kName, out, {input, wanted}, {input, wanted}, [](const RuleContext& c) {
+    const Tensor &x = c.saved[0], &y = c.saved[1];
+    // sigmoid(x) - y, without the cancellation near 1.
+    return Gradients{c.needs(0) ? c.grad * ((1 - y) * sigmoid(x) - y * sigmoid(-x)) : Tensor(),
+                     c.needs(1) ? -c.grad * x : Tensor()};
+  });
+  return reduce_elements(losses, options.reduction, targets.dtype());
 }
 
 }  // namespace lacuna

@@ -24,7 +24,10 @@ struct LossOptions {
 // These take targets of exactly the input's shape, since broadcasting there is almost always a mistake.
 
 Tensor mse_loss(const TensorArg& input, const Tensor& targets, LossOptions options = {});
-/// The logarithms are limited to -100, so a probability of 0 or 1 gives a finite loss.
+
+// Probabilities and these targets must be from 0 to 1. On a GPU, the Error comes at the next synchronisation.
+
+/// The logarithms are limited to -100, so a probability of 0 or 1 gives a finite loss. Its gradient is finite too.
 Tensor binary_cross_entropy(const TensorArg& probabilities, const Tensor& targets, LossOptions options = {});
 Tensor binary_cross_entropy_with_logits(const TensorArg& logits, const Tensor& targets, LossOptions options = {});
 

@@ -54,6 +54,18 @@ Tensor product_of(const Tensor& a, const Tensor& b, DType dtype, const Tensor& b
 Tensor as_rows(const Tensor& x) { return x.dim() == 2 ? x : reshape(x, {leading(x.shape(), 1).numel(), x.size(-1)}); }
 Tensor turned(const Tensor& x) { return transpose(x, -2, -1); }
 
+/// a times b in `dtype`, which is theirs or their compute dtype. It is recorded if gradients are.
+Tensor product_in(DType dtype, const Tensor& a, const Tensor& b) {
+  return is_grad_enabled() ? matmul(to(a, dtype), to(b, dtype)) : product_of(a, b, dtype);
+}
+
+/// a times b, summed over the batch dimensions that `shape` broadcasts. The terms of that sum stay in float32.
+Tensor summed_product(const Tensor& a, const Tensor& b, const Shape& shape) {
+  const Shape batch = broadcast_shapes(leading(a.shape(), 2), leading(b.shape(), 2));
+  const DType terms = batch.numel() == leading(shape, 2).numel() ? a.dtype() : compute_dtype(a.dtype());
+  return to(sum_to(product_in(terms, a, b), shape), a.dtype());
+}
+
 /// It has saved x, the weight and, if that has another dtype, the weight rounded to x's.
 Gradients linear_gradients(const RuleContext& c, DType weight_dtype, DType bias_dtype) {
   const Tensor grad_rows = as_rows(c.grad);
@@ -61,10 +73,7 @@ Gradients linear_gradients(const RuleContext& c, DType weight_dtype, DType bias_
   if (c.needs(0))
     gradients[0] =
         matmul(c.grad, c.saved[2].defined() && !is_grad_enabled() ? c.saved[2] : to(c.saved[1], c.grad.dtype()));
-  if (c.needs(1)) {
-    const Tensor a = turned(grad_rows), b = as_rows(c.saved[0]);
-    gradients[1] = is_grad_enabled() ? to(matmul(a, b), weight_dtype) : product_of(a, b, weight_dtype);
-  }
+  if (c.needs(1)) gradients[1] = product_in(weight_dtype, turned(grad_rows), as_rows(c.saved[0]));
   if (c.needs(2)) gradients[2] = sum_rows(grad_rows, bias_dtype);
   return gradients;
 }
@@ -85,10 +94,10 @@ Tensor matmul(const TensorArg& a, const Tensor& b) {
                 {only_if(b.requires_grad(), a), only_if(a.requires_grad(), b)},
                 [a_shape = a.shape(), b_shape = b.shape()](const RuleContext& c) {
                   Gradients gradients(2);
-                  if (c.needs(0)) gradients[0] = sum_to(matmul(c.grad, turned(c.saved[1])), a_shape);
+                  if (c.needs(0)) gradients[0] = summed_product(c.grad, turned(c.saved[1]), a_shape);
                   if (!c.needs(1)) return gradients;
                   gradients[1] = b_shape.size() == 2 ? matmul(turned(as_rows(c.saved[0])), as_rows(c.grad))
-                                                     : sum_to(matmul(turned(c.saved[0]), c.grad), b_shape);
+                                                     : summed_product(turned(c.saved[0]), c.grad, b_shape);
                   return gradients;
                 });
 }

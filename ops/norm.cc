@@ -1,5 +1,7 @@
 #include "lacuna/ops/norm.h"
 
+#include <cmath>
+
 #include "lacuna/engine/detail/fused.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/copies.h"
@@ -16,10 +18,13 @@ using namespace detail;
 
 namespace {
 
-Tensor norm_definition(const Tensor& input, const NormOptions& options, bool centred) {
-  Tensor x = widened(input);
+/// The result does not depend on the kernel's unit and rounded mean, so they serve as constants.
+Tensor norm_definition(const Tensor& input, const NormOptions& options, const Tensor& statistics, bool centred) {
+  const Tensor by_row = reshaped(statistics, concatenated(leading(input.shape(), 1), 4)),
+               unit = narrowed(by_row, -1, 0, 1);
+  Tensor x = widened(input) * unit - narrowed(by_row, -1, 1, 1);
   if (centred) x = x - mean(x, -1, {.keepdim = true});
-  x = x * rsqrt(mean(x * x, -1, {.keepdim = true}) + options.eps);
+  x = x * rsqrt(mean(x * x, -1, {.keepdim = true}) + pow(unit * std::sqrt(options.eps), 2));
   if (options.weight.defined()) x = x * widened(options.weight);
   if (options.bias.defined()) x = x + widened(options.bias);
   return to(x, input.dtype());
@@ -53,7 +58,7 @@ Tensor norm(std::string_view name, const TensorArg& x, const NormOptions& option
   require_parameter_for(x, options.bias, "bias", {x.size(-1)});
   require(options.eps >= 0, "eps must not be negative, but is ", options.eps);
 
-  const Tensor statistics = empty({leading(x.shape(), 1).numel(), 2}, {compute_dtype(x.dtype()), x.device()});
+  const Tensor statistics = empty({leading(x.shape(), 1).numel(), 4}, {compute_dtype(x.dtype()), x.device()});
   const Tensor rows = packed(x, kernel_dtype(x));
   const Tensor out = empty_like(rows);
   if (x.numel() > 0)
@@ -64,8 +69,9 @@ Tensor norm(std::string_view name, const TensorArg& x, const NormOptions& option
   return record(name, packed(out, x.dtype()), {x, options.weight, options.bias},
                 {x, options.weight, options.bias, statistics}, [eps = options.eps, centred](const RuleContext& c) {
                   if (!is_grad_enabled()) return norm_gradients(c, centred);
-                  return differentiate_definition(
-                      c, 3, [&](const auto& in) { return norm_definition(in[0], {in[1], in[2], eps}, centred); });
+                  return differentiate_definition(c, 3, [&](const auto& in) {
+                    return norm_definition(in[0], {in[1], in[2], eps}, c.saved[3], centred);
+                  });
                 });
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
@@ -20,6 +21,14 @@ using namespace detail;
 using std::int64_t;
 
 namespace {
+
+/// For a contiguous tensor in a floating-point compute dtype. A GPU's values are not known without waiting.
+bool is_known_finite(const Tensor& x) {
+  if (x.device().is_cuda() || x.numel() == 0) return false;
+  if (x.numel() > 1)
+    return is_known_finite(ReduceKernels::cpu.reduce(Combine::sum, reshaped(x, {1, x.numel(), 1})).tensor());
+  return with_real_type(x.dtype(), [&]<class T>() { return std::isfinite(*elements<T>(x)); });
+}
 
 /// The shapes of one reduction.
 struct Reducing {
@@ -62,6 +71,20 @@ struct Reducing {
     return owning(reshaped(reduced.tensor(), output));
   }
 
+  /// The sum of floats divided by a number, in their dtype. It overflows only if that quotient does.
+  Tensor divided_sum(const Tensor& x, double divisor) const {
+    if (x.numel() == 0) return full(output, divisor == 0 ? NAN : 0, x.options());
+    const auto quotient = [&](const Tensor& terms, double by) {
+      const Buffer total =
+          kernels<ReduceKernels>(x.device()).wide_sum(packed(three_dimensional(terms), kernel_dtype(x)));
+      return evaluate(Formula::divide, {reshaped(total.tensor(), output), by}, x.dtype());
+    };
+    Tensor plain = quotient(x, divisor);
+    if (x.dtype() != DType::f64 || is_known_finite(plain)) return plain;
+    constexpr double kUnit = 0x1p-64;
+    return where(isfinite(plain), plain, quotient(evaluate(Formula::multiply, {x, kUnit}), divisor * kUnit));
+  }
+
   Tensor spread(const Tensor& result) const { return expand(reshape(result, kept), input); }
 
   Shape input, kept, output;
@@ -99,7 +122,11 @@ Tensor sum(const TensorArg& x) { return sum(x, {}); }
 Tensor sum(const TensorArg& x, const Dims& dims, ReduceOptions options) {
   const OpScope scope("sum", x);
   const Reducing shapes(x, dims, options.keepdim);
-  const Tensor out = packed(shapes.apply(Combine::sum, x), is_floating_point(x.dtype()) ? x.dtype() : DType::i64);
+  Tensor out = shapes.apply(Combine::sum, x);
+  if (is_floating_point(x.dtype())) {
+    // The CPU can see without waiting whether a part of the sum may have overflowed.
+    out = x.device().is_cpu() && !is_known_finite(out) ? shapes.divided_sum(x, 1) : packed(out, x.dtype());
+  }
   return record("sum", out, {x}, {}, [shapes](const RuleContext& c) { return Gradients{shapes.spread(c.grad)}; });
 }
 
@@ -110,8 +137,7 @@ Tensor mean(const TensorArg& x, const Dims& dims, ReduceOptions options) {
   require_float(x, "x");
   const Reducing shapes(x, dims, options.keepdim);
   const auto count = static_cast<double>(shapes.count);
-  const Tensor total = shapes.apply(Combine::sum, x);
-  return record("mean", evaluate(Formula::divide, {total, count}, x.dtype()), {x}, {},
+  return record("mean", shapes.divided_sum(x, count), {x}, {},
                 [shapes, count](const RuleContext& c) { return Gradients{shapes.spread(c.grad / count)}; });
 }
 
@@ -119,9 +145,11 @@ Tensor var(const TensorArg& x, const Dims& dims, VarianceOptions options) {
   const OpScope scope("var", x);
   require_float(x, "x");
   const auto count = static_cast<double>(Reducing(x, dims, options.keepdim).count);
-  const Tensor wide = to(x, compute_dtype(x.dtype()));
-  const Tensor squares = sum(pow(wide - mean(wide, dims, {.keepdim = true}), 2), dims, {.keepdim = options.keepdim});
-  return to(squares / std::max(count - options.correction, 0.0), x.dtype());
+  const double divisor = std::max(count - options.correction, 0.0), unit = headroom(divisor);
+  const auto centred = [&](const Tensor& values) { return values - mean(values, dims, {.keepdim = true}); };
+  // The second centring takes off what rounding the first mean left.
+  const Tensor squares = sum(pow(centred(centred(widened(x) * unit)), 2), dims, {.keepdim = options.keepdim});
+  return to(squares / (divisor * unit * unit), x.dtype());
 }
 
 Tensor logsumexp(const TensorArg& x, const Dims& dims, ReduceOptions options) {

@@ -20,6 +20,7 @@ Tensor choose(const TensorArg& condition, Operand yes, Operand no) {
   const Tensor a = tensor_of(yes), b = tensor_of(no);
   require_same_device(condition, "the condition", a.defined() ? a : b, "an input");
   require(condition.dtype() == DType::boolean, "the condition must be boolean, not ", condition.dtype());
+  for (const double number : {yes.number, no.number}) require_representable(number, (a.defined() ? a : b).dtype());
   const Tensor out = evaluate(Formula::where, {condition, yes, no});
   const auto asked_for = allow_anomalies(!std::isfinite(yes.number) || !std::isfinite(no.number));
   const Shape a_shape = a.defined() ? a.shape() : Shape(), b_shape = b.defined() ? b.shape() : Shape();
@@ -64,6 +65,8 @@ Tensor clamp(const TensorArg& x, double low, double high) {
   require(low <= high, "low is ", low, " but high is ", high);
   if (!is_floating_point(x.dtype())) {
     // A bound beyond the dtype's range, such as infinity, is no bound.
+    if (low > 0) require_representable(low, x.dtype());
+    if (high < 0) require_representable(high, x.dtype());
     const Tensor wide = packed(x, DType::i64);
     const Tensor raised = low < -0x1p63 ? wide : evaluate(Formula::maximum, {wide, low});
     return cloned(high >= 0x1p63 ? raised : evaluate(Formula::minimum, {raised, high}), x.options());

@@ -96,10 +96,15 @@ Gradients scaled_add_gradients(const RuleContext& c, double alpha) {
 /// Writes `out`, which is contiguous and in kernel_dtype, and may be x.
 Tensor add_and_record(const Tensor& out, const Tensor& x, const Tensor& index, const Tensor& source,
                       const IndexAddOptions& options) {
-  Jobs jobs;
-  jobs.add(out.data_ptr(), jobs.ready(source), index, x.shape(), jobs.ready(x));
-  const SliceScaling factors = jobs.scaling(x, options);
-  if (!jobs.list.empty()) kernels<SliceKernels>(x.device()).add(jobs.list, factors);
+  if (piles_up(index, index.numel(), x.size(0), x.dtype())) {
+    const auto wide = [](const Tensor& each) { return packed(each, DType::f64); };
+    copy(out, scaled_index_add(wide(x), index, wide(source), {wide(options.scaling), options.alpha}));
+  } else {
+    Jobs jobs;
+    jobs.add(out.data_ptr(), jobs.ready(source), index, x.shape(), jobs.ready(x));
+    const SliceScaling factors = jobs.scaling(x, options);
+    if (!jobs.list.empty()) kernels<SliceKernels>(x.device()).add(jobs.list, factors);
+  }
   return record("scaled_index_add", packed(out, x.dtype()), {x, source, options.scaling},
                 {index, only_if(options.scaling.requires_grad(), source), options.scaling},
                 [alpha = options.alpha](const RuleContext& c) { return scaled_add_gradients(c, alpha); });
@@ -118,7 +123,7 @@ Gradients spread_over_sources(const RuleContext& c, const std::vector<Shape>& sh
     const Tensor part = slice(flat, 0, begin, begin + picked.numel());
     begin += picked.numel();
     if (!c.needs(i)) continue;
-    if (is_grad_enabled())
+    if (is_grad_enabled() || piles_up(c.saved[i], picked[0], shapes[i][0], options.dtype))
       gradients[i] = index_add(zeros(shapes[i], flat.options()), 0, c.saved[i], reshape(part, picked));
     else
       jobs.add((gradients[i] = empty(shapes[i], options)).data_ptr(), part.data_ptr(), c.saved[i], shapes[i]);

@@ -46,7 +46,10 @@ Tensor softmax(const TensorArg& x, int dim) {
   const Tensor out = normalise(x, dim, SoftmaxResult::probabilities);
   return record("softmax", out, {x}, {out}, [dim](const RuleContext& c) {
     const Tensor& y = c.saved[0];
-    if (is_grad_enabled()) return Gradients{y * (c.grad - sum(c.grad * y, dim, {.keepdim = true}))};
+    if (is_grad_enabled()) {
+      const Tensor p = widened(y), grad = widened(c.grad);
+      return Gradients{to(p * (grad - sum(grad * p, dim, {.keepdim = true})), y.dtype())};
+    }
     if (const Tensor found = by_columns(y, c.grad, dim); found.defined()) return Gradients{found};
     const Tensor rows = as_rows(y, dim), x_grad = empty_like(rows);
     if (y.numel() > 0) kernels<SoftmaxKernels>(y.device()).backward(x_grad, rows, as_rows(c.grad, dim));

@@ -1,5 +1,7 @@
 #include "lacuna/tensor/create.h"
 
+#include <algorithm>
+#include <cmath>
 #include <cstring>
 
 #include "lacuna/tensor/detail/capture.h"
@@ -72,9 +74,34 @@ Tensor arange(std::int64_t begin, std::int64_t end, std::int64_t step, TensorOpt
   require(!__builtin_sub_overflow(end, begin, &span) && span != INT64_MIN, "the range from ", begin, " to ", end,
           " is too long");
   const std::int64_t count = (span > 0) == (step > 0) ? span / step + (span % step != 0 ? 1 : 0) : 0;
+  if (count > 0) detail::require_whole_numbers(begin, begin + (count - 1) * step, step, options.dtype);
   const Tensor out = empty({count}, {DType::i64, options.device});
   if (count > 0) detail::kernels<detail::TensorKernels>(options.device).count(out, begin, step);
   return detail::packed(out, options);
+}
+
+Tensor detail::real_range(double begin, double end, double step, TensorOptions options) {
+  const OpScope scope("arange");
+  require(step != 0, "step must not be 0");
+  const double steps = std::ceil((end - begin) / step);
+  require(std::isfinite(step) && std::abs(steps) < 0x1p63, "the range from ", begin, " to ", end, " in steps of ", step,
+          " is too long");
+  const auto is_whole = [](double x) { return x == std::trunc(x) && std::abs(x) < 0x1p63; };
+  if (const double stop = step > 0 ? std::ceil(end) : std::floor(end);
+      is_whole(begin) && is_whole(stop) && is_whole(step))
+    return arange(convert<std::int64_t>(begin), convert<std::int64_t>(stop), convert<std::int64_t>(step), options);
+  require(is_floating_point(options.dtype), "a range from ", begin, " in steps of ", step,
+          " needs a floating-point dtype, not ", options.dtype);
+
+  const auto at = [&](std::int64_t i) { return begin + static_cast<double>(i) * step; };
+  auto count = static_cast<std::int64_t>(std::max(steps, 0.0));
+  // Rounding can make one step too many, as from 1 to 1.3 by 0.1.
+  if (count > 0 && (step > 0 ? at(count - 1) >= end : at(count - 1) <= end)) --count;
+  if (count > 0) require_representable(std::max(std::abs(begin), std::abs(at(count - 1))), options.dtype);
+  const Tensor values = empty({count}, DType::f64);
+  auto* const data = elements<double>(values);
+  for (std::int64_t i = 0; i < count; ++i) data[i] = at(i);
+  return packed(from_host(data, count, {count}, {DType::f64, options.device}), options);
 }
 
 Tensor detail::from_host(const void* values, std::size_t count, const Shape& shape, TensorOptions options) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <string>
 #include <type_traits>
 #include <vector>
 
@@ -24,11 +25,27 @@ Tensor ones_like(const Tensor& x);
 
 /// 0, 1, ..., end - 1.
 Tensor arange(std::int64_t end, TensorOptions options = DType::i64);
-/// begin, begin + step, ..., stopping before end.
+/// begin, begin + step, ..., stopping before end. The dtype must hold them exactly.
 Tensor arange(std::int64_t begin, std::int64_t end, std::int64_t step = 1, TensorOptions options = DType::i64);
 
 namespace detail {
 Tensor from_host(const void* values, std::size_t count, const Shape& shape, TensorOptions options);
+Tensor real_range(double begin, double end, double step, TensorOptions options);
+
+template <class... Numbers>
+concept SomeReal = (std::is_convertible_v<Numbers, double> && ...) && (std::is_floating_point_v<Numbers> || ...);
+}  // namespace detail
+
+/// Likewise for floating-point arguments. Fractions need a floating-point dtype, and are rounded to it.
+template <class Begin, class End, class Step = int>
+  requires detail::SomeReal<Begin, End, Step>
+Tensor arange(Begin begin, End end, Step step = 1, TensorOptions options = DType::i64) {
+  return detail::real_range(static_cast<double>(begin), static_cast<double>(end), static_cast<double>(step), options);
+}
+
+template <detail::SomeReal End>
+Tensor arange(End end, TensorOptions options = DType::i64) {
+  return arange(0, end, 1, options);
 }
 
 /// Copies the values, in row-major order. The dtype follows T.
@@ -37,6 +54,11 @@ Tensor tensor(const std::vector<T>& values, const Shape& shape, Device device = 
   if constexpr (std::is_same_v<T, detail::Stored<T>>) {
     return detail::from_host(values.data(), values.size(), shape, {detail::dtype_of<T>(), device});
   } else {
+    if constexpr (std::is_unsigned_v<T> && sizeof(T) == 8) {
+      for (const T value : values) {
+        if (value > T{INT64_MAX}) throw Error("tensor: the number " + std::to_string(value) + " is not a value of i64");
+      }
+    }
     const std::vector<detail::Stored<T>> stored(values.begin(), values.end());
     return detail::from_host(stored.data(), stored.size(), shape, {detail::dtype_of<T>(), device});
   }

@@ -22,10 +22,6 @@ Tensor sample(const Shape& shape, TensorOptions options, Generator& generator, D
   return detail::packed(out, options);
 }
 
-int mantissa_digits(DType dtype) {
-  return dtype == DType::bf16 ? 8 : dtype == DType::f16 ? 11 : dtype == DType::f32 ? 24 : 53;
-}
-
 }  // namespace
 
 Generator& Generator::operator=(const Generator& other) {
@@ -80,7 +76,7 @@ void manual_seed(std::uint64_t seed) { default_generator() = Generator(seed); }
 Tensor rand(const Shape& shape, Generator& generator, TensorOptions options) {
   const OpScope scope("rand");
   return sample(shape, options, generator,
-                {.kind = Distribution::Kind::uniform, .stream = {}, .digits = mantissa_digits(options.dtype)});
+                {.kind = Distribution::Kind::uniform, .stream = {}, .digits = detail::mantissa_digits(options.dtype)});
 }
 
 Tensor randn(const Shape& shape, Generator& generator, TensorOptions options) {
@@ -91,10 +87,7 @@ Tensor randn(const Shape& shape, Generator& generator, TensorOptions options) {
 Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, Generator& generator, TensorOptions options) {
   const OpScope scope("randint");
   require(low < high, "low must be below high, but they are ", low, " and ", high);
-  if (options.dtype != DType::i64) {
-    detail::require_representable(static_cast<double>(low), options.dtype);
-    detail::require_representable(static_cast<double>(high - 1), options.dtype);
-  }
+  detail::require_whole_numbers(low, high - 1, 1, options.dtype);
   const std::uint64_t count = static_cast<std::uint64_t>(high) - static_cast<std::uint64_t>(low);
   return sample(shape, options, generator,
                 {.kind = Distribution::Kind::integer, .stream = {}, .low = low, .count = count});

@@ -79,6 +79,7 @@ sh_test(
     size = "small",
     srcs = ["every_op_test.sh"],
     data = glob(["*_cases_test.cc"]) + [
+        "special_values_test.cc",
         "//ops:public_headers",
         "//sparse:public_headers",
     ],

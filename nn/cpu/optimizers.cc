@@ -6,10 +6,63 @@
 #include "lacuna/nn/detail/optimizer_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "lacuna/nn/cpu/optimizers.cc"
+#include "lacuna/tensor/cpu/foreach_target.h"
+#include "lacuna/tensor/cpu/vectors.h"
+
+// The compiler vectorises these loops, for each instruction set.
+HWY_BEFORE_NAMESPACE();
+namespace lacuna::detail::HWY_NAMESPACE {
+namespace {
+
+/// Runs in vectors until it meets an element that is not ordinary. It looks for those a little ahead of the update,
+/// since a pass of its own would add a third to the time.
+template <class T>
+void run_adam(const Update<T> update, T* __restrict values, const T* __restrict grads, T* __restrict first,
+              T* __restrict second, int64_t count) {
+  constexpr int64_t kAhead = 128;
+  typename Update<T>::Bits ordinary = 0;
+  for (int64_t i = 0; i < std::min(kAhead, count); ++i) ordinary |= update.ordinariness(grads[i], second[i]);
+  int64_t i = 0;
+  while (ordinary >= 0 && i < count - kAhead) {
+    for (const int64_t end = std::min(i + kAhead, count - kAhead); i < end; ++i) {
+      ordinary |= update.ordinariness(grads[i + kAhead], second[i + kAhead]);
+      values[i] = update.ordinary_adam(values[i], grads[i], first[i], second[i]);
+    }
+  }
+  for (; ordinary >= 0 && i < count; ++i) values[i] = update.ordinary_adam(values[i], grads[i], first[i], second[i]);
+  for (; i < count; ++i) values[i] = update.adam(values[i], grads[i], first[i], second[i]);
+}
+
+void update_chunk(const Slot& slot, DType dtype, const UpdateRule& rule, double learning_rate, int64_t begin,
+                  int64_t count) {
+  with_real_type(dtype, [&]<class T>() HWY_ATTR {
+    const Update<T> update(rule, slot, learning_rate);
+    T *values = static_cast<T*>(slot.parameter), *first = static_cast<T*>(slot.first_moment),
+      *second = static_cast<T*>(slot.second_moment);
+    const T* grads = static_cast<const T*>(slot.grad);
+    if (second != nullptr) {
+      run_adam(update, values + begin, grads + begin, first + begin, second + begin, count);
+    } else if (first != nullptr) {
+      for (int64_t i = begin; i < begin + count; ++i) values[i] = update.with_momentum(values[i], grads[i], first[i]);
+    } else {
+      for (int64_t i = begin; i < begin + count; ++i) values[i] = update.plain(values[i], grads[i]);
+    }
+  });
+}
+
+}  // namespace
+}  // namespace lacuna::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
 namespace lacuna::detail {
 namespace {
 
 using std::int64_t;
+
+HWY_EXPORT(update_chunk);
 
 /// Calls body.operator()<T>(slot, begin, count, chunk) for every chunk, in parallel.
 template <class Body>
@@ -30,30 +83,24 @@ void for_chunks(std::span<const Slot> slots, DType dtype, const Body& body) {
 void update_parameters(std::span<const Slot> slots, DType dtype, const UpdateRule& rule, const double* learning_rate) {
   for (const Slot& slot : slots) slot.progress->advance(rule);
   for_chunks(slots, dtype, [&]<class T>(const Slot& slot, int64_t begin, int64_t count, int64_t /*chunk*/) {
-    const Update<T> update(rule, slot, *learning_rate);
-    T *values = static_cast<T*>(slot.parameter), *first = static_cast<T*>(slot.first_moment),
-      *second = static_cast<T*>(slot.second_moment);
-    const T* grads = static_cast<const T*>(slot.grad);
-    if (second != nullptr) {
-      for (int64_t i = begin; i < begin + count; ++i) values[i] = update.adam(values[i], grads[i], first[i], second[i]);
-    } else if (first != nullptr) {
-      for (int64_t i = begin; i < begin + count; ++i) values[i] = update.with_momentum(values[i], grads[i], first[i]);
-    } else {
-      for (int64_t i = begin; i < begin + count; ++i) values[i] = update.plain(values[i], grads[i]);
-    }
+    HWY_DYNAMIC_DISPATCH(update_chunk)(slot, dtype, rule, *learning_rate, begin, count);
   });
 }
 
-void sum_squared_gradients(std::span<const Slot> slots, DType dtype, double* sums) {
+void sum_squared_gradients(std::span<const Slot> slots, DType dtype, double unit, double* sums) {
   for_chunks(slots, dtype, [&]<class T>(const Slot& slot, int64_t begin, int64_t count, int64_t chunk) {
     constexpr int64_t kWays = 8;  // Separate sums, which the compiler may keep in vectors.
     const T* grads = static_cast<const T*>(slot.grad) + begin;
+    const auto square = [&](int64_t i) {
+      const double grad = sizeof(T) == 8 ? grads[i] * unit : grads[i];
+      return grad * grad;
+    };
     std::array<double, kWays> partial{};
     int64_t i = 0;
     for (; i + kWays <= count; i += kWays) {
-      for (int64_t way = 0; way < kWays; ++way) partial[way] += static_cast<double>(grads[i + way]) * grads[i + way];
+      for (int64_t way = 0; way < kWays; ++way) partial[way] += square(i + way);
     }
-    for (; i < count; ++i) partial[0] += static_cast<double>(grads[i]) * grads[i];
+    for (; i < count; ++i) partial[0] += square(i);
     sums[chunk] = std::accumulate(partial.begin(), partial.end(), 0.0);
   });
 }
@@ -71,3 +118,4 @@ void scale_gradients(std::span<const Slot> slots, DType dtype, const double* fac
 constinit const OptimizerKernels OptimizerKernels::cpu{update_parameters, sum_squared_gradients, scale_gradients};
 
 }  // namespace lacuna::detail
+#endif

@@ -47,8 +47,10 @@ __global__ void advance_kernel(const __grid_constant__ SlotTable table, UpdateRu
   table.slots[threadIdx.x].progress->advance(rule);
 }
 
+/// The bounds keep Adam's rare branch from taking registers, and so blocks, from the usual one.
 template <class T, class Real = Compute<T>>
-__global__ void update_kernel(const __grid_constant__ SlotTable table, UpdateRule rule, const double* learning_rate) {
+__global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 5 : 8)
+    update_kernel(const __grid_constant__ SlotTable table, UpdateRule rule, const double* learning_rate) {
   table.for_elements([&](const Slot& slot) {
     return [&slot, update = Update<Real>(rule, slot, *learning_rate)](int64_t i) {
       T& stored = static_cast<T*>(slot.parameter)[i];
@@ -63,11 +65,11 @@ __global__ void update_kernel(const __grid_constant__ SlotTable table, UpdateRul
 }
 
 template <class T>
-__global__ void squares_kernel(const __grid_constant__ SlotTable table, double* sums) {
+__global__ void squares_kernel(const __grid_constant__ SlotTable table, double unit, double* sums) {
   double total = 0;
   table.for_elements([&](const Slot& slot) {
-    return [&total, grads = static_cast<const T*>(slot.grad)](int64_t i) {
-      const auto grad = convert_element<double>(grads[i]);
+    return [&total, unit, grads = static_cast<const T*>(slot.grad)](int64_t i) {
+      const auto grad = convert_element<double>(grads[i]) * (sizeof(T) == 8 ? unit : 1);
       total += grad * grad;
     };
   });
@@ -92,9 +94,9 @@ void update_parameters(std::span<const Slot> slots, DType dtype, const UpdateRul
   });
 }
 
-void sum_squared_gradients(std::span<const Slot> slots, DType dtype, double* sums) {
+void sum_squared_gradients(std::span<const Slot> slots, DType dtype, double unit, double* sums) {
   for_tables(slots, dtype, [&]<class T>(const SlotTable& table) {
-    launch(squares_kernel<T>, table.grid(), table, sums);
+    launch(squares_kernel<T>, table.grid(), table, unit, sums);
     sums += table.grid().blocks;
   });
 }

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <bit>
 #include <cmath>
 #include <cstdint>
+#include <limits>
 #include <span>
+#include <type_traits>
 
 #include "lacuna/tensor/detail/gpu.h"
 #include "lacuna/tensor/detail/portable.h"
@@ -45,15 +48,20 @@ struct Slot {
 /// One step of one slot.
 template <class Real>
 struct Update {
+  using Bits = std::conditional_t<sizeof(Real) == 4, std::int32_t, std::int64_t>;
+  /// Squares fit below this, and keep their digits above its inverse.
+  static constexpr Real kLargeRoot = static_cast<Real>(sizeof(Real) == 4 ? 0x1p63 : 0x1p511);
+
   LACUNA_HOST_DEVICE Update(const UpdateRule& rule, const Slot& slot, double learning_rate)
       : rate(static_cast<Real>(learning_rate * slot.rate_scale)),
         decay(static_cast<Real>(slot.weight_decay)),
         beta1(static_cast<Real>(rule.beta1)),
         first_share(static_cast<Real>(1 - rule.beta1)),
         second_share(static_cast<Real>(1 - rule.beta2)),
-        eps(static_cast<Real>(rule.eps)),
-        first_correction(static_cast<Real>(slot.progress->first_correction)),
-        second_correction(static_cast<Real>(slot.progress->second_correction)),
+        eps(std::fmax(static_cast<Real>(rule.eps) / static_cast<Real>(slot.progress->second_correction),
+                      1 / kLargeRoot)),
+        adam_rate(rate * static_cast<Real>(slot.progress->first_correction) /
+                  static_cast<Real>(slot.progress->second_correction)),
         nesterov(rule.nesterov) {}
 
   LACUNA_HOST_DEVICE Real plain(Real value, Real grad) const { return value - rate * (grad + decay * value); }
@@ -64,13 +72,32 @@ struct Update {
     return value - rate * (nesterov ? grad + beta1 * velocity : velocity);
   }
 
-  LACUNA_HOST_DEVICE Real adam(Real value, Real grad, Real& first, Real& second) const {
-    first += first_share * (grad - first);
-    second += second_share * (grad * grad - second);
-    return value - rate * (decay * value + first * first_correction / (std::sqrt(second) * second_correction + eps));
+  /// Negative unless `ordinary_adam` will do: the gradient is below kLargeRoot, and the moment is not negative. It
+  /// works on the bits, so that a loop can gather it with `|` in four instructions.
+  LACUNA_HOST_DEVICE static Bits ordinariness(Real grad, Real second) {
+    const Bits size = std::bit_cast<Bits>(grad) & std::numeric_limits<Bits>::max();
+    return (std::bit_cast<Bits>(kLargeRoot) - 1 - size) | std::bit_cast<Bits>(second);
   }
 
-  Real rate, decay, beta1, first_share, second_share, eps, first_correction, second_correction;
+  LACUNA_HOST_DEVICE Real ordinary_adam(Real value, Real grad, Real& first, Real& second) const {
+    first += first_share * (grad - first);
+    second += second_share * (grad * grad - second);
+    return value - (rate * decay * value + adam_rate * first / (std::sqrt(second) + eps));
+  }
+
+  /// A second moment too large for its dtype is kept as minus its square root.
+  LACUNA_HOST_DEVICE Real adam(Real value, Real grad, Real& first, Real& second) const {
+    const Real kept = beta1 * first;  // Read before the branch, so that a GPU's loads overlap.
+    if (ordinariness(grad, second) >= 0) return ordinary_adam(value, grad, first, second);
+    first = kept + first_share * grad;
+    const Real before = second < 0 ? -second : std::sqrt(second);
+    const Real root = std::hypot(std::sqrt(1 - second_share) * before, std::sqrt(second_share) * grad);
+    second = root < kLargeRoot ? root * root : -root;
+    return value - (rate * decay * value + adam_rate * (first / (root + eps)));
+  }
+
+  Real rate, decay, beta1, first_share, second_share;
+  Real eps, adam_rate;  ///< With Adam's corrections.
   bool nesterov;
 };
 
@@ -80,8 +107,8 @@ inline constexpr std::int64_t kSlotChunk = 4096;
 /// The slots of one call have one dtype, a kernel_dtype, and none is empty.
 struct OptimizerKernels {
   void (*update)(std::span<const Slot> slots, DType dtype, const UpdateRule& rule, const double* learning_rate);
-  /// Writes the sum of each chunk's squared gradients.
-  void (*sum_squares)(std::span<const Slot> slots, DType dtype, double* sums);
+  /// Writes the sum of each chunk's squared gradients. Those in float64 are first multiplied by `unit`.
+  void (*sum_squares)(std::span<const Slot> slots, DType dtype, double unit, double* sums);
   void (*scale)(std::span<const Slot> slots, DType dtype, const double* factor);
 
   static const OptimizerKernels cpu, cuda;

@@ -58,6 +58,11 @@ HWY_INLINE V tanh(V x) {
   return pick(hn::IsNaN(x), x, hn::Tanh(hn::DFromV<V>(), x));
 }
 
+template <class V, class T = hn::TFromV<V>>
+HWY_INLINE V bell(V x) {
+  return exp_nonpositive(splat<T>(-0.5) * x * x);
+}
+
 HWY_INLINE Vec<double> normal_cdf(Vec<double> x) { return splat(0.5) * erfc(x * splat(-0.7071067811865476)); }
 
 /// Abramowitz and Stegun's formula 26.2.17, whose error of 7.5e-8 is about that of rounding to float32.
@@ -68,7 +73,7 @@ HWY_INLINE Vec<float> normal_cdf(Vec<float> x) {
   for (const float term : {-1.821255978F, 1.781477937F, -0.356563782F, 0.319381530F}) {
     series = hn::MulAdd(series, t, splat(term));
   }
-  const Vec<float> tail = series * t * splat(0.39894228F) * exp_nonpositive(splat(-0.5F) * x * x);
+  const Vec<float> tail = series * t * splat(0.39894228F) * bell(x);
   return pick(x < splat(0.0F), tail, splat(1.0F) - tail);
 }
 

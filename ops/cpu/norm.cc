@@ -1,68 +1,102 @@
 #include <cmath>
 
 #include "lacuna/ops/detail/row_kernels.h"
+#include "lacuna/ops/detail/row_statistics.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/norm.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
-#include "lacuna/tensor/cpu/vectors.h"
+// Highway's headers come after the one above.
+#include "lacuna/ops/cpu/row_sums.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
 namespace {
 
+/// As `measure` takes it.
+template <class T>
+struct Row {
+  /// x * unit - mean, and 0 past the end.
+  template <bool kWhole>
+  HWY_INLINE Vec<T> deviations(Span<T, kWhole> span, T unit, T mean) const {
+    const Vec<T> all = hn::MulSub(span.load(x), splat(unit), splat(mean));
+    return kWhole ? all : hn::IfThenElseZero(hn::FirstN(Tag<T>(), span.count), all);
+  }
+
+  template <class Place>
+  HWY_INLINE Vec<T> normalised(Place span, const RowStatistics<T>& of) const {
+    return (deviations(span, of.unit, of.mean) - splat(of.residual)) * splat(of.scale);
+  }
+
+  T average(T sum) const { return sum / static_cast<T>(width); }
+
+  std::array<T, 2> moments(T unit, T mean) const {
+    const auto sums = row_sums<T>(width, [&](auto span, Vec<T>& plain, Vec<T>& squares) HWY_ATTR {
+      const Vec<T> d = deviations(span, unit, mean);
+      plain += d;
+      squares = hn::MulAdd(d, d, squares);
+    });
+    return {average(sums[0]), average(sums[1])};
+  }
+
+  T largest() const {
+    Vec<T> top = splat<T>(0);
+    for_spans<T>(width, [&](auto span) HWY_ATTR { top = larger(top, hn::Abs(span.load(x))); });
+    return hn::ReduceMax(Tag<T>(), top);
+  }
+
+  static bool any(bool flag) { return flag; }
+
+  const T* x;
+  int64_t width;
+};
+
 template <class T>
 struct Norm {
   explicit Norm(const NormRows& rows)
       : inputs(elements<T>(rows.x)),
-        weight(elements<T>(rows.weight)),
-        statistics(elements<T>(rows.statistics)),
+        weights(elements<T>(rows.weight)),
+        statistics(elements<RowStatistics<T>>(rows.statistics)),
         width(rows.x.size(-1)),
         centred(rows.centred) {}
 
-  T mean_of(Vec<T> sums) const { return sum_lanes(sums) / static_cast<T>(width); }
+  void measure_row(int64_t at, T root_eps) const {
+    statistics[at] = measure(Row<T>{inputs + at * width, width}, centred, root_eps);
+  }
 
-  void forward(int64_t row, T* out, const T* bias, T eps) const {
-    const T* x = inputs + row * width;
-    Vec<T> sums = splat<T>(0), squares = sums;
-    if (centred) for_spans<T>(width, [&](auto span) HWY_ATTR { sums += span.load(x); });
-    const T mean = statistics[2 * row] = mean_of(sums);
+  void forward(int64_t at, T* out, const T* bias) const {
+    const Row<T> row{inputs + at * width, width};
+    const RowStatistics<T> found = statistics[at];
+    const T* weight = weights;
     for_spans<T>(width, [&](auto span) HWY_ATTR {
-      const Vec<T> deviation = span.load(x, mean) - splat(mean);
-      squares = hn::MulAdd(deviation, deviation, squares);
-    });
-    const T scale = statistics[2 * row + 1] = 1 / std::sqrt(mean_of(squares) + eps);
-    for_spans<T>(width, [&](auto span) HWY_ATTR {
-      const Vec<T> y = (span.load(x) - splat(mean)) * splat(scale) * span.load(weight);
+      const Vec<T> y = row.normalised(span, found) * span.load(weight);
       span.store(out, bias == nullptr ? y : y + span.load(bias));
     });
   }
 
-  /// With n the normalised row and h = grad * weight: x_grad = scale * (h - mean(h) - n * mean(h * n)).
-  void backward(int64_t row, T* x_grad, const T* grad, T* weight_grad, T* bias_grad) const {
-    const T* x = inputs + row * width;
-    const T mean = statistics[2 * row];
-    const Vec<T> scale = splat(statistics[2 * row + 1]);
-    Vec<T> plain = splat<T>(0), along = plain;
-    for_spans<T>(width, [&](auto span) HWY_ATTR {
-      const Vec<T> g = span.load(grad), n = (span.load(x, mean) - splat(mean)) * scale, h = g * span.load(weight);
+  /// With n the normalised row and h = grad * weight: x_grad = unit * scale * (h - mean(h) - n * mean(h * n)).
+  void backward(int64_t at, T* x_grad, const T* grad, T* weight_grad, T* bias_grad) const {
+    const Row<T> row{inputs + at * width, width};
+    const RowStatistics<T> found = statistics[at];
+    const T* weight = weights;
+    const auto sums = row_sums<T>(width, [&](auto span, Vec<T>& plain, Vec<T>& along) HWY_ATTR {
+      const Vec<T> g = span.load(grad), n = row.normalised(span, found), h = g * span.load(weight);
       plain += h;
       along = hn::MulAdd(h, n, along);
       span.store(weight_grad, hn::MulAdd(g, n, span.load(weight_grad)));
       span.store(bias_grad, g + span.load(bias_grad));
     });
-    plain = splat<T>(centred ? mean_of(plain) : 0);
-    along = splat(mean_of(along));
+    const Vec<T> plain = splat<T>(centred ? row.average(sums[0]) : 0), along = splat(row.average(sums[1]));
+    const Vec<T> scale = splat(found.unit * found.scale);
     for_spans<T>(width, [&](auto span) HWY_ATTR {
-      const Vec<T> n = (span.load(x) - splat(mean)) * scale;
-      span.store(x_grad, scale * (span.load(grad) * span.load(weight) - plain - n * along));
+      span.store(x_grad, scale * (span.load(grad) * span.load(weight) - plain - row.normalised(span, found) * along));
     });
   }
 
   const T* inputs;
-  const T* weight;
-  T* statistics;
+  const T* weights;
+  RowStatistics<T>* statistics;
   int64_t width;
   bool centred;
 };
@@ -72,9 +106,13 @@ void norm_forward(const NormRows& rows, const RawArray& out, const RawArray& bia
     const Norm<T> norm(rows);
     T* outputs = elements<T>(out);
     const T* shift = elements<T>(bias);
+    const auto root_eps = static_cast<T>(std::sqrt(eps));
     cpu::parallel_for(rows.statistics.size(0), norm.width, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin; row < end; ++row)
-        norm.forward(row, outputs + row * norm.width, shift, static_cast<T>(eps));
+      // A row is written only after the next is measured, by when its square root and divisions are done.
+      for (int64_t row = begin; row <= end; ++row) {
+        if (row < end) norm.measure_row(row, root_eps);
+        if (row > begin) norm.forward(row - 1, outputs + (row - 1) * norm.width, shift);
+      }
     });
   });
 }

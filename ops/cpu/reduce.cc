@@ -25,11 +25,23 @@ HWY_INLINE V combine_lanes(Combine how, V a, V b) {
   return best;
 }
 
-template <class T>
-T reduce_run(Combine how, const T* x, int64_t length) {
+/// Only sums widen, so `fill` is then 0.
+template <class T, class In, bool kWhole>
+HWY_INLINE Vec<T> load_as(Span<T, kWhole> span, const In* row, T fill = 0) {
+  if constexpr (std::is_same_v<T, In>) {
+    return span.load(row, fill);
+  } else {
+    const hn::Rebind<In, Tag<T>> narrow;
+    return hn::PromoteTo(
+        Tag<T>(), kWhole ? hn::LoadU(narrow, row + span.begin) : hn::LoadN(narrow, row + span.begin, span.count));
+  }
+}
+
+template <class T, class In>
+T reduce_run(Combine how, const In* x, int64_t length) {
   const T identity = identity_of<T>(how);
   Vec<T> partial = splat(identity);
-  for_spans<T>(length, [&](auto span) HWY_ATTR { partial = combine_lanes(how, partial, span.load(x, identity)); });
+  for_spans<T>(length, [&](auto span) HWY_ATTR { partial = combine_lanes(how, partial, load_as(span, x, identity)); });
   if (how == Combine::sum) return sum_lanes(partial);
   std::array<T, kLanes<T>> lanes;
   hn::StoreU(partial, Tag<T>(), lanes.data());
@@ -38,29 +50,29 @@ T reduce_run(Combine how, const T* x, int64_t length) {
   return result;
 }
 
-template <class T>
-void reduce_rows(Combine how, T* out, const T* x, int64_t rows, int64_t width) {
+template <class T, class In>
+void reduce_rows(Combine how, T* out, const In* x, int64_t rows, int64_t width) {
   std::copy_n(x, width, out);
-  for (const T* row = x + width; row < x + rows * width; row += width) {
+  for (const In* row = x + width; row < x + rows * width; row += width) {
     for_spans<T>(width,
-                 [&](auto span) HWY_ATTR { span.store(out, combine_lanes(how, span.load(out), span.load(row))); });
+                 [&](auto span) HWY_ATTR { span.store(out, combine_lanes(how, span.load(out), load_as(span, row))); });
   }
 }
 
-template <class T>
+template <class T, class In = T>
 Buffer reduce_pieces(Combine how, const RawArray& x) {
   const int64_t outer = x.size(0), length = x.size(1), inner = x.size(2);
   const int64_t piece = inner == 1 ? kSteps * kLanes<T> : kSteps;
   const int64_t pieces = ceil_div(length, piece);
-  Buffer partial({outer, pieces, inner}, x.dtype(), Device::cpu());
-  const T* from = elements<T>(x);
+  Buffer partial({outer, pieces, inner}, dtype_of<T>(), Device::cpu());
+  const In* from = elements<In>(x);
   T* to = elements<T>(partial);
   cpu::parallel_for(outer * pieces, std::min(piece, length) * inner / 2, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
       const int64_t first = task % pieces * piece, count = std::min(piece, length - first);
-      const T* start = from + (task / pieces * length + first) * inner;
+      const In* start = from + (task / pieces * length + first) * inner;
       if (inner == 1)
-        to[task] = reduce_run(how, start, count);
+        to[task] = reduce_run<T>(how, start, count);
       else
         reduce_rows(how, to + task * inner, start, count, inner);
     }
@@ -73,6 +85,12 @@ Buffer reduce_middle(Combine how, const RawArray& x) {
   return partial.size(1) == 1 ? partial : reduce_middle(how, partial);
 }
 
+Buffer sum_middle(const RawArray& x) {
+  const Buffer partial =
+      with_real_type(x.dtype(), [&]<class In>() { return reduce_pieces<double, In>(Combine::sum, x); });
+  return partial.size(1) == 1 ? partial : reduce_middle(Combine::sum, partial);
+}
+
 }  // namespace
 }  // namespace lacuna::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -81,7 +99,8 @@ HWY_AFTER_NAMESPACE();
 namespace lacuna::detail {
 
 HWY_EXPORT(reduce_middle);
-constinit const ReduceKernels ReduceKernels::cpu{LACUNA_BEST_TARGET(reduce_middle)};
+HWY_EXPORT(sum_middle);
+constinit const ReduceKernels ReduceKernels::cpu{LACUNA_BEST_TARGET(reduce_middle), LACUNA_BEST_TARGET(sum_middle)};
 
 }  // namespace lacuna::detail
 #endif

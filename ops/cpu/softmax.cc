@@ -7,7 +7,8 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/softmax.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
-#include "lacuna/tensor/cpu/vectors.h"
+// Highway's headers come after the one above.
+#include "lacuna/ops/cpu/row_sums.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
@@ -21,19 +22,12 @@ struct RowSoftmax {
     for_spans<T>(width, [&](auto span) HWY_ATTR { top = larger(top, span.load(x, -kInfinity<T>)); });
     shift = hn::ReduceMax(Tag<T>(), top);
     if (shift == -kInfinity<T>) shift = 0;
-    // Long rows are summed in pieces, or the later terms would be lost in rounding.
-    constexpr int64_t kPiece = 4096;
-    double whole = 0;
-    for (int64_t first = 0; first < width; first += kPiece) {
-      Vec<T> partial = splat<T>(0);
-      for_spans<T>(std::min(kPiece, width - first), [&](auto span) HWY_ATTR {
-        const Vec<T> value = exp_nonpositive(span.load(x + first, -kInfinity<T>) - splat(shift));
-        if (exponentials != nullptr) span.store(exponentials + first, value);
-        partial += value;
-      });
-      whole += sum_lanes(partial);
-    }
-    total = whole == 0 ? 1 : static_cast<T>(whole);
+    total = row_sum<T>(width, [&](auto span, Vec<T>& sum) HWY_ATTR {
+      const Vec<T> value = exp_nonpositive(span.load(x, -kInfinity<T>) - splat(shift));
+      if (exponentials != nullptr) span.store(exponentials, value);
+      sum += value;
+    });
+    if (total == 0) total = 1;
   }
 
   T shift;
@@ -90,9 +84,8 @@ void softmax_rows(const SoftmaxRows& rows) {
 
 template <class T>
 void softmax_row_gradient(T* out, const T* y, const T* grad, int64_t width) {
-  Vec<T> dot = splat<T>(0);
-  for_spans<T>(width, [&](auto span) HWY_ATTR { dot = hn::MulAdd(span.load(y), span.load(grad), dot); });
-  dot = splat(sum_lanes(dot));
+  const Vec<T> dot = splat(row_sum<T>(
+      width, [&](auto span, Vec<T>& sum) HWY_ATTR { sum = hn::MulAdd(span.load(y), span.load(grad), sum); }));
   for_spans<T>(width, [&](auto span) HWY_ATTR { span.store(out, span.load(y) * (span.load(grad) - dot)); });
 }
 

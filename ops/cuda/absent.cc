@@ -4,6 +4,7 @@
 #include "lacuna/ops/detail/formulas.h"
 #include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/ops/detail/matmul_kernels.h"
+#include "lacuna/ops/detail/range_kernels.h"
 #include "lacuna/ops/detail/reduce_kernels.h"
 #include "lacuna/ops/detail/row_kernels.h"
 #include "lacuna/ops/detail/slice_kernels.h"
@@ -16,6 +17,7 @@ const IndexKernels IndexKernels::cuda{};
 const MatmulKernels MatmulKernels::cuda{};
 const ColumnSoftmaxKernels ColumnSoftmaxKernels::cuda{};
 const NormKernels NormKernels::cuda{};
+const RangeKernels RangeKernels::cuda{};
 const ReduceKernels ReduceKernels::cuda{};
 const SliceKernels SliceKernels::cuda{};
 const SoftmaxKernels SoftmaxKernels::cuda{};

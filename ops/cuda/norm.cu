@@ -1,5 +1,6 @@
 #include "lacuna/ops/cuda/teams.cuh"
 #include "lacuna/ops/detail/row_kernels.h"
+#include "lacuna/ops/detail/row_statistics.h"
 
 namespace lacuna::detail {
 namespace {
@@ -15,47 +16,70 @@ struct Norm {
       : teams(rows.statistics.size(0), rows.x.size(-1), kCount),
         x(elements<T>(rows.x)),
         weight(elements<Real>(rows.weight)),
-        statistics(elements<Real>(rows.statistics)),
+        statistics(elements<RowStatistics<Real>>(rows.statistics)),
         centred(rows.centred) {}
 
   __device__ Values load(const T* matrix, int64_t row, int64_t column) const {
     return load_pack<kCount>(matrix + row * teams.width + column);
   }
 
-  __device__ Values normalised(int64_t row, int64_t column, Real mean, Real scale) const {
+  __device__ Values normalised(int64_t row, int64_t column, const RowStatistics<Real>& of) const {
     Values values = load(x, row, column);
-    for (Real& value : values.values) value = (value - mean) * scale;
+    for (Real& value : values.values) value = (value * of.unit - of.mean - of.residual) * of.scale;
     return values;
   }
 
-  __device__ Real mean_of(Real sum) const { return teams.combine(sum, Plus()) / static_cast<Real>(teams.width); }
+  __device__ Real average(Real sum) const { return sum / static_cast<Real>(teams.width); }
 
   Teams teams;
   const T* x;
   const Real* weight;
-  Real* statistics;
+  RowStatistics<Real>* statistics;
   bool centred;
 };
 
+/// As `measure` takes it.
 template <class T, int kCount, class Real = Compute<T>>
-__global__ void norm_kernel(Norm<T, kCount> norm, T* out, const Real* bias, Real eps) {
+struct Row {
+  template <class Body>
+  __device__ void for_values(int64_t column, const Body& body) const {
+    const auto pack = norm.load(norm.x, row, column);
+    for (const Real value : pack.values) body(value);
+  }
+
+  __device__ std::array<Real, 2> moments(Real unit, Real mean) const {
+    const auto both = norm.teams.template sums<kCount, Real, 2>([&](int64_t column, Pack<Real, 2>& sums) {
+      for_values(column, [&](Real value) {
+        const Real d = value * unit - mean;
+        sums[0] += d, sums[1] += d * d;
+      });
+    });
+    return {norm.average(both[0]), norm.average(both[1])};
+  }
+
+  __device__ Real largest() const {
+    Real top = 0;
+    norm.teams.template for_packs<kCount>(
+        [&](int64_t column) { for_values(column, [&](Real value) { top = fmax(top, fabs(value)); }); });
+    return norm.teams.combine(top, Larger());
+  }
+
+  /// The teams of one warp shuffle together. A team that fills a block agrees on the flag.
+  __device__ static bool any(bool flag) { return __any_sync(kWholeWarp, flag); }
+
+  const Norm<T, kCount>& norm;
+  int64_t row;
+};
+
+template <class T, int kCount, class Real = Compute<T>>
+__global__ void norm_kernel(Norm<T, kCount> norm, T* out, const Real* bias, Real root_eps) {
   const Teams& teams = norm.teams;
   teams.for_rows([&](int64_t row, bool is_real) {
-    Real mean = 0, squares = 0;
-    if (norm.centred) {
-      teams.for_packs<kCount>([&](int64_t column) {
-        for (const Real value : norm.load(norm.x, row, column).values) mean += value;
-      });
-      mean = norm.mean_of(mean);
-    }
-    teams.for_packs<kCount>([&](int64_t column) {
-      for (const Real value : norm.normalised(row, column, mean, 1).values) squares += value * value;
-    });
-    const Real scale = 1 / sqrt(norm.mean_of(squares) + eps);
+    const RowStatistics<Real> found = measure(Row<T, kCount>{norm, row}, norm.centred, root_eps);
     if (!is_real) return;
-    if (teams.is_leader()) store_pack(norm.statistics + 2 * row, Pack<Real, 2>{mean, scale});
+    if (teams.is_leader()) norm.statistics[row] = found;
     teams.for_packs<kCount>([&](int64_t column) {
-      auto y = norm.normalised(row, column, mean, scale);
+      auto y = norm.normalised(row, column, found);
       const auto weight = load_pack<kCount>(norm.weight + column);
       const auto shift = bias == nullptr ? Pack<Real, kCount>{} : load_pack<kCount>(bias + column);
       for (int i = 0; i < kCount; ++i) y[i] = y[i] * weight[i] + shift[i];
@@ -64,29 +88,31 @@ __global__ void norm_kernel(Norm<T, kCount> norm, T* out, const Real* bias, Real
   });
 }
 
-/// With n the normalised row and h = grad * weight: x_grad = scale * (h - mean(h) - n * mean(h * n)).
+/// With n the normalised row and h = grad * weight: x_grad = unit * scale * (h - mean(h) - n * mean(h * n)).
 template <class T, int kCount, class Real = Compute<T>>
 __global__ void input_gradient_kernel(Norm<T, kCount> norm, T* x_grad, const T* grad) {
   const Teams& teams = norm.teams;
   teams.for_rows([&](int64_t row, bool is_real) {
-    const Real mean = norm.statistics[2 * row], scale = norm.statistics[2 * row + 1];
+    const RowStatistics<Real> found = norm.statistics[row];
     const auto weighted_grad = [&](int64_t column) {
       auto h = norm.load(grad, row, column);
       const auto weight = load_pack<kCount>(norm.weight + column);
       for (int i = 0; i < kCount; ++i) h[i] *= weight[i];
       return h;
     };
+    // Summing in pieces would take more registers, and so fewer blocks would fit on a multiprocessor.
     Real plain = 0, along = 0;
     teams.for_packs<kCount>([&](int64_t column) {
-      const auto h = weighted_grad(column), n = norm.normalised(row, column, mean, scale);
+      const auto h = weighted_grad(column), n = norm.normalised(row, column, found);
       for (int i = 0; i < kCount; ++i) plain += h[i], along += h[i] * n[i];
     });
-    plain = norm.centred ? norm.mean_of(plain) : 0;
-    along = norm.mean_of(along);
+    plain = norm.centred ? norm.average(teams.combine(plain, Plus())) : 0;
+    along = norm.average(teams.combine(along, Plus()));
+    const Real scale = found.unit * found.scale;
     if (!is_real) return;
     teams.for_packs<kCount>([&](int64_t column) {
       auto h = weighted_grad(column);
-      const auto n = norm.normalised(row, column, mean, scale);
+      const auto n = norm.normalised(row, column, found);
       for (int i = 0; i < kCount; ++i) h[i] = scale * (h[i] - plain - n[i] * along);
       store_pack(x_grad + row * teams.width + column, h);
     });
@@ -107,7 +133,8 @@ __global__ void parameter_gradient_kernel(Norm<T, kCount> norm, Real* parts, con
 #pragma unroll 4
     for (int64_t row = part * rows; row < min(norm.teams.rows, (part + 1) * rows); ++row) {
       const auto g = norm.load(grad, row, column);
-      const auto n = norm.normalised(row, column, norm.statistics[2 * row], norm.statistics[2 * row + 1]);
+      const RowStatistics<Real> found = norm.statistics[row];
+      const auto n = norm.normalised(row, column, found);
       for (int i = 0; i < kCount; ++i) for_weight[i] += g[i] * n[i], for_bias[i] += g[i];
     }
     store_pack(parts + 2 * part * width + column, for_weight);
@@ -120,7 +147,7 @@ void norm_forward(const NormRows& rows, const RawArray& out, const RawArray& bia
              [&]<class T, int kCount>() {
                const Norm<T, kCount> norm(rows);
                launch(norm_kernel<T, kCount>, norm.teams.grid(), norm, elements<T>(out), elements<Compute<T>>(bias),
-                      static_cast<Compute<T>>(eps));
+                      static_cast<Compute<T>>(std::sqrt(eps)));
              });
 }
 

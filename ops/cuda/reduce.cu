@@ -18,9 +18,9 @@ struct Tiling {
   __host__ __device__ int stacked() const { return kThreads / (across * down); }
 };
 
-template <class T, int kCount>
-__global__ void reduce_kernel(Combine how, Compute<T>* out, const T* x, Tiling tiling, int64_t tasks) {
-  using Values = Pack<Compute<T>, kCount>;
+template <class T, int kCount, class Out>
+__global__ void reduce_kernel(Combine how, Out* out, const T* x, Tiling tiling, int64_t tasks) {
+  using Values = Pack<Out, kCount>;
   constexpr int kTogether = 4;  // Loads in flight.
   __shared__ Values table[kThreads];
   const int row = threadIdx.x / tiling.across % tiling.down;
@@ -38,7 +38,7 @@ __global__ void reduce_kernel(Combine how, Compute<T>* out, const T* x, Tiling t
 
     Values partial;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) partial[i] = identity_of<Compute<T>>(how);
+    for (int i = 0; i < kCount; ++i) partial[i] = identity_of<Out>(how);
     const int64_t end = active ? min(tiling.length, (piece + 1) * tiling.piece) : 0;
     const T* first = x + outer * tiling.length * tiling.inner + column;
     for (int64_t at = piece * tiling.piece + row; at < end; at += kTogether * tiling.down) {
@@ -48,7 +48,7 @@ __global__ void reduce_kernel(Combine how, Compute<T>* out, const T* x, Tiling t
         loaded[i] = load_raw<kCount>(first + (at + i * tiling.down < end ? at + i * tiling.down : at) * tiling.inner);
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {
-        if (at + i * tiling.down < end) merge(partial, loaded[i].template as<Compute<T>>());
+        if (at + i * tiling.down < end) merge(partial, loaded[i].template as<Out>());
       }
     }
     for (int half = tiling.down / 2; half > 0; half /= 2) {
@@ -61,7 +61,7 @@ __global__ void reduce_kernel(Combine how, Compute<T>* out, const T* x, Tiling t
   }
 }
 
-template <class T, int kCount>
+template <class T, int kCount, class Out>
 Buffer reduce_pieces(Combine how, const RawArray& x) {
   constexpr int64_t kStepsPerThread = 16, kSector = 32, kFewElements = 1 << 21;
   const auto fitting = [](int64_t wanted, int64_t most) {
@@ -76,29 +76,37 @@ Buffer reduce_pieces(Combine how, const RawArray& x) {
   tiling.down = fitting(ceil_div(tiling.length, 4), kThreads / tiling.across);
   tiling.piece = tiling.down * kStepsPerThread;
   tiling.pieces = ceil_div(tiling.length, tiling.piece);
-  const Buffer out({tiling.outer, tiling.pieces, tiling.inner}, compute_dtype(x.dtype()), device());
+  const Buffer out({tiling.outer, tiling.pieces, tiling.inner}, dtype_of<Out>(), device());
   const int64_t tasks =
       ceil_div(tiling.outer, tiling.stacked()) * tiling.pieces * ceil_div(tiling.inner, tiling.across * kCount);
-  launch(reduce_kernel<T, kCount>, Grid(tasks), how, elements<Compute<T>>(out), elements<T>(x), tiling, tasks);
+  launch(reduce_kernel<T, kCount, Out>, Grid(tasks), how, elements<Out>(out), elements<T>(x), tiling, tasks);
   return out;
+}
+
+template <class T, class Out>
+Buffer reduce_floats(Combine how, const RawArray& x) {
+  constexpr int kPack = 16 / sizeof(T);
+  const bool in_packs = x.size(2) % kPack == 0 && is_aligned(x.data_ptr());
+  return in_packs ? reduce_pieces<T, kPack, Out>(how, x) : reduce_pieces<T, 1, Out>(how, x);
 }
 
 Buffer reduce_middle(Combine how, const RawArray& x) {
   Buffer partial;
-  if (is_floating_point(x.dtype())) {
-    with_float_type(x.dtype(), [&]<class T>() {
-      constexpr int kPack = 16 / sizeof(T);
-      const bool in_packs = x.size(2) % kPack == 0 && is_aligned(x.data_ptr());
-      partial = in_packs ? reduce_pieces<T, kPack>(how, x) : reduce_pieces<T, 1>(how, x);
-    });
-  } else {
-    partial = reduce_pieces<int64_t, 1>(how, x);
-  }
+  if (is_floating_point(x.dtype()))
+    with_float_type(x.dtype(), [&]<class T>() { partial = reduce_floats<T, Compute<T>>(how, x); });
+  else
+    partial = reduce_pieces<int64_t, 1, int64_t>(how, x);
   return partial.size(1) == 1 ? partial : reduce_middle(how, partial);
+}
+
+Buffer sum_middle(const RawArray& x) {
+  Buffer partial;
+  with_float_type(x.dtype(), [&]<class T>() { partial = reduce_floats<T, double>(Combine::sum, x); });
+  return partial.size(1) == 1 ? partial : reduce_middle(Combine::sum, partial);
 }
 
 }  // namespace
 
-const ReduceKernels ReduceKernels::cuda{reduce_middle};
+const ReduceKernels ReduceKernels::cuda{reduce_middle, sum_middle};
 
 }  // namespace lacuna::detail

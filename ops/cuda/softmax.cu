@@ -30,16 +30,15 @@ __global__ void softmax_kernel(Teams teams, SoftmaxResult result, void* outputs,
                                Targets<Real> targets) {
   teams.for_rows([&](int64_t row, bool is_real) {
     const T* x = inputs + row * teams.width;
-    Real shift = -kInfinity<Real>, total = 0;
+    Real shift = -kInfinity<Real>;
     teams.for_packs<kCount>([&](int64_t column) {
       for (const Real value : load_pack<kCount>(x + column).values) shift = fmax(shift, value);
     });
     shift = teams.combine(shift, Larger());
     if (shift == -kInfinity<Real>) shift = 0;
-    teams.for_packs<kCount>([&](int64_t column) {
-      for (const Real value : load_pack<kCount>(x + column).values) total += exp(value - shift);
-    });
-    total = teams.combine(total, Plus());
+    Real total = teams.sums<kCount, Real, 1>([&](int64_t column, Pack<Real, 1>& sums) {
+      for (const Real value : load_pack<kCount>(x + column).values) sums[0] += exp(value - shift);
+    })[0];
     if (total == 0) total = 1;
     if (!is_real) return;
 
@@ -68,16 +67,14 @@ __global__ void softmax_kernel(Teams teams, SoftmaxResult result, void* outputs,
   });
 }
 
-template <class T, int kCount>
+template <class T, int kCount, class Real = Compute<T>>
 __global__ void softmax_backward_kernel(Teams teams, T* out, const T* y, const T* grad) {
   teams.for_rows([&](int64_t row, bool is_real) {
     const int64_t start = row * teams.width;
-    Compute<T> dot = 0;
-    teams.for_packs<kCount>([&](int64_t column) {
+    const Real dot = teams.sums<kCount, Real, 1>([&](int64_t column, Pack<Real, 1>& sums) {
       const auto p = load_pack<kCount>(y + start + column), g = load_pack<kCount>(grad + start + column);
-      for (int i = 0; i < kCount; ++i) dot += p[i] * g[i];
-    });
-    dot = teams.combine(dot, Plus());
+      for (int i = 0; i < kCount; ++i) sums[0] += p[i] * g[i];
+    })[0];
     if (!is_real) return;
     teams.for_packs<kCount>([&](int64_t column) {
       auto p = load_pack<kCount>(y + start + column);

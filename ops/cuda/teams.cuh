@@ -37,6 +37,23 @@ struct Teams {
     return across_team(value, merge, size);
   }
 
+  /// Calls add(column, sums) for each of those packs, with kSums numbers to add to, and gives the whole team their
+  /// totals. A long row is summed in pieces, or its later terms would be lost in rounding.
+  template <int kCount, class Real, int kSums, class Add>
+  __device__ Pack<Real, kSums> sums(const Add& add) const {
+    constexpr int kPacksInAPiece = 32;
+    const int step = size * kCount;
+    Pack<Real, kSums> totals{};
+    for (int64_t column = (threadIdx.x & (size - 1)) * kCount; column < width;) {
+      Pack<Real, kSums> piece{};
+      for (const int64_t end = min(width, column + kPacksInAPiece * step); column < end; column += step)
+        add(column, piece);
+      for (int i = 0; i < kSums; ++i) totals[i] += piece[i];
+    }
+    for (Real& total : totals.values) total = combine(total, Plus());
+    return totals;
+  }
+
   __device__ bool is_leader() const { return (threadIdx.x & (size - 1)) == 0; }
 
   int64_t rows;

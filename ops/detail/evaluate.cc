@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/portable.h"
@@ -31,7 +33,8 @@ Agreement agree(Formula formula, std::initializer_list<Operand> operands) {
   if (first == nullptr) fail("an input must be a tensor");
   if (needs_real_numbers(formula)) require_float(*first, "the input");
   for (const Operand& operand : operands) {
-    if (operand.tensor == nullptr) require_representable(operand.number, first->dtype());
+    if (operand.tensor == nullptr && !is_floating_point(first->dtype()))
+      require_representable(operand.number, first->dtype());
   }
   return {shape, first->options()};
 }
@@ -49,6 +52,15 @@ const TensorImpl* common_layout(std::initializer_list<Operand> operands) {
       return nullptr;
   }
   return first != nullptr && is_floating_point(first->options.dtype) ? first : nullptr;
+}
+
+/// Whether float32 would make one of the numbers infinite, or lose its digits. The op then computes in float64.
+bool exceeds_float32(std::initializer_list<Operand> operands) {
+  for (const Operand& operand : operands) {
+    if (operand.number != 0 && !std::isnormal(static_cast<float>(operand.number)) && std::isfinite(operand.number))
+      return true;
+  }
+  return false;
 }
 
 /// Arithmetic on single numbers in the CPU's memory, which a kernel would take longer to set up than to do.
@@ -71,6 +83,7 @@ void evaluate_one(const TensorImpl& out, Formula formula, std::initializer_list<
 }
 
 void run(const Tensor& out, Formula formula, std::initializer_list<Operand> operands, DType dtype) {
+  if (exceeds_float32(operands)) dtype = DType::f64;
   if (impl(out).numel > 0)
     kernels<FormulaKernels>(impl(out).options.device).evaluate(formula, MapLayout(out, operands), dtype);
 }
@@ -82,7 +95,7 @@ Tensor evaluate(Formula formula, std::initializer_list<Operand> operands, std::o
     Tensor out = allocate(like->shape, like->numel, {result.value_or(like->options.dtype), like->options.device});
     const DType dtype = like->options.dtype;
     if (like->numel == 1 && like->options.device.is_cpu() && dtype == compute_dtype(dtype) && !result &&
-        !needs_real_numbers(formula))
+        !needs_real_numbers(formula) && !exceeds_float32(operands))
       with_real_type(dtype, [&]<class T>() { evaluate_one<T>(impl(out), formula, operands); });
     else
       run(out, formula, operands, dtype);

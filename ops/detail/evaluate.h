@@ -5,7 +5,9 @@
 
 #include "lacuna/engine/modes.h"
 #include "lacuna/engine/record.h"
+#include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/formulas.h"
+#include "lacuna/ops/detail/widen.h"
 #include "lacuna/tensor/detail/check.h"
 
 // What elementwise ops share.
@@ -26,15 +28,20 @@ Tensor sum_to(const Tensor& gradient, const Shape& shape);
 /// x if it will be needed, so that an op saves no more than it must.
 inline Tensor only_if(bool needed, const Tensor& x) { return needed ? x : Tensor(); }
 
-enum class Keep { nothing, input, output };
+enum class Keep { input, output };
 
-/// A whole op on one tensor. `rule(gradient, kept)` gives the gradient of x.
+/// A whole op on one tensor. `rule(gradient, kept)` gives the gradient of x, and is given float32 for 16 bits.
+/// `backward`, if there is one, is the same in one kernel, for a gradient that is not itself recorded.
 template <class Rule>
-Tensor unary_op(std::string_view name, const TensorArg& x, Formula formula, Keep keep, Rule rule) {
+Tensor unary_op(std::string_view name, const TensorArg& x, Formula formula, Keep keep, Rule rule,
+                std::optional<Formula> backward = {}) {
   const OpScope scope(name, x);
   const Tensor out = evaluate(formula, {x});
-  const Tensor kept = keep == Keep::output ? out : only_if(keep == Keep::input, x);
-  return record(name, out, {x}, {kept}, [rule](const RuleContext& c) { return Gradients{rule(c.grad, c.saved[0])}; });
+  return record(name, out, {x}, {keep == Keep::output ? out : x}, [rule, backward](const RuleContext& c) {
+    if (backward && !is_grad_enabled()) return Gradients{evaluate(*backward, {c.grad, c.saved[0]})};
+    const Tensor gradient = widened(c.grad), kept = widened(c.saved[0]);
+    return Gradients{to(rule(gradient, kept), c.grad.dtype())};
+  });
 }
 
 }  // namespace lacuna::detail

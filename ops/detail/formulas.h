@@ -4,9 +4,10 @@
 #include "lacuna/tensor/detail/map_layout.h"
 
 // Every elementwise kernel, as one line that both back ends compile. a, b and c are the inputs and N(x) is a constant.
-// pick(test, x, y) selects; the other functions are the usual ones, normal_cdf is the standard normal's, and logistic
-// is a sigmoid that may be wrong by as much as rounding its argument would make it. Avoid != where a NaN may come: on
-// vectors it is false for them.
+// pick(test, x, y) selects; the other functions are the usual ones, bell(x) is exp(-x^2 / 2), normal_cdf is the
+// standard normal's, and logistic is a sigmoid that may be wrong by as much as rounding its argument would make it.
+// Avoid != where a NaN may come: on vectors it is false for them. In a formula named _backward, a is the output's
+// gradient and b what the op saved.
 
 // These also serve whole numbers and booleans.
 #define LACUNA_EXACT_FORMULAS(X)                                \
@@ -29,35 +30,61 @@
   X(either, pick(a != N(0), N(1), pick(b != N(0), N(1), N(0)))) \
   X(where, pick(a != N(0), b, c))
 
-#define LACUNA_REAL_FORMULAS(X)                                                              \
-  X(divide, a / b)                                                                           \
-  X(mix, (a * (N(1) - c) + b * c))                                                           \
-  X(exp, exp(a))                                                                             \
-  X(expm1, expm1(a))                                                                         \
-  X(log, log(a))                                                                             \
-  X(log1p, log1p(a))                                                                         \
-  X(sqrt, sqrt(a))                                                                           \
-  X(rsqrt, N(1) / sqrt(a))                                                                   \
-  X(pow, pow(a, b))                                                                          \
-  X(sin, sin(a))                                                                             \
-  X(cos, cos(a))                                                                             \
-  X(erf, erf(a))                                                                             \
-  X(tanh, tanh(a))                                                                           \
-  X(sigmoid, N(1) / (N(1) + exp(N(0) - a)))                                                  \
-  X(silu, a / (N(1) + exp(N(0) - a)))                                                        \
-  X(softplus, pick(a > N(0), a, N(0)) + log1p(exp(pick(a > N(0), N(0) - a, a))))             \
-  X(leaky_relu, pick(a < N(0), (a * b), a))                                                  \
-  X(elu, pick(a > N(0), a, (b * expm1(a))))                                                  \
-  X(gelu, (a * normal_cdf(a)))                                                               \
-  X(gelu_backward, (a * (normal_cdf(b) + b * N(0.3989422804014327) * exp(N(-0.5) * b * b)))) \
-  X(gelu_tanh, (a * LACUNA_GELU_GATE(a)))                                                    \
-  X(gelu_tanh_backward,                                                                      \
-    a* pick(b* b > N(400), pick(b > N(0), N(1), N(0)),                                       \
-            LACUNA_GELU_GATE(b) *                                                            \
-                (N(1) + (N(1) - LACUNA_GELU_GATE(b)) * b * (N(1.5957691216057308) + N(0.21406444881780073) * b * b))))
+#define LACUNA_REAL_FORMULAS(X)                                                                  \
+  X(divide, a / b)                                                                               \
+  X(divide_backward, (N(-1) * LACUNA_TIMES_OVER(a, b / c, c)))                                   \
+  X(times_over, LACUNA_TIMES_OVER(a, b, c))                                                      \
+  X(mix, (a * (N(1) - c) + b * c))                                                               \
+  X(abs_backward, (a * pick(b > N(0), N(1), pick(b < N(0), N(-1), b))))                          \
+  X(exp, exp(a))                                                                                 \
+  X(expm1, expm1(a))                                                                             \
+  X(expm1_backward, (a * exp(b)))                                                                \
+  X(log, log(a))                                                                                 \
+  X(log1p, log1p(a))                                                                             \
+  X(log1p_backward, a / (N(1) + b))                                                              \
+  X(sqrt, sqrt(a))                                                                               \
+  X(sqrt_backward, a / (N(2) * b))                                                               \
+  X(rsqrt, N(1) / sqrt(a))                                                                       \
+  X(rsqrt_backward, (N(-0.5) * a * b * b * b))                                                   \
+  X(pow, pow(a, b))                                                                              \
+  X(square_backward, (a * b * N(2)))                                                             \
+  X(sin, sin(a))                                                                                 \
+  X(sin_backward, (a * cos(b)))                                                                  \
+  X(cos, cos(a))                                                                                 \
+  X(cos_backward, (N(-1) * a * sin(b)))                                                          \
+  X(erf, erf(a))                                                                                 \
+  X(erf_backward, (a * (N(1.1283791670955126) * exp(N(-1) * b * b))))                            \
+  X(tanh, tanh(a))                                                                               \
+  X(tanh_backward, (a * (N(1) - b * b)))                                                         \
+  X(sigmoid, N(1) / (N(1) + exp(N(0) - a)))                                                      \
+  X(sigmoid_backward, (a * b * (N(1) - b)))                                                      \
+  X(softplus, pick(a > N(0), a, N(0)) + LACUNA_SOFT_CORNER(a))                                   \
+  X(softplus_backward, (a * logistic(b)))                                                        \
+  X(logistic_loss, LACUNA_WEIGH(LACUNA_STEP(a) - b, a) + LACUNA_SOFT_CORNER(a))                  \
+  X(leaky_relu, pick(a < N(0), LACUNA_WEIGH(b, a), a))                                           \
+  X(elu, pick(a > N(0), a, (b * expm1(a))))                                                      \
+  X(elu_backward, pick(b > N(0), a, (a * (c * exp(b)))))                                         \
+  X(silu, LACUNA_WEIGH(logistic(a), a))                                                          \
+  X(silu_backward, (a * LACUNA_GATED_SLOPE(b, logistic(b) * (N(1) + b * (N(1) - logistic(b)))))) \
+  X(gelu, LACUNA_WEIGH(normal_cdf(a), a))                                                        \
+  X(gelu_backward, (a * (normal_cdf(b) + N(0.3989422804014327) * LACUNA_WEIGH(bell(b), b))))     \
+  X(gelu_tanh, LACUNA_WEIGH(LACUNA_GELU_GATE(a), a))                                             \
+  X(gelu_tanh_backward,                                                                          \
+    (a * LACUNA_GATED_SLOPE(                                                                     \
+             b, LACUNA_GELU_GATE(b) * (N(1) + (N(1) - LACUNA_GELU_GATE(b)) * b *                 \
+                                                  (N(1.5957691216057308) + N(0.21406444881780073) * b * b)))))
 
-// GELU's tanh form is x times this sigmoid of sqrt(8 / pi) (x + 0.044715 x^3). It is flat beyond 20, where x^3 could
-// overflow.
+#define LACUNA_STEP(x) pick((x) > N(0), N(1), N(0))
+// log(1 + exp(-|x|)).
+#define LACUNA_SOFT_CORNER(x) log1p(exp(pick((x) > N(0), N(0) - (x), x)))
+// A product that is 0 for a weight of 0, even if x is infinite.
+#define LACUNA_WEIGH(weight, x) ((weight) * pick((weight) == N(0), N(0), x))
+// x y / z, in the order that overflows or underflows only if the result does.
+#define LACUNA_TIMES_OVER(x, y, z) \
+  pick(((x) * (x) - N(1)) * ((z) * (z) - N(1)) > N(0), LACUNA_WEIGH(y, (x) / (z)), (x) * (y) / (z))
+// The slope of x times a gate is a step beyond 1000, where its formula could give 0 * inf.
+#define LACUNA_GATED_SLOPE(x, slope) pick((x) * (x) > N(1e6), LACUNA_STEP(x), slope)
+// GELU's tanh form is x times this sigmoid of sqrt(8 / pi) (x + 0.044715 x^3).
 #define LACUNA_GELU_GATE(x) logistic((x) * (N(1.5957691216057308) + N(0.07135481627260025) * (x) * (x)))
 
 namespace lacuna::detail {

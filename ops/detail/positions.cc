@@ -1,8 +1,11 @@
 #include "lacuna/ops/detail/positions.h"
 
+#include <algorithm>
 #include <span>
+#include <vector>
 
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
@@ -15,6 +18,18 @@ Tensor checked_positions(const Tensor& index, std::int64_t size, std::optional<s
       fail("index ", int64_t{position}, " is out of range for size ", size);
   }
   return positions;
+}
+
+bool piles_up(const Tensor& index, std::int64_t count, std::int64_t size, DType dtype) {
+  constexpr int kMostTerms = 4096;
+  if (count <= kMostTerms || compute_dtype(dtype) != DType::f32) return false;
+  if (index.device().is_cuda()) return count / kMostTerms >= size;
+  // Places share counters, which keeps them in the cache and can only overestimate.
+  constexpr std::uint64_t kCounters = 65521;
+  std::vector<std::uint16_t> terms(kCounters);
+  const Tensor positions = packed(index, DType::i64);
+  return std::ranges::any_of(std::span(elements<std::uint64_t>(positions), positions.numel()),
+                             [&](std::uint64_t position) { return ++terms[position % kCounters] > kMostTerms; });
 }
 
 }  // namespace lacuna::detail

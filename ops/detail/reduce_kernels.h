@@ -35,6 +35,8 @@ struct ReduceKernels {
   /// Reduces a contiguous [outer, length, inner] to [outer, inner] in its compute dtype, in an order that its shape
   /// fixes. No size is 0. The dtype is a compute dtype or, on a GPU, any floating-point one.
   Buffer (*reduce)(Combine how, const RawArray& x);
+  /// Likewise a sum of floats, in float64. One of narrower floats then cannot overflow, and is exact if they are equal.
+  Buffer (*wide_sum)(const RawArray& x);
 
   static const ReduceKernels cpu, cuda;
 };

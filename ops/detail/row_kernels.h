@@ -46,7 +46,7 @@ struct ColumnSoftmaxKernels {
 struct NormRows {
   RawArray x;
   RawArray weight;
-  RawArray statistics;  ///< [rows, 2]: the mean, and 1 / sqrt(variance + eps).
+  RawArray statistics;  ///< [rows, 4]: a RowStatistics for each.
   bool centred;         ///< False for RMS norm, which takes the mean to be 0.
 };
 

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
+
 #include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/tensor.h"
 
@@ -15,6 +18,11 @@ void require_parameter_for(const Tensor& x, const Tensor& parameter, const char*
 
 /// to(x, compute_dtype), which leaves an undefined tensor as it is.
 Tensor widened(const Tensor& x);
+
+/// A power of two to multiply numbers by, so that the sum of their squares overflows only if that over `divisor` does.
+inline double headroom(double divisor) {
+  return std::ldexp(1.0, -1 - std::ilogb(std::clamp(divisor, 1.0, 0x1p63)) / 2);
+}
 
 /// The sum over dim 0 of a matrix, rounded once, to `dtype`.
 Tensor sum_rows(const Tensor& x, DType dtype);

@@ -25,6 +25,8 @@ constexpr std::int64_t kLeastWidthForTiles = 256;
 constexpr std::int64_t kGpuTeams = 4096;
 constexpr std::int64_t kCpuTeams = 16;
 constexpr std::int64_t kShortestHub = 512;
+/// On a GPU, so is one so long that a single team's sum would drift.
+constexpr std::int64_t kLongestPlainRow = 16384;
 /// Below this mean length, a GPU's team spends more on starting a row than on its entries.
 constexpr std::int64_t kShortestMeanRow = 4;
 /// Up to so many entries, or for spmm rows, times the width, a GPU spends its time waiting.
@@ -76,7 +78,9 @@ ProductKernel choose_product_kernel(Product product, const Pattern& pattern, int
     const bool is_wide = x.size(-1) >= (is_gpu_sddmm ? kLeastWidthForGpuSddmmTiles : kLeastWidthForTiles);
     if (is_wide && self.plan<TileVerdict>(x.device(), 0, judge).wins) return ProductKernel::tiles;
   }
-  const bool has_hubs = row_lengths(self).longest > std::max(kShortestHub, self.nnz / (on_gpu ? kGpuTeams : kCpuTeams));
+  const bool has_hubs =
+      row_lengths(self).longest > (on_gpu ? std::clamp(self.nnz / kGpuTeams, kShortestHub, kLongestPlainRow)
+                                          : std::max(kShortestHub, self.nnz / kCpuTeams));
   const auto across = static_cast<double>(
       std::max<std::int64_t>(leading(x.shape(), 2).numel() / std::max<std::int64_t>(self.matrices, 1), 1) * x.size(-1));
   if (is_gpu_sddmm ? across * static_cast<double>(self.nnz) <= kFewProducts

@@ -77,8 +77,9 @@ struct FlatArrays {
   int64_t count;
 };
 
+/// The bounds keep the most demanding formula from costing all the others a block on each multiprocessor.
 template <class Out, class In, class Function>
-__global__ void flat_kernel(FlatArrays arrays, Function function) {
+__global__ void __launch_bounds__(kThreads, 4) flat_kernel(FlatArrays arrays, Function function) {
   constexpr int kInputs = MapLayout::kMostInputs;
   for (int64_t at = thread_index() * kMapPack; at < arrays.count; at += thread_count() * kMapPack) {
     Pack<In, kMapPack> loaded[kInputs];

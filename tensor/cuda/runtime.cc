@@ -183,6 +183,9 @@ void synchronize(int device) {
   const std::scoped_lock lock(state.report_mutex);
   if (state.report->op == nullptr) return;
   const cuda::BadIndex bad = std::exchange(*state.report, {});
+  if (bad.argument != nullptr)
+    throw Error(text(bad.op, ": ", bad.argument, " must be from 0 to 1, but one is ", bad.probability,
+                     " (an earlier kernel on the GPU met it)"));
   throw Error(text(bad.op, ": index ", bad.index, " is out of range for size ", bad.size,
                    " (an earlier kernel on the GPU met it, and skipped it)"));
 }

@@ -22,7 +22,9 @@ int multiprocessor_count();
 struct BadIndex {
   std::int64_t index;
   std::int64_t size;
-  const char* op;  ///< A host string; null while all is well.
+  const char* op;                  ///< A host string; null while all is well.
+  const char* argument = nullptr;  ///< If set, the fault is not an index but this argument's `probability`.
+  double probability = 0;
 };
 BadIndex* bad_index_report();
 

@@ -1,6 +1,7 @@
 #include "lacuna/tensor/detail/raw.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <optional>
 
@@ -176,12 +177,38 @@ void note_write(const Tensor& x) {
     capture->written.insert(storage);
 }
 
+int mantissa_digits(DType dtype) {
+  return dtype == DType::bf16 ? 8 : dtype == DType::f16 ? 11 : dtype == DType::f32 ? 24 : 53;
+}
+
 void require_representable(double value, DType dtype) {
-  if (is_floating_point(dtype)) return;
+  if (dtype == DType::f64) return;
+  if (is_floating_point(dtype)) {
+    // Halfway from the largest number to the next power of two. The 16-bit types are rounded by way of float32.
+    const float overflow = dtype == DType::f16 ? 65520 : dtype == DType::bf16 ? 0x1.ffp127F : kInfinity<float>;
+    require(!std::isfinite(value) || std::abs(static_cast<float>(value)) < overflow, "the number ", value,
+            " is too large for ", dtype, "; pass a smaller one, or an infinity");
+    return;
+  }
   const double bound = dtype == DType::i64 ? 0x1p63 : dtype == DType::i32 ? 0x1p31 : dtype == DType::u8 ? 256 : 2;
   const double lowest = element_size(dtype) == 1 ? 0 : -bound;
   require(value == std::trunc(value) && value >= lowest && value < bound, "the number ", value, " is not a value of ",
           dtype, "; convert the tensor with to()");
+  require(std::abs(value) < 0x1p53 || value == lowest, "the number ", value,
+          " may have been rounded, since it is passed as a double and is not below 2^53; pass it as an i64 tensor");
+}
+
+void require_whole_numbers(int64_t first, int64_t last, int64_t step, DType dtype) {
+  if (dtype == DType::i64) return;
+  require_representable(static_cast<double>(first), dtype);
+  require_representable(static_cast<double>(last), dtype);
+  if (!is_floating_point(dtype)) return;
+  const auto size = [](int64_t x) { return x < 0 ? -static_cast<std::uint64_t>(x) : static_cast<std::uint64_t>(x); };
+  // The zero bits in which all the numbers end take no digits.
+  const int zeros = std::countr_zero(size(first) | size(first == last ? INT64_MIN : step));
+  require(std::max(size(first), size(last)) >> zeros <= std::uint64_t{1} << mantissa_digits(dtype), dtype,
+          " does not hold the whole numbers from ", first, " to ", last,
+          " exactly; make them as i64, and round with to()");
 }
 
 }  // namespace lacuna::detail

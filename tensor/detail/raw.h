@@ -53,7 +53,11 @@ bool is_exclusive(const Tensor& x);
 /// Tells the nodes that saved x, or an alias of it, that it has changed.
 void note_write(const Tensor& x);
 
-/// Refuses a number that an integer or boolean dtype would change.
+/// Of a floating-point dtype.
+int mantissa_digits(DType dtype);
+/// Refuses a number that an integer or boolean dtype would change, or that a floating-point one would make infinite.
 void require_representable(double value, DType dtype);
+/// Refuses a dtype that does not hold all of first, first + step, ..., last exactly.
+void require_whole_numbers(std::int64_t first, std::int64_t last, std::int64_t step, DType dtype);
 
 }  // namespace lacuna::detail

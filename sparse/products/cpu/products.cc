@@ -22,14 +22,17 @@ class Multiplier {
       : p_{problem},
         entries_(problem.entries),
         is_sddmm_(problem.product == Product::sddmm),
-        threads_(cpu::threads_for(p_.batch * std::max(entries_.stored(), entries_.rows), p_.width / 2)) {}
+        threads_(cpu::threads_for(p_.batch * std::max(entries_.stored(), entries_.rows), p_.width / 2)),
+        totals_({is_sddmm_ ? 0 : threads_, entries_.side * p_.width}, DType::f64, Device::cpu()) {}
 
   /// A free thread takes the next few rows, so they need no ordering.
   void by_rows() const {
     constexpr int64_t kRowsPerTask = 64;
-    for_tasks(ceil_div(entries_.rows, kRowsPerTask), [&](int64_t member, int64_t task) {
+    for_tasks(ceil_div(entries_.rows, kRowsPerTask), [&](int64_t member, int64_t task, int thread) {
       for (int64_t row = task * kRowsPerTask; row < std::min(entries_.rows, (task + 1) * kRowsPerTask); ++row) {
-        multiply_stretch(member, row, entries_.offsets[row], entries_.offsets[row + 1], p_.by_row(member, row));
+        T* own = p_.by_row(member, row);
+        for_pieces(row, own, thread,
+                   [&](int64_t begin, int64_t end) { multiply_stretch(member, row, begin, end, own); });
       }
     });
   }
@@ -41,7 +44,7 @@ class Multiplier {
     const auto* rows = p_.entry_rows;
     const Buffer memory({is_sddmm_ ? 0 : p_.batch * tasks, p_.width}, p_.dtype, Device::cpu());
     T* const carries = elements<T>(memory);
-    for_tasks(tasks, [&](int64_t member, int64_t task) {
+    for_tasks(tasks, [&](int64_t member, int64_t task, int /*thread*/) {
       const int64_t last = std::min(entries_.nnz, (task + 1) * kEntriesPerTask);
       for (int64_t begin = task * kEntriesPerTask; begin < last;) {
         const int64_t row = rows[begin], end = std::min(last, entries_.offsets[row + 1]);
@@ -51,29 +54,33 @@ class Multiplier {
         begin = end;
       }
     });
+    auto* const totals = elements<double>(totals_);
     for (int64_t at = 0; at < memory.size(0); ++at) {
-      const int64_t begin = at % tasks * kEntriesPerTask;
-      if (begin == entries_.offsets[rows[begin]]) continue;
+      const int64_t begin = at % tasks * kEntriesPerTask, earlier = begin - entries_.offsets[rows[begin]];
+      if (earlier == 0) continue;
       T* out = p_.by_row(at / tasks, rows[begin]);
-      for (int64_t i = 0; i < p_.width; ++i) out[i] += carries[at * p_.width + i];
+      if (earlier <= kEntriesPerTask) std::copy_n(out, p_.width, totals);
+      for (int64_t i = 0; i < p_.width; ++i) out[i] = static_cast<T>(totals[i] += carries[at * p_.width + i]);
     }
   }
 
   void by_tiles() const {
     const int64_t side = entries_.side, width = p_.width;
-    for_tasks(entries_.rows, [&](int64_t member, int64_t row) {
+    for_tasks(entries_.rows, [&](int64_t member, int64_t row, int thread) {
       T* own = p_.by_row(member, row * side);
-      if (!is_sddmm_) std::fill_n(own, side * width, 0);
-      for (int64_t tile = entries_.offsets[row]; tile < entries_.offsets[row + 1]; ++tile) {
-        const int64_t column = entries_.first_column(row) + entries_.columns[tile];
-        T* values = p_.values(member) + tile * side * side;
-        if (is_sddmm_)
-          SmallProduct<T>{values, side, own, width, 1, p_.by_column(member, column * side), side, side, width, side}
-              .assign();
-        else
-          SmallProduct<T>{own, width, values, side, 1, p_.by_column(member, column * side), width, side, side, width}
-              .add();
-      }
+      for_pieces(row, own, thread, [&](int64_t begin, int64_t end) {
+        if (!is_sddmm_) std::fill_n(own, side * width, 0);
+        for (int64_t tile = begin; tile < end; ++tile) {
+          const int64_t column = entries_.first_column(row) + entries_.columns[tile];
+          T* values = p_.values(member) + tile * side * side;
+          if (is_sddmm_)
+            SmallProduct<T>{values, side, own, width, 1, p_.by_column(member, column * side), side, side, width, side}
+                .assign();
+          else
+            SmallProduct<T>{own, width, values, side, 1, p_.by_column(member, column * side), width, side, side, width}
+                .add();
+        }
+      });
     });
   }
 
@@ -81,7 +88,23 @@ class Multiplier {
   template <class Body>
   void for_tasks(int64_t per_member, const Body& body) const {
     cpu::parallel_tasks(p_.batch * per_member, threads_,
-                        [&](int64_t task, int /*thread*/) { body(task / per_member, task % per_member); });
+                        [&](int64_t task, int thread) { body(task / per_member, task % per_member, thread); });
+  }
+
+  /// Calls multiply(begin, end) for a row's entries or tiles. In spmm that leaves a sum in `own`, and a long row is
+  /// summed in pieces, or its later terms would be lost in rounding.
+  template <class Multiply>
+  void for_pieces(int64_t row, T* own, int thread, const Multiply& multiply) const {
+    constexpr int64_t kPiece = 8192;
+    const int64_t first = entries_.offsets[row], last = entries_.offsets[row + 1];
+    if (is_sddmm_ || (last - first) * entries_.side <= kPiece) return multiply(first, last);
+    const int64_t count = totals_.size(1), step = ceil_div(kPiece, entries_.side);
+    double* const totals = elements<double>(totals_) + thread * count;
+    std::fill_n(totals, count, 0);
+    for (int64_t begin = first; begin < last; begin += step) {
+      multiply(begin, std::min(last, begin + step));
+      for (int64_t i = 0; i < count; ++i) own[i] = static_cast<T>(totals[i] += own[i]);
+    }
   }
 
   /// Some entries of one row: sddmm reads `own`, and spmm writes it.
@@ -108,6 +131,7 @@ class Multiplier {
   Entries entries_;
   bool is_sddmm_;
   int threads_;
+  Buffer totals_;  // A row of the result, or a row of its tiles, for each thread.
 };
 
 void by_rows(const SparseProduct& p) {

@@ -27,26 +27,40 @@ struct StoredRow {
     for (int64_t at = first; at < end; at += stride) for_spans<T>(length, [&](auto span) HWY_ATTR { body(span, at); });
   }
 
+  /// The total of what add(span, at, sum) adds to `sum`. It goes in pieces, or later terms would be lost in rounding.
+  template <class Add>
+  HWY_INLINE T total(const Add& add) const {
+    constexpr int64_t kVectorsInAPiece = 128;
+    double earlier = 0;
+    Vec<T> piece = splat<T>(0);
+    int64_t count = 0;
+    for_vectors([&](auto span, int64_t at) HWY_ATTR {
+      add(span, at, piece);
+      if (++count % kVectorsInAPiece != 0) return;
+      earlier += sum_lanes(piece);
+      piece = splat<T>(0);
+    });
+    return static_cast<T>(earlier) + sum_lanes(piece);
+  }
+
   void softmax(T* out, const T* x) const {
-    Vec<T> top = splat(-kInfinity<T>), total = splat<T>(0);
+    Vec<T> top = splat(-kInfinity<T>);
     for_vectors([&](auto span, int64_t at) HWY_ATTR { top = larger(top, span.load(x + at, -kInfinity<T>)); });
     const T largest = hn::ReduceMax(Tag<T>(), top);
     const Vec<T> shift = splat(largest == -kInfinity<T> ? 0 : largest);
-    for_vectors([&](auto span, int64_t at) HWY_ATTR {
+    const T sum = total([&](auto span, int64_t at, Vec<T>& piece) HWY_ATTR {
       const Vec<T> weight = exp_nonpositive(span.load(x + at, -kInfinity<T>) - shift);
       span.store(out + at, weight);
-      total += weight;
+      piece += weight;
     });
-    const T sum = sum_lanes(total);
     const Vec<T> inverse = splat<T>(sum == 0 ? 0 : 1 / sum);
     for_vectors([&](auto span, int64_t at) HWY_ATTR { span.store(out + at, span.load(out + at) * inverse); });
   }
 
   void gradient(T* out, const T* y, const T* grad) const {
-    Vec<T> dot = splat<T>(0);
-    for_vectors([&](auto span, int64_t at)
-                    HWY_ATTR { dot = hn::MulAdd(span.load(y + at), span.load(grad + at), dot); });
-    dot = splat(sum_lanes(dot));
+    const Vec<T> dot = splat(total([&](auto span, int64_t at, Vec<T>& piece) HWY_ATTR {
+      piece = hn::MulAdd(span.load(y + at), span.load(grad + at), piece);
+    }));
     for_vectors([&](auto span, int64_t at)
                     HWY_ATTR { span.store(out + at, span.load(y + at) * (span.load(grad + at) - dot)); });
   }

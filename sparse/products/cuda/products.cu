@@ -113,10 +113,10 @@ __global__ void carry_kernel(ProductArrays<T> p, Shares shares, const Real* carr
     if (p.entries.offsets[row] < chunk * shares.chunk || p.entries.offsets[row + 1] == end) continue;
     const Real* own = carries + 2 * (member * shares.count + chunk) * p.width + column;
     const int later = static_cast<int>(ceil_div(p.entries.offsets[row + 1] - end, shares.chunk));
-    Real total = own[p.width];
+    double total = own[p.width];  // A hub has so many parts that float32 would drift.
 #pragma unroll 16
     for (int i = 1; i <= later; ++i) total += own[2 * i * p.width];
-    p.by_row(member, row)[column] = convert_element<T>(total);
+    p.by_row(member, row)[column] = convert_element<T>(static_cast<Real>(total));
   }
 }
 

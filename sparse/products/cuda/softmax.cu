@@ -23,9 +23,15 @@ __global__ void softmax_kernel(T* out, const T* x, const T* grad, Entries entrie
         body(convert_element<Real>(x[at]), at);
       }
     };
-    Real total = 0;
+    // Kahan's sum, or the later terms of a long row would be lost in rounding.
+    Real total = 0, excess = 0;
+    const auto add = [&](Real term) {
+      const Real before = total, corrected = term - excess;
+      total += corrected;
+      excess = total - before - corrected;
+    };
     if (grad != nullptr) {
-      for_values([&](Real y, int64_t at) { total += y * convert_element<Real>(grad[at]); });
+      for_values([&](Real y, int64_t at) { add(y * convert_element<Real>(grad[at])); });
       total = team.combine(total, Plus());
       return for_values(
           [&](Real y, int64_t at) { out[at] = convert_element<T>(y * (convert_element<Real>(grad[at]) - total)); });
@@ -34,7 +40,7 @@ __global__ void softmax_kernel(T* out, const T* x, const T* grad, Entries entrie
     for_values([&](Real value, int64_t) { shift = fmax(shift, value); });
     shift = team.combine(shift, Larger());
     if (shift == -kInfinity<Real>) shift = 0;
-    for_values([&](Real value, int64_t) { total += exp(value - shift); });
+    for_values([&](Real value, int64_t) { add(exp(value - shift)); });
     total = team.combine(total, Plus());
     const Real inverse = total == 0 ? 0 : 1 / total;
     for_values([&](Real value, int64_t at) { out[at] = convert_element<T>(exp(value - shift) * inverse); });
