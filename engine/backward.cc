@@ -1,31 +1,50 @@
 #include "lacuna/engine/backward.h"
 
+#include "lacuna/engine/detail/hook_list.h"
 #include "lacuna/engine/detail/walk.h"
-#include "lacuna/engine/modes.h"
 #include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/detail/rerun.h"
 
 namespace lacuna {
 
 using namespace detail;
 
+namespace {
+
+void show_to(Capture& capture, const std::shared_ptr<GradSlot>& slot) {
+  const Tensor earlier = slot->gradient();
+  require(!earlier.defined() || impl(earlier).storage->is_from(*capture.arena),
+          "each replay would add to the same old gradient; call zero_grad() inside the CapturedStep");
+  capture.reads_gradient(slot);
+  capture.sets_gradient(slot);
+  capture.reads(
+      &slot->hooks, [slot, hooks = hooks_of(*slot)] { return hooks_of(*slot) == hooks; },
+      "the hooks of a parameter have changed since the capture; make a new CapturedStep");
+}
+
+}  // namespace
+
 void backward(const TensorArg& out, const BackwardOptions& options) {
   const OpScope scope("backward", out);
-  Walk::Gradients gradients = Walk(out, {.seed = options.seed, .retain_graph = options.retain_graph}).run();
+  require(Rerun::current() == nullptr,
+          "the function calls backward(), which would add its gradients twice; use grad()");
+  Walk walk(out, {.seed = options.seed, .retain_graph = options.retain_graph});
+  walk.run();
 
   // A stored gradient shares its memory with nothing. All copies are made first, since one may run out of memory.
-  for (auto& [slot, gradient] : gradients) {
-    if (const Capture* capture = current_capture()) {
-      require(!slot->grad.defined() || impl(slot->grad).storage->is_from(*capture->arena),
-              "each replay would add to the same old gradient; call zero_grad() inside the CapturedStep");
-    }
-    gradient = is_exclusive(gradient) ? owning(gradient) : cloned(gradient);
+  std::vector<Tensor> gradients;
+  for (const auto& slot : walk.reached()) {
+    if (Capture* capture = current_capture()) show_to(*capture, slot);
+    const Tensor& gradient = walk.gradient_of(slot.get());
+    gradients.push_back(is_exclusive(gradient) ? owning(gradient) : cloned(gradient));
   }
-  for (auto& [slot, gradient] : gradients) {
-    const std::scoped_lock lock(grad_mutex(*slot));
+  for (std::size_t i = 0; i < gradients.size(); ++i) {
+    GradSlot& slot = *walk.reached()[i];
+    const std::scoped_lock lock(grad_mutex(slot));
     // The sum goes into the new tensor: a grad() that the user holds keeps its values.
-    if (slot->grad.defined()) add_into(gradient, gradient, slot->grad);
-    slot->grad = std::move(gradient);
+    if (slot.grad.defined()) add_into(gradients[i], gradients[i], slot.grad);
+    slot.grad = gradients[i];
   }
 }
 
@@ -34,15 +53,16 @@ std::vector<Tensor> grad(const TensorArg& out, const std::vector<Tensor>& inputs
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     require(inputs[i].requires_grad(), "input ", i, " does not require a gradient");
   }
-  const Walk::Gradients gradients = Walk(out, options, {Targets::Kind::listed, inputs}).run();
+  Walk walk(out, options, {Targets::Kind::listed, inputs});
+  walk.run();
 
   std::vector<Tensor> results;
   for (const Tensor& input : inputs) {
-    const auto found = gradients.find(impl(input).slot.get());
-    if (found == gradients.end()) {
+    const Tensor& gradient = walk.gradient_of(impl(input).slot.get());
+    if (!gradient.defined()) {
       results.push_back(zeros_like(input));
     } else {
-      results.push_back(options.create_graph || is_exclusive(found->second) ? found->second : cloned(found->second));
+      results.push_back(options.create_graph || is_exclusive(gradient) ? gradient : cloned(gradient));
     }
   }
   return results;

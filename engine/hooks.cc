@@ -1,7 +1,9 @@
 #include "lacuna/engine/hooks.h"
 
 #include "lacuna/engine/detail/hook_list.h"
+#include "lacuna/engine/detail/thread_modes.h"
 #include "lacuna/tensor/detail/override.h"
+#include "lacuna/tensor/detail/rerun.h"
 
 namespace lacuna {
 
@@ -12,11 +14,13 @@ HookHandle register_hook(const TensorArg& x, Hook hook) {
   require(x.requires_grad(), "this tensor does not require a gradient");
   require(hook != nullptr, "the hook is empty");
   GradSlot& slot = *impl(x).slot;
-  if (slot.hooks == nullptr) slot.hooks = std::make_shared<HookList>();
+  if (slot.hooks == nullptr) slot.hooks = Link::make<HookList>();
   const std::scoped_lock lock(slot.hooks->mutex);
   HookHandle handle;
   handle.hooks_ = slot.hooks;
   handle.hook_ = slot.hooks->hooks.emplace_back(std::make_shared<const Hook>(std::move(hook)));
+  // The first call of a checkpoint's function has registered it already.
+  if (Rerun* rerun = Rerun::current()) rerun->undo.emplace_back([handle]() mutable { handle.remove(); });
   return handle;
 }
 
@@ -28,21 +32,21 @@ void HookHandle::remove() {
   std::erase(list->hooks, hook);
 }
 
+std::vector<std::shared_ptr<const Hook>> detail::hooks_of(const GradSlot& slot) {
+  if (slot.hooks == nullptr) return {};
+  const std::scoped_lock lock(slot.hooks->mutex);
+  return slot.hooks->hooks;
+}
+
 Tensor detail::run_hooks(const GradSlot& slot, Tensor gradient) {
-  if (slot.hooks == nullptr) return gradient;
-  // A copy, since a hook may remove itself.
-  const auto hooks = [&] {
-    const std::scoped_lock lock(slot.hooks->mutex);
-    return slot.hooks->hooks;
-  }();
-  for (const auto& hook : hooks) {
-    const std::uint64_t version = impl(gradient).storage->version;
+  for (const auto& hook : hooks_of(slot)) {
     const Tensor result = [&] {
+      const Lent lent{"a hook changed its gradient in place, which other tensors may share; return a new one instead",
+                      {impl(gradient).storage.get()}};
+      const Override lending(thread_modes().lent, &lent);
       const Override own_errors(current_call(), Call{});
       return (*hook)(gradient);
     }();
-    require(impl(gradient).storage->version == version,
-            "a hook changed its gradient in place, which other tensors may share; return a new one instead");
     if (!result.defined()) continue;
     require(slot.fits(result), "a hook returned ", Described{result.shape(), result.options()},
             " for a tensor that is ", slot.described());

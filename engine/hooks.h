@@ -11,8 +11,9 @@ namespace lacuna {
 class HookHandle;
 using Hook = std::function<Tensor(const Tensor& gradient)>;
 
-/// Calls the hook once in each walk, with the complete gradient of x. What it returns takes the gradient's place,
-/// unless that is undefined. It must not change the gradient in place, nor capture x, which would then never be freed.
+/// Calls the hook once in each walk, with the complete gradient of x: for a leaf, straight after its last use.
+/// What it returns takes the gradient's place, unless that is undefined. It must not change the gradient in place, nor
+/// capture x, which would then never be freed.
 HookHandle register_hook(const TensorArg& x, Hook hook);
 
 /// A hook stays until it is removed, whatever becomes of its handle.

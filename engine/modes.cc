@@ -5,29 +5,24 @@
 #include "lacuna/engine/detail/thread_modes.h"
 
 namespace lacuna {
-namespace {
 
-constinit thread_local detail::ThreadModes modes;
+using namespace detail;
 
-}  // namespace
-
-detail::ThreadModes& detail::thread_modes() { return modes; }
-
-bool is_grad_enabled() { return modes.grad_enabled; }
+bool is_grad_enabled() { return thread_modes().recording == Recording::on; }
 
 GradMode::GradMode(bool enabled, SourceLocation location)
-    : previous_(std::exchange(modes.grad_enabled, enabled)),
-      previous_location_(std::exchange(modes.grad_mode_location, location)) {}
+    : previous_(std::exchange(thread_modes().recording, enabled ? Recording::on : Recording::off)),
+      previous_location_(std::exchange(thread_modes().grad_mode_location, location)) {}
 
 GradMode::~GradMode() {
-  modes.grad_enabled = previous_;
-  modes.grad_mode_location = previous_location_;
+  thread_modes().recording = previous_;
+  thread_modes().grad_mode_location = previous_location_;
 }
 
-DetectAnomaly::DetectAnomaly() { ++modes.anomaly_scopes; }
-DetectAnomaly::~DetectAnomaly() { --modes.anomaly_scopes; }
+DetectAnomaly::DetectAnomaly() { ++thread_modes().anomaly_scopes; }
+DetectAnomaly::~DetectAnomaly() { --thread_modes().anomaly_scopes; }
 
-KeepValues::KeepValues() { ++modes.keep_values_scopes; }
-KeepValues::~KeepValues() { --modes.keep_values_scopes; }
+KeepValues::KeepValues() { ++thread_modes().keep_values_scopes; }
+KeepValues::~KeepValues() { --thread_modes().keep_values_scopes; }
 
 }  // namespace lacuna

@@ -5,6 +5,9 @@
 // Scopes that change how ops behave. Each holds for the thread that made it, and they nest.
 
 namespace lacuna {
+namespace detail {
+enum class Recording : char;
+}
 
 /// Whether ops are being recorded. Inside a gradient rule, it says whether the gradient will be differentiated again.
 bool is_grad_enabled();
@@ -18,7 +21,7 @@ class GradMode {
   ~GradMode();
 
  private:
-  bool previous_;
+  detail::Recording previous_;
   SourceLocation previous_location_;
 };
 

@@ -1,123 +1,166 @@
 #include "lacuna/engine/recompute.h"
 
 #include <algorithm>
-#include <map>
+#include <set>
+#include <tuple>
 
-#include "lacuna/engine/detail/anomaly.h"
-#include "lacuna/engine/detail/walk.h"
-#include "lacuna/engine/modes.h"
+#include "lacuna/engine/detail/fingerprint.h"
+#include "lacuna/engine/detail/recomputation.h"
+#include "lacuna/engine/detail/thread_modes.h"
+#include "lacuna/tensor/detail/call_observer.h"
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/random_replay.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/detail/rerun.h"
 
 namespace lacuna {
-namespace {
 
 using namespace detail;
 using Tensors = std::vector<Tensor>;
-using Function = std::function<Tensors(const Tensors&)>;
-using Versions = std::map<std::weak_ptr<Storage>, std::uint64_t, std::owner_less<>>;
 
-/// Runs the function, and notes what it reads that it did not make.
-class Run {
- public:
-  Run(const Function& function, const Tensors& inputs, std::vector<RandomStream>& random_log) {
-    const auto* outer = thread_modes().on_read;
-    const std::function<void(TensorList)> on_read = [&](TensorList tensors) {
-      for (const Tensor& x : tensors) note(x);
-      if (outer != nullptr) (*outer)(tensors);
-    };
-    const Override watching(thread_modes().on_read, &on_read);
-    const RandomReplay replay(random_log);
-    outs = function(inputs);
-    draws = replay.draws();
-    for (const Tensor& out : outs) require(out.defined(), "checkpoint: the function returned an undefined tensor");
-    on_read(outs);
-  }
-
-  /// Frees the function's nodes and all that they saved, and forgets the memory that was its own.
-  void drop_history(const Tensors& inputs) {
-    for (Tensor& out : outs) {
-      const auto is_its_base = [&](const Tensor& x) { return x.defined() && impl(x).storage == impl(out).storage; };
-      const bool is_view = impl(out).is_view;
-      if (std::ranges::none_of(inputs, is_its_base) && std::ranges::none_of(learnables, is_its_base))
-        versions.erase(impl(out).storage);
-      out = is_view ? alias(out) : owning(alias(out));
+/// How to call a function again, and what that call must come to.
+struct detail::Recipe {
+  /// The values that the two calls must agree on.
+  Fingerprint fingerprint_of(const CheckpointRun& run) const {
+    Tensors values;
+    for (const std::size_t at : compared) {
+      const CheckpointRun::Place& place = run.places[at];
+      values.push_back(place.node->read(*place.saved()));
     }
-    std::erase_if(versions, [](const auto& read) { return read.first.expired(); });
+    for (const std::size_t at : compared_outs) values.push_back(run.outs[at]);
+    return Fingerprint(values);
   }
 
-  const std::uint64_t first_node = next_node_order();
-  Tensors outs, learnables;
-  Versions versions;
-  std::size_t draws = 0;
-
- private:
-  void note(const Tensor& x) {
-    if (!x.defined()) return;
-    versions.emplace(impl(x).storage, impl(x).storage->version);
-    const GradSlot* slot = impl(x).slot.get();
-    const bool is_older = slot != nullptr && (slot->producer == nullptr || slot->producer->order < first_node);
-    if (is_older && seen_.insert(slot).second) learnables.push_back(x);
-  }
-
-  std::unordered_set<const GradSlot*> seen_;
-};
-
-/// The node saves the learnable tensors that the function read, and then its arguments.
-struct Recomputation {
-  Tensors operator()(const RuleContext& c) const {
-    for (const auto& [weak, version] : versions) {
-      const std::shared_ptr<Storage> storage = weak.lock();
-      require(storage == nullptr || storage->version == version,
-              "a tensor that the function read has since been changed in place");
-    }
-    const bool create_graph = is_grad_enabled();
-    const Tensors learnables(c.saved.begin(), c.saved.begin() + learnable_count);
-    const GradMode recording(true);
-    std::vector<RandomStream> log = random_log;
-    const Run again(function, {c.saved.begin() + learnable_count, c.saved.end()}, log);
-    const auto slot_of = [](const Tensor& x) { return impl(x).slot.get(); };
-    require(again.draws == random_log.size() && again.outs.size() == c.grads.size() &&
-                std::ranges::equal(again.learnables, learnables, {}, slot_of, slot_of),
-            "the function did something else when it was called again; it may refer to a variable that has changed");
-
-    // One node that hands each output its gradient lets one walk serve them all.
-    const Tensor joined =
-        record("checkpoint", zeros({}), again.outs, c.grads, [](const RuleContext& own) { return own.saved; });
-    Tensors gradients(learnable_count);
-    if (!joined.requires_grad()) return gradients;
-    const Walk::Gradients found =
-        Walk(joined, {.create_graph = create_graph}, {Targets::Kind::listed, learnables, again.first_node}).run();
-    for (std::ptrdiff_t i = 0; i < learnable_count; ++i) {
-      if (const auto entry = found.find(slot_of(learnables[i])); entry != found.end()) gradients[i] = entry->second;
-    }
-    return gradients;
-  }
-
-  Function function;
+  CheckpointRun::Function function;
+  /// It is on no tape, and only saves the arguments, which lets an outer checkpoint drop them too.
+  std::shared_ptr<Node> arguments;
+  const std::uint64_t epoch = begin_epoch();
   std::vector<RandomStream> random_log;
-  Versions versions;
-  std::ptrdiff_t learnable_count;
+  std::vector<std::size_t> dropped, compared, compared_outs;  ///< Places in a run's lists.
+  std::uint64_t outline = 0;
+  Fingerprint fingerprint;
 };
+
+CheckpointRun::CheckpointRun(const Function& function, const Tensors& inputs, std::vector<RandomStream>& random_log,
+                             SourceLocation location)
+    : location_(std::make_shared<const SourceLocation>(location)), outer_(thread_modes().checkpoint) {
+  const Override running(thread_modes().checkpoint, this);
+  const RandomReplay replay(random_log);
+  outs = function(inputs);
+  for (const Tensor& out : outs) require(out.defined(), "checkpoint: the function returned an undefined tensor");
+  outline = split_mix(split_mix(outline, replay.draws()), outs.size());
+}
+
+void CheckpointRun::note(std::span<const Tensor> op_outs, TensorList inputs, Node* node) {
+  if (const Rerun* rerun = Rerun::current()) {
+    for (const Tensor& input : inputs) {
+      if (input.defined()) rerun->require_unchanged(*impl(input).storage);  // Ops on scalars have no kernel to see it.
+    }
+  }
+  if (node == nullptr) return;
+  node->checkpoint = location_;
+  outline = split_mix(outline, std::hash<std::string>()(node->name));
+  for (std::size_t i = 0; i < node->saved.size(); ++i) {
+    const TensorImpl& x = node->saved[i].tensor;
+    if (x.storage == nullptr) continue;
+    for (const Shape& numbers : {x.shape, x.strides, Shape(i, x.offset, static_cast<int>(x.options.dtype))}) {
+      for (const std::int64_t number : numbers) outline = split_mix(outline, number);
+    }
+    const auto is_x = [&](const Tensor& other) { return other.defined() && impl(other).storage == x.storage; };
+    const bool is_value =
+        !is_floating_point(x.options.dtype) || std::ranges::any_of(inputs, is_x) || std::ranges::any_of(op_outs, is_x);
+    places.push_back({node->shared_from_this(), i, !is_value});
+  }
+  if (outer_ != nullptr) outer_->note(op_outs, inputs, node);
+}
+
+std::shared_ptr<Storage> Recomputed::take(const Saved& saved) {
+  const std::uint64_t first_node = saved.recipe->arguments->order;
+  if (!by_first_node_.contains(first_node)) by_first_node_.emplace(first_node, follow(*saved.recipe));
+  return std::move(by_first_node_.at(first_node)[saved.position]);
+}
+
+void Recomputed::forget_after(const Node& node) {
+  if (!by_first_node_.empty()) by_first_node_.erase(by_first_node_.upper_bound(node.order), by_first_node_.end());
+}
+
+Recomputed::Storages Recomputed::follow(const Recipe& recipe) {
+  Node& arguments = *recipe.arguments;
+  const Override caller(current_call(), Call{arguments.name, arguments.location});
+  arguments.require_intact();
+  Tensors inputs;
+  for (const Saved& item : arguments.saved) inputs.push_back(read(arguments, item));
+
+  const ObservedRule timed(arguments.name);
+  const Override own_modes(thread_modes(), ThreadModes{.lent = thread_modes().lent});
+  const Rerun rerun(recipe.epoch);
+  Storages storages;
+  {
+    std::vector<RandomStream> random_log = recipe.random_log;
+    const CheckpointRun run(recipe.function, std::exchange(inputs, {}), random_log, arguments.location);
+    const auto is_held = [&](std::size_t at) {
+      const Saved* saved = run.places[at].saved();
+      return saved != nullptr && saved->tensor.storage != nullptr && saved->tensor.storage->version == saved->version;
+    };
+    require(run.outline == recipe.outline && std::ranges::all_of(recipe.dropped, is_held) &&
+                recipe.fingerprint_of(run).matches(recipe.fingerprint),
+            "the function did something else when it was called again; it may refer to a variable that has changed, or "
+            "to a parameter that has been frozen or unfrozen");
+    for (const std::size_t at : recipe.dropped) storages.push_back(run.places[at].saved()->tensor.storage);
+  }
+  require(std::ranges::all_of(rerun.keepers, &std::weak_ptr<GradSlot>::expired),
+          "the function stores a tensor that keeps its gradient, and its second call has replaced that by one which "
+          "gets none; return the tensor instead");
+  return storages;
+}
+
+namespace {
+
+/// Takes from the nodes the memory that the function made.
+void drop_saved(const CheckpointRun& run, const std::shared_ptr<Recipe>& recipe) {
+  std::set<std::tuple<const Storage*, std::int64_t, std::int64_t>> seen;
+  const auto is_made = [&](const TensorImpl& x) { return x.storage != nullptr && x.storage->made_in >= recipe->epoch; };
+  const auto is_unseen = [&](const TensorImpl& x) { return seen.emplace(x.storage.get(), x.offset, x.numel).second; };
+  for (std::size_t at = 0; at < run.places.size(); ++at) {
+    // One that the function changed after it was saved stays, for the walk to refuse.
+    const Saved* saved = run.places[at].saved();
+    if (saved == nullptr || !is_made(saved->tensor) || saved->tensor.storage->version != saved->version) continue;
+    recipe->dropped.push_back(at);
+    if (!run.places[at].is_scratch && is_unseen(saved->tensor)) recipe->compared.push_back(at);
+  }
+  if (recipe->dropped.empty()) return;
+  for (std::size_t at = 0; at < run.outs.size(); ++at) {
+    if (is_made(impl(run.outs[at])) && is_unseen(impl(run.outs[at]))) recipe->compared_outs.push_back(at);
+  }
+  recipe->outline = run.outline;
+  recipe->fingerprint = recipe->fingerprint_of(run);
+  for (std::size_t position = 0; position < recipe->dropped.size(); ++position) {
+    Saved& saved = *run.places[recipe->dropped[position]].saved();
+    saved.tensor.storage = nullptr;
+    saved.recipe = recipe;
+    saved.position = position;
+  }
+}
 
 }  // namespace
 
-Tensors checkpoint(const Function& function, const Tensors& inputs, SourceLocation location) {
+Tensors checkpoint(const CheckpointRun::Function& function, const Tensors& inputs, SourceLocation location) {
   require(function != nullptr, "checkpoint: the function is empty (at ", location, ")");
   if (!is_grad_enabled()) return function(inputs);
-  std::vector<RandomStream> random_log;
-  Run first(function, inputs, random_log);
-  first.drop_history(inputs);
-  Tensors saved = first.learnables;
-  saved.insert(saved.end(), inputs.begin(), inputs.end());
-  const auto checked_already = allow_anomalies();
-  return record("checkpoint", first.outs, first.learnables, saved,
-                Recomputation{function, random_log, first.versions, std::ssize(first.learnables)}, location);
+  const auto recipe = std::make_shared<Recipe>();
+  recipe->function = function;
+  recipe->arguments = Link::make<Node>("checkpoint", location, nullptr);
+  for (const Tensor& input : inputs) recipe->arguments->save(input);
+  if (CheckpointRun* outer = thread_modes().checkpoint) outer->note({}, inputs, recipe->arguments.get());
+
+  const CheckpointRun run(function, inputs, recipe->random_log, location);
+  const OpScope scope("checkpoint", location);
+  drop_saved(run, recipe);
+  return run.outs;
 }
 
 Tensor checkpoint(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
                   SourceLocation location) {
+  using Function = CheckpointRun::Function;
   const auto listing = [function](const Tensors& x) { return Tensors{function(x)}; };
   return checkpoint(function == nullptr ? Function() : Function(listing), inputs, location)[0];
 }

@@ -7,9 +7,10 @@
 
 namespace lacuna {
 
-/// Activation checkpointing: function(inputs) as one node, which keeps none of the tensors in between. Its rule calls
-/// the function again, with the same random numbers, so what the function refers to must live until then. Gradients
-/// also reach the learnable tensors that it uses but is not passed, such as a module's parameters.
+/// Activation checkpointing: function(inputs), with the same gradients and hooks, but the tape keeps none of the
+/// tensors that the function made. A walk that needs them calls it again, with the same random numbers, so what it
+/// refers to must live until then. It is an Error if that call computes something else. A Tape lists all its ops as
+/// one.
 Tensor checkpoint(const std::function<Tensor(const std::vector<Tensor>&)>& function, const std::vector<Tensor>& inputs,
                   SourceLocation location = SourceLocation::current());
 

@@ -10,7 +10,27 @@
 namespace lacuna {
 namespace detail {
 class Walk;
-}
+
+/// A vector that refuses to be read past its end.
+struct CheckedTensors : std::vector<Tensor> {
+  using vector::operator=;
+
+  const Tensor& operator[](std::size_t index) const { return data()[checked(index)]; }
+  Tensor& operator[](std::size_t index) { return data()[checked(index)]; }
+  const Tensor& front() const { return (*this)[0]; }
+  Tensor& front() { return (*this)[0]; }
+  const Tensor& back() const { return (*this)[empty() ? 0 : size() - 1]; }
+  Tensor& back() { return (*this)[empty() ? 0 : size() - 1]; }
+
+ private:
+  std::size_t checked(std::size_t index) const {
+    if (index >= size()) refuse(index);
+    return index;
+  }
+  [[noreturn]] void refuse(std::size_t index) const;
+};
+
+}  // namespace detail
 
 /// Tensors for the length of one call: a braced list or a vector, without a copy.
 class TensorList : public std::span<const Tensor> {
@@ -20,14 +40,14 @@ class TensorList : public std::span<const Tensor> {
   TensorList(const std::vector<Tensor>& tensors) : span(tensors) {}
 };
 
-/// What a gradient rule is given.
+/// What a gradient rule is given. Changing one of its tensors in place is an Error if anything else shares it.
 struct RuleContext {
-  Tensor grad;                ///< The gradient of the op's (first) output.
-  std::vector<Tensor> saved;  ///< What the op listed, in that order.
-  std::vector<Tensor> grads;  ///< One for each output of an op recorded with a list of them; zeros for an unused one.
+  Tensor grad;                   ///< The gradient of the op's (first) output.
+  detail::CheckedTensors saved;  ///< What the op listed, in that order.
+  detail::CheckedTensors grads;  ///< One for each output; zeros for an unused one.
 
   /// Whether the gradient of that input is wanted.
-  bool needs(int input) const { return needed_.at(input) != 0; }
+  bool needs(int input) const;
 
  private:
   friend class detail::Walk;

@@ -1,6 +1,8 @@
 #include "lacuna/engine/tape.h"
 
 #include <algorithm>
+#include <ranges>
+#include <unordered_set>
 
 #include "lacuna/engine/detail/tape_state.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -14,12 +16,21 @@ namespace {
 
 class Lister {
  public:
-  Lister(const Tensor& out, const TensorMap& names) : names_(names) {
+  Lister(const Tensor& out, const TensorMap& names) {
     listing.out = TensorAccess::wrap(impl(out));
     if (!out.requires_grad()) return;
     listing.nodes = nodes_behind(*impl(out).slot);
     std::ranges::reverse(listing.nodes);
-    for (Node* node : listing.nodes) add_entry(*node);
+    for (const auto& [name, x] : names) {
+      if (x.defined()) constant_names_.emplace(identity_of(x), name);
+    }
+    for (auto first = listing.nodes.begin(), last = first; first != listing.nodes.end(); first = last) {
+      const auto is_outside = [&](const Node* node) {
+        return node->checkpoint == nullptr || node->checkpoint != (*first)->checkpoint;
+      };
+      last = std::find_if(first + 1, listing.nodes.end(), is_outside);
+      add_entry({first, last});
+    }
     number_of(*impl(out).slot);
     note_value(out);
     for (const auto& [name, x] : names) {
@@ -30,8 +41,23 @@ class Lister {
   TapeListing listing;
 
  private:
-  void add_entry(Node& node) {
-    TapeEntry entry{.name = node.name, .location = node.location};
+  static std::string identity_of(const Tensor& x) { return text(x.data_ptr(), x.shape(), x.strides()); }
+
+  void add_entry(std::span<Node* const> nodes) {
+    listing.nodes_of.push_back(nodes);
+    listing.entries.emplace_back();
+    nodes[0]->checkpoint == nullptr ? describe_op(*nodes[0]) : describe_checkpoint(nodes);
+    for (Node* node : nodes) {
+      for (const Tensor& x : node->read_saved()) {
+        if (x.defined()) listing.entries.back().saved_bytes += x.numel() * element_size(x.dtype());
+        note_value(x);
+      }
+    }
+  }
+
+  void describe_op(Node& node) {
+    TapeEntry& entry = listing.entries.back();
+    entry = {.name = node.name, .location = node.location};
     if (node.annotation != nullptr) entry.kernel = node.annotation->kernel;
     for (std::size_t i = 0; i < node.inputs.size(); ++i) {
       const Tensor kept = node.values == nullptr ? Tensor() : node.values->inputs[i];
@@ -39,21 +65,32 @@ class Lister {
       entry.inputs.push_back(node.inputs[i] == nullptr ? add_constant(kept) : number_of(*node.inputs[i]));
       if (kept.defined()) listing.tensors[entry.inputs.back()].value = kept;
     }
-    for (std::size_t i = 0; i < node.outputs.size(); ++i) {
-      const std::size_t index = listing.entries.size();
-      entry.output_shapes.push_back(node.outputs[i].shape);
-      entry.outputs.push_back(
-          add(node.outputs[i], node.outputs.size() == 1 ? text("#", index) : text("#", index, ".", i)));
-      listing.tensors.back().producer = index;
-      if (node.values != nullptr) listing.tensors.back().value = node.values->outputs[i];
+    for (GradSlot& output : node.outputs) add_output(listing.entries.size() - 1, output, node.outputs.size() > 1);
+  }
+
+  /// Its outputs are added as they turn out to be used.
+  void describe_checkpoint(std::span<Node* const> nodes) {
+    TapeEntry& entry = listing.entries.back();
+    entry = {.name = "checkpoint", .location = *nodes[0]->checkpoint};
+    std::unordered_set<const GradSlot*> seen;
+    for (Node* node : nodes) {
+      checkpoint_entries_[node] = listing.entries.size() - 1;
+      for (const auto& input : node->inputs) {
+        if (input != nullptr && seen.insert(input.get()).second) entry.inputs.push_back(number_of(*input));
+      }
+      for (const GradSlot& output : node->outputs) seen.insert(&output);
     }
-    std::vector<Tensor> saved;
-    node.read_saved(saved);
-    for (const Tensor& x : saved) {
-      if (x.defined()) entry.saved_bytes += x.numel() * element_size(x.dtype());
-      note_value(x);
-    }
-    listing.entries.push_back(std::move(entry));
+  }
+
+  std::size_t add_output(std::size_t index, GradSlot& slot, bool is_one_of_several) {
+    TapeEntry& entry = listing.entries[index];
+    entry.output_shapes.push_back(slot.shape);
+    entry.outputs.push_back(
+        add(slot, is_one_of_several ? text("#", index, ".", entry.outputs.size()) : text("#", index)));
+    listing.tensors.back().producer = index;
+    if (const Node& node = *slot.producer; node.values != nullptr)
+      listing.tensors.back().value = node.values->outputs[&slot - node.outputs.data()];
+    return entry.outputs.back();
   }
 
   std::size_t add(GradSlot& slot, const std::string& name) {
@@ -63,18 +100,18 @@ class Lister {
   }
 
   std::size_t number_of(GradSlot& slot) {
-    const auto found = numbers_.find(&slot);
-    return found != numbers_.end() ? found->second : add(slot, text("leaf", leaves_++));
+    if (const auto found = numbers_.find(&slot); found != numbers_.end()) return found->second;
+    if (slot.producer == nullptr) return add(slot, text("leaf", leaves_++));
+    const std::size_t index = checkpoint_entries_.at(slot.producer);
+    return add_output(index, slot, !listing.entries[index].outputs.empty());
   }
 
   std::size_t add_constant(const Tensor& value) {
-    const auto identity = [](const Tensor& x) { return text(x.data_ptr(), x.shape(), x.strides()); };
-    const auto [known, is_new] = constants_.emplace(identity(value), listing.slots.size());
+    const auto [known, is_new] = constants_.emplace(identity_of(value), listing.slots.size());
     if (!is_new) return known->second;
-    const auto named = std::ranges::find_if(
-        names_, [&](const auto& pair) { return pair.second.defined() && identity(pair.second) == known->first; });
-    listing.tensors.push_back(
-        {named != names_.end() ? named->first : text("const", constants_.size() - 1), value.shape(), value.dtype()});
+    const auto named = constant_names_.find(known->first);
+    listing.tensors.push_back({named != constant_names_.end() ? named->second : text("const", constants_.size() - 1),
+                               value.shape(), value.dtype()});
     listing.slots.push_back(nullptr);
     return known->second;
   }
@@ -86,11 +123,52 @@ class Lister {
     return &listing.tensors[found->second];
   }
 
-  const TensorMap& names_;
+  std::unordered_map<std::string, std::string> constant_names_;
+  std::unordered_map<const Node*, std::size_t> checkpoint_entries_;
   std::unordered_map<const GradSlot*, std::size_t> numbers_;
   std::unordered_map<std::string, std::size_t> constants_;
   int leaves_ = 0;
 };
+
+/// Runs an op's rule, and returns what it passed to each input that the tape lists.
+std::vector<Tensor> step_over_op(Walk& walk, const Node& node) {
+  std::vector<Tensor> passed, listed;
+  walk.step(&passed);
+  for (std::size_t i = 0; i < passed.size(); ++i) {
+    if (node.inputs[i] != nullptr) {
+      listed.push_back(passed[i]);
+    } else if (node.values != nullptr && node.values->inputs[i].defined()) {
+      listed.emplace_back();
+    }
+  }
+  return listed;
+}
+
+/// Likewise for all the ops of a checkpoint.
+std::vector<Tensor> step_over_checkpoint(Walk& walk, const TapeListing& listing, std::size_t entry) {
+  std::unordered_map<const GradSlot*, Tensor> totals;
+  for (const std::size_t input : listing.entries[entry].inputs) totals[listing.slots[input]];
+  for (const Node* node : std::views::reverse(listing.nodes_of[entry])) {
+    std::vector<Tensor> passed;
+    walk.step(&passed);
+    for (std::size_t i = 0; i < passed.size(); ++i) {
+      const auto total = totals.find(node->inputs[i].get());
+      if (total == totals.end() || !passed[i].defined()) continue;
+      const Tensor earlier = std::exchange(total->second, cloned(passed[i]));
+      if (earlier.defined()) add_into(total->second, total->second, earlier);
+    }
+  }
+  std::vector<Tensor> listed;
+  for (const std::size_t input : listing.entries[entry].inputs) listed.push_back(totals[listing.slots[input]]);
+  return listed;
+}
+
+/// In the tensor's own dtype, which a sum that is not yet complete may lack.
+Tensor gradient_so_far(const Walk* walk, const GradSlot* slot) {
+  if (walk == nullptr || slot == nullptr) return {};
+  const Tensor& gradient = walk->gradient_of(slot);
+  return !gradient.defined() || slot->fits(gradient) ? gradient : cloned(gradient, slot->options);
+}
 
 }  // namespace
 
@@ -133,33 +211,25 @@ std::optional<TapeStep> Tape::step() {
   if (state_->steps == size()) return std::nullopt;
   if (state_->walk == nullptr) rewind();
   TapeStep taken{size() - 1 - state_->steps++};
-  std::vector<Tensor> passed;
+  const Node& first = *state_->listing->nodes_of[taken.entry][0];
   try {
-    state_->walk->step(&passed);
+    taken.passed = first.checkpoint == nullptr ? step_over_op(*state_->walk, first)
+                                               : step_over_checkpoint(*state_->walk, *state_->listing, taken.entry);
   } catch (...) {
     *state_ = {state_->listing};  // The pass has lost a gradient, so the next step starts a new one.
     throw;
   }
-
-  const Node& node = *state_->listing->nodes[taken.entry];
   for (const std::size_t output : (*this)[taken.entry].outputs) taken.received.push_back(grad(output));
-  for (std::size_t i = 0; i < passed.size(); ++i) {
-    if (node.inputs[i] != nullptr) {
-      taken.passed.push_back(passed[i]);
-    } else if (node.values != nullptr && node.values->inputs[i].defined()) {
-      taken.passed.emplace_back();
-    }
-  }
   return taken;
 }
 
 Tensor Tape::grad(const Tensor& x) const {
-  return state_->walk == nullptr || !x.requires_grad() ? Tensor() : state_->walk->gradient_of(impl(x).slot.get());
+  return gradient_so_far(state_->walk.get(), x.defined() ? impl(x).slot.get() : nullptr);
 }
 
 Tensor Tape::grad(std::size_t tensor) const {
   require(tensor < tensors().size(), "Tape: tensor ", tensor, " is out of range for ", tensors().size());
-  return state_->walk == nullptr ? Tensor() : state_->walk->gradient_of(state_->listing->slots[tensor]);
+  return gradient_so_far(state_->walk.get(), state_->listing->slots[tensor]);
 }
 
 std::ostream& operator<<(std::ostream& stream, const Tape& tape) {

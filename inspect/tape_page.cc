@@ -47,7 +47,7 @@ class Sections {
             : "",
         "</section>\n");
     for (std::size_t op = tape_.size(); op-- > view.first_op;) {
-      add_step(tape_[op], *nodes[op], is_freed ? std::nullopt : tape_.step());
+      add_step(tape_[op], *TapeState::listing_of(tape_).nodes_of[op][0], is_freed ? std::nullopt : tape_.step());
     }
   }
 
@@ -68,7 +68,8 @@ class Sections {
                                                    : table_row("gets here", passed) +
                                                          (total.is_same(passed) ? "" : table_row("sum so far", total)));
     }
-    if (const auto* sparse = dynamic_cast<const PatternAnnotation*>(node.annotation.get())) add_pictures(*sparse, node);
+    const auto* sparse = dynamic_cast<const PatternAnnotation*>(node.annotation.get());
+    if (sparse != nullptr && node.checkpoint == nullptr) add_pictures(*sparse, node);
     html += "</section>\n";
   }
 
@@ -90,8 +91,7 @@ class Sections {
     }
     html += "<h3>Pattern</h3>" + to_svg(sparse.pattern, kSize);
     if (sparse.weights == nullptr || node.freed) return;
-    std::vector<Tensor> saved;
-    node.read_saved(saved);
+    const std::vector<Tensor> saved = node.read_saved();
     // Attention saves q first, and a softmax its values. Either way this bounds the number of weights.
     const double heads = static_cast<double>(leading(saved[0].shape(), 2).numel());
     const NoGrad no_grad;

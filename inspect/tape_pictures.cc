@@ -19,8 +19,7 @@ std::string to_dot(const Tape& tape, TapePictureOptions options) {
     dot += text("  t", row.tensor, " [label=\"", line(view.origin(row)), line(text(tensor.name, " ", tensor.shape)),
                 row.op == nullptr ? "\"" : line(short_location(row.op->location)) + "\", shape=box",
                 tensor.requires_grad ? "" : ", style=dashed", "];\n");
-    if (row.op == nullptr) continue;
-    for (const std::size_t input : row.op->inputs) dot += text("  t", input, " -> t", row.tensor, ";\n");
+    for (const std::size_t input : row.sources) dot += text("  t", input, " -> t", row.tensor, ";\n");
   }
   return dot + "}\n";
 }

@@ -5,7 +5,9 @@
 #include <unordered_set>
 
 #include "lacuna/nn/detail/loading.h"
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/detail/rerun.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
 void lacuna::detail::require_loadable(const TensorMap& parameters, const TensorMap& values) {
@@ -31,13 +33,14 @@ void convert_all(const TensorMap& parameters, const OptionsFor& options_for) {
   for (const auto& [name, parameter] : parameters) {
     const TensorOptions options = options_for(parameter);
     if (options.dtype == parameter.dtype() && options.device == parameter.device()) continue;
-    const Tensor fresh = cloned(parameter, options).requires_grad(parameter.requires_grad());
-    if (parameter.requires_grad()) impl(fresh).slot->hooks = impl(parameter).slot->hooks;
+    const Tensor fresh = cloned(parameter, options).requires_grad(true);
+    impl(fresh).slot->hooks = impl(parameter).own_slot()->hooks;
     if (parameter.grad().defined()) impl(fresh).slot->grad = cloned(parameter.grad(), options);
-    converted.emplace_back(parameter, fresh);
+    converted.emplace_back(parameter, fresh.requires_grad(parameter.requires_grad()));
   }
   for (const auto& [parameter, fresh] : converted) {
     // A graph recorded earlier would send its gradient to the old slot: this makes its walk an error instead.
+    impl(parameter).own_slot()->state = GradSlot::State::replaced;
     note_write(parameter);
     impl(parameter) = impl(fresh);
   }
@@ -84,10 +87,15 @@ void Module::load(const TensorMap& values) {
   const OpScope scope("Module::load");
   const TensorMap own = parameters();
   require_loadable(own, values);
+  std::unordered_set<const Storage*> changing;
+  for (const auto& [name, parameter] : own) changing.insert(impl(parameter).storage.get());
   TensorMap staged;
   for (const auto& [name, value] : values) {
-    // A value may be another of the parameters, which is about to change.
-    staged[name] = value.requires_grad() || impl(value).is_view ? cloned(value) : value;
+    // A value may be, or borrow the memory of, another of the parameters, which is about to change.
+    const Storage* storage = impl(value).storage.get();
+    const Tensor apart = changing.contains(storage) || storage->bytes == 0 ? cloned(value) : value;
+    // Converting during the copy could run out of memory, and leave the work half done.
+    staged[name] = value.device() == own.at(name).device() ? apart : packed(apart, own.at(name).dtype());
   }
   for (const auto& [name, parameter] : own) {
     copy(parameter, staged.at(name));
@@ -107,8 +115,20 @@ void Module::to(DType dtype) {
 }
 
 void Module::train(bool on) {
-  training_ = on;
+  if (Rerun* rerun = Rerun::current()) rerun->undo.emplace_back([flag = training_, was = *training_] { *flag = was; });
+  *training_ = on;
+  if (Capture* capture = current_capture()) capture->sets(training_.get(), [flag = training_, on] { *flag = on; });
   for (const auto& [name, child] : children_) child->train(on);
+}
+
+bool Module::is_training() const {
+  if (Capture* capture = current_capture()) {
+    capture->reads(
+        training_.get(), [flag = training_, on = *training_] { return *flag == on; },
+        "a module has changed between train() and eval() since the capture; change it back, or make a new "
+        "CapturedStep");
+  }
+  return *training_;
 }
 
 void Module::require_new_name(const std::string& name) const {
@@ -124,7 +144,7 @@ Tensor Module::add_parameter(const std::string& name, const Tensor& value) {
   if (!value.defined()) return value;
   require_new_name(name);
   require(value.is_leaf(), name, " is the result of a recorded op; make it from a detach() or under NoGrad");
-  parameters_.emplace_back(name, value.requires_grad(true));
+  parameters_.emplace_back(name, impl(value).own_slot() == nullptr ? value.requires_grad(true) : value);
   return value;
 }
 

@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <memory>
 #include <string>
 #include <utility>
 #include <vector>
@@ -35,10 +36,10 @@ class Module {
   /// Modules start in training mode, where dropout is on.
   void train(bool on = true);
   void eval() { train(false); }
-  bool is_training() const { return training_; }
+  bool is_training() const;
 
  protected:
-  /// Makes a leaf learnable, and returns it. An undefined tensor is passed over.
+  /// Makes a leaf learnable unless it has been frozen, and returns it. An undefined tensor is passed over.
   Tensor add_parameter(const std::string& name, const Tensor& value);
   /// The child must live as long as this module.
   void add_module(const std::string& name, Module& child);
@@ -56,7 +57,7 @@ class Module {
 
   std::vector<std::pair<std::string, Tensor>> parameters_;
   std::vector<std::pair<std::string, Module*>> children_;
-  bool training_ = true;
+  const std::shared_ptr<bool> training_ = std::make_shared<bool>(true);  // A CapturedStep may watch it.
 };
 
 /// Modules of one type, named 0, 1, 2 and so on.

@@ -10,6 +10,7 @@
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/select.h"
 #include "lacuna/tensor/detail/capture.h"
+#include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
@@ -81,10 +82,31 @@ class SlotLists {
   std::vector<std::pair<Tensor, Tensor>> written_;
 };
 
-/// State starts as zeros, and follows its parameter to another device or dtype.
-void* state_for(Tensor& state, const Shape& shape, TensorOptions options) {
-  state = state.defined() ? packed(state, options) : zeros(shape, options);
-  return state.data_ptr();
+/// The state that a step needs. The optimizer keeps what it had until commit(), since the step may run out of memory.
+class StagedState {
+ public:
+  /// It starts as `value`, and follows its parameter to another device or dtype.
+  void* ready(Tensor& state, const Shape& shape, TensorOptions options, double value = 0) {
+    const Tensor usable = [&] {
+      const Override outside(current_capture(), nullptr);  // Or each replay would start it again.
+      return state.defined() ? packed(state, options) : full(shape, value, options);
+    }();
+    if (!usable.is_same(state)) changes_.emplace_back(&state, usable);
+    return usable.data_ptr();
+  }
+
+  void commit() const {
+    for (const auto& [state, usable] : changes_) *state = usable;
+  }
+
+ private:
+  std::vector<std::pair<Tensor*, Tensor>> changes_;
+};
+
+/// Undefined if there is nothing to update. A frozen parameter rests, although it keeps its gradient.
+Tensor gradient_to_use(const Tensor& parameter) {
+  const Tensor grad = parameter.grad();
+  return parameter.requires_grad() && grad.defined() && grad.numel() > 0 ? grad : Tensor();
 }
 
 }  // namespace
@@ -127,22 +149,23 @@ void Optimizer::step() {
   const OpScope scope("Optimizer::step");
   const UpdateRule& rule = state_->rule;
   SlotLists lists;
+  StagedState staged;
   for (OptimizerState::Entry& entry : state_->entries) {
-    const Tensor &parameter = entry.parameter, grad = parameter.grad();
-    if (!grad.defined() || grad.numel() == 0) continue;
+    const Tensor &parameter = entry.parameter, grad = gradient_to_use(parameter);
+    if (!grad.defined()) continue;
     const TensorOptions wide(compute_dtype(grad.dtype()), grad.device());
     lists.by_dtype[kernel_dtype(grad)].push_back(
         {grad.numel(), lists.readable(grad), lists.writable(parameter),
-         rule.is_adam || rule.beta1 > 0 ? state_for(entry.first_moment, grad.shape(), wide) : nullptr,
-         rule.is_adam ? state_for(entry.second_moment, grad.shape(), wide) : nullptr,
-         static_cast<Progress*>(state_for(entry.progress, {kProgressSize}, {DType::f64, wide.device})),
+         rule.is_adam || rule.beta1 > 0 ? staged.ready(entry.first_moment, grad.shape(), wide) : nullptr,
+         rule.is_adam ? staged.ready(entry.second_moment, grad.shape(), wide) : nullptr,
+         static_cast<Progress*>(staged.ready(entry.progress, {kProgressSize}, {DType::f64, wide.device})),
          entry.rate_scale, entry.weight_decay});
   }
-  Tensor& rate = state_->rate_on_device;
-  if (!rate.defined() || rate.device() != lists.device())
-    rate = full({}, state_->learning_rate, {DType::f64, lists.device()});
+  if (lists.by_dtype.empty()) return;
+  const void* rate = staged.ready(state_->rate_on_device, {}, {DType::f64, lists.device()}, state_->learning_rate);
+  staged.commit();
   for (const auto& [dtype, slots] : lists.by_dtype)
-    kernels<OptimizerKernels>(lists.device()).update(slots, dtype, rule, rate.data<double>());
+    kernels<OptimizerKernels>(lists.device()).update(slots, dtype, rule, static_cast<const double*>(rate));
   lists.write_back();
 }
 
@@ -235,8 +258,8 @@ Tensor clip_grad_norm_(const TensorMap& parameters, double max_norm) {
   std::map<DType, std::int64_t> chunks;
   for (const auto& [name, parameter] : parameters) {
     require_defined(parameter, name.c_str());
-    const Tensor grad = parameter.grad();
-    if (!grad.defined() || grad.numel() == 0 || std::exchange(seen[grad.data_ptr()], true)) continue;
+    const Tensor grad = gradient_to_use(parameter);
+    if (!grad.defined() || std::exchange(seen[grad.data_ptr()], true)) continue;
     lists.by_dtype[kernel_dtype(grad)].push_back({grad.numel(), lists.writable(grad)});
     chunks[kernel_dtype(grad)] += ceil_div(grad.numel(), kSlotChunk);
   }

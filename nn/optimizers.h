@@ -29,7 +29,7 @@ class Optimizer {
   Optimizer& operator=(const Optimizer&) = delete;
   virtual ~Optimizer();
 
-  /// Updates each parameter that has a gradient, in one kernel.
+  /// Updates each parameter that has a gradient and is not frozen, in one kernel. If it throws, nothing has changed.
   void step();
   void zero_grad() const;
 

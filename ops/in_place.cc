@@ -57,6 +57,19 @@ Tensor copy_(const TensorArg& target, const Tensor& source) {
   return target;
 }
 
+// tensor/ declares it, but cannot record.
+Tensor& Tensor::operator=(const Tensor& source) && {
+  const OpScope scope("=");
+  require(defined(), "the target is an undefined temporary, such as a grad() that has not arrived");
+  require(source.defined(), "the source is undefined; zero_grad() is what removes a gradient");
+  const Storage& storage = *impl_->storage;
+  const bool is_seen =
+      impl_.use_count() > 1 || (impl_->is_view && (impl_->storage.use_count() > 1 || storage.bytes == 0));
+  require(is_seen, "the target is a temporary copy, not a view, so nothing would see the new values");
+  copy_(*this, source);
+  return *this;
+}
+
 Tensor fill_(const TensorArg& target, double value) {
   const OpScope scope("fill_", target);
   require_defined(target, "the target");

@@ -3,6 +3,7 @@
 #include "lacuna/tensor/call.h"
 
 // Ops that change their first argument, and return it. The source broadcasts to the target's shape, and may overlap it.
+// Assigning to a temporary is a copy_.
 // Under NoGrad they write through views and into learnable leaves. Otherwise they are recorded, and refuse both.
 
 namespace lacuna {

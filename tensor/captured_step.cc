@@ -3,7 +3,6 @@
 #include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/gpu.h"
 #include "lacuna/tensor/detail/override.h"
-#include "lacuna/tensor/detail/random_stream.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
@@ -11,32 +10,17 @@ namespace lacuna {
 
 using namespace detail;
 
-detail::Capture::Capture(Device on) : device(on), arena(make_arena()), keys(empty({kMostDraws}, {DType::i64, on})) {}
-
-Capture*& detail::current_capture() {
-  thread_local Capture* capture = nullptr;
-  return capture;
-}
-
-void detail::require_no_capture(const char* what) {
-  require(current_capture() == nullptr, what, " cannot be part of a CapturedStep; do it between the calls");
-}
-
 struct CapturedStep::Graph {
-  Graph(Device device, const std::function<Tensor()>& step) : capture(device) {
-    const Override capturing(current_capture(), &capture);
-    kernels = gpu::capture(device.index(), [&] { result = step(); });
-    if (result.defined()) result = alias(result);
-  }
-
-  void replay() const {
-    const int device = capture.device.index();
-    std::vector<std::uint64_t> keys;
-    keys.reserve(capture.generators.size());
-    for (Generator* generator : capture.generators) keys.push_back(RandomStream::fresh(*generator).key);
-    if (!keys.empty()) gpu::upload(device, capture.keys.data_ptr(), keys.data(), keys.size() * sizeof(keys[0]));
-    gpu::replay(device, kernels.get());
-    for (const auto& storage : capture.written) ++storage->version;
+  Graph(Device device, const std::function<Tensor()>& step, std::uint64_t first_epoch) : capture(device, first_epoch) {
+    try {
+      const Override capturing(current_capture(), &capture);
+      kernels = gpu::capture(device.index(), [&] { result = step(); });
+      if (result.defined()) result = alias(result);
+      capture.finish();
+    } catch (...) {
+      capture.abandon();
+      throw;
+    }
   }
 
   Capture capture;
@@ -53,14 +37,21 @@ CapturedStep::~CapturedStep() = default;
 Tensor CapturedStep::operator()() {
   require_no_capture("another CapturedStep");
   const auto copy_of = [](const Tensor& result) { return result.defined() ? cloned(result) : result; };
-  if (device_.is_cpu() || !is_warm_) {
+  if (device_.is_cpu() || first_epoch_ == 0) {
     // Plans and the optimizer's state are made here, once, and stay out of the graph.
+    const std::uint64_t epoch = begin_epoch();
     const Tensor result = step_();
-    is_warm_ = true;
+    first_epoch_ = epoch;
     return copy_of(result);
   }
-  if (graph_ == nullptr) graph_ = std::make_unique<Graph>(device_, step_);
-  graph_->replay();
+  if (graph_ == nullptr) {
+    graph_ = std::make_unique<Graph>(device_, step_, first_epoch_);
+  } else {
+    graph_->capture.require_same_start();
+  }
+  graph_->capture.before_replay();
+  gpu::replay(device_.index(), graph_->kernels.get());
+  graph_->capture.after_replay();
   return copy_of(graph_->result);
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 
@@ -12,7 +13,8 @@ namespace lacuna {
 /// call runs `step`. Either way the results, and the random numbers, are those of calling `step` each time.
 ///
 /// `step` must do the same work on the same tensors each time: copy_ each batch into tensors that it reads, and set the
-/// learning rate between calls. Reading a value in it is an Error. The generators that it uses must outlive this.
+/// learning rate and any seed between calls. What a replay could not repeat, such as reading a value, is an Error. The
+/// generators that it uses must outlive this.
 class CapturedStep {
  public:
   CapturedStep(Device device, std::function<Tensor()> step);
@@ -28,7 +30,7 @@ class CapturedStep {
 
   Device device_;
   std::function<Tensor()> step_;
-  bool is_warm_ = false;
+  std::uint64_t first_epoch_ = 0;  // 0 until a call has returned.
   std::unique_ptr<Graph> graph_;
 };
 

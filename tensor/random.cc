@@ -1,10 +1,13 @@
 #include "lacuna/tensor/random.h"
 
+#include <algorithm>
+
 #include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/random_replay.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/detail/rerun.h"
 #include "lacuna/tensor/detail/tensor_kernels.h"
 
 namespace lacuna {
@@ -25,10 +28,15 @@ Tensor sample(const Shape& shape, TensorOptions options, Generator& generator, D
 }  // namespace
 
 Generator& Generator::operator=(const Generator& other) {
-  if (this == &other) return *this;
+  detail::require_no_capture("seeding a generator");
+  if (this == &other || detail::Rerun::current() != nullptr) return *this;  // A rerun repeats the first call's draws.
   seed_ = other.seed();
   draws_ = other.draws();
   return *this;
+}
+
+Generator::~Generator() {
+  if (detail::Capture* capture = detail::current_capture()) std::ranges::replace(capture->generators, this, nullptr);
 }
 
 namespace detail {

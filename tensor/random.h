@@ -17,6 +17,7 @@ class Generator {
   explicit Generator(std::uint64_t seed = 0, std::uint64_t draws = 0) : seed_(seed), draws_(draws) {}
   Generator(const Generator& other) : Generator(other.seed(), other.draws()) {}
   Generator& operator=(const Generator& other);
+  ~Generator();
 
   std::uint64_t seed() const { return seed_; }
   std::uint64_t draws() const { return draws_; }

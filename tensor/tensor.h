@@ -32,6 +32,15 @@ class Tensor {
  public:
   /// An undefined tensor, which stands for "absent".
   Tensor() = default;
+  Tensor(const Tensor&) = default;
+  Tensor(Tensor&&) noexcept = default;
+  ~Tensor() = default;
+
+  /// Makes a variable a handle to another tensor.
+  Tensor& operator=(const Tensor&) & = default;
+  Tensor& operator=(Tensor&&) & noexcept = default;
+  /// Assigning to a temporary, as in `select(x, 0, 1) = y` or `w.grad() = g`, copies the values in, as copy_ does.
+  Tensor& operator=(const Tensor& source) &&;
 
   bool defined() const { return impl_ != nullptr; }
   Shape shape() const;
@@ -48,7 +57,7 @@ class Tensor {
 
   /// False for an undefined tensor.
   bool requires_grad() const;
-  /// Makes a leaf learnable or constant, and returns it.
+  /// Makes a leaf learnable or freezes it, and returns it. Its gradient and its hooks stay.
   Tensor requires_grad(bool on) const;
   /// Whether no recorded op produced it.
   bool is_leaf() const;

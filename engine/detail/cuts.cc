@@ -4,6 +4,7 @@
 #include <array>
 #include <ostream>
 
+#include "lacuna/engine/detail/thread_modes.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
 namespace lacuna::detail {
@@ -27,17 +28,34 @@ std::shared_ptr<const Cuts> with_cut(std::shared_ptr<const Cuts> cuts, const Cut
   return std::make_shared<const Cuts>(Cuts{std::move(places)});
 }
 
-std::shared_ptr<const Cuts> cuts_of(TensorList inputs) {
-  std::shared_ptr<const Cuts> all;
+void pass_on_cuts(std::span<Tensor> outs, TensorList inputs, bool is_recorded) {
+  std::shared_ptr<const Cuts> cuts;
+  std::uint64_t leaves = 0;
   for (const Tensor& input : inputs) {
-    if (!input.defined() || impl(input).cuts == nullptr || impl(input).cuts == all) continue;
-    if (all == nullptr) {
-      all = impl(input).cuts;
+    if (!input.defined()) continue;
+    const TensorImpl& x = impl(input);
+    if (x.slot != nullptr) leaves |= x.slot->leaves;
+    if (x.cuts == nullptr || x.cuts == cuts) continue;
+    if (cuts == nullptr) {
+      cuts = x.cuts;
     } else {
-      for (const Cut& cut : impl(input).cuts->places) all = with_cut(std::move(all), cut);
+      for (const Cut& cut : x.cuts->places) cuts = with_cut(std::move(cuts), cut);
     }
   }
-  return all;
+  if (!is_recorded && leaves != 0) {
+    cuts =
+        with_cut(std::move(cuts), is_grad_enabled() ? Cut{CutKind::conversion, current_call().location, leaves}
+                                                    : Cut{CutKind::no_grad, thread_modes().grad_mode_location, leaves});
+  }
+  for (Tensor& out : outs) {
+    TensorImpl& result = impl(out);
+    if (is_recorded && result.slot != nullptr) {
+      result.slot->leaves = leaves;
+      result.cuts = cuts;
+    } else if (cuts != nullptr && result.slot == nullptr) {
+      unshared(out).cuts = cuts;
+    }
+  }
 }
 
 std::ostream& operator<<(std::ostream& stream, const Cut& cut) {

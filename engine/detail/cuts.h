@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "lacuna/engine/record.h"
@@ -23,10 +24,11 @@ struct Cuts {
   std::vector<Cut> places;
 };
 
-/// Those of all the inputs; null if they have none.
-std::shared_ptr<const Cuts> cuts_of(TensorList inputs);
+/// Gives an op's outputs the cuts and the leaves of its inputs. If it was not recorded although an input is learnable,
+/// the way back to that one is cut here.
+void pass_on_cuts(std::span<Tensor> outs, TensorList inputs, bool is_recorded);
 
-/// Those, and this one more.
+/// The cuts, which may be null, and this one more.
 std::shared_ptr<const Cuts> with_cut(std::shared_ptr<const Cuts> cuts, const Cut& cut);
 
 std::ostream& operator<<(std::ostream& stream, const Cut& cut);

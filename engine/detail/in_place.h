@@ -12,7 +12,7 @@ bool check_write(const Tensor& target, const Tensor& source);
 /// Gives `target` the elements and the history of `result`, which has its shape and options, and may be its alias.
 void overwrite_recorded(const Tensor& target, const Tensor& result);
 
-/// Refuses a tensor whose elements a recorded op has changed through another alias.
+/// Refuses a tensor whose history no longer fits its elements, because they were changed through another alias.
 void require_current_history(const Tensor& x);
 
 }  // namespace lacuna::detail

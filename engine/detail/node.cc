@@ -10,35 +10,39 @@ std::atomic<std::uint64_t> node_count{0};
 
 }  // namespace
 
-std::uint64_t next_node_order() { return node_count; }
-
 Node::Node(std::string_view op, SourceLocation called_at, GradientRule&& gradient_rule)
     : name(op), location(called_at), order(node_count++), rule(std::move(gradient_rule)) {}
 
-Node::~Node() {
-  // Each node owns the one before it, so freeing a long chain by recursion would overflow the stack.
-  // The first destructor on a thread keeps a list instead, and the ones that it sets off add to it.
-  thread_local RecycledVector<std::shared_ptr<GradSlot>>* to_free = nullptr;
-  RecycledVector<std::shared_ptr<GradSlot>> list;
-  const bool first = to_free == nullptr;
-  if (first) to_free = &list;
-  const auto put_off = [](std::shared_ptr<GradSlot>& slot) {
-    if (slot != nullptr) to_free->push_back(std::move(slot));
-  };
-  for (auto& input : inputs) put_off(input);
-  for (Saved& item : saved) put_off(item.tensor.slot);
-  if (!first) return;
-  while (!list.empty()) {
-    const std::shared_ptr<GradSlot> last = std::move(list.back());
-    list.pop_back();
-  }
-  to_free = nullptr;
+Saved& Node::save(const Tensor& x) {
+  static const Saved& nothing = *new Saved;  // Copying it is faster than clearing.
+  return x.defined() ? saved.emplace_back(impl(x), impl(x).storage->version.load()) : saved.emplace_back(nothing);
 }
 
-void Node::read_saved(std::vector<Tensor>& tensors) {
+Tensor Node::read(const Saved& item, std::shared_ptr<Storage> recomputed) {
+  if (item.tensor.storage == nullptr && recomputed == nullptr) return {};
+  Tensor x = TensorAccess::wrap(item.tensor);
+  TensorImpl& self = impl(x);
+  if (recomputed != nullptr) self.storage = std::move(recomputed);
+  self.rewrites_seen = self.storage->rewrites;
+  if (item.output >= 0) self.slot = {shared_from_this(), &outputs[item.output]};
+  return x;
+}
+
+std::vector<Tensor> Node::read_saved() {
+  std::vector<Tensor> tensors;
+  tensors.reserve(saved.size());
+  for (const Saved& item : saved) tensors.push_back(read(item));
+  return tensors;
+}
+
+void Node::require_intact() const {
+  require(!freed, "an earlier walk has freed ", name, ", recorded at ", location,
+          "; run the forward pass again, or give that walk {.retain_graph = true}. If that line updates a parameter, "
+          "change it in place inside a NoGrad scope instead");
   for (const Saved& item : saved) {
-    const Tensor& x = tensors.emplace_back(item.tensor.storage == nullptr ? Tensor() : TensorAccess::wrap(item.tensor));
-    if (item.output >= 0) impl(x).slot = {shared_from_this(), &outputs[item.output]};
+    require(item.tensor.storage == nullptr || item.tensor.storage->version == item.version, name, ", recorded at ",
+            location, ", saved a tensor of shape ", item.tensor.shape,
+            " that has since been changed in place; change a clone(), or change it after the walk");
   }
 }
 

@@ -6,17 +6,23 @@
 #include <vector>
 
 #include "lacuna/engine/detail/annotation.h"
+#include "lacuna/engine/detail/link.h"
 #include "lacuna/engine/record.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
 namespace lacuna::detail {
 
+struct Recipe;
+
 /// A tensor as it was when a node saved it.
 struct Saved {
-  TensorImpl tensor;  ///< Without storage if it was undefined.
+  TensorImpl tensor;  ///< Without storage if it was undefined, or if a checkpoint has dropped that.
   std::uint64_t version = 0;
   /// Which of the node's own outputs it is, if any. Holding that output's slot would make the node own itself.
   int output = -1;
+  /// How to make a dropped storage again, and which of the recipe's it is.
+  std::shared_ptr<const Recipe> recipe = nullptr;
+  std::size_t position = 0;
 };
 
 /// What a node recorded under KeepValues holds, as constants.
@@ -25,14 +31,16 @@ struct KeptValues {
 };
 
 /// One recorded op. The tensors that it produced own it, and it owns the nodes of its inputs.
-struct Node : std::enable_shared_from_this<Node> {
+struct Node : Link, std::enable_shared_from_this<Node> {
   Node(std::string_view op, SourceLocation called_at, GradientRule&& gradient_rule);
-  Node(const Node&) = delete;
-  Node& operator=(const Node&) = delete;
-  ~Node();
 
-  /// Appends handles to what it saved.
-  void read_saved(std::vector<Tensor>& tensors);
+  Saved& save(const Tensor& x);
+  /// A handle to what it saved. If a checkpoint has dropped that, it is undefined unless `recomputed` is given.
+  Tensor read(const Saved& item, std::shared_ptr<Storage> recomputed = nullptr);
+  /// Handles to all that it still holds.
+  std::vector<Tensor> read_saved();
+  /// Throws if it has been freed, or if what it saved has changed.
+  void require_intact() const;
   /// Drops all that only a walk needs.
   void free();
 
@@ -44,14 +52,14 @@ struct Node : std::enable_shared_from_this<Node> {
   RecycledVector<GradSlot> outputs;
   RecycledVector<Saved> saved;
   GradientRule rule;
+  bool freed = false;
+
+  // No walk depends on these.
+  const std::uint64_t epoch = current_epoch;
   std::shared_ptr<const Annotation> annotation;
   std::unique_ptr<KeptValues> values;
-  bool lists_outputs = false;
-  bool freed = false;
+  std::shared_ptr<const SourceLocation> checkpoint;  ///< Shared by the nodes of one outermost checkpoint.
 };
-
-/// Above the order of every node so far, and not above that of any to come.
-std::uint64_t next_node_order();
 
 /// The nodes that `root` depends on, latest first, leaving out those before `earliest`.
 std::vector<Node*> nodes_behind(const GradSlot& root, std::uint64_t earliest = 0);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "lacuna/engine/detail/walk.h"
@@ -12,8 +13,9 @@ struct TapeListing {
   Tensor out;  ///< It owns the nodes.
   std::vector<TapeEntry> entries;
   std::vector<TapeTensor> tensors;
-  std::vector<Node*> nodes;      ///< For each entry.
-  std::vector<GradSlot*> slots;  ///< For each tensor; null for a constant.
+  std::vector<Node*> nodes;
+  std::vector<std::span<Node* const>> nodes_of;  ///< For each entry: one, or those of a checkpoint.
+  std::vector<GradSlot*> slots;                  ///< For each tensor; null for a constant.
 };
 
 struct TapeState {

@@ -1,22 +1,39 @@
 #pragma once
 
-#include <functional>
+#include <vector>
 
-#include "lacuna/engine/record.h"
+#include "lacuna/engine/modes.h"
 
 namespace lacuna::detail {
 
-/// What the scopes that one thread is in have set.
-struct ThreadModes {
-  bool grad_enabled = true;
-  /// Of the innermost GradMode; unknown inside a walk.
-  SourceLocation grad_mode_location;
-  int anomaly_scopes = 0;
-  int keep_values_scopes = 0;
-  /// Is shown what each op reads, while a checkpoint's function runs.
-  const std::function<void(TensorList)>* on_read = nullptr;
+class CheckpointRun;
+class Storage;
+
+enum class Recording : char {
+  on,
+  off,
+  off_in_a_walk,  ///< Gradients are constants without anyone's asking, so nothing is cut off.
 };
 
-ThreadModes& thread_modes();
+/// Memory that a rule or a hook is shown, and that others share.
+struct Lent {
+  const char* complaint;  ///< For a write to it.
+  std::vector<const Storage*> storages = {};
+};
+
+/// What the scopes that one thread is in have set.
+struct ThreadModes {
+  Recording recording = Recording::on;
+  SourceLocation grad_mode_location = {};  ///< Of the innermost GradMode.
+  int anomaly_scopes = 0;
+  int keep_values_scopes = 0;
+  CheckpointRun* checkpoint = nullptr;  ///< The innermost whose function is running.
+  const Lent* lent = nullptr;
+};
+
+inline ThreadModes& thread_modes() {
+  static constinit thread_local ThreadModes modes;
+  return modes;
+}
 
 }  // namespace lacuna::detail

@@ -2,16 +2,25 @@
 
 #include <algorithm>
 #include <ranges>
+#include <unordered_set>
 
-#include "lacuna/engine/detail/anomaly.h"
 #include "lacuna/engine/detail/hook_list.h"
 #include "lacuna/engine/detail/in_place.h"
-#include "lacuna/engine/modes.h"
-#include "lacuna/tensor/detail/call_observer.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/engine/detail/observer.h"
+#include "lacuna/tensor/create.h"
+#include "lacuna/tensor/detail/override.h"
 
 namespace lacuna::detail {
 namespace {
+
+std::shared_ptr<GradSlot> checked_root(const Tensor& out) {
+  require_defined(out, "out");
+  require(
+      out.requires_grad(), "out does not require a gradient: no learnable tensor leads to it, or it was computed ",
+      "under NoGrad or from a detach(). A parameter stays learnable only if it is updated in place, as by w -= step");
+  require_current_history(out);
+  return impl(out).slot;
+}
 
 Tensor checked_seed(const Tensor& out, const Tensor& seed) {
   if (!seed.defined()) {
@@ -23,163 +32,171 @@ Tensor checked_seed(const Tensor& out, const Tensor& seed) {
   return seed;
 }
 
-void require_runnable(const Node& node) {
-  require(!node.freed, "an earlier walk has freed ", node.name, ", recorded at ", node.location,
-          "; give that walk {.retain_graph = true}, or run the forward pass again");
-  require(node.rule != nullptr, node.name, ", recorded at ", node.location, ", has no gradient rule");
-  for (const Saved& saved : node.saved) {
-    require(saved.tensor.storage == nullptr || saved.tensor.storage->version == saved.version, node.name,
-            ", recorded at ", node.location, ", saved a tensor of shape ", saved.tensor.shape,
-            " that has since been changed in place; change a clone(), or change it after the walk");
+/// Which nodes lie between the root and the targets, and so which gradients are needed.
+class Selection {
+ public:
+  Selection(const GradSlot& root, const Targets& targets) : kind_(targets.kind) {
+    std::uint64_t earliest = is_listed() ? UINT64_MAX : 0;
+    for (const Tensor& target : targets.list) {
+      const GradSlot* slot = impl(target).slot.get();
+      listed_.insert(slot);
+      earliest = std::min(earliest, slot->producer == nullptr ? 0 : slot->producer->order);
+    }
+    nodes = nodes_behind(root, earliest);
+    if (!is_listed()) return;
+    for (const Node* node : std::views::reverse(nodes)) {
+      if (std::ranges::any_of(node->inputs, [&](const auto& input) { return is_needed(input.get()); }))
+        leads_to_target_.insert(node);
+    }
+    std::erase_if(nodes, [&](const Node* node) { return !visits(node); });
   }
-}
 
-/// a + b, where an undefined a is zero. It reuses the memory of one that nothing else holds.
-Tensor accumulate(Tensor a, Tensor b) {
-  if (!a.defined()) return b;
-  if (!is_exclusive(a)) std::swap(a, b);
-  // A sum in place would hide an overflow from the anomaly check.
-  if (!is_grad_enabled() && !is_detecting_anomalies() && is_exclusive(a)) {
-    add_into(a, a, b);
-    return a;
+  bool visits(const Node* node) const { return is_listed() ? leads_to_target_.contains(node) : node != nullptr; }
+
+  bool is_target(const GradSlot& slot) const {
+    if (is_listed()) return listed_.contains(&slot);
+    return kind_ == Targets::Kind::all || slot.producer == nullptr || slot.retains;
   }
-  Tensor total = empty_like(a);
-  add_into(total, a, b);
-  return record("accumulate", std::move(total), {a, b}, {},
-                [](const RuleContext& c) { return std::vector{c.grad, c.grad}; });
-}
+
+  bool is_needed(const GradSlot* slot) const {
+    if (slot == nullptr || slot->state == GradSlot::State::frozen) return false;
+    require(slot->state != GradSlot::State::replaced,
+            "Module::to has converted a parameter since the forward pass; run that again");
+    return visits(slot->producer) || is_target(*slot);
+  }
+
+  std::vector<Node*> nodes;
+
+ private:
+  bool is_listed() const { return kind_ == Targets::Kind::listed; }
+
+  const Targets::Kind kind_;
+  std::unordered_set<const GradSlot*> listed_;
+  std::unordered_set<const Node*> leads_to_target_;
+};
 
 }  // namespace
 
 Walk::Walk(const Tensor& out, const GradOptions& options, const Targets& targets)
     : retain_graph_(options.retain_graph || options.create_graph),
-      create_graph_(options.create_graph),
-      has_boundary_(targets.boundary > 0),
-      kind_(targets.kind) {
-  require_defined(out, "out");
-  require(out.requires_grad(), "out does not require a gradient: no learnable tensor leads to it, ",
-          "or it was computed under NoGrad or from a detach()");
-  require_current_history(out);
-  GradSlot& root = *impl(out).slot;
-  growing_[&root] = checked_seed(out, options.seed);
-  select_nodes(root, targets);
-  for (const Node* node : nodes_) require_runnable(*node);
-  if (is_done()) finish();
-}
-
-void Walk::select_nodes(const GradSlot& root, const Targets& targets) {
-  if (kind_ != Targets::Kind::listed) {
-    nodes_ = nodes_behind(root);
-    return;
+      recording_(options.create_graph ? Recording::on : Recording::off_in_a_walk),
+      root_(checked_root(out)) {
+  Tensor seed = checked_seed(out, options.seed);
+  Selection selection(*root_, targets);
+  nodes_ = std::move(selection.nodes);
+  destinations_.reserve(2 * nodes_.size());
+  edges_.reserve(2 * nodes_.size());
+  const auto expect_part = [&](const std::shared_ptr<GradSlot>& slot) -> Destination* {
+    if (!selection.is_needed(slot.get())) return nullptr;
+    const auto [entry, is_new] = destinations_.try_emplace(slot.get(), &slot);
+    Destination& destination = entry->second;
+    if (is_new) {
+      destination.is_target = selection.is_target(*slot);
+      destination.is_open_end = !selection.visits(slot->producer);
+    }
+    destination.sum.expect_part();
+    return &destination;
+  };
+  for (const Node* node : nodes_) {
+    node->require_intact();
+    require(node->rule != nullptr, node->name, ", recorded at ", node->location, ", has no gradient rule");
+    for (const auto& input : node->inputs) edges_.push_back(expect_part(input));
   }
-  std::uint64_t earliest = UINT64_MAX;
-  for (const Tensor& target : targets.list) {
-    const GradSlot* slot = impl(target).slot.get();
-    listed_.insert(slot);
-    earliest = std::min(earliest, slot->producer == nullptr ? 0 : slot->producer->order);
+
+  if (Destination* start = expect_part(root_)) {
+    const Override mode(thread_modes().recording, recording_);
+    start->sum.add(std::move(seed), root_->options.dtype);
+    if (start->is_open_end) complete(*start);
   }
-  nodes_ = nodes_behind(root, std::max(earliest, targets.boundary));
-  for (const Node* node : std::views::reverse(nodes_)) {
-    if (std::ranges::any_of(node->inputs, [&](const auto& input) { return is_needed(input.get()); }))
-      leads_to_target_.insert(node);
-  }
-  std::erase_if(nodes_, [&](const Node* node) { return !leads_to_target_.contains(node); });
 }
 
-bool Walk::is_target(const GradSlot& slot) const {
-  if (kind_ == Targets::Kind::listed) return listed_.contains(&slot);
-  return kind_ == Targets::Kind::all || slot.producer == nullptr || slot.retains;
-}
-
-bool Walk::is_needed(const GradSlot* slot) const {
-  return slot != nullptr &&
-         (kind_ != Targets::Kind::listed || is_target(*slot) || leads_to_target_.contains(slot->producer));
-}
-
-Walk::Gradients Walk::run() {
-  while (!is_done()) step();
-  return std::move(complete_);
+void Walk::run() {
+  while (next_node_ < nodes_.size()) step();
 }
 
 void Walk::step(std::vector<Tensor>* passed) {
-  Node& node = *nodes_[next_++];
-  const GradMode mode(create_graph_, {});
+  Node& node = *nodes_[next_node_++];
+  const std::span inputs(edges_.data() + next_edge_, node.inputs.size());
+  next_edge_ += inputs.size();
+  const Override mode(thread_modes().recording, recording_);
   // Errors and new nodes carry the name and line of the op whose rule is running.
   const Override caller(current_call(), Call{node.name, node.location});
-  require_runnable(node);  // Again, since a hook or the caller may have run in between.
 
-  for (GradSlot& output : node.outputs) context_.grads.push_back(take_gradient(output));
-  std::vector<Tensor> results = std::ranges::any_of(context_.grads, &Tensor::defined)
-                                    ? apply_rule(node)
-                                    : std::vector<Tensor>(node.inputs.size());
+  for (const GradSlot& output : node.outputs) context_.grads.push_back(take_gradient(output));
+  node.require_intact();  // Again, since a hook or the caller may have run in between.
+  const bool has_work = std::ranges::any_of(context_.grads, &Tensor::defined) &&
+                        std::ranges::any_of(inputs, [](const Destination* input) { return input != nullptr; });
+  std::vector<Tensor> results = has_work ? apply_rule(node, inputs) : std::vector<Tensor>(inputs.size());
   context_.grad = {};
   context_.grads.clear();
   context_.saved.clear();
   if (passed != nullptr) *passed = results;
-  pass_on(node, std::move(results));
+
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i] != nullptr) inputs[i]->sum.add(std::move(results[i]), node.inputs[i]->options.dtype);
+  }
   if (!retain_graph_) node.free();
-  if (is_done()) finish();
+  recomputed_.forget_after(node);
+  for (Destination* input : inputs) {
+    if (input != nullptr && input->is_open_end && input->sum.is_complete()) complete(*input);
+  }
 }
 
-Tensor Walk::take_gradient(GradSlot& slot) {
-  auto entry = growing_.extract(&slot);
-  if (entry.empty()) return {};
-  Tensor gradient = run_hooks(slot, std::move(entry.mapped()));
-  if (is_target(slot)) complete_[&slot] = gradient;
+Tensor Walk::take_gradient(const GradSlot& slot) {
+  const auto found = destinations_.find(&slot);
+  return found == destinations_.end() ? Tensor() : complete(found->second);
+}
+
+/// Runs the hooks on a sum that has all its parts, and keeps the result if it is a target's.
+Tensor Walk::complete(Destination& destination) {
+  destination.is_open_end = false;
+  Tensor gradient = destination.sum.take();
+  if (!gradient.defined()) return gradient;
+  if ((*destination.slot)->hooks != nullptr) gradient = run_hooks(**destination.slot, std::move(gradient));
+  if (destination.is_target) {
+    destination.sum.set(gradient);
+    reached_.push_back(*destination.slot);
+  }
   return gradient;
 }
 
-std::vector<Tensor> Walk::apply_rule(Node& node) {
+std::vector<Tensor> Walk::apply_rule(Node& node, std::span<Destination* const> inputs) {
+  // What only this step holds may be overwritten. The rest is lent.
+  lent_.storages.clear();
+  const auto lend_if_shared = [&](const Tensor& x, int own_holders) {
+    if (x.defined() && (!TensorAccess::is_only_handle(x) || impl(x).storage.use_count() > own_holders))
+      lent_.storages.push_back(impl(x).storage.get());
+  };
   for (std::size_t i = 0; i < node.outputs.size(); ++i) {
     const GradSlot& output = node.outputs[i];
     if (!context_.grads[i].defined() && is_floating_point(output.options.dtype))
       context_.grads[i] = zeros(output.shape, output.options);
+    lend_if_shared(context_.grads[i], 1);
   }
   context_.grad = context_.grads[0];
-  if (!node.lists_outputs) context_.grads.clear();
-  node.read_saved(context_.saved);
+  for (const Saved& item : node.saved) {
+    context_.saved.push_back(recomputed_.read(node, item));
+    lend_if_shared(context_.saved.back(), item.recipe == nullptr ? 2 : 1);
+  }
   context_.needed_.clear();
-  for (const auto& input : node.inputs) context_.needed_.push_back(is_needed(input.get()));
+  for (const Destination* input : inputs) context_.needed_.push_back(input != nullptr);
 
-  std::vector<Tensor> results = [&] {
-    const auto unchecked = allow_anomalies();  // A rule is judged by what it returns, not by its steps.
-    const ObservedRule observed(node.name);
-    return node.rule(context_);
-  }();
-  if (is_detecting_anomalies())
-    refuse_new_anomaly("a gradient", results, node.lists_outputs ? context_.grads : std::vector{context_.grad});
+  const Override lending(thread_modes().lent, &lent_);
+  std::vector<Tensor> results = run_observed(node, context_);
+  require(results.size() == inputs.size(), "the gradient rule returned ", results.size(), " gradients for ",
+          inputs.size(), " inputs");
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (inputs[i] == nullptr || !results[i].defined() || node.inputs[i]->fits(results[i])) continue;
+    fail("the gradient rule returned ", Described{results[i].shape(), results[i].options()}, " for input ", i,
+         ", which is ", node.inputs[i]->described());
+  }
   return results;
 }
 
-void Walk::pass_on(const Node& node, std::vector<Tensor> results) {
-  require(results.size() == node.inputs.size(), "the gradient rule returned ", results.size(), " gradients for ",
-          node.inputs.size(), " inputs");
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    GradSlot* input = node.inputs[i].get();
-    if (!is_needed(input) || !results[i].defined()) continue;
-    if (!input->fits(results[i])) {
-      fail("the gradient rule returned ", Described{results[i].shape(), results[i].options()}, " for input ", i,
-           ", which is ", input->described());
-    }
-    Tensor& total = growing_[input];
-    total = accumulate(std::move(total), std::move(results[i]));
-  }
-}
-
-/// What is left has reached the leaves, and the targets whose nodes needed no visit.
-void Walk::finish() {
-  const GradMode mode(create_graph_, {});
-  for (auto& [slot, gradient] : growing_) {
-    if (is_target(*slot)) complete_[slot] = has_boundary_ ? std::move(gradient) : run_hooks(*slot, std::move(gradient));
-  }
-  growing_.clear();
-}
-
-Tensor Walk::gradient_of(GradSlot* slot) const {
-  for (const Gradients* gradients : {&complete_, &growing_}) {
-    if (const auto found = gradients->find(slot); found != gradients->end()) return found->second;
-  }
-  return {};
+const Tensor& Walk::gradient_of(const GradSlot* slot) const {
+  static const Tensor& none = *new Tensor;
+  const auto found = destinations_.find(slot);
+  return found == destinations_.end() ? none : found->second.sum.value();
 }
 
 }  // namespace lacuna::detail

@@ -1,11 +1,15 @@
 #pragma once
 
+#include <memory>
+#include <span>
 #include <unordered_map>
-#include <unordered_set>
 #include <vector>
 
 #include "lacuna/engine/backward.h"
+#include "lacuna/engine/detail/gradient_sum.h"
 #include "lacuna/engine/detail/node.h"
+#include "lacuna/engine/detail/recomputation.h"
+#include "lacuna/engine/detail/thread_modes.h"
 
 namespace lacuna::detail {
 
@@ -19,49 +23,57 @@ struct Targets {
 
   Kind kind = Kind::leaves;
   TensorList list = {};
-  /// Nodes before this order are not visited. Unless it is 0, another walk takes over there, and runs the hooks.
-  std::uint64_t boundary = 0;
 };
 
 /// One backward pass. It visits nodes from the last recorded to the first, so a node's gradient is complete when its
-/// turn comes. All its state is its own: walks on different threads share nothing but leaves.
+/// turn comes, and a leaf's after its last use. All its state is its own: walks on different threads share nothing but
+/// leaves.
 class Walk {
  public:
-  using Gradients = std::unordered_map<GradSlot*, Tensor, std::hash<GradSlot*>, std::equal_to<>,
-                                       Recycling<std::pair<GradSlot* const, Tensor>>>;
-
   /// Checks every node before any runs.
   Walk(const Tensor& out, const GradOptions& options, const Targets& targets = {});
+  Walk(const Walk&) = delete;
+  Walk& operator=(const Walk&) = delete;
 
-  /// Takes every step, and returns the gradients that reached the targets.
-  Gradients run();
-
-  bool is_done() const { return next_ == nodes_.size(); }
   /// Runs the next node's rule. `passed` gets what that gave to each input.
   void step(std::vector<Tensor>* passed = nullptr);
+  /// Takes every step that is left.
+  void run();
+
+  /// The targets that a gradient has reached, in the order in which they were completed.
+  const std::vector<std::shared_ptr<GradSlot>>& reached() const { return reached_; }
   /// What has reached a target so far.
-  Tensor gradient_of(GradSlot* slot) const;
+  const Tensor& gradient_of(const GradSlot* slot) const;
 
  private:
-  void select_nodes(const GradSlot& root, const Targets& targets);
-  bool is_target(const GradSlot& slot) const;
-  bool is_needed(const GradSlot* slot) const;
-  Tensor take_gradient(GradSlot& slot);
-  std::vector<Tensor> apply_rule(Node& node);
-  void pass_on(const Node& node, std::vector<Tensor> results);
-  void finish();
+  /// A slot whose gradient is needed.
+  struct Destination {
+    const std::shared_ptr<GradSlot>* slot = nullptr;
+    bool is_target = false;
+    bool is_open_end = false;  ///< No node of this walk will take its gradient, and it is not yet complete.
+    GradientSum sum = {};
+  };
 
-  const bool retain_graph_, create_graph_, has_boundary_;
-  const Targets::Kind kind_;
-  std::unordered_set<const GradSlot*> listed_;
-  /// The nodes between `out` and the targets, latest first; the set is kept only for listed targets.
+  Tensor take_gradient(const GradSlot& slot);
+  Tensor complete(Destination& destination);
+  std::vector<Tensor> apply_rule(Node& node, std::span<Destination* const> inputs);
+
+  const bool retain_graph_;
+  const Recording recording_;
+  const std::shared_ptr<GradSlot> root_;
+  /// The nodes between the root and the targets, latest first.
   std::vector<Node*> nodes_;
-  std::unordered_set<const Node*> leads_to_target_;
-  std::size_t next_ = 0;
-  /// Sums that may still grow, and those of the targets that are complete.
-  Gradients growing_, complete_;
-  /// Reused by every step, which spares its allocations.
+  std::unordered_map<const GradSlot*, Destination, std::hash<const GradSlot*>, std::equal_to<>,
+                     Recycling<std::pair<const GradSlot* const, Destination>>>
+      destinations_;
+  /// For each input of each node in turn; null if its gradient is not needed.
+  std::vector<Destination*> edges_;
+  std::size_t next_node_ = 0, next_edge_ = 0;
+  std::vector<std::shared_ptr<GradSlot>> reached_;
+  Recomputed recomputed_;
+  /// Reused by every step, which spares their allocations.
   RuleContext context_;
+  Lent lent_{"a gradient rule changed a tensor in place that others share; compute a new one instead"};
 };
 
 }  // namespace lacuna::detail

@@ -20,16 +20,16 @@ struct Lanes {
   explicit Lanes(const TapeView& view) {
     for (int64_t row = 0; row < std::ssize(view.rows); ++row) {
       row_of[view.rows[row].tensor] = last_use[view.rows[row].tensor] = row;
-      if (view.rows[row].op == nullptr) continue;
-      for (const std::size_t input : view.rows[row].op->inputs) last_use[input] = row;
+      for (const std::size_t input : view.rows[row].sources) last_use[input] = row;
     }
+    std::set<int64_t> free;
+    std::multimap<int64_t, int64_t> busy_until;
     for (int64_t row = 0; row < std::ssize(view.rows); ++row) {
+      while (!busy_until.empty() && busy_until.begin()->first <= row)
+        free.insert(busy_until.extract(busy_until.begin()).mapped());
       const std::size_t tensor = view.rows[row].tensor;
-      const auto lane =
-          std::ranges::find_if(busy_until, [&](int64_t last) { return last <= row; }) - busy_until.begin();
-      if (lane == std::ssize(busy_until)) busy_until.emplace_back();
-      busy_until[lane] = last_use[tensor];
-      lane_of[tensor] = lane;
+      lane_of[tensor] = free.empty() ? count++ : free.extract(free.begin()).value();
+      busy_until.emplace(last_use[tensor], lane_of[tensor]);
     }
   }
 
@@ -37,7 +37,7 @@ struct Lanes {
   int64_t y(std::size_t tensor) const { return kMargin + kRowHeight * row_of.at(tensor); }
 
   std::map<std::size_t, int64_t> row_of, lane_of, last_use;
-  std::vector<int64_t> busy_until;
+  int64_t count = 0;
 };
 
 const char* colour_of(const Lanes& lanes, std::size_t tensor) {
@@ -67,9 +67,13 @@ TapeView::TapeView(const Tape& whole, TapePictureOptions options)
     for (const std::size_t input : tape[op].inputs) {
       if (placed.insert(input).second) rows.push_back({input, nullptr});
     }
+    // A line from each input to each output could take quadratic room, so only the first output has them all.
+    constexpr std::size_t kMostRepeated = 8;
+    std::span<const std::size_t> sources = tape[op].inputs;
     for (const std::size_t output : tape[op].outputs) {
       placed.insert(output);
-      rows.push_back({output, &tape[op]});
+      rows.push_back({output, &tape[op], sources});
+      sources = sources.first(std::min(sources.size(), kMostRepeated));
     }
   }
   if (first_op > 0)
@@ -95,7 +99,7 @@ std::string draw_tape(const TapeView& view, bool with_room) {
                      row.op == nullptr ? "" : shortened(short_location(row.op->location), kLongest)});
     for (std::size_t i = 0; i < widths.size(); ++i) widths[i] = std::max(widths[i], std::ssize(cells.back()[i]) + 2);
   }
-  std::array<int64_t, 5> starts{kMargin + kLaneWidth * std::ssize(lanes.busy_until) + 4};
+  std::array<int64_t, 5> starts{kMargin + kLaneWidth * lanes.count + 4};
   for (std::size_t i = 0; i < widths.size(); ++i) starts[i + 1] = starts[i] + kLetterWidth * widths[i];
   const int64_t width = std::max(starts.back() + (with_room ? kLetterWidth * kRoom : 0),
                                  kMargin + kLetterWidth * std::ssize(view.notice));
@@ -103,7 +107,7 @@ std::string draw_tape(const TapeView& view, bool with_room) {
 
   std::string labels, edges, dots;
   for (std::size_t i = 0; i < view.rows.size(); ++i) {
-    const auto [tensor, op] = view.rows[i];
+    const auto [tensor, op, sources] = view.rows[i];
     const int64_t y = lanes.y(tensor);
     const auto label = [&](std::size_t column, const char* style, const std::string& words) {
       return text("<text x='", starts[column], "' y='", y + 4, "'", style, ">", xml_escaped(words), "</text>");
@@ -113,8 +117,7 @@ std::string draw_tape(const TapeView& view, bool with_room) {
                    "' fill='#fff'/>", label(0, "", cells[i][0]),
                    label(1, op != nullptr ? " font-weight='bold'" : kFaint, cells[i][1]), label(2, "", cells[i][2]),
                    label(3, kFaint, cells[i][3]), with_room ? label(4, " class='norm'", "") : "", "</g>\n");
-    for (const std::size_t input : op == nullptr ? std::vector<std::size_t>() : op->inputs)
-      edges += edge(view, lanes, input, tensor);
+    for (const std::size_t input : sources) edges += edge(view, lanes, input, tensor);
     dots += text("<circle cx='", lanes.x(tensor), "' cy='", y, "' r='4.5' stroke='", colour_of(lanes, tensor),
                  "' fill='", op != nullptr ? colour_of(lanes, tensor) : "#fff", "'/>");
   }

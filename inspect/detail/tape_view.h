@@ -1,5 +1,6 @@
 #pragma once
 
+#include <span>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,7 @@ struct TapeView {
   struct Row {
     std::size_t tensor;
     const TapeEntry* op;
+    std::span<const std::size_t> sources = {};  ///< The tensors that a line comes from.
   };
 
   TapeView(const Tape& whole, TapePictureOptions options);

@@ -1,8 +1,11 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
+#include <unordered_map>
 #include <unordered_set>
+#include <utility>
 #include <vector>
 
 #include "lacuna/tensor/detail/allocator.h"
@@ -11,24 +14,61 @@
 namespace lacuna::detail {
 
 class Storage;
+struct GradSlot;
 
-/// What a CUDA graph needs beside its kernels: their memory, and the work that the host did for them.
-struct Capture {
+/// What a CUDA graph needs beside its kernels: their memory, and the work that the host did for them. What the step
+/// found on the host must be there before each replay, and what it left there is put back after each.
+class Capture {
+ public:
   static constexpr std::int64_t kMostDraws = 4096;
 
-  explicit Capture(Device on);
+  /// The step was first called in `first_epoch`.
+  Capture(Device on, std::uint64_t first_epoch);
+
+  /// Whether something from that epoch is younger than the step, but older than the capture.
+  bool is_since_first_call(std::uint64_t epoch) const { return epoch >= first_epoch_ && epoch < epoch_; }
 
   /// For memory from before the capture, which must stay where it is.
-  void keep(std::shared_ptr<const void> owner) { kept.insert(std::move(owner)); }
+  void keep(std::shared_ptr<const void> owner) { kept_.insert(std::move(owner)); }
+  void uses(const std::shared_ptr<Storage>& storage);
+  void writes(const Tensor& x);
+  /// An op's input: whether it is frozen, and on the CPU its values, are built into the graph.
+  void reads(const Tensor& x);
+
+  /// A variable of the host, which the functions keep alive. Only what is read before it is set has to stay the same.
+  void reads(const void* variable, std::function<bool()> is_unchanged, const char* complaint);
+  void sets(const void* variable, std::function<void()> set_again);
+  /// Likewise for the gradient that a slot stores, before it is read or set.
+  void reads_gradient(const std::shared_ptr<GradSlot>& slot);
+  void sets_gradient(const std::shared_ptr<GradSlot>& slot);
+
+  /// After the step has returned. Throws if no replay could repeat it.
+  void finish();
+  /// After a failure: no kernel has run, so the gradients that were there before come back.
+  void abandon();
+  /// Throws if the step would now do something else.
+  void require_same_start() const;
+  void before_replay();
+  void after_replay();
 
   const Device device;
   const std::shared_ptr<Arena> arena;
-  std::unordered_set<std::shared_ptr<const void>> kept;
-  /// Changed in place, so each replay counts as a write.
-  std::unordered_set<std::shared_ptr<Storage>> written;
-  /// One for each random op. Before a replay, each draws a key for its place in `keys`.
+  /// One for each random op, or null if it has been destroyed. Before a replay, each draws a key for `keys`.
   std::vector<Generator*> generators;
   const Tensor keys;
+
+ private:
+  void require_tensors_in_use() const;
+
+  const std::uint64_t first_epoch_, epoch_;
+  std::unordered_set<std::shared_ptr<const void>> kept_;
+  std::unordered_map<std::shared_ptr<Storage>, bool> is_written_;
+  bool writes_on_the_cpu_ = false;
+  std::unordered_set<const void*> variables_;
+  std::vector<std::pair<std::function<bool()>, const char*>> conditions_;
+  std::vector<std::function<void()>> effects_;
+  /// For each slot that the step sets: its gradient before the capture, and once that has finished, after it.
+  std::unordered_map<std::shared_ptr<GradSlot>, Tensor> gradients_;
 };
 
 /// The capture that this thread is making, or null.

@@ -172,9 +172,8 @@ bool is_exclusive(const Tensor& x) {
 
 void note_write(const Tensor& x) {
   const std::shared_ptr<Storage>& storage = impl(x).storage;
-  ++storage->version;
-  if (Capture* capture = current_capture(); capture != nullptr && !storage->is_from(*capture->arena))
-    capture->written.insert(storage);
+  storage->count_write();
+  if (Capture* capture = current_capture()) capture->writes(x);
 }
 
 int mantissa_digits(DType dtype) {

@@ -14,6 +14,11 @@
 
 namespace lacuna::detail {
 
+/// A coarse clock, which moves on when a checkpoint or a CapturedStep calls its function. It tells the memory that the
+/// function made from the memory that it found.
+extern constinit std::atomic<std::uint64_t> current_epoch;
+inline std::uint64_t begin_epoch() { return ++current_epoch; }
+
 /// The memory that a tensor and its views share.
 class Storage {
  public:
@@ -29,11 +34,20 @@ class Storage {
 
   bool is_from(const Arena& arena) const { return allocation_.is_from(arena); }
 
+  void count_write() {
+    ++version;
+    written_in = current_epoch.load();
+  }
+
   const std::int64_t bytes;
   /// Counts writes in place, so that a node can tell that a tensor it saved has changed.
   std::atomic<std::uint64_t> version{0};
-  /// Counts the recorded ones among them, which leave older aliases with a history that no longer fits their values.
-  std::uint64_t rewrites = 0;
+  /// Counts those that the tape should know of, and gives the number of the last that it recorded. They leave older
+  /// aliases with a history that no longer fits their values.
+  std::atomic<std::uint64_t> rewrites{0}, last_recorded_rewrite{0};
+  /// Epochs.
+  const std::uint64_t made_in = current_epoch;
+  std::atomic<std::uint64_t> written_in{0};
 
  private:
   // Scalars skip the allocator and its lock.
@@ -58,16 +72,23 @@ std::ostream& operator<<(std::ostream& stream, const Described& described);
 /// Where the gradient of one differentiable tensor arrives. A non-leaf's slot lives inside the node that produced it,
 /// and a pointer to the slot owns that node.
 struct GradSlot {
-  GradSlot(const TensorImpl& tensor, Node* node, std::uint64_t leaves_behind);
+  /// Of a leaf. Module::to gives a parameter a new slot, and leaves the old one replaced.
+  enum class State : char { learnable, frozen, replaced };
+
+  GradSlot(const TensorImpl& tensor, Node* node);
 
   bool fits(const Tensor& gradient) const;
   Described described() const { return {shape, options}; }
+  /// `grad`, under its lock.
+  Tensor gradient() const;
+  void set_gradient(Tensor gradient);
 
   Shape shape;
   TensorOptions options;
   Node* producer;  ///< Null for a leaf.
   /// Each leaf takes one of the 64 bits, in turn, and a result has those of its inputs. It only serves explanations.
-  std::uint64_t leaves;
+  std::uint64_t leaves = 0;
+  State state = State::learnable;
   bool retains = false;
   Tensor grad;  ///< Guarded by grad_mutex().
   std::shared_ptr<HookList> hooks;
@@ -76,6 +97,8 @@ struct GradSlot {
 std::mutex& grad_mutex(const GradSlot& slot);
 
 struct TensorImpl {
+  const std::shared_ptr<GradSlot>& own_slot() const { return slot != nullptr ? slot : frozen_slot; }
+
   std::shared_ptr<Storage> storage;
   std::int64_t offset = 0;  ///< In elements.
   Shape shape;
@@ -88,10 +111,11 @@ struct TensorImpl {
   bool is_detached = false;
   std::uint64_t rewrites_seen = 0;
   std::shared_ptr<const Cuts> cuts = nullptr;
+  std::shared_ptr<GradSlot> frozen_slot = nullptr;  ///< Where a leaf's slot waits while it is frozen.
 };
 
-inline GradSlot::GradSlot(const TensorImpl& tensor, Node* node, std::uint64_t leaves_behind)
-    : shape(tensor.shape), options(tensor.options), producer(node), leaves(leaves_behind) {}
+inline GradSlot::GradSlot(const TensorImpl& tensor, Node* node)
+    : shape(tensor.shape), options(tensor.options), producer(node) {}
 
 struct TensorAccess {
   static TensorImpl& impl(const Tensor& tensor) {
@@ -105,10 +129,17 @@ struct TensorAccess {
   }
   static Tensor wrap(const TensorImpl& impl) { return wrap(make_recycled<TensorImpl>(impl)); }
   static Tensor wrap(TensorImpl&& impl) { return wrap(make_recycled<TensorImpl>(std::move(impl))); }
-  static bool is_only_handle(const Tensor& tensor) { return tensor.impl_.use_count() == 1; }
+  static std::int64_t handles(const Tensor& tensor) { return tensor.impl_.use_count(); }
+  static bool is_only_handle(const Tensor& tensor) { return handles(tensor) == 1; }
 };
 
 inline TensorImpl& impl(const Tensor& tensor) { return TensorAccess::impl(tensor); }
+
+/// Makes x the only handle to its TensorImpl, which may then be changed.
+inline TensorImpl& unshared(Tensor& x) {
+  if (!TensorAccess::is_only_handle(x)) x = TensorAccess::wrap(impl(x));
+  return impl(x);
+}
 
 /// empty(), for a shape whose count of elements is known.
 Tensor allocate(const Shape& shape, std::int64_t numel, TensorOptions options);

@@ -52,6 +52,19 @@ void expect_slopes(const Tensors& inputs, const Tensors& gradients, Generator& g
   }
 }
 
+/// Without the memory checks, an element that the op saves but never writes would differ between the two calls.
+void expect_same_under_checkpoint(const OpCase& op_case, const Tensors& inputs, const Tensor& upstream) {
+  set_memory_checks(false);
+  const auto on_copies = [&](Tensors copies) {
+    for (Tensor& x : copies) x = clone(x);
+    return call(op_case, copies);
+  };
+  const Tensors plain = grad(on_copies(inputs), inputs, {.seed = upstream});
+  const Tensors found = grad(checkpoint(on_copies, inputs), inputs, {.seed = upstream});
+  for (std::size_t i = 0; i < inputs.size(); ++i) EXPECT_TRUE(equal(found[i], plain[i])) << "checkpointed input " << i;
+  set_memory_checks(true);
+}
+
 void check_derivatives(const OpCase& op_case) {
   Generator generator(3);
   const Tensors inputs = fresh_leaves(draw_inputs(op_case, generator));
@@ -68,6 +81,7 @@ void check_derivatives(const OpCase& op_case) {
   const Tensors gradients = grad(out, inputs, {.seed = upstream, .retain_graph = true});
   expect_slopes(inputs, gradients, generator,
                 [&](const Tensors& at) { return dot(reference_at(op_case, at).values, upstream); });
+  expect_same_under_checkpoint(op_case, inputs, upstream);
 
   // Second derivatives, of a random mixture of the gradients, with respect to the inputs and the upstream gradient.
   Tensors all = inputs, weights;

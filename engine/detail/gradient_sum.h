@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+
+#include "lacuna/tensor/tensor.h"
+
+namespace lacuna::detail {
+
+/// The gradient of one tensor, which arrives in parts: one from each op that read it. An undefined tensor is zeros.
+/// 16-bit parts are summed in float32, and rounded when the last is in.
+class GradientSum {
+ public:
+  void expect_part() { ++missing_; }
+  void add(Tensor&& part, DType dtype);
+  bool is_complete() const { return missing_ == 0; }
+
+  /// Throws if it has been changed in place since it was set.
+  const Tensor& value() const;
+  Tensor take();
+  void set(Tensor value);
+
+ private:
+  Tensor value_;
+  std::uint64_t version_ = 0;
+  std::int64_t missing_ = 0;
+};
+
+}  // namespace lacuna::detail

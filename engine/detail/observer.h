@@ -1,0 +1,24 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "lacuna/engine/detail/node.h"
+#include "lacuna/engine/detail/thread_modes.h"
+
+// All that watches the tape. It may take notes or throw, but decides nothing about what is recorded or computed.
+
+namespace lacuna::detail {
+
+/// Whether ops may be recorded or watched now. Those of a plain walk are neither.
+inline bool are_ops_noticed() {
+  return thread_modes().recording != Recording::off_in_a_walk || thread_modes().anomaly_scopes > 0;
+}
+
+/// Is shown each op that has called record(). The node is null if there was nothing to record.
+void observe_op(std::span<Tensor> outs, TensorList inputs, Node* node);
+
+/// Calls the node's rule.
+std::vector<Tensor> run_observed(const Node& node, const RuleContext& context);
+
+}  // namespace lacuna::detail

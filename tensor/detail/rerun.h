@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <vector>
+
+namespace lacuna::detail {
+
+class Storage;
+struct GradSlot;
+
+/// While it lives, this thread calls a checkpoint's function for the second time. That call must find the tensors as
+/// the first one did, and must change nothing.
+class Rerun {
+ public:
+  explicit Rerun(std::uint64_t epoch_of_first_call);
+  Rerun(const Rerun&) = delete;
+  Rerun& operator=(const Rerun&) = delete;
+  ~Rerun();
+
+  /// The innermost, or null.
+  static Rerun* current();
+
+  void require_unchanged(const Storage& storage) const;
+
+  /// Runs at the end.
+  std::vector<std::function<void()>> undo;
+  /// The tensors that this call has told to keep a gradient, which only the first call's will get.
+  std::vector<std::weak_ptr<GradSlot>> keepers;
+
+ private:
+  std::uint64_t epoch_;
+  Rerun* outer_;
+};
+
+}  // namespace lacuna::detail
