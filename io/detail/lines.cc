@@ -19,7 +19,7 @@ std::string with_c_exponent(std::string_view word) {
   } else if (const std::size_t sign = digits.find_last_of("+-"); sign != std::string::npos &&
                                                                  sign + 4 == digits.size() && digits.find('.') < sign &&
                                                                  is_digit(digits[sign - 1])) {
-    digits.insert(sign, "e");
+    digits.insert(sign, 1, 'e');
   }
   return digits;
 }
