@@ -57,7 +57,7 @@ void add(const std::string& device, const std::string& name, const Shape& shape,
   const auto prepare = [=](Device place) {
     Work work = attention_on(place, shape, make(shape[2]));
     // On a GPU, a call with one head makes the same plans and returns without waiting for its kernel.
-    const Tensor head = detach(select(select(work.inputs[0], 0, 0), 0, 0));
+    const Tensor head = detach(select(select(work.inputs[0], 0, 0), 0, 0)).requires_grad(true);
     if (place.is_cuda()) work.plan = [=] { attention(head, head, head, make(shape[2])); };
     return work;
   };

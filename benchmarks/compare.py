@@ -19,6 +19,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import everyday_peers
 import libtorch
 import peers
 import report
@@ -40,6 +41,10 @@ WORKLOADS: dict[str, Workloads] = {
         "blocks64/d64": partial(peers.gathered_blocks, 64),
         "blocks16/d64": partial(peers.gathered_blocks, 16),
         "graph/uniform/f32": peers.sampled_products,
+        "graph/narrow/f32": peers.edge_list,
+        "linear/f32": peers.one_row_linear,
+        "linear/bf16": peers.one_row_linear,
+        "randn": peers.normal_numbers,
         "evoformer/64x128": peers.evoformer,
         "gpt/4x128": partial(peers.gpt_step, 4),
     },
@@ -47,6 +52,8 @@ WORKLOADS: dict[str, Workloads] = {
         **{f"{name}/d{width}": routes for name, routes in GPU_PATTERNS.items() for width in (64, 128)},
         **{f"graph/{graph}/{dtype}": peers.edge_list for graph in ("uniform", "skewed") for dtype in ("bf16", "f32")},
         **{f"evoformer/{size}": peers.evoformer for size in ("128x256", "384x384", "768x768")},
+        "graph/narrow/f32": peers.edge_list,
+        **{f"everyday/{name}": routes for name, routes in everyday_peers.WORKLOADS.items()},
         "quadtree_level": peers.quadtree_level,
         "scaled_index_add": peers.scaled_index_add,
         "index_select_cat": peers.index_select_cat,
@@ -114,16 +121,21 @@ class Bench:
         saved = load(dump, self.device)
         dump.unlink()
         inputs = [saved[key] for key in sorted(saved) if key.startswith("input")]
+        if name.startswith("everyday/"):
+            del inputs[3:]  # The peers are spared the gradients of tables.
         routes = WORKLOADS[self.device][name](saved)
+        if not routes:
+            return []
 
         def run(route: peers.Route) -> tuple[torch.Tensor, ...]:
             out = route(*inputs)
             return (out.detach(), *(torch.autograd.grad(out, inputs, saved["upstream"]) if inputs else ()))
 
-        allowed = 1e-3 if self.device == "cpu" or (inputs and inputs[0].dtype == torch.float32) else 2e-2
+        allowed = 1e-3 if saved["out"].dtype == torch.float32 and (inputs or self.device == "cpu") else 2e-2
         if "skewed" in name and allowed > 1e-3:
             allowed = 5e-2  # The peers sum the thousands of terms of a hub in bfloat16.
-        for peer, route in routes.items():
+        is_random = name in ("randn", "everyday/causal_dropout")
+        for peer, route in () if is_random else routes.items():
             for key, found in zip(("out", *(f"gradient{i}" for i in range(len(inputs)))), run(route), strict=True):
                 error = float((found.float() - saved[key].float()).norm() / saved[key].float().norm())
                 if not error < allowed:
@@ -161,6 +173,10 @@ class Bench:
             Row("compiling that program", own_compile, "libtorch", peer_compile),
         ]
 
+    def sweep(self) -> dict[str, tuple[float, float]]:
+        own = self.lacuna("sweep/")
+        return {name: (each["real_time"], self.peer_ms(everyday_peers.sweep_call(name))) for name, each in own.items()}
+
     def dense_ms(self) -> float:
         """At the size of the dispatch benchmarks."""
         q, k, v, upstream = torch.randn(4, 2, 16, 4096, 64, dtype=torch.bfloat16, device="cuda").unbind()
@@ -182,7 +198,9 @@ def main() -> None:
     parser.add_argument("binary", help="the program that //benchmarks builds")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--rounds", type=int, help="each figure is the median of so many; 0 only checks the results")
-    parser.add_argument("--only", default="", help="a regular expression for workloads, libtorch, cusparse or dispatch")
+    parser.add_argument(
+        "--only", default="", help="a regular expression for workloads, libtorch, cusparse, dispatch or sweep"
+    )
     parser.add_argument("--out", type=Path, default=Path("results"), help="a folder, whose earlier results are kept")
     arguments = parser.parse_args()
     device = arguments.device
@@ -194,6 +212,7 @@ def main() -> None:
     torch._dynamo.config.recompile_limit = 256
     if device == "cuda":
         torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
+        torch.autograd.set_multithreading_enabled(False)
 
     def wanted(name: str) -> bool:
         return re.search(arguments.only, name) is not None
@@ -214,6 +233,8 @@ def main() -> None:
         if device == "cuda" and wanted("dispatch"):
             sweep = {key: [each["real_time"], each["label"]] for key, each in bench.lacuna("dispatch/").items()}
             results.keep("dispatch", [bench.dense_ms(), sweep])
+        if device == "cuda" and wanted("sweep"):
+            results.keep("sweep", bench.sweep())
         if rounds > 0:
             print(results.write_report())
 

@@ -1,5 +1,6 @@
 // Attention, sddmm and spmm on scattered patterns.
 
+#include <cmath>
 #include <cstdlib>
 #include <deque>
 #include <set>
@@ -57,6 +58,23 @@ void add_attention(const std::string& device, const std::string& name, const Mak
                 // Each of the three passes gathers two rows for each entry.
                 .bytes = static_cast<double>(6 * pattern.nnz() * heads * width * element_size(dtype))};
   });
+}
+
+/// The fused op and the three steps, with each head's rows together.
+void add_beside_steps(const std::string& device, const std::string& name, const MakePattern& make, int64_t width) {
+  for (const bool is_fused : {true, false}) {
+    add_benchmarks(device, joined("beside_steps/", name, "/d", width, is_fused ? "/fused" : "/steps"),
+                   [=](Device place) {
+                     const Pattern pattern = make(place);
+                     const auto draw = [&] { return leaf({8, pattern.shape()[0], width}, DType::f32, place); };
+                     const Tensor q = draw(), k = draw(), v = draw();
+                     return Work{[=] {
+                                   return is_fused ? attention(q, k, v, pattern)
+                                                   : spmm(softmax(sddmm(q, k, pattern) / std::sqrt(width)), v);
+                                 },
+                                 {q, k, v}};
+                   });
+  }
 }
 
 /// Lacuna's choice, and then cuSPARSE's fastest algorithm, on the same float32 operands of width 64.
@@ -127,6 +145,12 @@ void add_graph_benchmarks() {
       if (on_gpu && (name == "uniform" || name == "skewed")) add_beside_cusparse(name, make);
       add_products(device, name, make, DType::f32,
                    on_gpu ? std::vector{rows, entries, cusparse, tiny} : std::vector{rows, entries});
+    }
+    const MakePattern few = on_gpu ? graphs[3].second : kept(graph(20000, 70000, 1));
+    add_attention(device, "graph/narrow", few, 8, 8, DType::f32);
+    for (const int64_t width : {8, 16, 32, 64}) {
+      add_beside_steps(device, "short", few, width);
+      add_beside_steps(device, "uniform", graphs[0].second, width);
     }
     for (const double fill : {0.3, 0.6, 1.0}) {
       const MakePattern make = kept(partly_filled(fill));

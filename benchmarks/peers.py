@@ -139,7 +139,8 @@ def edge_list(saved: Saved) -> Routes:
         weights = weights / zeros.index_add(0, rows, weights)[rows]
         return torch.zeros_like(q, dtype=torch.float32).index_add(0, rows, weights[..., None] * v[columns]).to(q.dtype)
 
-    return {"compiled edge list": partial(compiled(attend), rows=saved["rows"], columns=saved["columns"])}
+    routes = {"compiled edge list": compiled(attend)} | ({} if saved["out"].is_cuda else {"edge list": attend})
+    return {name: partial(route, rows=saved["rows"], columns=saved["columns"]) for name, route in routes.items()}
 
 
 def sampled_products(saved: Saved) -> Routes:
@@ -220,6 +221,14 @@ def scaled_index_add(saved: Saved) -> Routes:
 def index_select_cat(saved: Saved) -> Routes:
     first, second = saved["index0"], saved["index1"]
     return {"compiled": compiled(lambda a, b: torch.cat([a[first].flatten(), b[second].flatten()]))}
+
+
+def one_row_linear(saved: Saved) -> Routes:
+    return {"eager": partial(F.linear, saved["x"], saved["weight"])}
+
+
+def normal_numbers(saved: Saved) -> Routes:
+    return {"eager": partial(torch.randn, saved["out"].shape)}
 
 
 def gpt_step(heads: int, saved: Saved) -> Routes:

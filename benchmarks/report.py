@@ -141,6 +141,7 @@ class Results:
             self.stem.with_suffix(".svg").write_text(speed_up_chart(rows, title))
         text += self.cusparse_table() if "cusparse" in self.all else ""
         text += self.dispatch_table() if "dispatch" in self.all else ""
+        text += self.sweep_table() if "sweep" in self.all else ""
         self.stem.with_suffix(".md").write_text(text)
         return text
 
@@ -158,6 +159,16 @@ class Results:
                 cells[-1] += [figure(own), figure(peer), f"{peer / own:.2f}"]
         means = [f"{statistics.geometric_mean(found):.2f}" for found in ratios.values()]
         return table([*cells, ["Geometric mean", "", "", means[0], "", "", means[1]]])
+
+    def sweep_table(self) -> str:
+        """The median, and the mixes on which Lacuna does worst."""
+        ratios = {name: own / peer for name, (own, peer) in self.all["sweep"].items()}
+        cells = [["Mix", "ms", "SDPA ms", "Lacuna's time over SDPA's"]]
+        for name in sorted(ratios, key=ratios.__getitem__, reverse=True)[:10]:
+            cells.append(
+                [" ".join(name.split("/")[2:-1]), *map(figure, self.all["sweep"][name]), f"{ratios[name]:.2f}"]
+            )
+        return table([*cells, ["Median of all", "", "", f"{statistics.median(ratios.values()):.2f}"]])
 
     def dispatch_table(self) -> str:
         dense_ms, sweep = self.all["dispatch"]

@@ -29,6 +29,14 @@ Matrices for_blas(Tensor& x, DType dtype) {
   return {x.data_ptr(), false, x.size(2), x.strides()[0]};
 }
 
+/// BLAS first copies the right operand, and 16 bits must be widened before that. Only many rows repay this. The kernel
+/// for few rows keeps plain sums, which bounds their length.
+bool has_few_rows(const Tensor& left) {
+  constexpr int64_t kLongestSum = 1 << 16;
+  return left.device().is_cpu() && left.dtype() != DType::f64 && left.size(2) <= kLongestSum &&
+         left.size(1) <= (left.dtype() == DType::f32 ? 8 : 32);
+}
+
 /// a [..., M, K] times b [..., K, N], rounded to `dtype`. A bias [N] needs b to be one matrix.
 Tensor product_of(const Tensor& a, const Tensor& b, DType dtype, const Tensor& bias = {}) {
   const Shape batch = broadcast_shapes(leading(a.shape(), 2), leading(b.shape(), 2));
@@ -45,9 +53,11 @@ Tensor product_of(const Tensor& a, const Tensor& b, DType dtype, const Tensor& b
           Shape(m, n, k));
   Tensor left = reshaped(broadcast(a, concatenated(batch, {a.size(-2), k})), {count, m, k});
   Tensor right = reshaped(folds ? b : broadcast(b, concatenated(batch, {k, n})), {count, k, n});
-  kernels<MatmulKernels>(a.device())
-      .multiply(
-          {out, for_blas(left, working), for_blas(right, working), count, m, n, k, working, packed(bias, working)});
+  const bool is_few = has_few_rows(left);
+  if (is_few) left = packed(left, working);
+  const DType of_right = is_few ? b.dtype() : working;
+  (is_few ? multiply_few_rows : kernels<MatmulKernels>(a.device()).multiply)(
+      {out, for_blas(left, working), for_blas(right, of_right), count, m, n, k, of_right, packed(bias, working)});
   return packed(out, dtype);
 }
 

@@ -75,9 +75,9 @@ struct Reducing {
   Tensor divided_sum(const Tensor& x, double divisor) const {
     if (x.numel() == 0) return full(output, divisor == 0 ? NAN : 0, x.options());
     const auto quotient = [&](const Tensor& terms, double by) {
-      const Buffer total =
-          kernels<ReduceKernels>(x.device()).wide_sum(packed(three_dimensional(terms), kernel_dtype(x)));
-      return evaluate(Formula::divide, {reshaped(total.tensor(), output), by}, x.dtype());
+      const Buffer result =
+          kernels<ReduceKernels>(x.device()).divided_sum(packed(three_dimensional(terms), kernel_dtype(x)), by);
+      return owning(packed(reshaped(result.tensor(), output), x.dtype()));
     };
     Tensor plain = quotient(x, divisor);
     if (x.dtype() != DType::f64 || is_known_finite(plain)) return plain;

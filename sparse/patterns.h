@@ -24,6 +24,17 @@ Pattern global(std::int64_t n, const std::vector<std::int64_t>& tokens);
 /// i and j lie in the same document, for documents of these lengths packed one after another.
 Pattern documents(const std::vector<std::int64_t>& lengths);
 
+/// These have other numbers of queries than keys. The last query stands where the last key does, as when new tokens
+/// follow those of a cache, so query i is at p = i + keys - queries.
+namespace rectangular {
+
+/// j <= p
+Pattern causal(std::int64_t queries, std::int64_t keys);
+/// |p - j| <= radius
+Pattern window(std::int64_t queries, std::int64_t keys, std::int64_t radius);
+
+}  // namespace rectangular
+
 /// Where `allows(i, j)` holds. It is called for every pair.
 Pattern from_predicate(std::int64_t rows, std::int64_t columns,
                        const std::function<bool(std::int64_t, std::int64_t)>& allows);

@@ -5,7 +5,8 @@
 #include "lacuna/sparse/tensors.h"
 
 // A pattern's leading dimensions P are taken as they stand: expand() it to broadcast it. Dense operands and values
-// broadcast over P and over the dimensions before it.
+// broadcast over P and over the dimensions before it. As in attention, the second operand may have fewer heads
+// along dimension -3, each of which serves a group of neighbouring heads.
 
 namespace lacuna {
 

@@ -96,6 +96,20 @@ TEST_P(AttentionOptionEdges, MemoryFollowsTheLengthWithEveryOption) {
   EXPECT_LT(memory_stats(device()).peak - before, 7 * x.numel() * element_size(x.dtype()));
 }
 
+TEST_P(AttentionOptionEdges, DecodingGivesTheLastRowsOfTheWholeSequence) {
+  const TensorOptions options(tiled_dtype(device()), device());
+  const Tensor q = randn({4, 700, 64}, options).requires_grad(true), k = randn({2, 700, 64}, options),
+               v = randn_like(k);
+  const Tensor whole = attention(q, k, v, patterns::causal(700) & patterns::window(700, 600));
+  const NoGrad no_grad;
+  for (const auto& [begin, end] : {std::pair(0, 1), {63, 64}, {639, 642}, {699, 700}}) {
+    const Pattern pattern =
+        patterns::rectangular::causal(end - begin, end) & patterns::rectangular::window(end - begin, end, 600);
+    EXPECT_CLOSE(attention(slice(q, 1, begin, end), slice(k, 1, 0, end), slice(v, 1, 0, end), pattern),
+                 slice(whole, 1, begin, end));
+  }
+}
+
 TEST_P(AttentionOptionEdges, TheWeightsAreThoseThatItApplies) {
   const Tensor q = randn({2, 9, 4}, device()), k = randn({1, 12, 4}, device());
   const AttentionOptions options{.mask = rand({9, 12}, device()) < 0.7,

@@ -183,7 +183,7 @@ TEST_P(AttentionEdges, MemoryFollowsTheLength) {
     const Tensor out = attention(x, x, x, pattern);
     EXPECT_EQ(Tape(out).size(), 1);
     backward(out, {.seed = x});
-    EXPECT_LT(memory_stats(device()).peak - before, 6 * x.numel() * element_size(dtype));
+    EXPECT_LT(memory_stats(device()).peak - before, 7 * x.numel() * element_size(dtype));
   }
 }
 

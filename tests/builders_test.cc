@@ -40,6 +40,20 @@ TEST(GridPatterns, LocalIsAThresholdOnTheDistances) {
   }
 }
 
+TEST(RectangularPatterns, PutTheLastQueryAtTheLastKey) {
+  for (const auto& [m, n] : {std::pair<int64_t, int64_t>(1, 9), {4, 9}, {9, 9}, {9, 4}, {0, 3}, {3, 0}}) {
+    const int64_t offset = n - m;
+    EXPECT_TRUE(equal(patterns::rectangular::causal(m, n),
+                      patterns::from_predicate(m, n, [&](int64_t i, int64_t j) { return j <= i + offset; })));
+    for (const int64_t radius : {int64_t{0}, int64_t{2}, INT64_MAX}) {
+      EXPECT_TRUE(equal(
+          patterns::rectangular::window(m, n, radius),
+          patterns::from_predicate(m, n, [&](int64_t i, int64_t j) { return std::abs(i + offset - j) <= radius; })));
+    }
+  }
+  EXPECT_REFUSED(patterns::rectangular::window(2, 3, -1), "radius must not be negative");
+}
+
 TEST(Alibi, GoesByTheDistanceFromTheQuery) {
   const Tensor slopes = patterns::alibi_slopes(6);
   EXPECT_CLOSE(slopes, {0x1p-2, 0x1p-4, 0x1p-6, 0x1p-8, 0x1p-1, 0x1p-3});

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <deque>
 #include <map>
 #include <optional>
 
@@ -165,8 +166,8 @@ class Program {
       if (step.kind < Kind::add) {
         variables.push_back(result_of(step, a, b));
       } else if (step.kind == Kind::checkpoint) {
-        const auto function = [this, &step, b](const Tensors& in) {
-          const Tensors own = run(step.body, {in[0], b});
+        const auto function = [this, &step, kept = &captured_.emplace_back(b)](const Tensors& in) {
+          const Tensors own = run(step.body, {in[0], *kept});
           return Tensors(own.end() - 2, own.end());
         };
         for (const Tensor& out : mode_ == Mode::checkpointed ? checkpoint(function, {a}) : function({a}))
@@ -257,6 +258,8 @@ class Program {
   const std::vector<Step> steps_;
   const Tensor buffer_ = zeros({2, 2}, DType::f64);
   Tensors start_, leaves_;
+  /// A function that held a handle itself would never be freed once its own result was added to that in place.
+  std::deque<Tensor> captured_;
   Mode mode_ = Mode::plain;
   std::array<bool, kLeaves> is_frozen_{};
   std::map<const Step*, Tensor> hooked_at_;

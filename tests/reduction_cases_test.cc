@@ -105,6 +105,9 @@ std::vector<OpCase> products() {
          return Array({}, Line{dot(product_of(Array({1, 4}, x[0].values), x[1]).values, x[2].values)});
        }},
       affine("linear", {2, 9, 16}, 24),
+      affine("linear_of_few_rows", {3, 83}, 70),
+      affine("linear_of_many_outputs", {1, 3}, 1100),
+      multiplied("matmul_of_few_rows", {2, 3, 21}, {2, 21, 83}),
       affine("linear_of_a_vector", {7}, 3),
       affine("linear_of_nothing", {0, 7}, 3),
   };

@@ -77,6 +77,24 @@ OpCase spmm_case(const Storage& s, ProductKernel kernel, int64_t depth) {
           }};
 }
 
+/// Four heads on two.
+OpCase grouped_case(const Storage& s) {
+  constexpr int64_t kDepth = 3;
+  return {"grouped_" + s.name,
+          {{{4, s.height(), kDepth}}, {{2, s.width(), kDepth}}, {{2, s.width(), kDepth}}},
+          s.with_pattern([](const Tensors& x, const auto& pattern, const Pattern& /*plain*/) {
+            return spmm(sddmm(x[0], x[1], pattern), x[2]);
+          }),
+          [=](const Arrays& x) {
+            const Array mask = s.mask(), products({4, s.height(), s.width()}, [&](const Index& i) {
+              return mask(i) * dot(x[0].line(i, -1), x[1].line({i[0] / 2, i[2], 0}, -1));
+            });
+            return Array(x[0].shape, [&](const Index& i) {
+              return dot(products.line(i, -1), x[2].line(with(i, 0, i[0] / 2), -2));
+            });
+          }};
+}
+
 OpCase softmax_case(const Storage& s) {
   return {"softmax_" + s.name,
           {{s.dense_shape({2}, s.height(), s.width())}},
@@ -136,10 +154,12 @@ std::vector<OpCase> cases() {
       {{"full_blocks", {96, 64}, chequered, 32}, 24},
       {{"ragged_blocks", {2, 33, 47}, scattered, 16}, 80},
       {{"large_blocks", {50, 70}, causal, 48}, 16},
+      {{"blocks_of_64", {130, 70}, causal, 64}, 40},
       {{"odd_blocks", {2, 11, 13}, scattered, 3}, 7},
       {{"no_blocks", {20, 4}, nothing, 16}, 2},
   };
-  std::vector<OpCase> all;
+  std::vector<OpCase> all{grouped_case({"entries", {7, 9}, causal}), grouped_case({"blocks", {7, 20}, causal, 16}),
+                          softmax_case({"long_rows_of_blocks", {16, 1200}, [](const Index&) { return true; }, 16})};
   for (const auto& [storage, depth] : storages) {
     for (const ProductKernel kernel : kProductKernels) {
       if (kernel == ProductKernel::tiles && storage.block_size % 16 != 0) continue;

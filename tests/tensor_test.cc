@@ -101,6 +101,12 @@ TEST_P(TensorsOnDevice, RandomNumbersHaveTheirMoments) {
   EXPECT_CLOSE(stack({amin(dice), amax(dice)}), {1, 6});
 }
 
+TEST(RandomNumbers, NormalsInFloat32AreThoseOfFloat64Rounded) {
+  constexpr int64_t kCount = 1000003;
+  Generator first(5), second(5);
+  EXPECT_TRUE(equal(randn({kCount}, first), to(randn({kCount}, second, DType::f64), DType::f32)));
+}
+
 TEST_P(TensorsOnDevice, TooLargeIsAnErrorAndTheLibraryGoesOn) {
   EXPECT_REFUSED(empty({int64_t{1} << 45}, device()), "cannot allocate", "memory limit");
   EXPECT_REFUSED(expand(ones({}, device()), {int64_t{1} << 45}).to_vector<float>(), "cannot allocate");

@@ -85,10 +85,18 @@ Buffer reduce_middle(Combine how, const RawArray& x) {
   return partial.size(1) == 1 ? partial : reduce_middle(how, partial);
 }
 
-Buffer sum_middle(const RawArray& x) {
-  const Buffer partial =
-      with_real_type(x.dtype(), [&]<class In>() { return reduce_pieces<double, In>(Combine::sum, x); });
-  return partial.size(1) == 1 ? partial : reduce_middle(Combine::sum, partial);
+Buffer sum_middle(const RawArray& x, double divisor) {
+  return with_real_type(x.dtype(), [&]<class T>() {
+    Buffer sums = reduce_pieces<double, T>(Combine::sum, x);
+    if (sums.size(1) > 1) sums = reduce_middle(Combine::sum, sums);
+    Buffer quotients({x.size(0), x.size(2)}, x.dtype(), Device::cpu());
+    cpu::parallel_for(
+        sums.numel(), 1,
+        [divisor, from = elements<double>(sums), to = elements<T>(quotients)](int64_t begin, int64_t end) {
+          for (int64_t i = begin; i < end; ++i) to[i] = static_cast<T>(from[i] / divisor);
+        });
+    return quotients;
+  });
 }
 
 }  // namespace

@@ -18,8 +18,14 @@ struct Tiling {
   __host__ __device__ int stacked() const { return kThreads / (across * down); }
 };
 
+/// What the last launch makes of a sum in float64.
+struct Quotient {
+  double divisor = 1;
+  DType dtype = DType::f64;
+};
+
 template <class T, int kCount, class Out>
-__global__ void reduce_kernel(Combine how, Out* out, const T* x, Tiling tiling, int64_t tasks) {
+__global__ void reduce_kernel(Combine how, void* out, const T* x, Tiling tiling, int64_t tasks, Quotient quotient) {
   using Values = Pack<Out, kCount>;
   constexpr int kTogether = 4;  // Loads in flight.
   __shared__ Values table[kThreads];
@@ -57,12 +63,21 @@ __global__ void reduce_kernel(Combine how, Out* out, const T* x, Tiling tiling, 
       if (row < half) merge(partial, table[threadIdx.x + half * tiling.across]);
       __syncthreads();
     }
-    if (active && row == 0) store_pack(out + (outer * tiling.pieces + piece) * tiling.inner + column, partial);
+    if (!active || row > 0) continue;
+    const int64_t place = (outer * tiling.pieces + piece) * tiling.inner + column;
+    if constexpr (std::is_same_v<Out, double>) {
+      for (double& value : partial.values) value /= quotient.divisor;
+      if (quotient.dtype == DType::f32) {
+        store_pack(static_cast<float*>(out) + place, partial);
+        continue;
+      }
+    }
+    store_pack(static_cast<Out*>(out) + place, partial);
   }
 }
 
 template <class T, int kCount, class Out>
-Buffer reduce_pieces(Combine how, const RawArray& x) {
+Buffer reduce_pieces(Combine how, const RawArray& x, Quotient quotient = {}) {
   constexpr int64_t kStepsPerThread = 16, kSector = 32, kFewElements = 1 << 21;
   const auto fitting = [](int64_t wanted, int64_t most) {
     return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::min(wanted, most))));
@@ -76,18 +91,20 @@ Buffer reduce_pieces(Combine how, const RawArray& x) {
   tiling.down = fitting(ceil_div(tiling.length, 4), kThreads / tiling.across);
   tiling.piece = tiling.down * kStepsPerThread;
   tiling.pieces = ceil_div(tiling.length, tiling.piece);
-  const Buffer out({tiling.outer, tiling.pieces, tiling.inner}, dtype_of<Out>(), device());
+  if (tiling.pieces > 1) quotient = {};
+  const Buffer out({tiling.outer, tiling.pieces, tiling.inner},
+                   std::is_same_v<Out, double> ? quotient.dtype : dtype_of<Out>(), device());
   const int64_t tasks =
       ceil_div(tiling.outer, tiling.stacked()) * tiling.pieces * ceil_div(tiling.inner, tiling.across * kCount);
-  launch(reduce_kernel<T, kCount, Out>, Grid(tasks), how, elements<Out>(out), elements<T>(x), tiling, tasks);
+  launch(reduce_kernel<T, kCount, Out>, Grid(tasks), how, out.data_ptr(), elements<T>(x), tiling, tasks, quotient);
   return out;
 }
 
 template <class T, class Out>
-Buffer reduce_floats(Combine how, const RawArray& x) {
+Buffer reduce_floats(Combine how, const RawArray& x, Quotient quotient = {}) {
   constexpr int kPack = 16 / sizeof(T);
   const bool in_packs = x.size(2) % kPack == 0 && is_aligned(x.data_ptr());
-  return in_packs ? reduce_pieces<T, kPack, Out>(how, x) : reduce_pieces<T, 1, Out>(how, x);
+  return in_packs ? reduce_pieces<T, kPack, Out>(how, x, quotient) : reduce_pieces<T, 1, Out>(how, x, quotient);
 }
 
 Buffer reduce_middle(Combine how, const RawArray& x) {
@@ -99,10 +116,12 @@ Buffer reduce_middle(Combine how, const RawArray& x) {
   return partial.size(1) == 1 ? partial : reduce_middle(how, partial);
 }
 
-Buffer sum_middle(const RawArray& x) {
+Buffer sum_middle(const RawArray& x, double divisor) {
+  const Quotient quotient{divisor, compute_dtype(x.dtype())};
   Buffer partial;
-  with_float_type(x.dtype(), [&]<class T>() { partial = reduce_floats<T, double>(Combine::sum, x); });
-  return partial.size(1) == 1 ? partial : reduce_middle(Combine::sum, partial);
+  with_float_type(x.dtype(), [&]<class T>() { partial = reduce_floats<T, double>(Combine::sum, x, quotient); });
+  while (partial.size(1) > 1) partial = reduce_floats<double, double>(Combine::sum, partial, quotient);
+  return partial;
 }
 
 }  // namespace

@@ -31,4 +31,8 @@ struct MatmulKernels {
   static const MatmulKernels cpu, cuda;
 };
 
+/// For the CPU, when `a` has so few rows that the time goes on reading `b`. That is read in place, in `dtype`, which is
+/// not f64. The rest are float32, and `a` is contiguous.
+void multiply_few_rows(const Product& product);
+
 }  // namespace lacuna::detail

@@ -35,8 +35,9 @@ struct ReduceKernels {
   /// Reduces a contiguous [outer, length, inner] to [outer, inner] in its compute dtype, in an order that its shape
   /// fixes. No size is 0. The dtype is a compute dtype or, on a GPU, any floating-point one.
   Buffer (*reduce)(Combine how, const RawArray& x);
-  /// Likewise a sum of floats, in float64. One of narrower floats then cannot overflow, and is exact if they are equal.
-  Buffer (*wide_sum)(const RawArray& x);
+  /// Likewise a sum of floats over a number. It is taken in float64, so one of narrower floats cannot overflow, and is
+  /// exact if they are equal.
+  Buffer (*divided_sum)(const RawArray& x, double divisor);
 
   static const ReduceKernels cpu, cuda;
 };

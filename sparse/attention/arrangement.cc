@@ -16,15 +16,17 @@ Shape four_dimensional(const Shape& shape) {
   return {leading(shape, 3).numel(), shape.size() > 2 ? shape[-3] : 1, shape[-2], shape[-1]};
 }
 
-int64_t padded_width(int64_t width, Device device) {
-  return round_up(std::max<int64_t>(width, 1), device.is_cpu() ? 16 : 8);
+int64_t padded(int64_t width, int64_t multiple) { return round_up(std::max<int64_t>(width, 1), multiple); }
+
+Heads sizes_of(const Tensor& x) {
+  const Shape shape = four_dimensional(x.shape());
+  return {.batch = shape[0], .heads = shape[1], .rows = shape[2], .width = padded(shape[3], 8)};
 }
 
 bool has_rows_outside_heads(const Tensor& x) { return x.dim() > 2 && x.strides()[-3] < x.strides()[-2]; }
 
-bool kernel_can_read(const Tensor& x) {
-  if (x.dtype() != kernel_dtype(x) || x.size(3) != padded_width(x.size(3), x.device()) || x.strides()[3] != 1)
-    return false;
+bool kernel_can_read(const Tensor& x, int64_t multiple) {
+  if (x.dtype() != kernel_dtype(x) || x.size(3) != padded(x.size(3), multiple) || x.strides()[3] != 1) return false;
   if (x.device().is_cpu()) return true;
   for (int dim = 0; dim < 3; ++dim) {
     if (x.size(dim) > 1 && (x.strides()[dim] == 0 || x.strides()[dim] % 8 != 0)) return false;
@@ -32,50 +34,55 @@ bool kernel_can_read(const Tensor& x) {
   return reinterpret_cast<std::uintptr_t>(x.data_ptr()) % 16 == 0;
 }
 
-Tensor allocate_like(const Tensor& model, const Shape& shape) {
+Tensor allocate_like(const Tensor& model, const Shape& shape, int64_t multiple) {
   const TensorOptions options(kernel_dtype(model), model.device());
-  const int64_t width = padded_width(shape[3], model.device());
+  const int64_t width = padded(shape[3], multiple);
   if (!has_rows_outside_heads(model)) return empty({shape[0], shape[1], shape[2], width}, options);
   return transposed(empty({shape[0], shape[2], shape[1], width}, options), 1, 2);
 }
 
 }  // namespace
 
-Arrangement::Arrangement(const AttentionCall& call, const AttentionInputs& inputs) {
-  problem.k = read(inputs.k);
-  problem.v = read(inputs.v);
-  problem.k.by_key_head = problem.v.by_key_head = true;
+Arrangement::Arrangement(const AttentionCall& call, const AttentionInputs& inputs) : call_(call), inputs_(inputs) {
+  problem.q = sizes_of(inputs.q), problem.k = sizes_of(inputs.k), problem.v = sizes_of(inputs.v);
   problem.dtype = kernel_dtype(inputs.q);
   problem.dropout = call.dropout;
   static_cast<ScoreNumbers&>(problem.rule) = call.numbers;
-  read_queries(call, inputs, inputs.q);
+  read_tables_for(leading(inputs.q.shape(), 2));
   for (std::size_t i = 0; i < ScoreRule::kByHead.size(); ++i)
     problem.rule.*ScoreRule::kByHead[i] = read_heads(inputs.*AttentionInputs::kByHead[i]);
 }
 
-void Arrangement::pack_heads(const AttentionCall& call, const AttentionInputs& inputs) {
-  const int64_t rows = problem.q.heads / problem.k.heads * problem.q.rows;
-  read_queries(call, inputs, reshaped(inputs.q, concatenated(leading(inputs.k.shape(), 2), {rows, inputs.q.size(-1)})));
+void Arrangement::take(const Route& route) {
+  problem.route = route;
+  multiple_ = inputs_.q.device().is_cpu() && !route.is_narrow ? 16 : 8;
+  Tensor q = inputs_.q;
+  if (route.packs_heads) {
+    const Shape batch = leading(inputs_.k.shape(), 2);
+    q = reshaped(q, concatenated(batch, {problem.q.heads / problem.k.heads * problem.q.rows, q.size(-1)}));
+    read_tables_for(batch);
+  }
+  problem.q = read(q), problem.k = read(inputs_.k), problem.v = read(inputs_.v);
+  problem.k.by_key_head = problem.v.by_key_head = true;
 }
 
-void Arrangement::read_queries(const AttentionCall& call, const AttentionInputs& inputs, const Tensor& q) {
-  const Shape batch = leading(q.shape(), 2), patterns = leading(call.pattern.shape(), 2);
-  problem.q = read(q);
+void Arrangement::read_tables_for(const Shape& batch) {
+  const Shape patterns = leading(call_.pattern.shape(), 2);
   problem.head_count = batch.numel();
   problem.masked_matrix = problem.pattern_matrix = BatchIndexer(patterns, batch);
-  if (inputs.mask.defined())
-    problem.masked_matrix = BatchIndexer(broadcast_shapes(patterns, leading(inputs.mask.shape(), 2)), batch);
+  if (inputs_.mask.defined())
+    problem.masked_matrix = BatchIndexer(broadcast_shapes(patterns, leading(inputs_.mask.shape(), 2)), batch);
   for (std::size_t i = 0; i < ScoreRule::kByPair.size(); ++i) {
     const auto table = AttentionInputs::kByPair[i];
     problem.rule.*ScoreRule::kByPair[i] =
-        read_pairs(inputs.*table, table == &AttentionInputs::entry_bias ? 1 : 2, batch);
+        read_pairs(inputs_.*table, table == &AttentionInputs::entry_bias ? 1 : 2, batch);
   }
 }
 
 Heads Arrangement::read(const Tensor& input) {
   Tensor x = reshaped(input, four_dimensional(input.shape()));
-  if (!kernel_can_read(x)) {
-    const Tensor unpadded = std::exchange(x, allocate_like(x, x.shape()));
+  if (!kernel_can_read(x, multiple_)) {
+    const Tensor unpadded = std::exchange(x, allocate_like(x, x.shape(), multiple_));
     if (x.size(3) > unpadded.size(3)) fill(x, 0);
     copy(narrowed(x, 3, 0, unpadded.size(3)), unpadded);
   }
@@ -83,14 +90,13 @@ Heads Arrangement::read(const Tensor& input) {
 }
 
 Tensor Arrangement::write(Heads& heads, const Tensor& model, const Shape& shape) {
-  const Tensor x = allocate_like(model, four_dimensional(shape));
+  const Tensor x = allocate_like(model, four_dimensional(shape), multiple_);
   heads = describe(x);
   return reshaped(narrowed(x, 3, 0, shape[-1]), shape);
 }
 
-Tensor Arrangement::finished(const Tensor& result, DType dtype) {
-  const bool padded = result.size(-1) != padded_width(result.size(-1), result.device());
-  if (!padded && result.dtype() == dtype) return owning(result);
+Tensor Arrangement::finished(const Tensor& result, DType dtype) const {
+  if (result.size(-1) == padded(result.size(-1), multiple_) && result.dtype() == dtype) return owning(result);
   const TensorOptions options(dtype, result.device());
   if (!has_rows_outside_heads(result)) return cloned(result, options);
   return owning(transposed(cloned(transposed(result, -3, -2), options), -3, -2));

@@ -10,10 +10,11 @@ namespace lacuna::detail {
 /// Lays a call's tensors out as the kernels need them: a problem, and the tensors that it points into.
 class Arrangement {
  public:
+  /// The problem has the sizes of q, k and v, which is enough to choose a route, but not yet their data.
   Arrangement(const AttentionCall& call, const AttentionInputs& inputs);
 
-  /// Reads q anew, with the heads that share a key head as the rows of one.
-  void pack_heads(const AttentionCall& call, const AttentionInputs& inputs);
+  /// Reads q, k and v as the route's kernels need them.
+  void take(const Route& route);
 
   /// In place if its strides allow, else as a copy padded with zeros.
   Heads read(const Tensor& input);
@@ -23,16 +24,19 @@ class Arrangement {
   Tensor write(Heads& heads, const Tensor& model, const Shape& shape);
 
   /// Drops such a result's padding, and returns it to the inputs' dtype.
-  static Tensor finished(const Tensor& result, DType dtype);
+  Tensor finished(const Tensor& result, DType dtype) const;
 
   AttentionProblem problem;
 
  private:
-  void read_queries(const AttentionCall& call, const AttentionInputs& inputs, const Tensor& q);
+  void read_tables_for(const Shape& batch);
   Heads describe(const Tensor& x);
   PairTable read_pairs(Tensor table, int own_dims, const Shape& batch);
   HeadTable read_heads(const Tensor& table);
 
+  const AttentionCall& call_;
+  const AttentionInputs& inputs_;
+  std::int64_t multiple_ = 8;  ///< Of the padded widths.
   std::vector<Tensor> kept_;
 };
 

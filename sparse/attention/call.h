@@ -31,6 +31,7 @@ struct AttentionCall {
   AttentionKernel kernel;
   ScoreNumbers numbers;
   DropoutMask dropout;
+  bool is_forward_only = false;
 };
 
 /// 1 / sqrt(D)

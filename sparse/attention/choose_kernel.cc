@@ -19,15 +19,24 @@ namespace {
 /// for every pair in a tile that they visit. Measured at width 64 with the `dispatch` benchmarks.
 struct Costs {
   double tiles64, tiles32, tiles16, rows;
+  /// With fewer rows than this, tiles cost their reads of the keys. So a tall tile then costs no more for its height.
+  int least_rows;
   double merging;  ///< For each row of a pattern that two kernels share.
 };
 constexpr double kAbsent = kInfinity<double>;
 constexpr std::array kCosts{
-    Costs{.tiles64 = 1, .tiles32 = 1.1, .tiles16 = 1.5, .rows = 8, .merging = 100},           // CPU
-    Costs{.tiles64 = 1, .tiles32 = 2.3, .tiles16 = 3.4, .rows = 80, .merging = 350},          // Hopper
-    Costs{.tiles64 = kAbsent, .tiles32 = 2.3, .tiles16 = 3.4, .rows = 80, .merging = 350},    // Other GPUs
-    Costs{.tiles64 = kAbsent, .tiles32 = 1, .tiles16 = kAbsent, .rows = 10, .merging = 60},   // Float32 on a GPU
-    Costs{.tiles64 = 1, .tiles32 = kAbsent, .tiles16 = kAbsent, .rows = 30, .merging = 200},  // Wide heads
+    Costs{.tiles64 = 1, .tiles32 = 1.1, .tiles16 = 1.5, .rows = 8, .least_rows = 64, .merging = 100},         // CPU
+    Costs{.tiles64 = 1, .tiles32 = 2.3, .tiles16 = 3.4, .rows = 80, .least_rows = 32, .merging = 350},        // Hopper
+    Costs{.tiles64 = kAbsent, .tiles32 = 2.3, .tiles16 = 3.4, .rows = 80, .least_rows = 32, .merging = 350},  // Other
+                                                                                                              // GPUs
+    Costs{.tiles64 = kAbsent,
+          .tiles32 = 1,
+          .tiles16 = kAbsent,
+          .rows = 10,
+          .least_rows = 32,
+          .merging = 60},  // Float32 on a GPU
+    Costs{.tiles64 = 1, .tiles32 = kAbsent, .tiles16 = kAbsent, .rows = 30, .least_rows = 32, .merging = 200},  // Wide
+                                                                                                                // heads
 };
 
 bool is_hopper(Device device) { return gpu::architecture(device.index()) == 90; }
@@ -51,7 +60,8 @@ Choice with_tiles(Choice best, const PatternImpl& pattern, const Costs& costs) {
     // Even full tiles may not be enough to win.
     if (cost == kAbsent || static_cast<double>(pattern.nnz) * cost >= best.cost) continue;
     const int tile = tile_size(kernel);
-    const double tile_cost = cost * tile * tile;
+    const double tile_cost =
+        cost * tile * (pattern.height <= costs.least_rows ? std::min(tile, costs.least_rows) : tile);
     if (!has_at_most_tiles(pattern, tile, static_cast<std::int64_t>(std::min(best.cost / tile_cost, 0x1p62)))) continue;
     best = {kernel, tile_cost * static_cast<double>(tile_layout(pattern, tile).nnz())};
   }
@@ -74,7 +84,7 @@ AttentionKernel cheapest(const Pattern& pattern, const Costs& costs) {
   const auto entries = static_cast<double>(pattern.nnz());
   const Choice whole = with_tiles({AttentionKernel::rows, entries * costs.rows}, pattern.impl(), costs);
   const double least_split = kLeastWaste * entries + costs.merging * static_cast<double>(pattern.impl().row_count());
-  if (whole.cost <= least_split ||
+  if (whole.cost <= least_split || pattern.impl().height <= costs.least_rows ||
       (!pattern.impl().is_structured() && entries < 32 * static_cast<double>(pattern.impl().row_count())))
     return whole.kernel;
   return split(pattern.impl(), costs).cost < kLeastGain * whole.cost ? AttentionKernel::mixed : whole.kernel;
@@ -100,9 +110,8 @@ const char* obstacle(AttentionKernel kernel, const Operands& x) {
   const int tile = tile_size(kernel);
   if (x.dtype == DType::f32) {
     if (tile == 16 || tile == 64) return "on a GPU it takes only f16 and bf16; tiles32 takes f32";
-    const bool has_room = gpu::architecture(x.device.index()) == 80 || is_hopper(x.device);
-    return x.width > (has_room ? kWidestTile : 64)
-               ? "in f32 it takes widths up to 128 on an A100 or Hopper, and 64 on other GPUs"
+    return x.width > (is_hopper(x.device) ? kWidestOnHopper : kWidestTile)
+               ? "in f32 it takes widths up to 256 on Hopper, and 128 on other GPUs"
                : nullptr;
   }
   if (tile == 64 && !is_hopper(x.device)) return "it needs a Hopper GPU";

@@ -8,6 +8,8 @@
 #include "lacuna/sparse/attention/one_pass_proof.h"
 #include "lacuna/sparse/attention/route_control.h"
 #include "lacuna/sparse/attention/table_gradients.h"
+#include "lacuna/sparse/pattern/csr.h"
+#include "lacuna/sparse/pattern/tile_layout.h"
 #include "lacuna/sparse/plan/row_plan.h"
 #include "lacuna/sparse/plan/tile_plan.h"
 #include "lacuna/tensor/cpu/parallel.h"
@@ -23,7 +25,7 @@ struct LongestColumn {
   int64_t length = 0;
 };
 
-int64_t longest_column(const PatternImpl& pattern) {
+bool has_columns_within(const PatternImpl& pattern, int64_t length) {
   const auto measure = [&] {
     const RowLists& columns = row_lists(pattern, Along::columns, false, Device::cpu());
     LongestColumn longest;
@@ -31,7 +33,7 @@ int64_t longest_column(const PatternImpl& pattern) {
       longest.length = std::max(longest.length, columns.length(line));
     return longest;
   };
-  return pattern.plan<LongestColumn>(Device::cpu(), 0, measure).length;
+  return pattern.height <= length || pattern.plan<LongestColumn>(Device::cpu(), 0, measure).length <= length;
 }
 
 /// For each part of a route there is a test of whether it can run, and one of whether it pays.
@@ -44,8 +46,9 @@ class Router {
         device_(device),
         width_(std::max(p_.q.width, p_.v.width)) {}
 
-  Route best(AttentionKernel kernel) const {
+  Route best(AttentionKernel kernel, bool is_forward_only) const {
     Route route = basic(kernel);
+    route.is_forward_only = is_forward_only;
     if (route.tile > 0) {
       route.variant = route.key_variant = best_variant(route);
       // The shared kernels do not find the gradient of a bias by key.
@@ -53,7 +56,9 @@ class Router {
       if (device_.is_cpu() && !pays_to_stage(route, copies_on_cpu())) route.key_variant = Variant::general;
     }
     if (uses_rows(route) && can_run_rows(Variant::plain)) route.row_variant = Variant::plain;
-    route.one_pass = can_take_one_pass(route) && pays_to_take_one_pass(route);
+    route.is_narrow = can_be_narrow(route) && pays_to_be_narrow();
+    route.one_pass = !is_forward_only && can_take_one_pass(route) && pays_to_take_one_pass(route);
+    if (!is_forward_only && can_fold(route)) route.folds = best_folds(route);
     route.packs_heads = can_pack_heads(route) && p_.q.rows * group() <= 2 * int64_t{route.tile};
     if (can_split(route)) route.splits = best_splits(route);
     return route;
@@ -73,6 +78,9 @@ class Router {
     return keys_follow && (route.tile > 0 ? can_run_tiles(route, route.variant) : route.variant == Variant::general) &&
            (uses_rows(route) ? can_run_rows(route.row_variant) : route.row_variant == Variant::general) &&
            (!route.one_pass || can_take_one_pass(route)) && (!route.packs_heads || can_pack_heads(route)) &&
+           (!route.is_narrow || can_be_narrow(route)) &&
+           (route.folds == 1 || (route.folds > 1 && can_fold(route) && group() % route.folds == 0 &&
+                                 (device_.is_cuda() || route.folds == group()))) &&
            (route.splits == 1 || (route.splits > 1 && can_split(route)));
   }
 
@@ -104,6 +112,12 @@ class Router {
         offer_with(&Route::one_pass, true);
         offer_with(&Route::splits, 3);
         offer_with(&Route::packs_heads, true);
+        offer_with(&Route::is_narrow, true);
+        for (const int64_t folds : {int64_t{2}, group()}) {
+          route.folds = static_cast<int>(folds);
+          offer_with(&Route::one_pass, false);
+          offer_with(&Route::one_pass, true);
+        }
       }
     }
     return routes;
@@ -130,8 +144,12 @@ class Router {
   bool is_plain() const { return device_.is_cuda() && rule_.is_plain && !p_.dropout.drops_any(); }
   bool has_full_bias() const { return rule_.bias.row_stride != 0 && rule_.bias.column_stride != 0; }
 
-  const TilePlan& plan(const Route& route) const {
-    return tile_plan((route.is_mixed ? parts().tiled : pattern_).impl(), route.tile, device_);
+  const PatternImpl& tiled(const Route& route) const { return (route.is_mixed ? parts().tiled : pattern_).impl(); }
+  const TilePlan& plan(const Route& route) const { return tile_plan(tiled(route), route.tile, device_); }
+
+  double tiles_per_matrix(const Route& route) const {
+    return static_cast<double>(tile_layout(tiled(route), route.tile).nnz()) /
+           static_cast<double>(tiled(route).matrices);
   }
 
   // Variants.
@@ -143,15 +161,17 @@ class Router {
   }
 
   bool can_run_tiles(const Route& route, Variant variant) const {
-    if (variant == Variant::plain) return is_plain() && p_.dtype != DType::f32 && width_ <= kWidestTile;
+    if (variant == Variant::plain) return is_plain();
     if (variant == Variant::computed) {
-      return device_.is_cuda() && route.tile == 64 && !rule_.has_biases() && rule_.terms != Terms::any &&
-             !(rule_.is_capped && p_.dropout.drops_any());
+      const bool has_exact_distances = std::abs(rule_.query_offset) + p_.q.rows + p_.k.rows < 1 << 23;
+      return device_.is_cuda() && route.tile == 64 && (has_exact_distances || rule_.terms != Terms::alibi) &&
+             !rule_.has_biases() && rule_.terms != Terms::any &&
+             (!p_.dropout.drops_any() || computes_with_dropout(rule_.terms, width_));
     }
     if (variant != Variant::staged && variant != Variant::shared) return variant == Variant::general;
     if (device_.is_cpu()) return variant == Variant::staged && has_full_bias();
     const bool can_stage =
-        route.tile == 64 && width_ <= kWidestStaged && !rule_.computes_terms && !p_.dropout.drops_any() &&
+        route.tile == 64 && width_ <= kWidestTile && !rule_.computes_terms && !p_.dropout.drops_any() &&
         (rule_.bias.defined() ? has_full_bias() && rule_.bias.dtype == p_.dtype : rule_.key_bias.defined());
     if (variant == Variant::staged || !can_stage) return can_stage;
     return !route.is_mixed && pattern_.nnz() / p_.k.rows == pattern_.impl().row_count() && !rule_.mask.defined() &&
@@ -163,7 +183,7 @@ class Router {
   bool pays_to_stage(const Route& route, int64_t copies) const {
     constexpr double kLeastGpuReads = 2, kLeastCpuReads = 8;
     if (!rule_.bias.defined()) return true;
-    const double reads = static_cast<double>(p_.head_count) * plan(route).tiles_per_matrix;
+    const double reads = static_cast<double>(p_.head_count) * tiles_per_matrix(route);
     const int64_t staged =
         copies * rule_.bias.matrix.count() * ceil_div(p_.q.rows, route.tile) * ceil_div(p_.k.rows, route.tile);
     return reads >= (device_.is_cpu() ? kLeastCpuReads : kLeastGpuReads) * static_cast<double>(staged);
@@ -181,10 +201,56 @@ class Router {
     return can_run_tiles(route, Variant::staged) && pays_to_stage(route, 1) ? Variant::staged : Variant::general;
   }
 
+  // Narrow heads.
+
+  bool can_be_narrow(const Route& route) const {
+    if (route.tile > 0 || p_.dtype == DType::f64) return false;
+    if (device_.is_cuda()) return route.row_variant != Variant::sliced;
+    // The CPU's kernel does not carry rounding errors along, so a longer line would drift.
+    constexpr int64_t kLongestLine = 1 << 17;
+    const PatternImpl& rows = pattern_.impl();
+    return rows.matrices == 1 && !rule_.computes_terms && !rule_.bias.defined() && !rule_.key_bias.defined() &&
+           !rule_.mask.defined() && (rows.width <= kLongestLine || row_lengths(rows).longest <= kLongestLine) &&
+           has_columns_within(rows, kLongestLine);
+  }
+
+  bool pays_to_be_narrow() const {
+    if (device_.is_cuda()) return width_ * element_size(p_.dtype) <= 64;
+    return p_.head_count >= 4 && width_ <= 8;
+  }
+
+  // Grouped heads.
+
+  bool can_fold(const Route& route) const {
+    if (group() == 1 || route.tile == 0 || route.is_mixed || rule_.has_biases()) return false;
+    if (device_.is_cpu()) return group() <= INT32_MAX;
+    // A block takes the heads' queries as one long list, so nothing may tell the heads apart.
+    return p_.masked_matrix.stretch() == 1 && !rule_.alibi_slopes.defined() && !rule_.relative_bias.defined() &&
+           group() <= INT32_MAX / round_up(p_.q.rows, route.tile);
+  }
+
+  /// Fewer blocks spend less on starting and ending, but share the work less evenly.
+  int best_folds(const Route& route) const {
+    if (device_.is_cpu()) return static_cast<int>(group());
+    constexpr double kStepsLostByBlock = 4;
+    const TileLists& lists = route.one_pass ? plan(route).by_column_pairs : plan(route).by_column;
+    const int64_t at_once = int64_t{gpu::multiprocessors(device_.index())} * (route.one_pass ? 1 : 3);
+    const double mean_band = static_cast<double>(lists.most_steps) / static_cast<double>(lists.bands);
+    const auto steps_with = [&](int folds) {
+      const auto waves = static_cast<double>(ceil_div(p_.head_count / folds * lists.bands, at_once));
+      return folds * std::max(static_cast<double>(lists.longest_band), waves * mean_band) + waves * kStepsLostByBlock;
+    };
+    int best = 1;
+    for (int folds = 2; folds <= group(); ++folds) {
+      if (group() % folds == 0 && steps_with(folds) <= steps_with(best)) best = folds;
+    }
+    return best;
+  }
+
   // One backward pass or two.
 
   bool can_take_one_pass(const Route& route) const {
-    if (device_.is_cpu()) return uses_rows(route);
+    if (device_.is_cpu()) return uses_rows(route) && !route.is_narrow;
     if (route.tile != 64 || route.variant > Variant::general || width_ <= 32 || width_ > kWidestTile ||
         is_deterministic())
       return false;
@@ -198,7 +264,7 @@ class Router {
       // Its blocks each fill a multiprocessor, so nothing hides the start and the end of a short one.
       constexpr double kLeastMeanSteps = 6;
       const TilePlan& lists = plan(route);
-      return lists.tiles_per_matrix >= kLeastMeanSteps * 2 * static_cast<double>(lists.by_column_pairs.bands) &&
+      return tiles_per_matrix(route) >= kLeastMeanSteps * 2 * static_cast<double>(lists.by_column_pairs.bands) &&
              (TileAttentionKernels::cuda.is_compiler_tried || is_one_pass_proven(device_));
     }
     // A thread takes whole heads, which must keep the threads busy for three quarters of the time.
@@ -206,8 +272,7 @@ class Router {
     const int threads = cpu::threads_for(p_.head_count * std::max(p_.q.rows, rows.nnz / rows.matrices), p_.q.width);
     // It adds to a key's gradient term by term, which would drift down a very long column.
     constexpr int64_t kLongestColumn = 16384;
-    return 4 * heads_on_cpu() >= 3 * round_up(heads_on_cpu(), threads) &&
-           (p_.q.rows <= kLongestColumn || longest_column(rows) <= kLongestColumn);
+    return 4 * heads_on_cpu() >= 3 * round_up(heads_on_cpu(), threads) && has_columns_within(rows, kLongestColumn);
   }
 
   // Decoding.
@@ -229,7 +294,7 @@ class Router {
     const int64_t copies = route.packs_heads ? group() : 1, bands = ceil_div(p_.q.rows * copies, route.tile);
     const int64_t room =
         int64_t{gpu::multiprocessors(device_.index())} * (128 / route.tile) / (p_.head_count / copies * bands);
-    const double steps = plan(route).tiles_per_matrix / static_cast<double>(ceil_div(p_.q.rows, route.tile));
+    const double steps = tiles_per_matrix(route) / static_cast<double>(ceil_div(p_.q.rows, route.tile));
     return static_cast<int>(std::max(1.0, std::min(static_cast<double>(room), steps / kLeastSteps)));
   }
 
@@ -249,17 +314,18 @@ struct RepeatedRows {
 Route choose_route(const AttentionProblem& problem, const AttentionCall& call, Device device) {
   const Router router(problem, call.pattern, device);
   RouteControl* control = RouteControl::current();
-  if (control == nullptr) return router.best(call.kernel);
+  if (control == nullptr) return router.best(call.kernel, call.is_forward_only);
   if (const std::optional<Route> forced = control->forced) {
     require(router.can_run(*forced), "the route ", *forced, " cannot run here");
     return control->taken = *forced;
   }
   control->possible = router.possible();
-  return control->taken = router.best(call.kernel);
+  return control->taken = router.best(call.kernel, call.is_forward_only);
 }
 
 Route route_for_backward(Route route, Device device) {
   if (device.is_cuda() && is_deterministic()) route.one_pass = false;
+  route.packs_heads = false;
   return route;
 }
 
@@ -279,6 +345,8 @@ std::ostream& operator<<(std::ostream& stream, const Route& route) {
   if (route.tile > 0) stream << "tiles" << route.tile << '_' << name(route.variant) << (route.is_mixed ? "+" : "");
   if (route.tile == 0 || route.is_mixed) stream << "rows_" << name(route.row_variant);
   if (route.key_variant != route.variant) stream << "+keys_" << name(route.key_variant);
+  if (route.is_narrow) stream << "+narrow";
+  if (route.folds > 1) stream << "+folds" << route.folds;
   if (route.rounds_to_tf32) stream << "+tf32";
   if (route.splits > 1) stream << "+splits" << route.splits;
   return stream << (route.one_pass ? "+one_pass" : "") << (route.packs_heads ? "+packed" : "");

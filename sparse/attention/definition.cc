@@ -34,13 +34,6 @@ Tensor magnitude(const Tensor& x) { return abs(x); }
 
 struct TensorRule : ScoreNumbers, AttentionInputs {};
 
-Tensor per_query_head(const Tensor& x, const Tensor& q) {
-  if (q.dim() == 2 || q.size(-3) == x.size(-3)) return x;
-  Shape repeated = x.shape();
-  repeated.insert(-3, q.size(-3) / x.size(-3));
-  return flatten(expand(unsqueeze(x, -3), repeated), -4, -3);
-}
-
 /// The scores, and the weights, as a value for each entry.
 class Definition {
  public:
@@ -56,7 +49,7 @@ class Definition {
   /// The weights, and if asked the log-sum-exp.
   std::pair<CsrTensor, Tensor> evaluate(bool with_lse) const {
     const auto hidden_pairs = allow_anomalies(rule_.mask.defined() || with_lse || rule_.sinks.defined());
-    const Tensor products = sddmm(widened(rule_.q), per_query_head(widened(rule_.k), rule_.q), pattern_).values();
+    const Tensor products = sddmm(widened(rule_.q), widened(rule_.k), pattern_).values();
     Tensor scores = score_of(rule_, products, *this).value * rule_.unit.wide;
     if (rule_.mask.defined()) scores = where(at_entries(rule_.mask), scores, -kInfinity<double>);
     const CsrTensor weights = softmax(CsrTensor(pattern_, scores));
@@ -143,7 +136,7 @@ AttentionResult attention_definition(const AttentionCall& call, const AttentionI
   auto [weights, lse] = Definition(call, inputs).evaluate(with_lse);
   if (call.dropout.drops_any())
     weights = CsrTensor(weights.pattern(), weights.values() * dropout_factors(weights, call.dropout));
-  return {to(spmm(weights, per_query_head(widened(inputs.v), inputs.q)), inputs.q.dtype()), lse};
+  return {to(spmm(weights, widened(inputs.v)), inputs.q.dtype()), lse};
 }
 
 CsrTensor attention_weights_of(const AttentionCall& call, const AttentionInputs& inputs) {

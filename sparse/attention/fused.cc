@@ -35,10 +35,16 @@ struct Shares {
   const PatternImpl *tiled = nullptr, *scattered = nullptr;
 };
 
+const RowAttentionKernels& row_kernels(const Route& route, Device device) {
+  return route.is_narrow && device.is_cpu() ? RowAttentionKernels::narrow_on_cpu : kernels<RowAttentionKernels>(device);
+}
+
 void run_forward(AttentionProblem p, const Pattern& pattern, Device device) {
   const Shares shares(pattern, p, device);
   if (shares.tiled != nullptr) {
-    kernels<TileAttentionKernels>(device).forward(p, tile_plan(*shares.tiled, p.route.tile, device));
+    kernels<TileAttentionKernels>(device).forward(p, p.route.is_forward_only && device.is_cuda()
+                                                         ? forward_tile_plan(*shares.tiled, p.route.tile, device)
+                                                         : tile_plan(*shares.tiled, p.route.tile, device));
     if (shares.scattered == nullptr) return;
     // On to the second part, which leaves the sinks to the first.
     p.out.data = static_cast<std::byte*>(p.out.data) + p.out.batch * p.out.batch_stride * element_size(p.dtype);
@@ -46,7 +52,7 @@ void run_forward(AttentionProblem p, const Pattern& pattern, Device device) {
         static_cast<std::byte*>(p.statistics) + 2 * p.head_count * p.q.rows * element_size(compute_dtype(p.dtype));
     p.rule.sinks = {};
   }
-  kernels<RowAttentionKernels>(device).forward(p, row_lists(*shares.scattered, Along::rows, false, device));
+  row_kernels(p.route, device).forward(p, row_lists(*shares.scattered, Along::rows, false, device));
 }
 
 /// Each part finds a softmax of its own, and the whole is their mean, weighted by each part's share of the row's sum.
@@ -55,21 +61,26 @@ void run_forward_in_parts(const AttentionProblem& p, const Pattern& pattern, Dev
   const Tensor values = empty({count, p.head_count, rows, width}, {p.dtype, device});
   const Tensor statistics = empty({count, p.head_count, rows, 2}, {compute_dtype(p.dtype), device});
   AttentionProblem first = p;
-  first.out.data = values.data_ptr();
-  first.out.row_stride = width, first.out.head_stride = rows * width, first.out.batch_stride = p.q.heads * rows * width;
+  first.out.lay_out_densely(values.data_ptr());
   first.statistics = statistics.data_ptr();
   run_forward(first, pattern, device);
   kernels<MergeKernels>(device).merge(p, {values.data_ptr(), p.dtype, statistics.data_ptr(), 0, p.head_count, count},
                                       p.out);
 }
 
-/// The gradients of q, k and v, with a head for each query head. The problem is pointed at them.
+/// The gradients of q, k and v. The problem is pointed at them.
 AttentionInputs allocate_gradients(Arrangement& arranged, const AttentionInputs& inputs) {
-  const auto allocate = [&](Heads& heads, const Tensor& x) {
-    return arranged.write(heads, x, concatenated(leading(inputs.q.shape(), 2), {x.size(-2), x.size(-1)}));
-  };
   AttentionProblem& p = arranged.problem;
-  return {allocate(p.q_grad, inputs.q), allocate(p.k_grad, inputs.k), allocate(p.v_grad, inputs.v), {}};
+  const auto allocate = [&](Heads& heads, const Tensor& x, int folds) {
+    Shape shape = x.shape();
+    if (x.dim() > 2) shape[-3] = p.q.heads / folds;
+    Tensor gradient = arranged.write(heads, x, shape);
+    heads.by_key_head = heads.heads < p.q.heads && heads.heads == p.k.heads;
+    return gradient;
+  };
+  const int folds = p.route.folds;
+  return {
+      allocate(p.q_grad, inputs.q, 1), allocate(p.k_grad, inputs.k, folds), allocate(p.v_grad, inputs.v, folds), {}};
 }
 
 /// Given the whole output and the whole rows' statistics, the gradients of a mixed pattern's parts add up.
@@ -80,15 +91,17 @@ AttentionInputs run_backward(Arrangement& arranged, const AttentionInputs& input
   AttentionInputs of_tiles;
   if (shares.tiled != nullptr) {
     of_tiles = allocate_gradients(arranged, inputs);
-    kernels<TileAttentionKernels>(device).backward(p, tile_plan(*shares.tiled, p.route.tile, device));
+    kernels<TileAttentionKernels>(device).backward(
+        p, tile_plan(*shares.tiled, p.route.tile, device, device.is_cuda() ? p.route.folds : 1));
     if (shares.scattered == nullptr) return of_tiles;
   }
   AttentionInputs found = allocate_gradients(arranged, inputs);
   const RowLists& rows = row_lists(*shares.scattered, Along::rows, false, device);
   const bool needs_columns = device.is_cuda() || !p.route.one_pass;
-  kernels<RowAttentionKernels>(device).backward(
-      p, rows,
-      needs_columns ? row_lists(*shares.scattered, Along::columns, inputs.entry_bias.defined(), device) : RowLists());
+  row_kernels(p.route, device)
+      .backward(p, rows,
+                needs_columns ? row_lists(*shares.scattered, Along::columns, inputs.entry_bias.defined(), device)
+                              : RowLists());
   for (const auto member : {&AttentionInputs::q, &AttentionInputs::k, &AttentionInputs::v}) {
     if (shares.tiled != nullptr && (found.*member).numel() > 0)
       add_into(found.*member, found.*member, of_tiles.*member);
@@ -97,8 +110,8 @@ AttentionInputs run_backward(Arrangement& arranged, const AttentionInputs& input
 }
 
 /// Adds up the query heads that share each head of `input`.
-Tensor summed_over_groups(const Tensor& gradient, const Tensor& input) {
-  if (gradient.shape() == input.shape()) return Arrangement::finished(gradient, input.dtype());
+Tensor summed_over_groups(const Arrangement& arranged, const Tensor& gradient, const Tensor& input) {
+  if (gradient.shape() == input.shape()) return arranged.finished(gradient, input.dtype());
   const int64_t samples = leading(input.shape(), 3).numel(), heads = input.size(-3);
   const Tensor groups = reshaped(gradient, {samples, heads, gradient.size(-3) / heads, input.size(-2), input.size(-1)});
   return packed(reshaped(sum(groups, 2), input.shape()), input.dtype());
@@ -147,21 +160,18 @@ Attended attend(const AttentionCall& call, const AttentionInputs& inputs) {
 
   Arrangement arranged(call, inputs);
   AttentionProblem& p = arranged.problem;
-  const Route route = p.route = choose_route(p, call, q.device());
+  const Route route = choose_route(p, call, q.device());
   const Tensor statistics = empty({p.head_count, p.q.rows, 2}, {compute_dtype(q.dtype()), q.device()});
   p.statistics = statistics.data_ptr();
-  Pattern pattern = call.pattern;
-  if (route.packs_heads) {
-    pattern = repeated_rows(pattern, p.q.heads / p.k.heads);
-    arranged.pack_heads(call, inputs);
-  }
+  const Pattern pattern = route.packs_heads ? repeated_rows(call.pattern, p.q.heads / p.k.heads) : call.pattern;
+  arranged.take(route);
   const Tensor out =
       arranged.write(p.out, q, route.packs_heads ? Shape(p.q.batch, p.q.heads, p.q.rows, shape[-1]) : shape);
   if (const int64_t parts = route.is_mixed ? 2 : route.splits; parts > 1)
     run_forward_in_parts(p, pattern, q.device(), parts);
   else
     run_forward(p, pattern, q.device());
-  return {Arrangement::finished(reshaped(out, shape), q.dtype()), statistics, route};
+  return {arranged.finished(reshaped(out, shape), q.dtype()), statistics, route};
 }
 
 Tensor log_sums(const AttentionCall& call, const AttentionInputs& inputs, const Attended& attended) {
@@ -191,20 +201,20 @@ AttentionInputs attention_gradients(const AttentionCall& call, const AttentionIn
 
   Arrangement arranged(call, inputs);
   AttentionProblem& p = arranged.problem;
-  p.route = route_for_backward(attended.route, q.device());
+  arranged.take(route_for_backward(attended.route, q.device()));
   p.out = arranged.read(attended.out);
   p.out_grad = arranged.read(upstream.out);
   p.statistics = attended.statistics.data_ptr();
   p.lse_grad = elements<void>(lse_grad);
-  const bool keeps_deltas = p.route.tile == 0 || p.route.is_mixed || inputs.sinks.defined();
+  const bool keeps_deltas = (q.device().is_cpu() && (p.route.tile == 0 || p.route.is_mixed)) || inputs.sinks.defined();
   const Tensor deltas = keeps_deltas ? empty(leading(q.shape(), 1), attended.statistics.options()) : Tensor();
   p.deltas = elements<void>(deltas);
   const TableGradients tables(p, wanted, q.device());
 
   AttentionInputs gradients = run_backward(arranged, inputs, call.pattern);
-  gradients.q = Arrangement::finished(gradients.q, q.dtype());
-  gradients.k = summed_over_groups(gradients.k, inputs.k);
-  gradients.v = summed_over_groups(gradients.v, inputs.v);
+  gradients.q = arranged.finished(gradients.q, q.dtype());
+  gradients.k = summed_over_groups(arranged, gradients.k, inputs.k);
+  gradients.v = summed_over_groups(arranged, gradients.v, inputs.v);
   tables.finish(gradients);
 
   const auto empty_rows = allow_anomalies();

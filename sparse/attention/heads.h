@@ -21,6 +21,11 @@ struct Heads {
 
   LACUNA_HOST_DEVICE std::int64_t own(const Head& head) const { return by_key_head ? head.key : head.query; }
 
+  void lay_out_densely(void* memory) {
+    data = memory;
+    row_stride = width, head_stride = rows * width, batch_stride = heads * rows * width;
+  }
+
   template <class T>
   LACUNA_HOST_DEVICE T* row(const Head& head, std::int64_t index = 0) const {
     return static_cast<T*>(data) + head.batch * batch_stride + own(head) * head_stride + index * row_stride;

@@ -1,5 +1,7 @@
 #include "lacuna/sparse/attention/node.h"
 
+#include <algorithm>
+
 #include "lacuna/engine/detail/anomaly.h"
 #include "lacuna/engine/detail/fused.h"
 #include "lacuna/engine/modes.h"
@@ -56,12 +58,14 @@ struct Rule {
 
 AttentionResult record_attention(const AttentionCall& call, const AttentionInputs& inputs, const NodeOptions& options) {
   Rule rule{call, options};
+  std::vector<Tensor> saved = inputs.listed();
+  rule.call.is_forward_only =
+      !is_grad_enabled() || std::ranges::none_of(saved, [](const Tensor& x) { return x.requires_grad(); });
   const AttentionInputs heads_first = rule.turned(inputs);
-  const Attended attended = attend(call, heads_first);
+  const Attended attended = attend(rule.call, heads_first);
   rule.route = attended.route;
   AttentionResult result{options.heads_last ? owning(transposed(attended.out, -3, -2)) : attended.out, {}};
 
-  std::vector<Tensor> saved = inputs.listed();
   saved.insert(saved.end(), {attended.out, attended.statistics});
   if (options.with_lse) {
     const auto empty_rows = allow_anomalies();

@@ -51,7 +51,7 @@ bool is_one_pass_proven(Device device) {
     const NoGrad unrecorded;
     const Pattern pattern = patterns::causal(kLength);
     for (const Variant variant : {Variant::plain, Variant::computed, Variant::general}) {
-      for (const int64_t width : {64, 128}) {
+      for (const int64_t width : {64, 96, 128}) {
         for (const DType dtype : {DType::f16, DType::bf16}) {
           if (!agrees_with_two_passes(pattern, variant, width, {dtype, device})) return false;
         }

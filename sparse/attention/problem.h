@@ -37,12 +37,13 @@ struct AttentionProblem {
   }
 
   Heads q, k, v, out;
-  /// For backward. The gradients of k and v have a head for each query head, and fill their memory densely.
+  /// For backward. The gradients of k and v have a head for each route.folds query heads, and fill their memory
+  /// densely.
   Heads out_grad, q_grad, k_grad, v_grad;
   // These are [B * H, M], in the compute dtype.
   void* statistics = nullptr;
   const void* lse_grad = nullptr;  ///< Null for zeros.
-  void* deltas = nullptr;          ///< Backward writes them. The tile kernels also take null.
+  void* deltas = nullptr;          ///< Backward writes them. Null will do, but for the CPU's rows.
 
   std::int64_t head_count = 0;  ///< B * H
   DType dtype = DType::f32;
@@ -57,6 +58,11 @@ struct AttentionProblem {
   std::int64_t heads_in_turn = 1;
 };
 
+/// Whether the computed variant has registers for dropout beside a term.
+constexpr bool computes_with_dropout(Terms term, std::int64_t width) {
+  return term == Terms::none || (term != Terms::cap && width <= 64);
+}
+
 /// Results for disjoint sets of a row's keys, each with a softmax of its own. Without statistics, they are added up.
 struct Parts {
   const void* values;      ///< [..., width], contiguous.
@@ -69,14 +75,14 @@ struct Parts {
   RowLists lists = {};
 };
 
-// The pattern has entries, and no size is 0. Widths are multiples of 16 on the CPU and of 8 on a GPU.
+// The pattern has entries, and no size is 0. Widths are multiples of 8, and of 16 in the CPU's kernels for wide heads.
 
 struct RowAttentionKernels {
   void (*forward)(const AttentionProblem& problem, const RowLists& rows);
   /// One pass needs no columns.
   void (*backward)(const AttentionProblem& problem, const RowLists& rows, const RowLists& columns);
 
-  static const RowAttentionKernels cpu, cuda;
+  static const RowAttentionKernels cpu, cuda, narrow_on_cpu;
 };
 
 struct TileAttentionKernels {

@@ -7,7 +7,7 @@ namespace lacuna::detail {
 /// Which instance of a kernel runs.
 enum class Variant {
   plain,     ///< On a GPU, for a plain rule without dropout.
-  computed,  ///< Hopper's tiles, for no biases and one term at most. A cap must come without dropout.
+  computed,  ///< Hopper's tiles, for no biases and one term at most.
   general,   ///< Takes every option.
   staged,    ///< Tiles, with biases that are first copied to the order in which the kernel reads them.
   shared,    ///< Hopper's kernels for a full pattern and narrow heads, many of which share one bias.
@@ -25,15 +25,19 @@ struct Route {
   Variant row_variant = Variant::general;  ///< Of the rows.
   /// Backward finds all the gradients in one pass: on Hopper's tiles, or on the CPU's rows.
   bool one_pass = false;
+  bool is_forward_only = false;  ///< No gradient will be wanted, so nothing is planned for backward.
+  bool is_narrow = false;        ///< The rows are those for narrow heads, which share one pass over a row's entries.
+  /// So many of the query heads that share a key head add up their gradients of k and v inside the tile kernel.
+  int folds = 1;
   bool rounds_to_tf32 = false;  ///< A GPU's tiles take one product in float32, where they would take three.
-  // For a forward pass with too few queries to fill a GPU.
-  int splits = 1;            ///< So many blocks share the keys of each band.
-  bool packs_heads = false;  ///< The query heads that share a key head become the rows of one.
+  // For too few queries to fill a GPU.
+  int splits = 1;            ///< So many blocks share the keys of each band of queries.
+  bool packs_heads = false;  ///< In forward, the query heads that share a key head become the rows of one.
 };
 
 std::ostream& operator<<(std::ostream& stream, const Route& route);
 
 /// The widest heads that the variants take on a GPU.
-inline constexpr int kWidestOnHopper = 256, kWidestTile = 128, kWidestStaged = 64, kWidestSharing = 32;
+inline constexpr int kWidestOnHopper = 256, kWidestTile = 128, kWidestSharing = 32;
 
 }  // namespace lacuna::detail

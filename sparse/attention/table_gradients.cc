@@ -55,6 +55,7 @@ TableGradients::TableGradients(AttentionProblem& p, const AttentionInputs& wante
   for (std::size_t i = 0; i < ScoreRule::kByPair.size(); ++i)
     (p.rule.*ScoreRule::kByPair[i]).is_learned = (wanted.*AttentionInputs::kByPair[i]).defined();
   p.heads_at_once = heads_with_room(p, device);
+  p.heads_in_turn = p.route.folds;  // Only a route without biases has folds.
   if (p.heads_at_once < INT64_MAX)
     p.heads_in_turn = ceil_div(p.head_count, std::min<int64_t>(p.heads_at_once, num_threads()));
 

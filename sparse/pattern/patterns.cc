@@ -29,6 +29,21 @@ Pattern window(int64_t n, int64_t radius) {
   return dilated(n, radius, 1);
 }
 
+Pattern rectangular::causal(int64_t queries, int64_t keys) {
+  const OpScope scope("patterns::rectangular::causal");
+  return pattern_by_rows(
+      {queries, keys}, [&](RunRows& runs, int64_t i) { runs.add(Run::of(0, keys).within(0, i + keys - queries + 1)); });
+}
+
+Pattern rectangular::window(int64_t queries, int64_t keys, int64_t radius) {
+  const OpScope scope("patterns::rectangular::window");
+  require(radius >= 0, "radius must not be negative, but is ", radius);
+  return pattern_by_rows({queries, keys}, [&](RunRows& runs, int64_t i) {
+    const int64_t position = i + keys - queries, reach = std::min(radius, keys + queries);
+    runs.add(Run::of(0, keys).within(position - reach, position + reach + 1));
+  });
+}
+
 Pattern dilated(int64_t n, int64_t radius, int64_t dilation) {
   const OpScope scope("patterns::dilated");
   require(radius >= 0, "radius must not be negative, but is ", radius);

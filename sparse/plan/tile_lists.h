@@ -23,6 +23,7 @@ struct TileLists {
   const std::uint64_t* masks;
   std::int64_t bands;
   int groups;
+  std::int64_t longest_band;
   std::int64_t most_steps, most_partial_tiles;  ///< In one matrix.
 };
 
@@ -32,7 +33,6 @@ struct TilePlan {
   TileLists by_row, by_column;
   /// For Hopper's single backward pass, if this has two groups.
   TileLists by_column_pairs;
-  double tiles_per_matrix;
 };
 
 }  // namespace lacuna::detail

@@ -211,6 +211,22 @@ struct Bands {
     return true;
   }
 
+  /// Each band followed by further copies, whose columns lie `apart` beyond the last one's.
+  Bands repeated(int copies, int64_t apart) && {
+    if (copies == 1) return std::move(*this);
+    const int64_t stride = groups + 1;
+    const HostVector<int32_t> once = std::exchange(steps, {});
+    steps.reserve(once.size() * copies);
+    for (std::size_t band = 0; band + 1 < offsets.size(); ++band) {
+      for (int copy = 0; copy < copies; ++copy) {
+        for (int64_t at = offsets[band] * stride; at < offsets[band + 1] * stride; ++at)
+          steps.push_back(once[at] + (at % stride == 0 ? static_cast<int32_t>(copy * apart) : 0));
+      }
+    }
+    for (int64_t& offset : offsets) offset *= copies;
+    return std::move(*this);
+  }
+
   HostVector<int32_t> longest_first() const {
     HostVector<int32_t> order(offsets.size() - 1);
     for (int64_t first = 0; first < std::ssize(order); first += count) {
@@ -224,9 +240,9 @@ struct Bands {
 };
 
 /// As many groups as fit a block, while they mostly want the same tiles: a group idles through the others.
-Bands best_bands(const Tiles& tiles, int most_groups) {
+Bands best_bands(const Tiles& tiles, int at_most) {
   constexpr double kLeastBusyShare = 0.75;
-  for (int groups = most_groups;; groups /= 2) {
+  for (int groups = at_most;; groups /= 2) {
     const auto most_steps = static_cast<int64_t>(static_cast<double>(tiles.tiles.size()) / (kLeastBusyShare * groups));
     Bands bands(tiles, groups, most_steps);
     if (bands.offsets.back() <= most_steps) return bands;
@@ -240,6 +256,8 @@ class Packer {
     lists.bands = bands.count, lists.groups = bands.groups;
     for (int64_t first = 0; first + 1 < std::ssize(bands.offsets); first += bands.count)
       lists.most_steps = std::max(lists.most_steps, bands.offsets[first + bands.count] - bands.offsets[first]);
+    for (std::size_t band = 0; band + 1 < bands.offsets.size(); ++band)
+      lists.longest_band = std::max(lists.longest_band, bands.offsets[band + 1] - bands.offsets[band]);
     lists.most_partial_tiles = tiles.most_partial;
     append(lists.offsets, bands.offsets);
     pointers_.emplace_back([&lists](const int64_t* /*words*/) { lists.ends = lists.offsets + 1; });
@@ -273,23 +291,38 @@ struct KeptPlan : TilePlan {
   Tensor memory;
 };
 
+int most_groups(int tile, Device device) { return device.is_cpu() ? 1 : tile == 16 ? 4 : 2; }
+
 }  // namespace
 
-const TilePlan& tile_plan(const PatternImpl& pattern, int tile, Device device) {
-  return pattern.plan<KeptPlan>(device, tile, [&] {
+const TilePlan& forward_tile_plan(const PatternImpl& pattern, int tile, Device device) {
+  return pattern.plan<KeptPlan>(device, tile / 32, [&] {
     const Tiles tiles = std::move(TileCutter(pattern, tile).result);
     KeptPlan plan{};
-    const int groups = device.is_cpu() ? 1 : tile == 16 ? 4 : 2, backward_groups = tile == 64 ? 1 : groups;
-    const Tiles turned = transposed_tiles(tiles, tile);
+    Packer packer;
+    packer.add(plan.forward, best_bands(tiles, most_groups(tile, device)), tiles);
+    plan.memory = packer.finish(device);
+    plan.by_row = plan.forward;
+    return plan;
+  });
+}
+
+const TilePlan& tile_plan(const PatternImpl& pattern, int tile, Device device, int folds) {
+  return pattern.plan<KeptPlan>(device, 4 * folds + tile / 32, [&] {
+    const Tiles tiles = std::move(TileCutter(pattern, tile).result);
+    KeptPlan plan{};
+    const int groups = most_groups(tile, device), backward_groups = tile == 64 ? 1 : groups;
+    Tiles turned = transposed_tiles(tiles, tile);
+    turned.most_partial *= folds;
     Packer packer;
     packer.add(plan.forward, best_bands(tiles, groups), tiles);
     const bool rows_differ = plan.forward.groups > backward_groups;
     if (rows_differ) packer.add(plan.by_row, best_bands(tiles, backward_groups), tiles);
-    packer.add(plan.by_column, best_bands(turned, backward_groups), turned);
-    if (groups > backward_groups) packer.add(plan.by_column_pairs, best_bands(turned, groups), turned);
+    packer.add(plan.by_column, best_bands(turned, backward_groups).repeated(folds, tiles.height), turned);
+    if (groups > backward_groups)
+      packer.add(plan.by_column_pairs, best_bands(turned, groups).repeated(folds, tiles.height), turned);
     plan.memory = packer.finish(device);
     if (!rows_differ) plan.by_row = plan.forward;
-    plan.tiles_per_matrix = static_cast<double>(tiles.tiles.size()) / static_cast<double>(tiles.matrices);
     return plan;
   });
 }

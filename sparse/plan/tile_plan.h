@@ -5,7 +5,10 @@
 
 namespace lacuna::detail {
 
-/// For tiles of 16, 32 or 64. A plan for the CPU has one group.
-const TilePlan& tile_plan(const PatternImpl& pattern, int tile, Device device);
+/// For tiles of 16, 32 or 64. A plan for the CPU has one group. With `folds`, each band of columns goes
+/// through its rows of tiles so many times, and counts on as if the copies of the matrix stood one below another.
+const TilePlan& tile_plan(const PatternImpl& pattern, int tile, Device device, int folds = 1);
+/// Without the lists by column, which take most of the time. The CPU's forward pass needs their masks.
+const TilePlan& forward_tile_plan(const PatternImpl& pattern, int tile, Device device);
 
 }  // namespace lacuna::detail

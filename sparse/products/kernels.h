@@ -25,6 +25,8 @@ struct SparseProduct {
   const std::int64_t* entry_rows = nullptr;
   const std::int64_t* rows_by_length = nullptr;
   std::int32_t* narrow_offsets = nullptr;  ///< cuSPARSE wants them as wide as the columns.
+  /// For spmm's tiles on a GPU. If it is set, the values are those of the transposed tensor, at these places.
+  const std::int64_t* turned_entries = nullptr;
 };
 
 /// The same with an element type.

@@ -4,10 +4,12 @@
 
 #include "lacuna/sparse/products.h"
 
+#include "lacuna/engine/modes.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/sparse/conversions.h"
+#include "lacuna/sparse/pattern/csr.h"
 #include "lacuna/sparse/products/pattern_annotation.h"
 #include "lacuna/sparse/products/places.h"
 #include "lacuna/sparse/products/raw_products.h"
@@ -28,6 +30,24 @@ Shape batch_before(const Shape& pattern, const Shape& common) {
   return batch;
 }
 
+/// Whether x [..., Hk, rows, width] has a head for each group of the heads of `shape`. One head simply broadcasts.
+bool has_grouped_heads(const Tensor& x, const Shape& shape) {
+  return x.dim() > 2 && shape.size() > 2 && x.size(-3) > 1 && shape[-3] != x.size(-3) && shape[-3] % x.size(-3) == 0;
+}
+
+/// The shape that x has once each such head is repeated for its group.
+Shape ungrouped_shape(const Tensor& x, const Shape& shape) {
+  Shape own = x.shape();
+  if (has_grouped_heads(x, shape)) own[-3] = shape[-3];
+  return own;
+}
+
+Tensor ungrouped(const Tensor& x, const Shape& shape) {
+  Shape repeated = x.shape();
+  repeated.insert(-3, shape[-3] / x.size(-3));
+  return flatten(expand(unsqueeze(x, -3), repeated), -4, -3);
+}
+
 Shape checked_batch(const Tensor& a, const Tensor& b, const Shape& pattern) {
   require_float(a, "a");
   require_alike(a, "a", b, "b");
@@ -35,7 +55,7 @@ Shape checked_batch(const Tensor& a, const Tensor& b, const Shape& pattern) {
               b.size(-2) == pattern[-1],
           "a pattern of shape ", pattern, " calls for [..., ", pattern[-2], ", K] and [..., ", pattern[-1],
           ", K], not ", a.shape(), " and ", b.shape());
-  return batch_before(pattern, broadcast_shapes(leading(a.shape(), 2), leading(b.shape(), 2)));
+  return batch_before(pattern, broadcast_shapes(leading(a.shape(), 2), leading(ungrouped_shape(b, a.shape()), 2)));
 }
 
 template <class Sparse>
@@ -44,7 +64,24 @@ Shape checked_batch(const Sparse& sparse, const Tensor& x) {
   require_alike(sparse.values(), "the sparse tensor", x, "x");
   require(x.dim() >= 2 && x.size(-2) == sparse.shape()[-1], "shapes ", sparse.shape(), " and ", x.shape(),
           " cannot be multiplied");
-  return batch_before(sparse.pattern().shape(), broadcast_shapes(leading(sparse.shape(), 2), leading(x.shape(), 2)));
+  return batch_before(sparse.pattern().shape(),
+                      broadcast_shapes(leading(sparse.shape(), 2), leading(ungrouped_shape(x, sparse.shape()), 2)));
+}
+
+Tensor transposed_times(const CsrTensor& sparse, const Tensor& x, ProductOptions options) {
+  return spmm(transpose(sparse), x, options);
+}
+
+/// Moving the tiles would take four times the product's own traffic, so a GPU reads them where they are.
+Tensor transposed_times(const BlockSparseTensor& sparse, const Tensor& x, ProductOptions options) {
+  if (is_grad_enabled() || x.device().is_cpu()) return spmm(transpose(sparse), x, options);
+  const BlockSparseTensor shuffled(transpose(sparse.pattern()), present_values(sparse));
+  if (spmm_kernel(shuffled, x, options) != ProductKernel::tiles) return spmm(transpose(sparse), x, options);
+  const BlockPattern turned = shuffled.pattern();
+  const Tensor& places = transposed_csr(sparse.pattern().layout().impl(), x.device()).entries;
+  return RawProduct{ProductKernel::tiles,       turned.layout(), turned.block_size(),
+                    checked_batch(shuffled, x), turned.shape(),  elements<std::int64_t>(places)}
+      .spmm(flatten(shuffled.values(), -3), x);
 }
 
 template <class Sparse, class Structure>
@@ -53,8 +90,9 @@ Tensor record_sddmm(const Tensor& values, const Tensor& a, const Tensor& b, cons
   return record("sddmm", values, {a, b}, {only_if(b.requires_grad(), a), only_if(a.requires_grad(), b)},
                 [pattern, options, a_shape = a.shape(), b_shape = b.shape()](const RuleContext& c) {
                   const Sparse grad(pattern, c.grad);
-                  return Gradients{c.needs(0) ? sum_to(spmm(grad, c.saved[1], options), a_shape) : Tensor(),
-                                   c.needs(1) ? sum_to(spmm(transpose(grad), c.saved[0], options), b_shape) : Tensor()};
+                  return Gradients{
+                      c.needs(0) ? sum_to(spmm(grad, c.saved[1], options), a_shape) : Tensor(),
+                      c.needs(1) ? sum_to(transposed_times(grad, c.saved[0], options), b_shape) : Tensor()};
                 });
 }
 
@@ -66,7 +104,7 @@ Tensor record_spmm(const Tensor& out, const Sparse& sparse, const Tensor& x, Pro
       [pattern = sparse.pattern(), options, values_shape = values.shape(), x_shape = x.shape()](const RuleContext& c) {
         return Gradients{
             c.needs(0) ? sum_to(sddmm(c.grad, c.saved[1], pattern, options).values(), values_shape) : Tensor(),
-            c.needs(1) ? sum_to(spmm(transpose(Sparse(pattern, c.saved[0])), c.grad, options), x_shape) : Tensor()};
+            c.needs(1) ? sum_to(transposed_times(Sparse(pattern, c.saved[0]), c.grad, options), x_shape) : Tensor()};
       });
 }
 
@@ -115,6 +153,7 @@ ProductKernel spmm_kernel(const BlockSparseArg& sparse, const Tensor& x, Product
 CsrTensor sddmm(const TensorArg& a, const Tensor& b, const Pattern& pattern, ProductOptions options) {
   const OpScope scope("sddmm", a);
   const ProductKernel kernel = sddmm_kernel(a, b, pattern, options);
+  if (has_grouped_heads(b, a.shape())) return sddmm(a, ungrouped(b, a.shape()), pattern, options);
   if (kernel == ProductKernel::tiles)
     return to_csr(sddmm(a, b, BlockPattern(pattern, product_tile(pattern)), {kernel}));
   const Tensor values =
@@ -125,6 +164,7 @@ CsrTensor sddmm(const TensorArg& a, const Tensor& b, const Pattern& pattern, Pro
 BlockSparseTensor sddmm(const TensorArg& a, const Tensor& b, const BlockPattern& pattern, ProductOptions options) {
   const OpScope scope("sddmm", a);
   const ProductKernel kernel = sddmm_kernel(a, b, pattern, options);
+  if (has_grouped_heads(b, a.shape())) return sddmm(a, ungrouped(b, a.shape()), pattern, options);
   const int side = pattern.block_size();
   if (kernel != ProductKernel::tiles) return to_blocks(sddmm(a, b, pattern.pattern(), {kernel}), side);
   const Shape batch = checked_batch(a, b, pattern.shape());
@@ -138,6 +178,7 @@ BlockSparseTensor sddmm(const TensorArg& a, const Tensor& b, const BlockPattern&
 Tensor spmm(const CsrArg& sparse, const Tensor& x, ProductOptions options) {
   const OpScope scope("spmm", sparse);
   const ProductKernel kernel = spmm_kernel(sparse, x, options);
+  if (has_grouped_heads(x, sparse.shape())) return spmm(sparse, ungrouped(x, sparse.shape()), options);
   const Pattern pattern = sparse.pattern();
   if (kernel == ProductKernel::tiles) return spmm(to_blocks(sparse, product_tile(pattern)), x, {kernel});
   const Tensor out = RawProduct{kernel, pattern, 1, checked_batch(sparse, x), pattern.shape()}.spmm(sparse.values(), x);
@@ -147,6 +188,7 @@ Tensor spmm(const CsrArg& sparse, const Tensor& x, ProductOptions options) {
 Tensor spmm(const BlockSparseArg& sparse, const Tensor& x, ProductOptions options) {
   const OpScope scope("spmm", sparse);
   const ProductKernel kernel = spmm_kernel(sparse, x, options);
+  if (has_grouped_heads(x, sparse.shape())) return spmm(sparse, ungrouped(x, sparse.shape()), options);
   if (kernel != ProductKernel::tiles) return spmm(to_csr(sparse), x, {kernel});
   const BlockPattern pattern = sparse.pattern();
   const Tensor values = flatten(with_absent_slots(pattern, detach(sparse.values()), 0), -3);

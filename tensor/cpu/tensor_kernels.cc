@@ -1,6 +1,7 @@
 #include "lacuna/tensor/detail/tensor_kernels.h"
 
 #include "lacuna/tensor/cpu/map.h"
+#include "lacuna/tensor/cpu/normals.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
 namespace lacuna::detail {
@@ -31,6 +32,10 @@ void draw_samples(const RawArray& out, const Distribution& distribution) {
   with_compute_type(out.dtype(), [&]<class T>() {
     T* values = elements<T>(out);
     cpu::parallel_for(out.numel(), 8, [&](int64_t begin, int64_t end) {
+      if constexpr (std::is_same_v<T, float>) {
+        if (distribution.kind == Distribution::Kind::normal)
+          return cpu::draw_normals(values, distribution.stream, begin, end);
+      }
       for (int64_t i = begin; i < end; ++i) values[i] = distribution.sample<T>(i);
     });
   });

@@ -98,18 +98,19 @@ HWY_INLINE V exp_nonpositive(V x) {
   if constexpr (sizeof(T) == 8) {
     return exp(x);
   } else {
+    const hn::DFromV<V> tag;
     // x = n ln 2 + r. Adding 1.5 * 2^23 rounds to a whole number, and leaves n + 127 in the low bits.
-    const V magic = splat(0x1.8p23F + 127);
-    const V shifted = hn::MulAdd(x, splat(1.44269504F), magic);
+    const V magic = hn::Set(tag, 0x1.8p23F + 127);
+    const V shifted = hn::MulAdd(x, hn::Set(tag, 1.44269504F), magic);
     const V n = shifted - magic;
-    const V r = hn::MulAdd(n, splat(2.12194440e-4F), hn::MulAdd(n, splat(-0.693359375F), x));
-    V series = splat(1.38146103e-3F);
+    const V r = hn::MulAdd(n, hn::Set(tag, 2.12194440e-4F), hn::MulAdd(n, hn::Set(tag, -0.693359375F), x));
+    V series = hn::Set(tag, 1.38146103e-3F);
     HWY_UNROLL(6)
     for (const float term : {8.36871037e-3F, 4.16683874e-2F, 0.166665207F, 0.499999935F, 1.0F, 1.0F}) {
-      series = hn::MulAdd(series, r, splat(term));
+      series = hn::MulAdd(series, r, hn::Set(tag, term));
     }
-    const V power = hn::BitCast(Tag<T>(), hn::ShiftLeft<23>(hn::BitCast(Tag<std::int32_t>(), shifted)));
-    return hn::IfThenZeroElse(x < splat(-87.0F), series * power);
+    const V power = hn::BitCast(tag, hn::ShiftLeft<23>(hn::BitCast(hn::RebindToSigned<decltype(tag)>(), shifted)));
+    return hn::IfThenZeroElse(x < hn::Set(tag, -87.0F), series * power);
   }
 }
 

@@ -41,14 +41,16 @@ class LongColumns {
     bool any = false;
     for (int64_t band = 0; band < problem.pattern_matrix.count() * lists_.bands; ++band) any = any || is_long(band);
     if (!any) return;
-    earlier_ = Buffer::zeros({p_.head_count, p_.k.rows, p_.k.width + p_.v.width}, DType::f32, Device::cpu());
-    visits_ = Buffer::zeros({p_.head_count, lists_.bands}, DType::i64, Device::cpu());
+    earlier_ = Buffer::zeros({heads(), p_.k.rows, p_.k.width + p_.v.width}, DType::f32, Device::cpu());
+    visits_ = Buffer::zeros({heads(), lists_.bands}, DType::i64, Device::cpu());
   }
 
   /// After a tile has added to a column's gradients.
   void visit(const Head& head, int64_t column) const {
     if (!earlier_.defined() || !is_long(p_.pattern_matrix(head.flat) * lists_.bands + column)) return;
-    if (++elements<int64_t>(visits_)[head.flat * lists_.bands + column] * p_.route.tile % kStretch != 0) return;
+    if (++elements<int64_t>(visits_)[head.flat / p_.route.folds * lists_.bands + column] * p_.route.tile % kStretch !=
+        0)
+      return;
     for (int64_t key = column * p_.route.tile; key < std::min((column + 1) * p_.route.tile, p_.k.rows); ++key)
       for_gradients(head, key,
                     [](float* earlier, float* recent, int64_t width) HWY_ATTR { carry(earlier, recent, width); });
@@ -56,18 +58,22 @@ class LongColumns {
 
   void finish() const {
     if (!earlier_.defined()) return;
-    cpu::parallel_for(p_.head_count * p_.k.rows, p_.k.width, [&](int64_t begin, int64_t end) {
+    cpu::parallel_for(heads() * p_.k.rows, p_.k.width, [&](int64_t begin, int64_t end) {
       for (int64_t at = begin; at < end; ++at)
-        for_gradients(p_.head(at / p_.k.rows), at % p_.k.rows, add_earlier<float>);
+        for_gradients(p_.head(at / p_.k.rows * p_.route.folds), at % p_.k.rows, add_earlier<float>);
     });
   }
 
  private:
-  bool is_long(int64_t band) const { return (lists_.ends[band] - lists_.offsets[band]) * p_.route.tile > kLongSum; }
+  int64_t heads() const { return p_.head_count / p_.route.folds; }
+  bool is_long(int64_t band) const {
+    return (lists_.ends[band] - lists_.offsets[band]) * p_.route.tile * p_.route.folds > kLongSum;
+  }
 
   template <class Body>
   void for_gradients(const Head& head, int64_t key, const Body& body) const {
-    float* earlier = elements<float>(earlier_) + (head.flat * p_.k.rows + key) * (p_.k.width + p_.v.width);
+    float* earlier =
+        elements<float>(earlier_) + (head.flat / p_.route.folds * p_.k.rows + key) * (p_.k.width + p_.v.width);
     body(earlier, p_.k_grad.row<float>(head, key), p_.k.width);
     body(earlier + p_.k.width, p_.v_grad.row<float>(head, key), p_.v.width);
   }
@@ -463,9 +469,9 @@ void tile_forward(const AttentionProblem& problem, const TilePlan& plan) {
   });
 }
 
-void clear(const Heads& gradient, int64_t head_count) {
+void clear(const Heads& gradient) {
   auto* data = static_cast<float*>(gradient.data);
-  cpu::parallel_for(head_count * gradient.rows * gradient.width, 1,
+  cpu::parallel_for(gradient.batch * gradient.heads * gradient.rows * gradient.width, 1,
                     [&](int64_t begin, int64_t end) { std::fill(data + begin, data + end, 0); });
 }
 
@@ -473,8 +479,7 @@ void clear(const Heads& gradient, int64_t head_count) {
 /// Otherwise rows and columns of tiles are dealt into `parts` sets, and each round pairs the sets off differently, as
 /// in a Latin square: no two threads ever write one row, and the order of the sums is fixed.
 void tile_backward(const AttentionProblem& problem, const TilePlan& plan) {
-  for (const Heads* gradient : {&problem.q_grad, &problem.k_grad, &problem.v_grad})
-    clear(*gradient, problem.head_count);
+  for (const Heads* gradient : {&problem.q_grad, &problem.k_grad, &problem.v_grad}) clear(*gradient);
   const int threads = threads_for_tiles(problem, plan);
   const Buffer scratch = Band::scratch_for(problem, threads);
   const cpu::TiledBias bias(problem, problem.route.key_variant);

@@ -13,6 +13,7 @@ class CopiedStages {
   using Element = T;
   static constexpr int kTile = kTileSize, kWidth = kColumns;
   static constexpr TilePass kPass = kWhich;
+  static constexpr bool kRunsOn = false;
 
   struct Sources {
     explicit Sources(const TileLaunch&) {}
@@ -20,9 +21,10 @@ class CopiedStages {
 
   /// The barrier both publishes this step's stage, and frees the last step's for the next load.
   __device__ void acquire(int step) {
-    cute::cp_async_wait<kStages - 2>();
+    if constexpr (kStages == 1) __syncthreads(), load_stage(step);
+    cute::cp_async_wait<std::max(kStages - 2, 0)>();
     __syncthreads();
-    load_stage(step + kStages - 1);
+    if constexpr (kStages > 1) load_stage(step + kStages - 1);
     stage_ = stages() + step % kStages;
   }
   __device__ void refill(int /*step*/) {}
@@ -34,8 +36,12 @@ class CopiedStages {
   __device__ const QueryRecord* records() const { return stage_->records; }
 
  protected:
-  /// Tiles of 32 gain more from room for further blocks than from a third stage.
-  static constexpr int kStages = kTile == 32 ? 2 : 3, kPerPack = 16 / sizeof(T), kPacks = kWidth / kPerPack;
+  /// Tiles of 32 gain more from room for further blocks than from a third stage, and wide float32 even than from a
+  /// second.
+  static constexpr int kStages = kWidth * sizeof(T) > 256 ? 1
+                                 : kTile == 32            ? 2
+                                                          : 3,
+                       kPerPack = 16 / sizeof(T), kPacks = kWidth / kPerPack;
   static constexpr int kOwnCount = kPass == TilePass::forward ? 1 : 2;
 
   /// Swizzled, so that the packs that eight lanes read lie in different banks, and a row still fills whole lines.
@@ -73,6 +79,7 @@ class CopiedStages {
 
   /// What lies outside the matrix arrives as zeros.
   __device__ static void load_rows(Rows& to, const Heads& from, const T* own_pack, int first) {
+    static_assert(kPacks <= 2 * kTile);
     const int pack = threadIdx.x % kPacks, row = threadIdx.x / kPacks, apart = blockDim.x / kPacks;
     const int available = pack * kPerPack < from.width ? static_cast<int>(from.rows) - first : 0;
     const T* source = own_pack + first * from.row_stride;
@@ -96,9 +103,14 @@ class CopiedStages {
       Stage& stage = stages()[step % kStages];
       const int left = next_left_;
       next_left_ = band_.left(min(step + 1, band_.count - 1));
+      // With folds, the streamed queries run on through the next heads.
+      while (owns_keys(kPass) && left - head_start_ >= launch_.padded_queries) {
+        head_start_ += static_cast<int>(launch_.padded_queries);
+        for (int which = 0; which < 2; ++which) streamed_[which] += launch_.streamed[which].head_stride;
+      }
 #pragma unroll
       for (int which = 0; which < 2; ++which)
-        load_rows(stage.rows[which], launch_.streamed[which], streamed_[which], left);
+        load_rows(stage.rows[which], launch_.streamed[which], streamed_[which], left - head_start_);
       if (kPass == TilePass::keys && threadIdx.x < kTile) {
         const QueryRecord& record = launch_.records[band_.head.flat * launch_.padded_queries + left + threadIdx.x];
         Copy::copy(reinterpret_cast<const uint4&>(record), reinterpret_cast<uint4&>(stage.records[threadIdx.x]), true);
@@ -107,7 +119,7 @@ class CopiedStages {
     cute::cp_async_fence();
   }
 
-  int next_left_;
+  int next_left_, head_start_ = 0;
   const T* streamed_[2];
 };
 

@@ -43,6 +43,7 @@ class TileMasker {
   __device__ TileMasker(const AttentionProblem& p, const Masking& work, const Head& head, int64_t own, int64_t streamed)
       : work_(work), tile_(p.route.tile), lane_(threadIdx.x % kWarp) {
     const PairTable& mask = p.rule.mask;
+    if (work.owns_keys && p.route.folds > 1) streamed %= ceil_div(p.q.rows, tile_);
     own_stride_ = work.owns_keys ? mask.column_stride : mask.row_stride;
     stride_ = work.owns_keys ? mask.row_stride : mask.column_stride;
     rows_ = static_cast<int>(min((work.owns_keys ? p.k.rows : p.q.rows) - own * tile_, int64_t{tile_}));

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
-#include <cute/arch/mma_sm80.hpp>
 
 #include "lacuna/sparse/attention/cuda/copied_stages.cuh"
 
@@ -40,7 +39,7 @@ class MmaEngine : public CopiedStages<T, kTile, kWidth, kPass> {
       for (int column = 0; column < kTile; column += 16) {
         load_matrices<cute::SM75_U32x4_LDSM_N>(
             b, stage_->rows[which](column + lane / 16 * 8 + lane % 8, depth + lane / 8 % 2));
-        multiply_16(out.values + column / 2, own_[which].words + 2 * depth, b);
+        multiply_16<T>(out.values + column / 2, own_[which].words + 2 * depth, b);
       }
     }
   }
@@ -54,7 +53,7 @@ class MmaEngine : public CopiedStages<T, kTile, kWidth, kPass> {
       for (int column = 0; column < kWidth; column += 16) {
         std::uint32_t b[4];
         load_matrices<cute::SM75_U16x8_LDSM_T>(b, stage_->rows[which](depth + lane % 16, column / 8 + lane / 16));
-        multiply_16(out.values + column / 2, left.words + depth / 4, b);
+        multiply_16<T>(out.values + column / 2, left.words + depth / 4, b);
       }
     }
   }
@@ -75,14 +74,6 @@ class MmaEngine : public CopiedStages<T, kTile, kWidth, kPass> {
   template <class Load>
   __device__ static void load_matrices(std::uint32_t (&to)[4], const uint4& from) {
     Load::copy(reinterpret_cast<const cute::uint128_t&>(from), to[0], to[1], to[2], to[3]);
-  }
-
-  /// c [16, 16] += a [16, 16] b [16, 16]
-  __device__ static void multiply_16(float* c, const std::uint32_t* a, const std::uint32_t* b) {
-    using Mma = std::conditional_t<std::is_same_v<T, __half>, cute::SM80_16x8x16_F32F16F16F32_TN,
-                                   cute::SM80_16x8x16_F32BF16BF16F32_TN>;
-    Mma::fma(c[0], c[1], c[2], c[3], a[0], a[1], a[2], a[3], b[0], b[1], c[0], c[1], c[2], c[3]);
-    Mma::fma(c[4], c[5], c[6], c[7], a[0], a[1], a[2], a[3], b[2], b[3], c[4], c[5], c[6], c[7]);
   }
 
   Rounded<T, kWidth> own_[Stages::kOwnCount];

@@ -37,9 +37,9 @@ class OnePassEngine : public Wgmma<T, kColumns> {
   static constexpr int kTile = 64, kWidth = kColumns;
   static constexpr TilePass kPass = TilePass::keys_and_queries;
 
-  /// Each group starts with 168 registers for a thread, and the third gives the others what it does not need. At width
-  /// 128 they need so many that it has room for only a narrow strip of its product.
-  static constexpr int kStrip = kWidth == 128 ? 32 : 64, kKeyRegisters = kWidth == 128 ? 224 : 216;
+  /// Each group starts with 168 registers for a thread, and the third gives the others what it does not need. Past
+  /// width 64 they need so many that it has room for only a narrow strip of its product.
+  static constexpr int kStrip = kWidth > 64 ? 32 : 64, kKeyRegisters = kWidth > 64 ? 224 : 216;
 
   struct Shared {
     Matrix own[kKeyGroups][2], streamed[kStages][2];
@@ -161,11 +161,13 @@ class OnePassEngine : public Wgmma<T, kColumns> {
     std::uint64_t& barrier = to.loaded[stage];
     cute::set_barrier_transaction_bytes(
         barrier, sizeof(to.streamed[0]) + sizeof(to.records[0]) + (step == 0 ? sizeof(to.own) : 0));
+    Head head = band.head;
+    const int row = launch.unfold(head, left);
     for (int which = 0; which < 2; ++which) {
       for (int group = 0; step == 0 && group < kKeyGroups; ++group)
         Ops::load(to.own[group][which], sources.own[which], launch.own[which], band.head, band.top + group * kTile,
                   barrier);
-      Ops::load(to.streamed[stage][which], sources.streamed[which], launch.streamed[which], band.head, left, barrier);
+      Ops::load(to.streamed[stage][which], sources.streamed[which], launch.streamed[which], head, row, barrier);
     }
     cute::SM90_BULK_COPY_G2S::copy(launch.records + band.head.flat * launch.padded_queries + left, &barrier,
                                    to.records[stage], sizeof(to.records[0]));
@@ -176,7 +178,7 @@ class OnePassEngine : public Wgmma<T, kColumns> {
   Rounded<T, kWidth> own_[2];
 };
 
-template <class Engine, Variant kVariant>
+template <class Engine, Variant kVariant, Terms kTerm = Terms::any>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     one_pass_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ TileLaunch launch,
                     const __grid_constant__ typename Engine::Sources sources, float4* sums) {
@@ -185,16 +187,19 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   __syncthreads();
   if (band.group() < kKeyGroups) {
     cutlass::arch::warpgroup_reg_alloc<Engine::kKeyRegisters>();
-    TileWorker<Engine, kVariant>(problem, launch, sources).differentiate_keys();
+    TileWorker<Engine, kVariant, kTerm>(problem, launch, sources).differentiate_keys();
   } else {
     cutlass::arch::warpgroup_reg_dealloc<3 * 168 - 2 * Engine::kKeyRegisters>();
     Engine::differentiate_queries(sources, launch, band, sums);
   }
 }
 
+/// The kernels before and after the main one go backwards, so that each finds in the cache what the last one left.
+__device__ int64_t tile_of_block() { return gridDim.x - 1 - blockIdx.x; }
+
 /// The first of this thread's two queries, where a block has one tile of them.
 __device__ std::pair<Head, int64_t> query_of_thread(const AttentionProblem& problem, const TileLaunch& launch) {
-  int64_t head = blockIdx.x;
+  int64_t head = tile_of_block();
   const int64_t tile = take_digit(head, launch.padded_queries / kTile);
   return {problem.head(head), tile * kTile + threadIdx.x / kWarp * 16 + threadIdx.x % kWarp / 4};
 }
@@ -203,10 +208,10 @@ template <class T, int kWidth>
 __global__ void prepare_kernel(const __grid_constant__ AttentionProblem problem,
                                const __grid_constant__ TileLaunch launch, float4* sums) {
   const auto [head, row] = query_of_thread(problem, launch);
-  const QueryRecord records[2] = {find_record<T, kWidth>(problem, head, row),
-                                  find_record<T, kWidth>(problem, head, row + 8)};
+  QueryRecord records[2];
+  find_records<T, kWidth>(problem, head, row, records);
   write_records(problem, launch, head, row, records);
-  for (int word = 0; word < kWidth / 8; ++word) own_sums<kWidth>(sums, blockIdx.x)[word * kGroupThreads] = {};
+  for (int word = 0; word < kWidth / 8; ++word) own_sums<kWidth>(sums, tile_of_block())[word * kGroupThreads] = {};
 }
 
 template <class T, int kWidth>
@@ -215,7 +220,7 @@ __global__ void finish_kernel(const __grid_constant__ AttentionProblem problem,
   Fragment<kWidth> q_grad;
 #pragma unroll
   for (int word = 0; word < kWidth / 8; ++word) {
-    const float4 four = __ldcs(own_sums<kWidth>(sums, blockIdx.x) + word * kGroupThreads);
+    const float4 four = __ldcs(own_sums<kWidth>(sums, tile_of_block()) + word * kGroupThreads);
     q_grad[4 * word] = four.x, q_grad[4 * word + 1] = four.y, q_grad[4 * word + 2] = four.z,
                q_grad[4 * word + 3] = four.w;
   }
@@ -228,26 +233,35 @@ template <class T, int kWidth, Variant kVariant>
 void run_main(const AttentionProblem& problem, const TileLaunch& work, float4* sums) {
   using Engine = OnePassEngine<T, kWidth, kVariant>;
   const Grid grid(work.heads * work.lists.bands, kBlockThreads, sizeof(typename Engine::Shared));
-  launch(one_pass_kernel<Engine, kVariant>, grid, problem, work, typename Engine::Sources(work), sums);
+  const auto run_for = [&]<Terms kTerm>() {
+    launch(one_pass_kernel<Engine, kVariant, kTerm>, grid, problem, work, typename Engine::Sources(work), sums);
+  };
+  if constexpr (kVariant == Variant::computed)
+    with_term(problem.rule, run_for);
+  else
+    run_for.template operator()<Terms::any>();
 }
 
-template <class T, int kWidth>
+template <class T, int kWidth, Variant... kVariants>
 void run(const AttentionProblem& problem, const TileLaunch& work) {
   const Buffer memory({problem.head_count, work.padded_queries, kWidth}, DType::f32, device());
   auto* sums = elements<float4>(memory);
   const Grid by_queries(problem.head_count * work.padded_queries / kTile, kGroupThreads);
   launch(prepare_kernel<T, kWidth>, by_queries, problem, work, sums);
-  (work.variant == Variant::plain      ? run_main<T, kWidth, Variant::plain>
-   : work.variant == Variant::computed ? run_main<T, kWidth, Variant::computed>
-                                       : run_main<T, kWidth, Variant::general>)(problem, work, sums);
+  ((work.variant == kVariants ? run_main<T, kWidth, kVariants>(problem, work, sums) : void()), ...);
   launch(finish_kernel<T, kWidth>, by_queries, problem, work, sums);
 }
 
 }  // namespace
 
 void launch_one_pass(const AttentionProblem& problem, const TileLaunch& work) {
-  const bool is_wide = std::max(problem.q.width, problem.v.width) > 64;
-  with_half_type(problem.dtype, [&]<class T>() { (is_wide ? run<T, 128> : run<T, 64>)(problem, work); });
+  using enum Variant;
+  const int64_t width = std::max(problem.q.width, problem.v.width);
+  with_half_type(problem.dtype, [&]<class T>() {
+    if (width <= 64) return run<T, 64, plain, computed, general>(problem, work);
+    if (width <= 96 && work.variant == plain) return run<T, 96, plain>(problem, work);
+    run<T, 128, plain, computed, general>(problem, work);
+  });
 }
 
 }  // namespace lacuna::detail::cuda

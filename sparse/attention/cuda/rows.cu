@@ -16,16 +16,29 @@ using namespace cuda;
 
 enum class Pass { forward, rows, columns };
 
+/// A narrow head fills only a few lanes, so its team takes fewer entries at a time, and a warp takes more heads.
+constexpr int kNarrowSlots = 2;
+
+/// What the pass along the columns needs of each query, which it thus finds in one gather.
+template <class Real>
+struct alignas(4 * sizeof(Real)) QueryRecord {
+  Statistics<Real> saved;
+  Real delta, padding = 0;
+};
+
 /// How one launch shares out its work.
 struct Split {
   RowLists lists;
   int64_t lines;  ///< Of one matrix.
   int64_t first_head, heads;
+  int64_t together;  ///< Neighbouring teams take so many heads of one line. It divides `heads`.
   Lanes team;
   /// A vector wider than a warp holds is written in slices, each by a team that works out the scores for itself.
   int slices;
   /// What the pieces of long lines leave to be merged: [heads, pieces, width] for each result, and their statistics.
   void *partials[2], *statistics;
+  void* records;  ///< [B * H, M], or [M, B * H] if the heads lie side by side.
+  bool side_by_side;
 
   __host__ __device__ int64_t tasks() const { return (lists.piece_count + lines) * heads * slices; }
 };
@@ -51,7 +64,7 @@ struct EntryPair {
   Real bias = 0;
 };
 
-template <class T, Pass kPass, Variant kVariant>
+template <class T, Pass kPass, Variant kVariant, int kSlots>
 class Team {
  public:
   using Real = Compute<T>;
@@ -60,12 +73,14 @@ class Team {
   static constexpr bool kByRow = kPass != Pass::columns, kExtras = kVariant != Variant::plain,
                         kSliced = kVariant == Variant::sliced;
 
-  /// Pieces come first, since they are the longest tasks. Neighbouring teams take the heads of one line.
+  /// Pieces come first, since they are the longest tasks.
   __device__ Team(const AttentionProblem& problem, const Split& split, int64_t task)
-      : p_(problem), rule_(problem.rule), split_(split), team_(split.team) {
+      : p_(problem), rule_(problem.rule), split_(split), team_{split.team} {
     const RowLists& lists = split.lists;
     column_ = ((kSliced ? take_digit(task, split.slices) * team_.size : 0) + team_.lane()) * kPack;
-    const int64_t own_head = take_digit(task, split.heads);
+    int64_t own_head = take_digit(task, split.together), earlier_sets = task;
+    task = take_digit(earlier_sets, lists.piece_count + split.lines);
+    own_head += earlier_sets * split.together;
     head_ = problem.head(split.first_head + own_head);
     const int64_t first_line = problem.pattern_matrix(head_.flat) * split.lines;
     const bool is_piece = task < lists.piece_count;
@@ -93,9 +108,9 @@ class Team {
   }
 
  private:
-  using Loaded = uint4[kInFlight];
+  using Loaded = uint4[kSlots];
 
-  /// Up to kInFlight entries: this lane's part of their rows, and the scalars of the one in its slot.
+  /// Up to kSlots entries: this lane's part of their rows, and the scalars of the one in its slot.
   struct Batch {
     Loaded firsts, seconds;  // Of k and v, or of q and out_grad.
     unsigned present;        // A bit for each slot that has an entry.
@@ -103,6 +118,7 @@ class Team {
     int other;
     int64_t query, key, position;
     Score<Real> score;
+    QueryRecord<Real> record;
   };
 
   __device__ void forward() {
@@ -128,12 +144,14 @@ class Team {
   __device__ void backward() {
     const T* own_row = (kByRow ? p_.out_grad : p_.v).template row<T>(head_, own_);
     const Values own_second = unpacked(load(own_row, p_.v.width));
-    Real* deltas = static_cast<Real*>(p_.deltas) + first_query_;
-    Real own_delta = 0;
+    QueryRecord<Real> own_record{};
     if constexpr (kByRow) {
-      own_delta = p_.delta_of(first_query_ + own_,
-                              team_.combine(part_of_dot(own_row, p_.out.row<T>(head_, own_), p_.v.width), Plus()));
-      if (column_ == 0 && skipped_ == 0) deltas[own_] = own_delta;
+      const Real product = team_.combine(part_of_dot(own_row, p_.out.row<T>(head_, own_), p_.v.width), Plus());
+      own_record = {statistics(own_), p_.delta_of(first_query_ + own_, product)};
+      if (column_ == 0 && skipped_ == 0) {
+        record_of(own_) = own_record;
+        if (p_.deltas != nullptr) static_cast<Real*>(p_.deltas)[first_query_ + own_] = own_record.delta;
+      }
     }
     Values first_grad{}, v_grad{};
     Real score_grad_total = 0;
@@ -141,8 +159,8 @@ class Team {
     Real* const bias_grad = kExtras && rule_.bias.row_stride != 0 ? rule_.bias.grad_of<Real>(head_) : nullptr;
     Real* const entry_grad = kExtras ? rule_.entry_bias.grad_of<Real>(head_) : nullptr;
     for_batches([&](const Batch& batch) {
-      const Statistics<Real> saved = statistics(batch.query);
-      const Real delta = kByRow ? own_delta : deltas[batch.query];
+      const Statistics<Real> saved = kByRow ? own_record.saved : batch.record.saved;
+      const Real delta = kByRow ? own_record.delta : batch.record.delta;
       const Real slope = dots(own_second, own_row, batch.seconds, kByRow ? p_.v : p_.out_grad, batch.other);
       const Real probability = exponential(batch.score.value - saved.top) * saved.inverse,
                  factor = dropout_factor(batch);
@@ -186,18 +204,19 @@ class Team {
     // Columns are read a batch ahead, so that the gathers never wait for them.
     const auto index_at = [&](int left) { return skipped_ + count_ - left + min(team_.slot(), left - 1); };
     int next_other = count_ > 0 ? cursor.column(index_at(count_)) : 0;
-    for (int left = count_; left > 0; left -= kInFlight) {
+    for (int left = count_; left > 0; left -= kSlots) {
       Batch batch;
-      batch.present = (1U << min(left, kInFlight)) - 1;
+      batch.present = (1U << min(left, kSlots)) - 1;
       batch.has_entry = team_.slot() < left;
       batch.other = next_other;
-      if (left > kInFlight) next_other = cursor.column(index_at(left - kInFlight));
+      if (left > kSlots) next_other = cursor.column(index_at(left - kSlots));
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
+      for (int i = 0; i < kSlots; ++i) {
         const int other = team_.from_slot(batch.other, i);
         batch.firsts[i] = load(first_rows + other * first.row_stride, first.width);
         batch.seconds[i] = load(second_rows + other * second.row_stride, second.width);
       }
+      if constexpr (!kByRow) batch.record = record_of(batch.other);
       batch.query = kByRow ? own_ : batch.other;
       batch.key = kByRow ? batch.other : own_;
       batch.position = !kExtras || !rule_.entry_bias.defined() ? 0 : split_.lists.offsets[line_] + index_at(left);
@@ -247,9 +266,9 @@ class Team {
   /// has its maximum subtracted.
   __device__ Real dots(const Values& own, const T* own_row, const Loaded& loaded, const Heads& others,
                        int other) const {
-    Real parts[kInFlight];
+    Real parts[kSlots];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
+    for (int i = 0; i < kSlots; ++i) {
       if constexpr (kSliced)
         parts[i] = part_of_dot(own_row, others.row<T>(head_, team_.from_slot(other, i)), others.width);
       else
@@ -261,7 +280,7 @@ class Team {
   /// Adds each row times the weight in its slot.
   __device__ void add_rows(Values& total, Real weight, const Loaded& rows, unsigned present) const {
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
+    for (int i = 0; i < kSlots; ++i) {
       const Real factor = team_.from_slot(weight, i);
       const Values row = unpacked(rows[i]);
       if ((present >> i & 1) == 0) continue;
@@ -300,6 +319,11 @@ class Team {
     return static_cast<Statistics<Real>*>(p_.statistics)[first_query_ + query];
   }
 
+  __device__ QueryRecord<Real>& record_of(int64_t query) const {
+    return static_cast<QueryRecord<Real>*>(
+        split_.records)[split_.side_by_side ? query * p_.head_count + head_.flat : first_query_ + query];
+  }
+
   __device__ void write(const Heads& result, int which, const Values& values) const {
     if (column_ >= result.width) return;
     if (piece_ >= 0)
@@ -311,7 +335,7 @@ class Team {
   const AttentionProblem& p_;
   const ScoreRule& rule_;
   const Split& split_;
-  const Lanes team_;
+  const Slots<kSlots> team_;
   Head head_;
   int64_t column_, line_, own_, first_query_;
   int64_t piece_;  // Its place among the partial results; -1 for a whole line.
@@ -320,18 +344,34 @@ class Team {
   bool has_work_;
 };
 
-template <class T, Pass kPass, Variant kVariant>
-__global__ void __launch_bounds__(Lanes::kBlock, kPass == Pass::forward || kVariant == Variant::plain ? 4 : 3)
+template <class T, Pass kPass, Variant kVariant, int kSlots>
+__global__ void __launch_bounds__(Lanes::kBlock, (kPass == Pass::forward || kVariant == Variant::plain ? 4 : 3) +
+                                                     (kSlots == kNarrowSlots ? 2 : 0))
     lines_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ Split split) {
-  split.team.for_tasks(split.tasks(), [&](int64_t task) { Team<T, kPass, kVariant>(problem, split, task).run(); });
+  split.team.for_tasks(split.tasks(),
+                       [&](int64_t task) { Team<T, kPass, kVariant, kSlots>(problem, split, task).run(); });
+}
+
+bool are_heads_side_by_side(const AttentionProblem& p) { return p.k.head_stride < p.k.row_stride; }
+
+/// The heads of one line keep in step, and share its list. But heads that share no lines of the cache go together only
+/// while their keys and values stay in it.
+int64_t heads_together(const AttentionProblem& p, int64_t heads) {
+  constexpr int64_t kCachedBytes = 16 << 20;
+  const int64_t key_heads = kCachedBytes / (p.k.rows * (p.k.width + p.v.width) * element_size(p.dtype));
+  int64_t together =
+      are_heads_side_by_side(p) ? heads : std::min(heads, std::max<int64_t>(key_heads, 1) * (p.q.heads / p.k.heads));
+  while (heads % together != 0) --together;
+  return together;
 }
 
 template <Pass kPass>
-void run_pass(const AttentionProblem& p, const RowLists& lists, int64_t first_head, int64_t heads) {
+void run_pass(const AttentionProblem& p, const RowLists& lists, int64_t first_head, int64_t heads, void* records) {
   const int64_t packs = std::max(p.q.width, p.v.width) * element_size(p.dtype) / 16;
-  const Lanes team(std::max<int64_t>(packs, kInFlight));
-  Split split{lists, kPass == Pass::columns ? p.k.rows : p.q.rows, first_head, heads,
+  const Lanes team(std::max<int64_t>(packs, p.route.is_narrow ? kNarrowSlots : kInFlight));
+  Split split{lists, kPass == Pass::columns ? p.k.rows : p.q.rows, first_head, heads, heads_together(p, heads),
               team,  static_cast<int>(ceil_div(packs, team.size))};
+  split.records = records, split.side_by_side = are_heads_side_by_side(p);
   const Heads results[2] = {kPass == Pass::forward ? p.out : kPass == Pass::rows ? p.q_grad : p.k_grad, p.v_grad};
   const int merged = lists.piece_count == 0 ? 0 : kPass == Pass::columns ? 2 : 1;
   const DType real = compute_dtype(p.dtype);
@@ -343,10 +383,17 @@ void run_pass(const AttentionProblem& p, const RowLists& lists, int64_t first_he
   if (merged > 0 && kPass == Pass::forward) split.statistics = allocate(2);
 
   with_float_type(p.dtype, [&]<class T>() {
-    launch(p.route.row_variant == Variant::sliced  ? lines_kernel<T, kPass, Variant::sliced>
-           : p.route.row_variant == Variant::plain ? lines_kernel<T, kPass, Variant::plain>
-                                                   : lines_kernel<T, kPass, Variant::general>,
-           team.grid(split.tasks()), p, split);
+    using enum Variant;
+    const Variant variant = p.route.row_variant;
+    auto* kernel = variant == sliced  ? lines_kernel<T, kPass, sliced, kInFlight>
+                   : variant == plain ? lines_kernel<T, kPass, plain, kInFlight>
+                                      : lines_kernel<T, kPass, general, kInFlight>;
+    if constexpr (sizeof(T) < 8) {
+      if (p.route.is_narrow)
+        kernel = variant == plain ? lines_kernel<T, kPass, plain, kNarrowSlots>
+                                  : lines_kernel<T, kPass, general, kNarrowSlots>;
+    }
+    launch(kernel, team.grid(split.tasks()), p, split);
   });
   for (int which = 0; which < merged; ++which)
     MergeKernels::cuda.merge(p, {split.partials[which], real, split.statistics, first_head, heads, 0, lists},
@@ -354,11 +401,12 @@ void run_pass(const AttentionProblem& p, const RowLists& lists, int64_t first_he
 }
 
 void row_forward(const AttentionProblem& problem, const RowLists& rows) {
-  run_pass<Pass::forward>(problem, rows, 0, problem.head_count);
+  run_pass<Pass::forward>(problem, rows, 0, problem.head_count, nullptr);
 }
 
 void row_backward(const AttentionProblem& problem, const RowLists& rows, const RowLists& columns) {
-  run_pass<Pass::rows>(problem, rows, 0, problem.head_count);
+  const Buffer records({problem.head_count, problem.q.rows, 4}, compute_dtype(problem.dtype), device());
+  run_pass<Pass::rows>(problem, rows, 0, problem.head_count, records.data_ptr());
   // To be repeatable, each element of a bias gradient must have one writer at a time.
   RowLists lists = columns;
   if (is_deterministic() && problem.queries_share_a_gradient()) {
@@ -367,7 +415,7 @@ void row_backward(const AttentionProblem& problem, const RowLists& rows, const R
   }
   const int64_t together = std::min(problem.heads_at_once, problem.head_count);
   for (int64_t head = 0; head < problem.head_count; head += together)
-    run_pass<Pass::columns>(problem, lists, head, std::min(together, problem.head_count - head));
+    run_pass<Pass::columns>(problem, lists, head, std::min(together, problem.head_count - head), records.data_ptr());
 }
 
 }  // namespace

@@ -4,7 +4,7 @@
 
 #include "lacuna/sparse/attention/cuda/staged_biases.h"
 #include "lacuna/sparse/attention/problem.h"
-#include "lacuna/tensor/cuda/launch.cuh"
+#include "lacuna/sparse/products/cuda/mma.cuh"
 
 // The vocabulary of the tile kernels.
 //
@@ -42,6 +42,14 @@ struct alignas(16) QueryRecord {
 };
 
 struct TileLaunch {
+  /// With folds, the streamed queries run on through the next heads. This returns the row, and moves the head on.
+  __device__ int unfold(Head& head, int left) const {
+    if (folds == 1) return left;
+    const unsigned further = static_cast<unsigned>(left) / static_cast<unsigned>(padded_queries);
+    head.query += further;
+    return left - static_cast<int>(further * padded_queries);
+  }
+
   TileLists lists;
   Heads own[2], streamed[2];
   QueryRecord* records;  ///< [B * H, padded_queries]
@@ -54,7 +62,7 @@ struct TileLaunch {
   Variant variant;
   float dropout_scale;
   bool rounds_to_tf32;
-  int splits;
+  int splits, folds;
   StagedBiases staged;
 };
 
@@ -63,6 +71,7 @@ void launch_tiles16(TilePass pass, const AttentionProblem& problem, const TileLa
 void launch_tiles32(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 void launch_tiles64(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 void launch_general_tiles64(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
+void launch_wide_tiles64(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 void launch_tiles_float32(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 
 template <class Body>
@@ -70,11 +79,6 @@ void with_pass(TilePass pass, const Body& body) {
   if (pass == TilePass::forward) return body.template operator()<TilePass::forward>();
   if (pass == TilePass::queries) return body.template operator()<TilePass::queries>();
   body.template operator()<TilePass::keys>();
-}
-
-template <class Body>
-void with_half_type(DType dtype, const Body& body) {
-  dtype == DType::f16 ? body.template operator()<__half>() : body.template operator()<__nv_bfloat16>();
 }
 
 void launch_shared_bias(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
@@ -88,7 +92,7 @@ struct Band {
     const unsigned per_set = launch.heads_per_set * static_cast<unsigned>(lists.bands);
     const unsigned before = blockIdx.x / per_set * launch.heads_per_set, within = blockIdx.x % per_set;
     const unsigned in_set = min(launch.heads_per_set, launch.heads - before);
-    head = problem.head(launch.first_head + before + within % in_set);
+    head = problem.head((launch.first_head + before + within % in_set) * launch.folds);
     const int band = lists.order[problem.pattern_matrix(head.flat) * lists.bands + within / in_set];
     const int64_t listed = problem.masked_matrix(head.flat) * lists.bands + band, begin = lists.offsets[listed];
     count = static_cast<int>(lists.ends[listed] - begin);
@@ -186,11 +190,11 @@ struct Rounded<float, kColumns> : Fragment<kColumns> {
 template <class T, int kColumns>
   requires kIsHalf<T>
 __device__ void store_rows(const Heads& to, const Head& head, int64_t first_row, Fragment<kColumns>& from,
-                           const float (&factors)[2], int first_column = 0) {
+                           const float (&factors)[2]) {
   from.for_each([&](float& value, int half, int, int) { value *= factors[half]; });
   const Rounded<T, kColumns> rounded(from);
   const bool is_odd = threadIdx.x % 2 == 1;
-  const int first = first_column + threadIdx.x % 4 / 2 * 4 + (is_odd ? 8 : 0), width = static_cast<int>(to.width);
+  const int first = threadIdx.x % 4 / 2 * 4 + (is_odd ? 8 : 0), width = static_cast<int>(to.width);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     T* row = to.row<T>(head, first_row + 8 * half) + first;
@@ -208,11 +212,11 @@ __device__ void store_rows(const Heads& to, const Head& head, int64_t first_row,
 /// In a result in float32, a thread has 8 neighbours of each 32 columns, and every fourth element is the next of them.
 template <std::same_as<float> T, int kColumns>
 __device__ void store_rows(const Heads& to, const Head& head, int64_t first_row, Fragment<kColumns>& from,
-                           const float (&factors)[2], int first_column = 0) {
+                           const float (&factors)[2]) {
   from.for_each([&](float& value, int half, int, int) { value *= factors[half]; });
 #pragma unroll
   for (int word = 0; word < kColumns / 8; ++word) {
-    const int i = word / 4 * 16 + word % 4, column = first_column + word / 4 * 32 + threadIdx.x % 4 * 8 + word % 2 * 4;
+    const int i = word / 4 * 16 + word % 4, column = word / 4 * 32 + threadIdx.x % 4 * 8 + word % 2 * 4;
     const int64_t row = first_row + 8 * Fragment<kColumns>::half(i);
     if (row < to.rows && column < to.width)
       store_pack(to.row<T>(head, row) + column, Pack<float, 4>{from[i], from[i + 4], from[i + 8], from[i + 12]});

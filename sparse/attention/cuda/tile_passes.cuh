@@ -11,18 +11,18 @@
 
 namespace lacuna::detail::cuda {
 
-/// The gradients of very wide keys and values would not fit in the registers, so blocks share out their columns.
+/// The gradients of very wide keys and values would not both fit in the registers, so each has blocks of its own.
 template <class Engine>
-inline constexpr int kSlices =
-    owns_keys(Engine::kPass) && Engine::kWidth > kWidestTile ? Engine::kWidth / kWidestTile : 1;
+inline constexpr bool kFindsValuesApart = owns_keys(Engine::kPass) && Engine::kWidth > kWidestTile;
 
-template <class Engine, Variant kVariant>
+/// Where registers are short, the computed variant is compiled for each term. With Terms::any, it looks at the rule.
+template <class Engine, Variant kVariant, Terms kTerm = Terms::any>
 class TileWorker {
  public:
   using T = typename Engine::Element;
   static constexpr int kTile = Engine::kTile;
   using Scores = Fragment<kTile>;
-  using Result = Fragment<Engine::kWidth / kSlices<Engine>>;
+  using Result = Fragment<Engine::kWidth>;
 
   __device__ TileWorker(const AttentionProblem& problem, const TileLaunch& launch,
                         const typename Engine::Sources& sources)
@@ -37,7 +37,7 @@ class TileWorker {
   __device__ void forward() {
     Result out{};
     OnlineSoftmax softmax{to_log2_};
-    const std::uint32_t keys[2] = {dropout_key(0), dropout_key(1)};
+    std::uint32_t keys[2] = {dropout_key(0), dropout_key(1)};
     volatile float earlier[Result::kSize], earlier_totals[2], earlier_tops[2];
     const auto carry_sums = [&](Carry step) {
       float kept[2];
@@ -49,14 +49,17 @@ class TileWorker {
       }
       carry(step, earlier, out, kept);
     };
-    for_tiles(carry_sums, [&](Scores& scores, Scores& /*slopes*/, int left, const TileMask<kTile>& mask) {
+    for_tiles<1>(carry_sums, [&](Scores& scores, Scores& /*slopes*/, int left, const TileMask<kTile>& mask) {
       engine_.wait(scores);
-      adjust(scores, left, mask);
+      adjust<true>(scores, left, mask);
       softmax.exponentiate(scores, out);
-      if (drops())
+      if (drops()) {
+        // Otherwise the compiler would keep a part of each element's hash in a register of its own.
+        asm volatile("" : "+r"(keys[0]), "+r"(keys[1]));
         scores.for_each([&](float& x, int half, int offset, int) {
           x = p_.dropout.keeps(keys[half], left + Scores::first_column() + offset) ? x : 0;
         });
+      }
       engine_.add_product(out, Rounded<T, kTile>(scores), 1);
       engine_.wait(out);
     });
@@ -64,34 +67,35 @@ class TileWorker {
     float factors[2];
     for (int half = 0; half < 2; ++half)
       factors[half] = dropout_scale() * softmax.finish(p_, band_.head, band_.row(half), half);
-    Head part = band_.head;
-    part.batch += blockIdx.y * p_.q.batch;
-    store_rows<T>(p_.out, part, band_.row(0), out, factors);
+    store_rows<T>(p_.out, head_of_part(), band_.row(0), out, factors);
   }
 
   __device__ void differentiate_queries() {
-    const auto record_of = [&](int half) { return find_record<T, Engine::kWidth>(p_, band_.head, band_.row(half)); };
-    const QueryRecord records[2] = {record_of(0), record_of(1)};
-    write_records(p_, launch_, band_.head, band_.row(0), records);
+    QueryRecord records[2];
+    find_records<T, Engine::kWidth>(p_, band_.head, band_.row(0), records);
+    if (blockIdx.y == 0) write_records(p_, launch_, band_.head, band_.row(0), records);
     Result q_grad{};
     volatile float earlier[Result::kSize];
     const auto carry_sums = [&](Carry step) { carry(step, earlier, q_grad); };
-    for_tiles(carry_sums, [&](Scores& scores, Scores& slopes, int left, const TileMask<kTile>& mask) {
+    for_tiles<2>(carry_sums, [&](Scores& scores, Scores& slopes, int left, const TileMask<kTile>& mask) {
       differentiate_tile(
           scores, slopes, left, mask, [&](int half, int) -> auto& { return records[half]; },
           [&](int, int offset) { return left + Scores::first_column() + offset; });
       engine_.add_product(q_grad, Rounded<T, kTile>(slopes), 0);
       engine_.wait(q_grad);
     });
-    store_rows<T>(p_.q_grad, band_.head, band_.row(0), q_grad, {p_.rule.scale.narrow, p_.rule.scale.narrow});
+    store_rows<T>(p_.q_grad, head_of_part(), band_.row(0), q_grad, {p_.rule.scale.narrow, p_.rule.scale.narrow});
   }
 
   /// Here a tile of scores is [keys, queries].
   __device__ void differentiate_keys() {
     Result k_grad{}, v_grad{};
     volatile float earlier[2][Result::kSize];
-    const auto carry_sums = [&](Carry step) { carry(step, earlier[0], k_grad), carry(step, earlier[1], v_grad); };
-    for_tiles(carry_sums, [&](Scores& scores, Scores& slopes, int left, const TileMask<kTile>& mask) {
+    const auto carry_sums = [&](Carry step) {
+      carry(step, earlier[0], k_grad);
+      if constexpr (!kFindsValuesApart<Engine>) carry(step, earlier[1], v_grad);
+    };
+    for_tiles<2>(carry_sums, [&](Scores& scores, Scores& slopes, int left, const TileMask<kTile>& mask) {
       const QueryRecord* records = engine_.records() + Scores::first_column();
       differentiate_tile(
           scores, slopes, left, mask, [&](int, int offset) -> auto& { return records[offset]; },
@@ -100,28 +104,51 @@ class TileWorker {
       const Rounded<T, kTile> weights(scores), score_grads(slopes);
       // In the other order ptxas runs out of registers, and then makes each product wait for the one before.
       engine_.add_product(k_grad, score_grads, 0);
-      engine_.add_product(v_grad, weights, 1);
+      if constexpr (!kFindsValuesApart<Engine>) engine_.add_product(v_grad, weights, 1);
       if constexpr (Engine::kPass == TilePass::keys_and_queries) engine_.share(score_grads);
       if constexpr (kIsStaged) {
         fetched_.add_to_gradient(slopes, left);
         add_to_key_sums(slopes);
       }
-      engine_.wait(v_grad, k_grad);
+      if constexpr (kFindsValuesApart<Engine>)
+        engine_.wait(k_grad);
+      else
+        engine_.wait(v_grad, k_grad);
     });
-    if (!kIsPlain && slice() == 0) hand_in_sums();
-    const int column = slice() * kWidestTile;
-    store_rows<T>(p_.v_grad, band_.head, band_.row(0), v_grad, {dropout_scale(), dropout_scale()}, column);
-    store_rows<T>(p_.k_grad, band_.head, band_.row(0), k_grad, {p_.rule.scale.narrow, p_.rule.scale.narrow}, column);
+    if constexpr (!kIsPlain) hand_in_sums();
+    if constexpr (!kFindsValuesApart<Engine>) store_key_rows(p_.v_grad, v_grad, dropout_scale());
+    store_key_rows(p_.k_grad, k_grad, p_.rule.scale.narrow);
+  }
+
+  __device__ void differentiate_values() {
+    Result v_grad{};
+    volatile float earlier[Result::kSize];
+    const auto carry_sums = [&](Carry step) { carry(step, earlier, v_grad); };
+    for_tiles<1>(carry_sums, [&](Scores& weights, Scores& /*slopes*/, int left, const TileMask<kTile>& mask) {
+      const QueryRecord* records = engine_.records() + Scores::first_column();
+      engine_.wait(weights);
+      adjust<true>(weights, left, mask);
+      weights.for_each([&](float& x, int, int offset, int) { x = records[offset].weight(x, to_log2_); });
+      if (drops())
+        weights.for_each([&](float& x, int half, int offset, int) {
+          x = p_.dropout.keeps(records[offset].dropout_key, band_.row(half)) ? x : 0;
+        });
+      engine_.add_product(v_grad, Rounded<T, kTile>(weights), 1);
+      engine_.wait(v_grad);
+    });
+    store_key_rows(p_.v_grad, v_grad, dropout_scale());
   }
 
  private:
   static constexpr bool kIsPlain = kVariant == Variant::plain, kIsStaged = kVariant == Variant::staged,
                         kIsComputed = kVariant == Variant::computed, kIsGeneral = kVariant == Variant::general,
                         kCarries = sizeof(T) == 4, kOwnsKeys = owns_keys(Engine::kPass);
+  static constexpr bool kMayDrop =
+      kIsGeneral || (kIsComputed && (kTerm == Terms::any || computes_with_dropout(kTerm, Engine::kWidth)));
 
   /// For each of this group's tiles, starts the products of the own matrices with the streamed ones, and calls
   /// body(first product, second product, the tile's first column, mask).
-  template <class CarrySums, class Body>
+  template <int kProducts, class CarrySums, class Body>
   __device__ void for_tiles(const CarrySums& carry_sums, const Body& body) {
     if (band_.count == 0) return;
     int visits = 0;
@@ -129,25 +156,48 @@ class TileWorker {
     next_left_ = band_.left(0);
     fetch_next();
     for (int step = 0; step < band_.count; ++step) {
-      const int number = next_number, left = next_left_, next = min(step + 1, band_.count - 1);
-      next_number = band_.mask_number(next);
-      if constexpr (!kIsPlain) next_left_ = band_.left(next);
+      const int number = next_number, left = next_left_;
+      const auto look_ahead = [&] {
+        const int next = min(step + 1, band_.count - 1);
+        next_number = band_.mask_number(next);
+        if constexpr (!kIsPlain) next_left_ = band_.left(next);
+      };
+      if constexpr (!Engine::kRunsOn) look_ahead();
       engine_.acquire(step);
       if (number == kAbsentTile) {
+        if constexpr (Engine::kRunsOn) look_ahead();
         engine_.skip(step);
         fetch_next();
         continue;
       }
-      const TileMask<kTile> mask(launch_.lists, band_, number);
       Scores scores, slopes;
-      engine_.multiply_own(scores, 0);
-      if constexpr (Engine::kPass != TilePass::forward) engine_.multiply_own(slopes, 1);
+      const auto multiply = [&] {
+        engine_.multiply_own(scores, 0);
+        if constexpr (kProducts == 2) engine_.multiply_own(slopes, 1);
+      };
+      // Products that run on by themselves start first, and hide the reading of the lists.
+      if constexpr (Engine::kRunsOn) multiply(), look_ahead();
+      const TileMask<kTile> mask(launch_.lists, band_, number);
+      if constexpr (!Engine::kRunsOn) multiply();
       engine_.refill(step);
       body(scores, slopes, left, mask);
       if (kCarries && ++visits % kTilesBetweenCarries == 0)
         carry_sums(visits == kTilesBetweenCarries ? Carry::first : Carry::next);
     }
     if (kCarries && visits >= kTilesBetweenCarries) carry_sums(Carry::back);
+  }
+
+  /// The results of split keys follow each other as further samples would.
+  __device__ Head head_of_part() const {
+    Head part = band_.head;
+    part.batch += blockIdx.y * p_.q.batch;
+    return part;
+  }
+
+  __device__ void store_key_rows(const Heads& gradient, Result& rows, float factor) const {
+    Head head = band_.head;
+    if (launch_.folds > 1) head.query = static_cast<unsigned>(head.query) / static_cast<unsigned>(launch_.folds);
+    store_rows<T>(gradient, head, band_.row(0), rows, {factor, factor});
   }
 
   __device__ void fetch_next() {
@@ -170,6 +220,7 @@ class TileWorker {
   }
 
   /// Turns the products into the scores. A plain rule leaves them as they are.
+  template <bool kMayCap>
   __device__ void adjust(Scores& scores, int left, const TileMask<kTile>& mask) {
     const auto score = [&](int column, const auto& pairs) {
       square_in(scores, column) = score_of(p_.rule, square_in(scores, column), pairs).value;
@@ -177,11 +228,11 @@ class TileWorker {
     if constexpr (kIsStaged) fetched_.score(p_.rule, scores);
     if constexpr (kIsGeneral) for_squares<Terms::any>(left, mask, score);
     if constexpr (kIsComputed) {
-      if (p_.rule.terms == Terms::alibi)
+      if (computes(Terms::alibi))
         for_squares<Terms::alibi>(left, mask, score);
-      else if (p_.rule.terms == Terms::relative)
+      else if (computes(Terms::relative))
         for_squares<Terms::relative>(left, mask, score);
-      else if (Engine::kPass == TilePass::forward && p_.rule.is_capped)
+      else if (kMayCap && computes(Terms::cap))
         for_squares<Terms::cap>(left, mask, score);
       else if (!p_.rule.is_plain)
         for_squares<Terms::none>(left, mask, score);
@@ -195,10 +246,10 @@ class TileWorker {
   template <class RecordOf, class KeyOf>
   __device__ void differentiate_tile(Scores& weights, Scores& slopes, int left, const TileMask<kTile>& mask,
                                      const RecordOf& record_of, const KeyOf& key_of) {
-    const bool goes_by_squares = kIsGeneral || (kIsComputed && p_.rule.is_capped);
+    const bool goes_by_squares = kIsGeneral || (kIsComputed && computes(Terms::cap));
     engine_.template wait<1>(weights);
     if (!goes_by_squares) {
-      adjust(weights, left, mask);
+      adjust<false>(weights, left, mask);
       weights.for_each([&](float& x, int half, int offset, int) { x = record_of(half, offset).weight(x, to_log2_); });
     }
     engine_.wait(slopes, weights);
@@ -211,11 +262,13 @@ class TileWorker {
       });
     }
     differentiate_softmax(weights, slopes, drops(), record_of, key_of);
-    if (kIsComputed && kOwnsKeys && slice() == 0 &&
-        (p_.rule.alibi_slopes.grad != nullptr || p_.rule.relative_bias.grad != nullptr)) {
-      for_squares<Terms::any>(left, mask, [&](int column, const auto& pairs) {
+    if constexpr (kIsComputed && kOwnsKeys) {
+      const auto add = [&](int column, const auto& pairs) {
         add_to_term_gradients(p_.rule, square_in(slopes, column), pairs, term_sums_);
-      });
+      };
+      if (computes(Terms::alibi) && p_.rule.alibi_slopes.grad != nullptr) for_squares<Terms::alibi>(left, mask, add);
+      if (computes(Terms::relative) && p_.rule.relative_bias.grad != nullptr)
+        for_squares<Terms::relative>(left, mask, add);
     }
   }
 
@@ -244,7 +297,7 @@ class TileWorker {
     exclude_absent(weights, pairs.column, pairs.mask);
     weights.for_each([&](float& x, int half, int offset, int) { x = record_of(half, offset).weight(x, to_log2_); });
     differentiate_softmax(weights, slopes, kIsGeneral && drops(), record_of, key_of);
-    if (kIsGeneral && kOwnsKeys && slice() == 0) {
+    if constexpr (kIsGeneral && kOwnsKeys) {
       pairs.add_to_bias_gradient(slopes);
       add_to_key_sums(slopes);
       add_to_term_gradients(p_.rule, slopes, pairs, term_sums_);
@@ -259,7 +312,7 @@ class TileWorker {
   }
 
   __device__ void hand_in_sums() {
-    if constexpr (!kIsStaged) {
+    if constexpr (!kIsStaged && kTerm != Terms::none && kTerm != Terms::cap) {
       term_sums_.hand_in(p_.rule, band_.head, [](float x) {
         x = across_lanes(x, Plus());
         return threadIdx.x % kWarp == 0 ? x : 0;
@@ -272,9 +325,9 @@ class TileWorker {
     }
   }
 
-  __device__ static int slice() { return kSlices<Engine> > 1 ? blockIdx.y : 0; }
-  __device__ bool drops() const { return (kIsGeneral || kIsComputed) && p_.dropout.drops_any(); }
-  __device__ float dropout_scale() const { return kIsGeneral || kIsComputed ? launch_.dropout_scale : 1; }
+  __device__ bool computes(Terms term) const { return (kTerm == Terms::any ? p_.rule.terms : kTerm) == term; }
+  __device__ bool drops() const { return kMayDrop && p_.dropout.drops_any(); }
+  __device__ float dropout_scale() const { return kMayDrop ? launch_.dropout_scale : 1; }
   __device__ std::uint32_t dropout_key(int half) const {
     return drops() ? p_.dropout.row_key(band_.head.flat * p_.q.rows + band_.row(half)) : 0;
   }
@@ -297,24 +350,42 @@ class TileWorker {
   float key_sums_[2] = {};
 };
 
-template <class Engine, Variant kVariant>
+template <class Engine, Variant kVariant, Terms kTerm = Terms::any>
 __global__ void __maxnreg__(Engine::most_registers(kVariant))
     tile_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ TileLaunch launch,
                 const __grid_constant__ typename Engine::Sources sources) {
-  TileWorker<Engine, kVariant> worker(problem, launch, sources);
+  TileWorker<Engine, kVariant, kTerm> worker(problem, launch, sources);
   if constexpr (Engine::kPass == TilePass::forward) worker.forward();
   if constexpr (Engine::kPass == TilePass::queries) worker.differentiate_queries();
+  if constexpr (kFindsValuesApart<Engine>) {
+    if (blockIdx.y == 1) return worker.differentiate_values();
+  }
   if constexpr (Engine::kPass == TilePass::keys) worker.differentiate_keys();
+}
+
+template <class Engine>
+using TileKernel = void (*)(AttentionProblem, TileLaunch, typename Engine::Sources);
+
+template <class Engine>
+void launch_tile_kernel(TileKernel<Engine> kernel, const AttentionProblem& problem, const TileLaunch& work) {
+  Grid grid(work.heads * work.lists.bands, work.lists.groups * Engine::kTile * 2, Engine::shared_bytes(work));
+  grid.layers = kFindsValuesApart<Engine> ? 2 : work.splits;
+  launch(kernel, grid, problem, work, typename Engine::Sources(work));
 }
 
 /// Launches whichever of these variants the work names.
 template <class Engine, Variant... kVariants>
 void launch_tiles(const AttentionProblem& problem, const TileLaunch& work) {
-  void (*kernel)(AttentionProblem, TileLaunch, typename Engine::Sources) = nullptr;
-  ((kernel = work.variant == kVariants ? tile_kernel<Engine, kVariants> : kernel), ...);
-  Grid grid(work.heads * work.lists.bands, work.lists.groups * Engine::kTile * 2, Engine::shared_bytes(work));
-  grid.layers = work.splits * kSlices<Engine>;
-  launch(kernel, grid, problem, work, typename Engine::Sources(work));
+  ((work.variant == kVariants ? launch_tile_kernel<Engine>(tile_kernel<Engine, kVariants>, problem, work) : void()),
+   ...);
+}
+
+template <class Body>
+void with_term(const ScoreRule& rule, const Body& body) {
+  if (rule.terms == Terms::cap) return body.template operator()<Terms::cap>();
+  if (rule.terms == Terms::alibi) return body.template operator()<Terms::alibi>();
+  if (rule.terms == Terms::relative) return body.template operator()<Terms::relative>();
+  body.template operator()<Terms::none>();
 }
 
 /// Narrower rows are padded.

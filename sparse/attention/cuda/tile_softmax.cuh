@@ -69,8 +69,18 @@ __device__ QueryRecord find_record(const AttentionProblem& p, const Head& head, 
   }
   delta = p.delta_of(number, across_lanes(delta, Plus(), kTeam));
   const bool exists = row == wanted_row;
-  return {exists ? saved.x : 0, exists ? -__log2f(saved.y) : kInfinity<float>, exists ? delta : 0,
-          p.dropout.drops_any() ? p.dropout.row_key(number) : 0};
+  return {exists ? saved.x : 0, exists ? -__log2f(saved.y) : kInfinity<float>, exists ? delta : 0, 0};
+}
+
+/// Those of a thread's two rows, with their keys for dropout.
+template <class T, int kWidth>
+__device__ void find_records(const AttentionProblem& p, const Head& head, int64_t first_row,
+                             QueryRecord (&records)[2]) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) records[half] = find_record<T, kWidth>(p, head, first_row + 8 * half);
+  if (!p.dropout.drops_any()) return;
+  for (int half = 0; half < 2; ++half)
+    records[half].dropout_key = p.dropout.row_key(head.flat * p.q.rows + first_row + 8 * half);
 }
 
 __device__ inline void write_record(const AttentionProblem& p, const TileLaunch& launch, const Head& head, int64_t row,

@@ -86,11 +86,17 @@ struct SquarePairs {
       for_entries(rule.bias, [&](int i, int64_t at) { atomicAdd(starts.gradient + at, score_grads[i]); });
   }
 
-  /// The tile's distance is rounded first, so that each pass finds the same bits however far the keys are.
+  /// The tile's distance is rounded first, so that each pass finds the same bits however far the keys are. Code for one
+  /// term is spared that, which takes many registers: it is given only distances that a float holds exactly.
   __device__ Square distances() const {
-    const auto corner = static_cast<float>(tile_distance()),
-               own = static_cast<float>(kSign * (own_diagonal() - strip()));
-    return square_of([&](int i) { return corner + (own + static_cast<float>(kSign * (column + diagonal(i)))); });
+    const int own = kSign * (own_diagonal() - strip());
+    const auto within = [&](int i) { return static_cast<float>(kSign * (column + diagonal(i))); };
+    if constexpr (kTerms == Terms::any) {
+      const auto corner = static_cast<float>(tile_distance());
+      return square_of([&](int i) { return corner + (static_cast<float>(own) + within(i)); });
+    }
+    const auto first = static_cast<float>(static_cast<int>(tile_distance()) + own);
+    return square_of([&](int i) { return first + within(i); });
   }
 
   __device__ Square by_distance(const HeadTable& table) const {

@@ -14,7 +14,8 @@ void run_pass(TilePass pass, const AttentionProblem& p, TileLaunch work) {
   work.variant = owns_keys(pass) ? p.route.key_variant : p.route.variant;
   work.dropout_scale = static_cast<float>(p.dropout.scale);
   work.rounds_to_tf32 = p.route.rounds_to_tf32;
-  work.splits = pass == TilePass::forward ? p.route.splits : 1;
+  work.splits = owns_keys(pass) ? 1 : p.route.splits;
+  work.folds = owns_keys(pass) ? p.route.folds : 1;
   std::vector<Buffer> memory;
   if (p.rule.mask.defined()) work.lists = masked_lists(p, work.lists, owns_keys(pass), memory);
   if (work.variant == Variant::staged || work.variant == Variant::shared)
@@ -23,11 +24,14 @@ void run_pass(TilePass pass, const AttentionProblem& p, TileLaunch work) {
 
   // In one pass, the sums of q's gradient must fit the cache too.
   const int64_t bytes_per_set = (pass == TilePass::keys_and_queries ? 4 : 16) << 20;
-  const int64_t together = std::min(owns_keys(pass) ? p.heads_at_once : p.head_count, INT32_MAX / work.lists.bands);
-  const int64_t per_set =
-      ceil_div(bytes_per_set, element_size(p.dtype) * work.streamed[0].rows * (p.q.width + p.v.width));
-  for (work.first_head = 0; work.first_head < p.head_count; work.first_head += together) {
-    work.heads = static_cast<unsigned>(std::min(together, p.head_count - work.first_head));
+  const int64_t heads = p.head_count / work.folds;
+  const int64_t together = std::min(owns_keys(pass) ? p.heads_at_once : heads, INT32_MAX / work.lists.bands);
+  int64_t per_set = ceil_div(bytes_per_set, element_size(p.dtype) * work.streamed[0].rows * (p.q.width + p.v.width));
+  // Folded bands are so long that the last set's longest must not start late.
+  if (work.folds > 1)
+    per_set = std::max(per_set, ceil_div(2 * gpu::multiprocessors(device().index()), work.lists.bands));
+  for (work.first_head = 0; work.first_head < heads; work.first_head += together) {
+    work.heads = static_cast<unsigned>(std::min(together, heads - work.first_head));
     work.heads_per_set = static_cast<unsigned>(std::min<int64_t>(per_set, work.heads));
     if (pass == TilePass::keys_and_queries)
       launch_one_pass(p, work);
@@ -50,7 +54,14 @@ void tile_backward(const AttentionProblem& problem, const TilePlan& plan) {
   auto* records = elements<QueryRecord>(memory);
   if (p.route.one_pass)
     return run_pass(TilePass::keys_and_queries, p, {plan.by_column_pairs, {p.k, p.v}, {p.q, p.out_grad}, records});
+  Buffer parts;
+  if (p.route.splits > 1) {
+    parts = Buffer({p.route.splits, p.head_count, p.q.rows, p.q.width}, p.dtype, device());
+    p.q_grad.lay_out_densely(parts.data_ptr());
+  }
   run_pass(TilePass::queries, p, {plan.by_row, {p.q, p.out_grad}, {p.k, p.v}, records});
+  if (parts.defined())
+    MergeKernels::cuda.merge(p, {parts.data_ptr(), p.dtype, nullptr, 0, p.head_count, p.route.splits}, problem.q_grad);
   if (p.route.variant == Variant::shared) p.rule.bias.grad = nullptr;  // That pass has found it.
   run_pass(TilePass::keys, p, {plan.by_column, {p.k, p.v}, {p.q, p.out_grad}, records});
 }

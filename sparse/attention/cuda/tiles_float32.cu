@@ -77,8 +77,9 @@ class Tf32Engine : public CopiedStages<float, kTile, kWidth, kPass> {
   __device__ void multiply_rows(Fragment<kTile>& out, int which) const {
     const int row = threadIdx.x % kWarp / 4, own_row = band_.warp % 2 * 16 + row;
     Rows& own_rows = own(band_.group(), which);
+    const int packs = kWidth > 64 ? static_cast<int>(this->launch_.streamed[which].width) / 4 : kWidth / 4;
 #pragma unroll 2
-    for (int depth = 0; depth < kWidth / 4; depth += 4) {
+    for (int depth = 0; depth < packs; depth += 4) {
       const int pack = depth + threadIdx.x % 4;
       const auto upper = load(own_rows, own_row, pack), lower = load(own_rows, own_row + 8, pack);
       const Factors<4, kSplits> first({upper[0], lower[0], upper[1], lower[1]}),
@@ -97,6 +98,7 @@ class Tf32Engine : public CopiedStages<float, kTile, kWidth, kPass> {
   __device__ void add_rows(Fragment<kWidth>& out, const float* left, int which) const {
 #pragma unroll
     for (int column = 0; column < kWidth; column += 32) {
+      if (kWidth > 64 && column >= this->launch_.streamed[which].width) break;
       const int pack = column / 4 + threadIdx.x % kWarp / 4;
       Fragment<32> part{};
 #pragma unroll
@@ -129,8 +131,11 @@ class Tf32Engine : public CopiedStages<float, kTile, kWidth, kPass> {
 
 void launch_tiles_float32(TilePass pass, const AttentionProblem& problem, const TileLaunch& work) {
   with_pass(pass, [&]<TilePass kPass>() {
-    with_width(problem,
-               [&]<int kWidth>() { launch_tiles<Tf32Engine<kWidth, kPass>, Variant::general>(problem, work); });
+    if (std::max(problem.q.width, problem.v.width) > kWidestTile)
+      return launch_tiles<Tf32Engine<kWidestOnHopper, kPass>, Variant::plain, Variant::general>(problem, work);
+    with_width(problem, [&]<int kWidth>() {
+      launch_tiles<Tf32Engine<kWidth, kPass>, Variant::plain, Variant::general>(problem, work);
+    });
   });
 }
 

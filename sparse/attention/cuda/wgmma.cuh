@@ -27,7 +27,9 @@ struct TileSources {
 /// on after the call that starts it.
 template <class T, int kWidth>
 struct Wgmma {
-  static constexpr int kTile = 64, kPanelWidth = panel_width(kWidth), kPanels = kWidth / kPanelWidth;
+  static constexpr int kTile = 64, kPanelWidth = panel_width(kWidth),
+                       kPanels = (kWidth + kPanelWidth - 1) / kPanelWidth;
+  static constexpr bool kRunsOn = true;
 
   /// The swizzle repeats every 8 rows, and must start at such a boundary.
   struct alignas(1024) Panel {
@@ -83,18 +85,16 @@ struct Wgmma {
     cute::warpgroup_commit_batch();
   }
 
-  /// out += a b, for the columns of b from this one on.
-  template <int kColumns>
-  __device__ static void add_product(Fragment<kColumns>& out, const Rounded<T, kTile>& a, const Matrix& b,
-                                     int column = 0) {
-    const std::uint64_t right = descriptor(b) + at_column(column);
+  /// out += a b
+  __device__ static void add_product(Fragment<kWidth>& out, const Rounded<T, kTile>& a, const Matrix& b) {
+    const std::uint64_t right = descriptor(b);
     pin(out);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int depth = 0; depth < kTile; depth += 16) {
       const std::uint32_t* words = a.words + depth / 4;
       with_registers(out, [&](auto&... sums) {
-        decltype(wide_mma<kColumns>())::fma(words[0], words[1], words[2], words[3], right + at_row(depth), sums...);
+        decltype(wide_mma<kWidth>())::fma(words[0], words[1], words[2], words[3], right + at_row(depth), sums...);
       });
     }
     cute::warpgroup_commit_batch();
@@ -162,6 +162,12 @@ struct Wgmma {
     } else if constexpr (kColumns == 64) {
       return ForType<gmma::MMA_64x64x16_F32F16F16_RS<kAlongDepth, kAcross>,
                      gmma::MMA_64x64x16_F32BF16BF16_RS<kAlongDepth, kAcross>>();
+    } else if constexpr (kColumns == 96) {
+      return ForType<gmma::MMA_64x96x16_F32F16F16_RS<kAlongDepth, kAcross>,
+                     gmma::MMA_64x96x16_F32BF16BF16_RS<kAlongDepth, kAcross>>();
+    } else if constexpr (kColumns == 192) {
+      return ForType<gmma::MMA_64x192x16_F32F16F16_RS<kAlongDepth, kAcross>,
+                     gmma::MMA_64x192x16_F32BF16BF16_RS<kAlongDepth, kAcross>>();
     } else if constexpr (kColumns == 256) {
       return ForType<gmma::MMA_64x256x16_F32F16F16_RS<kAlongDepth, kAcross>,
                      gmma::MMA_64x256x16_F32BF16BF16_RS<kAlongDepth, kAcross>>();

@@ -20,8 +20,8 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
 
   /// 128 registers let four groups share a multiprocessor, and 168 three: one's softmax hides in the others' products.
   static constexpr int most_registers(Variant variant) {
-    const bool is_plain = variant == Variant::plain, is_general = variant == Variant::general;
-    if (kWidth > kWidestTile || (kWidth > 64 && is_general)) return 255;
+    const bool is_plain = variant == Variant::plain, reads_biases = variant >= Variant::general;
+    if (kWidth > kWidestTile || (kWidth > 64 && reads_biases)) return 255;
     if (kPass == TilePass::forward) return 128;
     if (kPass == TilePass::keys) return kWidth <= 32 || (kWidth <= 64 && is_plain) ? 168 : 255;
     return kWidth <= 64 && is_plain ? 128 : 168;
@@ -47,22 +47,22 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
 
   __device__ void acquire(int step) {
     stage_ = step % kStages;
-    next_left_ = step > 0 && step - 1 + kStages < band_.count ? band_.left(step - 1 + kStages) : -1;
     cute::wait_barrier(shared().loaded[stage_], step / kStages % 2);
   }
 
   /// Gives up the stage of the step before. It is called while this step's products run, which hides its latency.
   __device__ void refill(int step) {
-    if (next_left_ < 0) return;
+    if (step == 0 || step - 1 + kStages >= band_.count) return;
+    const int left = band_.left(step - 1 + kStages);
     if constexpr (kPass == TilePass::keys) {
       // Ordinary reads of the records need a barrier before the load. This pass has one group, so it costs little.
       __syncthreads();
-      if (threadIdx.x == 0) load_stage(step - 1 + kStages, next_left_);
+      if (threadIdx.x == 0) load_stage(step - 1 + kStages, left);
     } else {
       const unsigned last = blockDim.x / kWarp - 1;
       __syncwarp();
       if (threadIdx.x % kWarp == 0 && atomicInc(&shared().finished[(step - 1) % kStages], last) == last) {
-        load_stage(step - 1 + kStages, next_left_);
+        load_stage(step - 1 + kStages, left);
       }
     }
     __syncwarp();
@@ -74,10 +74,9 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
     Ops::multiply(out, own(band_.group(), which), shared().streamed[stage_][which]);
   }
 
-  /// Starts out += left streamed[which], or the block's slice of that.
-  template <int kSlice>
-  __device__ void add_product(Fragment<kSlice>& out, const Rounded<T, kTile>& left, int which) const {
-    Ops::add_product(out, left, shared().streamed[stage_][which], kSlice < kWidth ? blockIdx.y * kSlice : 0);
+  /// Starts out += left streamed[which].
+  __device__ void add_product(Fragment<kWidth>& out, const Rounded<T, kTile>& left, int which) const {
+    Ops::add_product(out, left, shared().streamed[stage_][which]);
   }
 
   __device__ const QueryRecord* records() const { return shared().records[stage_]; }
@@ -110,9 +109,10 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
         Ops::load(own(group, which), sources_.own[which], launch_.own[which], band_.head, band_.top + group * kTile,
                   barrier);
     }
+    Head head = band_.head;
+    const int row = owns_keys(kPass) ? launch_.unfold(head, left) : left;
     for (int which = 0; which < 2; ++which)
-      Ops::load(shared().streamed[stage][which], sources_.streamed[which], launch_.streamed[which], band_.head, left,
-                barrier);
+      Ops::load(shared().streamed[stage][which], sources_.streamed[which], launch_.streamed[which], head, row, barrier);
     if constexpr (kRecordBytes > 0) {
       cute::SM90_BULK_COPY_G2S::copy(launch_.records + band_.head.flat * launch_.padded_queries + left, &barrier,
                                      shared().records[stage], kRecordBytes);
@@ -122,7 +122,7 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
   const Sources& sources_;
   const TileLaunch& launch_;
   const Band<kTile> band_;  // A reference into the worker would keep both out of registers.
-  int stage_, next_left_;
+  int stage_;
 };
 
 }  // namespace lacuna::detail::cuda

@@ -15,12 +15,12 @@ namespace lacuna::detail::HWY_NAMESPACE {
 
 /// With a part for each lane, lane i of the result is the sum of parts[i]. This takes a third of the shuffles of
 /// separate sums, and adds in the same order whichever lane a part has.
-template <int kCount, class T>
-HWY_INLINE Vec<T> summed_pairwise(const Vec<T>* parts) {
+template <int kCount, class V>
+HWY_INLINE V summed_pairwise(const V* parts) {
   if constexpr (kCount == 1) {
     return parts[0];
   } else {
-    const Vec<T> low = summed_pairwise<kCount / 2, T>(parts), high = summed_pairwise<kCount / 2, T>(parts + kCount / 2);
+    const V low = summed_pairwise<kCount / 2>(parts), high = summed_pairwise<kCount / 2>(parts + kCount / 2);
     return even_lanes(low, high) + odd_lanes(low, high);
   }
 }
@@ -37,7 +37,7 @@ HWY_INLINE Vec<T> dot_rows(const T* x, const T* const* rows, int64_t width) {
     HWY_UNROLL(16)
     for (int i = 0; i < kLanes<T>; ++i) sums[i] = hn::MulAdd(part, hn::LoadU(tag, rows[i] + at), sums[i]);
   }
-  return summed_pairwise<kLanes<T>, T>(sums);
+  return summed_pairwise<kLanes<T>>(sums);
 }
 
 template <int kVectors, class T>

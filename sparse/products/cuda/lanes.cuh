@@ -36,9 +36,13 @@ struct Lanes {
     return across_lanes(value, merge, size, mask());
   }
 
-  // A team of at least kInFlight lanes is also cut into that many slots, each for the scalar work of one entry.
+  int size;
+};
 
-  __device__ int spacing() const { return size / kInFlight; }
+/// A team of at least kSlots lanes, cut into that many slots, each for the scalar work of one entry.
+template <int kSlots>
+struct Slots : Lanes {
+  __device__ int spacing() const { return size / kSlots; }
   __device__ int slot() const { return lane() >> (__ffs(spacing()) - 1); }
   __device__ bool leads_slot() const { return (threadIdx.x & (spacing() - 1)) == 0; }
 
@@ -50,7 +54,7 @@ struct Lanes {
   template <class T, class Merge>
   __device__ T combine_slots(T value, Merge merge) const {
 #pragma unroll
-    for (int apart = kInFlight / 2; apart > 0; apart /= 2)
+    for (int apart = kSlots / 2; apart > 0; apart /= 2)
       value = merge(value, __shfl_xor_sync(mask(), value, apart * spacing()));
     return value;
   }
@@ -58,9 +62,9 @@ struct Lanes {
   /// Adds up each of the values across the team, and returns the total of this slot's. Each of the first steps halves
   /// the values that a lane holds, so the whole takes a third of the shuffles of separate sums.
   template <class T>
-  __device__ T sum_for_slot(T (&values)[kInFlight]) const {
+  __device__ T sum_for_slot(T (&values)[kSlots]) const {
 #pragma unroll
-    for (int held = kInFlight / 2; held > 0; held /= 2) {
+    for (int held = kSlots / 2; held > 0; held /= 2) {
       const bool is_upper = (threadIdx.x & held * spacing()) != 0;
 #pragma unroll
       for (int i = 0; i < held; ++i) {
@@ -71,8 +75,6 @@ struct Lanes {
     for (int apart = spacing() / 2; apart > 0; apart /= 2) values[0] += __shfl_xor_sync(mask(), values[0], apart);
     return values[0];
   }
-
-  int size;
 };
 
 }  // namespace lacuna::detail::cuda

@@ -22,7 +22,7 @@ template <class T, bool kByRows>
 __global__ void __launch_bounds__(Lanes::kBlock) sddmm_kernel(ProductArrays<T> p, Shares shares) {
   constexpr int kPack = kPerLane<T>;
   const Entries& entries = p.entries;
-  const Lanes team = shares.team;
+  const Slots<kInFlight> team{shares.team};
   team.for_tasks(p.batch * shares.count, [&](int64_t member) {
     const int64_t task = take_digit(member, shares.count), row = kByRows ? shares.order[task] : 0;
     const int64_t end = kByRows ? entries.offsets[row + 1] : min(entries.nnz, (task + 1) * shares.chunk);
@@ -52,8 +52,12 @@ __global__ void __launch_bounds__(Lanes::kBlock) sddmm_kernel(ProductArrays<T> p
 }
 
 /// `carries` is [batch, chunks, 2, width]: a chunk's part of a row that began before it, and of one that goes on after.
+/// Without the second bound, ptxas may save registers by making each gather wait for the one before.
 template <class T, bool kByRows, class Real = Compute<T>>
-__global__ void __launch_bounds__(Lanes::kBlock) spmm_kernel(ProductArrays<T> p, Shares shares, Real* carries) {
+__global__ void __launch_bounds__(Lanes::kBlock, kByRows          ? 7
+                                                 : sizeof(T) == 4 ? 5
+                                                                  : 4)
+    spmm_kernel(ProductArrays<T> p, Shares shares, Real* carries) {
   constexpr int kPack = kPerLane<T>;
   const Entries& entries = p.entries;
   shares.team.for_tasks(p.batch * shares.count * shares.slices, [&](int64_t member) {
@@ -81,13 +85,17 @@ __global__ void __launch_bounds__(Lanes::kBlock) spmm_kernel(ProductArrays<T> p,
       Pack<T, kPack> loaded[kInFlight];
       T weights[kInFlight];
       int64_t rows[kInFlight];
+      int places[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int at = min(done + i, count - 1);
         rows[i] = kByRows ? 0 : shares.rows[first + at];
         weights[i] = values[at];
-        loaded[i] = load_raw<kPack>(others + ((kByRows ? 0 : entries.first_column(rows[i])) + columns[at]) * p.width);
+        places[i] = columns[at];
       }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i)
+        loaded[i] = load_raw<kPack>(others + ((kByRows ? 0 : entries.first_column(rows[i])) + places[i]) * p.width);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (!kByRows && rows[i] != row) {

@@ -21,8 +21,9 @@ __device__ void add_to_row(float* to, const Values& values) {
 
 /// `family` queries in a row share each list.
 template <Result kResult>
-__global__ void __launch_bounds__(Lanes::kBlock) listed_kernel(const __grid_constant__ ListedProduct p, Lanes team,
-                                                               int64_t family, int64_t tasks, BadIndex* report) {
+__global__ void __launch_bounds__(Lanes::kBlock)
+    listed_kernel(const __grid_constant__ ListedProduct p, Slots<kInFlight> team, int64_t family, int64_t tasks,
+                  BadIndex* report) {
   team.for_tasks(tasks, [&](int64_t list) {
     const int64_t head = take_digit(list, p.heads), skipped = take_digit(list, ceil_div(family, kSiblings)) * kSiblings;
     const int64_t first_query = list * family + skipped, row_stride = p.heads * p.width;
@@ -95,7 +96,7 @@ bool multiply_listed_in_packs(const ListedProduct& p) {
   const bool fits = p.dtype == DType::f32 && p.width % kPack == 0 && p.width <= kWarp * kPack && p.keys <= INT32_MAX &&
                     is_aligned(p.queries) && is_aligned(p.table);
   if (!fits) return false;
-  const Lanes team(std::max<int64_t>(p.width / kPack, kInFlight));
+  const Slots<kInFlight> team{Lanes(std::max<int64_t>(p.width / kPack, kInFlight))};
   const int64_t family = p.siblings_share_index ? p.siblings : 1;
   const int64_t tasks = p.batch * p.query_count / family * ceil_div(family, kSiblings) * p.heads;
   launch(p.result == Result::weights   ? listed_kernel<Result::weights>

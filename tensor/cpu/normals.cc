@@ -1,0 +1,71 @@
+// RandomStream::normal on vectors, with the same float32 results.
+
+#include "lacuna/tensor/cpu/normals.h"
+
+#include <array>
+#include <numbers>
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "lacuna/tensor/cpu/normals.cc"
+#include "lacuna/tensor/cpu/foreach_target.h"
+// This must follow the header above.
+#include "lacuna/tensor/cpu/vectors.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lacuna::detail::HWY_NAMESPACE {
+namespace {
+
+using std::uint64_t;
+
+/// From the first sum of split_mix.
+HWY_INLINE Vec<double> uniforms(Vec<uint64_t> x) {
+  x = (x ^ hn::ShiftRight<30>(x)) * splat(kSplitMixFirst);
+  x = (x ^ hn::ShiftRight<27>(x)) * splat(kSplitMixSecond);
+  x = hn::ShiftRight<11>(x ^ hn::ShiftRight<31>(x));
+  return hn::ConvertTo(Tag<double>(), hn::BitCast(Tag<int64_t>(), x)) * splat(0x1p-53);
+}
+
+void fill_with_normals(float* out, RandomStream stream, int64_t begin, int64_t end) {
+  constexpr int64_t kBlock = 256;
+  const Tag<double> wide;
+  const hn::Rebind<float, Tag<double>> narrow;
+  const Vec<uint64_t> step = splat(kSplitMixStep), next_vector = splat(2 * kLanes<double> * kSplitMixStep);
+  Vec<uint64_t> counters = (hn::Iota(Tag<uint64_t>(), begin) * splat<uint64_t>(2)) * step + step + splat(stream.key);
+  alignas(64) std::array<double, kBlock> radii, turns;
+  for (int64_t first = begin; first < end; first += kBlock) {
+    const int64_t count = std::min(kBlock, end - first);
+    // Short loops let the processor overlap their turns.
+    for (int64_t i = 0; i < count; i += kLanes<double>, counters += next_vector) {
+      hn::Store(splat(1.0) - uniforms(counters), wide, &radii[i]);
+      hn::Store(splat(2 * std::numbers::pi) * uniforms(counters + step), wide, &turns[i]);
+    }
+    for (int64_t i = 0; i < count; i += kLanes<double>)
+      hn::Store(hn::Sqrt(splat(-2.0) * hn::Log(wide, hn::Load(wide, &radii[i]))), wide, &radii[i]);
+    for (int64_t i = 0; i < count; i += kLanes<double>) {
+      // Highway's functions and the C library's differ by far less than this. Where it could show, the latter decide.
+      const Vec<double> doubt = splat(1e-12), x = hn::Load(wide, &radii[i]) * hn::Cos(wide, hn::Load(wide, &turns[i]));
+      const auto low = hn::DemoteTo(narrow, x - doubt);
+      if (i + kLanes<double> <= count && hn::AllTrue(narrow, low == hn::DemoteTo(narrow, x + doubt))) {
+        hn::StoreU(low, narrow, out + first + i);
+        continue;
+      }
+      for (int64_t at = first + i; at < std::min(end, first + i + kLanes<double>); ++at)
+        out[at] = static_cast<float>(stream.normal(at));
+    }
+  }
+}
+
+}  // namespace
+}  // namespace lacuna::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace lacuna::detail {
+
+HWY_EXPORT(fill_with_normals);
+void cpu::draw_normals(float* out, RandomStream stream, std::int64_t begin, std::int64_t end) {
+  HWY_DYNAMIC_DISPATCH(fill_with_normals)(out, stream, begin, end);
+}
+
+}  // namespace lacuna::detail
+#endif
