@@ -3,8 +3,8 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <deque>
 #include <map>
+#include <memory>
 #include <optional>
 
 #include "tests/support/checks.h"
@@ -106,6 +106,12 @@ class Program {
     for (int i = 0; i < kLeaves; ++i) start_.push_back(randn({2, 2}, generator, DType::f64));
   }
 
+  /// A tensor that a function captures holds that function in turn, once its result is added to the tensor in place.
+  ~Program() {
+    for (const auto& captured : captured_)
+      if (const auto kept = captured.lock()) *kept = Tensor();
+  }
+
   /// Empty if it raised an Error.
   std::optional<Outcome> differentiate(bool with_checkpoints) {
     mode_ = with_checkpoints ? Mode::checkpointed : Mode::plain;
@@ -166,7 +172,9 @@ class Program {
       if (step.kind < Kind::add) {
         variables.push_back(result_of(step, a, b));
       } else if (step.kind == Kind::checkpoint) {
-        const auto function = [this, &step, kept = &captured_.emplace_back(b)](const Tensors& in) {
+        const auto kept = std::make_shared<Tensor>(b);
+        captured_.push_back(kept);
+        const auto function = [this, &step, kept](const Tensors& in) {
           const Tensors own = run(step.body, {in[0], *kept});
           return Tensors(own.end() - 2, own.end());
         };
@@ -258,8 +266,7 @@ class Program {
   const std::vector<Step> steps_;
   const Tensor buffer_ = zeros({2, 2}, DType::f64);
   Tensors start_, leaves_;
-  /// A function that held a handle itself would never be freed once its own result was added to that in place.
-  std::deque<Tensor> captured_;
+  std::vector<std::weak_ptr<Tensor>> captured_;
   Mode mode_ = Mode::plain;
   std::array<bool, kLeaves> is_frozen_{};
   std::map<const Step*, Tensor> hooked_at_;
