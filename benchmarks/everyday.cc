@@ -113,9 +113,10 @@ void add_sweep() {
     const auto options = [=](Device place) {
       AttentionOptions chosen{.dropout = option == "dropout" ? 0.1 : 0};
       if (option == "bias") chosen.bias = randn({heads, queries, keys}, {dtype, place});
+      const int64_t shortest = keys / 2;
       if (option == "padding")
         chosen.mask =
-            arange(keys, place) * batch < reshape(arange(batch, 2 * batch, 1, place), {batch, 1, 1, 1}) * (keys / 2);
+            arange(keys, place) * batch < reshape(arange(batch, 2 * batch, 1, place), {batch, 1, 1, 1}) * shortest;
       return chosen;
     };
     add("cuda",

@@ -36,13 +36,13 @@ struct Setting {
   bool with_lse = false;  ///< As a further column of the result, with 0 for -inf.
 
   /// It hides the first row, most of the second tile of 64 keys, all of the third, and a scattering of the others.
-  Array mask_values() const {
-    return {Index(mask->begin(), mask->end()), [&](const Index& at) {
+  static Array mask_values(const Shape& shape) {
+    return {Index(shape.begin(), shape.end()), [&](const Index& at) {
               const int64_t j = at.back(), i = at.size() > 1 ? at.end()[-2] : 0,
                             sum = std::reduce(at.begin(), at.end());
               const bool is_hidden =
-                  (j >= 66 + at[0] % 3 && j < 192) || ((j >= 32 || (*mask)[-1] == 1) && (sum * 7 + i * j) % 5 == 0);
-              return is_hidden || (i == 0 && at.size() > 1 && (*mask)[-2] > 1) ? 0 : 1;
+                  (j >= 66 + at[0] % 3 && j < 192) || ((j >= 32 || shape[-1] == 1) && (sum * 7 + i * j) % 5 == 0);
+              return is_hidden || (i == 0 && at.size() > 1 && shape[-2] > 1) ? 0 : 1;
             }};
   }
 
@@ -70,7 +70,7 @@ struct Tables {
 /// With -inf outside the pattern and the mask.
 Array scores_of(const Setting& s, const Arrays& x) {
   const Tables tables(s, x);
-  const Array pattern = s.pattern(), mask = s.mask ? s.mask_values() : Array({}, std::vector{1.0});
+  const Array pattern = s.pattern(), mask = s.mask ? Setting::mask_values(*s.mask) : Array({}, std::vector{1.0});
   Array entry_numbers = pattern;
   double count = 0;
   for (double& value : entry_numbers.values) value = value == 0 ? -1 : count++;
@@ -140,7 +140,8 @@ AttentionOptions options_of(const Setting& s, const Tensors& x) {
           .bias = given(tables.bias),
           .entry_bias = given(tables.entry_bias),
           .dropout = s.dropout,
-          .mask = s.mask ? to(tensor(s.mask_values().values, *s.mask), {DType::boolean, x[0].device()}) : Tensor(),
+          .mask = s.mask ? to(tensor(Setting::mask_values(*s.mask).values, *s.mask), {DType::boolean, x[0].device()})
+                         : Tensor(),
           .softcap = s.softcap,
           .alibi_slopes = s.alibi ? *tables.slopes * kSlopeUnit : Tensor(),
           .relative_bias = given(tables.relative),

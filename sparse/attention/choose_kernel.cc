@@ -102,21 +102,21 @@ int tile_size(AttentionKernel kernel) {
   return kernel == AttentionKernel::tiles16 ? 16 : 0;
 }
 
-const char* obstacle(AttentionKernel kernel, const Operands& x) {
+const char* obstacle(AttentionKernel kernel, const Operands& operands) {
   if (kernel == AttentionKernel::rows) return nullptr;
-  if (x.has_entry_bias) return "only the row kernel takes an entry_bias";
-  if (x.dtype == DType::f64) return "only the row kernel takes f64";
-  if (x.device.is_cpu()) return nullptr;
+  if (operands.has_entry_bias) return "only the row kernel takes an entry_bias";
+  if (operands.dtype == DType::f64) return "only the row kernel takes f64";
+  if (operands.device.is_cpu()) return nullptr;
   const int tile = tile_size(kernel);
-  if (x.dtype == DType::f32) {
+  if (operands.dtype == DType::f32) {
     if (tile == 16 || tile == 64) return "on a GPU it takes only f16 and bf16; tiles32 takes f32";
-    return x.width > (is_hopper(x.device) ? kWidestOnHopper : kWidestTile)
+    return operands.width > (is_hopper(operands.device) ? kWidestOnHopper : kWidestTile)
                ? "in f32 it takes widths up to 256 on Hopper, and 128 on other GPUs"
                : nullptr;
   }
-  if (tile == 64 && !is_hopper(x.device)) return "it needs a Hopper GPU";
-  const bool can_be_wide = is_hopper(x.device) && tile != 16 && tile != 32;
-  return x.width > (can_be_wide ? kWidestOnHopper : kWidestTile)
+  if (tile == 64 && !is_hopper(operands.device)) return "it needs a Hopper GPU";
+  const bool can_be_wide = is_hopper(operands.device) && tile != 16 && tile != 32;
+  return operands.width > (can_be_wide ? kWidestOnHopper : kWidestTile)
              ? "on a GPU tiles64 takes widths up to 256, and the other tiles 128"
              : nullptr;
 }
