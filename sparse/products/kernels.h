@@ -29,16 +29,28 @@ struct SparseProduct {
   const std::int64_t* turned_entries = nullptr;
 };
 
-/// The same with an element type.
+/// Its operands with their element type. Keep it within 128 bytes: nvcc compiles slower loops for a larger argument.
 template <class T>
-struct ProductArrays : SparseProduct {
-  LACUNA_HOST_DEVICE T* values(std::int64_t member) const { return static_cast<T*>(data[0]) + member * strides[0]; }
+struct ProductArrays {
+  explicit ProductArrays(const SparseProduct& p)
+      : entries(p.entries),
+        batch(p.batch),
+        width(p.width),
+        data{static_cast<T*>(p.data[0]), static_cast<T*>(p.data[1]), static_cast<T*>(p.data[2])},
+        strides{p.strides[0], p.strides[1], p.strides[2]} {}
+
+  LACUNA_HOST_DEVICE T* values(std::int64_t member) const { return data[0] + member * strides[0]; }
   LACUNA_HOST_DEVICE T* by_row(std::int64_t member, std::int64_t row) const {
-    return static_cast<T*>(data[1]) + member * strides[1] + row * width;
+    return data[1] + member * strides[1] + row * width;
   }
   LACUNA_HOST_DEVICE T* by_column(std::int64_t member, std::int64_t column) const {
-    return static_cast<T*>(data[2]) + member * strides[2] + column * width;
+    return data[2] + member * strides[2] + column * width;
   }
+
+  Entries entries;
+  std::int64_t batch, width;
+  T* data[3];
+  std::int64_t strides[3];
 };
 
 /// One for each ProductKernel. In spmm, `entries` leaves rows that have none as they are.

@@ -30,8 +30,8 @@ struct alignas(4 * sizeof(Real)) QueryRecord {
 struct Split {
   RowLists lists;
   int64_t lines;  ///< Of one matrix.
-  int64_t first_head, heads;
-  int64_t together;  ///< Neighbouring teams take so many heads of one line. It divides `heads`.
+  int64_t first_head;
+  int64_t together;  ///< Each layer of the grid has so many heads, which neighbouring teams take.
   Lanes team;
   /// A vector wider than a warp holds is written in slices, each by a team that works out the scores for itself.
   int slices;
@@ -40,7 +40,7 @@ struct Split {
   void* records;  ///< [B * H, M], or [M, B * H] if the heads lie side by side.
   bool side_by_side;
 
-  __host__ __device__ int64_t tasks() const { return (lists.piece_count + lines) * heads * slices; }
+  __host__ __device__ int64_t tasks() const { return (lists.piece_count + lines) * together * slices; }
 };
 
 /// One entry, for the score rule.
@@ -78,9 +78,7 @@ class Team {
       : p_(problem), rule_(problem.rule), split_(split), team_{split.team} {
     const RowLists& lists = split.lists;
     column_ = ((kSliced ? take_digit(task, split.slices) * team_.size : 0) + team_.lane()) * kPack;
-    int64_t own_head = take_digit(task, split.together), earlier_sets = task;
-    task = take_digit(earlier_sets, lists.piece_count + split.lines);
-    own_head += earlier_sets * split.together;
+    const int64_t own_head = blockIdx.y * split.together + take_digit(task, split.together);
     head_ = problem.head(split.first_head + own_head);
     const int64_t first_line = problem.pattern_matrix(head_.flat) * split.lines;
     const bool is_piece = task < lists.piece_count;
@@ -146,8 +144,9 @@ class Team {
     const Values own_second = unpacked(load(own_row, p_.v.width));
     QueryRecord<Real> own_record{};
     if constexpr (kByRow) {
+      own_record.saved = statistics(own_);  // First, so that the loads of the product hide its wait.
       const Real product = team_.combine(part_of_dot(own_row, p_.out.row<T>(head_, own_), p_.v.width), Plus());
-      own_record = {statistics(own_), p_.delta_of(first_query_ + own_, product)};
+      own_record.delta = p_.delta_of(first_query_ + own_, product);
       if (column_ == 0 && skipped_ == 0) {
         record_of(own_) = own_record;
         if (p_.deltas != nullptr) static_cast<Real*>(p_.deltas)[first_query_ + own_] = own_record.delta;
@@ -357,19 +356,19 @@ bool are_heads_side_by_side(const AttentionProblem& p) { return p.k.head_stride 
 /// The heads of one line keep in step, and share its list. But heads that share no lines of the cache go together only
 /// while their keys and values stay in it.
 int64_t heads_together(const AttentionProblem& p, int64_t heads) {
-  constexpr int64_t kCachedBytes = 16 << 20;
+  constexpr int64_t kCachedBytes = 16 << 20, kMostLayers = 65535;
   const int64_t key_heads = kCachedBytes / (p.k.rows * (p.k.width + p.v.width) * element_size(p.dtype));
   int64_t together =
       are_heads_side_by_side(p) ? heads : std::min(heads, std::max<int64_t>(key_heads, 1) * (p.q.heads / p.k.heads));
   while (heads % together != 0) --together;
-  return together;
+  return heads / together <= kMostLayers ? together : heads;
 }
 
 template <Pass kPass>
 void run_pass(const AttentionProblem& p, const RowLists& lists, int64_t first_head, int64_t heads, void* records) {
   const int64_t packs = std::max(p.q.width, p.v.width) * element_size(p.dtype) / 16;
   const Lanes team(std::max<int64_t>(packs, p.route.is_narrow ? kNarrowSlots : kInFlight));
-  Split split{lists, kPass == Pass::columns ? p.k.rows : p.q.rows, first_head, heads, heads_together(p, heads),
+  Split split{lists, kPass == Pass::columns ? p.k.rows : p.q.rows, first_head, heads_together(p, heads),
               team,  static_cast<int>(ceil_div(packs, team.size))};
   split.records = records, split.side_by_side = are_heads_side_by_side(p);
   const Heads results[2] = {kPass == Pass::forward ? p.out : kPass == Pass::rows ? p.q_grad : p.k_grad, p.v_grad};
@@ -393,7 +392,9 @@ void run_pass(const AttentionProblem& p, const RowLists& lists, int64_t first_he
         kernel = variant == plain ? lines_kernel<T, kPass, plain, kNarrowSlots>
                                   : lines_kernel<T, kPass, general, kNarrowSlots>;
     }
-    launch(kernel, team.grid(split.tasks()), p, split);
+    Grid grid = team.grid(split.tasks());
+    grid.layers = static_cast<unsigned>(heads / split.together);
+    launch(kernel, grid, p, split);
   });
   for (int which = 0; which < merged; ++which)
     MergeKernels::cuda.merge(p, {split.partials[which], real, split.statistics, first_head, heads, 0, lists},

@@ -38,11 +38,10 @@ class Multiplier {
   }
 
   /// In spmm, a task's part of a row that began in an earlier task is kept aside, and added afterwards in order.
-  void by_entries() const {
+  void by_entries(const int64_t* rows) const {
     constexpr int64_t kEntriesPerTask = 512;
     const int64_t tasks = ceil_div(entries_.nnz, kEntriesPerTask);
-    const auto* rows = p_.entry_rows;
-    const Buffer memory({is_sddmm_ ? 0 : p_.batch * tasks, p_.width}, p_.dtype, Device::cpu());
+    const Buffer memory({is_sddmm_ ? 0 : p_.batch * tasks, p_.width}, dtype_of<T>(), Device::cpu());
     T* const carries = elements<T>(memory);
     for_tasks(tasks, [&](int64_t member, int64_t task, int /*thread*/) {
       const int64_t last = std::min(entries_.nnz, (task + 1) * kEntriesPerTask);
@@ -138,7 +137,7 @@ void by_rows(const SparseProduct& p) {
   with_real_type(p.dtype, [&]<class T>() { Multiplier<T>(p).by_rows(); });
 }
 void by_entries(const SparseProduct& p) {
-  with_real_type(p.dtype, [&]<class T>() { Multiplier<T>(p).by_entries(); });
+  with_real_type(p.dtype, [&]<class T>() { Multiplier<T>(p).by_entries(p.entry_rows); });
 }
 void by_tiles(const SparseProduct& p) {
   with_real_type(p.dtype, [&]<class T>() { Multiplier<T>(p).by_tiles(); });

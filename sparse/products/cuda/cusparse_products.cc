@@ -51,7 +51,7 @@ void multiply_members(const SparseProduct& problem, cudaDataType type) {
     const auto by_row = dense(entries.height, p.by_row(member, 0)),
                by_column = dense(entries.width, p.by_column(member, 0));
     const auto sparse = make<cusparseSpMatDescr, cusparseDestroySpMat>(
-        cusparseCreateCsr, entries.height, entries.width, entries.nnz, p.narrow_offsets,
+        cusparseCreateCsr, entries.height, entries.width, entries.nnz, problem.narrow_offsets,
         const_cast<std::int32_t*>(entries.columns), p.values(member), CUSPARSE_INDEX_32I, CUSPARSE_INDEX_32I,
         CUSPARSE_INDEX_BASE_ZERO, type);
     const auto run = [&](auto find_size, auto multiply, auto... arguments) {

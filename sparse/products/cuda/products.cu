@@ -52,12 +52,8 @@ __global__ void __launch_bounds__(Lanes::kBlock) sddmm_kernel(ProductArrays<T> p
 }
 
 /// `carries` is [batch, chunks, 2, width]: a chunk's part of a row that began before it, and of one that goes on after.
-/// Without the second bound, ptxas may save registers by making each gather wait for the one before.
 template <class T, bool kByRows, class Real = Compute<T>>
-__global__ void __launch_bounds__(Lanes::kBlock, kByRows          ? 7
-                                                 : sizeof(T) == 4 ? 5
-                                                                  : 4)
-    spmm_kernel(ProductArrays<T> p, Shares shares, Real* carries) {
+__global__ void __launch_bounds__(Lanes::kBlock) spmm_kernel(ProductArrays<T> p, Shares shares, Real* carries) {
   constexpr int kPack = kPerLane<T>;
   const Entries& entries = p.entries;
   shares.team.for_tasks(p.batch * shares.count * shares.slices, [&](int64_t member) {
@@ -85,17 +81,13 @@ __global__ void __launch_bounds__(Lanes::kBlock, kByRows          ? 7
       Pack<T, kPack> loaded[kInFlight];
       T weights[kInFlight];
       int64_t rows[kInFlight];
-      int places[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const int at = min(done + i, count - 1);
         rows[i] = kByRows ? 0 : shares.rows[first + at];
         weights[i] = values[at];
-        places[i] = columns[at];
+        loaded[i] = load_raw<kPack>(others + ((kByRows ? 0 : entries.first_column(rows[i])) + columns[at]) * p.width);
       }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i)
-        loaded[i] = load_raw<kPack>(others + ((kByRows ? 0 : entries.first_column(rows[i])) + places[i]) * p.width);
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         if (!kByRows && rows[i] != row) {
@@ -137,10 +129,10 @@ void multiply_csr(const SparseProduct& problem, bool by_rows) {
   Shares shares{Lanes(is_sddmm ? std::max<int64_t>(packs / 2, kInFlight) : packs)};
   shares.slices = static_cast<int>(ceil_div(packs, shares.team.size));
   if (by_rows) {
-    shares.order = p.rows_by_length;
+    shares.order = problem.rows_by_length;
     shares.count = p.entries.rows;
   } else {
-    shares.rows = p.entry_rows;
+    shares.rows = problem.entry_rows;
     // Long chunks leave fewer carries, but there must be enough of them to fill the GPU.
     shares.chunk =
         is_sddmm ? kInFlight
@@ -153,7 +145,7 @@ void multiply_csr(const SparseProduct& problem, bool by_rows) {
 
   const Grid grid = shares.team.grid(p.batch * shares.count * shares.slices);
   if (by_rows) return launch(spmm_kernel<T, true>, grid, p, shares, nullptr);
-  const Buffer carries({p.batch, shares.count, 2, p.width}, compute_dtype(p.dtype), device());
+  const Buffer carries({p.batch, shares.count, 2, p.width}, compute_dtype(problem.dtype), device());
   launch(spmm_kernel<T, false>, grid, p, shares, elements<Compute<T>>(carries));
   launch(carry_kernel<T>, Grid::of_threads(carries.numel() / 2), p, shares, elements<Compute<T>>(carries));
 }

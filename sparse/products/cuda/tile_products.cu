@@ -51,12 +51,13 @@ struct Patch {
 };
 
 template <class T, int kSpan>
-__global__ void __launch_bounds__(Lanes::kBlock, 5) sddmm_kernel(ProductArrays<T> p, Lanes warps, int64_t tasks) {
+__global__ void __launch_bounds__(Lanes::kBlock, 5)
+    sddmm_kernel(ProductArrays<T> p, Lanes warps, int64_t tasks, const int64_t* entry_rows) {
   constexpr int kLines = kSpan / 8, kRun = kSpan / 4;
   const int64_t side = p.entries.side;
   warps.for_tasks(tasks, [&](int64_t member) {
     const int64_t top = take_digit(member, side / kSpan) * kSpan + lane_g();
-    const int64_t tile = take_digit(member, p.entries.nnz), row = p.entry_rows[tile];
+    const int64_t tile = take_digit(member, p.entries.nnz), row = entry_rows[tile];
     const T* a = p.by_row(member, row * side + top);
     const T* b = p.by_column(
         member, (p.entries.first_column(row) + p.entries.columns[tile]) * side + lane_g() / 2 * kRun + lane_g() % 2);
@@ -93,17 +94,19 @@ constexpr int kStrip = 64;
 
 /// A lane takes kRun neighbouring terms, and 8 neighbouring columns of the dense operand.
 template <class T, int kSpan, bool kTurned>
-__global__ void __launch_bounds__(Lanes::kBlock, 4) spmm_kernel(ProductArrays<T> p, Lanes warps, int64_t tasks) {
+__global__ void __launch_bounds__(Lanes::kBlock, 4)
+    spmm_kernel(ProductArrays<T> p, Lanes warps, int64_t tasks, const int64_t* rows_by_length,
+                const int64_t* turned_entries) {
   constexpr int kLines = kSpan / 8, kRun = kSpan / 4;
   const int64_t side = p.entries.side;
   warps.for_tasks(tasks, [&](int64_t member) {
     const int64_t left = take_digit(member, ceil_div(p.width, kStrip)) * kStrip,
                   top = take_digit(member, side / kSpan) * kSpan + lane_g() * kLines;
-    const int64_t row = p.rows_by_length[take_digit(member, p.entries.rows)],
-                  first_column = p.entries.first_column(row), column = left + 8 * lane_g();
+    const int64_t row = rows_by_length[take_digit(member, p.entries.rows)], first_column = p.entries.first_column(row),
+                  column = left + 8 * lane_g();
     Patch<T, kSpan / 16, kStrip / 16> patch;
     for (int64_t entry = p.entries.offsets[row], end = p.entries.offsets[row + 1]; entry < end; ++entry) {
-      const T* tile = p.values(member) + (kTurned ? p.turned_entries[entry] : entry) * side * side;
+      const T* tile = p.values(member) + (kTurned ? turned_entries[entry] : entry) * side * side;
       const T* x = p.by_column(member, (first_column + p.entries.columns[entry]) * side) + column;
 #pragma unroll 1
       for (int depth = lane_t() * kRun; depth < side; depth += kSpan) {
@@ -145,11 +148,11 @@ void multiply_with(const SparseProduct& problem) {
   const int64_t parts = p.entries.side / kSpan;
   if (problem.product == Product::sddmm) {
     const int64_t tasks = p.batch * p.entries.nnz * parts;
-    launch(sddmm_kernel<T, kSpan>, warps.grid(tasks), p, warps, tasks);
+    launch(sddmm_kernel<T, kSpan>, warps.grid(tasks), p, warps, tasks, problem.entry_rows);
   } else {
     const int64_t tasks = p.batch * p.entries.rows * parts * ceil_div(p.width, kStrip);
-    launch(p.turned_entries == nullptr ? spmm_kernel<T, kSpan, false> : spmm_kernel<T, kSpan, true>, warps.grid(tasks),
-           p, warps, tasks);
+    launch(problem.turned_entries == nullptr ? spmm_kernel<T, kSpan, false> : spmm_kernel<T, kSpan, true>,
+           warps.grid(tasks), p, warps, tasks, problem.rows_by_length, problem.turned_entries);
   }
 }
 

@@ -73,7 +73,7 @@ void multiply_tiny(const SparseProduct& problem) {
     if (problem.product == Product::sddmm) {
       const Lanes team(packs);
       return launch(one_matrix ? sddmm_kernel<T, true> : sddmm_kernel<T, false>, team.grid(p.batch * p.entries.nnz), p,
-                    team, p.entry_rows);
+                    team, problem.entry_rows);
     }
     const Lanes warp(kWarp);
     // Rows are cut into as many strips as let all the warps run at once.
