@@ -104,8 +104,9 @@ __global__ void __launch_bounds__(Lanes::kBlock) spmm_kernel(ProductArrays<T> p,
 }
 
 /// Finishes each row that crosses chunks, from the chunk where it begins. The order of the sum is fixed.
+/// With the bounds ptxas keeps more of a hub's loads in flight. Fewer blocks would slow the other rows down.
 template <class T, class Real = Compute<T>>
-__global__ void carry_kernel(ProductArrays<T> p, Shares shares, const Real* carries) {
+__global__ void __launch_bounds__(kThreads, 6) carry_kernel(ProductArrays<T> p, Shares shares, const Real* carries) {
   for (int64_t task = thread_index(); task < p.batch * shares.count * p.width; task += thread_count()) {
     int64_t member = task;
     const int64_t column = take_digit(member, p.width), chunk = take_digit(member, shares.count);
