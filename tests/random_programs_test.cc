@@ -140,7 +140,9 @@ class Program {
       leaves_[leaf] = start_[leaf] + distance * direction;
       return loss().item<double>();
     };
-    const double found = (loss_at(kStep) - loss_at(-kStep)) / (2 * kStep);
+    const auto central = [&](double step) { return (loss_at(step) - loss_at(-step)) / (2 * step); };
+    // Nested sines can curve too sharply for one difference, so a second cancels its leading error.
+    const double found = (4 * central(kStep / 2) - central(kStep)) / 3;
     return is_frozen_.at(leaf) ? 0 : leaf == 0 ? found / 2 : found;
   }
 
