@@ -1,11 +1,11 @@
 #include "lacuna/ops/detail/positions.h"
 
-#include <algorithm>
 #include <span>
 #include <vector>
 
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/portable.h"
+#include "lacuna/tensor/detail/random_stream.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
@@ -24,12 +24,16 @@ bool piles_up(const Tensor& index, std::int64_t count, std::int64_t size, DType 
   constexpr int kMostTerms = 4096;
   if (count <= kMostTerms || compute_dtype(dtype) != DType::f32) return false;
   if (index.device().is_cuda()) return count / kMostTerms >= size;
-  // Places share counters, which keeps them in the cache and can only overestimate.
-  constexpr std::uint64_t kCounters = 65521;
+  // Places share counters, which keeps them in the cache and can only overestimate. One term of each stretch is enough
+  // to find a pile, and it is picked by a hash so that no period in the index can hide one.
+  constexpr std::uint64_t kCounters = 65521, kStretch = 32;
   std::vector<std::uint16_t> terms(kCounters);
   const Tensor positions = packed(index, DType::i64);
-  return std::ranges::any_of(std::span(elements<std::uint64_t>(positions), positions.numel()),
-                             [&](std::uint64_t position) { return ++terms[position % kCounters] > kMostTerms; });
+  const std::span places(elements<std::uint64_t>(positions), positions.numel());
+  for (std::uint64_t at = 0; at + kStretch <= places.size(); at += kStretch) {
+    if (++terms[places[at + split_mix(0, at) % kStretch] % kCounters] > kMostTerms / kStretch) return true;
+  }
+  return false;
 }
 
 }  // namespace lacuna::detail

@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <functional>
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -233,11 +234,17 @@ class Lines {
 
   /// Lists the next entries that the mask lets through, and moves `next` past them.
   HWY_INLINE int list_chunk(RowCursor& cursor, std::int32_t& next, std::int32_t length) {
-    const bool is_masked = rule_.mask.defined();
+    if (!rule_.mask.defined()) {
+      const int count = std::min(kChunk, length - next);
+      for (int i = 0; i < count; ++i) others_[i] = cursor.column(next + i);
+      if (has_biases_) std::iota(indices_.begin(), indices_.begin() + count, next);
+      next += count;
+      return count;
+    }
     int count = 0;
     for (; next < length && count < kChunk; ++next) {
       others_[count] = cursor.column(indices_[count] = next);
-      if (!is_masked || !rule_.hides(mask_start_, query_of(count), key_of(count))) ++count;
+      if (!rule_.hides(mask_start_, query_of(count), key_of(count))) ++count;
     }
     return count;
   }
@@ -257,11 +264,13 @@ class Lines {
     RowCursor cursor(lists_, line);
     for (std::int32_t next = 0, chunks = 1; next < length; ++chunks) {
       const int count = count_ = list_chunk(cursor, next, length);
-      for (int i = 0; i < round_up(count, kLanes<T>); ++i) {
-        const std::int32_t other = others_[i] = others_[std::min(i, count - 1)];
+      const auto padded = static_cast<int>(round_up(count, kLanes<T>));
+      for (int i = count; i < padded; ++i) others_[i] = others_[count - 1];
+      for (int i = 0; i < padded; ++i) {
+        const std::int32_t other = others_[i];
         firsts_[i] = first_rows + other * first_stride;
         seconds_[i] = second_rows + other * second_stride;
-        if (!prefetches_) continue;
+        if (!prefetches_ || i >= count) continue;
         // The processor follows on from the first line of each.
         __builtin_prefetch(firsts_[i]);
         __builtin_prefetch(seconds_[i]);
