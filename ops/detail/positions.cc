@@ -1,5 +1,6 @@
 #include "lacuna/ops/detail/positions.h"
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
@@ -26,14 +27,14 @@ bool piles_up(const Tensor& index, std::int64_t count, std::int64_t size, DType 
   if (index.device().is_cuda()) return count / kMostTerms >= size;
   // Places share counters, which keeps them in the cache and can only overestimate. One term of each stretch is enough
   // to find a pile, and it is picked by a hash so that no period in the index can hide one.
-  constexpr std::uint64_t kCounters = 65521, kStretch = 32;
+  constexpr std::uint64_t kCounters = 65521, kStretch = 256;
   std::vector<std::uint16_t> terms(kCounters);
   const Tensor positions = packed(index, DType::i64);
-  const std::span places(elements<std::uint64_t>(positions), positions.numel());
-  for (std::uint64_t at = 0; at + kStretch <= places.size(); at += kStretch) {
-    if (++terms[places[at + split_mix(0, at) % kStretch] % kCounters] > kMostTerms / kStretch) return true;
-  }
-  return false;
+  std::vector<std::uint64_t> sample(positions.numel() / kStretch);
+  const auto* places = elements<std::uint64_t>(positions);
+  for (std::uint64_t i = 0; i < sample.size(); ++i) sample[i] = places[i * kStretch + split_mix(0, i) % kStretch];
+  return std::ranges::any_of(sample,
+                             [&](std::uint64_t place) { return ++terms[place % kCounters] > kMostTerms / kStretch; });
 }
 
 }  // namespace lacuna::detail

@@ -264,6 +264,9 @@ class Lines {
     RowCursor cursor(lists_, line);
     for (std::int32_t next = 0, chunks = 1; next < length; ++chunks) {
       const int count = count_ = list_chunk(cursor, next, length);
+      // Among so many gathers, the processor loses track of the list itself.
+      for (int ahead = kChunk; lists_.columns != nullptr && ahead < 2 * kChunk; ahead += kChunk / 2)
+        __builtin_prefetch(lists_.columns + begin_ + next + ahead);
       const auto padded = static_cast<int>(round_up(count, kLanes<T>));
       for (int i = count; i < padded; ++i) others_[i] = others_[count - 1];
       for (int i = 0; i < padded; ++i) {
