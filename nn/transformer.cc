@@ -8,6 +8,7 @@
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/detail/tensor_impl.h"
 
 namespace lacuna::nn {
 
@@ -40,7 +41,9 @@ void require_tokens(const Tensor& x, const char* name, int64_t width) {
 
 }  // namespace
 
-Tensor KVCache::extended(const Tensor& fresh) {
+Tensor KVCache::append(const Tensor& fresh) {
+  const OpScope scope("KVCache::append");
+  require(fresh.defined() && fresh.dim() >= 2, "the new tokens must be [..., tokens, width]");
   require(!is_grad_enabled(), "a KVCache keeps no gradients, so use it inside a NoGrad scope");
   const int64_t kept = size(), total = kept + fresh.size(-2);
   Shape shape = fresh.shape();
@@ -56,8 +59,17 @@ Tensor KVCache::extended(const Tensor& fresh) {
     store_ = larger;
     size_ = kept;
   }
-  copy(narrowed(store_, -2, kept, fresh.size(-2)), fresh);
+  // After truncate(), the new tokens may be a view of those that they overwrite.
+  copy(narrowed(store_, -2, kept, fresh.size(-2)), impl(fresh).storage == impl(store_).storage ? cloned(fresh) : fresh);
+  size_ = total;
   return narrowed(store_, -2, 0, total);
+}
+
+void KVCache::truncate(int64_t size) {
+  const OpScope scope("KVCache::truncate");
+  require(size >= 0 && size <= this->size(), "the cache holds ", this->size(), " tokens, so it cannot keep ", size);
+  if (size < this->size()) note_write(store_);
+  size_ = size;
 }
 
 MultiheadAttention::MultiheadAttention(int64_t width, int64_t heads, MultiheadAttentionOptions options)
@@ -97,10 +109,14 @@ Tensor MultiheadAttention::operator()(const TensorArg& x, const Pattern& pattern
     const std::vector<Tensor> qkv = split_with_sizes(projected, {width_, kv_width_, kv_width_}, -1);
     return attend(qkv[0], qkv[1], qkv[2], pattern, options);
   }
-  const std::vector<Tensor> kv = split(cache->extended(narrowed(projected, -1, width_, 2 * kv_width_)), kv_width_, -1);
-  Tensor out = attend(narrowed(projected, -1, 0, width_), kv[0], kv[1], pattern, options);
-  cache->size_ += x.size(-2);
-  return out;
+  const int64_t kept = cache->size();
+  try {
+    const std::vector<Tensor> kv = split(cache->append(narrowed(projected, -1, width_, 2 * kv_width_)), kv_width_, -1);
+    return attend(narrowed(projected, -1, 0, width_), kv[0], kv[1], pattern, options);
+  } catch (...) {
+    cache->truncate(kept);
+    throw;
+  }
 }
 
 Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context, const Pattern& pattern) const {

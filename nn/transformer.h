@@ -9,6 +9,7 @@
 namespace lacuna::nn {
 
 /// The keys and values of the tokens that one attention layer has seen, so that decoding computes only the new ones.
+/// A layer of your own may keep one for its keys and one for its values.
 class KVCache {
  public:
   KVCache() = default;
@@ -20,13 +21,14 @@ class KVCache {
   std::int64_t size() const { return store_.defined() ? size_ : 0; }
   void clear() { store_ = {}; }
 
+  /// Appends `fresh` [..., tokens, width] along dimension -2, and returns a view of all the tokens so far. Needs
+  /// NoGrad.
+  Tensor append(const Tensor& fresh);
+  /// Keeps only the first tokens. Later ones overwrite the rest, in the views that append() has returned too.
+  void truncate(std::int64_t size);
+
  private:
-  friend class MultiheadAttention;
-
-  /// All the tokens, with these written after them. They count once size_ is raised.
-  Tensor extended(const Tensor& fresh);
-
-  Tensor store_;  // [..., capacity, keys and values]
+  Tensor store_;  // [..., capacity, width]
   std::int64_t size_ = 0;
 };
 

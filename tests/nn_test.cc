@@ -131,6 +131,21 @@ TEST_P(ModulesOnDevice, DecodingWithACacheEqualsOnePass) {
   }
 }
 
+TEST_P(ModulesOnDevice, ACacheAppendsAndTruncates) {
+  const NoGrad no_grad;
+  const Tensor x = randn({2, 3, 9, 4}, device());
+  nn::KVCache cache;
+  for (const int64_t end : {1, 2, 2, 7, 9})
+    EXPECT_TRUE(equal(cache.append(slice(x, 2, cache.size(), end)), slice(x, 2, 0, end)));
+  EXPECT_REFUSED(cache.append(select(x, 0, 0)), "another shape");
+  EXPECT_REFUSED(cache.append(flatten(x)), "[..., tokens, width]");
+  EXPECT_REFUSED(cache.truncate(10), "holds 9");
+  const Tensor all = cache.append(slice(x, 2, 0, 0));
+  cache.truncate(2);
+  EXPECT_TRUE(equal(cache.append(slice(all, 2, 1, 6)), cat({slice(x, 2, 0, 2), slice(x, 2, 1, 6)}, 2)));
+  EXPECT_EQ(cache.size(), 7);
+}
+
 TEST_P(ModulesOnDevice, ABlockLearnsInMixedPrecision) {
   set_memory_checks(false);
   nn::TransformerBlock block(16, 2);
