@@ -23,4 +23,11 @@ Tensor operator/(double a, const TensorArg& b);
 
 Tensor operator-(const TensorArg& x);
 
+// For whole numbers. As in Python, the quotient is rounded down, so the remainder has the sign of b. A b of 0 is an
+// Error, and to see that, a tensor b waits for its GPU.
+Tensor floor_divide(const TensorArg& a, const Tensor& b);
+Tensor floor_divide(const TensorArg& a, double b);
+Tensor remainder(const TensorArg& a, const Tensor& b);
+Tensor remainder(const TensorArg& a, double b);
+
 }  // namespace lacuna

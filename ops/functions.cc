@@ -7,6 +7,7 @@
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/select.h"
 #include "lacuna/tensor/create.h"
+#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {
 
@@ -29,7 +30,21 @@ Tensor base_gradient(const Tensor& g, const Tensor& x, const Tensor& p, const Te
   return is_grad_enabled() ? plain : where(p < 0, evaluate(Formula::times_over, {g, y, x}) * factor, plain);
 }
 
+Tensor rounded(std::string_view name, const TensorArg& x, bool downwards) {
+  const OpScope scope(name, x);
+  if (!is_floating_point(x.dtype())) return clone(x);
+  // From this size on there are no fractions, so adding it rounds.
+  const double whole = x.dtype() == DType::f64 ? 0x1p52 : 0x1p23;
+  const Tensor wide = widened(alias(x)), size = abs(wide);
+  Tensor out = where(size < whole, (size + whole - whole) * sign(wide), wide);
+  if (downwards) out = where(out > wide, out - 1, out);
+  return record(name, to(out, x.dtype()), {x}, {}, [](const RuleContext& c) { return Gradients{zeros_like(c.grad)}; });
+}
+
 }  // namespace
+
+Tensor floor(const TensorArg& x) { return rounded("floor", x, true); }
+Tensor round(const TensorArg& x) { return rounded("round", x, false); }
 
 Tensor abs(const TensorArg& x) {
   const auto rule = [](auto& g, auto& in) { return g * sign(in); };

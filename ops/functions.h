@@ -2,12 +2,15 @@
 
 #include "lacuna/tensor/call.h"
 
-// Elementwise functions. abs and sign take any dtype; the others need floats.
+// Elementwise functions. abs, sign, floor and round take any dtype; the others need floats.
 
 namespace lacuna {
 
 Tensor abs(const TensorArg& x);
 Tensor sign(const TensorArg& x);
+Tensor floor(const TensorArg& x);
+/// Halves go to the even neighbour.
+Tensor round(const TensorArg& x);
 Tensor exp(const TensorArg& x);
 Tensor expm1(const TensorArg& x);
 Tensor log(const TensorArg& x);

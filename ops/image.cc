@@ -84,6 +84,21 @@ Tensor conv2d(const TensorArg& x, const Tensor& weight, const Tensor& bias, Conv
   return channels_first(cat(results, -1));
 }
 
+Tensor max_pool2d(const TensorArg& x, int64_t size, MaxPool2dOptions options) {
+  const OpScope scope("max_pool2d", x);
+  const int64_t padding = options.padding;
+  require_float(x, "x");
+  require_size(size, "size", 1);
+  require_size(options.stride, "stride", 0);
+  require(padding >= 0 && padding <= size / 2, "padding must be from 0 to half the size, ", size, ", not ", padding);
+  Tensor image = channels_last(x);
+  if (padding > 0) image = pad(image, {0, 0, padding, padding, padding, padding}, -kInfinity<double>);
+  require(size <= image.size(1) && size <= image.size(2), "a square of size ", size, " does not fit x of shape ",
+          x.shape(), " with padding ", padding);
+  return channels_first(
+      amax(stack(taps_of(image, {1, 1, size, size}, options.stride == 0 ? size : options.stride)), 0));
+}
+
 // These two go along one axis at a time, which keeps each sum, forward or backward, over one stretch of memory.
 
 Tensor avg_pool2d(const TensorArg& x, int64_t size) {

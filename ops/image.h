@@ -21,6 +21,15 @@ Tensor conv2d(const TensorArg& x, const Tensor& weight, const Tensor& bias = {},
 
 /// The mean of each square of size x size. Rows and columns left over are dropped.
 Tensor avg_pool2d(const TensorArg& x, std::int64_t size);
+
+struct MaxPool2dOptions {
+  std::int64_t stride = 0;   ///< 0 for the size.
+  std::int64_t padding = 0;  ///< At most half the size. It never wins.
+};
+
+/// The largest of each square of size x size. NaN wins, and ties share the gradient evenly.
+Tensor max_pool2d(const TensorArg& x, std::int64_t size, MaxPool2dOptions options = {});
+
 /// Each element as a square of factor x factor.
 Tensor upsample_nearest2d(const TensorArg& x, std::int64_t factor);
 

@@ -60,7 +60,8 @@ Tensor copy_(const TensorArg& target, const Tensor& source) {
 // tensor/ declares it, but cannot record.
 Tensor& Tensor::operator=(const Tensor& source) && {
   const OpScope scope("=");
-  require(defined(), "the target is an undefined temporary, such as a grad() that has not arrived");
+  require(defined(),
+          "the target is an undefined temporary, such as a grad() that has not arrived; set_grad() sets one");
   require(source.defined(), "the source is undefined; zero_grad() is what removes a gradient");
   const Storage& storage = *impl_->storage;
   const bool is_seen =

@@ -44,8 +44,11 @@ Tensor reduce_rows(const Tensor& losses, Reduction reduction, const Tensor& coun
 
 Tensor cross_entropy_definition(const Tensor& logits, const Tensor& targets, const CrossEntropyOptions& options) {
   const Tensor counts = counted(targets, options);
-  const Tensor picked = gather(log_softmax(widened(logits)), -1, unsqueeze(where(counts, targets, 0), -1));
-  const Tensor losses = where(counts, -squeeze(picked, -1), 0);
+  const Tensor logs = log_softmax(widened(logits));
+  Tensor picked = squeeze(gather(logs, -1, unsqueeze(where(counts, targets, 0), -1)), -1);
+  if (const double share = options.label_smoothing; share > 0)
+    picked = share == 1 ? mean(logs, -1) : (1 - share) * picked + share * mean(logs, -1);
+  const Tensor losses = where(counts, -picked, 0);
   return reduce_rows(losses, options.reduction, denominator(targets, options, losses.dtype()), logits.dtype());
 }
 
@@ -92,11 +95,29 @@ Tensor limited_log(const Tensor& p, bool of_complement) {
   return where(is_impossible, -100, clamp(of_complement ? log1p(-safe) : log(safe), -100, 0));
 }
 
+/// weights * logs, which is 0 for a weight of 0 even if the logarithm is -inf.
+Tensor weighed(const Tensor& weights, const Tensor& logs) {
+  return weights * where(eq(weights, 0) & eq(logs, -kInfinity<double>), 0, logs);
+}
+
+Tensor soft_cross_entropy(const Tensor& logits, const Tensor& targets, const CrossEntropyOptions& options) {
+  require_pair(logits, targets);
+  require(logits.dim() > 0 && logits.size(-1) > 0, "logits must be [..., classes], not ", logits.shape());
+  require(options.ignore_index == CrossEntropyOptions().ignore_index, "ignore_index needs targets that are classes");
+  const double share = options.label_smoothing;
+  Tensor wanted = checked_probabilities(targets, "cross_entropy", "targets");
+  if (share > 0) wanted = (1 - share) * wanted + share / static_cast<double>(logits.size(-1));
+  return reduce_elements(-sum(weighed(wanted, log_softmax(widened(logits))), -1), options.reduction, logits.dtype());
+}
+
 }  // namespace
 
 Tensor cross_entropy(const TensorArg& logits, const Tensor& targets, CrossEntropyOptions options) {
   const OpScope scope("cross_entropy", logits);
   require_float(logits, "logits");
+  require_probability(options.label_smoothing, "label_smoothing");
+  if (targets.defined() && is_floating_point(targets.dtype()) && targets.dim() == logits.dim())
+    return soft_cross_entropy(logits, targets, options);
   require_index(targets, "targets");
   require_same_device(logits, "logits", targets, "targets");
   require(logits.dim() > 0 && logits.size(-1) > 0 && leading(logits.shape(), 1) == targets.shape(), "logits has shape ",
@@ -104,6 +125,7 @@ Tensor cross_entropy(const TensorArg& logits, const Tensor& targets, CrossEntrop
   constexpr std::int64_t kExact = std::int64_t{1} << 53;
   require(options.ignore_index > -kExact && options.ignore_index < kExact,
           "ignore_index must be within 2^53 of 0, not ", options.ignore_index);
+  if (options.label_smoothing > 0) return cross_entropy_definition(logits, targets, options);
 
   const Tensor losses = empty(targets.shape(), {compute_dtype(logits.dtype()), logits.device()});
   run_rows(SoftmaxResult::target_loss, losses, logits, targets, options.ignore_index);
@@ -165,6 +187,15 @@ Tensor binary_cross_entropy_with_logits(const TensorArg& logits, const Tensor& t
                      c.needs(1) ? -c.grad * x : Tensor()};
   });
   return reduce_elements(losses, options.reduction, targets.dtype());
+}
+
+Tensor kl_div(const TensorArg& log_probabilities, const Tensor& targets, KLDivOptions options) {
+  const OpScope scope("kl_div", log_probabilities);
+  require_pair(log_probabilities, targets);
+  const Tensor given = options.log_target ? widened(targets) : checked_probabilities(targets, "kl_div", "targets");
+  const Tensor weights = options.log_target ? exp(given) : given, is_impossible = eq(weights, 0);
+  const Tensor logs = options.log_target ? where(is_impossible, 0, given) : log(where(is_impossible, 1, given));
+  return reduce_elements(-weighed(weights, widened(log_probabilities) - logs), options.reduction, targets.dtype());
 }
 
 }  // namespace lacuna

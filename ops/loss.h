@@ -12,9 +12,11 @@ struct CrossEntropyOptions {
   /// Positions with this target add nothing, and do not count in the mean. If all have it, the loss is 0.
   std::int64_t ignore_index = -100;
   Reduction reduction = Reduction::mean;
+  double label_smoothing = 0;  ///< This share of each target is spread evenly over all the classes.
 };
 
 /// -log softmax(logits)[target], for logits [..., classes] and i64 or i32 targets [...]. The classes come last.
+/// Floating-point targets [..., classes] are the classes' probabilities instead.
 Tensor cross_entropy(const TensorArg& logits, const Tensor& targets, CrossEntropyOptions options = {});
 
 struct LossOptions {
@@ -30,5 +32,13 @@ Tensor mse_loss(const TensorArg& input, const Tensor& targets, LossOptions optio
 /// The logarithms are limited to -100, so a probability of 0 or 1 gives a finite loss. Its gradient is finite too.
 Tensor binary_cross_entropy(const TensorArg& probabilities, const Tensor& targets, LossOptions options = {});
 Tensor binary_cross_entropy_with_logits(const TensorArg& logits, const Tensor& targets, LossOptions options = {});
+
+struct KLDivOptions {
+  Reduction reduction = Reduction::mean;  ///< The mean is over all the elements, so classes count too.
+  bool log_target = false;                ///< The targets are logarithms, as the input is.
+};
+
+/// targets * (log(targets) - log_probabilities), which is 0 for a target of 0.
+Tensor kl_div(const TensorArg& log_probabilities, const Tensor& targets, KLDivOptions options = {});
 
 }  // namespace lacuna

@@ -11,6 +11,7 @@
 #include "lacuna/ops/detail/reduce_kernels.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
+#include "lacuna/ops/rearrange.h"
 #include "lacuna/ops/select.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -115,6 +116,16 @@ Tensor position_of_extreme(std::string_view name, const TensorArg& x, const Dims
   return shapes.apply(Combine::min, where(eq(x, best) | isnan(x), positions, static_cast<double>(shapes.count)));
 }
 
+/// In place. The sums of pairs are scanned first, which takes linear work, and keeps rounding from drifting.
+void scan(const Tensor& x, int dim) {
+  const int64_t size = x.size(dim);
+  if (size < 2) return;
+  const Tensor odd = slice(x, dim, 1, size, 2), even = slice(x, dim, 2, size, 2);
+  add_into(odd, odd, slice(x, dim, 0, size - 1, 2));
+  scan(odd, dim);
+  add_into(even, even, narrowed(odd, dim, 0, even.size(dim)));
+}
+
 }  // namespace
 
 Tensor sum(const TensorArg& x) { return sum(x, {}); }
@@ -176,6 +187,14 @@ Tensor argmax(const TensorArg& x, const Dims& dims, ReduceOptions options) {
 }
 Tensor argmin(const TensorArg& x, const Dims& dims, ReduceOptions options) {
   return position_of_extreme("argmin", x, dims, options, Combine::min);
+}
+
+Tensor cumsum(const TensorArg& x, int dim) {
+  const OpScope scope("cumsum", x);
+  const Tensor sums = cloned(x, {compute_dtype(x.dtype()), x.device()});
+  scan(sums, wrap_dim(dim, x.shape()));
+  return record("cumsum", is_floating_point(x.dtype()) ? packed(sums, x.dtype()) : sums, {x}, {},
+                [dim](const RuleContext& c) { return Gradients{flip(cumsum(flip(c.grad, dim), dim), dim)}; });
 }
 
 Tensor all(const TensorArg& x, const Dims& dims, ReduceOptions options) {

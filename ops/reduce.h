@@ -31,6 +31,9 @@ Tensor amin(const TensorArg& x, const Dims& dims = {}, ReduceOptions options = {
 Tensor argmax(const TensorArg& x, const Dims& dims = {}, ReduceOptions options = {});
 Tensor argmin(const TensorArg& x, const Dims& dims = {}, ReduceOptions options = {});
 
+/// Each element plus those before it along `dim`. Whole numbers and booleans add up to i64.
+Tensor cumsum(const TensorArg& x, int dim);
+
 /// Whether all elements, or any, are not zero.
 Tensor all(const TensorArg& x, const Dims& dims = {}, ReduceOptions options = {});
 Tensor any(const TensorArg& x, const Dims& dims = {}, ReduceOptions options = {});

@@ -145,6 +145,13 @@ Tensor select(const TensorArg& x, int dim, int64_t index) {
   return squeeze(take_steps(x, {dim, index < 0 ? index + size : index, 1, 1}), dim);
 }
 
+// tensor/ declares it, but cannot record.
+Tensor Tensor::operator[](const Subscript& subscript) const {
+  const TensorArg x(*this, {subscript.file, subscript.line});
+  return subscript.is_range ? slice(x, 0, subscript.begin, subscript.end, subscript.step)
+                            : select(x, 0, subscript.begin);
+}
+
 std::vector<Tensor> split(const TensorArg& x, int64_t size, int dim) {
   const OpScope scope("split", x);
   require(size > 0, "size must be positive, not ", size);

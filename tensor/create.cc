@@ -104,6 +104,18 @@ Tensor detail::real_range(double begin, double end, double step, TensorOptions o
   return packed(from_host(data, count, {count}, {DType::f64, options.device}), options);
 }
 
+Tensor linspace(double first, double last, std::int64_t count, TensorOptions options) {
+  const OpScope scope("linspace");
+  require(is_floating_point(options.dtype), "the dtype must be floating-point, not ", options.dtype);
+  require(std::isfinite(first) && std::isfinite(last), "the ends must be finite, not ", first, " and ", last);
+  detail::require_representable(std::max(std::abs(first), std::abs(last)), options.dtype);
+  const Tensor values = empty({count}, DType::f64);
+  auto* const data = detail::elements<double>(values);
+  const auto steps = static_cast<double>(std::max<std::int64_t>(count - 1, 1));
+  for (std::int64_t i = 0; i < count; ++i) data[i] = std::lerp(first, last, static_cast<double>(i) / steps);
+  return detail::packed(detail::from_host(data, count, {count}, {DType::f64, options.device}), options);
+}
+
 Tensor detail::from_host(const void* values, std::size_t count, const Shape& shape, TensorOptions options) {
   const OpScope scope("tensor");
   require(static_cast<std::size_t>(shape.numel()) == count, "shape ", shape, " needs ", shape.numel(),

@@ -28,6 +28,9 @@ Tensor arange(std::int64_t end, TensorOptions options = DType::i64);
 /// begin, begin + step, ..., stopping before end. The dtype must hold them exactly.
 Tensor arange(std::int64_t begin, std::int64_t end, std::int64_t step = 1, TensorOptions options = DType::i64);
 
+/// `count` evenly spaced floating-point numbers, with both ends among them.
+Tensor linspace(double first, double last, std::int64_t count, TensorOptions options = {});
+
 namespace detail {
 Tensor from_host(const void* values, std::size_t count, const Shape& shape, TensorOptions options);
 Tensor real_range(double begin, double end, double step, TensorOptions options);
@@ -77,6 +80,50 @@ Tensor tensor(std::initializer_list<T> values, const Shape& shape, Device device
 template <class T>
 Tensor tensor(std::initializer_list<T> values, Device device = Device::cpu()) {
   return tensor(std::vector<T>(values), device);
+}
+
+namespace detail {
+
+template <class T>
+using Braces = std::initializer_list<T>;
+
+template <class T, class Item>
+void unnest(Braces<Item> items, std::size_t depth, Shape& shape, std::vector<T>& values) {
+  if (depth == shape.size()) shape.push_back(std::ssize(items));
+  if (shape[static_cast<int>(depth)] != std::ssize(items)) throw Error("tensor: the nested lists differ in length");
+  for (const Item& item : items) {
+    if constexpr (std::is_same_v<Item, T>) {
+      values.push_back(item);
+    } else {
+      unnest(item, depth + 1, shape, values);
+    }
+  }
+}
+
+template <class T, class Item>
+Tensor from_braces(Braces<Item> items, Device device) {
+  Shape shape;
+  std::vector<T> values;
+  unnest(items, 0, shape, values);
+  return tensor(values, shape, device);
+}
+
+}  // namespace detail
+
+/// Nested braces, such as {{1.0, 2.0}, {3.0, 4.0}}, give up to four dimensions.
+template <class T>
+Tensor tensor(detail::Braces<detail::Braces<T>> values, Device device = Device::cpu()) {
+  return detail::from_braces<T>(values, device);
+}
+
+template <class T>
+Tensor tensor(detail::Braces<detail::Braces<detail::Braces<T>>> values, Device device = Device::cpu()) {
+  return detail::from_braces<T>(values, device);
+}
+
+template <class T>
+Tensor tensor(detail::Braces<detail::Braces<detail::Braces<detail::Braces<T>>>> values, Device device = Device::cpu()) {
+  return detail::from_braces<T>(values, device);
 }
 
 /// A scalar: its shape is [].

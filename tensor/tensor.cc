@@ -86,6 +86,19 @@ Tensor Tensor::grad() const {
   return slot->gradient();
 }
 
+void Tensor::set_grad(const Tensor& gradient) const {
+  const OpScope scope("set_grad");
+  const auto& slot = impl().own_slot();
+  require(slot != nullptr && is_leaf(), "only a leaf that has been made learnable holds a gradient");
+  require(gradient.defined(), "the gradient is undefined; zero_grad() is what removes one");
+  require(slot->fits(gradient), "the tensor is ", slot->described(), ", but the gradient is ",
+          detail::Described{gradient.shape(), gradient.options()});
+  if (detail::Rerun::current() != nullptr) return;
+  const Tensor own = detail::cloned(gradient);
+  if (detail::Capture* capture = detail::current_capture()) capture->sets_gradient(slot);
+  slot->set_gradient(own);
+}
+
 void Tensor::zero_grad() const {
   const auto& slot = impl().own_slot();
   if (slot == nullptr || detail::Rerun::current() != nullptr) return;

@@ -17,6 +17,26 @@ namespace lacuna {
 namespace detail {
 struct TensorImpl;
 struct TensorAccess;
+
+/// What stands between a tensor's square brackets, and the line where it does.
+struct Subscript {
+  Subscript(std::integral auto index, const char* in = __builtin_FILE(), int at = __builtin_LINE())
+      : begin(static_cast<std::int64_t>(index)), file(in), line(at) {}
+  Subscript(std::integral auto first, std::integral auto stop, std::int64_t by = 1, const char* in = __builtin_FILE(),
+            int at = __builtin_LINE())
+      : is_range(true),
+        begin(static_cast<std::int64_t>(first)),
+        end(static_cast<std::int64_t>(stop)),
+        step(by),
+        file(in),
+        line(at) {}
+
+  bool is_range = false;
+  std::int64_t begin, end = 0, step = 1;
+  const char* file;
+  int line;
+};
+
 }  // namespace detail
 
 struct TensorOptions {
@@ -42,6 +62,9 @@ class Tensor {
   /// Assigning to a temporary, as in `select(x, 0, 1) = y` or `w.grad() = g`, copies the values in, as copy_ does.
   Tensor& operator=(const Tensor& source) &&;
 
+  /// Views along dimension 0: `x[i]` is select(x, 0, i), and `x[{begin, end}]` or `x[{begin, end, step}]` a slice.
+  Tensor operator[](const detail::Subscript& subscript) const;
+
   bool defined() const { return impl_ != nullptr; }
   Shape shape() const;
   /// In elements; 0 along a broadcast dimension.
@@ -63,6 +86,8 @@ class Tensor {
   bool is_leaf() const;
   /// Undefined until a gradient arrives. An Error on a non-leaf that does not retain it.
   Tensor grad() const;
+  /// Gives a leaf a copy of this gradient, which has its shape, dtype and device, in place of any that it has.
+  void set_grad(const Tensor& gradient) const;
   /// Makes grad() undefined again.
   void zero_grad() const;
   /// Makes backward() keep this tensor's gradient although it is not a leaf.

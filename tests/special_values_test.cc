@@ -115,6 +115,7 @@ Pattern diagonal(const Tensor& x) {
 Tensor as_number(const Tensor& test, const Tensor& like) { return to(test, like.dtype()); }
 
 constexpr LossOptions kEach{.reduction = Reduction::none};
+constexpr KLDivOptions kEachTerm{.reduction = Reduction::none};
 constexpr Real kRootPi = 1 / std::numbers::inv_sqrtpi_v<Real>, kRootTwo = std::numbers::sqrt2_v<Real>;
 
 std::vector<ElementCase> unary_cases() {
@@ -128,6 +129,10 @@ std::vector<ElementCase> unary_cases() {
       {ELEMENT_CASE(1 / a, {1 / a, -1 / (a * a)})},
       {ELEMENT_CASE(abs(a), {std::abs(a), unless_nan(a, step(a > 0) - step(a < 0))})},
       {ELEMENT_CASE(sign(a), {unless_nan(a, step(a > 0) - step(a < 0)), 0})},
+      {ELEMENT_CASE(floor(a), {std::floor(a), 0})},
+      {ELEMENT_CASE(round(a), {std::nearbyint(a), 0})},
+      {ELEMENT_CASE(as_number(bincount(flatten(nonzero(a)), {.minlength = a.numel()}), a), {step(a != 0), kNaN})},
+      {ELEMENT_CASE(kl_div(a, ones_like(a), kEachTerm), {-a, -1})},
       {ELEMENT_CASE(exp(a), {std::exp(a), std::exp(a)})},
       {ELEMENT_CASE(expm1(a), {std::expm1(a), std::exp(a)})},
       {ELEMENT_CASE(log(a), {std::log(a), 1 / a})},
@@ -186,6 +191,10 @@ std::vector<ElementCase> binary_cases() {
       {ELEMENT_CASE(spmm(CsrTensor(diagonal(a), a), unsqueeze(b, 1)), {a * b, b, a})},
       {ELEMENT_CASE(sddmm(unsqueeze(a, 1), unsqueeze(b, 1), diagonal(a)).values(), {a * b, b, a})},
       {ELEMENT_CASE(scatter_add(a, 0, in_order(a), b), {a + b, 1, 1})},
+      {ELEMENT_CASE(scatter(a, 0, in_order(a), b), {b, 0, 1})},
+      {ELEMENT_CASE(scatter_reduce(a, 0, in_order(a), b, Aggregation::max), (larger(a, b)))},
+      {ELEMENT_CASE(cumsum(stack({a, b}), 0)[1], {a + b, 1, 1})},
+      {ELEMENT_CASE(einsum("i,i->i", {a, b}), {a * b, b, a})},
       {ELEMENT_CASE(index_add(a, 0, in_order(a), b), {a + b, 1, 1})},
       {ELEMENT_CASE(scaled_index_add(a, in_order(a), b, {.alpha = -1}), {a - b, 1, -1})},
       {ELEMENT_CASE(scaled_index_add_(clone(a), in_order(a), b), {a + b, 1, 1})},
@@ -279,6 +288,11 @@ Tensor first_class(const Tensor& x) { return zeros({x.size(0)}, {DType::i64, x.d
 Tensor both_values(const Tensor& x) { return slice(x, 1, kFirst - 1, kFirst + 1); }
 CsrTensor as_sparse(const Tensor& x) { return {to(patterns::full(x.size(0), kWidth), x.device()), flatten(x)}; }
 
+Tensor through_unique(const Tensor& x) {
+  const Unique found = unique(x);
+  return index_select(found.values, 0, flatten(found.inverse));
+}
+
 std::vector<RowCase> row_cases() {
   return {
       ROW_CASE(sum(both_values(x), 1), row.a + row.b),
@@ -289,6 +303,10 @@ std::vector<RowCase> row_cases() {
       ROW_CASE(amax(x, 1), row.top()),
       ROW_CASE(-amin(-x, 1), row.top()),
       ROW_CASE(topk(x, 1).values, row.top()),
+      ROW_CASE(select(sort(x, {.descending = true}).values, 1, 0), row.top()),
+      ROW_CASE(select(argsort(x, {.descending = true}), 1, 0), row.place_of_top()),
+      ROW_CASE(max_pool2d(reshape(slice(x, 1, kFirst - 1, kFirst + 3), {-1, 1, 2, 2}), 2), row.top()),
+      ROW_CASE(through_unique(x), x),
       ROW_CASE(argmax(x, 1), row.place_of_top()),
       ROW_CASE(argmin(-x, 1), row.place_of_top()),
       ROW_CASE(all(x, 1), step(row.a != 0 && row.b != 0)),
@@ -373,6 +391,11 @@ Tensor moved_about(const Tensor& x) {
                 gather(table, 1, expand(picks, table.shape())),
                 index_select_cat({transpose(table, 0, 1)}, {picks}),
                 upsample_nearest2d(as_channels(x), 2),
+                flip(x, 0),
+                roll(x, 3, 0),
+                repeat_interleave(x, 2, 0),
+                tril(table, -4),
+                triu(table),
                 split(x, 5, 0)[1],
                 split_with_sizes(table, {1, 1}, 1)[1],
                 to(to(x, DType::f64), x.dtype())};

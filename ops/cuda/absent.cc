@@ -1,6 +1,7 @@
 // The GPU kernels of a build without CUDA. They are never called, since no Device can name a GPU there.
 
 #include "lacuna/ops/detail/dropout_mask.h"
+#include "lacuna/ops/detail/extreme_kernels.h"
 #include "lacuna/ops/detail/formulas.h"
 #include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/ops/detail/matmul_kernels.h"
@@ -12,6 +13,7 @@
 namespace lacuna::detail {
 
 const DropoutKernels DropoutKernels::cuda{};
+const ExtremeKernels ExtremeKernels::cuda{};
 const FormulaKernels FormulaKernels::cuda{};
 const IndexKernels IndexKernels::cuda{};
 const MatmulKernels MatmulKernels::cuda{};

@@ -1,7 +1,10 @@
 #include <thrust/binary_search.h>
 #include <thrust/execution_policy.h>
 
+#include <bit>
+
 #include "lacuna/ops/cuda/sort.h"
+#include "lacuna/ops/detail/extreme_kernels.h"
 #include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/tensor/cuda/launch.cuh"
 #include "lacuna/tensor/settings.h"
@@ -34,6 +37,22 @@ __global__ void atomic_add_kernel(Lookup lookup, BadIndex* report) {
   for (int64_t at = thread_index(); at < lookup.outer * lookup.count * lookup.inner; at += thread_count()) {
     const int64_t to = paired_offset(lookup, at, report);
     if (to >= 0) atomicAdd(static_cast<T*>(lookup.table) + to, static_cast<const T*>(lookup.picked)[at]);
+  }
+}
+
+template <class T>
+__global__ void atomic_extreme_kernel(Lookup lookup, bool largest, BadIndex* report) {
+  using Word = std::conditional_t<sizeof(T) == 4, unsigned, unsigned long long>;
+  for (int64_t at = thread_index(); at < lookup.outer * lookup.count * lookup.inner; at += thread_count()) {
+    const int64_t to = paired_offset(lookup, at, report);
+    if (to < 0) continue;
+    const T value = static_cast<const T*>(lookup.picked)[at] + T{0};  // Without -0, the order does not show.
+    Word* place = static_cast<Word*>(lookup.table) + to;
+    for (Word seen = *place; beats(value, std::bit_cast<T>(seen), largest);) {
+      const Word found = atomicCAS(place, seen, std::bit_cast<Word>(value));
+      if (found == seen) break;
+      seen = found;
+    }
   }
 }
 
@@ -105,8 +124,16 @@ void scatter_add_elements(const Lookup& lookup) {
   });
 }
 
+void scatter_extremes(const Lookup& lookup, bool largest) {
+  with_compute_type(lookup.dtype, [&]<class T>() {
+    launch(atomic_extreme_kernel<T>, Grid::of_threads(lookup.outer * lookup.count * lookup.inner), lookup, largest,
+           bad_index_report());
+  });
+}
+
 }  // namespace
 
+const ExtremeKernels ExtremeKernels::cuda{scatter_extremes};
 const IndexKernels IndexKernels::cuda{gather_elements, scatter_add_elements};
 
 }  // namespace lacuna::detail

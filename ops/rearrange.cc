@@ -1,0 +1,77 @@
+#include "lacuna/ops/rearrange.h"
+
+#include <algorithm>
+#include <array>
+
+#include "lacuna/ops/compare.h"
+#include "lacuna/ops/copies.h"
+#include "lacuna/ops/index.h"
+#include "lacuna/ops/reduce.h"
+#include "lacuna/ops/select.h"
+#include "lacuna/ops/views.h"
+#include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna {
+
+using namespace detail;
+using std::int64_t;
+
+namespace {
+
+Tensor triangle(std::string_view name, const TensorArg& x, int64_t diagonal, bool is_lower) {
+  const OpScope scope(name, x);
+  require(x.dim() >= 2, "x must be [..., M, N], not ", x.shape());
+  const TensorOptions options(DType::i64, x.device());
+  diagonal = std::clamp(diagonal, -x.size(-2), x.size(-1));
+  const Tensor columns = arange(x.size(-1), options),
+               edge = unsqueeze(arange(diagonal, diagonal + x.size(-2), 1, options), 1);
+  return where(is_lower ? columns <= edge : columns >= edge, x, 0);
+}
+
+}  // namespace
+
+Tensor flip(const TensorArg& x, const Dims& dims) {
+  const OpScope scope("flip", x);
+  std::array<bool, kMaxRank> is_listed{};
+  Tensor out = dims.empty() ? clone(x) : Tensor(x);
+  for (const int64_t given : dims) {
+    const int dim = wrap_dim(given, x.shape());
+    require(!std::exchange(is_listed[dim], true), "dims ", dims, " list a dimension twice");
+    out = index_select(out, dim, arange(x.size(dim) - 1, -1, -1, {DType::i64, x.device()}));
+  }
+  return out;
+}
+
+Tensor roll(const TensorArg& x, int64_t shift, int dim) {
+  const OpScope scope("roll", x);
+  const int64_t size = x.size(wrap_dim(dim, x.shape())), wrapped = size == 0 ? 0 : (shift % size + size) % size;
+  const std::vector<Tensor> parts = split_with_sizes(x, {size - wrapped, wrapped}, dim);
+  return cat({parts[1], parts[0]}, dim);
+}
+
+Tensor repeat_interleave(const TensorArg& x, int64_t repeats, int dim) {
+  const OpScope scope("repeat_interleave", x);
+  require(repeats >= 0, "repeats must not be negative, but is ", repeats);
+  const int64_t size = x.size(wrap_dim(dim, x.shape()));
+  return index_select(x, dim, flatten(expand(unsqueeze(arange(size, {DType::i64, x.device()}), 1), {size, repeats})));
+}
+
+Tensor repeat_interleave(const TensorArg& x, const Tensor& repeats, int dim) {
+  const OpScope scope("repeat_interleave", x);
+  require_index(repeats, "repeats");
+  require_same_device(x, "x", repeats, "repeats");
+  require(repeats.shape() == Shape(x.size(wrap_dim(dim, x.shape()))), "repeats has shape ", repeats.shape(),
+          ", but needs one count for each slice along dim ", dim, " of ", x.shape());
+  require(!any(repeats < 0).item<bool>(), "repeats holds a negative count");
+  const auto total = sum(to(repeats, DType::f64)).item<double>();
+  require(total < 0x1p53, "the counts add up to ", total, ", which is too many");
+  // The slice at a place is the number of slices that have ended by then.
+  const Tensor ends = cumsum(repeats, 0), blank = zeros({static_cast<int64_t>(total) + 1}, ends.options());
+  return index_select(x, dim, cumsum(slice(index_add(blank, 0, ends, ones_like(ends)), 0, 0, -1), 0));
+}
+
+Tensor tril(const TensorArg& x, int64_t diagonal) { return triangle("tril", x, diagonal, true); }
+Tensor triu(const TensorArg& x, int64_t diagonal) { return triangle("triu", x, diagonal, false); }
+
+}  // namespace lacuna
