@@ -7,6 +7,7 @@
 //
 // Two operands may have different patterns of one shape: a sum has their union and a product their intersection.
 // The values' leading dimensions broadcast, and block sizes must agree.
+// A dense operand broadcasts to the sparse one, as [M, 1] does to scale rows, and is read only at the entries.
 
 namespace lacuna {
 
@@ -16,6 +17,9 @@ CsrTensor operator*(const CsrArg& a, const CsrTensor& b);
 CsrTensor operator*(const CsrArg& x, double factor);
 CsrTensor operator*(double factor, const CsrArg& x);
 CsrTensor operator/(const CsrArg& x, double divisor);
+CsrTensor operator*(const CsrArg& x, const Tensor& factors);
+CsrTensor operator*(const TensorArg& factors, const CsrTensor& x);
+CsrTensor operator/(const CsrArg& x, const Tensor& divisors);
 CsrTensor operator-(const CsrArg& x);
 /// Of the stored values; the pattern stays.
 CsrTensor dropout(const CsrArg& x, double p, Generator& generator = default_generator());
@@ -35,6 +39,9 @@ BlockSparseTensor operator*(const BlockSparseArg& a, const BlockSparseTensor& b)
 BlockSparseTensor operator*(const BlockSparseArg& x, double factor);
 BlockSparseTensor operator*(double factor, const BlockSparseArg& x);
 BlockSparseTensor operator/(const BlockSparseArg& x, double divisor);
+BlockSparseTensor operator*(const BlockSparseArg& x, const Tensor& factors);
+BlockSparseTensor operator*(const TensorArg& factors, const BlockSparseTensor& x);
+BlockSparseTensor operator/(const BlockSparseArg& x, const Tensor& divisors);
 BlockSparseTensor operator-(const BlockSparseArg& x);
 BlockSparseTensor dropout(const BlockSparseArg& x, double p, Generator& generator = default_generator());
 BlockSparseTensor clone(const BlockSparseArg& x);

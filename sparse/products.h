@@ -2,6 +2,7 @@
 
 #include <iosfwd>
 
+#include "lacuna/ops/scatter.h"
 #include "lacuna/sparse/tensors.h"
 
 // A pattern's leading dimensions P are taken as they stand: expand() it to broadcast it. Dense operands and values
@@ -38,9 +39,23 @@ BlockSparseTensor masked_matmul(const TensorArg& a, const Tensor& b, const Block
 Tensor spmm(const CsrArg& sparse, const Tensor& x, ProductOptions options = {});
 Tensor spmm(const BlockSparseArg& sparse, const Tensor& x, ProductOptions options = {});
 
+/// spmm, with the mean, the largest or the smallest of each row's products in place of their sum. An empty row gives
+/// zeros. In max and min, NaN wins, and of equal products the first gets the gradient.
+Tensor spmm(const CsrArg& sparse, const Tensor& x, Aggregation how);
+Tensor spmm(const BlockSparseArg& sparse, const Tensor& x, Aggregation how);
+
 /// spmm, where x may also be a vector.
 Tensor matmul(const CsrArg& sparse, const Tensor& x);
 Tensor matmul(const BlockSparseArg& sparse, const Tensor& x);
+/// A dense x [..., K, M], or a vector, times a sparse [..., M, N].
+Tensor matmul(const TensorArg& x, const CsrTensor& sparse);
+Tensor matmul(const TensorArg& x, const BlockSparseTensor& sparse);
+/// Each pattern is one matrix. Time and memory follow the number of pairs of entries that meet.
+CsrTensor matmul(const CsrArg& a, const CsrTensor& b);
+
+/// The dense sums of the rows, along dim -1, or of the columns, along dim -2.
+Tensor sum(const CsrArg& x, int dim);
+Tensor sum(const BlockSparseArg& x, int dim);
 
 /// The kernel that runs for these arguments. The choice follows the pattern's structure, never a timing.
 ProductKernel sddmm_kernel(const TensorArg& a, const Tensor& b, const Pattern& pattern, ProductOptions options = {});

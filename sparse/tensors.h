@@ -5,6 +5,7 @@
 #include "lacuna/sparse/block_pattern.h"
 #include "lacuna/tensor/call.h"
 #include "lacuna/tensor/create.h"
+#include "lacuna/tensor/random.h"
 
 // A sparse tensor is a pattern and a dense tensor of values, through which gradients flow. Its shape is the values'
 // leading dimensions followed by the pattern's shape: [..., P..., M, N].
@@ -65,6 +66,20 @@ using BlockSparseArg = Located<BlockSparseTensor>;
 /// Swaps the last two dimensions, which are the only ones that may be named.
 CsrTensor transpose(const CsrArg& x, int a = -2, int b = -1);
 BlockSparseTensor transpose(const BlockSparseArg& x, int a = -2, int b = -1);
+
+// These take a pattern of one matrix, and a list of rows or columns that may repeat and may be on any device.
+
+/// The listed rows or columns, in that order.
+CsrTensor index_select(const CsrArg& x, int dim, const Tensor& index);
+Pattern index_select(const Pattern& pattern, int dim, const Tensor& index);
+/// The edges among the listed nodes, which are numbered anew in that order.
+CsrTensor subgraph(const CsrArg& graph, const Tensor& nodes);
+Pattern subgraph(const Pattern& graph, const Tensor& nodes);
+/// The nodes' rows, each with `count` of its entries drawn evenly without replacement, or all if it has no more.
+CsrTensor sample_neighbors(const CsrArg& graph, const Tensor& nodes, std::int64_t count,
+                           Generator& generator = default_generator());
+Pattern sample_neighbors(const Pattern& graph, const Tensor& nodes, std::int64_t count,
+                         Generator& generator = default_generator());
 
 std::ostream& operator<<(std::ostream& stream, const CsrTensor& x);
 std::ostream& operator<<(std::ostream& stream, const BlockSparseTensor& x);

@@ -53,6 +53,18 @@ Sparse combined(std::string_view name, const Located<Sparse>& a, const Sparse& b
   }
 }
 
+template <class Sparse, class Op>
+Sparse scaled(std::string_view name, const Located<Sparse>& x, const Tensor& dense, Op op) {
+  const OpScope scope(name, x);
+  require_alike(x.values(), "the sparse tensor", dense, "the dense one");
+  require_broadcasts_to(dense.shape(), "the dense tensor", x.shape());
+  if constexpr (std::is_same_v<Sparse, CsrTensor>) {
+    return x.with_values(op(x.values(), values_at(dense, x.pattern())));
+  } else {
+    return to_blocks(scaled<CsrTensor>(name, to_csr(x), dense, op), x.pattern().block_size());
+  }
+}
+
 }  // namespace
 
 // NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types.
@@ -67,6 +79,9 @@ Sparse combined(std::string_view name, const Located<Sparse>& a, const Sparse& b
   Sparse operator/(const Arg& x, double divisor) {                                                                     \
     return computed("div", x, [&](const Tensor& v) { return v / divisor; });                                           \
   }                                                                                                                    \
+  Sparse operator*(const Arg& x, const Tensor& factors) { return scaled("mul", x, factors, std::multiplies()); }       \
+  Sparse operator*(const TensorArg& factors, const Sparse& x) { return Arg(x, factors.location()) * factors; }         \
+  Sparse operator/(const Arg& x, const Tensor& divisors) { return scaled("div", x, divisors, std::divides()); }        \
   Sparse operator-(const Arg& x) { return computed("neg", x, std::negate()); }                                         \
   Sparse dropout(const Arg& x, double p, Generator& generator) {                                                       \
     return computed("dropout", x, [&](const Tensor& v) { return dropout(v, p, generator); });                          \

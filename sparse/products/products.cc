@@ -121,6 +121,15 @@ Tensor times(const Located<Sparse>& sparse, const Tensor& x) {
   return x.dim() == 1 ? clone(squeeze(spmm(sparse, unsqueeze(x, -1)), -1)) : spmm(sparse, x);
 }
 
+template <class Sparse>
+Tensor times(const TensorArg& x, const Sparse& sparse) {
+  const OpScope scope("matmul", x);
+  require(x.dim() > 0 && x.size(-1) == sparse.shape()[-2], "shapes ", x.shape(), " and ", sparse.shape(),
+          " cannot be multiplied");
+  if (x.dim() == 1) return matmul(transpose(sparse), x);
+  return owning(transpose(spmm(transpose(sparse), transpose(x, -2, -1)), -2, -1));
+}
+
 }  // namespace
 
 ProductKernel sddmm_kernel(const TensorArg& a, const Tensor& b, const Pattern& pattern, ProductOptions options) {
@@ -211,5 +220,7 @@ BlockSparseTensor masked_matmul(const TensorArg& a, const Tensor& b, const Block
 
 Tensor matmul(const CsrArg& sparse, const Tensor& x) { return times(sparse, x); }
 Tensor matmul(const BlockSparseArg& sparse, const Tensor& x) { return times(sparse, x); }
+Tensor matmul(const TensorArg& x, const CsrTensor& sparse) { return times(x, sparse); }
+Tensor matmul(const TensorArg& x, const BlockSparseTensor& sparse) { return times(x, sparse); }
 
 }  // namespace lacuna
