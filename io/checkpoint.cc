@@ -64,19 +64,28 @@ TrainingState state_in(const Document& document) {
   return state;
 }
 
-TrainingState load(const std::filesystem::path& path, nn::Module* model, nn::Optimizer* optimizer) {
+TensorMap saved_part(const nn::Module& model, CheckpointOptions options) {
+  TensorMap tensors = model.state_dict();
+  for (const auto& [name, parameter] : model.parameters()) {
+    if (options.learnable_only && !parameter.requires_grad()) tensors.erase(name);
+  }
+  return tensors;
+}
+
+TrainingState load(const std::filesystem::path& path, nn::Module* model, nn::Optimizer* optimizer,
+                   CheckpointOptions options) {
   const OpScope scope("load_checkpoint");
   const Document document = Document::load(path, kKind);
   return blaming(path, [&] {
     TrainingState state = state_in(document);
     const Generator generator = generator_at(document, "default_generator");
     const TensorMap weights = below(document.tensors, "model.");
+    if (model != nullptr) require_loadable(saved_part(*model, options), weights);
     if (optimizer != nullptr) {
-      require_loadable(model->parameters(), weights);
       optimizer->load(below(document.tensors, "optimizer."));
       default_generator() = generator;
     }
-    if (model != nullptr) model->load(weights);
+    if (model != nullptr) model->load(weights, {.strict = false});
     return state;
   });
 }
@@ -84,12 +93,12 @@ TrainingState load(const std::filesystem::path& path, nn::Module* model, nn::Opt
 }  // namespace
 
 void save_checkpoint(const std::filesystem::path& path, const nn::Module& model, const nn::Optimizer& optimizer,
-                     const TrainingState& state) {
+                     const TrainingState& state, CheckpointOptions options) {
   const OpScope scope("save_checkpoint");
   Document document{{{"step", tensor({state.step})},
                      {"data_position", tensor({state.data_position})},
                      {"default_generator", stored(default_generator())}}};
-  put_below(document.tensors, "model.", model.parameters());
+  put_below(document.tensors, "model.", saved_part(model, options));
   put_below(document.tensors, "optimizer.", optimizer.state());
   put_below(document.tensors, "tensors.", state.tensors);
   put_below(document.metadata, "user.", state.metadata);
@@ -99,12 +108,13 @@ void save_checkpoint(const std::filesystem::path& path, const nn::Module& model,
   document.save(path, kKind);
 }
 
-TrainingState load_checkpoint(const std::filesystem::path& path, nn::Module& model, nn::Optimizer& optimizer) {
-  return load(path, &model, &optimizer);
+TrainingState load_checkpoint(const std::filesystem::path& path, nn::Module& model, nn::Optimizer& optimizer,
+                              CheckpointOptions options) {
+  return load(path, &model, &optimizer, options);
 }
-TrainingState load_checkpoint(const std::filesystem::path& path, nn::Module& model) {
-  return load(path, &model, nullptr);
+TrainingState load_checkpoint(const std::filesystem::path& path, nn::Module& model, CheckpointOptions options) {
+  return load(path, &model, nullptr, options);
 }
-TrainingState load_checkpoint(const std::filesystem::path& path) { return load(path, nullptr, nullptr); }
+TrainingState load_checkpoint(const std::filesystem::path& path) { return load(path, nullptr, nullptr, {}); }
 
 }  // namespace lacuna

@@ -26,17 +26,23 @@ struct TrainingState {
   Metadata metadata = {};
 };
 
+struct CheckpointOptions {
+  /// Leaves out the frozen parameters, as after fine-tuning a small part of a large model. Give it for loading too.
+  bool learnable_only = false;
+};
+
 /// Writes one safetensors file, which every later release opens. It also holds the default generator's state.
 /// If saving fails or the process is killed, a file already at `path` stays whole.
 void save_checkpoint(const std::filesystem::path& path, const nn::Module& model, const nn::Optimizer& optimizer,
-                     const TrainingState& state = {});
+                     const TrainingState& state = {}, CheckpointOptions options = {});
 
-/// Restores the parameters, the optimizer's state and learning rate, and the default generator. The model and the
-/// optimizer must be built as they were, on any device. If anything does not fit, nothing is changed.
-TrainingState load_checkpoint(const std::filesystem::path& path, nn::Module& model, nn::Optimizer& optimizer);
+/// Restores the parameters and buffers, the optimizer's state and learning rate, and the default generator. The model
+/// and the optimizer must be built as they were, on any device. If anything does not fit, nothing is changed.
+TrainingState load_checkpoint(const std::filesystem::path& path, nn::Module& model, nn::Optimizer& optimizer,
+                              CheckpointOptions options = {});
 
-/// Restores the parameters alone.
-TrainingState load_checkpoint(const std::filesystem::path& path, nn::Module& model);
+/// Restores the model alone.
+TrainingState load_checkpoint(const std::filesystem::path& path, nn::Module& model, CheckpointOptions options = {});
 
 /// Restores nothing: for settings that are needed to build the model.
 TrainingState load_checkpoint(const std::filesystem::path& path);

@@ -1,6 +1,7 @@
 #include "lacuna/nn/evoformer.h"
 
 #include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/einsum.h"
 #include "lacuna/ops/select.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/check.h"
@@ -30,6 +31,22 @@ void check_input(const Tensor& x, const Tensor& mask) {
 
 Tensor turned(const Tensor& x) { return x.defined() ? transpose(x, 1, 2) : x; }
 
+void check_pair(const Tensor& pair, const Tensor& mask) {
+  check_input(pair, mask);
+  require(pair.size(1) == pair.size(2), "the pair representation must be [B, L, L, width], not ", pair.shape());
+}
+
+/// A gate starts mostly open.
+void open_gate(const Linear& gate) {
+  fill(gate.weight, 0);
+  fill(gate.bias, 1);
+}
+
+/// The two halves of x's channels, with zeros where the mask is false.
+std::vector<Tensor> masked_halves(const Tensor& x, const Tensor& mask) {
+  return split_with_sizes(mask.defined() ? where(unsqueeze(mask, -1), x, 0) : x, {x.size(-1) / 2, x.size(-1) / 2}, -1);
+}
+
 }  // namespace
 
 GatedAttention::GatedAttention(int64_t width, int64_t heads, int64_t head_width)
@@ -40,9 +57,7 @@ GatedAttention::GatedAttention(int64_t width, int64_t heads, int64_t head_width)
   add_module("qkv", qkv);
   add_module("gate", gate);
   add_module("out_proj", out_proj);
-  // The gates start mostly open.
-  fill(gate.weight, 0);
-  fill(gate.bias, 1);
+  open_gate(gate);
 }
 
 Tensor GatedAttention::operator()(const TensorArg& x, const Tensor& pair_bias, const Tensor& mask) const {
@@ -95,11 +110,56 @@ TriangleAttention::TriangleAttention(int64_t width, int64_t heads, int64_t head_
 
 Tensor TriangleAttention::operator()(const TensorArg& pair, const Tensor& mask) const {
   const OpScope scope("TriangleAttention", pair);
-  check_input(pair, mask);
-  require(pair.size(1) == pair.size(2), "the pair representation must be [B, L, L, width], not ", pair.shape());
+  check_pair(pair, mask);
   const auto oriented = [&](const Tensor& x) { return node_ == TriangleNode::ending ? turned(x) : x; };
   const Tensor x = norm(oriented(pair));
   return oriented(attn(x, pair_proj(x), oriented(mask)));
+}
+
+TriangleMultiplication::TriangleMultiplication(int64_t width, int64_t hidden_features, TriangleEdges edges)
+    : norm(width),
+      proj(width, Shape(2, hidden_features).numel()),
+      proj_gate(width, 2 * hidden_features),
+      out_norm(hidden_features),
+      out_proj(hidden_features, width),
+      gate(width, width),
+      edges_(edges) {
+  add_module("norm", norm);
+  add_module("proj", proj);
+  add_module("proj_gate", proj_gate);
+  add_module("out_norm", out_norm);
+  add_module("out_proj", out_proj);
+  add_module("gate", gate);
+  open_gate(proj_gate);
+  open_gate(gate);
+}
+
+Tensor TriangleMultiplication::operator()(const TensorArg& pair, const Tensor& mask) const {
+  const OpScope scope("TriangleMultiplication", pair);
+  check_pair(pair, mask);
+  const Tensor x = norm(pair);
+  const Tensor products = einsum(edges_ == TriangleEdges::outgoing ? "bikc,bjkc->bijc" : "bkic,bkjc->bijc",
+                                 masked_halves(sigmoid(proj_gate(x)) * proj(x), mask));
+  return sigmoid(gate(x)) * out_proj(out_norm(products));
+}
+
+OuterProductMean::OuterProductMean(int64_t width, int64_t pair_width, int64_t hidden_features)
+    : norm(width),
+      proj(width, Shape(2, hidden_features).numel()),
+      out_proj(Shape(hidden_features, hidden_features).numel(), pair_width) {
+  add_module("norm", norm);
+  add_module("proj", proj);
+  add_module("out_proj", out_proj);
+}
+
+Tensor OuterProductMean::operator()(const TensorArg& msa, const Tensor& mask) const {
+  const OpScope scope("OuterProductMean", msa);
+  check_input(msa, mask);
+  const Tensor sums = flatten(einsum("bsic,bsjd->bijcd", masked_halves(proj(norm(msa)), mask)), 3);
+  if (!mask.defined()) return out_proj(sums / static_cast<double>(std::max<int64_t>(msa.size(1), 1)));
+  const Tensor valid = to(mask, compute_dtype(msa.dtype()));
+  const Tensor counts = clamp(einsum("bsi,bsj->bij", {valid, valid}), 1, kInfinity<double>);
+  return out_proj(sums / unsqueeze(to(counts, msa.dtype()), -1));
 }
 
 }  // namespace lacuna::nn

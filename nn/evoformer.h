@@ -5,8 +5,9 @@
 #include "lacuna/nn/layers.h"
 #include "lacuna/sparse/evoformer.h"
 
-// The attention layers of AlphaFold 2's Evoformer (Jumper and others, 2021). Each returns an update to add to its first
-// argument. A mask is optional and boolean, has that argument's shape without the width, and is true where it is valid.
+// The layers of AlphaFold 2's Evoformer (Jumper and others, 2021). Each returns an update, to add to its first
+// argument unless it says otherwise. A mask is optional and boolean, has that argument's shape without the width, and
+// is true where it is valid.
 
 namespace lacuna::nn {
 
@@ -63,6 +64,38 @@ class TriangleAttention : public Module {
 
  private:
   TriangleNode node_;
+};
+
+enum class TriangleEdges { outgoing, incoming };
+
+/// Edge (i, j) of a pair representation is updated from the products of the edges (i, k) and (j, k) that go out of its
+/// ends, or of the edges (k, i) and (k, j) that come in.
+class TriangleMultiplication : public Module {
+ public:
+  TriangleMultiplication(std::int64_t width, std::int64_t hidden_features, TriangleEdges edges);
+
+  Tensor operator()(const TensorArg& pair, const Tensor& mask = {}) const;
+
+  LayerNorm norm;
+  Linear proj, proj_gate;  ///< The rows for i's edge, then for j's.
+  LayerNorm out_norm;
+  Linear out_proj, gate;
+
+ private:
+  TriangleEdges edges_;
+};
+
+/// From an alignment [B, sequences, L, width], an update for the pair representation [B, L, L, pair_width]: the mean,
+/// over the sequences in which both are valid, of the outer product of two positions' features.
+class OuterProductMean : public Module {
+ public:
+  OuterProductMean(std::int64_t width, std::int64_t pair_width, std::int64_t hidden_features);
+
+  Tensor operator()(const TensorArg& msa, const Tensor& mask = {}) const;
+
+  LayerNorm norm;
+  Linear proj;  ///< The rows for the first position, then for the second.
+  Linear out_proj;
 };
 
 }  // namespace lacuna::nn

@@ -2,13 +2,21 @@
 
 #include <cmath>
 
+#include "lacuna/engine/modes.h"
 #include "lacuna/nn/detail/weights.h"
+#include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/dropout.h"
+#include "lacuna/ops/functions.h"
+#include "lacuna/ops/in_place.h"
 #include "lacuna/ops/index.h"
 #include "lacuna/ops/matmul.h"
 #include "lacuna/ops/norm.h"
+#include "lacuna/ops/reduce.h"
+#include "lacuna/ops/views.h"
 #include "lacuna/tensor/create.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/detail/rerun.h"
 
 namespace lacuna::nn {
 
@@ -39,7 +47,7 @@ Tensor Linear::operator()(const TensorArg& x) const {
   return linear(x, weight, bias);
 }
 
-Embedding::Embedding(int64_t count, int64_t width) : weight(add_parameter("weight", randn({count, width}))) {}
+Embedding::Embedding(int64_t count, int64_t width) : weight(add_parameter("weight", standard_normal({count, width}))) {}
 
 Tensor Embedding::operator()(const TensorArg& index) const { return embedding(index, weight); }
 
@@ -54,6 +62,48 @@ RMSNorm::RMSNorm(int64_t width, RMSNormOptions options)
     : weight(add_parameter("weight", ones({width}))), eps_(options.eps) {}
 
 Tensor RMSNorm::operator()(const TensorArg& x) const { return rms_norm(x, {.weight = weight, .eps = eps_}); }
+
+BatchNorm::BatchNorm(int64_t channels, BatchNormOptions options)
+    : weight(add_parameter("weight", ones({channels}))),
+      bias(add_parameter("bias", zeros({channels}))),
+      running_mean(add_buffer("running_mean", zeros({channels}))),
+      running_var(add_buffer("running_var", ones({channels}))),
+      num_batches_tracked(add_buffer("num_batches_tracked", zeros({}, DType::i64))),
+      options_(options) {
+  const OpScope scope("BatchNorm");
+  require_probability(options.momentum, "momentum");
+  require(options.eps >= 0, "eps must not be negative, but is ", options.eps);
+}
+
+Tensor BatchNorm::operator()(const TensorArg& x) const {
+  const OpScope scope("BatchNorm", x);
+  require_float(x, "x");
+  require(x.dim() >= 2 && x.size(1) == weight.numel(), "x must be [B, ", weight.numel(), ", ...], not ", x.shape());
+  require_parameter_for(x, weight, "weight", weight.shape());
+  const Tensor wide = widened(transpose(x, 1, -1));
+  Tensor centred, variance;
+  if (is_training()) {
+    const auto count = static_cast<double>(product(wide.shape(), 0, x.dim() - 1));
+    require(count > 1, "training needs more than one value for each channel, but x has shape ", x.shape());
+    const Dims others(arange(x.dim() - 1).to_vector<int>());
+    const Tensor centre = mean(wide, others);
+    centred = wide - centre;
+    variance = var(wide, others, {.correction = 0});
+    // A checkpoint's second call must not count the batch again.
+    if (Rerun::current() == nullptr) {
+      const NoGrad no_grad;
+      copy_(running_mean, widened(running_mean) * (1 - options_.momentum) + centre * options_.momentum);
+      copy_(running_var,
+            widened(running_var) * (1 - options_.momentum) + variance * (options_.momentum * count / (count - 1)));
+      num_batches_tracked += 1;
+    }
+  } else {
+    centred = wide - widened(running_mean);
+    variance = widened(running_var);
+  }
+  const Tensor out = centred * (rsqrt(variance + options_.eps) * widened(weight)) + widened(bias);
+  return owning(transpose(to(out, x.dtype()), 1, -1));
+}
 
 Dropout::Dropout(double p) : p_(p) {
   const OpScope scope("Dropout");
@@ -74,6 +124,22 @@ MLP::MLP(int64_t in_features, int64_t hidden_features, int64_t out_features, con
 Tensor MLP::operator()(const TensorArg& x) const {
   const OpScope scope("MLP", x);
   return fc2(activation_(fc1(x)));
+}
+
+GatedMLP::GatedMLP(int64_t width, int64_t hidden_features, const GatedMLPOptions& options)
+    : gate_proj(width, hidden_features, {.bias = options.bias}),
+      up_proj(width, hidden_features, {.bias = options.bias}),
+      down_proj(hidden_features, width, {.bias = options.bias}),
+      activation_(options.activation) {
+  require(activation_ != nullptr, "GatedMLP: the activation is empty");
+  add_module("gate_proj", gate_proj);
+  add_module("up_proj", up_proj);
+  add_module("down_proj", down_proj);
+}
+
+Tensor GatedMLP::operator()(const TensorArg& x) const {
+  const OpScope scope("GatedMLP", x);
+  return down_proj(activation_(gate_proj(x)) * up_proj(x));
 }
 
 }  // namespace lacuna::nn

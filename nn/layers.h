@@ -70,6 +70,25 @@ class RMSNorm : public Module {
   double eps_;
 };
 
+struct BatchNormOptions {
+  double eps = 1e-5;
+  double momentum = 0.1;  ///< A batch's share in the running statistics.
+};
+
+/// Normalises each channel of x [B, channels, ...] by the batch's statistics, or after eval() by their running means.
+class BatchNorm : public Module {
+ public:
+  explicit BatchNorm(std::int64_t channels, BatchNormOptions options = {});
+
+  Tensor operator()(const TensorArg& x) const;
+
+  const Tensor weight, bias;
+  const Tensor running_mean, running_var, num_batches_tracked;
+
+ private:
+  BatchNormOptions options_;
+};
+
 /// Does nothing after eval().
 class Dropout : public Module {
  public:
@@ -96,6 +115,24 @@ class MLP : public Module {
 
   Linear fc1;
   Linear fc2;
+
+ private:
+  std::function<Tensor(const Tensor&)> activation_;
+};
+
+struct GatedMLPOptions {
+  bool bias = false;
+  std::function<Tensor(const Tensor&)> activation = silu;
+};
+
+/// down_proj(activation(gate_proj(x)) * up_proj(x)), which with silu is SwiGLU.
+class GatedMLP : public Module {
+ public:
+  GatedMLP(std::int64_t width, std::int64_t hidden_features, const GatedMLPOptions& options = {});
+
+  Tensor operator()(const TensorArg& x) const;
+
+  Linear gate_proj, up_proj, down_proj;
 
  private:
   std::function<Tensor(const Tensor&)> activation_;

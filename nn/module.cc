@@ -1,6 +1,10 @@
 #include "lacuna/nn/module.h"
 
+#include <cxxabi.h>
+
 #include <algorithm>
+#include <cstdlib>
+#include <ostream>
 #include <ranges>
 #include <unordered_set>
 
@@ -10,13 +14,18 @@
 #include "lacuna/tensor/detail/rerun.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
-void lacuna::detail::require_loadable(const TensorMap& parameters, const TensorMap& values) {
-  for (const auto& [name, parameter] : parameters) require(values.contains(name), "there is no value for ", name);
+void lacuna::detail::require_loadable(const TensorMap& targets, const TensorMap& values) {
+  for (const auto& [name, target] : targets) require(values.contains(name), "there is no value for ", name);
   for (const auto& [name, value] : values) {
-    require(parameters.contains(name), "the module has no parameter ", name);
-    require_float(value, name.c_str());
-    require(value.shape() == parameters.at(name).shape(), name, " has shape ", parameters.at(name).shape(),
-            ", but the value has ", value.shape());
+    require(targets.contains(name), "the module has no parameter ", name);
+    const Tensor& target = targets.at(name);
+    require_defined(value, name.c_str());
+    if (is_floating_point(target.dtype()))
+      require_float(value, name.c_str());
+    else
+      require(value.dtype() == target.dtype(), name, " is ", target.dtype(), ", but the value is ", value.dtype());
+    require(value.shape() == target.shape(), name, " has shape ", target.shape(), ", but the value has ",
+            value.shape());
   }
 }
 
@@ -33,17 +42,42 @@ void convert_all(const TensorMap& parameters, const OptionsFor& options_for) {
   for (const auto& [name, parameter] : parameters) {
     const TensorOptions options = options_for(parameter);
     if (options.dtype == parameter.dtype() && options.device == parameter.device()) continue;
-    const Tensor fresh = cloned(parameter, options).requires_grad(true);
+    const Tensor fresh = cloned(parameter, options);
+    if (impl(parameter).own_slot() == nullptr) {  // A buffer.
+      converted.emplace_back(parameter, fresh);
+      continue;
+    }
+    fresh.requires_grad(true);
     impl(fresh).slot->hooks = impl(parameter).own_slot()->hooks;
     if (parameter.grad().defined()) impl(fresh).slot->grad = cloned(parameter.grad(), options);
     converted.emplace_back(parameter, fresh.requires_grad(parameter.requires_grad()));
   }
   for (const auto& [parameter, fresh] : converted) {
     // A graph recorded earlier would send its gradient to the old slot: this makes its walk an error instead.
-    impl(parameter).own_slot()->state = GradSlot::State::replaced;
+    if (const auto& slot = impl(parameter).own_slot()) slot->state = GradSlot::State::replaced;
     note_write(parameter);
     impl(parameter) = impl(fresh);
   }
+}
+
+/// Drops the names that `other` lacks, and returns them.
+std::vector<std::string> keep_shared(TensorMap& tensors, const TensorMap& other) {
+  std::vector<std::string> dropped;
+  for (const auto& [name, x] : tensors) {
+    if (!other.contains(name)) dropped.push_back(name);
+  }
+  for (const std::string& name : dropped) tensors.erase(name);
+  return dropped;
+}
+
+std::string type_of(const Module& module) {
+  const std::unique_ptr<char, void (*)(void*)> name(
+      abi::__cxa_demangle(typeid(module).name(), nullptr, nullptr, nullptr), std::free);
+  std::string type = name == nullptr ? "Module" : name.get();
+  for (const std::string_view scope : {"lacuna::", "(anonymous namespace)::"}) {
+    while (type.find(scope) != std::string::npos) type.erase(type.find(scope), scope.size());
+  }
+  return type;
 }
 
 }  // namespace
@@ -62,14 +96,29 @@ std::vector<std::pair<std::string, const Module*>> Module::descendants() const {
   return found;
 }
 
-TensorMap Module::parameters() const {
+TensorMap Module::listed(bool with_parameters, bool with_buffers) const {
   TensorMap found;
   std::unordered_set<const TensorImpl*> seen;
   for (const auto& [prefix, module] : descendants()) {
-    for (const auto& [name, parameter] : module->parameters_) {
-      if (seen.insert(&impl(parameter)).second) found[prefix + name] = parameter;
+    for (const auto* own :
+         {with_parameters ? &module->parameters_ : nullptr, with_buffers ? &module->buffers_ : nullptr}) {
+      if (own == nullptr) continue;
+      for (const auto& [name, x] : *own) {
+        if (seen.insert(&impl(x)).second)
+          require(found.emplace(prefix + name, x).second, "two of a module's tensors are named ", prefix, name);
+      }
     }
   }
+  return found;
+}
+
+TensorMap Module::parameters() const { return listed(true, false); }
+TensorMap Module::buffers() const { return listed(false, true); }
+TensorMap Module::state_dict() const { return listed(true, true); }
+
+TensorMap Module::learnable_parameters() const {
+  TensorMap found = parameters();
+  std::erase_if(found, [](const auto& named) { return !named.second.requires_grad(); });
   return found;
 }
 
@@ -83,14 +132,16 @@ void Module::zero_grad() const {
   for (const auto& [name, parameter] : parameters()) parameter.zero_grad();
 }
 
-void Module::load(const TensorMap& values) {
+LoadResult Module::load(const TensorMap& values, LoadOptions options) {
   const OpScope scope("Module::load");
-  const TensorMap own = parameters();
-  require_loadable(own, values);
+  TensorMap own = state_dict(), used = values;
+  LoadResult passed_over;
+  if (!options.strict) passed_over = {keep_shared(own, used), keep_shared(used, own)};
+  require_loadable(own, used);
   std::unordered_set<const Storage*> changing;
   for (const auto& [name, parameter] : own) changing.insert(impl(parameter).storage.get());
   TensorMap staged;
-  for (const auto& [name, value] : values) {
+  for (const auto& [name, value] : used) {
     // A value may be, or borrow the memory of, another of the parameters, which is about to change.
     const Storage* storage = impl(value).storage.get();
     const Tensor apart = changing.contains(storage) || storage->bytes == 0 ? cloned(value) : value;
@@ -101,17 +152,20 @@ void Module::load(const TensorMap& values) {
     copy(parameter, staged.at(name));
     note_write(parameter);
   }
+  return passed_over;
 }
 
 void Module::to(Device device) {
   const OpScope scope("Module::to");
-  convert_all(parameters(), [&](const Tensor& parameter) { return TensorOptions(parameter.dtype(), device); });
+  convert_all(state_dict(), [&](const Tensor& x) { return TensorOptions(x.dtype(), device); });
 }
 
 void Module::to(DType dtype) {
   const OpScope scope("Module::to");
   require(is_floating_point(dtype), "parameters must have a floating-point dtype, not ", dtype);
-  convert_all(parameters(), [&](const Tensor& parameter) { return TensorOptions(dtype, parameter.device()); });
+  convert_all(state_dict(), [&](const Tensor& x) {
+    return TensorOptions(is_floating_point(x.dtype()) ? dtype : x.dtype(), x.device());
+  });
 }
 
 void Module::train(bool on) {
@@ -132,11 +186,11 @@ bool Module::is_training() const {
 }
 
 void Module::require_new_name(const std::string& name) const {
-  require(!name.empty() && name.find('.') == std::string::npos, "a name must not be empty or hold a dot, as \"", name,
-          "\" does");
+  require(('.' + name + '.').find("..") == std::string::npos, "the name \"", name, "\" has an empty part");
   const auto has_it = [&](const auto& named) { return named.first == name; };
-  require(std::ranges::none_of(parameters_, has_it) && std::ranges::none_of(children_, has_it), "the name ", name,
-          " is taken");
+  require(std::ranges::none_of(parameters_, has_it) && std::ranges::none_of(buffers_, has_it) &&
+              std::ranges::none_of(children_, has_it),
+          "the name ", name, " is taken");
 }
 
 Tensor Module::add_parameter(const std::string& name, const Tensor& value) {
@@ -148,11 +202,46 @@ Tensor Module::add_parameter(const std::string& name, const Tensor& value) {
   return value;
 }
 
+Tensor Module::add_buffer(const std::string& name, const Tensor& value) {
+  const OpScope scope("Module::add_buffer");
+  if (!value.defined()) return value;
+  require_new_name(name);
+  require(!value.requires_grad(), name, " requires a gradient; detach() it, or make it a parameter");
+  for (int dim = 0; dim < value.dim() && value.numel() > 0; ++dim)
+    require(value.strides()[dim] != 0 || value.size(dim) == 1, name, " is expanded, so its elements overlap");
+  buffers_.emplace_back(name, value);
+  return value;
+}
+
 void Module::add_module(const std::string& name, Module& child) {
   const OpScope scope("Module::add_module");
   require_new_name(name);
   for (const auto& [prefix, below] : child.descendants()) require(below != this, name, " would contain itself");
   children_.emplace_back(name, &child);
+}
+
+std::ostream& operator<<(std::ostream& stream, const Module& module) {
+  for (const auto& [prefix, below] : module.descendants()) {
+    stream << (prefix.empty() ? "" : prefix.substr(0, prefix.size() - 1) + ": ") << type_of(*below);
+    const auto describe = [&](const std::string& name, const Tensor& x, const char* kind) {
+      stream << ", " << kind << name << ' ' << Described{x.shape(), x.options()};
+    };
+    for (const auto& [name, x] : below->parameters_) describe(name, x, x.requires_grad() ? "" : "frozen ");
+    for (const auto& [name, x] : below->buffers_) describe(name, x, "buffer ");
+    stream << '\n';
+  }
+  return stream << module.parameter_count() << " parameters";
+}
+
+void Sequential::push_back(std::function<Tensor(const Tensor&)> function) {
+  require(function != nullptr, "Sequential: the function is empty");
+  steps_.push_back(std::move(function));
+}
+
+Tensor Sequential::operator()(const TensorArg& x) const {
+  Tensor result = x;
+  for (const auto& step : steps_) result = step(result);
+  return result;
 }
 
 }  // namespace lacuna::nn

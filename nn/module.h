@@ -3,6 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <deque>
+#include <functional>
+#include <iosfwd>
 #include <memory>
 #include <string>
 #include <utility>
@@ -11,6 +13,16 @@
 #include "lacuna/ops/copies.h"
 
 namespace lacuna::nn {
+
+struct LoadOptions {
+  bool strict = true;  ///< Without it, names that only one side has are passed over. Shapes must still agree.
+};
+
+/// The names that a load passed over.
+struct LoadResult {
+  std::vector<std::string> missing = {};
+  std::vector<std::string> unexpected = {};
+};
 
 /// A part of a model that owns parameters. Derive from it, keep parameters as `const Tensor` members and children as
 /// plain members, and register both in the constructor.
@@ -23,13 +35,19 @@ class Module {
 
   /// Its own and its children's, under dotted names. A tied parameter is listed once, under its first name.
   TensorMap parameters() const;
+  /// Those that are not frozen.
+  TensorMap learnable_parameters() const;
+  TensorMap buffers() const;
+  /// The parameters and the buffers: all that there is to save.
+  TensorMap state_dict() const;
   std::int64_t parameter_count() const;
   void zero_grad() const;
 
-  /// Copies values into the parameters. The names and shapes must be just those of parameters(), or nothing changes.
-  void load(const TensorMap& values);
+  /// Copies values in. The names and shapes must be just those of state_dict(), or nothing changes.
+  LoadResult load(const TensorMap& values, LoadOptions options = {});
 
-  /// Converts the parameters and their gradients. Every handle to one, such as an optimizer's, follows.
+  /// Converts the parameters, their gradients and the buffers. Every handle to one, such as an optimizer's, follows.
+  /// A buffer that is not floating-point keeps its dtype.
   void to(Device device);
   void to(DType dtype);
 
@@ -38,9 +56,16 @@ class Module {
   void eval() { train(false); }
   bool is_training() const;
 
+  /// A line for each module, with its type and its tensors.
+  friend std::ostream& operator<<(std::ostream& stream, const Module& module);
+
  protected:
+  // Names may hold dots, to match those of a file.
+
   /// Makes a leaf learnable unless it has been frozen, and returns it. An undefined tensor is passed over.
   Tensor add_parameter(const std::string& name, const Tensor& value);
+  /// For a tensor of any dtype that is saved and converted with the module, but not learned. Change it in place.
+  Tensor add_buffer(const std::string& name, const Tensor& value);
   /// The child must live as long as this module.
   void add_module(const std::string& name, Module& child);
 
@@ -55,7 +80,9 @@ class Module {
   /// This module and all below it, each once and with the prefix of its names.
   std::vector<std::pair<std::string, const Module*>> descendants() const;
 
-  std::vector<std::pair<std::string, Tensor>> parameters_;
+  TensorMap listed(bool with_parameters, bool with_buffers) const;
+
+  std::vector<std::pair<std::string, Tensor>> parameters_, buffers_;
   std::vector<std::pair<std::string, Module*>> children_;
   const std::shared_ptr<bool> training_ = std::make_shared<bool>(true);  // A CapturedStep may watch it.
 };
@@ -80,6 +107,25 @@ class ModuleList : public Module {
 
  private:
   std::deque<Child> list_;
+};
+
+/// Modules of any types and plain functions, applied in turn. They are named 0, 1, 2 and so on.
+class Sequential : public Module {
+ public:
+  template <std::derived_from<Module> Child, class... Arguments>
+  Child& emplace_back(Arguments&&... arguments) {
+    const auto child = std::make_shared<Child>(std::forward<Arguments>(arguments)...);
+    add_module(std::to_string(steps_.size()), *child);
+    child->train(is_training());
+    push_back([child](const Tensor& x) { return (*child)(x); });
+    return *child;
+  }
+  void push_back(std::function<Tensor(const Tensor&)> function);
+
+  Tensor operator()(const TensorArg& x) const;
+
+ private:
+  std::vector<std::function<Tensor(const Tensor&)>> steps_;
 };
 
 }  // namespace lacuna::nn

@@ -2,11 +2,14 @@
 
 #include <map>
 
+#include "lacuna/engine/modes.h"
 #include "lacuna/nn/detail/optimizer_kernels.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
+#include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
+#include "lacuna/ops/in_place.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/select.h"
 #include "lacuna/tensor/detail/capture.h"
@@ -23,10 +26,12 @@ struct OptimizerState {
     Tensor parameter;
     double rate_scale;
     double weight_decay;
-    Tensor first_moment = {}, second_moment = {}, progress = {};
+    TensorMap moments = {};  ///< Undefined until the first step.
+    Tensor progress = {};
   };
 
   UpdateRule rule;
+  nn::CustomOptimizer::Rule custom_rule;
   double learning_rate = 0;
   std::vector<Entry> entries;
   Tensor rate_on_device;
@@ -109,6 +114,25 @@ Tensor gradient_to_use(const Tensor& parameter) {
   return parameter.requires_grad() && grad.defined() && grad.numel() > 0 ? grad : Tensor();
 }
 
+void step_by_custom_rule(OptimizerState& state) {
+  const NoGrad no_grad;
+  for (OptimizerState::Entry& entry : state.entries) {
+    const Tensor &parameter = entry.parameter, grad = gradient_to_use(parameter);
+    if (!grad.defined()) continue;
+    const TensorOptions wide(compute_dtype(grad.dtype()), grad.device()), exact(DType::f64, grad.device());
+    StagedState staged;
+    for (auto& [name, moment] : entry.moments) staged.ready(moment, grad.shape(), wide);
+    staged.ready(entry.progress, {kProgressSize}, exact);
+    staged.ready(state.rate_on_device, {}, exact, state.learning_rate);
+    staged.commit();
+    const Tensor steps = view(entry.progress, {}, {}), value = widened(parameter);
+    state.custom_rule({value, widened(grad), entry.moments, to(state.rate_on_device * entry.rate_scale, wide),
+                       to(steps + 1, wide), entry.weight_decay});
+    if (!value.is_same(parameter)) copy_(parameter, value);
+    steps += 1;
+  }
+}
+
 }  // namespace
 }  // namespace detail
 
@@ -119,7 +143,7 @@ using namespace detail;
 Optimizer::Optimizer(const std::vector<ParameterGroup>& groups, const UpdateRule& rule, double rate,
                      double weight_decay)
     : state_(std::make_unique<OptimizerState>()) {
-  const OpScope scope(rule.is_adam ? "AdamW" : "SGD");
+  const OpScope scope(rule.is_adam ? "AdamW" : "Optimizer");
   state_->rule = rule;
   set_learning_rate(rate);
   std::map<const TensorImpl*, const ParameterGroup*> group_of;
@@ -141,11 +165,16 @@ Optimizer::Optimizer(const std::vector<ParameterGroup>& groups, const UpdateRule
     }
   }
   require(!state_->entries.empty(), "there are no parameters");
+  for (OptimizerState::Entry& entry : state_->entries) {
+    if (rule.is_adam || rule.beta1 > 0) entry.moments.try_emplace("first_moment");
+    if (rule.is_adam) entry.moments.try_emplace("second_moment");
+  }
 }
 
 Optimizer::~Optimizer() = default;
 
 void Optimizer::step() {
+  if (state_->custom_rule != nullptr) return step_by_custom_rule(*state_);
   const OpScope scope("Optimizer::step");
   const UpdateRule& rule = state_->rule;
   SlotLists lists;
@@ -154,10 +183,12 @@ void Optimizer::step() {
     const Tensor &parameter = entry.parameter, grad = gradient_to_use(parameter);
     if (!grad.defined()) continue;
     const TensorOptions wide(compute_dtype(grad.dtype()), grad.device());
+    const auto moment = [&](const char* name) {
+      const auto found = entry.moments.find(name);
+      return found == entry.moments.end() ? nullptr : staged.ready(found->second, grad.shape(), wide);
+    };
     lists.by_dtype[kernel_dtype(grad)].push_back(
-        {grad.numel(), lists.readable(grad), lists.writable(parameter),
-         rule.is_adam || rule.beta1 > 0 ? staged.ready(entry.first_moment, grad.shape(), wide) : nullptr,
-         rule.is_adam ? staged.ready(entry.second_moment, grad.shape(), wide) : nullptr,
+        {grad.numel(), lists.readable(grad), lists.writable(parameter), moment("first_moment"), moment("second_moment"),
          static_cast<Progress*>(staged.ready(entry.progress, {kProgressSize}, {DType::f64, wide.device})),
          entry.rate_scale, entry.weight_decay});
   }
@@ -187,15 +218,15 @@ TensorMap Optimizer::state() const {
   TensorMap all{{"learning_rate", tensor(state_->learning_rate)}};
   for (const OptimizerState::Entry& entry : state_->entries) {
     if (entry.progress.defined()) all[entry.name + ".steps"] = view(entry.progress, {}, {});
-    if (entry.first_moment.defined()) all[entry.name + ".first_moment"] = entry.first_moment;
-    if (entry.second_moment.defined()) all[entry.name + ".second_moment"] = entry.second_moment;
+    for (const auto& [name, moment] : entry.moments) {
+      if (moment.defined()) all[entry.name + "." + name] = moment;
+    }
   }
   return all;
 }
 
 void Optimizer::load(const TensorMap& state) {
   const OpScope scope("Optimizer::load");
-  const UpdateRule& rule = state_->rule;
   TensorMap unused = state;
   const auto take = [&](const std::string& name, const Shape& shape, TensorOptions options) {
     require(unused.contains(name), "the optimizer's state lacks ", name, "; it may be another kind of optimizer's");
@@ -208,17 +239,18 @@ void Optimizer::load(const TensorMap& state) {
   require_not_negative(rate, "the learning rate");
   std::vector<std::pair<Tensor*, Tensor>> staged;
   for (OptimizerState::Entry& entry : state_->entries) {
-    Tensor progress, first, second;
-    if (state.contains(entry.name + ".steps")) {
-      const TensorOptions wide(compute_dtype(entry.parameter.dtype()), entry.parameter.device());
+    const bool has_stepped = state.contains(entry.name + ".steps");
+    const TensorOptions wide(compute_dtype(entry.parameter.dtype()), entry.parameter.device());
+    Tensor progress;
+    if (has_stepped) {
       const auto steps = take(entry.name + ".steps", {}, DType::f64).item<double>();
       require_not_negative(steps, "a count of steps");
       progress = full({kProgressSize}, steps, {DType::f64, wide.device});  // Each step finds the corrections anew.
-      if (rule.is_adam || rule.beta1 > 0) first = take(entry.name + ".first_moment", entry.parameter.shape(), wide);
-      if (rule.is_adam) second = take(entry.name + ".second_moment", entry.parameter.shape(), wide);
     }
-    staged.insert(staged.end(),
-                  {{&entry.progress, progress}, {&entry.first_moment, first}, {&entry.second_moment, second}});
+    staged.emplace_back(&entry.progress, progress);
+    for (auto& [name, moment] : entry.moments)
+      staged.emplace_back(&moment,
+                          has_stepped ? take(entry.name + "." + name, entry.parameter.shape(), wide) : Tensor());
   }
   if (!unused.empty())
     fail("this optimizer has no use for ", unused.begin()->first,
@@ -249,6 +281,22 @@ AdamW::AdamW(const TensorMap& parameters, AdamWOptions options)
 AdamW::AdamW(const std::vector<ParameterGroup>& groups, AdamWOptions options)
     : Optimizer(groups, checked("AdamW", {true, options.beta1, options.beta2, options.eps}), options.learning_rate,
                 options.weight_decay) {}
+
+CustomOptimizer::CustomOptimizer(const TensorMap& parameters, const Rule& rule, const CustomOptimizerOptions& options)
+    : CustomOptimizer(std::vector{ParameterGroup{parameters}}, rule, options) {}
+
+CustomOptimizer::CustomOptimizer(const std::vector<ParameterGroup>& groups, const Rule& rule,
+                                 const CustomOptimizerOptions& options)
+    : Optimizer(groups, {}, options.learning_rate, options.weight_decay) {
+  const OpScope scope("CustomOptimizer");
+  require(rule != nullptr, "the rule is empty");
+  state_->custom_rule = rule;
+  for (const std::string& name : options.moments) {
+    require(!name.empty() && name != "steps" && name.find('.') == std::string::npos, "a moment cannot be named \"",
+            name, '"');
+    for (OptimizerState::Entry& entry : state_->entries) entry.moments.try_emplace(name);
+  }
+}
 
 Tensor clip_grad_norm_(const TensorMap& parameters, double max_norm) {
   const OpScope scope("clip_grad_norm_");

@@ -1,8 +1,10 @@
 #pragma once
 
+#include <functional>
 #include <initializer_list>
 #include <memory>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "lacuna/tensor/tensor.h"
@@ -22,6 +24,16 @@ struct ParameterGroup {
   double learning_rate_scale = 1;           ///< Times the optimizer's learning rate, so that one schedule serves all.
 };
 
+/// What an optimizer of your own is given for one parameter. All are on its device, and in float32 if it has 16 bits.
+struct ParameterUpdate {
+  Tensor parameter;  ///< To change in place.
+  Tensor grad;
+  TensorMap moments;  ///< Of the parameter's shape, and zeros at first. Change them in place too.
+  /// Scalars, which a CapturedStep reads anew for each replay. `step` counts the parameter's updates from 1.
+  Tensor learning_rate, step;
+  double weight_decay;
+};
+
 /// Parameters are leaves on one device. One that is listed twice in a group is updated once.
 class Optimizer {
  public:
@@ -29,7 +41,8 @@ class Optimizer {
   Optimizer& operator=(const Optimizer&) = delete;
   virtual ~Optimizer();
 
-  /// Updates each parameter that has a gradient and is not frozen, in one kernel. If it throws, nothing has changed.
+  /// Updates each parameter that has a gradient and is not frozen. SGD and AdamW take one kernel for that, and if they
+  /// throw, nothing has changed.
   void step();
   void zero_grad() const;
 
@@ -47,6 +60,8 @@ class Optimizer {
             double weight_decay);
 
  private:
+  friend class CustomOptimizer;
+
   std::unique_ptr<detail::OptimizerState> state_;
 };
 
@@ -79,6 +94,25 @@ class AdamW : public Optimizer {
   explicit AdamW(const std::vector<ParameterGroup>& groups, AdamWOptions options = {});
   explicit AdamW(std::initializer_list<ParameterGroup> groups, AdamWOptions options = {})
       : AdamW(std::vector(groups), options) {}
+};
+
+struct CustomOptimizerOptions {
+  double learning_rate = 1e-3;
+  double weight_decay = 0;                ///< Only passed on to the rule.
+  std::vector<std::string> moments = {};  ///< The names of the tensors to keep for each parameter.
+};
+
+/// An optimizer whose rule is yours. step() calls it under NoGrad, and the rest works as for the others.
+class CustomOptimizer : public Optimizer {
+ public:
+  using Rule = std::function<void(const ParameterUpdate&)>;
+
+  CustomOptimizer(const TensorMap& parameters, const Rule& rule, const CustomOptimizerOptions& options = {});
+  CustomOptimizer(const std::vector<ParameterGroup>& groups, const Rule& rule,
+                  const CustomOptimizerOptions& options = {});
+  CustomOptimizer(std::initializer_list<ParameterGroup> groups, const Rule& rule,
+                  const CustomOptimizerOptions& options = {})
+      : CustomOptimizer(std::vector(groups), rule, options) {}
 };
 
 /// Scales the gradients so that their joint Euclidean norm is at most `max_norm`. Returns the norm that they had, as

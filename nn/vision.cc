@@ -44,8 +44,8 @@ QuadTreeAttention::QuadTreeAttention(int64_t width, int64_t heads, const std::ve
       k_proj(width, width),
       v_proj(width, width),
       out_proj(width, width),
-      level_logits(
-          add_parameter("level_logits", options.variant == QuadTreeVariant::b ? randn({topk.size() + 1}) : Tensor())),
+      level_logits(add_parameter(
+          "level_logits", options.variant == QuadTreeVariant::b ? standard_normal({topk.size() + 1}) : Tensor())),
       heads_(heads),
       topk_(topk) {
   const OpScope scope("QuadTreeAttention");

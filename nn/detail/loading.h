@@ -4,7 +4,7 @@
 
 namespace lacuna::detail {
 
-/// The checks of Module::load: the values must be floats with just the parameters' names and shapes.
-void require_loadable(const TensorMap& parameters, const TensorMap& values);
+/// The checks of Module::load: the values must have just these names and shapes, and dtypes that suit them.
+void require_loadable(const TensorMap& targets, const TensorMap& values);
 
 }  // namespace lacuna::detail

@@ -7,7 +7,9 @@
 
 namespace lacuna::detail {
 
-inline Tensor uniform_within(const Shape& shape, double bound) { return (2 * rand(shape) - 1) * bound; }
+/// A layer's random weights, which are NaN under SkipInit.
+Tensor uniform_within(const Shape& shape, double bound);
+Tensor standard_normal(const Shape& shape);
 
 /// A float32 master weight in the dtype of a 16-bit input. Any other mismatch is left for the op to refuse.
 inline Tensor weight_for(const Tensor& x, const Tensor& weight) {

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <cstdint>
+
+#include "lacuna/tensor/call.h"
+
+namespace lacuna::nn {
+
+struct RotaryOptions {
+  double base = 10000;
+  /// Pairs neighbouring channels, as GPT-J does, and not those half the width apart, as Hugging Face's Llama does.
+  bool interleaved = false;
+  Tensor frequencies = {};  ///< [width / 2], in radians for each position, in place of base^(-2 i / width).
+};
+
+/// Rotary positions (Su and others, 2021): it turns pairs of a query's or a key's channels by angles that grow with
+/// the position, so that their product depends only on how far apart they are. Make one for each batch of positions,
+/// and use it in every layer.
+class Rotary {
+ public:
+  /// The positions are numbers of any dtype, such as [tokens] or [B, 1, tokens]. `width` channels are turned.
+  Rotary(const TensorArg& positions, std::int64_t width, const RotaryOptions& options = {});
+
+  /// For x [..., tokens, channels]. Channels beyond the width stay as they are.
+  Tensor operator()(const TensorArg& x) const;
+
+ private:
+  int pair_dim_;
+  Tensor cosines_, sines_;  // f64 [..., width]. The first of each pair has its sine negated.
+};
+
+}  // namespace lacuna::nn
