@@ -61,6 +61,7 @@ void find_best_positions(const RawArray& out, const RawArray& x, bool largest) {
   constexpr int64_t kMostAtOnce = 1 << 26;
   const int64_t length = x.size(-1), k = out.size(-1), rows = x.numel() / length, step = ceil_div(kMostAtOnce, length);
   with_compute_type(x.dtype(), [&]<class T>() {
+    if (k <= kMostPicked) return pick_best(out, x, largest);
     for (int64_t first = 0; first < rows; first += step) {
       sort_rows(elements<int64_t>(out) + first * k, k, elements<T>(x) + first * length, std::min(step, rows - first),
                 length, largest);

@@ -7,4 +7,8 @@ namespace lacuna::detail::cuda {
 /// Returns i64 keys from 0 to `largest` in order, and writes the place that each had. Equal keys keep their order.
 Buffer sort_keys(std::int64_t* places, const RawArray& keys, std::int64_t largest);
 
+/// SortKernels::best_positions without sorting the rows, for up to so many positions in each.
+inline constexpr int kMostPicked = 2048;
+void pick_best(const RawArray& out, const RawArray& x, bool largest);
+
 }  // namespace lacuna::detail::cuda
