@@ -15,6 +15,7 @@ lacuna_folder(
             "layouts.h",
             "pattern.h",
             "patterns.h",
+            "selection.h",
         ],
         "plan": [],
         "products": [
@@ -27,6 +28,7 @@ lacuna_folder(
         "attention": [
             "attention.h",
             "evoformer.h",
+            "top_blocks.h",
         ],
         "quadtree": ["quadtree.h"],
     },

@@ -7,6 +7,7 @@
 
 #include "lacuna/sparse/block_pattern.h"
 #include "lacuna/sparse/pattern.h"
+#include "lacuna/sparse/selection.h"
 #include "lacuna/sparse/tensors.h"
 #include "lacuna/tensor/call.h"
 
@@ -60,6 +61,9 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Pat
                  const AttentionOptions& options = {});
 Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const BlockPattern& pattern,
                  const AttentionOptions& options = {});
+/// Over the pairs that a selection names. It takes every option but entry_bias.
+Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Selection& selection,
+                 const AttentionOptions& options = {});
 /// Over every pair.
 Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {});
 
@@ -67,6 +71,8 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Att
 AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
                                    const AttentionOptions& options = {});
 AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const BlockPattern& pattern,
+                                   const AttentionOptions& options = {});
+AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const Selection& selection,
                                    const AttentionOptions& options = {});
 AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v,
                                    const AttentionOptions& options = {});

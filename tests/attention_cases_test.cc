@@ -16,9 +16,48 @@ using Rule = bool (*)(int64_t p, int64_t i, int64_t j);
 /// Slopes are inputs times this, which keeps their gradients near the size of the others.
 constexpr double kSlopeUnit = 1.0 / 64;
 
+/// A selection with padding, repeats, empty rows, and a block that all the other rows take.
+struct Choice {
+  BlockSelectionOptions options = {};
+  int64_t listed = 0;  ///< 0 for ranges.
+  Index matrices = {};
+
+  int64_t block(int64_t matrix, int64_t list, int64_t slot, int64_t keys) const {
+    if (list % 11 == 2 || (list + slot) % 7 == 6) return -1;
+    return slot == 1 ? 0 : (list * 13 + slot * slot * 7 + matrix * (slot + 1)) % ((keys - 1) / options.block_size + 1);
+  }
+
+  /// Documents of 150 tokens, with some ranges that are far off, backwards or beyond the ends.
+  static std::array<int64_t, 2> range(int64_t matrix, int64_t i) {
+    if (i < 60 && i % 9 == 4) return {i * 37 % 301 - 20, i * i % 433};
+    return {i / 150 * 150 + matrix, i + 1 + 70 * matrix};
+  }
+
+  bool has(int64_t matrix, int64_t i, int64_t j, int64_t keys, int64_t offset) const {
+    if (listed == 0) return range(matrix, i)[0] <= j && j < range(matrix, i)[1];
+    for (int64_t slot = 0; slot < listed; ++slot) {
+      if (block(matrix, i / options.queries, slot, keys) == j / options.block_size)
+        return !options.causal || j <= i + offset;
+    }
+    return false;
+  }
+
+  Selection selection(int64_t queries, int64_t keys, Device device) const {
+    Index shape = matrices;
+    shape.insert(shape.end(), {(queries - 1) / options.queries + 1, listed == 0 ? 2 : listed});
+    const Array values(shape, [&](const Index& at) {
+      const int64_t matrix = matrices.empty() ? 0 : at[0] * 2 + at[1], list = at.end()[-2];
+      return static_cast<double>(listed == 0 ? range(matrix, list).at(at.back())
+                                             : block(matrix, list, at.back(), keys));
+    });
+    const Tensor x = to(tensor(values.values, shape), {DType::i32, device});
+    return listed == 0 ? Selection::ranges(select(x, -1, 0), select(x, -1, 1)) : Selection::blocks(x, options);
+  }
+};
+
 struct Setting {
   std::string name;
-  Rule rule;
+  Rule rule = nullptr;
   int64_t queries, keys;
   int64_t width = 16, value_width = width;
   int64_t batch = 1, heads = 2, key_heads = heads;
@@ -33,7 +72,8 @@ struct Setting {
   std::optional<int64_t> radius = {};  ///< Of a relative bias.
   bool sinks = false;
   std::optional<int64_t> query_offset = {};
-  bool with_lse = false;  ///< As a further column of the result, with 0 for -inf.
+  bool with_lse = false;              ///< As a further column of the result, with 0 for -inf.
+  std::optional<Choice> choice = {};  ///< In place of the rule.
 
   /// It hides the first row, most of the second tile of 64 keys, all of the third, and a scattering of the others.
   static Array mask_values(const Shape& shape) {
@@ -47,6 +87,13 @@ struct Setting {
   }
 
   Array pattern() const {
+    if (choice) {
+      return {{batch, heads, queries, keys}, [&](const Index& at) {
+                const Index& own = choice->matrices;
+                const int64_t matrix = own.empty() ? 0 : at[0] % own[0] * 2 + at[1] / (heads / own[1]);
+                return choice->has(matrix, at[2], at[3], keys, query_offset.value_or(keys - queries)) ? 1 : 0;
+              }};
+    }
     Index shape = pattern_batch;
     shape.insert(shape.end(), {queries, keys});
     return {shape,
@@ -155,6 +202,11 @@ Tensor beside_lse(const AttentionResult& result) {
 
 OpCase case_for(const Setting& s) {
   const auto op = [s, pattern = std::make_shared<std::optional<Pattern>>()](const Tensors& x) {
+    if (s.choice) {
+      const Selection selection = s.choice->selection(s.queries, s.keys, x[0].device());
+      return s.with_lse ? beside_lse(attention_with_lse(x[0], x[1], x[2], selection, options_of(s, x)))
+                        : attention(x[0], x[1], x[2], selection, options_of(s, x));
+    }
     if (!pattern->has_value()) *pattern = Pattern::from_dense(tensor(s.pattern().values, s.pattern().shape));
     if (s.with_lse) return beside_lse(attention_with_lse(x[0], x[1], x[2], **pattern, options_of(s, x)));
     return attention(x[0], x[1], x[2], **pattern, options_of(s, x));
@@ -426,7 +478,84 @@ std::vector<OpCase> cases() {
   return all;
 }
 
-const bool kRegistered = register_cases("AttentionCases", cases);
+std::vector<OpCase> selection_cases() {
+  const auto with_options = [](Setting s) {
+    s.name += "_with_options", s.bias = Shape(s.queries, s.keys), s.mask = Shape(s.heads, 1, s.keys), s.dropout = 0.2;
+    s.softcap = 2, s.alibi = s.sinks = s.with_lse = true, s.radius = 20, s.query_offset = -3;
+    return s;
+  };
+  const Setting ranges{
+      .name = "ranges", .queries = 210, .keys = 205, .width = 40, .choice = Choice{.matrices = {1, 2}}};
+  const Setting by_token{.name = "blocks_by_token",
+                         .queries = 75,
+                         .keys = 150,
+                         .width = 72,
+                         .value_width = 40,
+                         .heads = 4,
+                         .key_heads = 2,
+                         .choice = Choice{{24, 1, true}, 4, {1, 2}}};
+  const Setting tiles{.name = "whole_tiles",
+                      .queries = 270,
+                      .keys = 300,
+                      .width = 40,
+                      .key_heads = 1,
+                      .choice = Choice{{128, 128, true}, 3}};
+  const std::vector<Setting> settings{
+      ranges,
+      with_options(ranges),
+      by_token,
+      with_options(by_token),
+      tiles,
+      with_options(tiles),
+      {.name = "long_ranges", .queries = 460, .keys = 400, .width = 64, .heads = 1, .choice = Choice{}},
+      {.name = "one_range",
+       .queries = 1,
+       .keys = 300,
+       .batch = 2,
+       .heads = 4,
+       .key_heads = 1,
+       .choice = Choice{.matrices = {2, 2}}},
+      {.name = "single_keys", .queries = 300, .keys = 90, .width = 8, .choice = Choice{{}, 11}},
+      {.name = "small_blocks",
+       .queries = 50,
+       .keys = 47,
+       .batch = 2,
+       .heads = 6,
+       .key_heads = 3,
+       .bias = Shape(47),
+       .choice = Choice{{3, 4, true}, 5, {2, 2}}},
+      {.name = "long_blocks", .queries = 100, .keys = 330, .width = 128, .heads = 1, .choice = Choice{{150, 3}, 2}},
+      {.name = "block_of_all",
+       .queries = 330,
+       .keys = 70,
+       .heads = 4,
+       .key_heads = 1,
+       .dropout = 0.1,
+       .softcap = 3,
+       .choice = Choice{{16}, 3}},
+      {.name = "more_queries_than_keys",
+       .queries = 90,
+       .keys = 40,
+       .batch = 2,
+       .bias = Shape(2, 1, 1, 40),
+       .choice = Choice{{8, 1, true}, 9, {1, 2}}},
+      {.name = "tiles_of_16",
+       .queries = 100,
+       .keys = 107,
+       .batch = 2,
+       .heads = 4,
+       .mask = Shape(2, 1, 1, 107),
+       .choice = Choice{{32, 16, true}, 3, {1, 2}}},
+      {.name = "tiles_of_64", .queries = 200, .keys = 200, .width = 128, .heads = 1, .choice = Choice{{64, 64}, 2}},
+      {.name = "one_block", .queries = 20, .keys = 30, .choice = Choice{{1000, 1000}, 2}},
+      {.name = "very_wide", .queries = 20, .keys = 40, .width = 300, .heads = 1, .choice = Choice{{8, 1, true}, 3}},
+  };
+  std::vector<OpCase> all;
+  std::ranges::transform(settings, std::back_inserter(all), case_for);
+  return all;
+}
+
+const bool kRegistered = register_cases("AttentionCases", cases) && register_cases("SelectionCases", selection_cases);
 
 }  // namespace
 }  // namespace lacuna::test

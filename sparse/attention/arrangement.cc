@@ -34,8 +34,8 @@ bool kernel_can_read(const Tensor& x, int64_t multiple) {
   return reinterpret_cast<std::uintptr_t>(x.data_ptr()) % 16 == 0;
 }
 
-Tensor allocate_like(const Tensor& model, const Shape& shape, int64_t multiple) {
-  const TensorOptions options(kernel_dtype(model), model.device());
+Tensor allocate_like(const Tensor& model, const Shape& shape, int64_t multiple, DType dtype) {
+  const TensorOptions options(dtype, model.device());
   const int64_t width = padded(shape[3], multiple);
   if (!has_rows_outside_heads(model)) return empty({shape[0], shape[1], shape[2], width}, options);
   return transposed(empty({shape[0], shape[2], shape[1], width}, options), 1, 2);
@@ -67,11 +67,20 @@ void Arrangement::take(const Route& route) {
 }
 
 void Arrangement::read_tables_for(const Shape& batch) {
-  const Shape patterns = leading(call_.pattern.shape(), 2);
+  const Shape given =
+      call_.selection() != nullptr ? call_.selection()->matrices() : leading(call_.pattern().shape(), 2);
+  // A selection may have a matrix for each group of heads, so the heads count as two dimensions.
+  const auto in_groups = [&](const Shape& shape) {
+    if (given.empty() || shape.empty()) return shape;
+    const int64_t groups = std::min(shape[-1], given[-1]);
+    return concatenated(leading(shape, 1), {groups, shape[-1] / groups});
+  };
+  const Shape patterns = in_groups(given), heads = in_groups(batch);
   problem.head_count = batch.numel();
-  problem.masked_matrix = problem.pattern_matrix = BatchIndexer(patterns, batch);
+  problem.masked_matrix = problem.pattern_matrix = BatchIndexer(patterns, heads);
   if (inputs_.mask.defined())
-    problem.masked_matrix = BatchIndexer(broadcast_shapes(patterns, leading(inputs_.mask.shape(), 2)), batch);
+    problem.masked_matrix =
+        BatchIndexer(broadcast_shapes(patterns, in_groups(leading(inputs_.mask.shape(), 2))), heads);
   for (std::size_t i = 0; i < ScoreRule::kByPair.size(); ++i) {
     const auto table = AttentionInputs::kByPair[i];
     problem.rule.*ScoreRule::kByPair[i] =
@@ -82,15 +91,17 @@ void Arrangement::read_tables_for(const Shape& batch) {
 Heads Arrangement::read(const Tensor& input) {
   Tensor x = reshaped(input, four_dimensional(input.shape()));
   if (!kernel_can_read(x, multiple_)) {
-    const Tensor unpadded = std::exchange(x, allocate_like(x, x.shape(), multiple_));
+    const Tensor unpadded = std::exchange(x, allocate_like(x, x.shape(), multiple_, problem.dtype));
     if (x.size(3) > unpadded.size(3)) fill(x, 0);
     copy(narrowed(x, 3, 0, unpadded.size(3)), unpadded);
   }
   return describe(x);
 }
 
-Tensor Arrangement::write(Heads& heads, const Tensor& model, const Shape& shape) {
-  const Tensor x = allocate_like(model, four_dimensional(shape), multiple_);
+Tensor Arrangement::write(Heads& heads, const Tensor& model, const Shape& shape, bool holds_sums) {
+  const Tensor x = allocate_like(model, four_dimensional(shape), multiple_,
+                                 holds_sums ? compute_dtype(problem.dtype) : problem.dtype);
+  if (holds_sums) fill(x, 0);
   heads = describe(x);
   return reshaped(narrowed(x, 3, 0, shape[-1]), shape);
 }

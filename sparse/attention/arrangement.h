@@ -20,8 +20,9 @@ class Arrangement {
   Heads read(const Tensor& input);
 
   /// Allocates a result of this shape for a kernel to write. Heads and rows lie in memory in the order that they have
-  /// in `model`, so that a model that keeps [B, rows, H, D] never copies.
-  Tensor write(Heads& heads, const Tensor& model, const Shape& shape);
+  /// in `model`, so that a model that keeps [B, rows, H, D] never copies. Sums are in the compute dtype, and start at
+  /// 0.
+  Tensor write(Heads& heads, const Tensor& model, const Shape& shape, bool holds_sums = false);
 
   /// Drops such a result's padding, and returns it to the inputs' dtype.
   Tensor finished(const Tensor& result, DType dtype) const;

@@ -30,9 +30,7 @@ void check_inputs(const Tensor& q, const Tensor& k, const Tensor& v) {
           k.size(-3), " of k and v");
 }
 
-void check_arguments(const Tensor& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
-                     const AttentionOptions& options) {
-  check_inputs(q, k, v);
+void check_pairs(const Tensor& q, const Tensor& k, const Pattern& pattern, const AttentionOptions& options) {
   const Shape batch = leading(q.shape(), 2), scores = concatenated(batch, {q.size(-2), k.size(-2)}),
               own = pattern.shape();
   require(own[-2] == scores[-2] && own[-1] == scores[-1], "the pattern has shape ", own, ", but q and k call for ",
@@ -40,17 +38,31 @@ void check_arguments(const Tensor& q, const Tensor& k, const Tensor& v, const Pa
   require(own.size() == 2 || own.size() == scores.size(), "the pattern has shape ", own, ", but the scores have ",
           scores, "; give it none of their leading dimensions, or all of them with unsqueeze()");
   require_broadcasts_to(own, "the pattern", scores);
-  check_bias(q, options.bias, "bias", scores);
   check_bias(q, options.entry_bias, "entry_bias", concatenated(own.size() == 2 ? batch : Shape(), pattern.nnz()));
   if (options.entry_bias.defined()) {
     require(options.entry_bias.dim() > 0 && options.entry_bias.size(-1) == pattern.nnz(), "entry_bias has shape ",
             options.entry_bias.shape(), ", but the pattern has ", pattern.nnz(), " entries");
   }
-  require(std::isfinite(options.scale.value_or(1)), "scale must be finite, not ", options.scale.value_or(1));
-  require_probability(options.dropout, "dropout");
+}
+
+void check_pairs(const Tensor& q, const Tensor& k, const Selection& selection, const AttentionOptions& options) {
+  const Shape batch = leading(q.shape(), 2), own = selection.impl().matrices();
+  require(own.empty() || own.size() == batch.size(), "the selection's leading dimensions are ", own, ", but q's are ",
+          batch, "; give it none of them, or all of them with unsqueeze()");
+  if (!own.empty()) {
+    require(own[-1] > 0 ? batch[-1] % own[-1] == 0 : batch[-1] == 0, "the ", batch[-1],
+            " heads of q are not a multiple of the selection's ", own[-1]);
+    require_broadcasts_to(leading(own, 1), "the selection's batch", leading(batch, 1));
+  }
+  require(!options.entry_bias.defined(),
+          "entry_bias goes by a Pattern's entries, so convert the selection with to_pattern()");
+  selection.impl().selected(q.size(-2), k.size(-2), 0);
 }
 
 void check_score_options(const Tensor& q, const Tensor& k, const AttentionOptions& options) {
+  check_bias(q, options.bias, "bias", concatenated(leading(q.shape(), 1), k.size(-2)));
+  require(std::isfinite(options.scale.value_or(1)), "scale must be finite, not ", options.scale.value_or(1));
+  require_probability(options.dropout, "dropout");
   if (options.mask.defined()) {
     require_same_device(q, "q", options.mask, "mask");
     require(options.mask.dtype() == DType::boolean,
@@ -61,7 +73,7 @@ void check_score_options(const Tensor& q, const Tensor& k, const AttentionOption
   require(options.softcap == 0 || (options.softcap >= 0x1p-60 && options.softcap <= 0x1p60),
           "softcap must be 0 for none, or from 2^-60 to 2^60, not ", options.softcap);
   constexpr int64_t kFarthest = int64_t{1} << 48;
-  const int64_t offset = options.query_offset.value_or(0), heads = q.dim() > 2 ? q.size(-3) : 1;
+  const int64_t offset = options.query_offset.value_or(0), heads = heads_of(q);
   require(offset >= -kFarthest && offset <= kFarthest, "query_offset must be within 2^48 of 0, not ", offset);
   require_parameter_for(q, options.alibi_slopes, "alibi_slopes", {heads});
   require_parameter_for(q, options.sinks, "sinks", {heads});
@@ -73,18 +85,31 @@ void check_score_options(const Tensor& q, const Tensor& k, const AttentionOption
 }
 
 /// Checks the arguments, and draws no random number.
-AttentionCall call_for(const AttentionInputs& inputs, const Pattern& pattern, const AttentionOptions& options) {
-  check_arguments(inputs.q, inputs.k, inputs.v, pattern, options);
+template <class Pairs>
+AttentionCall call_for(const AttentionInputs& inputs, const Pairs& pairs, const AttentionOptions& options) {
+  check_inputs(inputs.q, inputs.k, inputs.v);
+  check_pairs(inputs.q, inputs.k, pairs, options);
   check_score_options(inputs.q, inputs.k, options);
   const int64_t offset = options.query_offset.value_or(inputs.k.size(-2) - inputs.q.size(-2));
   return {
-      pattern, options.kernel, {inputs, options.scale.value_or(default_scale(inputs.q)), options.softcap, offset}, {}};
+      pairs, options.kernel, {inputs, options.scale.value_or(default_scale(inputs.q)), options.softcap, offset}, {}};
 }
 
 AttentionResult run(const AttentionInputs& inputs, const Pattern& pattern, const AttentionOptions& options,
                     const NodeOptions& node) {
   AttentionCall call = call_for(inputs, pattern, options);
   call.kernel = choose_kernel(inputs, pattern, options.kernel);
+  call.dropout = DropoutMask::draw(options.dropout, default_generator(), inputs.q.device());
+  return record_attention(call, inputs, node);
+}
+
+AttentionResult run(const AttentionInputs& inputs, const Selection& selection, const AttentionOptions& options,
+                    const NodeOptions& node) {
+  AttentionCall call = call_for(inputs, selection, options);
+  const std::optional<AttentionKernel> kernel = choose_kernel(inputs, selection.impl(), options.kernel);
+  if (!kernel) return run(inputs, call.pattern_for(inputs.q, inputs.k), options, node);
+  call.pairs = moved_to(selection, inputs.q.device());
+  call.kernel = *kernel;
   call.dropout = DropoutMask::draw(options.dropout, default_generator(), inputs.q.device());
   return record_attention(call, inputs, node);
 }
@@ -107,6 +132,12 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Blo
   return attention(q, k, v, pattern.pattern(), options);
 }
 
+Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Selection& selection,
+                 const AttentionOptions& options) {
+  const OpScope scope("attention", q);
+  return run({q, k, v, options}, selection, options, {.name = "attention"}).out;
+}
+
 Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
   const OpScope scope("attention", q);
   return attention(q, k, v, every_pair(q, k, v), options);
@@ -121,6 +152,12 @@ AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Te
 AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const BlockPattern& pattern,
                                    const AttentionOptions& options) {
   return attention_with_lse(q, k, v, pattern.pattern(), options);
+}
+
+AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const Selection& selection,
+                                   const AttentionOptions& options) {
+  const OpScope scope("attention_with_lse", q);
+  return run({q, k, v, options}, selection, options, {.name = "attention_with_lse", .with_lse = true});
 }
 
 AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v,

@@ -41,6 +41,11 @@ std::vector<Tensor> AttentionInputs::listed() const {
   return list;
 }
 
+Pattern AttentionCall::pattern_for(const Tensor& q, const Tensor& k) const {
+  if (selection() == nullptr) return pattern();
+  return selected_pattern(std::get<Selection>(pairs), q.size(-2), k.size(-2), numbers.query_offset, heads_of(q));
+}
+
 double default_scale(const Tensor& q) { return 1 / std::sqrt(std::max(1.0, static_cast<double>(q.size(-1)))); }
 
 Pattern full_pattern(std::int64_t rows, std::int64_t columns) {

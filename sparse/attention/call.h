@@ -2,12 +2,14 @@
 
 #include <array>
 #include <span>
+#include <variant>
 #include <vector>
 
 #include "lacuna/ops/detail/dropout_mask.h"
 #include "lacuna/sparse/attention.h"
 #include "lacuna/sparse/attention/route.h"
 #include "lacuna/sparse/attention/score.h"
+#include "lacuna/sparse/pattern/selection_impl.h"
 
 namespace lacuna::detail {
 
@@ -25,15 +27,26 @@ struct AttentionInputs : ScoreTables<Tensor, Tensor> {
   Tensor q, k, v;
 };
 
-/// The rest of a call whose arguments have been checked. It holds no Tensor, so a gradient rule may capture it.
+/// The rest of a call whose arguments have been checked. It holds no Tensor that a user can reach, so a gradient rule
+/// may capture it.
 struct AttentionCall {
-  Pattern pattern;
+  const Pattern& pattern() const { return std::get<Pattern>(pairs); }
+  /// Null for a pattern.
+  const SelectionImpl* selection() const {
+    return std::holds_alternative<Pattern>(pairs) ? nullptr : &std::get<Selection>(pairs).impl();
+  }
+  /// For a selection, this waits for the GPU.
+  Pattern pattern_for(const Tensor& q, const Tensor& k) const;
+
+  std::variant<Pattern, Selection> pairs;
   AttentionKernel kernel;
   ScoreNumbers numbers;
   DropoutMask dropout;
   bool is_forward_only = false;
 };
 
+/// H, which is 1 where q has no such dimension.
+inline std::int64_t heads_of(const Tensor& q) { return q.dim() > 2 ? q.size(-3) : 1; }
 /// 1 / sqrt(D)
 double default_scale(const Tensor& q);
 /// Every pair. The last few are kept, and their plans with them.

@@ -92,8 +92,9 @@ AttentionKernel cheapest(const Pattern& pattern, const Costs& costs) {
 
 }  // namespace
 
-Operands operands_of(const AttentionProblem& problem, Device device) {
-  return {device, problem.dtype, std::max(problem.q.width, problem.v.width), problem.rule.entry_bias.defined()};
+Operands operands_of(const AttentionProblem& problem, Device device, const SelectionImpl* selection) {
+  return {device, problem.dtype, std::max(problem.q.width, problem.v.width), problem.rule.entry_bias.defined(),
+          selection};
 }
 
 int tile_size(AttentionKernel kernel) {
@@ -103,11 +104,19 @@ int tile_size(AttentionKernel kernel) {
 }
 
 const char* obstacle(AttentionKernel kernel, const Operands& operands) {
+  if (operands.selection != nullptr && operands.device.is_cpu() && kernel != AttentionKernel::tiles64)
+    return "on the CPU it takes only patterns";
   if (kernel == AttentionKernel::rows) return nullptr;
   if (operands.has_entry_bias) return "only the row kernel takes an entry_bias";
   if (operands.dtype == DType::f64) return "only the row kernel takes f64";
   if (operands.device.is_cpu()) return nullptr;
   const int tile = tile_size(kernel);
+  if (operands.selection != nullptr && kernel != AttentionKernel::automatic) {
+    if (kernel == AttentionKernel::mixed) return "on a GPU it takes no selection";
+    if (!operands.selection->fills_tiles(tile) && (tile != 64 || operands.width > kWidestTile))
+      return "the selection's block_size and queries are not multiples of its tile; only tiles64 can do without that, "
+             "up to width 128";
+  }
   if (operands.dtype == DType::f32) {
     if (tile == 16 || tile == 64) return "on a GPU it takes only f16 and bf16; tiles32 takes f32";
     return operands.width > (is_hopper(operands.device) ? kWidestOnHopper : kWidestTile)
@@ -132,6 +141,29 @@ AttentionKernel choose_kernel(const AttentionInputs& inputs, const Pattern& patt
   if (why_not != nullptr) return AttentionKernel::rows;
   const int index = costs_index(operands);
   return pattern.impl().plan<AttentionKernel>(q.device(), index, [&] { return cheapest(pattern, kCosts[index]); });
+}
+
+std::optional<AttentionKernel> choose_kernel(const AttentionInputs& inputs, const SelectionImpl& selection,
+                                             AttentionKernel forced) {
+  using enum AttentionKernel;
+  const Tensor& q = inputs.q;
+  const Operands operands{q.device(), q.dtype(), std::max(q.size(-1), inputs.v.size(-1)), false, &selection};
+  const auto can_run = [&](AttentionKernel kernel) { return obstacle(kernel, operands) == nullptr; };
+  // A gathered tile costs as much however few keys it has.
+  constexpr int kLeastGathered = 8;
+  const bool pays_to_gather = selection.options.block_size >= kLeastGathered && can_run(tiles64);
+  if (q.device().is_cpu()) {
+    const bool gathers = pays_to_gather && !selection.fills_tiles(16) && (forced == automatic || forced == tiles64);
+    return gathers ? std::optional(tiles64) : std::nullopt;
+  }
+  if (forced != automatic) {
+    if (const char* why_not = obstacle(forced, operands)) fail("kernel ", forced, " cannot run here: ", why_not);
+    return forced;
+  }
+  for (const AttentionKernel kernel : {tiles64, tiles32, tiles16}) {
+    if (selection.fills_tiles(tile_size(kernel)) && can_run(kernel)) return kernel;
+  }
+  return pays_to_gather ? tiles64 : rows;
 }
 
 const PatternParts& pattern_parts(const Pattern& pattern, const Operands& operands) {

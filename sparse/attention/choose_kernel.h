@@ -13,8 +13,9 @@ struct Operands {
   DType dtype;
   std::int64_t width;  ///< Of the keys or of the values, whichever are wider.
   bool has_entry_bias;
+  const SelectionImpl* selection = nullptr;
 };
-Operands operands_of(const AttentionProblem& problem, Device device);
+Operands operands_of(const AttentionProblem& problem, Device device, const SelectionImpl* selection = nullptr);
 
 /// 0 for the row kernel.
 int tile_size(AttentionKernel kernel);
@@ -24,6 +25,11 @@ const char* obstacle(AttentionKernel kernel, const Operands& operands);
 
 /// The kernel that is forced, if it can run, or else the one with the least estimated cost.
 AttentionKernel choose_kernel(const AttentionInputs& inputs, const Pattern& pattern, AttentionKernel forced);
+
+/// Likewise, by the selection's sizes alone. The CPU's kernels take only what they can gather into tiles, and for the
+/// rest this returns nothing: a Pattern of it takes little more memory than its indices.
+std::optional<AttentionKernel> choose_kernel(const AttentionInputs& inputs, const SelectionImpl& selection,
+                                             AttentionKernel forced);
 
 /// How the mixed kernel shares out a pattern.
 struct PatternParts {

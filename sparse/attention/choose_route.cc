@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <ostream>
 
 #include "lacuna/sparse/attention/choose_kernel.h"
@@ -39,10 +40,11 @@ bool has_columns_within(const PatternImpl& pattern, int64_t length) {
 /// For each part of a route there is a test of whether it can run, and one of whether it pays.
 class Router {
  public:
-  Router(const AttentionProblem& problem, const Pattern& pattern, Device device)
+  Router(const AttentionProblem& problem, const AttentionCall& call, Device device)
       : p_(problem),
         rule_(problem.rule),
-        pattern_(pattern),
+        call_(call),
+        selection_(call.selection()),
         device_(device),
         width_(std::max(p_.q.width, p_.v.width)) {}
 
@@ -58,7 +60,7 @@ class Router {
     if (uses_rows(route) && can_run_rows(Variant::plain)) route.row_variant = Variant::plain;
     route.is_narrow = can_be_narrow(route) && pays_to_be_narrow();
     route.one_pass = !is_forward_only && can_take_one_pass(route) && pays_to_take_one_pass(route);
-    if (!is_forward_only && can_fold(route)) route.folds = best_folds(route);
+    if ((!is_forward_only || route.is_gathered) && can_fold(route)) route.folds = best_folds(route);
     route.packs_heads = can_pack_heads(route) && p_.q.rows * group() <= 2 * int64_t{route.tile};
     if (can_split(route)) route.splits = best_splits(route);
     return route;
@@ -70,7 +72,9 @@ class Router {
                                    : route.tile == 32 ? AttentionKernel::tiles32
                                    : route.tile == 16 ? AttentionKernel::tiles16
                                                       : AttentionKernel::rows;
-    if (!can_run(family) || basic(family).tile != route.tile || basic(family).is_mixed != route.is_mixed) return false;
+    if (!can_run(family) || basic(family).tile != route.tile || basic(family).is_mixed != route.is_mixed ||
+        basic(family).is_gathered != route.is_gathered)
+      return false;
     const bool keys_follow =
         route.key_variant == route.variant ? route.variant != Variant::shared || !rule_.key_bias.is_learned
         : device_.is_cpu()                 ? route.key_variant == Variant::general
@@ -79,7 +83,7 @@ class Router {
            (uses_rows(route) ? can_run_rows(route.row_variant) : route.row_variant == Variant::general) &&
            (!route.one_pass || can_take_one_pass(route)) && (!route.packs_heads || can_pack_heads(route)) &&
            (!route.is_narrow || can_be_narrow(route)) &&
-           (route.folds == 1 || (route.folds > 1 && can_fold(route) && group() % route.folds == 0 &&
+           (route.folds == 1 || (route.folds > 1 && can_fold(route) && most_folds() % route.folds == 0 &&
                                  (device_.is_cuda() || route.folds == group()))) &&
            (route.splits == 1 || (route.splits > 1 && can_split(route)));
   }
@@ -113,7 +117,7 @@ class Router {
         offer_with(&Route::splits, 3);
         offer_with(&Route::packs_heads, true);
         offer_with(&Route::is_narrow, true);
-        for (const int64_t folds : {int64_t{2}, group()}) {
+        for (const int64_t folds : {int64_t{2}, most_folds()}) {
           route.folds = static_cast<int>(folds);
           offer_with(&Route::one_pass, false);
           offer_with(&Route::one_pass, true);
@@ -124,7 +128,9 @@ class Router {
   }
 
  private:
-  bool can_run(AttentionKernel family) const { return obstacle(family, operands_of(p_, device_)) == nullptr; }
+  bool can_run(AttentionKernel family) const {
+    return obstacle(family, operands_of(p_, device_, selection_)) == nullptr;
+  }
 
   /// The route of a family that needs nothing further. A mixed pattern may turn out to have only one part.
   Route basic(AttentionKernel family) const {
@@ -133,21 +139,31 @@ class Router {
       route.tile = parts().tiled.nnz() > 0 ? tile_size(parts().kernel) : 0;
       route.is_mixed = route.tile > 0 && parts().scattered.nnz() > 0;
     }
+    route.is_gathered =
+        selection_ != nullptr && route.tile > 0 && (device_.is_cpu() || !selection_->fills_tiles(route.tile));
     if (uses_rows(route) && can_run_rows(Variant::sliced)) route.row_variant = Variant::sliced;
     route.rounds_to_tf32 = route.tile > 0 && device_.is_cuda() && p_.dtype == DType::f32 && allow_tf32();
     return route;
   }
 
-  const PatternParts& parts() const { return pattern_parts(pattern_, operands_of(p_, device_)); }
+  const PatternParts& parts() const { return pattern_parts(call_.pattern(), operands_of(p_, device_)); }
   static bool uses_rows(const Route& route) { return route.tile == 0 || route.is_mixed; }
   int64_t group() const { return p_.q.heads / p_.k.heads; }
   bool is_plain() const { return device_.is_cuda() && rule_.is_plain && !p_.dropout.drops_any(); }
   bool has_full_bias() const { return rule_.bias.row_stride != 0 && rule_.bias.column_stride != 0; }
 
-  const PatternImpl& tiled(const Route& route) const { return (route.is_mixed ? parts().tiled : pattern_).impl(); }
+  const PatternImpl& tiled(const Route& route) const {
+    return (route.is_mixed ? parts().tiled : call_.pattern()).impl();
+  }
   const TilePlan& plan(const Route& route) const { return tile_plan(tiled(route), route.tile, device_); }
 
+  /// Only the GPU knows a selection's, so that is a guess.
   double tiles_per_matrix(const Route& route) const {
+    if (selection_ != nullptr) {
+      const int64_t listed = std::min(p_.k.rows, selection_->given.size(-1) * selection_->options.block_size);
+      const int64_t keys = selection_->is_ranges ? p_.k.rows - std::min(p_.q.rows, p_.k.rows) / 2 : listed;
+      return static_cast<double>(ceil_div(p_.q.rows, route.tile) * ceil_div(keys, route.tile));
+    }
     return static_cast<double>(tile_layout(tiled(route), route.tile).nnz()) /
            static_cast<double>(tiled(route).matrices);
   }
@@ -157,11 +173,13 @@ class Router {
   bool can_run_rows(Variant variant) const {
     constexpr int64_t kBytesOfWarp = 512;
     if (device_.is_cuda() && width_ * element_size(p_.dtype) > kBytesOfWarp) return variant == Variant::sliced;
-    return variant == Variant::general || (variant == Variant::plain && is_plain() && !rule_.mask.defined());
+    return variant == Variant::general ||
+           (variant == Variant::plain && is_plain() && !rule_.mask.defined() && selection_ == nullptr);
   }
 
   bool can_run_tiles(const Route& route, Variant variant) const {
     if (variant == Variant::plain) return is_plain();
+    if (route.is_gathered) return variant == Variant::general;
     if (variant == Variant::computed) {
       const bool has_exact_distances = std::abs(rule_.query_offset) + p_.q.rows + p_.k.rows < 1 << 23;
       return device_.is_cuda() && route.tile == 64 && (has_exact_distances || rule_.terms != Terms::alibi) &&
@@ -174,7 +192,8 @@ class Router {
         route.tile == 64 && width_ <= kWidestTile && !rule_.computes_terms && !p_.dropout.drops_any() &&
         (rule_.bias.defined() ? has_full_bias() && rule_.bias.dtype == p_.dtype : rule_.key_bias.defined());
     if (variant == Variant::staged || !can_stage) return can_stage;
-    return !route.is_mixed && pattern_.nnz() / p_.k.rows == pattern_.impl().row_count() && !rule_.mask.defined() &&
+    return selection_ == nullptr && !route.is_mixed &&
+           call_.pattern().nnz() / p_.k.rows == call_.pattern().impl().row_count() && !rule_.mask.defined() &&
            has_full_bias() && rule_.bias.matrix.repeat() > 1 && width_ <= kWidestSharing &&
            p_.head_count * ceil_div(std::max(p_.q.rows, p_.k.rows), 64) <= INT32_MAX;
   }
@@ -204,11 +223,11 @@ class Router {
   // Narrow heads.
 
   bool can_be_narrow(const Route& route) const {
-    if (route.tile > 0 || p_.dtype == DType::f64) return false;
+    if (route.tile > 0 || p_.dtype == DType::f64 || selection_ != nullptr) return false;
     if (device_.is_cuda()) return route.row_variant != Variant::sliced;
     // The CPU's kernel does not carry rounding errors along, so a longer line would drift.
     constexpr int64_t kLongestLine = 1 << 17;
-    const PatternImpl& rows = pattern_.impl();
+    const PatternImpl& rows = call_.pattern().impl();
     return rows.matrices == 1 && !rule_.computes_terms && !rule_.bias.defined() && !rule_.key_bias.defined() &&
            !rule_.mask.defined() && (rows.width <= kLongestLine || row_lengths(rows).longest <= kLongestLine) &&
            has_columns_within(rows, kLongestLine);
@@ -221,9 +240,18 @@ class Router {
 
   // Grouped heads.
 
+  /// The heads that share their keys, and on a GPU also their lists of a selection.
+  int64_t most_folds() const {
+    const bool has_lists = device_.is_cuda() && selection_ != nullptr && !selection_->matrices().empty();
+    return has_lists ? std::gcd(group(), p_.q.heads / selection_->matrices()[-1]) : group();
+  }
+
   bool can_fold(const Route& route) const {
     if (group() == 1 || route.tile == 0 || route.is_mixed || rule_.has_biases()) return false;
     if (device_.is_cpu()) return group() <= INT32_MAX;
+    if (selection_ != nullptr)
+      return route.is_gathered && !rule_.mask.defined() && !rule_.alibi_slopes.defined() &&
+             !rule_.relative_bias.defined();
     // A block takes the heads' queries as one long list, so nothing may tell the heads apart.
     return p_.masked_matrix.stretch() == 1 && !rule_.alibi_slopes.defined() && !rule_.relative_bias.defined() &&
            group() <= INT32_MAX / round_up(p_.q.rows, route.tile);
@@ -231,7 +259,7 @@ class Router {
 
   /// Fewer blocks spend less on starting and ending, but share the work less evenly.
   int best_folds(const Route& route) const {
-    if (device_.is_cpu()) return static_cast<int>(group());
+    if (device_.is_cpu() || route.is_gathered) return static_cast<int>(most_folds());
     constexpr double kStepsLostByBlock = 4;
     const TileLists& lists = route.one_pass ? plan(route).by_column_pairs : plan(route).by_column;
     const int64_t at_once = int64_t{gpu::multiprocessors(device_.index())} * (route.one_pass ? 1 : 3);
@@ -254,6 +282,10 @@ class Router {
     if (route.tile != 64 || route.variant > Variant::general || width_ <= 32 || width_ > kWidestTile ||
         is_deterministic())
       return false;
+    if (selection_ != nullptr) {
+      return !route.is_gathered && (selection_->is_ranges || selection_->options.block_size % 128 == 0) &&
+             p_.head_count * ceil_div(std::max(p_.q.rows, p_.k.rows), 64) <= INT32_MAX;
+    }
     const TilePlan& lists = plan(route);
     return lists.by_column_pairs.groups == 2 &&
            p_.head_count * std::max(lists.by_column_pairs.bands, lists.by_row.bands) <= INT32_MAX;
@@ -263,12 +295,11 @@ class Router {
     if (device_.is_cuda()) {
       // Its blocks each fill a multiprocessor, so nothing hides the start and the end of a short one.
       constexpr double kLeastMeanSteps = 6;
-      const TilePlan& lists = plan(route);
-      return tiles_per_matrix(route) >= kLeastMeanSteps * 2 * static_cast<double>(lists.by_column_pairs.bands) &&
+      return tiles_per_matrix(route) >= kLeastMeanSteps * 2 * static_cast<double>(ceil_div(p_.k.rows, 128)) &&
              (TileAttentionKernels::cuda.is_compiler_tried || is_one_pass_proven(device_));
     }
     // A thread takes whole heads, which must keep the threads busy for three quarters of the time.
-    const PatternImpl& rows = (route.is_mixed ? parts().scattered : pattern_).impl();
+    const PatternImpl& rows = (route.is_mixed ? parts().scattered : call_.pattern()).impl();
     const int threads = cpu::threads_for(p_.head_count * std::max(p_.q.rows, rows.nnz / rows.matrices), p_.q.width);
     // It adds to a key's gradient term by term, which would drift down a very long column.
     constexpr int64_t kLongestColumn = 16384;
@@ -278,12 +309,14 @@ class Router {
   // Decoding.
 
   bool can_split(const Route& route) const {
-    return device_.is_cuda() && route.tile > 0 && !route.is_mixed && route.variant != Variant::shared;
+    return device_.is_cuda() && route.tile > 0 && !route.is_mixed && !route.is_gathered &&
+           route.variant != Variant::shared;
   }
 
   bool can_pack_heads(const Route& route) const {
     const bool heads_share_a_row = rule_.mask.row_stride == 0 && p_.masked_matrix.stretch() == 1;
-    return can_split(route) && group() > 1 && pattern_.shape().size() == 2 && p_.q.rows <= INT32_MAX / group() &&
+    return selection_ == nullptr && can_split(route) && group() > 1 && call_.pattern().shape().size() == 2 &&
+           p_.q.rows <= INT32_MAX / group() &&
            std::ranges::none_of(ScoreRule::kByHead, [&](auto table) { return (rule_.*table).defined(); }) &&
            !rule_.has_biases() && heads_share_a_row;
   }
@@ -300,7 +333,8 @@ class Router {
 
   const AttentionProblem& p_;
   const ScoreRule& rule_;
-  const Pattern& pattern_;
+  const AttentionCall& call_;
+  const SelectionImpl* selection_;
   Device device_;
   int64_t width_;
 };
@@ -312,7 +346,7 @@ struct RepeatedRows {
 }  // namespace
 
 Route choose_route(const AttentionProblem& problem, const AttentionCall& call, Device device) {
-  const Router router(problem, call.pattern, device);
+  const Router router(problem, call, device);
   RouteControl* control = RouteControl::current();
   if (control == nullptr) return router.best(call.kernel, call.is_forward_only);
   if (const std::optional<Route> forced = control->forced) {
@@ -345,6 +379,7 @@ std::ostream& operator<<(std::ostream& stream, const Route& route) {
   if (route.tile > 0) stream << "tiles" << route.tile << '_' << name(route.variant) << (route.is_mixed ? "+" : "");
   if (route.tile == 0 || route.is_mixed) stream << "rows_" << name(route.row_variant);
   if (route.key_variant != route.variant) stream << "+keys_" << name(route.key_variant);
+  if (route.is_gathered) stream << "+gathered";
   if (route.is_narrow) stream << "+narrow";
   if (route.folds > 1) stream << "+folds" << route.folds;
   if (route.rounds_to_tf32) stream << "+tf32";

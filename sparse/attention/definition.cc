@@ -41,7 +41,7 @@ class Definition {
 
   Definition(const AttentionCall& call, const AttentionInputs& inputs)
       : rule_{call.numbers, inputs},
-        given_(call.pattern),
+        given_(call.pattern_for(inputs.q, inputs.k)),
         rows_(leading(inputs.q.shape(), 1)),
         pattern_(given_.shape().size() == 2 ? given_ : expand(given_, concatenated(rows_, given_.shape()[-1]))),
         options_(compute_dtype(inputs.q.dtype()), inputs.q.device()) {}

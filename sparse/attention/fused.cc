@@ -11,6 +11,7 @@
 #include "lacuna/sparse/attention/arrangement.h"
 #include "lacuna/sparse/attention/choose_kernel.h"
 #include "lacuna/sparse/attention/choose_route.h"
+#include "lacuna/sparse/attention/selected_kernels.h"
 #include "lacuna/sparse/attention/table_gradients.h"
 #include "lacuna/sparse/plan/row_plan.h"
 #include "lacuna/sparse/plan/tile_plan.h"
@@ -39,7 +40,18 @@ const RowAttentionKernels& row_kernels(const Route& route, Device device) {
   return route.is_narrow && device.is_cpu() ? RowAttentionKernels::narrow_on_cpu : kernels<RowAttentionKernels>(device);
 }
 
-void run_forward(AttentionProblem p, const Pattern& pattern, Device device) {
+Selected selected_for(const AttentionProblem& p, const AttentionCall& call) {
+  return call.selection()->selected(p.q.rows, p.k.rows, call.numbers.query_offset);
+}
+
+bool has_no_pairs(const AttentionCall& call, const Tensor& k) {
+  return call.selection() != nullptr ? k.size(-2) == 0 || call.selection()->given.numel() == 0
+                                     : call.pattern().nnz() == 0;
+}
+
+void run_forward(AttentionProblem p, const AttentionCall& call, Device device) {
+  if (call.selection() != nullptr) return kernels<SelectionKernels>(device).forward(p, selected_for(p, call));
+  const Pattern& pattern = call.pattern();
   const Shares shares(pattern, p, device);
   if (shares.tiled != nullptr) {
     kernels<TileAttentionKernels>(device).forward(p, p.route.is_forward_only && device.is_cuda()
@@ -56,25 +68,25 @@ void run_forward(AttentionProblem p, const Pattern& pattern, Device device) {
 }
 
 /// Each part finds a softmax of its own, and the whole is their mean, weighted by each part's share of the row's sum.
-void run_forward_in_parts(const AttentionProblem& p, const Pattern& pattern, Device device, int64_t count) {
+void run_forward_in_parts(const AttentionProblem& p, const AttentionCall& call, Device device, int64_t count) {
   const int64_t rows = p.q.rows, width = p.v.width;
   const Tensor values = empty({count, p.head_count, rows, width}, {p.dtype, device});
   const Tensor statistics = empty({count, p.head_count, rows, 2}, {compute_dtype(p.dtype), device});
   AttentionProblem first = p;
   first.out.lay_out_densely(values.data_ptr());
   first.statistics = statistics.data_ptr();
-  run_forward(first, pattern, device);
+  run_forward(first, call, device);
   kernels<MergeKernels>(device).merge(p, {values.data_ptr(), p.dtype, statistics.data_ptr(), 0, p.head_count, count},
                                       p.out);
 }
 
 /// The gradients of q, k and v. The problem is pointed at them.
-AttentionInputs allocate_gradients(Arrangement& arranged, const AttentionInputs& inputs) {
+AttentionInputs allocate_gradients(Arrangement& arranged, const AttentionInputs& inputs, bool adds_to_keys = false) {
   AttentionProblem& p = arranged.problem;
   const auto allocate = [&](Heads& heads, const Tensor& x, int folds) {
     Shape shape = x.shape();
     if (x.dim() > 2) shape[-3] = p.q.heads / folds;
-    Tensor gradient = arranged.write(heads, x, shape);
+    Tensor gradient = arranged.write(heads, x, shape, adds_to_keys && &heads != &p.q_grad);
     heads.by_key_head = heads.heads < p.q.heads && heads.heads == p.k.heads;
     return gradient;
   };
@@ -84,10 +96,15 @@ AttentionInputs allocate_gradients(Arrangement& arranged, const AttentionInputs&
 }
 
 /// Given the whole output and the whole rows' statistics, the gradients of a mixed pattern's parts add up.
-AttentionInputs run_backward(Arrangement& arranged, const AttentionInputs& inputs, const Pattern& pattern) {
+AttentionInputs run_backward(Arrangement& arranged, const AttentionInputs& inputs, const AttentionCall& call) {
   const AttentionProblem& p = arranged.problem;
   const Device device = inputs.q.device();
-  const Shares shares(pattern, p, device);
+  if (call.selection() != nullptr) {
+    AttentionInputs found = allocate_gradients(arranged, inputs, p.route.is_gathered || p.route.tile == 0);
+    kernels<SelectionKernels>(device).backward(p, selected_for(p, call));
+    return found;
+  }
+  const Shares shares(call.pattern(), p, device);
   AttentionInputs of_tiles;
   if (shares.tiled != nullptr) {
     of_tiles = allocate_gradients(arranged, inputs);
@@ -156,21 +173,22 @@ Tensor sinks_by_row(const AttentionInputs& inputs) {
 Attended attend(const AttentionCall& call, const AttentionInputs& inputs) {
   const Tensor& q = inputs.q;
   const Shape rows = leading(q.shape(), 1), shape = concatenated(rows, inputs.v.size(-1));
-  if (rows.numel() == 0 || call.pattern.nnz() == 0) return {zeros(shape, q.options()), {}, {}};
+  if (rows.numel() == 0 || has_no_pairs(call, inputs.k)) return {zeros(shape, q.options()), {}, {}};
 
   Arrangement arranged(call, inputs);
   AttentionProblem& p = arranged.problem;
   const Route route = choose_route(p, call, q.device());
   const Tensor statistics = empty({p.head_count, p.q.rows, 2}, {compute_dtype(q.dtype()), q.device()});
   p.statistics = statistics.data_ptr();
-  const Pattern pattern = route.packs_heads ? repeated_rows(call.pattern, p.q.heads / p.k.heads) : call.pattern;
+  AttentionCall routed = call;
+  if (route.packs_heads) routed.pairs = repeated_rows(call.pattern(), p.q.heads / p.k.heads);
   arranged.take(route);
   const Tensor out =
       arranged.write(p.out, q, route.packs_heads ? Shape(p.q.batch, p.q.heads, p.q.rows, shape[-1]) : shape);
   if (const int64_t parts = route.is_mixed ? 2 : route.splits; parts > 1)
-    run_forward_in_parts(p, pattern, q.device(), parts);
+    run_forward_in_parts(p, routed, q.device(), parts);
   else
-    run_forward(p, pattern, q.device());
+    run_forward(p, routed, q.device());
   return {arranged.finished(reshaped(out, shape), q.dtype()), statistics, route};
 }
 
@@ -206,12 +224,13 @@ AttentionInputs attention_gradients(const AttentionCall& call, const AttentionIn
   p.out_grad = arranged.read(upstream.out);
   p.statistics = attended.statistics.data_ptr();
   p.lse_grad = elements<void>(lse_grad);
-  const bool keeps_deltas = (q.device().is_cpu() && (p.route.tile == 0 || p.route.is_mixed)) || inputs.sinks.defined();
+  const bool keeps_deltas =
+      (q.device().is_cpu() && (p.route.tile == 0 || p.route.is_mixed || p.route.is_gathered)) || inputs.sinks.defined();
   const Tensor deltas = keeps_deltas ? empty(leading(q.shape(), 1), attended.statistics.options()) : Tensor();
   p.deltas = elements<void>(deltas);
   const TableGradients tables(p, wanted, q.device());
 
-  AttentionInputs gradients = run_backward(arranged, inputs, call.pattern);
+  AttentionInputs gradients = run_backward(arranged, inputs, call);
   gradients.q = arranged.finished(gradients.q, q.dtype());
   gradients.k = summed_over_groups(arranged, gradients.k, inputs.k);
   gradients.v = summed_over_groups(arranged, gradients.v, inputs.v);

@@ -75,7 +75,8 @@ AttentionResult record_attention(const AttentionCall& call, const AttentionInput
   } else {
     result.out = record(options.name, result.out, inputs.listed(), saved, rule);
   }
-  annotated(result.out, call.kernel, call.pattern, [rule](const std::vector<Tensor>& kept) {
+  if (call.selection() != nullptr) return result;
+  annotated(result.out, call.kernel, call.pattern(), [rule](const std::vector<Tensor>& kept) {
     return attention_weights_of(rule.call, rule.turned(AttentionInputs(kept)));
   });
   return result;

@@ -33,6 +33,8 @@ struct Route {
   // For too few queries to fill a GPU.
   int splits = 1;            ///< So many blocks share the keys of each band of queries.
   bool packs_heads = false;  ///< In forward, the query heads that share a key head become the rows of one.
+  /// For a selection that does not fill tiles: the queries that take a block of keys are gathered into them.
+  bool is_gathered = false;
 };
 
 std::ostream& operator<<(std::ostream& stream, const Route& route);

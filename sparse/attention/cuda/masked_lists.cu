@@ -26,10 +26,10 @@ struct Masking {
 struct MaskedBand {
   __device__ MaskedBand(const AttentionProblem& p, const Masking& work, int64_t index)
       : matrix(index), band(take_digit(matrix, work.source.bands)), head(p.head(p.masked_matrix.first_with(matrix))) {
-    const int64_t* offsets = work.source.offsets + p.pattern_matrix(head.flat) * work.source.bands;
-    source_begin = offsets[band];
-    count = offsets[band + 1] - source_begin;
-    begin = matrix * work.source.most_steps + source_begin - offsets[0];
+    const int64_t first = p.pattern_matrix(head.flat) * work.source.bands;
+    source_begin = work.source.offsets[first + band];
+    count = work.source.ends[first + band] - source_begin;
+    begin = matrix * work.source.most_steps + source_begin - work.source.offsets[first];
   }
 
   int64_t matrix, band;

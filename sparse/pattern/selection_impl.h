@@ -1,0 +1,35 @@
+#pragma once
+
+#include <vector>
+
+#include "lacuna/sparse/pattern/selected.h"
+#include "lacuna/sparse/selection.h"
+
+namespace lacuna::detail {
+
+struct SelectionImpl {
+  /// [..., Hs], or no dimensions.
+  Shape matrices() const;
+  /// Whether it is made of whole tiles of this size, but for the ends of its rows.
+  bool fills_tiles(int tile) const {
+    return is_ranges || (options.block_size % tile == 0 && options.queries % tile == 0);
+  }
+
+  /// Checks that it suits these sizes, and on the CPU its indices too. The result points into `given`.
+  Selected selected(std::int64_t rows, std::int64_t columns, std::int64_t query_offset) const;
+
+  Tensor given;  ///< Contiguous i64, laid out as in Selected.
+  BlockSelectionOptions options;
+  bool is_ranges;
+};
+
+Selection moved_to(const Selection& selection, Device device);
+
+/// On the CPU: the blocks of one list, in order and without padding or repeats. Lists count through all the matrices.
+void tidy_list(const Selected& selected, std::int64_t list, std::vector<std::int64_t>& blocks);
+
+/// Each of the selection's matrices is repeated for `heads` in all, unless they all share one.
+Pattern selected_pattern(const Selection& selection, std::int64_t rows, std::int64_t columns, std::int64_t query_offset,
+                         std::int64_t heads);
+
+}  // namespace lacuna::detail

@@ -1,0 +1,93 @@
+#include <thrust/binary_search.h>
+#include <thrust/execution_policy.h>
+
+#include <cub/warp/warp_scan.cuh>
+
+#include "lacuna/ops/cuda/sort.h"
+#include "lacuna/sparse/plan/cuda/block_lists.cuh"
+
+namespace lacuna::detail::cuda {
+namespace {
+
+constexpr int kWarps = 4, kWords = 1024;
+
+/// A warp sets a bit for each block of its list, and reads the bits back in order.
+__global__ void tidy_kernel(const __grid_constant__ BlockLists lists, const char* op, BadIndex* report) {
+  using Scan = cub::WarpScan<int>;
+  __shared__ unsigned bitmaps[kWarps][kWords];
+  __shared__ Scan::TempStorage scans[kWarps];
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  unsigned* bits = bitmaps[warp];
+  for (int64_t list = thread_index() / kWarp; list < lists.matrices * lists.lists; list += thread_count() / kWarp) {
+    int64_t matrix = list;
+    const int64_t last_query = min((take_digit(matrix, lists.lists) + 1) * lists.queries, lists.rows) - 1;
+    const int end = lists.range(matrix, last_query).end;
+    std::int32_t* out = lists.blocks + list * lists.most_blocks();
+    int count = 0;
+    for (int64_t first = 0; first < lists.block_count; first += 32 * kWords) {
+      const auto words =
+          static_cast<int>(round_up(min(ceil_div(lists.block_count - first, 32), int64_t{kWords}), kWarp));
+      for (int word = lane; word < words; word += kWarp) bits[word] = 0;
+      __syncwarp();
+      for (int64_t i = lane; i < lists.listed; i += kWarp) {
+        const int64_t block = lists.given[list * lists.listed + i];
+        if (block < -1 || block >= lists.block_count) {
+          if (op != nullptr) report_bad_index(report, op, block, lists.block_count);
+        } else if (block >= first && block < first + 32 * kWords && block * lists.block_size < end) {
+          atomicOr(bits + (block - first) / 32, 1U << block % 32);
+        }
+      }
+      __syncwarp();
+      for (int word = lane; word < words; word += kWarp) {
+        int before = 0, total = 0;
+        Scan(scans[warp]).ExclusiveSum(__popc(bits[word]), before, total);
+        for (unsigned rest = bits[word]; rest != 0; rest &= rest - 1)
+          out[count + before++] = static_cast<std::int32_t>(first) + 32 * word + __ffs(rest) - 1;
+        count += total;
+      }
+    }
+    if (lane == 0) lists.counts[list] = count;
+  }
+}
+
+/// A key is a matrix and a block. An empty slot's comes after them all.
+__global__ void keys_kernel(const __grid_constant__ BlockLists lists, Takers takers, int64_t* keys, int64_t count) {
+  for (int64_t at = thread_index(); at < count; at += thread_count()) {
+    int64_t matrix = at;
+    const int64_t slot = take_digit(matrix, takers.most_blocks), own = take_digit(matrix, takers.lists);
+    const int64_t list = matrix * lists.lists + takers.first_list + own;
+    keys[at] = slot < lists.counts[list] ? matrix * lists.block_count + lists.blocks_of(list)[slot]
+                                         : lists.matrices * lists.block_count;
+  }
+}
+
+__global__ void offsets_kernel(int64_t* offsets, int64_t last, const int64_t* keys, int64_t count) {
+  for (int64_t key = thread_index(); key <= last; key += thread_count())
+    offsets[key] = thrust::lower_bound(thrust::seq, keys, keys + count, key) - keys;
+}
+
+}  // namespace
+
+BlockLists tidy_lists(const Selected& selected, const char* op, PlanMemory& memory) {
+  BlockLists lists{selected};
+  if (selected.is_ranges) return lists;
+  const int64_t count = selected.matrices * selected.lists;
+  lists.blocks = memory.allocate<std::int32_t>({count, selected.most_blocks()});
+  lists.counts = memory.allocate<std::int32_t>({count});
+  launch(tidy_kernel, Grid(ceil_div(count, kWarps), kWarps * kWarp), lists, op, bad_index_report());
+  return lists;
+}
+
+Takers find_takers(const BlockLists& lists, int64_t first_list, int64_t count, PlanMemory& memory) {
+  Takers takers{nullptr, nullptr, nullptr, lists.block_count, lists.most_blocks(), first_list, count};
+  const int64_t slots = lists.matrices * count * lists.most_blocks(), last = lists.matrices * lists.block_count;
+  const Buffer keys({slots}, DType::i64, device());
+  launch(keys_kernel, Grid::of_threads(slots), lists, takers, elements<int64_t>(keys), slots);
+  auto *places = memory.allocate<int64_t>({slots}), *offsets = memory.allocate<int64_t>({last + 1});
+  takers.keys = elements<int64_t>(memory.keep(sort_keys(places, keys, last)));
+  launch(offsets_kernel, Grid::of_threads(last + 1), offsets, last, takers.keys, slots);
+  takers.places = places, takers.offsets = offsets;
+  return takers;
+}
+
+}  // namespace lacuna::detail::cuda
