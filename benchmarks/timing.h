@@ -53,6 +53,7 @@ inline DType usual_dtype(Device device) { return device.is_cuda() ? DType::bf16 
 void add_attention_benchmarks();
 void add_everyday_benchmarks();
 void add_graph_benchmarks();
+void add_selection_benchmarks();
 void add_structured_benchmarks();
 void add_training_benchmarks();
 

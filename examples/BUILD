@@ -69,6 +69,7 @@ cc_library(
             ],
         ),
         ("graph_attention", [], []),
+        ("long_context", [], []),
         (
             "protein_contacts",
             [],

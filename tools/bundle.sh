@@ -16,7 +16,7 @@ mkdir -p "$bundle/bin" "$bundle/lib" "$(dirname "$archive")"
 tools/copy_libraries.sh "$bundle/lib"
 cp liblacuna.so "$bundle/lib"
 cp benchmarks/*.py "$bundle"
-for program in tests/all_tests benchmarks/benchmarks examples/{char_lm,finetune_gpt2,graph_attention,protein_contacts,stereo_matching}; do
+for program in tests/all_tests benchmarks/benchmarks examples/{char_lm,finetune_gpt2,graph_attention,long_context,protein_contacts,stereo_matching}; do
   name=$(basename "$program")
   cp "$program.bundled" "$bundle/bin/$name"
   cat >"$bundle/$name" <<EOF
@@ -27,6 +27,6 @@ EOF
   chmod +x "$bundle/$name"
 done
 chmod -R u+w "$bundle"
-find "$bundle/bin" "$bundle/lib" -type f -exec strip --strip-debug {} +
+find "$bundle/bin" "$bundle/lib" -type f -exec strip --strip-unneeded {} +
 tar -C "$staging" -czf "$archive" lacuna-bundle
 echo "Wrote $archive"

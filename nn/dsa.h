@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+
+#include "lacuna/nn/transformer.h"
+#include "lacuna/ops/loss.h"
+
+namespace lacuna::nn {
+
+struct DSAIndexerOptions {
+  int keys = 2048;  ///< For each token. All the heads of the attention share them.
+  int heads = 4;
+  int head_width = 32;
+};
+
+/// The indexer of DeepSeek sparse attention (DeepSeek-AI, 2025): a few narrow heads that score every earlier token, so
+/// that attention needs only the best. It learns from loss() alone, and passes no gradient to its inputs.
+class DSAIndexer : public Module {
+ public:
+  explicit DSAIndexer(std::int64_t width, DSAIndexerOptions options = {});
+
+  /// For tokens x [..., M, width], the indices [..., 1, M, keys] for Selection::blocks. In decoding, x holds the new
+  /// tokens, and a cache of the indexer's own keeps its keys of the earlier ones.
+  Tensor operator()(const TensorArg& x, KVCache* cache = nullptr) const;
+
+  /// For each token, the KL divergence of the indexer's softmax from the weights of causal attention with these q
+  /// [..., H, M, D] and k, averaged over the heads. Given what was `chosen`, both are restricted to that. Otherwise
+  /// they are dense, as for warming up, which takes M * M numbers for each head.
+  Tensor loss(const TensorArg& x, const Tensor& q, const Tensor& k, const Tensor& chosen = {},
+              LossOptions options = {}) const;
+
+  Linear query, key;
+  Linear head_weights;
+
+ private:
+  /// [..., 1, M, keys], for the `chosen` ones or for all.
+  Tensor scores(const Tensor& x, const Tensor& keys, const Tensor& chosen) const;
+
+  DSAIndexerOptions options_;
+};
+
+}  // namespace lacuna::nn

@@ -1,0 +1,29 @@
+#pragma once
+
+#include "lacuna/nn/transformer.h"
+
+namespace lacuna::nn {
+
+struct MoBAOptions {
+  int block_size = 128;
+  int blocks = 8;  ///< For each token and head, its own among them.
+};
+
+/// Mixture of block attention (Lu and others, 2025). A token attends to its own block of keys, and to the earlier ones
+/// whose mean key it matches best. It has no weights.
+///
+/// q is [..., H, M, D], for the last M of the N tokens that k and v hold. In decoding, give it a cache of its own, in
+/// which it keeps the means of the finished blocks.
+class MoBA : public Module {
+ public:
+  explicit MoBA(MoBAOptions options = {});
+
+  Tensor operator()(const TensorArg& q, const Tensor& k, const Tensor& v, KVCache* cache = nullptr) const;
+  /// What it attends to, for a picture or for attention() with options.
+  Selection select(const TensorArg& q, const Tensor& k, KVCache* cache = nullptr) const;
+
+ private:
+  MoBAOptions options_;
+};
+
+}  // namespace lacuna::nn

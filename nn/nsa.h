@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+
+#include "lacuna/nn/transformer.h"
+
+namespace lacuna::nn {
+
+struct NSAOptions {
+  int length = 32;  ///< Of the tokens that each compressed key stands for.
+  int stride = 16;  ///< From one compressed key to the next. It divides the length and the block size.
+  int block_size = 64;
+  int blocks = 16;  ///< For each token and key head. Three are always the first, its own and the one before.
+  int window = 512;
+};
+
+/// Native sparse attention (Yuan and others, 2025): a gated sum of attention to compressed keys, to the blocks that
+/// those point to, and to a window.
+///
+/// q is [..., H, M, D], for the last M of the N tokens that k and v [..., Hk, N, D] hold. The gates come from those M
+/// tokens' x [..., M, width]. In decoding, give it a cache of its own, in which it keeps the compressed keys and
+/// values.
+class NSA : public Module {
+ public:
+  NSA(std::int64_t width, std::int64_t heads, std::int64_t head_width, NSAOptions options = {});
+
+  Tensor operator()(const TensorArg& x, const Tensor& q, const Tensor& k, const Tensor& v,
+                    KVCache* cache = nullptr) const;
+  /// What the second of the three attends to.
+  Selection select(const TensorArg& q, const Tensor& k) const;
+
+  /// Each maps `length` tokens, laid end to end, to one. It starts as their mean.
+  Linear compress_keys, compress_values;
+  Linear gates;  ///< For each head in turn: compressed, selected, window.
+
+ private:
+  std::int64_t compressed_count(std::int64_t tokens) const;
+  Tensor compress(const Linear& map, const Tensor& tokens, std::int64_t first) const;
+  Selection choose(const Tensor& q, const Tensor& compressed_keys, std::int64_t keys) const;
+
+  NSAOptions options_;
+};
+
+}  // namespace lacuna::nn

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Runs the example as a user does.
+set -euo pipefail
+source tests/support/example.sh
+
+small=(--length 64 --budget 16 --block 4 --width 32)
+"$program" "${small[@]}" --methods window,moba --steps 500 --batch 16 >log
+recall=$(tail -n 1 log | sed -n 's/^recall=//p')
+window=$(awk '$1 == "window" && NF == 4 { print $2 }' log)
+awk -v recall="$recall" -v window="$window" 'BEGIN { exit !(recall > 0.8 && window < 0.4) }' ||
+  fail "MoBA recalls $recall and the window $window"
+
+seq 1000 >numbers.txt
+short_run() { "$program" "${small[@]}" --data numbers.txt --steps 4 --batch 1 --device cpu "$@" | tail -n 1; }
+[[ $(short_run --out pictures) == val_loss=* && -s pictures/nsa.svg ]] || fail "a text gives no loss or no pictures"
+[[ $(short_run --seed 1) == "$(short_run --seed 1)" && $(short_run --seed 1) != "$(short_run)" ]] || fail "--seed does not decide the run"
+
+refuses 'too short' --data numbers.txt
+refuses 'does not exist' --data missing.txt
+refuses 'must hold 4 blocks' --budget 8
+refuses '--methods' --methods lsh
