@@ -50,6 +50,12 @@ UpdateRule checked(const char* optimizer, const UpdateRule& rule) {
   return rule;
 }
 
+TensorMap numbered(const std::vector<Tensor>& parameters) {
+  TensorMap named;
+  for (const Tensor& parameter : parameters) named.emplace(text(named.size()), parameter);
+  return named;
+}
+
 /// Sorts tensors into slots by dtype. One that a kernel cannot take as it is goes by way of a copy.
 class SlotLists {
  public:
@@ -239,12 +245,16 @@ void Optimizer::load(const TensorMap& state) {
 
 SGD::SGD(const TensorMap& parameters, SGDOptions options) : SGD(std::vector{ParameterGroup{parameters}}, options) {}
 
+SGD::SGD(const std::vector<Tensor>& parameters, SGDOptions options) : SGD(numbered(parameters), options) {}
+
 SGD::SGD(const std::vector<ParameterGroup>& groups, SGDOptions options)
     : Optimizer(groups, checked("SGD", {.beta1 = options.momentum, .nesterov = options.nesterov}),
                 options.learning_rate, options.weight_decay) {}
 
 AdamW::AdamW(const TensorMap& parameters, AdamWOptions options)
     : AdamW(std::vector{ParameterGroup{parameters}}, options) {}
+
+AdamW::AdamW(const std::vector<Tensor>& parameters, AdamWOptions options) : AdamW(numbered(parameters), options) {}
 
 AdamW::AdamW(const std::vector<ParameterGroup>& groups, AdamWOptions options)
     : Optimizer(groups, checked("AdamW", {true, options.beta1, options.beta2, options.eps}), options.learning_rate,

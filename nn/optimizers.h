@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <initializer_list>
 #include <memory>
 #include <optional>
@@ -63,6 +64,11 @@ class SGD : public Optimizer {
   explicit SGD(const std::vector<ParameterGroup>& groups, SGDOptions options = {});
   explicit SGD(std::initializer_list<ParameterGroup> groups, SGDOptions options = {})
       : SGD(std::vector(groups), options) {}
+  /// Parameters without names, as in SGD({w, b}), are called 0, 1, 2 and so on.
+  explicit SGD(const std::vector<Tensor>& parameters, SGDOptions options = {});
+  template <std::same_as<Tensor> Parameter>
+  explicit SGD(std::initializer_list<Parameter> parameters, SGDOptions options = {})
+      : SGD(std::vector(parameters), options) {}
 };
 
 struct AdamWOptions {
@@ -79,6 +85,11 @@ class AdamW : public Optimizer {
   explicit AdamW(const std::vector<ParameterGroup>& groups, AdamWOptions options = {});
   explicit AdamW(std::initializer_list<ParameterGroup> groups, AdamWOptions options = {})
       : AdamW(std::vector(groups), options) {}
+  /// Parameters without names, as in AdamW({w, b}), are called 0, 1, 2 and so on.
+  explicit AdamW(const std::vector<Tensor>& parameters, AdamWOptions options = {});
+  template <std::same_as<Tensor> Parameter>
+  explicit AdamW(std::initializer_list<Parameter> parameters, AdamWOptions options = {})
+      : AdamW(std::vector(parameters), options) {}
 };
 
 /// Scales the gradients so that their joint Euclidean norm is at most `max_norm`. Returns the norm that they had, as

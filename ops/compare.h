@@ -2,9 +2,23 @@
 
 #include "lacuna/tensor/call.h"
 
-// Elementwise tests, which give boolean tensors. Tensor has no ==, which readers would take for one answer.
+// Elementwise tests, which give boolean tensors.
 
 namespace lacuna {
+namespace detail {
+
+/// A Tensor, which explains itself if it is taken for one answer.
+struct Comparison : Tensor {
+  Comparison(Tensor answers) : Tensor(std::move(answers)) {}
+
+  template <bool kIsOneAnswer = false>
+  explicit operator bool() const {
+    static_assert(kIsOneAnswer, "== and != compare tensors element by element; for one answer, call equal(a, b)");
+    return false;
+  }
+};
+
+}  // namespace detail
 
 Tensor eq(const TensorArg& a, const Tensor& b);
 Tensor ne(const TensorArg& a, const Tensor& b);
@@ -19,6 +33,14 @@ Tensor operator<(const TensorArg& a, double b);
 Tensor operator<=(const TensorArg& a, double b);
 Tensor operator>(const TensorArg& a, double b);
 Tensor operator>=(const TensorArg& a, double b);
+
+/// The same as eq and ne. For one answer, as in `if`, call equal().
+inline detail::Comparison operator==(const TensorArg& a, const TensorArg& b) { return eq(a, b); }
+inline detail::Comparison operator!=(const TensorArg& a, const TensorArg& b) { return ne(a, b); }
+inline detail::Comparison operator==(const TensorArg& a, double b) { return eq(a, b); }
+inline detail::Comparison operator!=(const TensorArg& a, double b) { return ne(a, b); }
+inline detail::Comparison operator==(double a, const TensorArg& b) { return eq(b, a); }
+inline detail::Comparison operator!=(double a, const TensorArg& b) { return ne(b, a); }
 
 Tensor isnan(const TensorArg& x);
 Tensor isfinite(const TensorArg& x);
