@@ -9,6 +9,13 @@ namespace lacuna {
 struct CheckResult {
   explicit operator bool() const { return passed; }
 
+  /// Becomes GoogleTest's AssertionResult, so that EXPECT_TRUE prints the message.
+  template <class Assertion>
+    requires requires(const Assertion& assertion) { assertion.failure_message(); }
+  operator Assertion() const {
+    return Assertion(passed) << message;
+  }
+
   bool passed = false;
   std::string message = {};
 };

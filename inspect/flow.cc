@@ -1,11 +1,15 @@
 #include "lacuna/inspect/flow.h"
 
+#include <algorithm>
 #include <cmath>
+#include <unordered_set>
 
 #include "lacuna/engine/detail/anomaly.h"
 #include "lacuna/engine/detail/cuts.h"
 #include "lacuna/engine/detail/tape_state.h"
+#include "lacuna/inspect/detail/jitter.h"
 #include "lacuna/inspect/detail/numbers.h"
+#include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/random.h"
@@ -20,14 +24,18 @@ Tensor part_of(const Tensor& x, int dim, std::optional<std::int64_t> position) {
   return position && x.defined() ? select(alias(x), dim, *position) : x;
 }
 
-/// One backward pass, and what it shows about a gradient that is missing or not finite.
+Tensor random_seed(const Tensor& out, int dim = 0, std::optional<std::int64_t> from = {}) {
+  const Tensor seed = zeros_like(out), chosen = part_of(seed, dim, from);
+  Generator generator;
+  if (out.requires_grad()) copy(chosen, randn(chosen.shape(), generator, chosen.options()));
+  return seed;
+}
+
+/// One backward pass, and what it shows about a gradient that is missing, tiny or not finite.
 class Flow {
  public:
-  Flow(const Tensor& out, int dim, std::optional<std::int64_t> from) : out_(out), tape_(out) {
-    const Tensor seed = zeros_like(out), chosen = part_of(seed, dim, from);
+  Flow(const Tensor& out, const Tensor& seed) : out_(out), tape_(out) {
     if (!out.requires_grad()) return;
-    Generator generator;
-    copy(chosen, randn(chosen.shape(), generator, chosen.options()));
     const auto unchecked = allow_anomalies();
     tape_.rewind(seed);
     while (const std::optional<TapeStep> step = tape_.step()) {
@@ -38,14 +46,31 @@ class Flow {
   }
 
   Tensor gradient(const Tensor& x) const { return tape_.grad(x); }
+  const Tape& tape() const { return tape_; }
+
+  /// Empty if x's gradient is finite and not zero.
+  std::string fault(const std::string& name, const Tensor& x) const {
+    const double norm = norm_of(gradient(x));
+    if (norm == 0) return text(name, " gets no gradient: ", why_zero(x), "\n");
+    return std::isfinite(norm) ? ""
+                               : text(name, " gets a gradient of norm ", spelled(norm), ": ", why_not_finite(x), "\n");
+  }
+
+  std::string where_it_shrinks(const Tensor& x) const {
+    const std::vector<Passage> passages =
+        ops_before(x, [](double received, double /*passed*/) { return received > 0; });
+    const auto worst = std::ranges::min_element(passages, {}, &Passage::factor);
+    if (worst == passages.end()) return "";
+    return text("; it shrinks most in ", place(*worst), ", by a factor of ", spelled(worst->factor, 2));
+  }
 
   std::string why_zero(const Tensor& x) const {
     std::string causes;
     const auto add = [&](const std::string& cause) { causes += (causes.empty() ? "" : "; ") + cause; };
-    const std::vector<std::size_t> dead =
+    const std::vector<Passage> dead =
         ops_before(x, [](double received, double passed) { return received != 0 && passed == 0; });
     for (std::size_t i = 0; i < std::min<std::size_t>(dead.size(), 3); ++i) {
-      add(text(tape_[dead[i]].name, " at ", tape_[dead[i]].location, " receives a gradient and passes on only zeros"));
+      add(text(place(dead[i]), " receives a gradient and passes on only zeros"));
     }
     const std::uint64_t leaves = impl(x).slot->leaves;
     for (const Cut& cut : impl(out_).cuts == nullptr ? std::vector<Cut>() : impl(out_).cuts->places) {
@@ -57,10 +82,10 @@ class Flow {
   }
 
   std::string why_not_finite(const Tensor& x) const {
-    const std::vector<std::size_t> ops =
+    const std::vector<Passage> ops =
         ops_before(x, [](double received, double passed) { return std::isfinite(received) && !std::isfinite(passed); });
     if (ops.empty()) return "the sum of the gradients that arrive overflows";
-    return text("it stops being finite in ", tape_[ops[0]].name, " at ", tape_[ops[0]].location);
+    return text("it stops being finite in ", place(ops[0]));
   }
 
  private:
@@ -69,12 +94,22 @@ class Flow {
     std::vector<double> passed;
   };
 
+  /// An op, and the norm of what it passes on towards some tensor over that of what it receives.
+  struct Passage {
+    std::size_t op;
+    double factor;
+  };
+
+  std::string place(const Passage& passage) const {
+    return text(tape_[passage.op].name, " at ", tape_[passage.op].location);
+  }
+
   /// The ops that lead to x, nearest to the output first, for which the test holds on the norms of their gradients.
-  std::vector<std::size_t> ops_before(const Tensor& x, bool (*test)(double received, double passed)) const {
+  std::vector<Passage> ops_before(const Tensor& x, bool (*test)(double received, double passed)) const {
     const std::vector<GradSlot*>& slots = TapeState::listing_of(tape_).slots;
     std::vector<bool> follows_x(slots.size());
     for (std::size_t i = 0; i < slots.size(); ++i) follows_x[i] = slots[i] == impl(x).slot.get();
-    std::vector<std::size_t> found;
+    std::vector<Passage> found;
     for (std::size_t op = 0; op < tape_.size(); ++op) {
       const Norms& norms = norms_[tape_.size() - 1 - op];
       std::optional<double> passed;
@@ -83,7 +118,7 @@ class Flow {
       }
       if (!passed) continue;
       for (const std::size_t output : tape_[op].outputs) follows_x[output] = true;
-      if (test(norms.received, *passed)) found.push_back(op);
+      if (test(norms.received, *passed)) found.push_back({op, *passed / norms.received});
     }
     return {found.rbegin(), found.rend()};
   }
@@ -93,6 +128,28 @@ class Flow {
   std::vector<Norms> norms_;  // For each step.
 };
 
+/// A line for each learnable leaf on the tape that is not known.
+std::string unlisted_leaves(const Tape& tape, std::unordered_set<const GradSlot*> known) {
+  std::string faults;
+  for (const TapeEntry& entry : tape) {
+    for (const std::size_t input : entry.inputs) {
+      const GradSlot* slot = TapeState::listing_of(tape).slots[input];
+      if (slot == nullptr || slot->producer != nullptr || slot->state != GradSlot::State::learnable) continue;
+      if (!known.insert(slot).second) continue;
+      faults += text("a learnable leaf of shape ", slot->shape, ", which ", entry.name, " reads at ", entry.location,
+                     ", is not among the parameters; register it with add_parameter or add_module, or list it in "
+                     ".inputs\n");
+    }
+  }
+  return faults;
+}
+
+CheckResult verdict_on(std::string faults) {
+  if (faults.empty()) return {true};
+  faults.pop_back();
+  return {false, faults};
+}
+
 }  // namespace
 
 CheckResult flows_to(const Tensor& out, const Tensor& x, const FlowOptions& options) {
@@ -101,7 +158,7 @@ CheckResult flows_to(const Tensor& out, const Tensor& x, const FlowOptions& opti
   require(x.requires_grad(),
           "x does not require a gradient, so none could reach it; call requires_grad(true) before the forward pass");
   part_of(x, options.dim, options.to);  // A bad position is an Error even where nothing arrives.
-  const Flow flow(out, options.dim, options.from);
+  const Flow flow(out, random_seed(out, options.dim, options.from));
   const double norm = norm_of(part_of(flow.gradient(x), options.dim, options.to));
   if (!std::isfinite(norm)) return {true, "a gradient arrives, but " + flow.why_not_finite(x)};
   if (norm != 0) return {true, "a gradient of norm " + spelled(norm) + " arrives"};
@@ -112,21 +169,66 @@ CheckResult flows_to(const Tensor& out, const Tensor& x, const FlowOptions& opti
 CheckResult trains_all(const Tensor& loss, const TensorMap& parameters) {
   const OpScope scope("trains_all");
   require_defined(loss, "the loss");
-  const Flow flow(loss, 0, std::nullopt);
+  const Flow flow(loss, random_seed(loss));
   std::string faults;
   bool has_learnable = false;
   for (const auto& [name, parameter] : parameters) {
     if (!parameter.requires_grad() || parameter.numel() == 0) continue;
     has_learnable = true;
-    const double norm = norm_of(flow.gradient(parameter));
-    if (norm == 0) faults += text(name, " gets no gradient: ", flow.why_zero(parameter), "\n");
-    if (!std::isfinite(norm))
-      faults += text(name, " gets a gradient of norm ", spelled(norm), ": ", flow.why_not_finite(parameter), "\n");
+    faults += flow.fault(name, parameter);
   }
   require(has_learnable, "none of the parameters requires a gradient");
-  if (faults.empty()) return {true};
-  faults.pop_back();
-  return {false, faults};
+  return verdict_on(faults);
 }
+
+CheckResult trains_exactly(const Tensor& loss, const TensorMap& parameters, const TrainingCheckOptions& options) {
+  const OpScope scope("trains_exactly");
+  require_float(loss, "the loss");
+  require(loss.numel() == 1, "the loss must have one element, but its shape is ", loss.shape());
+  require(!parameters.empty(), "there are no parameters");
+  require(options.least_norm >= 0, "least_norm must not be negative, but is ", options.least_norm);
+  const Flow flow(loss, ones_like(loss));
+  const Jitter jitter(flow.tape());
+  const Flow shaken(loss, ones_like(loss));
+
+  std::string faults;
+  std::unordered_set<const TensorImpl*> frozen;
+  std::unordered_set<const GradSlot*> known;
+  for (const Tensor& input : options.inputs) known.insert(impl(input).slot.get());
+  for (const auto& [name, parameter] : options.frozen) {
+    frozen.insert(&impl(parameter));
+    known.insert(impl(parameter).slot.get());
+    if (parameter.requires_grad()) faults += name + " is meant to be frozen, but is learnable\n";
+  }
+  const auto fault_of = [&](const std::string& name, const Tensor& parameter) {
+    if (!parameter.requires_grad()) return name + " is frozen; if it is meant to be, list it in .frozen\n";
+    if (std::string fault = flow.fault(name, parameter); !fault.empty()) return fault;
+    const Tensor gradient = flow.gradient(parameter);
+    const double norm = norm_of(gradient);
+    const bool is_noise = norm_of(shaken.gradient(parameter) - gradient) > norm / 2;
+    if (!is_noise && norm >= options.least_norm) return std::string();
+    return text(name, " gets a gradient of norm ", spelled(norm, 2),
+                is_noise ? ", which is only rounding error, so the loss does not depend on it" : ", which has vanished",
+                flow.where_it_shrinks(parameter), "\n");
+  };
+  for (const auto& [name, parameter] : parameters) {
+    known.insert(impl(parameter).slot.get());
+    if (parameter.numel() > 0 && !frozen.contains(&impl(parameter))) faults += fault_of(name, parameter);
+  }
+  return verdict_on(faults + unlisted_leaves(flow.tape(), known));
+}
+
+CheckResult is_frozen(const TensorMap& parameters) {
+  const OpScope scope("is_frozen");
+  require(!parameters.empty(), "there are no parameters");
+  std::string faults;
+  for (const auto& [name, parameter] : parameters) {
+    require_defined(parameter, name.c_str());
+    if (parameter.requires_grad()) faults += name + " is learnable\n";
+  }
+  return verdict_on(faults);
+}
+
+CheckResult is_frozen(const Tensor& parameter) { return is_frozen(TensorMap{{"the tensor", parameter}}); }
 
 }  // namespace lacuna

@@ -2,8 +2,10 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "lacuna/inspect/check_result.h"
+#include "lacuna/inspect/dependencies.h"
 #include "lacuna/tensor/tensor.h"
 
 // Whether gradients arrive, and if not, where they stop. The walks start from a random upstream gradient, free nothing
@@ -11,7 +13,7 @@
 
 namespace lacuna {
 
-/// Narrows the question to one position of each tensor, such as a token.
+/// Narrows the question to one position of each tensor. The tokens of [batch, tokens, width] need dim = -2.
 struct FlowOptions {
   int dim = 0;                            ///< Of both tensors; a negative one counts from the last.
   std::optional<std::int64_t> from = {};  ///< The position in `out`; all if absent.
@@ -23,5 +25,19 @@ CheckResult flows_to(const Tensor& out, const Tensor& x, const FlowOptions& opti
 
 /// Whether each of the parameters that is learnable gets a finite gradient that is not all zeros.
 CheckResult trains_all(const Tensor& loss, const TensorMap& parameters);
+
+struct TrainingCheckOptions {
+  TensorMap frozen = {};            ///< What is meant to be frozen. It may be among the parameters.
+  std::vector<Tensor> inputs = {};  ///< Leaves that require a gradient on purpose, but are not parameters.
+  double least_norm = 1e-12;        ///< A gradient below this has vanished.
+};
+
+/// The strict form, for a loss with one element. It also fails if a parameter is frozen by accident, if a learnable
+/// leaf behind the loss is not among the parameters, and if a gradient has vanished or is only rounding error.
+CheckResult trains_exactly(const Tensor& loss, const TensorMap& parameters, const TrainingCheckOptions& options = {});
+
+/// Whether none of them requires a gradient, so that no optimizer changes them.
+CheckResult is_frozen(const TensorMap& parameters);
+CheckResult is_frozen(const Tensor& parameter);
 
 }  // namespace lacuna

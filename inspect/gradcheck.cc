@@ -3,10 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <deque>
+#include <unordered_set>
 
 #include "lacuna/engine/backward.h"
 #include "lacuna/engine/modes.h"
-#include "lacuna/engine/record.h"
+#include "lacuna/inspect/detail/seeded.h"
 #include "lacuna/inspect/detail/slope_check.h"
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/random_replay.h"
@@ -24,10 +25,10 @@ using Function = SlopeProbe::Function;
 
 bool is_float(const Tensor& x) { return x.defined() && is_floating_point(x.dtype()); }
 
-Tensors promoted(Tensors inputs) {
+Tensors converted(Tensors inputs, DType dtype) {
   const bool checks_all = std::ranges::none_of(inputs, [](const Tensor& x) { return x.requires_grad(); });
   for (Tensor& x : inputs) {
-    if (is_float(x)) x = cloned(x, {DType::f64, x.device()}).requires_grad(checks_all || x.requires_grad());
+    if (is_float(x)) x = cloned(x, {dtype, x.device()}).requires_grad(checks_all || x.requires_grad());
   }
   return inputs;
 }
@@ -58,13 +59,23 @@ CheckResult check_second_order(const Function& function, Tensors inputs, SlopeNa
   const auto gradients = [&](const Tensors& at) {
     Tensors moving(at.begin(), at.begin() + count);
     std::erase_if(moving, [](const Tensor& x) { return !x.requires_grad(); });
-    const Tensor joined = record("gradcheck", zeros({}), float_outputs(at), Tensors(at.begin() + count, at.end()),
-                                 [](const RuleContext& c) { return c.saved; });
+    const Tensor joined = seeded(float_outputs(at), Tensors(at.begin() + count, at.end()));
     if (joined.requires_grad()) return grad(joined, moving, {.create_graph = true});
     for (Tensor& x : moving) x = zeros_like(x);
     return moving;
   };
   return check_slopes(gradients, inputs, names, options);
+}
+
+GradcheckOptions with_defaults_of_dtype(GradcheckOptions options) {
+  require(options.dtype == DType::f64 || options.dtype == DType::f32, "gradcheck: dtype must be f64 or f32, not ",
+          options.dtype);
+  if (options.dtype == DType::f64) return options;
+  const GradcheckOptions usual;
+  if (options.step == usual.step) options.step = 4e-3;
+  if (options.rtol == usual.rtol) options.rtol = 1e-3;
+  if (options.atol == usual.atol) options.atol = 1e-5;
+  return options;
 }
 
 CheckResult check(const Function& function, const Tensors& given, const SlopeNames& names,
@@ -79,7 +90,7 @@ CheckResult check(const Function& function, const Tensors& given, const SlopeNam
     const RandomReplay replay(random_log);
     return function(at);
   };
-  const Tensors inputs = promoted(given);
+  const Tensors inputs = converted(given, options.dtype);
   CheckResult first = check_slopes(repeatable, inputs, names, options);
   if (!first || !options.second_order) return first;
   const CheckResult second = check_second_order(repeatable, inputs, names, options);
@@ -87,27 +98,16 @@ CheckResult check(const Function& function, const Tensors& given, const SlopeNam
   return first.message.empty() ? second : first;
 }
 
-}  // namespace
-
-GradcheckResult gradcheck(const Function& function, const Tensors& inputs, const GradcheckOptions& options) {
+CheckResult check_with_parameters(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
+                                  const TensorMap& named, const GradcheckOptions& options) {
   require(function != nullptr, "gradcheck: the function is empty");
-  return check(function, inputs, numbered(inputs.size()), options);
-}
-
-GradcheckResult gradcheck(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
-                          const GradcheckOptions& options) {
-  require(function != nullptr, "gradcheck: the function is empty");
-  return gradcheck([&](const Tensors& at) { return Tensors{function(at)}; }, inputs, options);
-}
-
-GradcheckResult gradcheck(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
-                          const nn::Module& module, const GradcheckOptions& options) {
-  require(function != nullptr, "gradcheck: the function is empty");
-  Tensors all = promoted(inputs), parameters;
+  Tensors all = converted(inputs, options.dtype), parameters;
   SlopeNames names = numbered(inputs.size());
-  // The module's own handles stand for the probe's tensors meanwhile, and get their contents back at the end.
+  // The modules' own handles stand for the probe's tensors meanwhile, and get their contents back at the end.
   std::deque<Override<TensorImpl>> originals;
-  for (const auto& [name, parameter] : module.parameters()) {
+  std::unordered_set<const TensorImpl*> seen;
+  for (const auto& [name, parameter] : named) {
+    if (!seen.insert(&impl(parameter)).second) continue;
     names.inputs.push_back(name);
     all.push_back(cloned(parameter).requires_grad(parameter.requires_grad()));
     parameters.push_back(parameter);
@@ -118,6 +118,34 @@ GradcheckResult gradcheck(const std::function<Tensor(const Tensors&)>& function,
     return Tensors{function({at.begin(), at.begin() + std::ssize(inputs)})};
   };
   return check(with_parameters, all, names, options);
+}
+
+}  // namespace
+
+GradcheckResult gradcheck(const Function& function, const Tensors& inputs, const GradcheckOptions& options) {
+  require(function != nullptr, "gradcheck: the function is empty");
+  return check(function, inputs, numbered(inputs.size()), with_defaults_of_dtype(options));
+}
+
+GradcheckResult gradcheck(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
+                          const GradcheckOptions& options) {
+  require(function != nullptr, "gradcheck: the function is empty");
+  return gradcheck([&](const Tensors& at) { return Tensors{function(at)}; }, inputs, options);
+}
+
+GradcheckResult gradcheck(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
+                          const nn::Module& module, const GradcheckOptions& options) {
+  return check_with_parameters(function, inputs, module.parameters(), with_defaults_of_dtype(options));
+}
+
+GradcheckResult gradcheck(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
+                          const Modules& modules, const GradcheckOptions& options) {
+  TensorMap parameters;
+  for (std::size_t i = 0; i < modules.list.size(); ++i) {
+    for (const auto& [name, parameter] : modules.list[i]->parameters())
+      parameters[text(name, " of module ", i)] = parameter;
+  }
+  return check_with_parameters(function, inputs, parameters, with_defaults_of_dtype(options));
 }
 
 }  // namespace lacuna

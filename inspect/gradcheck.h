@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <functional>
 #include <tuple>
@@ -17,7 +18,7 @@
 namespace lacuna {
 
 struct GradcheckOptions {
-  /// Moves each input along one random direction, in 2 calls of the function, and not each element by itself.
+  /// Moves many elements at once, in a few calls of the function for each input, and not each element by itself.
   bool fast = false;
   /// Also checks the gradients of the gradients.
   bool second_order = false;
@@ -25,12 +26,23 @@ struct GradcheckOptions {
   double rtol = 1e-5;
   double atol = 1e-7;  ///< The rounding error of the differences is allowed on top.
   std::uint64_t seed = 0;
+  /// f32 is for a kernel that has no f64. The defaults of step, rtol and atol are then 4e-3, 1e-3 and 1e-5.
+  DType dtype = DType::f64;
+};
+
+/// Two or more modules, written as {encoder, decoder}. They must outlive it.
+struct Modules {
+  template <std::derived_from<nn::Module>... Each>
+    requires(sizeof...(Each) > 1)
+  Modules(const Each&... modules) : list{&modules...} {}
+
+  std::vector<const nn::Module*> list;
 };
 
 using GradcheckResult = CheckResult;
 
 /// Where the function has a kink or a jump, as relu has at 0 and topk at a tie, the rule is checked on either side, and
-/// the message notes it.
+/// the message notes it. So it does where a point is too near the edge of the domain for its slope to be measured.
 GradcheckResult gradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& function,
                           const std::vector<Tensor>& inputs, const GradcheckOptions& options = {});
 GradcheckResult gradcheck(const std::function<std::vector<Tensor>(const std::vector<Tensor>&)>& function,
@@ -39,6 +51,9 @@ GradcheckResult gradcheck(const std::function<std::vector<Tensor>(const std::vec
 /// For a function that uses a module: its learnable parameters are checked too.
 GradcheckResult gradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& function,
                           const std::vector<Tensor>& inputs, const nn::Module& module,
+                          const GradcheckOptions& options = {});
+GradcheckResult gradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& function,
+                          const std::vector<Tensor>& inputs, const Modules& modules,
                           const GradcheckOptions& options = {});
 
 namespace detail {

@@ -1,15 +1,45 @@
 #include "lacuna/inspect/jacobian.h"
 
 #include "lacuna/engine/backward.h"
+#include "lacuna/engine/modes.h"
+#include "lacuna/inspect/detail/numbers.h"
+#include "lacuna/inspect/detail/seeded.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/allocator.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/random.h"
 
 namespace lacuna {
 
 using namespace detail;
+
+namespace {
+
+using Tensors = std::vector<Tensor>;
+
+void require_directions(const Tensor& out, const Tensors& xs, const Tensors& vs) {
+  require_float(out, "out");
+  require(xs.size() == vs.size(), "there are ", xs.size(), " tensors to move, but ", vs.size(), " directions");
+  for (std::size_t i = 0; i < xs.size(); ++i) {
+    require(xs[i].requires_grad(), "x does not require a gradient");
+    require_alike(xs[i], "x", vs[i], "v");
+    require(xs[i].shape() == vs[i].shape(), "x has shape ", xs[i].shape(), ", but v has ", vs[i].shape());
+  }
+}
+
+/// The gradients, in `inputs`, of the sum of each of `gradients` times its v.
+Tensors differentiate_again(const Tensors& gradients, const Tensors& vs, Tensors inputs, JacobianOptions options) {
+  const GradMode recording(true);
+  const Tensor product = seeded(gradients, vs);
+  if (product.requires_grad())
+    return grad(product, inputs, {.retain_graph = true, .create_graph = options.create_graph});
+  for (Tensor& x : inputs) x = zeros_like(x);
+  return inputs;
+}
+
+}  // namespace
 
 Tensor jacobian(const TensorArg& out, const Tensor& x, JacobianOptions options) {
   const OpScope scope("jacobian", out);
@@ -33,6 +63,37 @@ Tensor hessian(const TensorArg& out, const Tensor& x, JacobianOptions options) {
   require_float(out, "out");
   require(out.numel() == 1, "out must have one element, but its shape is ", out.shape());
   return jacobian(jacobian(reshape(out, {}), x, {.create_graph = true}), x, options);
+}
+
+Tensor jvp(const TensorArg& out, const Tensors& xs, const Tensors& vs, JacobianOptions options) {
+  const OpScope scope("jvp", out);
+  require_directions(out, xs, vs);
+  if (!out.requires_grad()) return zeros_like(out);
+  // A walk gives u J, which is linear in its seed u. So the gradient of u J v in u is J v, whatever u is.
+  Generator generator;
+  const Tensor seed = randn(out.shape(), generator, out.options()).requires_grad(true);
+  const Tensors gradients = grad(out, xs, {.seed = seed, .create_graph = true});
+  for (const Tensor& gradient : gradients) {
+    require(gradient.requires_grad() || norm_of(gradient) == 0,
+            "a gradient rule between x and out is not written in recorded ops, so it has no derivative");
+  }
+  return differentiate_again(gradients, vs, {seed}, options)[0];
+}
+
+Tensor jvp(const TensorArg& out, const Tensor& x, const Tensor& v, JacobianOptions options) {
+  return jvp(out, Tensors{x}, Tensors{v}, options);
+}
+
+Tensors hvp(const TensorArg& out, const Tensors& xs, const Tensors& vs, JacobianOptions options) {
+  const OpScope scope("hvp", out);
+  require_directions(out, xs, vs);
+  require(out.numel() == 1, "out must have one element, but its shape is ", out.shape());
+  const Tensors gradients = out.requires_grad() ? grad(out, xs, {.create_graph = true}) : Tensors(xs.size());
+  return differentiate_again(gradients, vs, xs, options);
+}
+
+Tensor hvp(const TensorArg& out, const Tensor& x, const Tensor& v, JacobianOptions options) {
+  return hvp(out, Tensors{x}, Tensors{v}, options)[0];
 }
 
 }  // namespace lacuna

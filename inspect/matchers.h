@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "lacuna/inspect/close.h"
+#include "lacuna/inspect/dependencies.h"
 #include "lacuna/inspect/flow.h"
 #include "lacuna/inspect/gradcheck.h"
 
@@ -59,11 +60,29 @@ inline auto HasCorrectGradients(const std::vector<Tensor>& inputs, const nn::Mod
       [inputs, &module, options](const auto& function) { return gradcheck(function, inputs, module, options); });
 }
 
+inline auto HasCorrectGradients(const std::vector<Tensor>& inputs, const Modules& modules,
+                                const GradcheckOptions& options = {}) {
+  return detail::gradient_matcher([=](const auto& function) { return gradcheck(function, inputs, modules, options); });
+}
+
+/// For a function; see depends_only_on().
+inline auto DependsOnlyOn(const Pattern& allowed, const Tensor& x, const DependencyOptions& options = {}) {
+  return detail::CheckMatcher("depends only on what the pattern allows", "does not keep to the pattern",
+                              [=](const auto& f) { return depends_only_on(std::cref(f), allowed, x, options); });
+}
+
+/// For a function; see depends_exactly_on().
+inline auto DependsExactlyOn(const Pattern& expected, const Tensor& x, const DependencyOptions& options = {}) {
+  return detail::CheckMatcher("has just the pattern's dependencies", "has other dependencies than the pattern's",
+                              [=](const auto& f) { return depends_exactly_on(std::cref(f), expected, x, options); });
+}
+
 /// For a result; see flows_to().
 inline auto FlowsTo(const Tensor& x, const FlowOptions& options = {}) {
   const std::string way = (options.from ? " from position " + std::to_string(*options.from) : std::string()) +
                           (options.to ? " to position " + std::to_string(*options.to) + " of" : " to") +
-                          " the given tensor";
+                          " the given tensor" +
+                          (options.from || options.to ? ", along dimension " + std::to_string(options.dim) : "");
   return detail::CheckMatcher("sends a gradient" + way, "sends no gradient" + way,
                               [=](const Tensor& out) { return flows_to(out, x, options); });
 }
@@ -72,6 +91,18 @@ inline auto FlowsTo(const Tensor& x, const FlowOptions& options = {}) {
 inline auto TrainsAll(const TensorMap& parameters) {
   return detail::CheckMatcher("gives every parameter a finite gradient that is not zero", "fails to train a parameter",
                               [=](const Tensor& loss) { return trains_all(loss, parameters); });
+}
+
+/// For a loss; see trains_exactly().
+inline auto TrainsExactly(const TensorMap& parameters, const TrainingCheckOptions& options = {}) {
+  return detail::CheckMatcher("trains every parameter and nothing else", "does not train exactly the parameters",
+                              [=](const Tensor& loss) { return trains_exactly(loss, parameters, options); });
+}
+
+/// For a tensor or a module's parameters(); see is_frozen().
+inline auto IsFrozen() {
+  return detail::CheckMatcher("is frozen", "is not frozen",
+                              [](const auto& parameters) { return is_frozen(parameters); });
 }
 
 /// For a tensor; see allclose().

@@ -69,6 +69,67 @@ TEST_P(Flow, NamesWhereAGradientStopsBeingFiniteOrCancels) {
   EXPECT_THAT(flows_to(w * 2 - w * 2, w).message, HasSubstr("add up to zero"));
 }
 
+TEST_P(Flow, TheStrictFormKnowsWhatIsMeantToBeFrozen) {
+  nn::MLP mlp(2, 3, 1);
+  mlp.to(device());
+  const auto loss = [&] { return sum(mlp(randn({5, 2}, device()))); };
+  const TrainingCheckOptions on_purpose{.frozen = mlp.fc1.parameters()};
+  EXPECT_THAT(trains_exactly(loss(), mlp.parameters(), on_purpose).message,
+              HasSubstr("weight is meant to be frozen, but is learnable"));
+  mlp.fc1.weight.requires_grad(false);
+  EXPECT_THAT(loss(), TrainsAll(mlp.parameters()));
+  EXPECT_EQ(trains_exactly(loss(), mlp.parameters()).message,
+            "fc1.weight is frozen; if it is meant to be, list it in .frozen");
+  EXPECT_THAT(mlp.fc1.weight, IsFrozen());
+  EXPECT_EQ(is_frozen(mlp.fc1.parameters()).message, "bias is learnable");
+  mlp.fc1.bias.requires_grad(false);
+  EXPECT_THAT(loss(), TrainsExactly(mlp.parameters(), on_purpose));
+  EXPECT_REFUSED(is_frozen(TensorMap()), "no parameters");
+  EXPECT_REFUSED(trains_exactly(mlp.fc2.weight, mlp.parameters()), "one element");
+}
+
+TEST_P(Flow, TheStrictFormFindsALeafThatIsNotAParameter) {
+  const Tensor w = learnable({1, 2}), gain = learnable({3});
+  const int line = __LINE__ + 1;
+  const Tensor loss = sum(w * gain);
+  EXPECT_THAT(trains_exactly(loss, {{"w", w}}).message,
+              HasSubstr("a learnable leaf of shape [1], which mul reads" + at(line) + ", is not among the parameters"));
+  EXPECT_THAT(loss, TrainsExactly({{"w", w}}, {.inputs = {gain}}));
+  backward(loss);
+  EXPECT_EQ(gain.grad().item<double>(), 3);  // Nothing of the check stays on the tape.
+}
+
+TEST_P(Flow, TheStrictFormFindsAVanishedGradient) {
+  const Tensor w = learnable({-62.5});
+  const int line = __LINE__ + 1;
+  const Tensor loss = sum(exp(w) / 2 * 2);
+  EXPECT_THAT(loss, TrainsAll({{"w", w}}));
+  EXPECT_THAT(trains_exactly(loss, {{"w", w}}).message,
+              HasSubstr("w gets a gradient of norm 7.2e-28, which has vanished; it shrinks most in exp" + at(line)));
+  EXPECT_THAT(loss, TrainsExactly({{"w", w}}, {.least_norm = 1e-30}));
+}
+
+TEST_P(Flow, TheStrictFormTellsRoundingErrorFromAGradientInEveryDtype) {
+  int noisy = 0;
+  for (int round = 0; round < 20; ++round) {
+    const TensorOptions options(kFloats[round % 4], device());
+    SCOPED_TRACE(printed("round ", round, ", ", options.dtype));
+    const Tensor x = randn({6, 8}, options).requires_grad(true);
+    const CheckResult constant_loss = trains_exactly(mean(softmax(x)), {{"x", x}}, {.least_norm = 0});
+    EXPECT_THAT(constant_loss.message,
+                AllOf(testing::ContainsRegex("rounding error|no gradient"), HasSubstr("softmax")));
+    noisy += constant_loss.message.find("rounding error") != std::string::npos ? 1 : 0;
+
+    nn::TransformerBlock block(8, 2);
+    block.to(device());
+    block.to(options.dtype);
+    const auto layer = [&](const Tensors& in) { return block(in[0], patterns::causal(6)); };
+    const Tensor y = checkpoint(layer, {layer({x})});
+    EXPECT_THAT(mean(y * y), TrainsExactly(block.parameters(), {.inputs = {x}}));
+  }
+  EXPECT_GT(noisy, 5);
+}
+
 TEST_P(Hooks, SeeTheWholeGradientOnceAndMayReplaceIt) {
   const Tensor x = learnable({3}), h = x * 2, loss = sum(h * h + x);
   std::vector<double> seen;

@@ -1,4 +1,7 @@
+#include <gtest/gtest-spi.h>
 #include <lacuna/inspect/matchers.h>
+
+#include <cmath>
 
 #include "tests/support/checks.h"
 
@@ -117,6 +120,127 @@ TEST_P(Gradcheck, CopesWithScaleInfinityAndEmptiness) {
   passes(square, constant({1.5, 2}, {2}, DType::bf16));
 }
 
+TEST_P(Gradcheck, RaisesNoFalseAlarmNearTheEdgeOfADomain) {
+  const TensorOptions options(DType::f64, device());
+  const Tensor targets = constant({0, 1, 0.3, 1}, {4}, DType::f64);
+  for (std::uint64_t seed = 0; seed < 200; ++seed) {
+    manual_seed(seed);
+    const Tensor tiny = exp(-30 * rand({4}, options)), small = randn({4}, options) * amin(tiny);
+    const std::vector<std::tuple<const char*, Function, Tensor>> cases{
+        {"log", [](const Tensors& x) { return log(x[0]); }, tiny},
+        {"entropy", [](const Tensors& x) { return -sum(x[0] * log(x[0])); }, softmax(12 * randn({4}, options))},
+        {"BCE", [&](const Tensors& x) { return binary_cross_entropy(x[0], targets); },
+         where(rand({4}, options) < 0.5, tiny, 1 - tiny / 2)},
+        {"norm", [](const Tensors& x) { return sqrt(sum(x[0] * x[0])); }, small},
+        {"rms_norm", [](const Tensors& x) { return rms_norm(x[0], {.eps = 0}); }, small},
+        {"layer_norm", [](const Tensors& x) { return layer_norm(x[0], {.eps = 0}); }, 1 + small + 1e-8 * targets}};
+    for (const auto& [name, function, x] : cases)
+      EXPECT_TRUE(gradcheck(function, {x}, {.fast = seed % 2 == 1, .seed = seed})) << name << ", seed " << seed;
+  }
+  const auto bce = [&](const Tensors& x) { return binary_cross_entropy(x[0], targets); };
+  EXPECT_TRUE(gradcheck(bce, {constant({0, 1, 0, 0})}));
+}
+
+TEST_P(Gradcheck, CatchesAWrongRuleNearTheEdgeOfADomain) {
+  const auto logarithm = [](const Tensors& x) { return log(x[0]); };
+  for (const double tiny : {1e-7, 1e-13, 1e-100}) {
+    const Tensor x = constant({0.5, tiny}, {2}, DType::f64);
+    EXPECT_EQ(gradcheck(logarithm, {x}).message, "");
+    expect_caught(op_with(logarithm, [=](auto& g, auto& in) { return Tensors{g / (in[0] + tiny / 100)}; }), {x},
+                  HasSubstr(printed("in input 0, element [1] (", tiny, ")")));
+  }
+}
+
+TEST_P(Gradcheck, FastModeBlamesTheElementWhoseRuleIsZero) {
+  const auto steep_or_kinked = [](const Tensors& x) { return exp(x[0]) + abs(x[0]); };
+  for (int64_t seed = 0; seed < 20; ++seed) {
+    const Tensor places = arange(40, {DType::i64, device()}), is_dropped = places == seed;
+    const Tensor x = where(is_dropped, 0.5, where(places > 36, 0, 10 * randn({40}, device())));
+    const auto rule = [&](auto& g, auto& in) { return Tensors{where(is_dropped, 0, g * (exp(in[0]) + sign(in[0])))}; };
+    EXPECT_THAT(gradcheck(op_with(steep_or_kinked, rule), {x}, {.fast = true}).message,
+                HasSubstr(printed("in input 0, element [", seed, "] (0.5) is 0 by")));
+  }
+}
+
+TEST_P(Gradcheck, FastModeStaysFastOnAnInputThatIsAllKinks) {
+  int calls = 0;
+  const auto counted = [&](const Tensors& x) { return ++calls, relu(x[0]); };
+  EXPECT_TRUE(gradcheck(counted, {zeros({300}, device())}, {.fast = true}));
+  const int for_fewer = std::exchange(calls, 0);
+  EXPECT_TRUE(gradcheck(counted, {zeros({1200}, device())}, {.fast = true}));
+  EXPECT_LT(calls, 1.2 * for_fewer);
+}
+
+TEST_P(Gradcheck, TheSharesOfATieMustAddUp) {
+  const auto largest = [](const Tensors& x) { return amax(x[0]); };
+  const auto larger = [](const Tensors& x) { return maximum(x[0], x[1]); };
+  const Tensor x = constant({2, 1, 2, 2});
+  for (const double share : {0.0, 0.5, 1.0}) {
+    const auto rule = [=](auto& g, auto& in) {
+      const Tensor top = to(in[0] == amax(in[0]), g.dtype());
+      return Tensors{g * top * where(sum(top) > 1, share, ones_like(g))};
+    };
+    expect_caught(op_with(largest, rule), {x},
+                  AllOf(HasSubstr("element [0] (2), moved together with the 2 tied"), HasSubstr("must add up")));
+  }
+  const auto both = [](auto& g, auto& in) { return Tensors{where(in[0] >= in[1], g, 0), where(in[1] >= in[0], g, 0)}; };
+  const auto first = [](auto& g, auto& in) { return Tensors{where(in[0] >= in[1], g, 0), where(in[1] > in[0], g, 0)}; };
+  const Tensors pair{constant({1, 5}), constant({3, 5})};
+  expect_caught(op_with(larger, both), pair, HasSubstr("is 2 by the gradient rules, but 1"));
+  EXPECT_TRUE(gradcheck(op_with(larger, first), pair));
+  EXPECT_TRUE(gradcheck(larger, pair));
+  EXPECT_TRUE(gradcheck(largest, {x}));
+}
+
+TEST(GradcheckOfKernels, CatchesARuleThatAssumesAContiguousUpstreamGradient) {
+  const auto twice = [](const Tensors& x) { return 2 * x[0]; };
+  const auto unchecked = [](const Tensor& g, const Tensors& /*x*/) {
+    const auto* numbers = static_cast<const double*>(g.data_ptr());
+    return Tensors{2 * tensor(std::vector(numbers, numbers + g.numel()), g.shape())};
+  };
+  const auto checked = [&](const Tensor& g, const Tensors& x) { return g.data<double>(), unchecked(g, x); };
+  for (const Rule& rule : {Rule(unchecked), Rule(checked)})
+    expect_caught(op_with(twice, rule), {randn({2, 3})}, HasSubstr("assumes that its upstream gradient is contiguous"));
+}
+
+TEST_P(Gradcheck, ChecksAKernelThatHasOnlyFloat32) {
+  const auto op = [](double factor) {
+    return op_with([](const Tensors& x) { return to(sin(x[0]), DType::f32); },
+                   [=](auto& g, auto& x) { return Tensors{factor * g * cos(x[0])}; });
+  };
+  EXPECT_REFUSED(gradcheck(op(1), {constant({1})}), "{.dtype = DType::f32}");
+  nn::TransformerBlock block(4, 2);
+  block.to(device());
+  const auto layer = [&](const Tensors& in) { return block(in[0], patterns::causal(3)); };
+  for (int round = 0; round < 10; ++round) {
+    const GradcheckOptions options{.fast = round > 0, .dtype = DType::f32};
+    const Tensor x = randn({3, 4}, device());
+    EXPECT_TRUE(gradcheck(op(1), {x}, options));
+    EXPECT_FALSE(gradcheck(op(1.02), {x}, options));
+    EXPECT_TRUE(gradcheck(layer, {x}, block, options));
+  }
+  EXPECT_THAT(
+      gradcheck([](const Tensors& x) { return detach(x[0]) + 3e4; }, {constant({1})}, {.dtype = DType::f32}).message,
+      HasSubstr("rounding errors hide every slope"));
+  EXPECT_REFUSED(gradcheck(square, {constant({1})}, {.dtype = DType::f16}), "f64 or f32");
+}
+
+TEST_P(Gradcheck, ChecksSeveralModules) {
+  nn::Linear first(2, 2), second(2, 1);
+  first.to(device());
+  second.to(device());
+  const Tensor x = randn({3, 2}, device());
+  EXPECT_THAT([&](const Tensors& in) { return second(first(in[0])); },
+              HasCorrectGradients({x}, {first, second, first}));
+  const auto cut = [&](const Tensors& in) { return linear(first(in[0]), detach(second.weight)); };
+  EXPECT_THAT(gradcheck(cut, {x}, {first, second}).message, HasSubstr("in weight of module 1, element [0, 0]"));
+  EXPECT_EQ(second.weight.dtype(), DType::f32);
+}
+
+TEST(CheckResults, ExpectTruePrintsTheMessage) {
+  EXPECT_NONFATAL_FAILURE(EXPECT_TRUE(allclose(ones({2}), ones({3}))), "the shape is [2], not [3]");
+}
+
 TEST_P(Gradcheck, FreezesEveryGenerator) {
   Generator own(5);
   const auto noisy = [&](const Tensors& x) { return dropout(x[0], 0.5, own) * rand_like(x[0]); };
@@ -183,6 +307,33 @@ TEST_P(Gradcheck, JacobiansAndHessians) {
   EXPECT_FALSE(x.grad().defined());
   EXPECT_REFUSED(hessian(x, x), "one element");
   EXPECT_REFUSED(jacobian(x, w), "x does not require");
+}
+
+TEST_P(Gradcheck, ProductsAgreeWithTheWholeMatrices) {
+  const TensorOptions options(DType::f64, device());
+  const Tensor x = randn({3, 2}, options).requires_grad(true), w = randn({2}, options).requires_grad(true);
+  const Tensor v = randn_like(x), u = randn_like(w);
+  const Tensor y = attention(x, tanh(x * w), x, patterns::causal(3)), loss = sum(y * y * y);
+  const auto times = [](const Tensor& matrix, const Tensor& by, const Tensor& like) {
+    return reshape(matmul(reshape(matrix, {like.numel(), -1}), reshape(by, {-1, 1})), like.shape());
+  };
+  EXPECT_CLOSE(jvp(y, x, v), times(jacobian(y, x), v, y));
+  EXPECT_CLOSE(jvp(y, {x, w}, {v, u}), jvp(y, x, v) + times(jacobian(y, w), u, y));
+  EXPECT_CLOSE(hvp(loss, x, v), times(hessian(loss, x), v, x));
+  const Tensor mixed = jacobian(jacobian(loss, w, {.create_graph = true}), x);
+  EXPECT_CLOSE(hvp(loss, {x, w}, {v, u})[1], hvp(loss, w, u) + times(mixed, v, w));
+  EXPECT_CLOSE(hvp(sum(x), x, v), zeros_like(x));
+  EXPECT_CLOSE(jvp(w * 2, x, v), zeros_like(w));
+  EXPECT_FALSE(x.grad().defined());
+  const auto products = [](const Tensors& in) {
+    return jvp(sin(in[0]), in[0], in[1], {.create_graph = true}) *
+           hvp(sum(exp(in[0])), in[0], in[1], {.create_graph = true});
+  };
+  EXPECT_TRUE(gradcheck(products, {u, u + 1}));
+  EXPECT_REFUSED(jvp(y, x, u), "x has shape [3, 2], but v has [2]");
+  EXPECT_REFUSED(hvp(y, x, v), "one element");
+  EXPECT_REFUSED(jvp(op_with(square, [](auto& g, auto& in) { return Tensors{detach(2 * g * in[0])}; })({x}), x, v),
+                 "not written in recorded ops");
 }
 
 TEST(AllCloseMatcher, NamesTheWorstElement) {

@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <optional>
+#include <span>
 
 #include "lacuna/inspect/detail/numbers.h"
+#include "lacuna/inspect/detail/slope_judge.h"
 #include "lacuna/tensor/detail/random_stream.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -12,25 +15,24 @@ namespace lacuna::detail {
 namespace {
 
 using Line = SlopeProbe::Line;
+using Move = SlopeProbe::Move;
+using Verdict = SlopeJudge::Verdict;
+using Failure = std::optional<std::string>;
 using std::int64_t;
 
-enum class Verdict { right, kink, wrong };
-
-double slope_along(const Line& line, const std::vector<Numbers>& gradients) {
-  double slope = 0;
-  for (const auto& [element, speed] : line.speeds) slope += gradients[line.input][element] * speed;
-  return slope;
-}
+/// A power of two near the element's size, if that is above 1.
+double speed_for(double value) { return std::exp2(std::ilogb(std::max(1.0, std::abs(value)))); }
 
 class SlopeCheck {
  public:
   SlopeCheck(const SlopeProbe::Function& function, const std::vector<Tensor>& inputs, const SlopeNames& names,
              const GradcheckOptions& options)
-      : probe_(function, inputs),
+      : probe_(function, inputs, options.dtype),
         inputs_(inputs),
         names_(names),
         options_(options),
-        stream_{split_mix(options.seed, 0)} {}
+        stream_{split_mix(options.seed, 0)},
+        judge_(probe_, weights_, gradients_, options) {}
 
   CheckResult run() {
     const Numbers outputs = probe_.outputs_at({}, 0);
@@ -38,7 +40,7 @@ class SlopeCheck {
       if (std::isnan(outputs[i])) return {false, output_name(i) + " is NaN"};
       weights_.push_back(std::isinf(outputs[i]) ? 0 : random_factor());
     }
-    if (!agree(0, probe_.difference({}, -options_.step, options_.step, weights_))) {
+    if (!judge_.agree(0, probe_.difference({}, -options_.step, options_.step, weights_))) {
       return {false, "the function gives different results for the same inputs"};
     }
     try {
@@ -47,8 +49,12 @@ class SlopeCheck {
       return {false, error.what()};
     }
     for (std::size_t input = 0; input < inputs_.size(); ++input) {
-      if (const std::optional<std::string> failure = check_input(input)) return {false, *failure};
+      if (const Failure failure = check_input(input)) return {false, *failure};
     }
+    if (const Failure failure = check_ties()) return {false, *failure};
+    if (const Failure failure = check_strided_upstream()) return {false, *failure};
+    if (options_.dtype == DType::f32 && judge_.is_blinded())
+      return {false, "the outputs' rounding errors hide every slope; use smaller outputs, or a longer step"};
     return {true, notes_};
   }
 
@@ -59,86 +65,124 @@ class SlopeCheck {
     return uniform + std::copysign(0.5, uniform);
   }
 
-  bool agree(double by_rule, const SlopeProbe::Difference& measured) const {
-    return std::isfinite(measured.slope) &&
-           std::abs(by_rule - measured.slope) <=
-               options_.atol + measured.rounding + options_.rtol * std::abs(measured.slope);
-  }
-
-  /// Shorter steps get past a sharp bend, or a kink nearby.
-  bool holds(const Line& line, double at, double by_rule, const Numbers& weights) const {
-    std::optional<double> rounding;
-    for (const double step : {options_.step, options_.step / 16, options_.step / 256}) {
-      const SlopeProbe::Difference measured = probe_.difference(line, at - step, at + step, weights);
-      if (!rounding) rounding = measured.rounding;
-      if (agree(by_rule, {measured.slope, *rounding})) return true;
-    }
-    return false;
-  }
-
-  Verdict judge(const Line& line) const {
-    const double by_rule = slope_along(line, gradients_), step = options_.step;
-    if (holds(line, 0, by_rule, weights_)) return Verdict::right;
-    const SlopeProbe::Difference left = probe_.difference(line, -step, 0, weights_),
-                                 across = probe_.difference(line, -step, step, weights_);
-    // Where the function is smooth, one side's slope is nearer to the whole step's than the rule's is.
-    const SlopeProbe::Difference outer = probe_.difference(line, step, 2 * step, weights_);
-    const double bend = std::max(std::abs(left.slope - across.slope), std::abs(outer.slope - across.slope));
-    if (!(bend > std::abs(by_rule - across.slope) / 100)) return Verdict::wrong;
-    for (const double side : {-1, 1}) {
-      const auto holds_at = [&](double steps) {
-        const double at = side * steps * step;
-        return holds(line, at, slope_along(line, probe_.gradients_at(line, at, weights_)), weights_);
-      };
-      if (!holds_at(100) && !holds_at(730)) return Verdict::wrong;
-    }
-    return Verdict::kink;
-  }
-
-  std::optional<std::string> check_input(std::size_t input) {
-    Line all{input, {}};
-    const Numbers& values = probe_.values(input);
-    for (int64_t i = 0; i < std::ssize(values); ++i) {
-      if (!std::isfinite(gradients_[input][i]))
-        return text("the gradient of ", element_name(input, i), " is ", spelled(gradients_[input][i]));
-      if (std::isfinite(values[i]))
-        all.speeds.emplace_back(i, std::max(1.0, std::abs(values[i])) * (options_.fast ? random_factor() : 1));
-    }
-    std::vector<Line> lines;
-    if (options_.fast && !all.speeds.empty()) lines.push_back(all);
-    for (std::size_t i = 0; !options_.fast && i < all.speeds.size(); ++i) lines.push_back({input, {all.speeds[i]}});
-
-    std::vector<const Line*> kinks;
+  Line mixture_of(std::span<const Line> lines) {
+    Line mixture;
     for (const Line& line : lines) {
-      const Verdict verdict = judge(line);
-      if (verdict == Verdict::wrong) return explain(narrowed_to_fault(line));
-      if (verdict == Verdict::kink) kinks.push_back(&line);
+      const double factor = lines.size() == 1 ? 1 : random_factor();
+      for (const auto& [input, element, speed] : line) mixture.push_back({input, element, speed * factor});
     }
-    if (kinks.empty()) return std::nullopt;
-    notes_ +=
-        text(notes_.empty() ? "" : "\n", "the function has a kink or a jump at ",
-             options_.fast ? names_.inputs[input] : element_name(input, kinks[0]->speeds[0].first),
-             kinks.size() > 1 ? text(" and at ", kinks.size() - 1, " more") : "", "; the rule is right on both sides");
+    return mixture;
+  }
+
+  /// Judges several lines at once, along a random mixture, and halves them until it has one to blame.
+  const Line* find_wrong(std::span<const Line> lines) {
+    // Within the wide tolerances of f32, errors often cancel along one mixture.
+    const std::size_t mixtures = std::min<std::size_t>(lines.size(), options_.dtype == DType::f32 ? 3 : 1);
+    Verdict verdict = Verdict::right;
+    for (std::size_t i = 0; i < mixtures && verdict == Verdict::right; ++i) verdict = judge_.judge(mixture_of(lines));
+    if (verdict == Verdict::right) return nullptr;
+    if (verdict == Verdict::wrong && lines.size() == 1) return lines.data();
+    // One kink would excuse all the other lines, but an input may be nothing but kinks.
+    constexpr int kMostSplitKinks = 64;
+    if (verdict != Verdict::wrong && (lines.size() == 1 || ++split_kinks_ > kMostSplitKinks)) {
+      std::vector<Move>& noted = verdict == Verdict::kink ? kinks_ : edges_;
+      if (lines.size() == 1 || noted.empty()) noted.push_back(lines[0][0]);
+      return nullptr;
+    }
+    const Line* wrong = find_wrong(lines.first(lines.size() / 2));
+    return wrong != nullptr ? wrong : find_wrong(lines.subspan(lines.size() / 2));
+  }
+
+  /// The elements that are judged at once. Their gradients are of a size, since a large one hides a small one's error.
+  std::map<int64_t, std::vector<Line>> batches_of(std::size_t input) const {
+    const Numbers &values = probe_.values(input), &gradients = gradients_[input];
+    const auto size_of = [&](int64_t i) { return std::abs(gradients[i]) * speed_for(values[i]); };
+    double largest = 0;
+    for (int64_t i = 0; i < std::ssize(values); ++i)
+      largest = std::max(largest, std::isfinite(values[i]) ? size_of(i) : 0);
+    std::map<int64_t, std::vector<Line>> batches;
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
+      if (!std::isfinite(values[i])) continue;
+      constexpr int kBitsInABatch = 6;
+      const int64_t batch = !options_.fast                ? i
+                            : size_of(i) <= options_.atol ? -1
+                                                          : std::ilogb(largest / size_of(i)) / kBitsInABatch;
+      batches[batch].push_back({{input, i, speed_for(values[i])}});
+    }
+    return batches;
+  }
+
+  Failure check_input(std::size_t input) {
+    for (int64_t i = 0; i < std::ssize(gradients_[input]); ++i) {
+      if (!std::isfinite(gradients_[input][i]))
+        return text("the gradient of ", element_name({input, i, 0}), " is ", spelled(gradients_[input][i]));
+    }
+    split_kinks_ = 0;
+    for (const auto& [number, lines] : batches_of(input)) {
+      if (const Line* wrong = find_wrong(lines)) return explain(*wrong);
+    }
+    note(kinks_, "the function has a kink or a jump at ", "; the rule is right on both sides");
+    note(edges_, "the slope cannot be measured closely at ", "; the rule is right nearby");
     return std::nullopt;
   }
 
-  /// Halves the moving elements until one is left.
-  Line narrowed_to_fault(Line line) const {
-    while (line.speeds.size() > 1) {
-      const auto middle = line.speeds.begin() + std::ssize(line.speeds) / 2;
-      const Line first{line.input, {line.speeds.begin(), middle}}, second{line.input, {middle, line.speeds.end()}};
-      line = judge(first) == Verdict::wrong ? first : second;
-    }
-    return line;
+  void note(std::vector<Move>& places, const char* before, const char* after) {
+    if (places.empty()) return;
+    notes_ += text(notes_.empty() ? "" : "\n", before, element_name(places[0]),
+                   places.size() > 1 ? text(" and at ", places.size() - 1, " more") : "", after);
+    places.clear();
   }
 
-  /// Halves the weighted outputs in the same way, to show one entry of the Jacobian.
-  std::string explain(Line line) const {
-    const int64_t element = line.speeds[0].first;
-    const double speed = line.speeds[0].second = std::abs(line.speeds[0].second);
+  /// Each element of a tied maximum is at a kink. But while they move together there is none, so however a rule shares
+  /// out the gradient, the shares must add up.
+  Failure check_ties() {
+    std::map<double, Line> by_size;
+    for (std::size_t input = 0; input < inputs_.size(); ++input) {
+      for (int64_t i = 0; i < std::ssize(probe_.values(input)); ++i) {
+        const double value = probe_.values(input)[i];
+        if (std::isfinite(value))
+          by_size[std::abs(value)].push_back({input, i, speed_for(value) * (value < 0 ? -1 : 1)});
+      }
+    }
+    std::vector<Line> ties;
+    for (const auto& [size, line] : by_size) {
+      if (line.size() > 1) ties.push_back(line);
+    }
+    split_kinks_ = 0;
+    const Line* wrong = find_wrong(ties);
+    return wrong == nullptr ? Failure() : explain(*wrong);
+  }
+
+  /// A sum or a transpose after an op gives its rule such a gradient.
+  Failure check_strided_upstream() const {
+    constexpr const char* kFault = "a rule assumes that its upstream gradient is contiguous: with a strided one, ";
+    std::vector<Numbers> found;
+    try {
+      found = probe_.gradients_at({}, 0, weights_, SlopeProbe::Upstream::strided);
+    } catch (const Error& error) {
+      return text(kFault, error.what());
+    }
+    double largest = 0;
+    for (const Numbers& gradient : gradients_) {
+      for (const double slope : gradient) largest = std::max(largest, std::abs(slope));
+    }
+    for (std::size_t input = 0; input < found.size(); ++input) {
+      for (int64_t i = 0; i < std::ssize(found[input]); ++i) {
+        if (judge_.agree(found[input][i], {gradients_[input][i], options_.rtol * largest})) continue;
+        return text(kFault, "the gradient of ", element_name({input, i, 0}), " is ", spelled(found[input][i], 7),
+                    ", not ", spelled(gradients_[input][i], 7));
+      }
+    }
+    return std::nullopt;
+  }
+
+  /// Halves the weighted outputs, to show one entry of the Jacobian.
+  std::string explain(const Line& line) const {
+    const std::optional<SlopeJudge::Measurement> best = judge_.measure(line);
+    const double step = best ? best->step : options_.step, speed = std::abs(line[0].speed);
     const auto slopes = [&](const Numbers& weights) {
       return std::pair(slope_along(line, probe_.gradients_at(line, 0, weights)),
-                       probe_.difference(line, -options_.step, options_.step, weights));
+                       probe_.difference(line, -step, step, weights));
     };
     const auto only = [&](std::size_t begin, std::size_t end) {
       Numbers weights(weights_.size());
@@ -147,7 +191,7 @@ class SlopeCheck {
     };
     const auto error = [&](std::size_t begin, std::size_t end) {
       const auto [by_rule, measured] = slopes(only(begin, end));
-      return std::abs(by_rule - measured.slope);
+      return std::isnan(measured.slope) ? HUGE_VAL : std::abs(by_rule - measured.slope);
     };
     std::size_t begin = 0, end = weights_.size();
     while (end - begin > 1) {
@@ -158,22 +202,27 @@ class SlopeCheck {
     one_hot[begin] = 1;
     auto [by_rule, measured] = slopes(one_hot);
     std::string what = output_name(begin), hint;
-    if (agree(by_rule, measured)) {
+    if (judge_.agree(by_rule, measured)) {
       std::tie(by_rule, measured) = slopes(weights_);
       what = "a weighted sum of the outputs";
       hint = "; the rule may not be linear in its upstream gradient";
     }
-    return text("the slope of ", what, " in ", element_name(line.input, element), " is ", spelled(by_rule / speed, 7),
-                " by the gradient rules, but ", spelled(measured.slope / speed, 7), " by finite differences", hint);
+    if (std::isnan(measured.slope)) hint = "; the point is at the edge of the domain, and the rule fails inside it";
+    if (line.size() > 1) hint = "; at a tie, the shares of the gradient must add up to the whole";
+    const int digits = options_.dtype == DType::f64 ? 7 : 4;
+    return text("the slope of ", what, " in ", element_name(line[0]),
+                line.size() > 1 ? text(", moved together with the ", line.size() - 1, " tied with it,") : "", " is ",
+                spelled(by_rule / speed, digits), " by the gradient rules, but ",
+                spelled(measured.slope / speed, digits), " by finite differences", hint);
   }
 
   static std::string with_place(const std::string& name, int64_t element, const Shape& shape) {
     return shape.empty() ? name : text(name, ", element ", coordinates(element, shape));
   }
 
-  std::string element_name(std::size_t input, int64_t element) const {
-    return with_place(names_.inputs[input], element, inputs_[input].shape()) + " (" +
-           spelled(probe_.values(input)[element], 7) + ")";
+  std::string element_name(const Move& move) const {
+    return with_place(names_.inputs[move.input], move.element, inputs_[move.input].shape()) + " (" +
+           spelled(probe_.value(move), 7) + ")";
   }
 
   std::string output_name(int64_t element) const {
@@ -194,6 +243,9 @@ class SlopeCheck {
   int64_t drawn_ = 0;
   Numbers weights_;
   std::vector<Numbers> gradients_;
+  SlopeJudge judge_;
+  int split_kinks_ = 0;
+  std::vector<Move> kinks_, edges_;
   std::string notes_;
 };
 

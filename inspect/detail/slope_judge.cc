@@ -1,0 +1,95 @@
+#include "lacuna/inspect/detail/slope_judge.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace lacuna::detail {
+
+using Difference = SlopeProbe::Difference;
+
+double slope_along(const SlopeProbe::Line& line, const std::vector<Numbers>& gradients) {
+  double slope = 0;
+  for (const auto& [input, element, speed] : line) slope += gradients[input][element] * speed;
+  return slope;
+}
+
+bool SlopeJudge::agree(double by_rule, const Difference& measured) const {
+  return std::isfinite(measured.slope) && std::isfinite(measured.rounding) &&
+         std::abs(by_rule - measured.slope) <=
+             options_.atol + measured.rounding + options_.rtol * std::abs(measured.slope);
+}
+
+/// Shorter steps get past a sharp bend, or a kink nearby. Their greater rounding errors excuse nothing.
+bool SlopeJudge::holds(const Line& line, double at, double by_rule) {
+  std::optional<double> rounding;
+  for (const double step : {options_.step, options_.step / 16, options_.step / 256}) {
+    const Difference measured = probe_.difference(line, at - step, at + step, weights_);
+    if (!rounding) rounding = measured.rounding;
+    has_seen_rounding_ = has_seen_rounding_ || measured.rounding > 0;
+    has_seen_slope_ = has_seen_slope_ || std::abs(measured.slope) > 20 * measured.rounding;
+    if (agree(by_rule, {measured.slope, *rounding})) return true;
+  }
+  return false;
+}
+
+std::optional<SlopeJudge::Measurement> SlopeJudge::measure(const Line& line) const {
+  // An edge at 0 is as far away as an element is small, and a step below its last digit would not move it.
+  double room = options_.step, shortest = 0;
+  for (const SlopeProbe::Move& move : line) {
+    const double size = std::abs(probe_.value(move) / move.speed);
+    if (size > 0) room = std::min(room, size);
+    shortest = std::max(shortest, size * probe_.epsilon());
+  }
+  constexpr int kMostSteps = 18;
+  std::optional<Measurement> best;
+  double previous = NAN, best_share = 0.01;
+  double step = std::exp2(std::ilogb(room));  // A power of two is added without rounding.
+  for (int count = 0; count < kMostSteps && step >= shortest; ++count, step /= 4) {
+    const auto [slope, rounding] = probe_.difference(line, -step, step, weights_);
+    const double error = std::abs(slope - previous) + rounding;
+    previous = slope;
+    if (error < best_share * std::abs(slope)) {
+      best = {slope, error, step};
+      best_share = error / std::abs(slope);
+    }
+    if (best && (best_share <= options_.rtol / 4 || rounding > best->error)) break;
+  }
+  return best;
+}
+
+/// Whether the slopes on the two sides differ too little to explain the rule's error, or come together as the step
+/// shrinks. Across a jump both sides are steep, which shows only against the slope a step further on.
+bool SlopeJudge::is_smooth(const Line& line, double step, double by_rule) const {
+  const auto slope = [&](double from, double to) { return probe_.difference(line, from, to, weights_).slope; };
+  const auto bend = [&](double h) {
+    const double across = slope(-h, h);
+    return std::abs(slope(-h, 0) - across) + std::abs(slope(h, 2 * h) - across);
+  };
+  const double wide = bend(step), fault = std::abs(by_rule - slope(-step, step));
+  return std::isfinite(wide) && (wide <= fault / 100 || (wide < fault && bend(step / 8) < wide / 4));
+}
+
+SlopeJudge::Verdict SlopeJudge::judge(const Line& line) {
+  const double by_rule = slope_along(line, gradients_), step = options_.step;
+  if (holds(line, 0, by_rule)) return Verdict::right;
+
+  const std::optional<Measurement> measured = measure(line);
+  const bool is_near = measured && agree(by_rule, {measured->slope, 4 * measured->error});
+  if (is_near && measured->error <= 10 * options_.rtol * std::abs(measured->slope)) return Verdict::right;
+  if (!is_near && is_smooth(line, measured ? measured->step : step, by_rule)) return Verdict::wrong;
+
+  const auto is_inside = [&](double at) { return std::isfinite(probe_.difference(line, 0, at, weights_).slope); };
+  int sides = 0;
+  for (const double side : {-step, step}) {
+    const auto holds_at = [&](double at) {
+      return is_inside(at) && holds(line, at, slope_along(line, probe_.gradients_at(line, at, weights_)));
+    };
+    if (!is_inside(100 * side)) continue;
+    if (!holds_at(100 * side) && !holds_at(730 * side)) return Verdict::wrong;
+    ++sides;
+  }
+  if (is_near) return Verdict::edge;
+  return sides == 2 ? Verdict::kink : sides == 1 ? Verdict::edge : Verdict::wrong;
+}
+
+}  // namespace lacuna::detail

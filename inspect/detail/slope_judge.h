@@ -1,0 +1,50 @@
+#pragma once
+
+#include <optional>
+
+#include "lacuna/inspect/detail/slope_probe.h"
+
+namespace lacuna::detail {
+
+/// Says whether the gradient rules give the right slope along one line.
+class SlopeJudge {
+ public:
+  using Line = SlopeProbe::Line;
+
+  enum class Verdict {
+    right,
+    kink,  ///< There is no slope at the point, and the rules are right on both sides of it.
+    edge,  ///< The slope cannot be measured closely at the point, and the rules are right nearby.
+    wrong,
+  };
+
+  struct Measurement {
+    double slope, error, step;
+  };
+
+  /// The gradients are those of the outputs times the weights. All four must outlive it.
+  SlopeJudge(const SlopeProbe& probe, const Numbers& weights, const std::vector<Numbers>& gradients,
+             const GradcheckOptions& options)
+      : probe_(probe), weights_(weights), gradients_(gradients), options_(options) {}
+
+  Verdict judge(const Line& line);
+  bool agree(double by_rule, const SlopeProbe::Difference& measured) const;
+  /// The slope by whichever step gives it best, without a look at the rules. Empty if none gives it within 1%.
+  std::optional<Measurement> measure(const Line& line) const;
+  /// Whether the outputs have moved, but never by clearly more than their rounding errors.
+  bool is_blinded() const { return has_seen_rounding_ && !has_seen_slope_; }
+
+ private:
+  bool holds(const Line& line, double at, double by_rule);
+  bool is_smooth(const Line& line, double step, double by_rule) const;
+
+  const SlopeProbe& probe_;
+  const Numbers& weights_;
+  const std::vector<Numbers>& gradients_;
+  const GradcheckOptions& options_;
+  bool has_seen_rounding_ = false, has_seen_slope_ = false;
+};
+
+double slope_along(const SlopeProbe::Line& line, const std::vector<Numbers>& gradients);
+
+}  // namespace lacuna::detail
