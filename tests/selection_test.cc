@@ -120,7 +120,7 @@ TEST_P(Selections, AgreeWithTheirPatternsAtRandomSizes) {
 TEST_P(Selections, ReplayWithNewIndicesAndRepeatTheirBits) {
   const Tensor q = leaf({1, 4, 768, 64}, device(), DType::bf16), k = leaf({1, 1, 768, 64}, device(), DType::bf16);
   set_deterministic(true);
-  for (const auto [size, queries] : {std::pair(0, 1), {1, 1}, {48, 1}, {128, 128}}) {
+  for (const auto& [size, queries] : {std::pair(0, 1), {1, 1}, {48, 1}, {128, 128}}) {
     const Tensor chosen = zeros({768 / queries, 3}, {DType::i64, device()});
     const auto step = [&] {
       const Selection selection = size == 0 ? Selection::ranges(select(chosen, 1, 1), select(chosen, 1, 2))
@@ -141,7 +141,7 @@ TEST_P(Selections, ReplayWithNewIndicesAndRepeatTheirBits) {
 /// The parts of so many pairs take several launches on a GPU, and the keys several windows of its bitmap.
 TEST_P(Selections, AgreeWithTheirPatternsWhenLong) {
   if (device().is_cpu()) GTEST_SKIP() << "the CPU has no path of its own for these sizes";
-  for (const auto [rows, size] : {std::pair(40000, 64), {100, 1}}) {
+  for (const auto& [rows, size] : {std::pair(40000, 64), {100, 1}}) {
     const Tensor q = leaf({1, 16, rows, 72}, device(), DType::f16), k = leaf({1, 2, 70000, 72}, device(), DType::f16);
     const Selection selection =
         Selection::blocks(pad(randint(0, 70000 / size, {rows, 15}, {DType::i64, device()}), {0, 1}), {size, 1, true});
@@ -159,7 +159,7 @@ TEST_P(Selections, AgreeWithTheirPatternsWhenLong) {
 
 TEST_P(Selections, TopkIsAStableSortAtEverySize) {
   for (const DType dtype : {DType::f32, DType::f64, DType::i64}) {
-    for (const auto [length, k] :
+    for (const auto& [length, k] :
          {std::pair(1, 1), {40, 32}, {700, 8}, {700, 33}, {5000, 3}, {5000, 2048}, {2100, 2049}}) {
       Tensor x = to(randint(-30, 30, {2, length}, {DType::i64, device()}), dtype);
       if (dtype != DType::i64) x = where(eq(x, 7), kNaN, where(eq(x, 9), -kInf, where(eq(x, 8), -0.0, x)));
