@@ -4,11 +4,11 @@ set -euo pipefail
 source tests/support/example.sh
 
 small=(--length 64 --budget 16 --block 4 --width 32)
-"$program" "${small[@]}" --methods window,moba --steps 500 --batch 16 >log
+"$program" "${small[@]}" --methods window,dsa --steps 300 --batch 32 >log
 recall=$(tail -n 1 log | sed -n 's/^recall=//p')
 window=$(awk '$1 == "window" && NF == 4 { print $2 }' log)
 awk -v recall="$recall" -v window="$window" 'BEGIN { exit !(recall > 0.8 && window < 0.4) }' ||
-  fail "MoBA recalls $recall and the window $window"
+  fail "DSA recalls $recall and the window $window"
 
 seq 1000 >numbers.txt
 short_run() { "$program" "${small[@]}" --data numbers.txt --steps 4 --batch 1 --device cpu "$@" | tail -n 1; }

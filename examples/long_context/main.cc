@@ -12,7 +12,8 @@
 namespace long_context {
 namespace {
 
-constexpr std::array kMethods{"dense", "window", "nsa", "dsa", "moba"};
+constexpr int kShortest = 4 * kPairs;
+constexpr std::array kMethods{"dense", "window", "moba", "nsa", "dsa"};
 
 struct Flags {
   std::optional<std::string> data, out;
@@ -24,7 +25,7 @@ struct Flags {
   std::uint64_t seed = 0;
 };
 
-using Draw = std::function<Batch(Generator&)>;
+using Draw = std::function<Batch(int64_t batch, int64_t length, Generator&)>;
 
 struct Task {
   int64_t vocabulary;
@@ -33,7 +34,7 @@ struct Task {
 
 Task task_for(const Flags& flags, Device device) {
   if (!flags.data) {
-    const Draw draw = [=](Generator& generator) { return recall_batch(flags.batch, flags.length, generator, device); };
+    const Draw draw = [=](int64_t batch, int64_t length, Generator& generator) { return recall_batch(batch, length, generator, device); };
     return {int64_t{3} * kKinds, draw, draw};
   }
   const std::string text = examples::read_text(examples::users_path(*flags.data));
@@ -42,19 +43,20 @@ Task task_for(const Flags& flags, Device device) {
   examples::require(held_out > flags.length,
                     *flags.data + " is too short: its last tenth, which is held out, must be longer than --length");
   const auto from = [&](const Tensor& part) -> Draw {
-    return [=](Generator& generator) { return text_batch(part, flags.batch, flags.length, generator); };
+    return [=](int64_t batch, int64_t length, Generator& generator) { return text_batch(part, batch, length, generator); };
   };
   return {256, from(slice(bytes, 0, 0, -held_out)), from(slice(bytes, 0, -held_out, bytes.numel()))};
 }
 
-/// Returns the milliseconds of a step, after any warming up.
-double train(Model& model, const Task& task, const Flags& flags, bool has_indexer, Device device) {
+/// A fresh model finds next to no signal in a long sequence, so the first steps take more and shorter ones, and DSA's
+/// indexer warms up on those. Returns the milliseconds of a step at the full length.
+double train(Model& model, const Task& task, const Flags& flags, Device device) {
   nn::AdamW optimizer(model.parameters(), {.beta2 = 0.99});
   const nn::CosineSchedule schedule{flags.learning_rate, flags.steps / 20, flags.steps, flags.learning_rate / 10};
   Generator generator(flags.seed + 1);
-  const auto run_steps = [&](int begin, int end, bool warms_up) {
+  const auto run_steps = [&](int begin, int end, int64_t length, bool warms_up) {
     CapturedStep take_step(device, [&] {
-      const auto [tokens, answers] = task.train(generator);
+      const auto [tokens, answers] = task.train(int64_t{flags.batch} * flags.length / length, length, generator);
       Tensor of_indexers = zeros({}, device);
       Tensor loss = cross_entropy(model(tokens, answers.size(1), warms_up, &of_indexers), answers);
       optimizer.zero_grad();
@@ -65,14 +67,15 @@ double train(Model& model, const Task& task, const Flags& flags, bool has_indexe
     for (int step = begin; step < end; ++step) {
       optimizer.set_learning_rate(schedule(step));
       const Tensor loss = take_step();
-      if ((step + 1) % std::max(flags.steps / 4, 1) == 0 || step + 1 == end)
-        std::cout << "  step " << step + 1 << "  loss " << loss.item<double>() << '\n' << std::flush;
+      if (step + 1 == end)
+        std::cout << "  step " << step + 1 << "  length " << length << "  loss " << loss.item<double>() << '\n' << std::flush;
     }
   };
-  const int warm_up = has_indexer ? flags.steps / 2 : 0;
-  run_steps(0, warm_up, true);
+  const int warm_up = flags.steps * 3 / 5;
+  run_steps(0, flags.steps * 2 / 5, kShortest, true);
+  run_steps(flags.steps * 2 / 5, warm_up, std::llround(std::sqrt(kShortest * flags.length)), true);
   const auto start = std::chrono::steady_clock::now();
-  run_steps(warm_up, flags.steps, false);
+  run_steps(warm_up, flags.steps, flags.length, false);
   return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count() /
          (flags.steps - warm_up);
 }
@@ -83,7 +86,7 @@ double test(const Model& model, const Task& task, const Flags& flags) {
   Generator generator(flags.seed + 2);
   double total = 0;
   for (int batch = 0; batch < kBatches; ++batch) {
-    const auto [tokens, answers] = task.test(generator);
+    const auto [tokens, answers] = task.test(flags.batch, flags.length, generator);
     const Tensor scores = model(tokens, answers.size(1));
     total += (flags.data ? cross_entropy(scores, answers) : mean(to(eq(argmax(scores, -1), answers), DType::f32)))
                  .item<double>();
@@ -120,12 +123,12 @@ void run(const Flags& flags) {
     const ModelShape shape{method, flags.layers, flags.heads, flags.width, budget, flags.block};
     Model model(task.vocabulary, shape);
     model.to(device);
-    const double milliseconds = train(model, task, flags, method == "dsa", device);
+    const double milliseconds = train(model, task, flags, device);
 
     const NoGrad no_grad;
     result = test(model, task, flags);
     Generator generator(flags.seed + 2);
-    const Pattern selected = model.selected_by_first_layer(slice(task.test(generator).tokens, 0, 0, 1));
+    const Pattern selected = model.selected_by_first_layer(task.test(1, flags.length, generator).tokens);
     table << std::left << std::setw(6) << method << std::right << std::setprecision(3) << std::setw(10) << result
           << std::setprecision(1) << std::setw(10) << 100 * share_read(selected, shape) << '%' << std::setw(9)
           << milliseconds << '\n';
@@ -150,7 +153,7 @@ void declare(CLI::App& app, Flags& flags) {
       ->delimiter(',')
       ->check(CLI::IsMember(std::vector<std::string>(kMethods.begin(), kMethods.end())));
   app.add_option("--out", flags.out, "A folder for a picture of what each method selects");
-  count("--length", flags.length, "Tokens in a sequence", 4 * kPairs);
+  count("--length", flags.length, "Tokens in a sequence", kShortest);
   count("--budget", flags.budget, "Keys for each token; a sixteenth of the length by default");
   count("--block", flags.block, "Keys in a block of MoBA or NSA");
   count("--batch", flags.batch, "Sequences in a step");

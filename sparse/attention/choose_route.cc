@@ -178,7 +178,7 @@ class Router {
   }
 
   bool can_run_tiles(const Route& route, Variant variant) const {
-    if (variant == Variant::plain) return is_plain();
+    if (variant == Variant::plain) return is_plain() && !(route.is_gathered && rule_.mask.defined());
     if (route.is_gathered) return variant == Variant::general;
     if (variant == Variant::computed) {
       const bool has_exact_distances = std::abs(rule_.query_offset) + p_.q.rows + p_.k.rows < 1 << 23;

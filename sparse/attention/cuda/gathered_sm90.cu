@@ -400,9 +400,8 @@ __global__ void records_kernel(const __grid_constant__ AttentionProblem p, Query
 template <class T, int kWidth, bool kIsBackward>
 void run(const AttentionProblem& p, const BlockLists& lists) {
   // The parts take a few bytes for each pair, so a launch takes only as many queries as fit in this much memory.
-  static const int64_t kBytesOfParts = getenv("G_MB") ? int64_t{atoi(getenv("G_MB"))} << 20 : 1 << 30;
-  static const int64_t kTasksPerMultiprocessor = getenv("G_T") ? atoi(getenv("G_T")) : 16;
-  constexpr int64_t kLeastTaskRows = 8 * kTile, kMostLayers = 65535;
+  constexpr int64_t kBytesOfParts = 1 << 30;
+  constexpr int64_t kTasksPerMultiprocessor = 32, kLeastTaskRows = 8 * kTile, kMostLayers = 65535;
   PlanMemory memory;
   Gathering work{lists};
   work.folds = p.route.folds;
