@@ -103,14 +103,21 @@ class CopiedStages {
       Stage& stage = stages()[step % kStages];
       const int left = next_left_;
       next_left_ = band_.left(min(step + 1, band_.count - 1));
-      // With folds, the streamed queries run on through the next heads.
-      while (owns_keys(kPass) && left - head_start_ >= launch_.padded_queries) {
-        head_start_ += static_cast<int>(launch_.padded_queries);
-        for (int which = 0; which < 2; ++which) streamed_[which] += launch_.streamed[which].head_stride;
-      }
+      const auto load = [&](int row, int64_t further_heads) {
 #pragma unroll
-      for (int which = 0; which < 2; ++which)
-        load_rows(stage.rows[which], launch_.streamed[which], streamed_[which], left - head_start_);
+        for (int which = 0; which < 2; ++which) {
+          const Heads& from = launch_.streamed[which];
+          load_rows(stage.rows[which], from, streamed_[which] + further_heads * from.head_stride, row);
+        }
+      };
+      // Small tiles feel every instruction here, so folds have a copy of their own.
+      if (owns_keys(kPass) && launch_.folds > 1) {
+        Head further{};
+        const int row = launch_.unfold(further, left);
+        load(row, further.query);
+      } else {
+        load(left, 0);
+      }
       if (kPass == TilePass::keys && threadIdx.x < kTile) {
         const QueryRecord& record = launch_.records[band_.head.flat * launch_.padded_queries + left + threadIdx.x];
         Copy::copy(reinterpret_cast<const uint4&>(record), reinterpret_cast<uint4&>(stage.records[threadIdx.x]), true);
@@ -119,7 +126,7 @@ class CopiedStages {
     cute::cp_async_fence();
   }
 
-  int next_left_, head_start_ = 0;
+  int next_left_;
   const T* streamed_[2];
 };
 

@@ -110,39 +110,56 @@ class OnePassEngine : public Wgmma<T, kColumns> {
   __device__ static void start(const Sources& sources, const TileLaunch& launch, const Band<kTile>& band) {
     for (std::uint64_t& barrier : shared().loaded) cute::initialize_barrier(barrier);
     cute::tma_store_fence();
-    for (int step = 0; step < min(kStages, band.count); ++step)
-      load_stage(sources, launch, band, step, band.left(step));
+    if (band.count == 0) return;
+    for (int which = 0; which < 2; ++which) {
+      for (int group = 0; group < kKeyGroups; ++group)
+        Ops::load(shared().own[group][which], sources.own[which], launch.own[which], band.head,
+                  band.top + group * kTile, shared().loaded[0]);
+    }
+    for (int step = 0; step < min(kStages, band.count); ++step) {
+      const int left = band.left(step);
+#pragma unroll
+      for (int share = 0; share < 4; ++share) load_share(sources, launch, band, step, left, share);
+    }
   }
 
   __device__ static void differentiate_queries(const Sources& sources, const TileLaunch& launch,
                                                const Band<kTile>& band, float4* sums) {
     sums = own_sums<kWidth>(sums, band.head.flat * (launch.padded_queries / kTile));
-    if (band.count > 0) cute::wait_barrier(shared().loaded[0], 0);
+    if (band.count == 0) return;
+    // A step is its tile of queries and each group's mask.
+    const auto* steps = reinterpret_cast<const int3*>(band.steps);
+    int3 next = steps[0];
+    int next_left = -1;
+    cute::wait_barrier(shared().loaded[0], 0);
     for (int step = 0; step < band.count; ++step) {
-      const std::int32_t* listed = band.steps + step * (kKeyGroups + 1);
-      const int stage = step % kStages, tile = listed[0], refilled = step - 1 + kStages;
-      const int first = listed[1] == kAbsentTile ? 1 : 0, end = listed[2] == kAbsentTile ? 1 : 2;
-      const int next_left = step > 0 && refilled < band.count ? band.left(refilled) : -1;
+      const int3 listed = std::exchange(next, steps[min(step + 1, band.count - 1)]);
+      const int stage = step % kStages,
+                left = std::exchange(next_left, step + kStages < band.count ? band.left(step + kStages) : -1);
+      float4* to = sums + int64_t{listed.x} * (kWidth / 8 * kGroupThreads);
       // Past this, every warp is done with the step before, so all of its stage is free, score gradients included.
       cutlass::arch::NamedBarrier::sync(kBlockThreads, stage);
-      if (next_left >= 0 && threadIdx.x % kGroupThreads == 0) load_stage(sources, launch, band, refilled, next_left);
-      __syncwarp();
-#pragma unroll 1
-      for (int column = 0; column < kWidth; column += kStrip) {
-        Fragment<kStrip> part;
-        const auto multiply = [&](int group, bool adds) {
-          Ops::multiply_transposed(part, shared().score_grads[stage][group], shared().own[group][0], column, adds);
-        };
-        if (end - first == 2) {
-          multiply(0, false);
-          multiply(1, true);
+      const auto add_strips = [&]<int kGroups>(int first) {
+#pragma unroll
+        for (int column = 0; column < kWidth; column += kStrip) {
+          Fragment<kStrip> part;
+#pragma unroll
+          for (int group = 0; group < kGroups; ++group)
+            Ops::multiply_transposed(part, shared().score_grads[stage][first + group], shared().own[first + group][0],
+                                     column, group > 0);
+          // The others wait for this group, so it loads while a product runs, and its warps share that work.
+          if (column == 0 && left >= 0) {
+            if (cute::elect_one_sync()) load_share(sources, launch, band, step - 1 + kStages, left, band.warp % 4);
+            __syncwarp();
+          }
           Ops::wait(part);
-        } else {
-          multiply(first, false);
-          Ops::wait(part);
+          add_fragment(to + column / 8 * kGroupThreads, kGroupThreads, part);
         }
-        add_fragment(sums + (int64_t{tile} * kWidth + column) / 8 * kGroupThreads, kGroupThreads, part);
-      }
+      };
+      if (listed.y != kAbsentTile && listed.z != kAbsentTile)
+        add_strips.template operator()<2>(0);
+      else
+        add_strips.template operator()<1>(listed.y == kAbsentTile ? 1 : 0);
     }
   }
 
@@ -154,23 +171,26 @@ class OnePassEngine : public Wgmma<T, kColumns> {
   /// Each stage has a barrier of its own, at which the third group waits.
   __device__ void hand_over() const { cutlass::arch::NamedBarrier::arrive(kBlockThreads, stage_); }
 
-  __device__ static void load_stage(const Sources& sources, const TileLaunch& launch, const Band<kTile>& band, int step,
-                                    int left) {
+  /// One of the four shares of a stage's loads. The first stage's barrier also waits for the own matrices.
+  __device__ static void load_share(const Sources& sources, const TileLaunch& launch, const Band<kTile>& band, int step,
+                                    int left, int share) {
     Shared& to = shared();
-    const int stage = step % kStages;
+    const int stage = step % kStages, which = share % 2, panel = share / 2;
     std::uint64_t& barrier = to.loaded[stage];
-    cute::set_barrier_transaction_bytes(
-        barrier, sizeof(to.streamed[0]) + sizeof(to.records[0]) + (step == 0 ? sizeof(to.own) : 0));
     Head head = band.head;
     const int row = launch.unfold(head, left);
-    for (int which = 0; which < 2; ++which) {
-      for (int group = 0; step == 0 && group < kKeyGroups; ++group)
-        Ops::load(to.own[group][which], sources.own[which], launch.own[which], band.head, band.top + group * kTile,
-                  barrier);
-      Ops::load(to.streamed[stage][which], sources.streamed[which], launch.streamed[which], head, row, barrier);
+    if (panel < Ops::kPanels) {
+      cute::SM90_TMA_LOAD_4D::copy(&sources.streamed[which], &barrier,
+                                   static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                   &to.streamed[stage][which][panel], panel * Ops::kPanelWidth, row,
+                                   static_cast<int>(head.query), static_cast<int>(head.batch));
     }
-    cute::SM90_BULK_COPY_G2S::copy(launch.records + band.head.flat * launch.padded_queries + left, &barrier,
-                                   to.records[stage], sizeof(to.records[0]));
+    if (share == 2)
+      cute::set_barrier_transaction_bytes(
+          barrier, sizeof(to.streamed[0]) + sizeof(to.records[0]) + (step == 0 ? sizeof(to.own) : 0));
+    if (share == 3)
+      cute::SM90_BULK_COPY_G2S::copy(launch.records + band.head.flat * launch.padded_queries + left, &barrier,
+                                     to.records[stage], sizeof(to.records[0]));
   }
 
   const int group_;
