@@ -23,6 +23,7 @@ import everyday_peers
 import libtorch
 import peers
 import report
+import selection_peers
 import torch
 from report import Row
 
@@ -177,6 +178,16 @@ class Bench:
         own = self.lacuna("sweep/")
         return {name: (each["real_time"], self.peer_ms(everyday_peers.sweep_call(name))) for name, each in own.items()}
 
+    def beside_own_draws(self, name: str) -> list[Row]:
+        """Each side draws its own structure, so the results are not compared."""
+        calls = selection_peers.WORKLOADS[name]()
+        own = self.lacuna(name + "/")
+        found = own.get(f"{name}/both") or own[f"{name}/forward"]
+        return [
+            Row(name, found["real_time"], peer, self.peer_ms(call), {"peak_MiB": found["peak_MiB"]})
+            for peer, call in calls.items()
+        ]
+
     def dense_ms(self) -> float:
         """At the size of the dispatch benchmarks."""
         q, k, v, upstream = torch.randn(4, 2, 16, 4096, 64, dtype=torch.bfloat16, device="cuda").unbind()
@@ -226,6 +237,8 @@ def main() -> None:
             results.keep("setting", [f"{hardware}, PyTorch {torch.__version__}", *bench.ceilings()])
         for name in filter(wanted, WORKLOADS[device]):
             results.add(bench.compare(name))
+        for name in filter(wanted, selection_peers.WORKLOADS if device == "cuda" else ()):
+            results.add(bench.beside_own_draws(name))
         if device == "cpu" and wanted("libtorch"):
             results.add(bench.beside_libtorch())
         if device == "cuda" and wanted("cusparse"):

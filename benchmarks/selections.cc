@@ -28,8 +28,8 @@ void add(const std::string& device, const std::string& name, const Shape& shape,
 /// Documents of 64 to 2,048 tokens. A model would get their starts from its data loader.
 Attend documents(int64_t length, Device place) {
   std::vector<int64_t> begins;
-  while (std::ssize(begins) < length)
-    begins.insert(begins.end(), randint(64, 2049, {}).item<int64_t>(), std::ssize(begins));
+  for (int64_t i = 1; std::ssize(begins) < length; ++i)
+    begins.insert(begins.end(), 64 + i * 797 % 1985, std::ssize(begins));
   begins.resize(length);
   return [begins = tensor(begins, place), ends = arange(1, length + 1, 1, {DType::i64, place})](
              auto& q, auto& k, auto& v) { return attention(q, k, v, Selection::ranges(begins, ends)); };

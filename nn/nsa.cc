@@ -65,15 +65,15 @@ Selection NSA::choose(const Tensor& q, const Tensor& compressed_keys, int64_t ke
   const TensorOptions whole(DType::i64, q.device());
   const auto score = [&](int64_t begin, int64_t end, int64_t blocks) {
     const int64_t rows = end - begin, seen = compressed_count(offset + end);
-    const Tensor some = reshape(slice(q, -2, begin, end) / std::sqrt(q.size(-1)),
-                                concatenated(key_heads, {group * rows, q.size(-1)}));
+    const Tensor some =
+        reshape(slice(q, -2, begin, end) / std::sqrt(q.size(-1)), concatenated(key_heads, {group * rows, q.size(-1)}));
     const Tensor products = matmul(some, transpose(slice(compressed_keys, -2, 0, seen), -2, -1));
     const Tensor is_finished = arange(seen, whole) * options_.stride + options_.length - 1 <=
                                unsqueeze(arange(offset + begin, offset + end, 1, whole), -1);
     const Tensor weights =
         widened(sum(softmax(where(is_finished, reshape(products, concatenated(key_heads, {group, rows, seen})),
-                          -kInfinity<double>)),
-            -3));
+                                  -kInfinity<double>)),
+                    -3));
     // Each stride of tokens gets the weights of the compressed keys that cover it.
     Tensor covered = pad(weights, {0, blocks * per_block - seen});
     for (int64_t shift = 1; seen > 0 && shift < options_.length / options_.stride; ++shift)

@@ -34,7 +34,9 @@ struct Task {
 
 Task task_for(const Flags& flags, Device device) {
   if (!flags.data) {
-    const Draw draw = [=](int64_t batch, int64_t length, Generator& generator) { return recall_batch(batch, length, generator, device); };
+    const Draw draw = [=](int64_t batch, int64_t length, Generator& generator) {
+      return recall_batch(batch, length, generator, device);
+    };
     return {int64_t{3} * kKinds, draw, draw};
   }
   const std::string text = examples::read_text(examples::users_path(*flags.data));
@@ -43,7 +45,8 @@ Task task_for(const Flags& flags, Device device) {
   examples::require(held_out > flags.length,
                     *flags.data + " is too short: its last tenth, which is held out, must be longer than --length");
   const auto from = [&](const Tensor& part) -> Draw {
-    return [=](int64_t batch, int64_t length, Generator& generator) { return text_batch(part, batch, length, generator); };
+    return
+        [=](int64_t batch, int64_t length, Generator& generator) { return text_batch(part, batch, length, generator); };
   };
   return {256, from(slice(bytes, 0, 0, -held_out)), from(slice(bytes, 0, -held_out, bytes.numel()))};
 }
@@ -68,7 +71,8 @@ double train(Model& model, const Task& task, const Flags& flags, Device device) 
       optimizer.set_learning_rate(schedule(step));
       const Tensor loss = take_step();
       if (step + 1 == end)
-        std::cout << "  step " << step + 1 << "  length " << length << "  loss " << loss.item<double>() << '\n' << std::flush;
+        std::cout << "  step " << step + 1 << "  length " << length << "  loss " << loss.item<double>() << '\n'
+                  << std::flush;
     }
   };
   const int warm_up = flags.steps * 3 / 5;
