@@ -75,6 +75,7 @@ sh_binary(
         "//examples:char_lm.bundled",
         "//examples:finetune_gpt2.bundled",
         "//examples:graph_attention.bundled",
+        "//examples:llama.bundled",
         "//examples:protein_contacts.bundled",
         "//examples:stereo_matching.bundled",
         "//tests:all_tests.bundled",

@@ -44,6 +44,27 @@ cc_library(
     ],
 )
 
+cc_library(
+    name = "pretrained",
+    srcs = [
+        "common/model_folder.cc",
+        "common/tokenizer.cc",
+    ],
+    hdrs = [
+        "common/fine_tuning.h",
+        "common/json_file.h",
+        "common/model_folder.h",
+        "common/tokenizer.h",
+    ],
+    copts = COPTS,
+    deps = [
+        ":command_line",
+        "//:headers",
+        "@lacuna_env//:json",
+        "@lacuna_env//:pcre2",
+    ],
+)
+
 [
     lacuna_program(
         name = name,
@@ -63,12 +84,14 @@ cc_library(
         (
             "finetune_gpt2",
             [],
-            [
-                "@lacuna_env//:json",
-                "@lacuna_env//:pcre2",
-            ],
+            [":pretrained"],
         ),
         ("graph_attention", [], []),
+        (
+            "llama",
+            [],
+            [":pretrained"],
+        ),
         (
             "protein_contacts",
             [],

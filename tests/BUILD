@@ -69,6 +69,7 @@ cc_test(
         "char_lm",
         "finetune_gpt2",
         "graph_attention",
+        "llama",
         "protein_contacts",
         "stereo_matching",
     ]

@@ -49,11 +49,11 @@ double evaluate(Model& model, const lacuna::Tensor& text, std::int64_t batch) {
   return total.item<double>() / static_cast<double>(predicted);
 }
 
-/// Continues the tokens by `count` more.
+/// Continues the tokens by `count` more, or up to one of the `stops`. A temperature of 0 takes the likeliest each time.
 template <class Model>
-std::vector<std::int64_t> sample(Model& model, std::vector<std::int64_t> tokens, std::int64_t count) {
+std::vector<std::int64_t> sample(Model& model, std::vector<std::int64_t> tokens, std::int64_t count,
+                                 double temperature = 0.8, const std::vector<std::int64_t>& stops = {}) {
   using namespace lacuna;
-  constexpr double kTemperature = 0.8;
   const NoGrad no_grad;
   model.eval();
   std::vector<nn::KVCache> caches(model.layers());
@@ -64,21 +64,26 @@ std::vector<std::int64_t> sample(Model& model, std::vector<std::int64_t> tokens,
       unseen = (model.context() + 1) / 2;
     }
     const Tensor fresh = tensor(std::vector(tokens.end() - unseen, tokens.end()), {1, unseen}, model.device());
-    const Tensor scores = select(model(fresh, &caches), 1, -1) / kTemperature;
+    const Tensor scores = select(model(fresh, &caches), 1, -1);
     // The largest of the scores plus Gumbel noise is a draw from their softmax.
-    tokens.push_back(argmax(scores - log(-log(rand_like(scores)))).item<std::int64_t>());
+    const Tensor noisy = temperature == 0 ? scores : scores - temperature * log(-log(rand_like(scores)));
+    tokens.push_back(argmax(noisy).item<std::int64_t>());
+    if (std::ranges::count(stops, tokens.back()) > 0) break;
   }
   return tokens;
+}
+
+/// The part of a pattern for the tokens from `begin` to `end`. A pattern keeps its kernels' plans, so training reuses
+/// it.
+inline lacuna::Pattern rows_for(const lacuna::Pattern& whole, std::int64_t begin, std::int64_t end) {
+  return end - begin == whole.shape()[0] ? whole : slice(slice(whole, 0, begin, end), 1, 0, end);
 }
 
 /// Runs the blocks on x, the embedded tokens from position `begin` on.
 inline lacuna::Tensor run_blocks(const lacuna::nn::ModuleList<lacuna::nn::TransformerBlock>& blocks, lacuna::Tensor x,
                                  const lacuna::Pattern& whole, std::int64_t begin,
                                  std::vector<lacuna::nn::KVCache>* caches) {
-  // A pattern keeps its kernels' plans, so training reuses the whole one. Decoding takes the new tokens' rows.
-  const std::int64_t end = begin + x.size(1);
-  const lacuna::Pattern pattern =
-      end - begin == whole.shape()[0] ? whole : slice(slice(whole, 0, begin, end), 1, 0, end);
+  const lacuna::Pattern pattern = rows_for(whole, begin, begin + x.size(1));
   for (std::size_t layer = 0; layer < blocks.size(); ++layer)
     x = blocks[layer](x, pattern, caches == nullptr ? nullptr : &(*caches)[layer]);
   return x;

@@ -12,8 +12,6 @@ namespace gpt2 {
 Config read_config(const std::filesystem::path& folder);
 void load_weights(Model& model, const std::filesystem::path& folder);
 
-/// Writes the weights, and copies the configuration and the tokenizer from the original folder.
-/// Files that are in the way are set aside.
 void export_folder(const Model& model, const std::filesystem::path& original, const std::filesystem::path& folder);
 
 }  // namespace gpt2

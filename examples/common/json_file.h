@@ -4,7 +4,7 @@
 
 #include "examples/common/text_file.h"
 
-namespace gpt2 {
+namespace examples {
 
 /// Copying or printing JSON recurses, so a depth without limit would overflow the stack.
 inline bool is_shallow(const nlohmann::json& value, int levels = 100) {
@@ -16,13 +16,13 @@ inline bool is_shallow(const nlohmann::json& value, int levels = 100) {
 template <class Read>
 auto with_json(const std::filesystem::path& path, const Read& read) {
   try {
-    const nlohmann::json root = nlohmann::json::parse(examples::read_text(path));
-    examples::require(root.is_object(), path.string() + " does not hold a JSON object");
-    examples::require(is_shallow(root), path.string() + " is nested too deeply");
+    const nlohmann::json root = nlohmann::json::parse(read_text(path));
+    require(root.is_object(), path.string() + " does not hold a JSON object");
+    require(is_shallow(root), path.string() + " is nested too deeply");
     return read(root);
   } catch (const nlohmann::json::exception& error) {
     throw std::runtime_error(path.string() + ": " + error.what());
   }
 }
 
-}  // namespace gpt2
+}  // namespace examples

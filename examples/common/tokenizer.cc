@@ -1,4 +1,4 @@
-#include "examples/finetune_gpt2/tokenizer.h"
+#include "examples/common/tokenizer.h"
 
 #define PCRE2_CODE_UNIT_WIDTH 8
 #include <pcre2.h>
@@ -8,13 +8,12 @@
 #include <queue>
 #include <utility>
 
-#include "examples/finetune_gpt2/json_file.h"
+#include "examples/common/json_file.h"
 
-namespace gpt2 {
+namespace examples {
 namespace {
 
 namespace fs = std::filesystem;
-using examples::require;
 using nlohmann::json;
 using std::int64_t;
 
@@ -31,29 +30,38 @@ std::array<std::string, 256> byte_spellings() {
   return spellings;
 }
 
-/// Merges never cross these pieces: contractions, and runs of letters, digits, other marks or blanks.
-void for_words(std::string_view text, const std::function<void(std::string_view)>& visit) {
-  static const std::unique_ptr<pcre2_code, decltype(&pcre2_code_free)> kWord = [] {
-    constexpr std::string_view kPattern =
-        R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}++| ?\p{N}++| ?[^\p{White_Space}\p{L}\p{N}]++|)"
-        R"(\p{White_Space}+(?!\P{White_Space})|\p{White_Space}+)";
-    int error = 0;
-    PCRE2_SIZE offset = 0;
-    pcre2_code* code = pcre2_compile(reinterpret_cast<PCRE2_SPTR>(kPattern.data()), kPattern.size(),
-                                     PCRE2_UTF | PCRE2_ANCHORED, &error, &offset, nullptr);
-    require(code != nullptr, "PCRE2 lacks Unicode properties");
-    return std::unique_ptr<pcre2_code, decltype(&pcre2_code_free)>(code, pcre2_code_free);
-  }();
+/// GPT-2's pieces: contractions, and runs of letters, digits, other marks or blanks.
+constexpr const char* kWords = R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}++| ?\p{N}++| ?[^\p{White_Space}\p{L}\p{N}]++|)"
+                               R"(\p{White_Space}+(?!\P{White_Space})|\p{White_Space}+)";
+
+/// Cuts each piece at both ends of every match.
+std::vector<std::string_view> split_at(const std::string& expression, const std::vector<std::string_view>& pieces) {
+  thread_local std::map<std::string, std::shared_ptr<pcre2_code>> compiled;
+  std::shared_ptr<pcre2_code>& code = compiled[expression];
+  int error = 0;
+  PCRE2_SIZE offset = 0;
+  if (code == nullptr)
+    code.reset(pcre2_compile(reinterpret_cast<PCRE2_SPTR>(expression.data()), expression.size(), PCRE2_UTF | PCRE2_UCP,
+                             &error, &offset, nullptr),
+               pcre2_code_free);
+  require(code != nullptr, "PCRE2 cannot read the tokenizer's expression " + expression);
   const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match(pcre2_match_data_create(1, nullptr),
                                                                                   pcre2_match_data_free);
-  for (std::size_t at = 0; at < text.size();) {
-    const int status = pcre2_match(kWord.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), at,
-                                   PCRE2_NO_UTF_CHECK, match.get(), nullptr);
-    if (status < 0) throw std::runtime_error("PCRE2 cannot split the text: error " + std::to_string(status));
-    const std::size_t end = pcre2_get_ovector_pointer(match.get())[1];
-    visit(text.substr(at, end - at));
-    at = end;
+  const PCRE2_SIZE* ends = pcre2_get_ovector_pointer(match.get());
+  std::vector<std::string_view> parts;
+  for (const std::string_view text : pieces) {
+    for (std::size_t at = 0; at < text.size();) {
+      const int status = pcre2_match(code.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), at,
+                                     PCRE2_NO_UTF_CHECK | PCRE2_NOTEMPTY, match.get(), nullptr);
+      if (status < PCRE2_ERROR_NOMATCH)
+        throw std::runtime_error("PCRE2 cannot split the text: error " + std::to_string(status));
+      for (const std::size_t end : {status < 0 ? text.size() : ends[0], status < 0 ? text.size() : ends[1]}) {
+        if (end > at) parts.push_back(text.substr(at, end - at));
+        at = end;
+      }
+    }
   }
+  return parts;
 }
 
 /// Cuts Unicode's white space off one end.
@@ -62,11 +70,16 @@ void strip(std::string_view& text, bool at_front) {
       "\t\n\v\f\r \u0085\u00a0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a\u2028\u2029"
       "\u202f\u205f\u3000";
   for (std::size_t before = 0; std::exchange(before, text.size()) != text.size();) {
-    examples::for_characters(kBlanks, "a blank", [&](std::string_view blank) {
+    for_characters(kBlanks, "a blank", [&](std::string_view blank) {
       if (at_front && text.starts_with(blank)) text.remove_prefix(blank.size());
       if (!at_front && text.ends_with(blank)) text.remove_suffix(blank.size());
     });
   }
+}
+
+/// A stage of tokenizer.json is absent, one step, or a sequence of them.
+json steps_of(const json& stage, const char* list) {
+  return stage.is_null() ? json::array() : stage.value(list, json::array({stage}));
 }
 
 std::string spelling_of(const json& token) { return token.is_object() ? token.at("content") : token; }
@@ -77,8 +90,9 @@ Tokenizer::Tokenizer(const fs::path& folder) {
   if (fs::exists(folder / "tokenizer.json")) {
     read_tokenizer_json(folder / "tokenizer.json");
   } else {
+    splitters_ = {kWords};
     with_json(folder / "vocab.json", [&](const json& root) { root.get_to(by_spelling_); });
-    for (const std::string& line : examples::read_lines(folder / "merges.txt")) {
+    for (const std::string& line : read_lines(folder / "merges.txt")) {
       if (!line.starts_with("#version")) add_merge(line);
     }
   }
@@ -87,12 +101,12 @@ Tokenizer::Tokenizer(const fs::path& folder) {
 
   std::map<std::string, char, std::less<>> byte_spelled;
   for (int byte = 0; const std::string& spelling : byte_spellings()) {
-    of_byte_[byte] = token_for(spelling);
+    of_byte_[byte] = by_spelling_.contains(spelling) ? token_for(spelling) : -1;
     byte_spelled[spelling] = static_cast<char>(byte++);
   }
   for (const auto& [spelling, token] : by_spelling_) {
     std::string& bytes = bytes_of_[token];
-    examples::for_characters(spelling, "a token", [&](std::string_view character) {
+    for_characters(spelling, "a token", [&](std::string_view character) {
       const auto found = byte_spelled.find(character);
       bytes += found == byte_spelled.end() ? character : std::string_view(&found->second, 1);
     });
@@ -100,28 +114,48 @@ Tokenizer::Tokenizer(const fs::path& folder) {
   for (const auto& [spelling, added] : added_) {
     if (added.token >= 0) bytes_of_[added.token] = spelling;
   }
+  require(!by_spelling_.empty(), "the tokenizer's vocabulary is empty");
   require(bytes_of_.begin()->first >= 0 && bytes_of_.rbegin()->first < INT32_MAX,
           "the tokenizer has an id out of range");
 }
 
 void Tokenizer::read_tokenizer_json(const fs::path& path) {
   with_json(path, [&](const json& root) {
-    const json &splitter = root.at("pre_tokenizer"), &model = root.at("model");
-    require(splitter.at("type") == "ByteLevel" && root.value("normalizer", json()).is_null(),
-            path.string() + " does not split text as GPT-2's does");
+    const json& model = root.at("model");
+    const json splitters = steps_of(root.at("pre_tokenizer"), "pretokenizers");
+    require(
+        !splitters.empty() && splitters.back().at("type") == "ByteLevel" && root.value("normalizer", json()).is_null(),
+        path.string() + " does not split text as GPT-2's does; SentencePiece's tokenizers are not supported");
+    for (const json& splitter : splitters) add_splitter(splitter, path);
+    prefers_whole_words_ = model.value("ignore_merges", false);
     model.at("vocab").get_to(by_spelling_);
     for (const json& merge : model.at("merges"))
       add_merge(merge.is_string() ? merge.get<std::string>()
                                   : merge.at(0).get<std::string>() + ' ' + merge.at(1).get<std::string>());
     for (const json& added : root.value("added_tokens", json::array())) add_token(added, added.at("id"));
     std::vector<int64_t>* side = &before_;
-    for (const json& piece : root.value("/post_processor/single"_json_pointer, json::array())) {
-      if (piece.contains("Sequence"))
-        side = &after_;
-      else
-        side->push_back(added_token(piece.at("SpecialToken").at("id")));
+    for (const json& processor : steps_of(root.value("post_processor", json()), "processors")) {
+      for (const json& piece : processor.value("single", json::array())) {
+        if (piece.contains("Sequence"))
+          side = &after_;
+        else
+          side->push_back(added_token(piece.at("SpecialToken").at("id")));
+      }
     }
   });
+}
+
+void Tokenizer::add_splitter(const json& description, const std::string& file) {
+  const json& type = description.at("type");
+  if (type == "ByteLevel") {
+    if (description.value("use_regex", true)) splitters_.emplace_back(kWords);
+  } else if (type == "Digits") {
+    splitters_.emplace_back(description.at("individual_digits") ? R"(\p{N})" : R"(\p{N}+)");
+  } else {
+    require(type == "Split" && description.at("behavior") == "Isolated",
+            file + " splits text in a way that is not supported: " + description.dump());
+    splitters_.push_back(description.at("pattern").at("Regex"));
+  }
 }
 
 void Tokenizer::read_settings(const fs::path& folder) {
@@ -129,6 +163,7 @@ void Tokenizer::read_settings(const fs::path& folder) {
     if (fs::exists(folder / name)) with_json(folder / name, read);
   };
   json roles{{"bos_token", "<|endoftext|>"}, {"eos_token", "<|endoftext|>"}, {"unk_token", "<|endoftext|>"}};
+  if (fs::exists(folder / "tokenizer.json") && !by_spelling_.contains("<|endoftext|>")) roles.clear();  // Not GPT-2's.
   const auto read_roles = [&](const json& root) {
     for (const auto& [key, value] : root.items()) {
       const bool is_list = key.ends_with("_special_tokens") && value.is_structured();
@@ -190,11 +225,16 @@ void Tokenizer::encode_word(std::string_view word, std::vector<int64_t>& tokens)
   struct Piece {
     int64_t token, previous, next;
   };
-  const int64_t size = std::ssize(word);
+  static const std::array<std::string, 256> kSpellings = byte_spellings();
   std::vector<Piece> pieces;
-  pieces.reserve(size);
-  for (int64_t at = 0; at < size; ++at)
-    pieces.push_back({of_byte_[static_cast<unsigned char>(word[at])], at - 1, at + 1});
+  std::string spelling;
+  for (const unsigned char byte : word) {
+    // As in transformers, a byte that has no token is left out.
+    if (of_byte_[byte] >= 0) pieces.push_back({of_byte_[byte], std::ssize(pieces) - 1, std::ssize(pieces) + 1});
+    spelling += kSpellings[byte];
+  }
+  if (prefers_whole_words_ && by_spelling_.contains(spelling)) return tokens.push_back(token_for(spelling));
+  const int64_t size = std::ssize(pieces);
   const auto merge_at = [&](int64_t at) {
     return at < 0 || pieces[at].next == size ? merges_.end()
                                              : merges_.find({pieces[at].token, pieces[pieces[at].next].token});
@@ -221,11 +261,14 @@ void Tokenizer::encode_word(std::string_view word, std::vector<int64_t>& tokens)
 }
 
 std::vector<int64_t> Tokenizer::encode(std::string_view text, const std::string& name) const {
-  examples::for_characters(text, name, [](std::string_view /*character*/) {});
+  for_characters(text, name, [](std::string_view /*character*/) {});
   std::vector<int64_t> tokens = before_;
   const auto encode_plain = [&](std::string_view plain) {
     const bool needs_space = adds_prefix_space_ && !plain.empty() && !plain.starts_with(' ');
-    for_words((needs_space ? " " : "") + std::string(plain), [&](std::string_view word) { encode_word(word, tokens); });
+    const std::string spaced = (needs_space ? " " : "") + std::string(plain);
+    std::vector<std::string_view> words{spaced};
+    for (const std::string& splitter : splitters_) words = split_at(splitter, words);
+    for (const std::string_view word : words) encode_word(word, tokens);
   };
   for (std::size_t at = 0; at < text.size();) {
     // Of those that begin here, the longest comes last.
@@ -255,11 +298,11 @@ std::string Tokenizer::decode(const std::vector<int64_t>& tokens) const {
   std::string bytes, text;
   for (const int64_t token : tokens) bytes += bytes_of_.contains(token) ? bytes_of_.at(token) : "";
   for (std::string_view rest = bytes; !rest.empty();) {
-    const std::size_t length = examples::character_length(rest);
+    const std::size_t length = character_length(rest);
     text += length == 0 ? "\xef\xbf\xbd" : rest.substr(0, length);
     rest.remove_prefix(std::max<std::size_t>(length, 1));
   }
   return text;
 }
 
-}  // namespace gpt2
+}  // namespace examples

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <lacuna/lacuna.h>
+
+#include <filesystem>
+#include <vector>
+
+namespace llama {
+
+struct Config {
+  std::int64_t vocabulary, positions, layers, heads, kv_heads, head_width, width, hidden;
+  double eps;
+  bool is_tied;
+  lacuna::Tensor frequencies;       // Of the rotary positions.
+  std::vector<std::int64_t> stops;  // The tokens that end a text.
+};
+
+/// Refuses a variant that Model would not compute correctly.
+Config read_config(const std::filesystem::path& folder);
+void load_weights(lacuna::nn::Module& model, const std::filesystem::path& folder);
+
+}  // namespace llama

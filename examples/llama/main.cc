@@ -1,0 +1,77 @@
+// Continues a prompt with a pretrained Llama, which it can first fine-tune with LoRA. Read model.h first.
+
+#include <chrono>
+
+#include "examples/common/fine_tuning.h"
+#include "examples/common/model_folder.h"
+#include "examples/llama/model.h"
+
+namespace llama {
+namespace {
+
+using examples::users_path;
+using std::int64_t;
+
+struct Flags : examples::TuningFlags {
+  Flags() { learning_rate = 1e-3; }
+
+  std::string dtype = "f32";
+  int64_t rank = 8;
+};
+
+void continue_prompt(Model& model, const Config& config, const examples::TuningJob& job, const Flags& flags) {
+  const int64_t given = std::ssize(job.prompt);
+  model.pattern = pattern_for(flags, given + flags.sample);
+  const auto start = std::chrono::steady_clock::now();
+  std::vector<int64_t> tokens = examples::sample(model, job.prompt, flags.sample, flags.temperature, config.stops);
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+  tokens.erase(tokens.begin(), tokens.begin() + given);
+  std::cerr << tokens.size() << " tokens in " << taken.count() << " s\n";
+  if (flags.logits) {
+    TensorMap found = examples::logits_of(model, job.prompt);
+    found["sample"] = tensor(tokens);
+    save_safetensors(users_path(*flags.logits), found);
+  }
+  if (!tokens.empty() && std::ranges::count(config.stops, tokens.back()) > 0) tokens.pop_back();
+  std::cout << flags.prompt << job.tokenizer.decode(tokens) << '\n';
+}
+
+void run(const Flags& flags) {
+  const Device device = Device::parse(flags.device);
+  const std::filesystem::path original = users_path(flags.model);
+  const Config config = read_config(original);
+  const examples::TuningJob job(flags, config.positions, config.vocabulary);
+  examples::require(std::ssize(job.prompt) + flags.sample <= config.positions,
+                    "the prompt's " + std::to_string(job.prompt.size()) +
+                        " tokens and --sample are above the model's " + std::to_string(config.positions) +
+                        " positions");
+
+  const nn::SkipInit all_will_be_loaded;
+  Model model(config, pattern_for(flags, job.context));
+  if (flags.dtype == "bf16") model.to(DType::bf16);
+  load_weights(model, original);
+  model.to(device);
+  manual_seed(flags.seed);
+  std::cerr << model.parameter_count() << " parameters in " << flags.dtype << ", " << flags.pattern << " attention on "
+            << device << '\n';
+
+  if (flags.data) model.adapt(flags.rank);
+  const double loss = flags.data ? fine_tune(model, job, flags) : 0;
+  if (flags.out) examples::write_folder(merged_weights(model), original, job.out);
+  continue_prompt(model, config, job, flags);
+  if (flags.data) std::cout << "val_loss=" << loss << '\n';
+}
+
+void declare(CLI::App& app, Flags& flags) {
+  app.description(
+      "Continues a prompt with a pretrained Llama. Given a text, it first fine-tunes on that with LoRA, and ends with "
+      "the loss on the text's end, which it never trains on.");
+  add_tuning_flags(app, flags);
+  app.add_option("--rank", flags.rank, "Of LoRA's corrections")->check(CLI::Range(1, 4096));
+  app.add_option("--dtype", flags.dtype, "bf16 takes half the memory")->check(CLI::IsMember({"f32", "bf16"}));
+}
+
+}  // namespace
+}  // namespace llama
+
+int main(int argc, char** argv) { return examples::run_main(argc, argv, "llama", llama::declare, llama::run); }
