@@ -95,7 +95,7 @@ std::vector<OpCase> cases() {
   };
 }
 
-const bool kRegistered = register_cases("Graphs", cases);
+const bool kRegistered = register_cases("GraphCases", cases);
 
 LACUNA_DEVICE_SUITE(GraphOps);
 
