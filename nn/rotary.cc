@@ -39,6 +39,8 @@ Tensor Rotary::operator()(const TensorArg& x) const {
   require_float(x, "x");
   require(x.dim() > 0 && x.size(-1) >= width, "x has shape ", x.shape(), ", but needs at least ", width, " channels");
   require_broadcasts_to(leading(sines_.shape(), 1), "the tensor of positions", leading(x.shape(), 1));
+  require(sines_.dim() != 2 || sines_.size(0) == x.size(-2), "there is one position, but x has ", x.size(-2),
+          " tokens");
   if (x.size(-1) > width) return cat({(*this)(slice(x, -1, 0, width)), slice(x, -1, width, x.size(-1))}, -1);
   Shape paired = concatenated(leading(x.shape(), 1), width / 2);
   paired.insert(pair_dim_, 2);

@@ -172,6 +172,12 @@ TEST(Modules, PruningKeepsTheLargestWeights) {
   EXPECT_REFUSED(pruned(ones({3})), "SparseLinear", "3");
 }
 
+TEST(Modules, RotaryNeedsAPositionForEachToken) {
+  EXPECT_REFUSED(nn::Rotary(arange(1), 4)(ones({3, 4})), "3 tokens");
+  EXPECT_REFUSED(nn::Rotary(arange(2), 4)(ones({3, 4})), "[2]", "[3]");
+  EXPECT_REFUSED(nn::Rotary(arange(2), 3), "even");
+}
+
 TEST(Modules, AGatedMLPMultipliesItsBranches) {
   nn::GatedMLP mlp(1, 1);
   mlp.load({{"gate_proj.weight", tensor({{2.0}})},
