@@ -3,10 +3,14 @@
 set -euo pipefail
 source tests/support/example.sh
 
-"$program" --steps 200 --out results >log
+"$program" --steps 60 --out results >log
 grep -q 'generated family, not real data' log || fail "the generated family is not labelled"
 precision=$(tail -n 1 log | sed -n 's/^precision=//p')
 awk -v precision="$precision" 'BEGIN { exit !(precision > 0.8) }' || fail "the precision is $precision"
+grep -qx 'covariance=1.000' log || fail "covariance misses the planted pairs"
+grep -qx 'inverse_covariance=1.000' log || fail "inverse covariance misses the planted pairs"
+# Residue i is planted to touch 37 - i or 61 - i.
+awk -F , 'NR == 2 { exit !($1 < $2 && ($1 + $2 == 37 || $1 + $2 == 61)) }' results/predicted_contacts.csv || fail "the best pair is wrong"
 [[ $(head -c 4 results/contacts.png | tail -c 3) == PNG ]] || fail "there is no picture"
 
 mkdir family
@@ -14,7 +18,8 @@ refuses 'msa.fasta does not exist' --data family
 printf '>a\nACDEFGHIKLMNP\n>b\nACDEF\n' >family/msa.fasta
 refuses 'sequence 2 is not as long' --data family
 printf '>a\r\nACDEFG\r\nHIKLMNP\r\n>b\r\nACDEFGaaHIKLM-X\r\n' >family/msa.fasta
-refuses 'contacts.npy' --data family
+"$program" --data family --steps 1 >log
+[[ $(wc -l <predicted_contacts.csv) == 29 && $(<log) != *precision* ]] || fail "without the answers: $(cat log)"
 
 # 12 x 12 bytes, with this value at (11, 0) and that at (0, 11).
 contacts() {

@@ -3,11 +3,13 @@
 set -euo pipefail
 source tests/support/example.sh
 
-"$program" --steps 150 --out results >log
+"$program" --steps 60 --out results >log
 grep -q 'Generated scenes, not real data' log || fail "the generated scenes are not labelled"
 share() { sed -n "s/^$1_within_3px=\([0-9.]*\).*/\1/p" log; }
-awk -v before="$(share untrained)" -v after="$(share quadtree)" -v dense="$(share dense)" \
-  'BEGIN { exit !(before > 0 && after > before + 0.05 && dense > before) }' || fail "training did not help: $(cat log)"
+for better in 'quadtree untrained' 'quadtree constant' 'dense constant' 'block_matching constant'; do
+  awk -v more="$(share "${better% *}")" -v less="$(share "${better#* }")" 'BEGIN { exit !(less > 0 && more > less + 0.05) }' ||
+    fail "${better/ / does not beat }: $(cat log)"
+done
 
 mkdir -p scenes/one
 refuses 'left.png' --data scenes
@@ -29,6 +31,11 @@ for scene in one two; do printf '\xef\xbb\xbf4\r\n' >"scenes/$scene/scale.txt"; 
 for kind in gamma translucent; do
   [[ $(result_for "$kind") == "$plain" && ! -s warnings ]] || fail "$kind.png holds other disparities"
 done
+cp predicted_disparity.npy with_answers.npy && rm scenes/two/disparity.png
+[[ $("$program" --data scenes --steps 1 --device cpu) != *within* ]] || fail "it scores a scene that has no answers"
+cmp predicted_disparity.npy with_answers.npy || fail "the answers change the prediction"
+refuses 'to train on' --data scenes --test one
+cp "$data/plain.png" scenes/two/disparity.png
 echo 2,5 >scenes/two/scale.txt
 refuses 'one positive number' --data scenes
 cp -f "$data/colour.png" scenes/one/disparity.png

@@ -10,23 +10,22 @@ namespace {
 using examples::require;
 using std::int64_t;
 
-Tensor load_numbers(const std::filesystem::path& path, int64_t limit) {
+Tensor load_numbers(const std::filesystem::path& path, int64_t least, int64_t limit) {
   const Tensor numbers = load_npy(path);
   require(numbers.dim() == 1 && numbers.numel() > 0 && !is_floating_point(numbers.dtype()) &&
               numbers.dtype() != DType::boolean,
           path.string() + " must be a list of whole numbers, with at least one");
   Tensor wide = to(numbers, DType::i64);
-  require(amin(wide).item<int64_t>() >= 0 && amax(wide).item<int64_t>() < limit,
-          path.string() + " must hold numbers from 0 to " + std::to_string(limit - 1));
+  require(amin(wide).item<int64_t>() >= least && amax(wide).item<int64_t>() < limit,
+          path.string() + " must hold numbers from " + std::to_string(least) + " to " + std::to_string(limit - 1));
   return wide;
 }
 
 Dataset assemble(const Pattern& links, const CsrTensor& features, const Tensor& labels,
                  const std::vector<Tensor>& splits, Device device) {
-  const Tensor totals = matmul(features.with_values(abs(features.values())), ones({features.shape()[1]}));
-  const Tensor scaled = features.values() / index_select(clamp(totals, 1e-12, 1e30), 0, features.pattern().rows());
+  const Tensor totals = clamp(sum(features.with_values(abs(features.values())), 1), 1e-12, 1e30);
   return {to(patterns::with_self_loops(patterns::symmetrize(links)), device),
-          to(features.with_values(scaled), device),
+          to(features / unsqueeze(totals, 1), device),
           to(labels, device),
           amax(labels).item<int64_t>() + 1,
           to(splits[0], device),
@@ -41,18 +40,19 @@ Dataset load_dataset(const std::filesystem::path& folder, Device device) {
   const Pattern links = load_matrix_market(folder / "adjacency.mtx").pattern();
   const CsrTensor features = load_matrix_market(folder / "features.mtx");
   const int64_t nodes = links.shape()[0];
-  const Tensor labels = load_numbers(folder / "labels.npy", nodes);
+  const Tensor labels = load_numbers(folder / "labels.npy", -1, nodes);
   require(links.shape()[1] == nodes, "adjacency.mtx must be square");
   require(features.shape()[0] == nodes && labels.numel() == nodes,
           "features.mtx and labels.npy must have a row for each of the " + std::to_string(nodes) + " nodes");
   require(all(isfinite(features.values())).item<bool>(), "features.mtx holds a NaN or an infinity");
-  std::vector<Tensor> splits;
-  Tensor uses = zeros({nodes});
-  for (const char* name : {"train.npy", "val.npy", "test.npy"}) {
-    splits.push_back(load_numbers(folder / name, nodes));
-    uses = index_add(uses, 0, splits.back(), ones(splits.back().shape()));
-  }
-  require(amax(uses).item<int>() == 1, "a node is listed twice in train.npy, val.npy and test.npy");
+  std::vector<Tensor> splits{load_numbers(folder / "train.npy", 0, nodes), load_numbers(folder / "val.npy", 0, nodes)};
+  require(all(index_select(labels, 0, cat(splits)) >= 0).item<bool>(),
+          "train.npy or val.npy lists a node that has no label");
+  const Tensor test =
+      std::filesystem::exists(folder / "test.npy") ? load_numbers(folder / "test.npy", 0, nodes) : arange(0);
+  require(amax(bincount(cat({splits[0], splits[1], test}))).item<int>() == 1,
+          "a node is listed twice in train.npy, val.npy and test.npy");
+  splits.push_back(index_select(test, 0, flatten(nonzero(index_select(labels, 0, test) >= 0))));
   return assemble(links, features, labels, splits, device);
 }
 

@@ -12,12 +12,12 @@ using namespace lacuna;
 struct Dataset {
   Pattern edges;       // [nodes, nodes], in both directions and with self-loops.
   CsrTensor features;  // [nodes, features], each row scaled so that its magnitudes add up to 1.
-  Tensor labels;
+  Tensor labels;       // -1 where it is unknown.
   std::int64_t classes;
-  Tensor train, validation, test;  // Node numbers.
+  Tensor train, validation, test;  // The numbers of labelled nodes. There may be none to test on.
 };
 
-/// Reads adjacency.mtx, features.mtx, labels.npy, train.npy, val.npy and test.npy.
+/// Reads adjacency.mtx, features.mtx, labels.npy, train.npy, val.npy, and test.npy if it is there.
 Dataset load_dataset(const std::filesystem::path& folder, Device device);
 
 /// A made-up citation graph: nodes mostly link within their class, and lean towards its words.

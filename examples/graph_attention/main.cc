@@ -1,5 +1,6 @@
 // Classifies the nodes of a graph with attention along its edges. Read models.h first.
 
+#include <fstream>
 #include <iomanip>
 #include <memory>
 
@@ -12,7 +13,7 @@ namespace {
 
 struct Flags {
   std::optional<std::string> data;
-  std::string model = "gat", device = "best";
+  std::string model = "gat", device = "best", out = ".";
   int epochs = 1000;
   std::uint64_t seed = 0;
 };
@@ -60,10 +61,35 @@ Tensor train(NodeClassifier& model, const Dataset& data, int epochs) {
   return best_scores;
 }
 
+/// Scores from the edges alone, along which the training labels spread (Zhou and others, 2004).
+Tensor propagate_labels(const Dataset& data) {
+  const CsrTensor adjacency(data.edges, ones({data.edges.nnz()}, data.labels.device()));
+  const Tensor scale = rsqrt(sum(adjacency, 1)),
+               known = to(one_hot(index_select(data.labels, 0, data.train), data.classes), DType::f32);
+  const CsrTensor normalised = unsqueeze(scale, 1) * adjacency * scale;
+  Tensor scores = zeros({scale.numel(), data.classes}, scale.options());
+  for (int round = 0; round < 50; ++round) scores = index_add(0.9 * spmm(normalised, scores), 0, data.train, known);
+  return scores;
+}
+
+void write_predictions(const std::filesystem::path& path, const Tensor& scores) {
+  const TopK best = topk(softmax(scores), 1);
+  const std::vector<float> probabilities = best.values.to_vector<float>();
+  std::ofstream file(path);
+  file << "node,class,probability\n";
+  for (std::size_t node = 0; const int label : best.indices.to_vector<int>()) {
+    file << node << ',' << label << ',' << probabilities[node] << '\n';
+    ++node;
+  }
+  examples::require(file.flush().good(), "cannot write " + path.string());
+  std::cout << "Wrote " << path.string() << '\n';
+}
+
 void run(const Flags& flags) {
   const Device device = Device::parse(flags.device);
   const Dataset data = flags.data ? load_dataset(examples::users_path(*flags.data), device) : generate_dataset(device);
   const std::int64_t features = data.features.shape()[1];
+  const std::filesystem::path folder = examples::output_folder(flags.out);
   std::cout << flags.data.value_or(
                    "A generated graph, not real data (examples/graph_attention/planetoid.py fetches some)")
             << ":\n"
@@ -78,12 +104,23 @@ void run(const Flags& flags) {
   else
     model = std::make_unique<GraphTransformer>(features, data.classes);
   model->to(device);
-  const double accuracy = accuracy_on(data.test, train(*model, data, flags.epochs), data);
-  std::cout << "test_accuracy=" << accuracy << '\n';
+  const Tensor scores = train(*model, data, flags.epochs);
+  write_predictions(folder / "predicted_classes.csv", scores);
+
+  const bool has_answers = data.test.numel() > 0;
+  const auto report = [&](const char* name, const Tensor& found) {
+    std::cout << name << (has_answers ? "test" : "val")
+              << "_accuracy=" << accuracy_on(has_answers ? data.test : data.validation, found, data) << '\n';
+  };
+  report("commonest_class_", unsqueeze(bincount(index_select(data.labels, 0, cat({data.train, data.validation}))), 0));
+  report("label_propagation_", propagate_labels(data));
+  report("", scores);
 }
 
 void declare(CLI::App& app, Flags& flags) {
-  app.description("Classifies the nodes of a graph from a few labels, and ends with the accuracy on its test nodes.");
+  app.description(
+      "Classifies the nodes of a graph from a few labels, and ends with the accuracy on its test nodes, or without any "
+      "on its validation nodes.");
   app.add_option("--data", flags.data, "A folder that planetoid.py wrote, or one like it (default: a generated graph)")
       ->type_name("DIR");
   app.add_option("--model", flags.model, "Additive or dot-product attention")
@@ -93,6 +130,7 @@ void declare(CLI::App& app, Flags& flags) {
       ->check(CLI::Range(1, 1000000))
       ->capture_default_str();
   examples::add_common_flags(app, flags);
+  app.add_option("--out", flags.out, "The folder for predicted_classes.csv")->type_name("DIR")->capture_default_str();
 }
 
 }  // namespace

@@ -85,12 +85,13 @@ Tensor read_contacts(const std::filesystem::path& path) {
 
 Family load_family(const std::filesystem::path& folder) {
   const std::vector<Sequences> readings = read_alignments(folder / "msa.fasta");
-  const Tensor contacts = read_contacts(folder / "contacts.npy");
-  const auto fitting =
-      std::ranges::find(readings, contacts.size(0), [](const auto& all) { return std::ssize(all[0]); });
+  const Tensor contacts =
+      std::filesystem::exists(folder / "contacts.npy") ? read_contacts(folder / "contacts.npy") : Tensor();
+  const int64_t length = contacts.defined() ? contacts.size(0) : std::ssize(readings.back()[0]);
+  const auto fitting = std::ranges::find(readings, length, [](const auto& all) { return std::ssize(all[0]); });
   require(fitting != readings.end(), "contacts.npy must have a row and a column for each of the " +
                                          std::to_string(readings[0][0].size()) + " residues");
-  require(contacts.size(0) >= 12, "msa.fasta needs sequences of at least 12 residues");
+  require(length >= 12, "msa.fasta needs sequences of at least 12 residues");
   // Any other letter is a gap.
   constexpr std::string_view kAminoAcids = "ACDEFGHIKLMNPQRSTVWY";
   std::vector<int64_t> letters;
@@ -98,7 +99,7 @@ Family load_family(const std::filesystem::path& folder) {
     for (const char letter : sequence)
       letters.push_back(std::min(kAminoAcids.find(static_cast<char>(std::toupper(letter))), kAminoAcids.size()));
   }
-  return {tensor(letters, {fitting->size(), contacts.size(0)}), contacts};
+  return {tensor(letters, {fitting->size(), length}), contacts};
 }
 
 Family generate_family() {
@@ -115,10 +116,10 @@ Family generate_family() {
 }
 
 Tensor sequence_weights(const Tensor& alignment) {
-  const Tensor one_hot = flatten(embedding(alignment, eye(kLetters, alignment.device())), 1);
+  const Tensor letters = flatten(to(one_hot(alignment, kLetters), DType::f32), 1);
   std::vector<Tensor> crowds;
-  for (const Tensor& some : split(one_hot, 1024))
-    crowds.push_back(sum(linear(some, one_hot) >= 0.8 * static_cast<double>(alignment.size(1)), 1));
+  for (const Tensor& some : split(letters, 1024))
+    crowds.push_back(sum(linear(some, letters) >= 0.8 * static_cast<double>(alignment.size(1)), 1));
   return 1 / to(cat(crowds), DType::f32);
 }
 

@@ -1,9 +1,11 @@
 // Finds which residues of a protein touch, from an alignment of its relatives alone. Read model.h first.
 
+#include <fstream>
 #include <iomanip>
 
 #include "examples/common/command_line.h"
 #include "examples/common/pictures.h"
+#include "examples/protein_contacts/baselines.h"
 #include "examples/protein_contacts/model.h"
 
 namespace protein_contacts {
@@ -14,34 +16,57 @@ using std::int64_t;
 struct Flags {
   std::optional<std::string> data;
   std::string out = ".", device = "best";
-  int steps = 600;
+  int steps = 300;
   std::uint64_t seed = 0;
 };
 
 /// It is never shown the contacts.
-void train(const ResidueModel& model, const Tensor& alignment, int steps) {
-  constexpr int64_t kBatch = 64, kIgnored = -100, kGap = kLetters - 1;
-  const Tensor weights = sequence_weights(alignment);
-  const nn::ParameterGroup pair{{{"pair_bias", model.pair_bias}}, /*weight_decay=*/0.2, /*learning_rate_scale=*/6};
-  TensorMap others = model.parameters();
-  others.erase("pair_bias");
-  nn::AdamW optimizer({pair, nn::ParameterGroup{others}});
-  const nn::CosineSchedule schedule{.peak = 0.01, .total_steps = steps};
+Tensor learn_map(const Tensor& alignment, const Tensor& weights, int steps) {
+  constexpr int64_t kBatch = 64, kIgnored = -100;
+  ResidueModel model(einsum("s,sla->la", {weights, to(one_hot(alignment, kLetters), DType::f32)}));
+  model.to(alignment.device());
+  // The more evidence there is, the less the penalty counts beside it.
+  const double penalty = 2 / (sum(weights).item<double>() * static_cast<double>(alignment.size(1)));
+  nn::AdamW optimizer(model.parameters(), {.weight_decay = 0});
+  const nn::CosineSchedule schedule{.peak = 0.05, .total_steps = steps};
   for (int step = 1; step <= steps; ++step) {
-    // The first to arrive, after exponential waits at the sequences' weights, is a draw by weight.
-    const Tensor batch =
-        index_select(alignment, 0, argmin(-log(rand({kBatch, weights.numel()}, weights.options())) / weights, 1));
-    const Tensor hidden = rand(batch.shape(), weights.options()) < 0.2;
+    const Tensor batch = index_select(alignment, 0, multinomial(weights, kBatch, {.replacement = true}));
     // Gaps come in long stretches, so guessing them would teach it to look along the chain and not at contacts.
-    const Tensor targets = where(hidden & ne(batch, kGap), batch, kIgnored);
-    const Tensor loss = cross_entropy(model(where(hidden, ResidueModel::kHidden, batch)), targets);
+    const Tensor loss = cross_entropy(model(batch), where(ne(batch, kGap), batch, kIgnored));
     optimizer.zero_grad();
-    backward(loss);
+    backward(loss + penalty * model.coupling());
     optimizer.set_learning_rate(schedule(step - 1));
     optimizer.step();
     if (step == 1 || step % 100 == 0)
       std::cout << "step " << step << "  loss " << loss.item<double>() << '\n' << std::flush;
   }
+  return model.attention_map();
+}
+
+/// A map made symmetric, less what each position's total would predict (the average-product correction of Dunn, Wahl
+/// and Gloor, 2008).
+Tensor corrected(const Tensor& map) {
+  const Tensor both_ways = to(map + transpose(map, 0, 1), Device::cpu()) * (1 - eye(map.size(0)));
+  return both_ways - sum(both_ways, 0) * sum(both_ways, 1, {.keepdim = true}) / clamp(sum(both_ways), 1e-30, INFINITY);
+}
+
+/// The pairs that a mask allows, as positions in the flattened map, best first.
+Tensor ranked(const Tensor& scores, const Tensor& mask) {
+  return topk(flatten(where(mask, scores, -INFINITY)), sum(mask).item<int64_t>()).indices;
+}
+
+/// `maps` is [3, L, L]: the model's, then the baselines'.
+void write_pairs(const std::filesystem::path& path, const Tensor& maps, const Tensor& pairs) {
+  const int64_t length = maps.size(1);
+  const std::vector<float> scores = maps.to_vector<float>();
+  std::ofstream file(path);
+  file << "i,j,score,covariance,inverse_covariance\n";
+  for (const int64_t pair : pairs.to_vector<int64_t>()) {
+    file << pair / length + 1 << ',' << pair % length + 1;
+    for (int map = 0; map < 3; ++map) file << ',' << scores[map * length * length + pair];
+    file << '\n';
+  }
+  examples::require(file.flush().good(), "cannot write " + path.string());
 }
 
 void run(const Flags& flags) {
@@ -49,41 +74,52 @@ void run(const Flags& flags) {
   const Family family = flags.data ? load_family(examples::users_path(*flags.data)) : generate_family();
   const int64_t length = family.alignment.size(1), wanted = length / 2;
   // Neighbours along the chain touch anyway, so only pairs at least 6 apart count.
-  const Tensor far = ~to_dense(patterns::window(length, 5)),
-               counted = far & to_dense(patterns::causal(length)) & (family.contacts >= 0);
-  examples::require(sum(counted).item<int64_t>() >= wanted,
+  const Tensor far = ~to_dense(patterns::window(length, 5));
+  const bool has_answers = family.contacts.defined();
+  const Tensor counted = has_answers ? tril(far) & (family.contacts >= 0) : Tensor();
+  examples::require(!has_answers || sum(counted).item<int64_t>() >= wanted,
                     "contacts.npy knows too few pairs that are at least 6 apart");
-  const std::filesystem::path picture = examples::output_folder(flags.out) / "contacts.png";
+  const std::filesystem::path folder = examples::output_folder(flags.out);
   std::cout << flags.data.value_or("A generated family, not real data (docs/examples.md says where to get some)")
             << ":\n"
             << family.alignment.size(0) << " sequences of " << length << " residues, on " << device << '\n'
             << std::fixed << std::setprecision(3);
 
   manual_seed(flags.seed);
-  ResidueModel model(length);
-  model.to(device);
-  train(model, to(family.alignment, device), flags.steps);
+  const Tensor alignment = to(family.alignment, device), weights = sequence_weights(alignment);
+  const Baselines baselines = find_baselines(alignment, weights);
+  const Tensor maps = stack({corrected(learn_map(alignment, weights, flags.steps)), corrected(baselines.covariance),
+                             corrected(baselines.inverse_covariance)});
 
-  const Tensor scores = to(model.contact_scores(), Device::cpu()), touching = to(eq(family.contacts, 1), DType::f32);
-  const TopK best = topk(flatten(where(counted, scores, -1e30)), wanted);
-  const auto enlarged = [](const Tensor& ink) {
-    return flatten(upsample_nearest2d(1 - unsqueeze(unsqueeze(ink, 0), 0), 4), 0, 2);
+  const Tensor pairs = ranked(maps[0], triu(far)),
+               touching = has_answers ? to(eq(family.contacts, 1), DType::f32) : Tensor();
+  write_pairs(folder / "predicted_contacts.csv", maps, pairs);
+  const auto enlarged = [](const Tensor& ink) { return repeat_interleave(repeat_interleave(1 - ink, 4, 0), 4, 1); };
+  std::vector<Tensor> panels{
+      enlarged(where(far, maps[0] / abs(flatten(maps[0])[pairs[wanted - 1].item<int64_t>()]), 0))};
+  if (has_answers) panels.push_back(enlarged(touching));
+  examples::save_png(folder / "contacts.png", panels);
+  std::cout << "Wrote predicted_contacts.csv and contacts.png in " << folder.string() << '\n';
+  if (!has_answers) return;
+  const auto precision = [&](int map, int64_t count) {
+    return mean(index_select(flatten(touching), 0, ranked(maps[map], counted)[{0, count}])).item<double>();
   };
-  examples::save_png(picture, {enlarged(where(far, scores / abs(amin(best.values)), 0)), enlarged(touching)});
-  std::cout << "Wrote " << picture.string() << ": the predicted map beside the true one\n"
-            << "chance=" << (sum(where(counted, touching, 0)) / sum(counted).item<double>()).item<double>() << '\n'
-            << "precision=" << mean(index_select(flatten(touching), 0, best.indices)).item<double>() << '\n';
+  std::cout << "chance=" << precision(0, length * length) << "\ncovariance=" << precision(1, wanted)
+            << "\ninverse_covariance=" << precision(2, wanted) << "\nprecision=" << precision(0, wanted) << '\n';
 }
 
 void declare(CLI::App& app, Flags& flags) {
   app.description(
-      "Learns to fill in hidden residues of an alignment, reads contacts from the pair bias, and ends with the share "
-      "of the top L/2 pairs, at least 6 apart, that really touch.");
-  app.add_option("--data", flags.data, "A folder with msa.fasta and contacts.npy (default: a generated family)")
+      "Learns to guess each residue of an alignment from the others, and reads contacts from the pair bias. Given the "
+      "true ones, it ends with the share of its top L/2 pairs, at least 6 apart, that really touch.");
+  app.add_option("--data", flags.data,
+                 "A folder with msa.fasta, and perhaps contacts.npy (default: a generated family)")
       ->type_name("DIR");
   app.add_option("--steps", flags.steps, "Of 64 sequences each")->check(CLI::Range(1, 1000000))->capture_default_str();
   examples::add_common_flags(app, flags);
-  app.add_option("--out", flags.out, "The folder for contacts.png")->type_name("DIR")->capture_default_str();
+  app.add_option("--out", flags.out, "The folder for predicted_contacts.csv and contacts.png")
+      ->type_name("DIR")
+      ->capture_default_str();
 }
 
 }  // namespace

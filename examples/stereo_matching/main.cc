@@ -6,6 +6,7 @@
 
 #include "examples/common/command_line.h"
 #include "examples/common/pictures.h"
+#include "examples/stereo_matching/baselines.h"
 #include "examples/stereo_matching/matcher.h"
 #include "examples/stereo_matching/scenes.h"
 
@@ -17,7 +18,7 @@ using std::int64_t;
 struct Flags {
   std::optional<std::string> data, test;
   std::string out = ".", device = "best";
-  int steps = 400;
+  int steps = 400, topk = 24;
   std::uint64_t seed = 0;
 };
 
@@ -40,9 +41,7 @@ void train(const Matcher& model, const std::vector<Scene>& scenes, int steps, De
       const auto strip = [&](int64_t top) { return padded(slice(picture, 1, top, top + Matcher::kMultiple), device); };
       return cat({strip(tops[0]), strip(tops[1])});
     };
-    const Tensor truth = strips(scene.disparity);
-    // The logarithm keeps pixels that the right view cannot see from swamping the rest.
-    const Tensor loss = mean(where(truth > 0, log1p(abs(model(strips(scene.left), strips(scene.right)) - truth)), 0));
+    const Tensor loss = model.loss(strips(scene.left), strips(scene.right), strips(scene.disparity));
     optimizer.zero_grad();
     backward(loss);
     nn::clip_grad_norm_(model.parameters(), 1);
@@ -52,46 +51,70 @@ void train(const Matcher& model, const std::vector<Scene>& scenes, int steps, De
   }
 }
 
-/// Prints the share of the known pixels that are within 3 of the truth, and returns the disparity.
-Tensor report(const std::string& name, const Matcher& model, const Scene& scene, Device device) {
+Tensor predict(const Matcher& model, const Scene& scene, Device device) {
   const NoGrad no_grad;
+  const Tensor whole = to(model(padded(scene.left, device), padded(scene.right, device))[0], Device::cpu());
+  return slice(slice(whole, 1, 0, scene.left.size(1)), 2, 0, scene.left.size(2));
+}
+
+/// Returns the disparity that `find` gives, and prints how good it is if that is known.
+Tensor report(const std::string& name, const Scene& scene, const std::function<Tensor()>& find) {
   const auto start = std::chrono::steady_clock::now();
-  const Tensor whole = to(select(model(padded(scene.left, device), padded(scene.right, device)), 0, 0), Device::cpu());
+  Tensor found = find();
   const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-  Tensor found = slice(slice(whole, 1, 0, scene.left.size(1)), 2, 0, scene.left.size(2));
-  const Tensor known = scene.disparity > 0;
-  std::cout << name << "_within_3px="
-            << sum(known & (abs(found - scene.disparity) <= 3)).item<double>() / sum(known).item<double>() << "  ("
-            << taken.count() << " s)\n"
-            << std::flush;
+  if (scene.disparity.defined()) {
+    std::cout << name << "_within_1px=" << share_within(1, found, scene.disparity) << '\n'
+              << name << "_within_3px=" << share_within(3, found, scene.disparity) << "  (" << taken.count() << " s)\n"
+              << std::flush;
+  }
   return found;
+}
+
+/// Leaves the scenes to train on.
+Scene hold_out(std::vector<Scene>& scenes, const std::optional<std::string>& name) {
+  const auto lacks_answers = [](const Scene& scene) { return !scene.disparity.defined(); };
+  auto chosen = name ? std::ranges::find(scenes, *name, &Scene::name) : std::ranges::find_if(scenes, lacks_answers);
+  examples::require(!name || chosen != scenes.end(), "there is no scene named " + name.value_or(""));
+  if (chosen == scenes.end()) chosen = scenes.begin() + 1;
+  Scene test = std::move(*chosen);
+  scenes.erase(chosen);
+  std::erase_if(scenes, lacks_answers);
+  examples::require(!scenes.empty(), "no scene beside " + test.name + " has a disparity.png to train on");
+  return test;
 }
 
 void run(const Flags& flags) {
   const Device device = Device::parse(flags.device);
   std::vector<Scene> scenes = flags.data ? load_scenes(examples::users_path(*flags.data)) : generate_scenes();
-  const auto held_out = flags.test ? std::ranges::find(scenes, *flags.test, &Scene::name) : scenes.begin() + 1;
-  examples::require(held_out != scenes.end(), "there is no scene named " + flags.test.value_or(""));
-  const Scene test = std::move(*held_out);
-  scenes.erase(held_out);
-  const std::filesystem::path picture = examples::output_folder(flags.out) / "predicted_disparity.png";
+  const Scene test = hold_out(scenes, flags.test);
+  const bool has_answers = test.disparity.defined();
+  const std::filesystem::path folder = examples::output_folder(flags.out);
   std::cout << flags.data.value_or("Generated scenes, not real data (docs/examples.md says where to get some)")
             << ":\ntraining on " << scenes.size() << ", testing on " << test.name << ", on " << device << '\n'
             << std::fixed << std::setprecision(3);
 
+  if (has_answers) {
+    for (const int tolerance : {1, 3})
+      std::cout << "constant_within_" << tolerance << "px=" << best_constant_share(tolerance, test.disparity) << '\n';
+    report("block_matching", test, [&] { return match_blocks(test, 64); });
+  }
   Tensor found;
   for (const Search search : {Search::dense, Search::quadtree}) {
+    if (search == Search::dense && !has_answers) continue;  // It is there only to be compared with.
     manual_seed(flags.seed);
-    Matcher model(search);
+    Matcher model(search, flags.topk);
     model.to(device);
-    if (search == Search::quadtree) report("untrained", model, test, device);
+    const auto find = [&] { return predict(model, test, device); };
+    if (search == Search::quadtree && has_answers) report("untrained", test, find);
     train(model, scenes, flags.steps, device);
-    found = report(search == Search::dense ? "dense" : "quadtree", model, test, device);
+    found = report(search == Search::dense ? "dense" : "quadtree", test, find)[0];
   }
-  const Tensor white = amax(test.disparity);
-  examples::save_png(picture,
-                     {mean(test.left, 0) / 255, squeeze(found / white, 0), squeeze(test.disparity / white, 0)});
-  std::cout << "Wrote " << picture.string() << ": the left view, QuadTree's disparity and the true one\n";
+  const Tensor white = has_answers ? amax(test.disparity) : sort(flatten(found)).values[found.numel() * 49 / 50];
+  std::vector<Tensor> panels{mean(test.left, 0) / 255, found / white};
+  if (has_answers) panels.push_back(test.disparity[0] / white);
+  examples::save_png(folder / "predicted_disparity.png", panels);
+  save_npy(folder / "predicted_disparity.npy", found);
+  std::cout << "Wrote QuadTree's predicted_disparity.npy and predicted_disparity.png in " << folder.string() << '\n';
 }
 
 void declare(CLI::App& app, Flags& flags) {
@@ -100,10 +123,17 @@ void declare(CLI::App& app, Flags& flags) {
       "never saw.");
   app.add_option("--data", flags.data, "Folders with left.png, right.png and disparity.png (default: generated scenes)")
       ->type_name("DIR");
-  app.add_option("--test", flags.test, "The folder to hold out (default: the second by name)")->type_name("NAME");
+  app.add_option("--test", flags.test,
+                 "The folder to hold out (default: one without disparity.png, or the second by name)")
+      ->type_name("NAME");
   app.add_option("--steps", flags.steps, "For each model")->check(CLI::Range(1, 1000000))->capture_default_str();
+  app.add_option("--topk", flags.topk, "The keys that QuadTree keeps at each level")
+      ->check(CLI::Range(1, 1024))
+      ->capture_default_str();
   examples::add_common_flags(app, flags);
-  app.add_option("--out", flags.out, "The folder for predicted_disparity.png")->type_name("DIR")->capture_default_str();
+  app.add_option("--out", flags.out, "The folder for predicted_disparity.npy and .png")
+      ->type_name("DIR")
+      ->capture_default_str();
 }
 
 }  // namespace

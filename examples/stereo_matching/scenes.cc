@@ -62,15 +62,16 @@ std::vector<Scene> load_scenes(const fs::path& folder) {
     if (!fs::is_directory(path) || path.filename().string().starts_with('.')) continue;
     const Scene& scene = scenes.emplace_back(
         Scene{path.filename(), examples::load_png(path / "left.png", 3), examples::load_png(path / "right.png", 3),
-              examples::load_png(path / "disparity.png", 1) / disparity_scale(path)});
+              fs::exists(path / "disparity.png") ? examples::load_png(path / "disparity.png", 1) / disparity_scale(path)
+                                                 : Tensor()});
     const Shape shape = scene.left.shape();
-    require(scene.right.shape() == shape && scene.disparity.shape() == Shape(1, shape[1], shape[2]),
+    const bool has_answers = scene.disparity.defined();
+    require(scene.right.shape() == shape && (!has_answers || scene.disparity.shape() == Shape(1, shape[1], shape[2])),
             "the pictures in " + path.string() + " differ in size");
-    require(shape[1] >= 32 && shape[2] >= 32 && any(scene.disparity).item<bool>(),
+    require(shape[1] >= 32 && shape[2] >= 32 && (!has_answers || any(scene.disparity).item<bool>()),
             path.string() + " needs pictures of at least 32 x 32, and a known disparity");
   }
-  require(scenes.size() >= 2,
-          folder.string() + " needs at least two folders, each with left.png, right.png and disparity.png");
+  require(scenes.size() >= 2, folder.string() + " needs at least two folders, each with left.png and right.png");
   return scenes;
 }
 

@@ -14,7 +14,7 @@ using namespace lacuna;
 struct Scene {
   std::string name;
   Tensor left, right;  // [3, rows, columns], from 0 to 255.
-  Tensor disparity;    // [1, rows, columns], in pixels; 0 where it is unknown.
+  Tensor disparity;    // [1, rows, columns], in pixels; 0 where it is unknown, and undefined if all is.
 };
 
 /// Reads each folder inside this one, in the order of their names.
