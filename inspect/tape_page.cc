@@ -1,12 +1,12 @@
 #include <algorithm>
 
 #include "lacuna/engine/detail/anomaly.h"
-#include "lacuna/engine/detail/tape_state.h"
+#include "lacuna/engine/detail/node.h"
 #include "lacuna/engine/modes.h"
+#include "lacuna/inspect/detail/box_drawing.h"
 #include "lacuna/inspect/detail/markup.h"
 #include "lacuna/inspect/detail/numbers.h"
 #include "lacuna/inspect/detail/page_parts.h"
-#include "lacuna/inspect/detail/tape_view.h"
 #include "lacuna/inspect/pattern_pictures.h"
 #include "lacuna/sparse/products/pattern_annotation.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -17,68 +17,74 @@ using namespace detail;
 
 namespace {
 
-std::string table_row(const char* heading, const Tensor& x) {
-  const std::string size = x.defined() && x.numel() > 1 ? " norm " + spelled(norm_of(x)) : "";
-  return text("<tr><th>", heading, "<td>", x.defined() ? preview(x) + size : "none");
+std::string figure(const std::string& caption, const Tensor& x, bool in_full = false) {
+  std::string numbers;
+  for (const std::string& line :
+       in_full || is_small(x) ? grid_of(x) : Lines{preview(x, 3), "norm " + spelled(norm_of(x))})
+    numbers += line + "\n";
+  return text("<figure><pre>", numbers, "</pre><figcaption>", caption, "</figcaption></figure>");
 }
 
-std::string numbers(const std::vector<std::size_t>& list) {
-  std::string joined;
-  for (const std::size_t number : list) joined += text(number, " ");
-  return joined;
+/// Upstream times local: element by element where the Jacobian is diagonal, and else as a row times a matrix.
+std::string factors(const Tensor& upstream, const Tensor& local, const Shape& shape) {
+  const std::vector<double> slopes = local.to_vector<double>();
+  bool is_diagonal = upstream.shape() == shape;
+  for (std::int64_t i = 0; i < local.numel(); ++i)
+    is_diagonal = is_diagonal && (i % (local.size(1) + 1) == 0 || slopes[i] == 0);
+  if (!is_diagonal)
+    return figure("upstream, as a row", reshaped(upstream, {upstream.numel()}), true) + "×" +
+           figure("local Jacobian", local, true);
+  return figure("upstream", upstream) + "×" +
+         figure(local.numel() == 1 ? "local" : "local, element by element",
+                reshaped(view(local, {local.size(0)}, {local.size(1) + 1}), shape));
 }
 
 /// Writes one section for each step, which the script shows in turn.
 class Sections {
  public:
-  explicit Sections(const TapeView& view) : tape_(view.tape) {
-    const std::vector<Node*>& nodes = TapeState::listing_of(tape_).nodes;
-    const bool is_freed = std::ranges::any_of(nodes, &Node::freed);
-    html = text(
-        "<section><h2>", tape_.size(),
-        " recorded ops</h2><p>Each row is a tensor, and its line leads down to the ops that read it. ",
-        "Next, or the right arrow key, runs one gradient rule, from the last op up. Red numbers are the norms of the "
-        "gradients so far.</p>",
-        is_freed
-            ? "<p>A backward pass has freed this tape, so there are no gradients to show. Write the page before it.</p>"
-            : "",
-        std::ranges::any_of(nodes, [](const Node* node) { return node->values == nullptr; })
-            ? "<p>Only values that were named or saved are shown. Record under KeepValues to see all.</p>"
-            : "",
-        "</section>\n");
-    for (std::size_t op = tape_.size(); op-- > view.first_op;) {
-      add_step(tape_[op], *TapeState::listing_of(tape_).nodes_of[op][0], is_freed ? std::nullopt : tape_.step());
-    }
+  explicit Sections(const TapeView& view) : view_(view) {
+    html =
+        text("<section><h2>", view.tape.size(),
+             " recorded ops</h2><p>Each box is a tensor, with its value. Blue ones are learnable, and dashed ones are "
+             "constants. Next, or the right arrow key, runs one gradient rule, starting from the output.</p><p>A rule "
+             "multiplies the <b>upstream</b> gradient, which has reached its op's result, by the op's own <b>local</b> "
+             "derivative, and adds the product to the input's gradient. Gradients are red.</p></section>\n");
+    for (const TapeView::Step& step : view.steps) add_step(step);
   }
 
   std::string html;
 
  private:
-  void add_step(const TapeEntry& entry, Node& node, const std::optional<TapeStep>& step) {
-    html += text("<section hidden data-input='", numbers(entry.inputs), "' data-output='", numbers(entry.outputs),
-                 "'><h2>", xml_escaped(entry.name), "</h2><p>Called at ", xml_escaped(text(entry.location)), "; saves ",
-                 entry.saved_bytes, " bytes", entry.kernel.empty() ? "" : "; kernel " + entry.kernel,
-                 ".</p><h3>Output</h3>");
-    for (std::size_t i = 0; i < entry.outputs.size(); ++i)
-      add_tensor(entry.outputs[i], step ? table_row("gradient", step->received[i]) : "");
-    html += "<h3>Inputs</h3>";
-    for (std::size_t i = 0; i < entry.inputs.size(); ++i) {
-      const Tensor total = tape_.grad(entry.inputs[i]), passed = step ? step->passed[i] : Tensor();
-      add_tensor(entry.inputs[i], !total.defined() ? ""
-                                                   : table_row("gets here", passed) +
-                                                         (total.is_same(passed) ? "" : table_row("sum so far", total)));
+  void add_step(const TapeView::Step& step) {
+    std::int64_t saved_bytes = 0;
+    std::string ops;
+    for (std::size_t op = step.first; op <= step.last; ++op) {
+      saved_bytes += view_.tape[op].saved_bytes;
+      ops += (ops.empty() ? " Its ops are " : ", ") + xml_escaped(view_.tape[op].name);
     }
-    const auto* sparse = dynamic_cast<const PatternAnnotation*>(node.annotation.get());
-    if (sparse != nullptr && node.checkpoint == nullptr) add_pictures(*sparse, node);
+    html += text("<section hidden><h2>", xml_escaped(title_of(view_, step)), "</h2><p>It was called at ",
+                 xml_escaped(text(view_.tape[step.first].location)), ", and saves ", saved_bytes, " bytes.",
+                 step.module.empty() ? "" : ops + ".", "</p><div class='sums'>");
+    for (std::size_t i = 0; i < std::min(step.inputs.size(), TapeView::kMostLinks); ++i)
+      add_input(step, step.inputs[i]);
+    html += "</div>";
+    for (std::size_t op = step.first; op <= step.last; ++op) {
+      Node& node = view_.node_of(op);
+      const auto* sparse = dynamic_cast<const PatternAnnotation*>(node.annotation.get());
+      if (sparse != nullptr && node.checkpoint == nullptr) add_pictures(*sparse, node);
+    }
     html += "</section>\n";
   }
 
-  void add_tensor(std::size_t number, const std::string& gradient_rows) {
-    const TapeTensor& tensor = tape_.tensors()[number];
-    const Tensor gradient = tape_.grad(number);
-    html += text("<table data-tensor='", number, gradient.defined() ? "' data-norm='" + spelled(norm_of(gradient)) : "",
-                 "'><caption>", xml_escaped(tensor.name), " ", tensor.shape, " ", tensor.dtype, "</caption>",
-                 tensor.value.defined() ? table_row("value", tensor.value) : "", gradient_rows, "</table>");
+  void add_input(const TapeView::Step& step, const TapeView::Input& input) {
+    if (!input.passed.defined()) return;
+    const TapeTensor& tensor = view_.tape.tensors()[input.tensor];
+    html += text("<div><h3>To ", xml_escaped(title_of(tensor)), "</h3><div class='sum'>",
+                 input.local.defined() ? factors(step.outputs[0].upstream, input.local, tensor.shape) + "=" : "",
+                 figure("passed back", input.passed));
+    if (input.total.defined() && input.total.data_ptr() != input.passed.data_ptr())
+      html += "→" + figure("sum so far", input.total);
+    html += "</div></div>";
   }
 
   void add_pictures(const PatternAnnotation& sparse, Node& node) {
@@ -100,19 +106,20 @@ class Sections {
                                       : "<p>Too many to draw.</p>");
   }
 
-  Tape tape_;
+  const TapeView& view_;
   int pictured_ = 0;
 };
 
 }  // namespace
 
-std::string to_html(const Tape& tape, TapePictureOptions options) {
+std::string to_html(const Tape& tape, const TapePictureOptions& options) {
   const OpScope scope("to_html");
   const auto unchecked = allow_anomalies();
   const TapeView view(tape, options);
-  return kPageStart + (view.notice.empty() ? "" : "<p class='notice'>" + view.notice + "</p>") +
-         "<main><div id='graph'>" + draw_tape(view, true) + "</div><aside>" + Sections(view).html +
-         "</aside></main>\n" + kPageEnd;
+  std::string page = kPageStart;
+  for (const std::string& notice : view.notices) page += "<p class='notice'>" + xml_escaped(notice) + "</p>";
+  return page + "<main><div id='graph'>" + draw_boxes(boxes_of(view), {}, true) + "</div><aside>" +
+         Sections(view).html + "</aside></main>\n" + kPageEnd;
 }
 
 }  // namespace lacuna

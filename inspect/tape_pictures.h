@@ -5,24 +5,33 @@
 
 #include "lacuna/engine/tape.h"
 
+// A tape as a graph of boxes, with values and gradients. Record under KeepValues to see every value and constant, and
+// draw before backward(), which frees what the gradients need. Drawing changes no grad().
+
 namespace lacuna {
 
 struct TapePictureOptions {
-  std::size_t most_ops = 300;  ///< Of a longer tape, the last so many are shown, with a notice.
+  /// Of a longer tape, the last so many are shown, with a notice. A folded module counts as one.
+  std::size_t most_ops = 300;
+  /// The ops of a module become one box. With the name "blocks.0.mlp.fc1.weight" on the tape, 1 gives a box for
+  /// "blocks.0", 2 gives one for "blocks.0.mlp", and 0 shows every op.
+  int module_depth = 1;
+  bool gradients = true;  ///< They take a backward pass, which runs the hooks.
+  Tensor seed = {};       ///< The gradient of the tape's output; ones if undefined.
 };
 
 /// For Graphviz.
-std::string to_dot(const Tape& tape, TapePictureOptions options = {});
+std::string to_dot(const Tape& tape, const TapePictureOptions& options = {});
 
-/// One row for each tensor, with a line from it to each op that reads it.
-std::string to_svg(const Tape& tape, TapePictureOptions options = {});
+/// Between scalars, each arrow into an op says: upstream gradient × local derivative = what is passed back.
+std::string to_svg(const Tape& tape, const TapePictureOptions& options = {});
 
-/// A page that needs no other file. It steps through a backward pass from a gradient of ones, and shows values,
-/// gradients, patterns and attention weights. Make it before backward(), which frees what the pass needs.
-std::string to_html(const Tape& tape, TapePictureOptions options = {});
+/// A page that needs no other file. It steps through the backward pass, and also shows small Jacobians, patterns and
+/// attention weights.
+std::string to_html(const Tape& tape, const TapePictureOptions& options = {});
 
-void save_dot(const std::filesystem::path& path, const Tape& tape, TapePictureOptions options = {});
-void save_svg(const std::filesystem::path& path, const Tape& tape, TapePictureOptions options = {});
-void save_html(const std::filesystem::path& path, const Tape& tape, TapePictureOptions options = {});
+void save_dot(const std::filesystem::path& path, const Tape& tape, const TapePictureOptions& options = {});
+void save_svg(const std::filesystem::path& path, const Tape& tape, const TapePictureOptions& options = {});
+void save_html(const std::filesystem::path& path, const Tape& tape, const TapePictureOptions& options = {});
 
 }  // namespace lacuna

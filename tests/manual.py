@@ -3,8 +3,9 @@
 
 Compiles and runs the C++ in the README and the manual against an installed package; LIBRARIES has GoogleTest.
 
-A block with a main() is a program. The other blocks of a page make one more: definitions go before main(), and
-statements go inside it, where each block sees the variables of those before. Each block is line 1 on of "main.cc".
+A block with a main() is a program, and so is one that a page's CMake block builds, just as both are printed.
+The other blocks of a page make one more: definitions go before main(), and statements go inside it,
+where each block sees the variables of those before. Each block is line 1 on of "main.cc".
 A text block straight after one must be what it prints, and a picture that it saves must be the one in docs/pictures.
 --update rewrites both.
 """
@@ -19,6 +20,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 BLOCK = re.compile(r"^```(cpp|cuda)\n(.*?)^```\n(?:\n```text\n(.*?)^```\n)?", re.M | re.S)
+CMAKE = re.compile(r"^```cmake\n(.*?)^```\n", re.M | re.S)
 DEFINITION = re.compile(r"(//.*\n)*(#include|struct |TEST\(|Tensor \w+\(.*\) \{)")
 MARK = "\x1e"
 
@@ -51,15 +53,32 @@ def run(source, language, work):
     return result.stdout
 
 
+def run_with_cmake(source, lists, work):
+    target, name = re.search(r"add_executable\((\S+) (\S+)\)", lists).groups()
+    (work / name).write_text(source)
+    (work / "CMakeLists.txt").write_text(lists)
+    configure = ["cmake", "-B", "build", "-G", "Ninja", f"-DCMAKE_PREFIX_PATH={PACKAGE};{LIBRARIES}"]
+    # This GoogleTest needs the libstdc++ beside it.
+    configure.append(f"-DCMAKE_EXE_LINKER_FLAGS=-L{LIBRARIES}/lib -Wl,-rpath,{LIBRARIES}/lib")
+    for command in (configure, ["cmake", "--build", "build"], [f"build/{target}"]):
+        result = subprocess.run(command, cwd=work, stdout=subprocess.PIPE, text=True)
+        assert result.returncode == 0, result.stdout
+    return result.stdout
+
+
 def check(page):
     text = page.read_text()
     blocks = list(BLOCK.finditer(text))
     assert len(blocks) == len(re.findall(r"```(cpp|cuda|c\+\+)", text)), f"{page} has a block that is indented"
-    parts = [block for block in blocks if "int main(" not in block[2]]
+    lists = CMAKE.search(text)
+    tests = [block for block in blocks if lists and "TEST(" in block[2]]
+    programs = [block for block in blocks if "int main(" in block[2]]
+    parts = [block for block in blocks if block not in tests + programs]
     faults = []
     with tempfile.TemporaryDirectory() as name:
         work = Path(name)
-        outputs = [(block, run(block[2], block[1], work)) for block in blocks if block not in parts]
+        outputs = [(block, run(block[2], block[1], work)) for block in programs]
+        outputs += [(block, run_with_cmake(block[2], lists[1], work)) for block in tests]
         outputs += zip(parts, run(compose(parts), "cpp", work).split(MARK)[1:], strict=False) if parts else []
         for block, output in sorted(outputs, key=lambda pair: -pair[0].start()):
             if block[3] is not None and block[3] != output:

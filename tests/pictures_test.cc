@@ -1,5 +1,8 @@
+#include <algorithm>
 #include <fstream>
 
+#include "lacuna/engine/detail/number_annotation.h"
+#include "lacuna/inspect/detail/layered_layout.h"
 #include "tests/support/checks.h"
 
 namespace lacuna::test {
@@ -56,9 +59,90 @@ TEST_P(Seeing, APageShowsKernelsPatternsAndWeights) {
   const Tape tape(loss);
   EXPECT_THAT(printed(tape), testing::ContainsRegex("attention .* rows "));
   EXPECT_THAT(to_html(tape), AllOf(HasSubstr("[6, 6], 21 entries"), HasSubstr("[2, 6, 6], 21 entries"),
-                                   HasSubstr("[1, 2, 2, 6, 6], 36 entries"), HasSubstr("data-norm")));
+                                   HasSubstr("[1, 2, 2, 6, 6], 36 entries"), HasSubstr("grad  norm")));
   backward(loss);
-  EXPECT_THAT(to_html(tape), AllOf(HasSubstr("has freed this tape"), Not(HasSubstr("data-norm='"))));
+  EXPECT_THAT(to_html(tape), AllOf(HasSubstr("has freed this tape"), Not(HasSubstr("grad  "))));
+}
+
+TEST_P(Seeing, PicturesShowValuesSignedGradientsAndUpstreamTimesLocal) {
+  const KeepValues keep;
+  const Tensor x = learnable({3}, {}), a = constant({-5}, {}), y = a * (x * x) + relu(x - x) * exp(x - x);
+  int hook_calls = 0;
+  register_hook(y, [&](const Tensor& /*gradient*/) { ++hook_calls; });
+  const Tape tape(y, {{"x", x}, {"a", a}});
+  for (const std::string& picture : {to_svg(tape), to_dot(tape), to_html(tape)}) {
+    // The last has an upstream gradient of 0, from which the local derivative cannot be worked out.
+    for (const char* part : {"value 3", "grad  -30", "value -5", "1 × -5 = -5", "-5 × 3 = -15", "0 × 1 = 0"})
+      EXPECT_THAT(picture, HasSubstr(part));
+  }
+  EXPECT_EQ(hook_calls, 3);
+  EXPECT_FALSE(x.grad().defined());
+  EXPECT_THAT(to_svg(tape, {.seed = constant({2}, {})}), HasSubstr("grad  -60"));
+  EXPECT_THAT(to_svg(tape, {.gradients = false}), AllOf(HasSubstr("value 3"), Not(HasSubstr("grad"))));
+  EXPECT_REFUSED(to_svg(tape, {.seed = constant({1, 2})}), "to_svg", "the seed is [2]");
+  EXPECT_THAT(to_dot(Tape(detail::with_number(x * 7.5, 7.5))), HasSubstr("label=\"7.5"));
+}
+
+TEST_P(Seeing, SmallMatricesAppearAsMatrices) {
+  const KeepValues keep;
+  const Tensor w = learnable({1, -2, 0.5, 3}, {2, 2}), x = constant({2, 1}, {1, 2});
+  const Tape tape(sum(relu(matmul(x, w))));
+  EXPECT_THAT(to_dot(tape), HasSubstr(R"(value [  1  -2]\l      [0.5   3]\lgrad  [2  0]\l      [1  0]\l)"));
+  EXPECT_THAT(to_html(tape), AllOf(HasSubstr("[2  0  1  0]\n[0  2  0  1]\n</pre><figcaption>local Jacobian"),
+                                   HasSubstr("[1  0]\n</pre><figcaption>local, element by element")));
+}
+
+TEST_P(Seeing, ATransformerFoldsByModule) {
+  nn::ModuleList<nn::TransformerBlock> blocks;
+  TensorMap names;
+  Tensor h = randn({7, 8}, device());
+  for (int i = 0; i < 2; ++i) {
+    blocks.emplace_back(8, 2, nn::TransformerBlockOptions{.dropout = 0.1}).to(device());
+    h = blocks[i](h, patterns::causal(7));
+  }
+  for (const auto& [name, parameter] : blocks.parameters()) names["blocks." + name] = parameter;
+  const Tensor loss = mean(h);
+  const auto box = [](const std::string& title) { return HasSubstr("label=\"" + title + "\\n"); };
+  const Tape tape(loss, names);
+  EXPECT_THAT(to_dot(tape), AllOf(box("blocks.0"), box("blocks.1"), box("mean"), Not(box("add")), Not(box("linear")),
+                                  testing::ContainsRegex("mlp.fc1.weight .32, 8. +grad norm 0")));
+  EXPECT_THAT(to_dot(tape, {.module_depth = 2}),
+              AllOf(box("blocks.1.self_attn"), box("blocks.0.mlp"), box("add"), Not(box("gelu"))));
+  EXPECT_THAT(to_dot(tape, {.module_depth = 0}), AllOf(box("gelu"), box("blocks.0.norm1.bias [8]")));
+  EXPECT_THAT(to_html(tape), HasSubstr("[7, 7], 28 entries"));
+  EXPECT_REFUSED(to_svg(tape, {.module_depth = -1}), "module_depth");
+}
+
+TEST_P(Seeing, PicturesSurviveCheckpointsWideOpsAndAFailingPass) {
+  const Tensor x = learnable({1, 2}), h = x * 2;
+  const Tensor again = checkpoint([](const Tensors& in) { return exp(in[0] - 2) * in[0]; }, {split(h, 1)[0]});
+  const Tape tape(sum(cat(Tensors(1000, again))) + sum(slice(h * h, 0, 0, 0)));
+  EXPECT_THAT(to_svg(tape), AllOf(HasSubstr("976 more tensors are not shown"), HasSubstr("grad  [6000  0]")));
+  h += 1;
+  EXPECT_THAT(to_html(tape), AllOf(HasSubstr("The backward pass fails"), HasSubstr("changed in place")));
+}
+
+TEST(TapePictures, NoBoxOverlapsAnotherOrAnArrow) {
+  const auto below = [](std::size_t end) { return randint(0, static_cast<int64_t>(end), {}).item<int64_t>(); };
+  for (int round = 0; round < 50; ++round) {
+    std::vector<detail::LayoutNode> nodes;
+    std::size_t arrows = 0;
+    for (std::size_t i = 0; i < 30; ++i) {
+      nodes.push_back({{20.0 + below(80), 20.0 + below(80)}, 10 - i / 3, {}});
+      for (int64_t count = i < 3 ? 0 : below(4); count > 0; --count, ++arrows)
+        nodes[i].inputs.push_back(below(i / 3 * 3));
+    }
+    const detail::Layout layout = detail::layered_layout(nodes);
+    EXPECT_EQ(std::ranges::count_if(layout.links, [](const auto& link) { return link.node.has_value(); }), arrows);
+    const auto covers = [&](std::size_t i, detail::Span point, detail::Span size) {
+      return 2 * std::abs(layout.centres[i].along - point.along) < nodes[i].size.along + size.along &&
+             2 * std::abs(layout.centres[i].across - point.across) < nodes[i].size.across + size.across;
+    };
+    for (std::size_t i = 0; i < nodes.size(); ++i) {
+      for (std::size_t j = 0; j < i; ++j) ASSERT_FALSE(covers(i, layout.centres[j], nodes[j].size));
+      for (const detail::Layout::Link& link : layout.links) ASSERT_FALSE(!link.node && covers(i, link.to, {}));
+    }
+  }
 }
 
 TEST(TapePictures, NamesStayText) {
@@ -70,7 +154,7 @@ TEST(TapePictures, NamesStayText) {
                               HasSubstr("&#60;/script&#62;&#60;b x=&#39;&#34;&#39;&#62;\\N&#38;amp;\uFFFD\uFFFD")));
   }
   EXPECT_THAT(to_dot(tape),
-              AllOf(HasSubstr("</script><b x='\\\"'>\\\\N&amp;amp;\uFFFD\uFFFD"), HasSubstr("t0 -> t1;")));
+              AllOf(HasSubstr("</script><b x='\\\"'>\\\\N&amp;amp;\uFFFD\uFFFD"), HasSubstr("b0 -> b1;")));
 }
 
 TEST(TapePictures, ALongTapeIsCutWithANotice) {
@@ -79,7 +163,7 @@ TEST(TapePictures, ALongTapeIsCutWithANotice) {
   const Tape tape(x);
   for (const std::string& picture : {to_html(tape), to_svg(tape), to_dot(tape)}) {
     EXPECT_THAT(picture, HasSubstr("The first 19700 of 20000 ops are not shown"));
-    EXPECT_LT(picture.size(), 400000);
+    EXPECT_LT(picture.size(), 600000);
   }
   EXPECT_THAT(to_html(Tape(ones({1}))), HasSubstr("No op was recorded"));
   const std::filesystem::path path = fresh_folder() / "tape.dot";

@@ -18,6 +18,13 @@ int main() {
   model.to(DType::f64);
   nn::AdamW optimizer(model.parameters(), {.learning_rate = 0.03});
 
+  {
+    const KeepValues keep;
+    TensorMap names = model.parameters();
+    names["points"] = points;
+    save_svg("4_spiral.svg", Tape(cross_entropy(model(points), labels), names));
+  }
+
   std::cout << std::fixed << std::setprecision(2);
   for (int step = 0; step <= 300; ++step) {
     const Tensor scores = model(points);

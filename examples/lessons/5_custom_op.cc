@@ -29,7 +29,11 @@ Tensor faulty_length(const Tensor& a, const Tensor& b) {
 }  // namespace
 
 int main() {
-  const std::tuple inputs(tensor(3.0), tensor(4.0));
+  const KeepValues keep;
+  const Tensor a = tensor(3.0).requires_grad(true), b = tensor(4.0).requires_grad(true);
+  save_svg("5_custom_op.svg", Tape(length(a, b), {{"a", a}, {"b", b}}));
+
+  const std::tuple inputs(a, b);
   std::cout << gradcheck(length, inputs, {.second_order = true}) << '\n';
   std::cout << gradcheck(faulty_length, inputs) << '\n';
   std::cout << gradcheck(relu, std::tuple(tensor({-1.0, 0.0, 1.0}))) << '\n';

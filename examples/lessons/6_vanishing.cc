@@ -29,6 +29,10 @@ void watch(const char* name, const Layer& layer) {
 }  // namespace
 
 int main() {
+  const KeepValues keep;
+  const Tensor x = tensor(0.0).requires_grad(true);
+  save_svg("6_vanishing.svg", Tape(sigmoid(sigmoid(sigmoid(x))), {{"x", x}}));
+
   std::cout << "at layer    15     10     5      0\n";
   watch("sigmoid", [](auto& h, auto& w) { return sigmoid(linear(h, w)); });
   watch("relu", [](auto& h, auto& w) { return relu(linear(h, w)); });

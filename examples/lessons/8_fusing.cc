@@ -31,6 +31,7 @@ int main() {
   }
 
   const Pattern pattern = patterns::window(1024, 256);
+  save_svg("8_fusing.svg", pattern, {.most_cells = 32});
   const auto steps = [&](const auto& in) { return spmm(softmax(sddmm(in[0], in[1], pattern) / 4), in[2]); };
   std::cout << "\nin steps, under checkpoint(): " << kibibytes([&] { return checkpoint(steps, {q, k, v}); })
             << " KiB\n";

@@ -20,3 +20,9 @@ filegroup(
     ]),
     visibility = ["//tests:__pkg__"],
 )
+
+sh_test(
+    name = "pictures_test",
+    srcs = ["pictures_test.sh"],
+    data = LESSONS + glob(["*.svg"]),
+)

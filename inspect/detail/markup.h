@@ -17,6 +17,9 @@ std::string dot_escaped(std::string_view words);
 /// At most `most` characters, of which the last is an ellipsis if any were left out.
 std::string shortened(std::string_view words, std::size_t most);
 
+/// How many characters the escapes give.
+std::size_t letter_count(std::string_view words);
+
 /// Opens a drawing on a white ground.
 std::string svg_start(std::int64_t width, std::int64_t height, int font_size);
 

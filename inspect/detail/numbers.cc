@@ -1,5 +1,6 @@
 #include "lacuna/inspect/detail/numbers.h"
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <cmath>
@@ -28,6 +29,29 @@ std::string preview(const Tensor& x, std::int64_t most) {
   std::string line;
   for (std::int64_t i = 0; i < std::min(most, x.numel()); ++i) line += (i > 0 ? ", " : "") + spelled(values[i]);
   return x.dim() == 0 ? line : "[" + line + (x.numel() > most ? ", ...]" : "]");
+}
+
+bool is_small(const Tensor& x) {
+  constexpr std::int64_t kLongestSide = 6;
+  const std::int64_t columns = x.dim() == 0 ? 1 : x.size(-1), rows = x.dim() < 2 ? 1 : x.size(-2);
+  return x.numel() > 0 && x.numel() == rows * columns && std::max(rows, columns) <= kLongestSide;
+}
+
+std::vector<std::string> grid_of(const Tensor& x) {
+  if (x.dim() == 0) return {spelled(x.item<double>())};
+  const auto columns = static_cast<std::size_t>(x.size(-1));
+  std::vector<std::string> cells, rows;
+  std::vector<std::size_t> widths(columns);
+  for (const double value : x.to_vector<double>()) {
+    std::size_t& width = widths[cells.size() % columns];
+    width = std::max(width, cells.emplace_back(spelled(value)).size());
+  }
+  for (std::size_t i = 0; i < cells.size(); ++i) {
+    const std::size_t column = i % columns;
+    if (column == 0) rows.emplace_back("[");
+    rows.back() += std::string(widths[column] - cells[i].size(), ' ') + cells[i] + (column + 1 < columns ? "  " : "]");
+  }
+  return rows;
 }
 
 double norm_of(const Tensor& x) {

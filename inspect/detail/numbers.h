@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "lacuna/tensor/detail/check.h"
 
@@ -13,6 +14,12 @@ std::string spelled(double number, int digits = 4);
 
 /// The first few elements, on one line.
 std::string preview(const Tensor& x, std::int64_t most = 8);
+
+/// Whether it is a number, a vector or a matrix that a picture has room for.
+bool is_small(const Tensor& x);
+
+/// The rows of such a tensor, in brackets and with their columns aligned.
+std::vector<std::string> grid_of(const Tensor& x);
 
 /// The Euclidean norm; 0 for an undefined tensor.
 double norm_of(const Tensor& x);

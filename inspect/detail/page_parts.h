@@ -13,23 +13,28 @@ header { display: flex; flex-wrap: wrap; gap: 10px; align-items: center; padding
          border-bottom: 1px solid #d8dce6; }
 h1 { font-size: 17px; margin: 0 10px 0 0; }
 h2 { font-size: 17px; margin: 14px 0 2px; overflow-wrap: anywhere; }
-h3 { font-size: 13px; margin: 16px 0 4px; color: #66708a; text-transform: uppercase; }
+h3 { font-size: 15px; margin: 12px 0 4px; }
 button { font: inherit; padding: 3px 12px; }
 input { flex: 1; max-width: 420px; }
 main { flex: 1; min-height: 0; display: flex; }
-#graph { flex: 0 1 auto; max-width: 62%; overflow: auto; padding: 8px; border-right: 1px solid #d8dce6; }
-aside { flex: 1; overflow: auto; padding: 0 18px 18px; }
+#graph { flex: 3; min-width: 0; display: flex; overflow: auto; padding: 8px; }
+#graph svg { flex: none; margin: auto; }
+aside { flex: 2; overflow: auto; padding: 0 18px 18px; border-left: 1px solid #d8dce6; }
 aside svg { max-width: 100%; height: auto; }
+main.wide { flex-direction: column; }
+main.wide #graph { min-height: 0; }
+main.wide #graph svg { width: 100%; height: 100%; }
+main.wide aside { border-left: none; border-top: 1px solid #d8dce6; }
 p { margin: 6px 0; color: #4a5368; }
 .notice { margin: 0; padding: 6px 16px; background: #fff6dc; color: inherit; }
-table { border-collapse: collapse; margin-bottom: 10px; font: 13px/1.5 ui-monospace, Menlo, Consolas, monospace; }
-caption { text-align: left; font-weight: bold; overflow-wrap: anywhere; }
-th { text-align: left; font-weight: normal; color: #66708a; width: 120px; min-width: 120px; vertical-align: top; }
-#graph g[id] { cursor: pointer; }
-.output rect { fill: #ffe9b8; }
-.input rect { fill: #e3edff; }
-.norm { fill: #b3261e; }
-@media (max-width: 800px) { main { flex-direction: column; } #graph { max-width: none; max-height: 50%; } }
+.sums { display: flex; flex-wrap: wrap; gap: 0 48px; }
+.sum { display: flex; flex-wrap: wrap; gap: 4px 14px; align-items: center; font-size: 20px; }
+figure { margin: 0; text-align: center; }
+figcaption { font-size: 13px; color: #66708a; }
+pre { margin: 0; font: 17px/1.35 ui-monospace, Menlo, Consolas, monospace; white-space: pre-wrap; }
+[data-step] { cursor: pointer; }
+.now > rect { stroke: #b3261e; stroke-width: 3; }
+.now { font-weight: bold; }
 </style></head><body>
 <header><h1>The backward pass</h1><button id="back">Back</button><button id="next">Next</button>
 <input id="step" type="range" min="0" value="0" aria-label="Step"><output id="count"></output></header>
@@ -38,26 +43,19 @@ th { text-align: left; font-weight: normal; color: #66708a; width: 120px; min-wi
 inline constexpr const char* kPageEnd = R"html(<script>
 const byId = (id) => document.getElementById(id);
 const steps = [...document.querySelectorAll("section")], slider = byId("step");
-const rowsOf = (step, kind) => (step.dataset[kind] || "").split(" ").filter(Boolean).map((n) => byId("t" + n));
+const marked = (name) => document.querySelectorAll(`#graph [data-${name}]`);
 function show(wanted) {
   const at = Math.max(0, Math.min(steps.length - 1, wanted));
   slider.value = at;
   byId("count").textContent = `step ${at} of ${steps.length - 1}`;
   byId("back").disabled = at === 0;
   byId("next").disabled = at === steps.length - 1;
-  for (const row of document.querySelectorAll("#graph g[id]")) {
-    row.removeAttribute("class");
-    row.querySelector(".norm").textContent = "";
+  steps.forEach((step, i) => (step.hidden = i !== at));
+  for (const part of marked("from")) {
+    part.style.display = +part.dataset.from <= at && !(+part.dataset.until <= at) ? "" : "none";
   }
-  steps.forEach((step, i) => {
-    step.hidden = i !== at;
-    if (i > at) return;
-    for (const table of step.querySelectorAll("[data-norm]")) {
-      byId("t" + table.dataset.tensor).querySelector(".norm").textContent = table.dataset.norm;
-    }
-  });
-  for (const kind of ["input", "output"]) rowsOf(steps[at], kind).forEach((row) => row.classList.add(kind));
-  rowsOf(steps[at], "output")[0]?.scrollIntoView({block: "nearest"});
+  for (const box of marked("step")) box.classList.toggle("now", +box.dataset.step === at);
+  document.querySelector(`#graph [data-step="${at || 1}"]`)?.scrollIntoView({block: "center", inline: "center"});
 }
 slider.max = steps.length - 1;
 slider.oninput = () => show(+slider.value);
@@ -67,11 +65,11 @@ document.onkeydown = (event) => {
   const by = {ArrowLeft: -1, ArrowRight: 1}[event.key];
   if (by && event.target !== slider) show(+slider.value + by);
 };
-// A click on a result goes to its op, and one on a leaf to the last step that adds to its gradient.
-for (const kind of ["input", "output"]) {
-  steps.forEach((step, i) => rowsOf(step, kind).forEach((row) => (row.onclick = () => show(i))));
-}
-show(0);
+for (const box of marked("step")) box.onclick = () => show(+box.dataset.step);
+// A short graph that runs from left to right fills the width, above the explanation.
+const {width, height} = document.querySelector("#graph svg").viewBox.baseVal;
+document.querySelector("main").classList.toggle("wide", width > 1.5 * height && width < 1400);
+show(+location.hash.slice(1) || 0);
 </script></body></html>
 )html";
 

@@ -1,130 +1,121 @@
 #include "lacuna/inspect/detail/tape_view.h"
 
 #include <algorithm>
-#include <array>
 #include <map>
 #include <set>
 
-#include "lacuna/inspect/detail/markup.h"
-#include "lacuna/tensor/detail/check.h"
+#include "lacuna/engine/detail/anomaly.h"
+#include "lacuna/engine/detail/tape_state.h"
+#include "lacuna/inspect/jacobian.h"
+#include "lacuna/ops/arithmetic.h"
+#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
+using Step = TapeView::Step;
 
-constexpr int64_t kRowHeight = 24, kLaneWidth = 14, kMargin = 14, kLetterWidth = 8;
-
-/// As in a graph of commits: a tensor keeps a lane from its row down to its last reader's.
-struct Lanes {
-  explicit Lanes(const TapeView& view) {
-    for (int64_t row = 0; row < std::ssize(view.rows); ++row) {
-      row_of[view.rows[row].tensor] = last_use[view.rows[row].tensor] = row;
-      for (const std::size_t input : view.rows[row].sources) last_use[input] = row;
+/// A module shows only the tensors that cross its border, each once. An op shows all its own.
+Step step_of(const Tape& tape, const OpGroup& group, const std::vector<std::size_t>& last_reader, int depth) {
+  Step step{group};
+  const bool is_op = group.module.empty();
+  std::set<std::size_t> seen;
+  for (std::size_t op = group.first; op <= group.last; ++op) {
+    for (const std::size_t input : tape[op].inputs) {
+      if (is_op || seen.insert(input).second)
+        step.inputs.push_back({input, !is_op && module_of(tape.tensors()[input], depth) == group.module});
     }
-    std::set<int64_t> free;
-    std::multimap<int64_t, int64_t> busy_until;
-    for (int64_t row = 0; row < std::ssize(view.rows); ++row) {
-      while (!busy_until.empty() && busy_until.begin()->first <= row)
-        free.insert(busy_until.extract(busy_until.begin()).mapped());
-      const std::size_t tensor = view.rows[row].tensor;
-      lane_of[tensor] = free.empty() ? count++ : free.extract(free.begin()).value();
-      busy_until.emplace(last_use[tensor], lane_of[tensor]);
+    for (const std::size_t output : tape[op].outputs) {
+      seen.insert(output);
+      if (op == group.last || last_reader[output] > group.last) step.outputs.push_back({output});
     }
   }
-
-  int64_t x(std::size_t tensor) const { return kMargin + kLaneWidth * lane_of.at(tensor); }
-  int64_t y(std::size_t tensor) const { return kMargin + kRowHeight * row_of.at(tensor); }
-
-  std::map<std::size_t, int64_t> row_of, lane_of, last_use;
-  int64_t count = 0;
-};
-
-const char* colour_of(const Lanes& lanes, std::size_t tensor) {
-  constexpr std::array kColours{"#1f4fa8", "#c2571a", "#1d7d58", "#8a3fa3", "#a6800a", "#14808f"};
-  return kColours[lanes.lane_of.at(tensor) % kColours.size()];
+  return step;
 }
 
-std::string edge(const TapeView& view, const Lanes& lanes, std::size_t from, std::size_t to) {
-  const int64_t x = lanes.x(from), bottom = lanes.y(to);
-  return text("<path d='M", x, " ", lanes.y(from), "V", bottom - kRowHeight / 2, "Q", x, " ", bottom, " ", lanes.x(to),
-              " ", bottom, "' stroke='", colour_of(lanes, from),
-              view.tape.tensors()[from].requires_grad ? "'" : "' stroke-dasharray='2 3'", "/>");
+/// Gives the rule to a node of its own, which has no history to walk and no hooks to run.
+Tensor local_jacobian(Node& node, const GradSlot* input, std::size_t earlier_uses) {
+  constexpr std::int64_t kMostElements = 9;
+  const GradSlot& output = node.outputs[0];
+  const std::int64_t rows = output.shape.numel(), columns = input->shape.numel();
+  if (node.outputs.size() > 1 || node.checkpoint != nullptr || rows * columns == 0 ||
+      std::max(rows, columns) > kMostElements)
+    return {};
+  const GradMode recording(true);
+  const Tensor leaf = zeros(input->shape, input->options).requires_grad(true);
+  std::vector<Tensor> inputs;
+  std::size_t uses = 0;
+  for (const auto& slot : node.inputs)
+    inputs.push_back(slot.get() == input && uses++ == earlier_uses ? leaf : Tensor());
+  const Tensor out = record(node.name, zeros(output.shape, output.options), inputs, node.read_saved(), node.rule);
+  return reshaped(jacobian(out, leaf), {rows, columns});
+}
+
+void run(Tape& pass, Step& step) {
+  for (std::size_t op = step.last + 1; op-- > step.first;) {
+    const std::vector<Tensor> passed = pass.step().value_or(TapeStep()).passed;
+    for (std::size_t i = 0; i < passed.size(); ++i) {
+      const auto input = step.module.empty()
+                             ? step.inputs.begin() + i
+                             : std::ranges::find(step.inputs, pass[op].inputs[i], &TapeView::Input::tensor);
+      if (input == step.inputs.end() || !passed[i].defined()) continue;
+      input->passed = input->passed.defined() ? input->passed + passed[i] : alias(passed[i]);
+    }
+  }
+  for (TapeView::Output& output : step.outputs) output.upstream = pass.grad(output.tensor);
+  const TapeListing& listing = TapeState::listing_of(pass);
+  std::map<std::size_t, std::size_t> uses;
+  for (TapeView::Input& input : step.inputs) {
+    input.total = pass.grad(input.tensor);
+    const std::size_t earlier_uses = uses[input.tensor]++;
+    if (step.module.empty() && input.passed.defined() && step.inputs.size() <= TapeView::kMostLinks)
+      input.local = local_jacobian(*listing.nodes_of[step.first][0], listing.slots[input.tensor], earlier_uses);
+  }
 }
 
 }  // namespace
 
-std::string short_location(SourceLocation location) {
-  const std::string whole = text(location);
-  return whole.substr(whole.rfind('/') + 1);
-}
-
-TapeView::TapeView(const Tape& whole, TapePictureOptions options)
-    : tape(whole), first_op(whole.size() - std::min(whole.size(), options.most_ops)) {
+TapeView::TapeView(const Tape& whole, const TapePictureOptions& options) : tape(whole) {
   require(options.most_ops > 0, "most_ops must be positive");
-  std::set<std::size_t> placed;
-  for (std::size_t op = first_op; op < tape.size(); ++op) {
-    for (const std::size_t input : tape[op].inputs) {
-      if (placed.insert(input).second) rows.push_back({input, nullptr});
-    }
-    // A line from each input to each output could take quadratic room, so only the first output has them all.
-    constexpr std::size_t kMostRepeated = 8;
-    std::span<const std::size_t> sources = tape[op].inputs;
-    for (const std::size_t output : tape[op].outputs) {
-      placed.insert(output);
-      rows.push_back({output, &tape[op], sources});
-      sources = sources.first(std::min(sources.size(), kMostRepeated));
-    }
+  require(options.module_depth >= 0, "module_depth must not be negative, but is ", options.module_depth);
+  if (tape.size() == 0) {
+    notices.emplace_back("No op was recorded on the way to this tensor.");
+    return;
   }
-  if (first_op > 0)
-    notice = text("The first ", first_op, " of ", tape.size(), " ops are not shown; raise most_ops to see them.");
-  if (tape.size() == 0) notice = "No op was recorded on the way to this tensor.";
+  const TapeListing& listing = TapeState::listing_of(tape);
+  const GradSlot& root = *impl(listing.out).slot;
+  if (options.seed.defined() && !root.fits(options.seed))
+    fail("the seed is ", Described{options.seed.shape(), options.seed.options()}, " but out is ", root.described());
+
+  std::vector<std::size_t> last_reader(tape.tensors().size());
+  for (std::size_t op = 0; op < tape.size(); ++op) {
+    for (const std::size_t input : tape[op].inputs) last_reader[input] = op;
+  }
+  const std::vector<OpGroup> groups = fold_by_module(tape, options.module_depth);
+  for (std::size_t i = groups.size(); i-- > 0 && steps.size() < options.most_ops;)
+    steps.push_back(step_of(tape, groups[i], last_reader, options.module_depth));
+  if (steps.back().first > 0) {
+    notices.push_back(
+        text("The first ", steps.back().first, " of ", tape.size(), " ops are not shown; raise most_ops to see them."));
+  }
+  if (std::ranges::any_of(listing.nodes, [](const Node* node) { return node->values == nullptr; }))
+    notices.emplace_back("Record under KeepValues to see all values and constants.");
+
+  if (!options.gradients) return;
+  if (std::ranges::any_of(listing.nodes, &Node::freed)) {
+    notices.emplace_back("A backward pass has freed this tape. Draw it before that to see gradients.");
+    return;
+  }
+  try {
+    const auto unchecked = allow_anomalies();
+    Tape pass = tape;
+    pass.rewind(options.seed);
+    for (Step& step : steps) run(pass, step);
+  } catch (const Error& error) {  // A picture is most wanted when something is wrong.
+    notices.push_back(text("The backward pass fails: ", error.what()));
+  }
 }
 
-std::string TapeView::origin(const Row& row) const {
-  const TapeTensor& tensor = tape.tensors()[row.tensor];
-  if (row.op != nullptr) return row.op->kernel.empty() ? row.op->name : row.op->name + " (" + row.op->kernel + ")";
-  return tensor.producer ? "earlier" : tensor.requires_grad ? "learnable" : "constant";
-}
-
-std::string draw_tape(const TapeView& view, bool with_room) {
-  constexpr std::size_t kLongest = 40;
-  constexpr int64_t kRoom = 12;
-  const Lanes lanes(view);
-  std::vector<std::array<std::string, 4>> cells;
-  std::array<int64_t, 4> widths{};
-  for (const TapeView::Row& row : view.rows) {
-    const TapeTensor& tensor = view.tape.tensors()[row.tensor];
-    cells.push_back({shortened(tensor.name, kLongest), shortened(view.origin(row), kLongest), text(tensor.shape),
-                     row.op == nullptr ? "" : shortened(short_location(row.op->location), kLongest)});
-    for (std::size_t i = 0; i < widths.size(); ++i) widths[i] = std::max(widths[i], std::ssize(cells.back()[i]) + 2);
-  }
-  std::array<int64_t, 5> starts{kMargin + kLaneWidth * lanes.count + 4};
-  for (std::size_t i = 0; i < widths.size(); ++i) starts[i + 1] = starts[i] + kLetterWidth * widths[i];
-  const int64_t width = std::max(starts.back() + (with_room ? kLetterWidth * kRoom : 0),
-                                 kMargin + kLetterWidth * std::ssize(view.notice));
-  const int64_t bottom = kMargin + kRowHeight * std::ssize(view.rows);
-
-  std::string labels, edges, dots;
-  for (std::size_t i = 0; i < view.rows.size(); ++i) {
-    const auto [tensor, op, sources] = view.rows[i];
-    const int64_t y = lanes.y(tensor);
-    const auto label = [&](std::size_t column, const char* style, const std::string& words) {
-      return text("<text x='", starts[column], "' y='", y + 4, "'", style, ">", xml_escaped(words), "</text>");
-    };
-    constexpr const char* kFaint = " fill='#66708a'";
-    labels += text("<g id='t", tensor, "'><rect y='", y - kRowHeight / 2, "' width='", width, "' height='", kRowHeight,
-                   "' fill='#fff'/>", label(0, "", cells[i][0]),
-                   label(1, op != nullptr ? " font-weight='bold'" : kFaint, cells[i][1]), label(2, "", cells[i][2]),
-                   label(3, kFaint, cells[i][3]), with_room ? label(4, " class='norm'", "") : "", "</g>\n");
-    for (const std::size_t input : sources) edges += edge(view, lanes, input, tensor);
-    dots += text("<circle cx='", lanes.x(tensor), "' cy='", y, "' r='4.5' stroke='", colour_of(lanes, tensor),
-                 "' fill='", op != nullptr ? colour_of(lanes, tensor) : "#fff", "'/>");
-  }
-  return svg_start(width, bottom + (view.notice.empty() ? 4 - kRowHeight / 2 : kRowHeight / 2), 13) + labels +
-         "<g fill='none' stroke-width='1.8' pointer-events='none'>" + edges + "\n" + dots + "</g>\n" +
-         (view.notice.empty() ? "" : text("<text x='", kMargin, "' y='", bottom + 4, "'>", view.notice, "</text>")) +
-         "</svg>\n";
-}
+Node& TapeView::node_of(std::size_t op) const { return *TapeState::listing_of(tape).nodes_of[op][0]; }
 
 }  // namespace lacuna::detail

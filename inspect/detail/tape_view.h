@@ -1,38 +1,48 @@
 #pragma once
 
-#include <span>
 #include <string>
 #include <vector>
 
+#include "lacuna/inspect/detail/folding.h"
 #include "lacuna/inspect/tape_pictures.h"
 
 namespace lacuna::detail {
 
-/// The part of a tape that a picture shows.
+struct Node;
+
+/// The part of a tape that a picture shows, and what a backward pass does there.
 struct TapeView {
-  /// One tensor. It is a source unless the op that made it is shown.
-  struct Row {
+  /// A tensor that a step reads. Its gradients are undefined where there are none.
+  struct Input {
     std::size_t tensor;
-    const TapeEntry* op;
-    std::span<const std::size_t> sources = {};  ///< The tensors that a line comes from.
+    bool is_parameter = false;  ///< Of the step's module.
+    Tensor local = {};          ///< The op's own Jacobian [output's elements, input's elements], if that is small.
+    Tensor passed = {};         ///< What this step gives it.
+    Tensor total = {};          ///< What it has after this step.
   };
 
-  TapeView(const Tape& whole, TapePictureOptions options);
+  struct Output {
+    std::size_t tensor;
+    Tensor upstream = {};
+  };
 
-  /// The op's name, or what kind of source it is.
-  std::string origin(const Row& row) const;
+  struct Step : OpGroup {
+    std::vector<Input> inputs = {};
+    std::vector<Output> outputs = {};
+  };
+
+  /// Of one step's inputs, and of its outputs, a picture shows no more.
+  static constexpr std::size_t kMostLinks = 24;
+
+  TapeView(const Tape& whole, const TapePictureOptions& options);
+
+  /// The first of an op's nodes; only a checkpoint has more.
+  Node& node_of(std::size_t op) const;
 
   const Tape& tape;
-  std::size_t first_op;
-  /// Each source comes just before the first op that reads it.
-  std::vector<Row> rows;
-  std::string notice;
+  /// In the order of the backward pass.
+  std::vector<Step> steps;
+  std::vector<std::string> notices;
 };
-
-/// The rows are groups with the ids "t" + their tensor's number. A page asks for room after each, for its gradient.
-std::string draw_tape(const TapeView& view, bool with_room);
-
-/// The file's name without its folders, and the line.
-std::string short_location(SourceLocation location);
 
 }  // namespace lacuna::detail
