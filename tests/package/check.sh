@@ -8,6 +8,7 @@ PATH=$PATH:$(tools/environment.sh lint)/bin
 work=$(mktemp -d)
 trap 'chmod -R u+w "$work"; rm -rf "$work"' EXIT
 
+"$(tools/environment.sh lint)/bin/python" tools/reference.py --check
 ./bazelw run "$@" //:install -- "$work/first place"
 mv "$work/first place" "$work/moved"
 "$(tools/environment.sh lint)/bin/python" tests/manual.py "$work/moved" "$libraries"
