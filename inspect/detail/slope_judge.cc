@@ -43,8 +43,9 @@ std::optional<SlopeJudge::Measurement> SlopeJudge::measure(const Line& line) con
   constexpr int kMostSteps = 18;
   std::optional<Measurement> best;
   double previous = NAN, best_share = 0.01;
-  double step = std::exp2(std::ilogb(room));  // A power of two is added without rounding.
-  for (int count = 0; count < kMostSteps && step >= shortest; ++count, step /= 4) {
+  for (int count = 0; count < kMostSteps; ++count) {
+    const double step = std::exp2(std::ilogb(room) - 2 * count);  // A power of two is added without rounding.
+    if (step < shortest) break;
     const auto [slope, rounding] = probe_.difference(line, -step, step, weights_);
     const double error = std::abs(slope - previous) + rounding;
     previous = slope;
