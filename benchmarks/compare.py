@@ -23,6 +23,7 @@ import everyday_peers
 import libtorch
 import peers
 import report
+import rival_peers
 import selection_peers
 import torch
 from report import Row
@@ -43,6 +44,7 @@ WORKLOADS: dict[str, Workloads] = {
         "blocks16/d64": partial(peers.gathered_blocks, 16),
         "graph/uniform/f32": peers.sampled_products,
         "graph/narrow/f32": peers.edge_list,
+        "max_aggregation": peers.max_aggregation,
         "linear/f32": peers.one_row_linear,
         "linear/bf16": peers.one_row_linear,
         "randn": peers.normal_numbers,
@@ -124,7 +126,9 @@ class Bench:
         inputs = [saved[key] for key in sorted(saved) if key.startswith("input")]
         if name.startswith("everyday/"):
             del inputs[3:]  # The peers are spared the gradients of tables.
-        routes = WORKLOADS[self.device][name](saved)
+        kind = name.partition("/")[0]
+        rivals = rival_peers.routes(kind, saved) if self.device == "cuda" and kind in rival_peers.KINDS else {}
+        routes = rivals or WORKLOADS[self.device][name](saved)
         if not routes:
             return []
 

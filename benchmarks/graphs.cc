@@ -60,6 +60,16 @@ void add_attention(const std::string& device, const std::string& name, const Mak
   });
 }
 
+/// The largest of each node's neighbours.
+Work max_aggregation(Device place) {
+  const Pattern pattern = graph(20000, 70000, 1)(place);
+  const CsrTensor edges(pattern, ones({pattern.nnz()}, place));
+  const Tensor x = leaf({20000, 64}, DType::f32, place);
+  return {.forward = [=] { return spmm(edges, x, Aggregation::max); },
+          .inputs = {x},
+          .constants = [=] { return TensorMap{{"rows", pattern.rows()}, {"columns", pattern.columns()}}; }};
+}
+
 /// The fused op and the three steps, with each head's rows together.
 void add_beside_steps(const std::string& device, const std::string& name, const MakePattern& make, int64_t width) {
   for (const bool is_fused : {true, false}) {
@@ -129,6 +139,7 @@ void add_products(const std::string& device, const std::string& name, const Make
 }  // namespace
 
 void add_graph_benchmarks() {
+  add_benchmarks("cpu", "max_aggregation", max_aggregation);
   using enum ProductKernel;
   for (const std::string device : {"cpu", "cuda"}) {
     const bool on_gpu = device == "cuda";

@@ -143,6 +143,15 @@ def edge_list(saved: Saved) -> Routes:
     return {name: partial(route, rows=saved["rows"], columns=saved["columns"]) for name, route in routes.items()}
 
 
+def max_aggregation(saved: Saved) -> Routes:
+    rows, columns = saved["rows"][:, None].expand(-1, saved["out"].shape[1]), saved["columns"]
+    return {
+        "scatter_reduce": lambda x: torch.zeros_like(x).scatter_reduce(
+            0, rows, x.index_select(0, columns), "amax", include_self=False
+        )
+    }
+
+
 def sampled_products(saved: Saved) -> Routes:
     """sampled_addmm and embedding_bag, a head at a time, with the backward pass written out."""
     rows, columns, nodes = saved["rows"], saved["columns"], len(saved["out"])
