@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "lacuna/engine/detail/number_annotation.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
@@ -86,24 +87,26 @@ Tensor operator/(const TensorArg& a, const Tensor& b) {
 
 Tensor operator+(const TensorArg& a, double b) {
   const OpScope scope("add", a);
-  return record_with_number("add", evaluate(Formula::add, {a, b}), a, kPassedOn);
+  return with_number(record_with_number("add", evaluate(Formula::add, {a, b}), a, kPassedOn), b);
 }
 
 Tensor operator-(const TensorArg& a, double b) {
   const OpScope scope("sub", a);
-  return record_with_number("sub", evaluate(Formula::subtract, {a, b}), a, kPassedOn);
+  return with_number(record_with_number("sub", evaluate(Formula::subtract, {a, b}), a, kPassedOn), b);
 }
 
 Tensor operator*(const TensorArg& a, double b) {
   const OpScope scope("mul", a);
-  return record_with_number("mul", evaluate(Formula::multiply, {a, b}), a,
-                            [b](const RuleContext& c) { return c.grad * b; });
+  return with_number(record_with_number("mul", evaluate(Formula::multiply, {a, b}), a,
+                                        [b](const RuleContext& c) { return c.grad * b; }),
+                     b);
 }
 
 Tensor operator/(const TensorArg& a, double b) {
   const OpScope scope("div", a);
-  return record_with_number("div", evaluate(Formula::divide, {a, b}), a,
-                            [b](const RuleContext& c) { return c.grad / b; });
+  return with_number(
+      record_with_number("div", evaluate(Formula::divide, {a, b}), a, [b](const RuleContext& c) { return c.grad / b; }),
+      b);
 }
 
 Tensor operator+(double a, const TensorArg& b) { return b + a; }
@@ -111,14 +114,15 @@ Tensor operator*(double a, const TensorArg& b) { return b * a; }
 
 Tensor operator-(double a, const TensorArg& b) {
   const OpScope scope("sub", b);
-  return record_with_number("sub", evaluate(Formula::subtract, {a, b}), b, kNegated);
+  return with_number(record_with_number("sub", evaluate(Formula::subtract, {a, b}), b, kNegated), a, true);
 }
 
 Tensor operator/(double a, const TensorArg& b) {
   const OpScope scope("div", b);
-  return record("div", evaluate(Formula::divide, {a, b}), {b}, {b}, [a](const RuleContext& c) {
+  Tensor out = record("div", evaluate(Formula::divide, {a, b}), {b}, {b}, [a](const RuleContext& c) {
     return Gradients{divisor_gradient(c.grad, a, c.saved[0], c.grad.dtype())};
   });
+  return with_number(std::move(out), a, true);
 }
 
 Tensor operator-(const TensorArg& x) {

@@ -2,6 +2,7 @@
 
 #include <numbers>
 
+#include "lacuna/engine/detail/number_annotation.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/detail/evaluate.h"
@@ -107,11 +108,12 @@ Tensor pow(const TensorArg& base, double exponent) {
   require_float(base, "base");
   const Tensor out =
       exponent == 2 ? evaluate(Formula::multiply, {base, base}) : evaluate(Formula::pow, {base, exponent});
-  return record("pow", out, {base}, {base}, [exponent](const RuleContext& c) {
+  Tensor recorded = record("pow", out, {base}, {base}, [exponent](const RuleContext& c) {
     if (exponent == 0) return Gradients{zeros_like(c.grad)};
     if (exponent == 2 && !is_grad_enabled()) return Gradients{evaluate(Formula::square_backward, {c.grad, c.saved[0]})};
     return Gradients{to(base_gradient(widened(c.grad), widened(c.saved[0]), exponent), c.grad.dtype())};
   });
+  return with_number(std::move(recorded), exponent);
 }
 
 Tensor pow(const TensorArg& base, const Tensor& exponent) {

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <fstream>
 
-#include "lacuna/engine/detail/number_annotation.h"
 #include "lacuna/inspect/detail/layered_layout.h"
 #include "tests/support/checks.h"
 
@@ -80,7 +79,8 @@ TEST_P(Seeing, PicturesShowValuesSignedGradientsAndUpstreamTimesLocal) {
   EXPECT_THAT(to_svg(tape, {.seed = constant({2}, {})}), HasSubstr("grad  -60"));
   EXPECT_THAT(to_svg(tape, {.gradients = false}), AllOf(HasSubstr("value 3"), Not(HasSubstr("grad"))));
   EXPECT_REFUSED(to_svg(tape, {.seed = constant({1, 2})}), "to_svg", "the seed is [2]");
-  EXPECT_THAT(to_dot(Tape(detail::with_number(x * 7.5, 7.5))), HasSubstr("label=\"7.5"));
+  for (const Tensor& out : {x + 7.5, x - 7.5, x * 7.5, x / 7.5, 7.5 - x, 7.5 / x, pow(x, 7.5)})
+    EXPECT_THAT(to_dot(Tape(out)), HasSubstr("label=\"7.5"));
 }
 
 TEST_P(Seeing, SmallMatricesAppearAsMatrices) {
