@@ -63,7 +63,7 @@ sh_binary(
     ],
 )
 
-# ./bazelw run --config=cuda //:bundle -- FILE.tar.gz
+# ./bazelw run --config=cuda //:bundle -- FILE.tar.xz
 sh_binary(
     name = "bundle",
     testonly = True,

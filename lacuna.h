@@ -10,6 +10,7 @@
 #include "lacuna/engine/tape.h"
 #include "lacuna/inspect/check_result.h"
 #include "lacuna/inspect/close.h"
+#include "lacuna/inspect/dependencies.h"
 #include "lacuna/inspect/flow.h"
 #include "lacuna/inspect/gradcheck.h"
 #include "lacuna/inspect/jacobian.h"

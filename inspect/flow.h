@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "lacuna/inspect/check_result.h"
-#include "lacuna/inspect/dependencies.h"
 #include "lacuna/tensor/tensor.h"
 
 // Whether gradients arrive, and if not, where they stop. The walks start from a random upstream gradient, free nothing

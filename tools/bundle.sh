@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# Usage: ./bazelw run --config=cuda //:bundle -- FILE.tar.gz
+# Usage: ./bazelw run --config=cuda //:bundle -- FILE.tar.xz
 # Packs the tests, the benchmarks and the examples with their libraries, for a GPU host that has no Bazel.
+# Any other suffix gives gzip, which is quicker and a third larger.
 set -euo pipefail
 
 if [[ $# != 1 ]]; then
-  echo "Usage: ./bazelw run --config=cuda //:bundle -- FILE.tar.gz" >&2
+  echo "Usage: ./bazelw run --config=cuda //:bundle -- FILE.tar.xz" >&2
   exit 2
 fi
 archive=$(cd "$BUILD_WORKING_DIRECTORY" && realpath -m -- "$1")
@@ -28,5 +29,7 @@ EOF
 done
 chmod -R u+w "$bundle"
 find "$bundle/bin" "$bundle/lib" -type f -exec strip --strip-unneeded {} +
-tar -C "$staging" -czf "$archive" lacuna-bundle
+compress=(gzip)
+if [[ $archive == *.xz ]]; then compress=(xz -T0 -3); fi
+tar -C "$staging" -c lacuna-bundle | "${compress[@]}" >"$archive"
 echo "Wrote $archive"
