@@ -26,10 +26,11 @@ cc_library(
 
 cc_binary(
     name = "liblacuna.so",
+    additional_linker_inputs = ["//tools:exports.map"],
     linkopts = [
         "-Wl,-soname,liblacuna.so",
         "-Wl,-z,defs",
-        "-Wl,--exclude-libs,libcudart_static.a",
+        "-Wl,--version-script=$(location //tools:exports.map)",
         # An RPATH, unlike a RUNPATH, also serves the libraries that these load in turn.
         "-Wl,--disable-new-dtags,-rpath,$$ORIGIN/lacuna",
     ],
@@ -50,6 +51,7 @@ filegroup(
 )
 
 # ./bazelw run //:install -- DIR
+# ./bazelw run //:install -- --archive FILE.tar.gz
 sh_binary(
     name = "install",
     srcs = ["//tools:install.sh"],
@@ -57,8 +59,8 @@ sh_binary(
         "LICENSE",
         ":liblacuna.so",
         ":public_headers",
-        "//tools:copy_libraries.sh",
         "//tools:package",
+        "@lacuna_env//:bin/patchelf",
         "@lacuna_env//:runtime",
     ],
 )
@@ -80,7 +82,6 @@ sh_binary(
         "//examples:protein_contacts.bundled",
         "//examples:stereo_matching.bundled",
         "//tests:all_tests.bundled",
-        "//tools:copy_libraries.sh",
         "@lacuna_env//:all_libraries",
     ],
 )

@@ -86,3 +86,4 @@
 #include "lacuna/tensor/settings.h"
 #include "lacuna/tensor/shape.h"
 #include "lacuna/tensor/tensor.h"
+#include "lacuna/tensor/version.h"

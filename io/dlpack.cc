@@ -19,11 +19,6 @@ namespace {
 constexpr std::array<DLDataTypeCode, 8> kCodes{kDLFloat, kDLFloat, kDLFloat, kDLBfloat,
                                                kDLInt,   kDLInt,   kDLUInt,  kDLBool};  // In DType's order.
 
-/// Kernels of either side may still be using memory that is about to be freed.
-void finish_with(Device device) {
-  if (device.is_cuda()) gpu::wait(device.index());
-}
-
 template <class Managed>
 Managed* exported(const Tensor& x) {
   const OpScope scope("to_dlpack");
@@ -48,8 +43,10 @@ Managed* exported(const Tensor& x) {
                               .byte_offset = 0};
   owner->managed.manager_ctx = owner;
   owner->managed.deleter = [](Managed* managed) {
-    const std::unique_ptr<Owner> gone(static_cast<Owner*>(managed->manager_ctx));
-    finish_with(gone->tensor.device());
+    std::shared_ptr<Owner> gone(static_cast<Owner*>(managed->manager_ctx));
+    // The borrower's kernels, on streams that only it knows, may still be using the memory.
+    if (const Device device = gone->tensor.device(); device.is_cuda())
+      gpu::release_when_idle(device.index(), std::move(gone));
   };
   return &owner->managed;
 }
@@ -91,7 +88,7 @@ Tensor imported(Managed* managed, bool must_copy) {
   TensorImpl layout = layout_of(given);
   void* data = layout.numel == 0 ? nullptr : static_cast<std::byte*>(given.data) + given.byte_offset;
   const auto release = [device = layout.options.device](Managed* owned) {
-    finish_with(device);
+    if (device.is_cuda()) gpu::wait(device.index());  // Our kernels may still be using the memory.
     if (owned->deleter != nullptr) owned->deleter(owned);
   };
   layout.storage = std::make_shared<Storage>(data, must_copy ? nullptr : std::shared_ptr<void>(managed, release));

@@ -12,6 +12,11 @@ namespace lacuna {
 
 /// The elements are not initialised.
 Tensor empty(const Shape& shape, TensorOptions options = {});
+/// For a vector of sizes, which would otherwise find std::empty.
+template <std::same_as<std::int64_t> Size>
+Tensor empty(const std::vector<Size>& shape) {
+  return empty(Shape(shape));
+}
 Tensor full(const Shape& shape, double value, TensorOptions options = {});
 Tensor zeros(const Shape& shape, TensorOptions options = {});
 Tensor ones(const Shape& shape, TensorOptions options = {});

@@ -1,7 +1,7 @@
 #include "lacuna/tensor/device.h"
 
 #include <charconv>
-#include <ostream>
+#include <iostream>
 
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/gpu.h"
@@ -14,10 +14,26 @@ Device Device::cuda(int index) {
   const int count = cuda_device_count();
   if (count == 0) detail::fail("Device::cuda: ", detail::gpu::why_absent());
   require(index >= 0 && index < count, "Device::cuda: index ", index, " is out of range for ", count, " GPUs");
-  return Device(index);
+  return {Number(), index};
 }
 
-Device Device::best() { return cuda_device_count() > 0 ? cuda() : cpu(); }
+Device Device::best() {
+  static const Device found = [] {
+    Device device = cpu();
+    std::string fault = detail::gpu::has_broken_driver() ? detail::gpu::why_absent() : "";
+    for (int index = 0; index < cuda_device_count() && device.is_cpu(); ++index) {
+      try {
+        detail::gpu::start(index);
+        device = cuda(index);
+      } catch (const Error& error) {
+        fault = error.what();
+      }
+    }
+    if (!fault.empty()) std::cerr << detail::text("Lacuna uses ", device, ", since ", fault, ".\n");
+    return device;
+  }();
+  return found;
+}
 
 Device Device::parse(std::string_view name) {
   if (name == "cpu") return cpu();

@@ -10,10 +10,10 @@ namespace lacuna {
 /// Where a tensor's memory is and its kernels run.
 class Device {
  public:
-  static Device cpu() { return Device(kCpu); }
+  static Device cpu() { return {Number(), kCpu}; }
   /// An Error if there is no such GPU, or the library was built without CUDA.
   static Device cuda(int index = 0);
-  /// The first GPU if there is one, else the CPU.
+  /// The first GPU that can serve, else the CPU. One line on stderr says why any GPU was passed over.
   static Device best();
   /// From "cpu", "cuda", "cuda:N" or "best".
   static Device parse(std::string_view name);
@@ -26,7 +26,8 @@ class Device {
 
  private:
   static constexpr int kCpu = -1;
-  explicit Device(int gpu) : gpu_(gpu) {}
+  struct Number {};  // Without it, a shape such as {2} would also fit an argument that is a Device.
+  Device(Number /*tag*/, int gpu) : gpu_(gpu) {}
   int gpu_;
 };
 

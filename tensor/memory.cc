@@ -8,7 +8,6 @@
 #include <cstdlib>
 #include <cstring>
 #include <deque>
-#include <fstream>
 #include <map>
 #include <mutex>
 
@@ -17,6 +16,7 @@
 #include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/gpu.h"
+#include "lacuna/tensor/detail/host_memory.h"
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/portable.h"
 
@@ -31,15 +31,6 @@ constexpr int64_t kLeastForHugePages = 4 << 20;
 
 std::atomic<bool> memory_checks{false};
 
-int64_t host_memory() {
-  int64_t bytes = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  // A container may be allowed less than the machine has.
-  for (const char* path : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
-    if (int64_t allowed = 0; std::ifstream(path) >> allowed) bytes = std::min(bytes, allowed);
-  }
-  return bytes;
-}
-
 /// Sixteen sizes for each power of two, so that tensors of nearly one size share blocks.
 int64_t size_class(int64_t bytes) {
   const auto power = static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(bytes)));
@@ -51,7 +42,8 @@ class Pool {
  public:
   explicit Pool(Device device)
       : device_(device),
-        limit_(device.is_cpu() ? host_memory() : static_cast<int64_t>(detail::gpu::total_memory(device.index()))) {}
+        limit_(device.is_cpu() ? detail::host_memory()
+                               : static_cast<int64_t>(detail::gpu::total_memory(device.index()))) {}
 
   void* allocate(int64_t bytes, bool cacheable) {
     const std::scoped_lock lock(mutex_);
@@ -191,7 +183,12 @@ Pool& pool(Device device) {
 
 MemoryStats memory_stats(Device device) { return pool(device).stats(); }
 void reset_peak_memory(Device device) { pool(device).reset_peak(); }
-void empty_cache(Device device) { pool(device).empty(); }
+
+void empty_cache(Device device) {
+  pool(device).empty();
+  // CUDA's own pool keeps what was freed until the stream is next waited for.
+  if (device.is_cuda()) detail::gpu::wait(device.index());
+}
 
 void set_memory_limit(int64_t bytes, Device device) {
   detail::require(bytes >= 0, "set_memory_limit: bytes must not be negative, but is ", bytes);

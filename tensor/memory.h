@@ -19,7 +19,8 @@ void reset_peak_memory(Device device = Device::cpu());
 /// Gives the cached memory back.
 void empty_cache(Device device = Device::cpu());
 
-/// An allocation that would take the total past the limit is an Error. The default is what the device has.
+/// An allocation that would take the total past the limit is an Error. The default is what the device has,
+/// or less if a container or `ulimit -v` allows less.
 void set_memory_limit(std::int64_t bytes, Device device = Device::cpu());
 std::int64_t memory_limit(Device device = Device::cpu());
 

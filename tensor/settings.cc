@@ -2,6 +2,7 @@
 
 #include <omp.h>
 
+#include <algorithm>
 #include <atomic>
 
 #include "lacuna/tensor/detail/check.h"
@@ -15,7 +16,7 @@ std::atomic<bool> deterministic{false};
 std::atomic<bool> tf32{false};
 
 std::atomic<int>& threads() {
-  static std::atomic<int> count{omp_get_max_threads()};
+  static std::atomic<int> count{std::min(omp_get_max_threads(), kMostThreads)};
   return count;
 }
 

@@ -11,6 +11,7 @@ cc_library(
     srcs = glob(["support/*.cc"]),
     hdrs = glob(["support/*.h"]) + ["fuzz/readers.h"],
     copts = TEST_COPTS,
+    visibility = ["//tests:__subpackages__"],
     deps = [
         "//:headers",
         "@lacuna_env//:dlpack",
@@ -41,7 +42,10 @@ lacuna_program(
         "data/version*/*",
     ]),
     is_test = True,
-    deps = [":" + area for area in AREAS],
+    deps = [":" + area for area in AREAS] + select({
+        "//tools:cuda": ["//tests/cuda:guest"],
+        "//conditions:default": [],
+    }),
 )
 
 # What runs under ThreadSanitizer.
@@ -85,6 +89,13 @@ sh_test(
         "//ops:public_headers",
         "//sparse:public_headers",
     ],
+)
+
+sh_test(
+    name = "cuda_serves_test",
+    size = "small",
+    srcs = ["cuda_serves_test.sh"],
+    data = ["//tools:cuda_serves.sh"],
 )
 
 sh_test(

@@ -127,7 +127,6 @@ TEST(CheckpointFiles, SurviveAHundredKillsDuringSaving) {
     const pid_t child = fork();
     ASSERT_GE(child, 0);
     if (child == 0) {
-      set_num_threads(1);  // The thread pool is not forked.
       for (int64_t step = last + 1;; ++step) {
         saver.save(step);
         if (write(ends[1], &step, sizeof(step)) < 0) _exit(1);

@@ -31,6 +31,13 @@ TEST(Tensors, TheDTypeFollowsTheValues) {
   EXPECT_EQ(tensor({1.5F, 2.5F}).data<float>()[1], 2.5F);
 }
 
+TEST(Tensors, TakeAShapeAsAVectorOrAsOneSizeInBraces) {
+  EXPECT_EQ(empty(std::vector<int64_t>{2, 3}).shape(), Shape(2, 3));
+  EXPECT_EQ(empty(std::vector<int64_t>{4}, DType::i32).dtype(), DType::i32);
+  EXPECT_CLOSE(tensor({1.0, 2.0}, {2}), {1, 2});
+  EXPECT_CLOSE(tensor(std::vector{1, 2, 3}, {3}), {1, 2, 3});
+}
+
 TEST(Tensors, RefuseMisuse) {
   EXPECT_REFUSED(tensor({1, 2, 3}, {2, 2}), "3", "[2, 2]");
   EXPECT_REFUSED(zeros({2, -1}), "-1");

@@ -1,6 +1,6 @@
 package(default_visibility = ["//visibility:public"])
 
-exports_files(glob(["*.sh"]))
+exports_files(glob(["*.sh"]) + ["exports.map"])
 
 filegroup(
     name = "package",

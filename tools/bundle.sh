@@ -14,8 +14,7 @@ trap 'rm -rf "$staging"' EXIT
 bundle=$staging/lacuna-bundle
 
 mkdir -p "$bundle/bin" "$bundle/lib" "$(dirname "$archive")"
-tools/copy_libraries.sh "$bundle/lib"
-cp liblacuna.so "$bundle/lib"
+cp -L ../lacuna_env/lib/*.so* liblacuna.so "$bundle/lib"
 cp benchmarks/*.py "$bundle"
 for program in tests/all_tests benchmarks/benchmarks examples/{char_lm,finetune_gpt2,graph_attention,llama,long_context,protein_contacts,stereo_matching}; do
   name=$(basename "$program")

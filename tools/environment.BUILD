@@ -1,10 +1,12 @@
 package(default_visibility = ["//visibility:public"])
 
+exports_files(["bin/patchelf"])
+
 # What a program linked with Lacuna loads at run time.
 filegroup(
     name = "runtime",
     srcs = glob(
-        ["lib/*"],
+        ["lib/*.so*"],
         exclude = [
             "lib/libbenchmark*",
             "lib/libgmock*",
@@ -18,23 +20,19 @@ filegroup(
 
 filegroup(
     name = "all_libraries",
-    srcs = glob(["lib/*"]),
+    srcs = glob(["lib/*.so*"]),
 )
 
-# OpenBLAS is built on LLVM's OpenMP runtime, which also serves code compiled by GCC: one thread pool for both.
+# The compiler's own runtime, so that a program with OpenMP shares one pool of threads with Lacuna.
 cc_library(
     name = "openmp",
-    srcs = ["lib/libomp.so"],
+    linkopts = ["-fopenmp"],
 )
 
+# Linked statically, it brings the products alone: no LAPACK, no Fortran runtime and no second OpenMP.
 cc_library(
     name = "openblas",
-    srcs = glob([
-        "lib/libgfortran*",
-        "lib/libgomp*",
-        "lib/libopenblas*",
-        "lib/libquadmath*",
-    ]),
+    srcs = ["lib/libopenblas.a"],
     hdrs = [
         "include/cblas.h",
         "include/openblas_config.h",
@@ -107,7 +105,7 @@ cc_library(
     name = "zip",
     srcs = glob([
         "lib/libbz2*",
-        "lib/libcrypto*",
+        "lib/libno_cipher*",
         "lib/libz*",
     ]),
     hdrs = glob(["include/zip*.h"]),

@@ -1,21 +1,52 @@
 #!/usr/bin/env bash
 # Usage: ./bazelw run //:install -- DIR
+#        ./bazelw run //:install -- --archive FILE.tar.gz
 # Writes a package that can be moved: headers, the library and those it loads, and files for CMake and pkg-config.
 set -euo pipefail
 
-if [[ $# != 1 || $1 == -* ]]; then
-  echo "Usage: ./bazelw run //:install -- DIR" >&2
+version=$(awk '/^#define LACUNA_VERSION_/ { print $3 }' tensor/version.h | paste -sd .)
+from_user() { (cd "$BUILD_WORKING_DIRECTORY" && realpath -m -- "$1"); }
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+if [[ $# == 2 && $1 == --archive ]]; then
+  archive=$(from_user "$2") prefix=$work/lacuna-$version
+elif [[ $# == 1 && $1 != -* ]]; then
+  archive='' prefix=$(from_user "$1")
+else
+  sed -n '2,3s/^# //p' "$0" >&2
   exit 2
 fi
-prefix=$(cd "$BUILD_WORKING_DIRECTORY" && realpath -m -- "$1")
+
+# A process has one library of each name and one symbol of each name, so the package's get names of their own.
+install_libraries() {
+  local patchelf=../lacuna_env/bin/patchelf libraries=(../lacuna_env/lib/*.so*) replacements=() name file
+  for file in "${libraries[@]}"; do
+    name=$(basename "$file")
+    replacements+=(--replace-needed "$name" "lacuna-$name")
+    install -D -m 755 "$file" "$prefix/lib/lacuna/lacuna-$name"
+    "$patchelf" --set-soname "lacuna-$name" "$prefix/lib/lacuna/lacuna-$name"
+  done
+  install -D -m 755 liblacuna.so "$prefix/lib/liblacuna.so"
+  nm -D --defined-only "${libraries[@]}" | awk -F '[ @]' 'NF > 2 && $2 != "A" { print $3, "lacuna_" $3 }' | sort -u >"$work/renamed"
+  for file in "$prefix"/lib/liblacuna.so "$prefix"/lib/lacuna/lacuna-*; do
+    "$patchelf" --rename-dynamic-symbols "$work/renamed" "$file"
+    "$patchelf" "${replacements[@]}" "$file"
+  done
+}
 
 for header in lacuna.h {engine,inspect,io,nn,ops,sparse,tensor}/*.h; do
   install -D -m 644 "$header" "$prefix/include/lacuna/$header"
 done
-install -D -m 755 liblacuna.so "$prefix/lib/liblacuna.so"
-install -d "$prefix/lib/lacuna"
-tools/copy_libraries.sh "$prefix/lib/lacuna"
-install -D -m 644 tools/package/LacunaConfig.cmake "$prefix/lib/cmake/Lacuna/LacunaConfig.cmake"
-install -D -m 644 tools/package/lacuna.pc "$prefix/lib/pkgconfig/lacuna.pc"
+install_libraries
+install -D -m 644 -t "$prefix/lib/cmake/Lacuna" tools/package/LacunaConfig{,Version}.cmake
+install -D -m 644 -t "$prefix/lib/pkgconfig" tools/package/lacuna.pc
+sed -i "s/@VERSION@/$version/" "$prefix/lib/cmake/Lacuna/LacunaConfigVersion.cmake" "$prefix/lib/pkgconfig/lacuna.pc"
 install -D -m 644 -t "$prefix/share/doc/lacuna" LICENSE tools/package/THIRD_PARTY.md
-echo "Installed Lacuna in $prefix"
+
+if [[ -n $archive ]]; then
+  mkdir -p "$(dirname "$archive")"
+  tar -C "$work" -caf "$archive" "lacuna-$version"
+  echo "Wrote $archive"
+else
+  echo "Installed Lacuna in $prefix"
+fi

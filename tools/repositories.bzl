@@ -6,15 +6,18 @@ def _link_existing(ctx, root, paths):
         if source.exists:
             ctx.symlink(source, path)
 
+def _run(ctx, script, *arguments):
+    ctx.read(script)  # So that an edit to it is noticed.
+    result = ctx.execute([script] + list(arguments), timeout = 3600)
+    if result.return_code != 0:
+        fail("cannot prepare Lacuna's libraries: " + result.stderr)
+    return result.stdout.strip()
+
 def _environment(ctx):
-    root = ctx.getenv("LACUNA_ENV")
-    if not root:
-        # Another project's Bazel is building Lacuna, not ./bazelw.
-        ctx.watch(Label("//tools:build-packages.txt"))
-        created = ctx.execute([Label("//tools:environment.sh"), "build"], timeout = 3600, quiet = False)
-        if created.return_code != 0:
-            fail("cannot create the environment of Lacuna's libraries: " + created.stderr)
-        root = created.stdout.strip()
+    ctx.read(Label("//tools:build-packages.txt"))
+
+    # LACUNA_ENV is unset when another project's Bazel is building Lacuna, not ./bazelw.
+    root = ctx.os.environ.get("LACUNA_ENV") or _run(ctx, Label("//tools:environment.sh"), "build")
 
     # Only what Lacuna uses is linked, so that the environment's other headers never shadow the system's.
     headers = ["CLI", "benchmark", "cblas.h", "cute", "cutlass", "dlpack", "gmock", "gtest", "hwy", "nlohmann", "openblas_config.h", "pcre2.h", "png.h", "pngconf.h", "pnglibconf.h", "zconf.h", "zip.h", "zipconf.h", "zlib.h"]
@@ -22,25 +25,24 @@ def _environment(ctx):
     _link_existing(ctx, root, ["lib/" + name for name in [
         "libbenchmark.so.1",
         "libbz2.so.1.0",
-        "libcrypto.so.3",
-        "libgfortran.so.5",
         "libgmock.so.1.18.0",
-        "libgomp.so.1",
         "libgtest.so.1.18.0",
         "libhwy.so.1",
-        "libomp.so",
-        "libopenblas.so.0",
+        "libopenblas.a",
         "libpcre2-8.so.0",
         "libpng16.so.16",
-        "libquadmath.so.0",
         "libstdc++.so.6",
         "libz.so.1",
-        "libzip.so.5",
     ]])
+    _link_existing(ctx, root, ["bin/patchelf"])
+    _run(ctx, Label("//tools:without_openssl.sh"), root, "lib")
     ctx.symlink(Label("//tools:environment.BUILD"), "BUILD")
 
+def _cuda_home(ctx):
+    return ctx.os.environ.get("CUDA_HOME", "/usr/local/cuda")
+
 def _cuda_toolkit(ctx):
-    root = ctx.getenv("CUDA_HOME", "/usr/local/cuda")
+    root = _cuda_home(ctx)
     if not ctx.path(root + "/bin/nvcc").exists:
         fail("--config=cuda needs the CUDA toolkit, but %s/bin/nvcc does not exist: set CUDA_HOME" % root)
     ctx.symlink(root + "/include", "include")
@@ -50,19 +52,27 @@ def _cuda_toolkit(ctx):
     ctx.file("nvcc", '#!/bin/sh\n# %s\nexec "%s/bin/nvcc" "$@"\n' % (version, root))
     ctx.template("BUILD", Label("//tools:cuda_toolkit.BUILD"), {"%{root}": root})
 
+def _gpus(ctx):
+    """Which of Blackwell's architectures the toolkit knows, if there is a toolkit."""
+    known = ctx.execute([_cuda_home(ctx) + "/bin/nvcc", "--list-gpu-code"]).stdout.splitlines()
+    ctx.file("gpus.bzl", "BLACKWELL = %r\n" % [code for code in ["sm_100", "sm_120"] if code in known])
+    ctx.file("BUILD")
+
 def _stub(ctx):
     for path, text in ctx.attr.files.items():
         ctx.file(path, text)
         ctx.file(path.rpartition("/")[0] + "/BUILD" if "/" in path else "BUILD")
 
-_environment_repository = repository_rule(_environment, local = True)
-_cuda_toolkit_repository = repository_rule(_cuda_toolkit, local = True)
+_environment_repository = repository_rule(_environment, environ = ["CC", "LACUNA_ENV"], local = True)
+_cuda_toolkit_repository = repository_rule(_cuda_toolkit, environ = ["CUDA_HOME"], local = True)
+_gpus_repository = repository_rule(_gpus, environ = ["CUDA_HOME"], local = True)
 _stub_repository = repository_rule(_stub, attrs = {"files": attr.string_dict()})
 
 def lacuna_repositories(name = "lacuna"):
     """Declares the libraries that Lacuna builds against."""
     _environment_repository(name = name + "_env")
     _cuda_toolkit_repository(name = name + "_cuda")
+    _gpus_repository(name = name + "_gpus")
 
 def _forward_to_native(rules):
     return "".join(["def %s(**kwargs):\n    native.%s(**kwargs)\n" % (rule, rule) for rule in rules])

@@ -1,6 +1,7 @@
 """How Lacuna's C++ and CUDA files are compiled."""
 
 load("@bazel_tools//tools/cpp:toolchain_utils.bzl", "find_cpp_toolchain", "use_cpp_toolchain")
+load("@lacuna_gpus//:gpus.bzl", "BLACKWELL")
 
 _CUDA_ON = Label("//tools:cuda")
 _HOPPER = Label("//tools:hopper")
@@ -12,15 +13,16 @@ COPTS = ["-std=c++20", "-Wall", "-Wextra", "-Wshadow"] + select({
 })
 
 def _architectures(name, hopper_only):
-    """Machine code for Ampere and Hopper, and PTX that the driver compiles for later GPUs."""
+    """Machine code for Ampere, Hopper and Blackwell, and PTX that the driver compiles for later GPUs."""
     hopper = ["-gencode=arch=compute_90a,code=sm_90a"]
-    if hopper_only or name.endswith("_sm90.cu"):
+    if name.endswith("_sm90.cu"):
         return hopper
-    if name == "listed_products.cu":  # It tests __CUDA_ARCH__.
-        return hopper + ["-gencode=arch=compute_80,code=[sm_80,compute_80]"]
 
-    # One PTX serves both, which spares a third of the time.
-    return ["-gencode=arch=compute_80,code=[sm_80,sm_90,compute_80]"]
+    # One PTX serves them all, which spares much of the time.
+    codes = ["sm_90"] if hopper_only else ["sm_80", "sm_90", "compute_80"] + BLACKWELL
+    if name == "listed_products.cu":  # It tests __CUDA_ARCH__.
+        return hopper + ["-gencode=arch=compute_80,code=" + code for code in codes if code != "sm_90"]
+    return ["-gencode=arch=compute_80,code=" + code for code in codes]
 
 def _nvcc(ctx):
     context = cc_common.merge_compilation_contexts(
@@ -30,7 +32,7 @@ def _nvcc(ctx):
     objects = []
     for source in ctx.files.srcs:
         architectures = _architectures(source.basename, ctx.attr.hopper_only)
-        folder = "hopper" if architectures == _architectures("", True) else "all"
+        folder = "hopper" if architectures == _architectures(source.basename, True) else "all"
         output = ctx.actions.declare_file("_%s/%s/%s.pic.o" % (ctx.label.name, folder, source.basename))
         unused = ctx.actions.declare_file(output.basename + ".unused", sibling = output)
         headers = ctx.actions.declare_file(output.basename + ".headers", sibling = output)

@@ -1,4 +1,5 @@
 #include <cblas.h>
+#include <semaphore.h>
 
 #include <algorithm>
 
@@ -9,6 +10,17 @@ namespace lacuna::detail {
 namespace {
 
 using std::int64_t;
+
+/// OpenBLAS has buffers for only so many calls at once, from all of the program's threads together.
+template <class Call>
+void in_turn(const Call& call) {
+  constexpr int kMostAtOnce = 128;
+  static sem_t turns;
+  [[maybe_unused]] static const int started = sem_init(&turns, 0, kMostAtOnce);
+  while (sem_wait(&turns) != 0) continue;  // A signal ends the wait early.
+  call();
+  sem_post(&turns);
+}
 
 /// Rows and columns of one matrix of the result.
 struct Part {
@@ -49,7 +61,7 @@ void multiply_matrices(const Product& p) {
   cpu::parallel_tasks(p.batch * strips, threads, [&](int64_t task, int /*thread*/) {
     const int64_t first = task % strips * strip, length = std::min(strip, side - first);
     const Part part = by_rows ? Part{task / strips, first, length, 0, p.n} : Part{task / strips, 0, p.m, first, length};
-    with_real_type(p.dtype, [&]<class T>() { multiply_part<T>(p, part); });
+    with_real_type(p.dtype, [&]<class T>() { in_turn([&] { multiply_part<T>(p, part); }); });
   });
 }
 

@@ -1,4 +1,4 @@
-// The GPU back end of a build without CUDA. No Device can name a GPU there, so only the first two are ever called.
+// The GPU back end of a build without CUDA. No Device can name a GPU there, so only the first three are ever called.
 
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/gpu.h"
@@ -9,7 +9,9 @@ namespace gpu {
 
 int device_count() { return 0; }
 std::string why_absent() { return "Lacuna was built without CUDA; build with --config=cuda"; }
+bool has_broken_driver() { return false; }
 
+void start(int /*device*/) { fail(why_absent()); }
 int architecture(int /*device*/) { fail(why_absent()); }
 int multiprocessors(int /*device*/) { fail(why_absent()); }
 std::size_t total_memory(int /*device*/) { fail(why_absent()); }
@@ -21,6 +23,8 @@ void upload(int /*device*/, void* /*to*/, const void* /*from*/, std::size_t /*by
 void download(int /*device*/, void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) { fail(why_absent()); }
 void synchronize(int /*device*/) { fail(why_absent()); }
 void wait(int /*device*/) noexcept {}
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the other back end keeps it.
+void release_when_idle(int /*device*/, std::shared_ptr<void> /*owner*/) noexcept {}
 CUstream_st* stream(int /*device*/) { fail(why_absent()); }
 std::shared_ptr<void> capture(int /*device*/, const std::function<void()>& /*work*/) { fail(why_absent()); }
 void replay(int /*device*/, void* /*graph*/) { fail(why_absent()); }

@@ -38,7 +38,7 @@ struct Grid {
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), Grid grid, const Arguments&... arguments) {
   if (constexpr int kWithoutAsking = 32 << 10; grid.shared_bytes > kWithoutAsking) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+    allow_shared_memory(reinterpret_cast<const void*>(kernel), grid.shared_bytes);
   }
   kernel<<<dim3(grid.blocks, grid.layers), grid.threads, grid.shared_bytes, stream()>>>(arguments...);
   check(cudaGetLastError());

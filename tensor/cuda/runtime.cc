@@ -2,10 +2,13 @@
 
 #include <nvtx3/nvToolsExt.h>
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <utility>
+#include <vector>
 
 #include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/check.h"
@@ -22,11 +25,41 @@ thread_local int selected = 0;
 thread_local cudaStream_t capturing = nullptr;
 
 struct Context {
-  std::once_flag started;
+  std::atomic<bool> is_started = false;
   cudaStream_t stream = nullptr;
   cuda::BadIndex* report = nullptr;
-  std::mutex report_mutex;
   int multiprocessors = 0;
+  bool has_pools = false;  ///< Some virtual GPUs have none.
+
+  std::mutex mutex;  ///< Guards the start, the report and all below.
+  std::map<const void*, int> allowed_shared_bytes;
+  int captures = 0;
+  std::vector<std::shared_ptr<void>> kept_until_idle;
+};
+
+/// For destructors, which run at any moment: between the launches of another GPU's kernels, during another
+/// library's capture, or after the driver has shut down.
+class Visit {
+ public:
+  explicit Visit(int device) : selection_(selected, device) {
+    cudaThreadExchangeStreamCaptureMode(&mode_);
+    status_ = cudaGetDevice(&previous_);
+    if (status_ == cudaSuccess) status_ = cudaSetDevice(device);
+  }
+  Visit(const Visit&) = delete;
+  Visit& operator=(const Visit&) = delete;
+  ~Visit() {
+    if (status_ == cudaSuccess && previous_ != selected) cudaSetDevice(previous_);
+    cudaThreadExchangeStreamCaptureMode(&mode_);
+  }
+
+  cudaError_t status() const { return status_; }
+
+ private:
+  Override<int> selection_;
+  cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+  int previous_ = 0;
+  cudaError_t status_;
 };
 
 int attribute(cudaDeviceAttr name, int device) {
@@ -35,21 +68,64 @@ int attribute(cudaDeviceAttr name, int device) {
   return value;
 }
 
-/// The selected device's. Contexts are never destroyed: tensors may be freed while the process exits.
-Context& context() {
+/// Contexts are never destroyed: tensors may be freed while the process exits.
+Context& context_of(int device) {
   static auto& contexts = *new std::deque<Context>(gpu::device_count());
-  Context& found = contexts[selected];
-  std::call_once(found.started, [&] {
-    const int architecture = gpu::architecture(selected);
-    require(architecture >= 80, "GPU ", selected, " is sm_", architecture, ", but Lacuna needs sm_80 or later");
-    check(cudaStreamCreateWithFlags(&found.stream, cudaStreamNonBlocking));
-    void* report = nullptr;
-    check(cudaHostAlloc(&report, sizeof(cuda::BadIndex), cudaHostAllocMapped));
-    found.report = new (report) cuda::BadIndex{};
-    found.multiprocessors = gpu::multiprocessors(selected);
-  });
+  return contexts[device];
+}
+
+void require_architecture(int device) {
+  const int architecture = gpu::architecture(device);
+  require(architecture >= 80, "GPU ", device, " is sm_", architecture, ", but Lacuna needs sm_80 or later");
+}
+
+/// The selected device's, ready for work.
+Context& context() {
+  Context& found = context_of(selected);
+  if (found.is_started) return found;
+  const std::scoped_lock lock(found.mutex);
+  if (found.is_started) return found;
+  require_architecture(selected);
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, cuda::any_kernel()));
+  check(cudaStreamCreateWithFlags(&found.stream, cudaStreamNonBlocking));
+  void* report = nullptr;
+  check(cudaHostAlloc(&report, sizeof(cuda::BadIndex), cudaHostAllocMapped));
+  found.report = new (report) cuda::BadIndex{};
+  found.multiprocessors = gpu::multiprocessors(selected);
+  found.has_pools = attribute(cudaDevAttrMemoryPoolsSupported, selected) != 0;
+  found.is_started = true;
   return found;
 }
+
+/// Waiting for a whole GPU would break any capture on it, so the last capture to end does that in its place.
+void release_kept(int device) noexcept {
+  Context& state = context_of(device);
+  std::vector<std::shared_ptr<void>> released;
+  const std::scoped_lock lock(state.mutex);
+  if (state.captures > 0 || state.kept_until_idle.empty()) return;
+  if (const Visit visit(device); visit.status() == cudaSuccess) cudaDeviceSynchronize();
+  released.swap(state.kept_until_idle);
+}
+
+class CountedCapture {
+ public:
+  explicit CountedCapture(int device) : device_(device) { count(1); }
+  CountedCapture(const CountedCapture&) = delete;
+  CountedCapture& operator=(const CountedCapture&) = delete;
+  ~CountedCapture() {
+    count(-1);
+    release_kept(device_);
+  }
+
+ private:
+  void count(int change) const {
+    const std::scoped_lock lock(context_of(device_).mutex);
+    context_of(device_).captures += change;
+  }
+
+  int device_;
+};
 
 }  // namespace
 
@@ -66,6 +142,16 @@ cudaStream_t stream() { return capturing != nullptr && current_capture() != null
 int multiprocessor_count() { return context().multiprocessors; }
 BadIndex* bad_index_report() { return context().report; }
 
+void allow_shared_memory(const void* kernel, int bytes) {
+  Context& state = context();
+  const std::scoped_lock lock(state.mutex);
+  // The allowance is one for all threads, so it only ever grows.
+  int& allowed = state.allowed_shared_bytes[kernel];
+  if (bytes <= allowed) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
+  allowed = bytes;
+}
+
 }  // namespace cuda
 
 namespace gpu {
@@ -81,6 +167,20 @@ int device_count() {
 std::string why_absent() {
   int found = 0;
   return text("no GPU is available (", cudaGetErrorString(cudaGetDeviceCount(&found)), ")");
+}
+
+bool has_broken_driver() {
+  int version = 0, found = 0;
+  const cudaError_t status = cudaGetDeviceCount(&found);
+  return status != cudaSuccess && status != cudaErrorNoDevice && cudaDriverGetVersion(&version) == cudaSuccess &&
+         version > 0;
+}
+
+void start(int device) {
+  require_architecture(device);
+  const Visit visit(device);
+  check(visit.status());
+  context();
 }
 
 int architecture(int device) {
@@ -104,18 +204,17 @@ void select(int device) {
 void* allocate(int device, std::size_t bytes) {
   select(device);
   void* data = nullptr;
-  const cudaError_t status = cudaMallocAsync(&data, bytes, context().stream);
+  const cudaError_t status =
+      context().has_pools ? cudaMallocAsync(&data, bytes, context().stream) : cudaMalloc(&data, bytes);
   if (status != cudaErrorMemoryAllocation) check(status);
   cudaGetLastError();
   return status == cudaSuccess ? data : nullptr;
 }
 
 void release(int device, void* data) {
-  // Destructors call this, between the launches of another device's kernel or after the driver has shut down.
-  const int previous = std::exchange(selected, device);
-  if (cudaSetDevice(device) == cudaSuccess) cudaFreeAsync(data, context().stream);
-  selected = previous;
-  if (previous != device) cudaSetDevice(previous);
+  const Context& state = context_of(device);
+  const Visit visit(device);
+  if (visit.status() == cudaSuccess) state.has_pools ? cudaFreeAsync(data, state.stream) : cudaFree(data);
 }
 
 void fill_bytes(int device, void* data, int byte, std::size_t bytes) {
@@ -125,8 +224,11 @@ void fill_bytes(int device, void* data, int byte, std::size_t bytes) {
 
 void upload(int device, void* to, const void* from, std::size_t bytes) {
   select(device);
-  // The call returns once pageable memory has been read, so the caller may free it.
   check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, cuda::stream()));
+  // Ordinary memory has been read by now, but pinned memory is read only when the stream gets there.
+  cudaPointerAttributes source{};
+  check(cudaPointerGetAttributes(&source, from));
+  if (source.type != cudaMemoryTypeUnregistered) check(cudaStreamSynchronize(cuda::stream()));
 }
 
 void download(int device, void* to, const void* from, std::size_t bytes) {
@@ -136,8 +238,18 @@ void download(int device, void* to, const void* from, std::size_t bytes) {
 }
 
 void wait(int device) noexcept {
-  if (current_capture() == nullptr && cudaSetDevice(device) == cudaSuccess) cudaDeviceSynchronize();
-  cudaSetDevice(selected);
+  const Context& state = context_of(device);
+  if (!state.is_started) return;
+  if (const Visit visit(device); visit.status() == cudaSuccess) cudaStreamSynchronize(state.stream);
+}
+
+void release_when_idle(int device, std::shared_ptr<void> owner) noexcept {
+  {
+    Context& state = context_of(device);
+    const std::scoped_lock lock(state.mutex);
+    state.kept_until_idle.push_back(std::move(owner));
+  }
+  release_kept(device);
 }
 
 CUstream_st* stream(int device) {
@@ -147,6 +259,7 @@ CUstream_st* stream(int device) {
 
 std::shared_ptr<void> capture(int device, const std::function<void()>& work) {
   select(device);
+  const CountedCapture counted(device);
   cudaStream_t created = nullptr;
   check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking));
   const std::shared_ptr<void> stream_owner(created, cudaStreamDestroy);
@@ -180,7 +293,7 @@ void synchronize(int device) {
   select(device);
   Context& state = context();
   check(cudaStreamSynchronize(state.stream));
-  const std::scoped_lock lock(state.report_mutex);
+  const std::scoped_lock lock(state.mutex);
   if (state.report->op == nullptr) return;
   const cuda::BadIndex bad = std::exchange(*state.report, {});
   if (bad.argument != nullptr)

@@ -17,6 +17,10 @@ int current_device();
 inline Device device() { return Device::cuda(current_device()); }
 cudaStream_t stream();
 int multiprocessor_count();
+/// Lets the kernel be launched with at least so much dynamic shared memory.
+void allow_shared_memory(const void* kernel, int bytes);
+/// One kernel of the library's, for asking whether a GPU can run them.
+const void* any_kernel();
 
 /// Where a kernel leaves an index that was out of range; the next synchronisation throws it.
 struct BadIndex {

@@ -51,6 +51,8 @@ void draw_samples(const RawArray& out, const Distribution& distribution) {
 
 }  // namespace
 
+const void* cuda::any_kernel() { return reinterpret_cast<const void*>(count_kernel); }
+
 const TensorKernels TensorKernels::cuda{copy_elements, add_elements, count_up, draw_samples};
 
 }  // namespace lacuna::detail

@@ -22,8 +22,8 @@ mkdir -p "$work"/objects/{tests/fuzz,sparse/pattern,{io,tensor}/detail}
 printf '%s\n' "${sources[@]}" | xargs -P "$(nproc)" -I {} "${compiler[@]}" -std=c++20 -w "-O$((seconds > 60))" -gline-tables-only \
   -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -I . -I "$work" -idirafter "$libraries/include" -c {} -o "$work/objects/{}.o"
 mapfile -t objects < <(find "$work/objects" -name '*.o')
-"${compiler[@]}" "${objects[@]}" -o "$work/fuzzer" -rdynamic -L "$work/package/lib" -llacuna "$work/package/lib/lacuna/"{libzip.so.5,libz.so.1} \
-  -Wl,-rpath,"$work/package/lib:$work/package/lib/lacuna"
+"${compiler[@]}" "${objects[@]}" -o "$work/fuzzer" -rdynamic -L "$work/package/lib" -llacuna "$libraries/lib/"{libzip.so.5,libz.so.1} \
+  -Wl,-rpath,"$work/package/lib:$libraries/lib"
 
 fuzz() {
   mkdir "$work/$1"

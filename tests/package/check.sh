@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Uses Lacuna from outside: the manual's programs and the starter project against an installed package that has been
-# moved, and the starter project against a git URL. The builds cannot see this checkout, where the system allows that.
+# moved, and the starter project against a git URL, by CMake and by Bazel.
+# The builds cannot see this checkout, where the system allows that.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 checkout=$PWD libraries=$(tools/environment.sh build)
@@ -9,8 +10,10 @@ work=$(mktemp -d)
 trap 'chmod -R u+w "$work"; rm -rf "$work"' EXIT
 
 "$(tools/environment.sh lint)/bin/python" tools/reference.py --check
-./bazelw run "$@" //:install -- "$work/first place"
-mv "$work/first place" "$work/moved"
+./bazelw run "$@" //:install -- --archive "$work/an archive.tar"
+mkdir "$work/moved"
+tar -xf "$work/an archive.tar" -C "$work/moved" --strip-components 1
+tests/package/guest.sh "$work/moved"
 "$(tools/environment.sh lint)/bin/python" tests/manual.py "$work/moved" "$libraries"
 tests/package/released.sh "$work/moved"
 
@@ -19,8 +22,9 @@ git init --quiet --bare "$work/lacuna.git"
 in_copy=(git --git-dir "$work/lacuna.git" --work-tree . -c user.name=check -c user.email=check@localhost)
 "${in_copy[@]}" add --all
 "${in_copy[@]}" commit --quiet --message 'A snapshot'
+commit=$("${in_copy[@]}" rev-parse HEAD)
 cp -r examples/starter "$work"
-sed -i "s|LACUNA_GIT_URL|file://$work/lacuna.git|; s|LACUNA_COMMIT|$("${in_copy[@]}" rev-parse HEAD)|" "$work/starter/WORKSPACE"
+sed -i "s|LACUNA_GIT_URL|file://$work/lacuna.git|; s|LACUNA_COMMIT|$commit|" "$work/starter/WORKSPACE"
 cd "$work/starter"
 
 outside() { "$@"; }
@@ -40,13 +44,14 @@ expect_training() {
 outside cmake -S . -B build -G Ninja -DCMAKE_PREFIX_PATH="$work/moved" >/dev/null
 outside cmake --build build >/dev/null
 PKG_CONFIG_PATH=$work/moved/lib/pkgconfig CXXFLAGS='-Wall -Wextra -Werror' outside make --silent
-for program in build/starter ./starter; do
-  expect_training "$program"
-  if ldd "$program" | grep -E 'lib(openblas|hwy|omp|gomp|gfortran|quadmath)' | grep -v moved/lib/; then
-    echo "$program loads these from outside the package" >&2
-    exit 1
-  fi
-done
+expect_training build/starter
+expect_training ./starter
+
+# With this checkout's options, the compiled files come from the cache.
+outside cmake -S . -B fetched -G Ninja "-DLACUNA_GIT_URL=file://$work/lacuna.git" "-DLACUNA_COMMIT=$commit" \
+  "-DLACUNA_BAZEL_OPTIONS=$(IFS=';' && echo "$*")" >/dev/null
+outside cmake --build fetched >/dev/null
+expect_training fetched/starter
 
 # Without optimisation, and for one instruction set, the library compiles in half the time.
 JAVA_HOME=$libraries/lib/jvm outside "$libraries/bin/bazel-real" --batch "--output_user_root=$libraries/share/bazel" \

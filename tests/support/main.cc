@@ -15,10 +15,6 @@ class Reset : public testing::EmptyTestEventListener {
 
 }  // namespace
 
-// LLVM's OpenMP runtime keeps a little memory for each thread that has used it and ended.
-// NOLINTNEXTLINE(bugprone-reserved-identifier): LeakSanitizer looks for this name.
-extern "C" const char* __lsan_default_suppressions() { return "leak:libomp.so"; }
-
 int main(int argc, char** argv) {
   testing::InitGoogleMock(&argc, argv);
   testing::UnitTest::GetInstance()->listeners().Append(new Reset);

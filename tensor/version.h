@@ -1,0 +1,6 @@
+#pragma once
+
+// The package's files for CMake and pkg-config take the version from here.
+#define LACUNA_VERSION_MAJOR 0
+#define LACUNA_VERSION_MINOR 2
+#define LACUNA_VERSION_PATCH 0
