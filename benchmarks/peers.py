@@ -254,7 +254,8 @@ def gpt_step(heads: int, saved: Saved) -> Routes:
 
     def loss() -> Tensor:
         with torch.autocast("cuda", torch.bfloat16, enabled=tokens.is_cuda, cache_enabled=False):
-            x = F.embedding(tokens, weights["symbols.weight"])
+            # As in Lacuna's model, the residual stream has 16 bits on a GPU.
+            x = F.embedding(tokens, weights["symbols.weight"]).to(torch.bfloat16 if tokens.is_cuda else torch.float32)
             for block in (f"blocks.{layer}." for layer in range(layers)):
                 projected = linear(norm(x, block + "norm1."), block + "self_attn.in_proj_")
                 q, k, v = projected.unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
@@ -263,6 +264,11 @@ def gpt_step(heads: int, saved: Saved) -> Routes:
                 hidden = F.gelu(linear(norm(x, block + "norm2."), block + "mlp.fc1."), approximate="tanh")
                 x = x + linear(hidden, block + "mlp.fc2.")
             return F.cross_entropy(linear(norm(x, "norm."), "head.").flatten(0, 1), targets.flatten())
+
+    found = torch.cat([x.flatten() for x in torch.autograd.grad(loss(), [weights[name] for name in sorted(weights)])])
+    error = float((found - saved["gradients"]).norm() / found.norm())
+    if not error < (3e-2 if tokens.is_cuda else 1e-3):
+        raise SystemExit(f"gpt: the gradients of Lacuna and PyTorch differ by {error:.2g}")
 
     def step(find_loss: Route) -> Tensor:
         optimizer.zero_grad()

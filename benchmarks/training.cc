@@ -40,7 +40,8 @@ struct Gpt : nn::Module {
   Pattern pattern;
 };
 
-/// Forward, backward and AdamW. A peer gets the weights as they are after a step, and the loss that those give.
+/// Forward, backward and AdamW. A peer gets the weights as they are after a step, and the loss and gradients
+/// that those give.
 void add_gpt(const std::string& device, const GptShape& shape) {
   const auto prepare = [=](Device place) {
     const auto model = std::make_shared<Gpt>(shape);
@@ -57,7 +58,12 @@ void add_gpt(const std::string& device, const GptShape& shape) {
     };
     const auto constants = [=] {
       TensorMap all = model->parameters();
-      all.insert({{"tokens", tokens}, {"targets", targets}, {"out", model->loss(tokens, targets)}});
+      const Tensor loss = model->loss(tokens, targets);
+      optimizer->zero_grad();
+      backward(loss);
+      std::vector<Tensor> gradients;
+      for (const auto& [name, weight] : all) gradients.push_back(reshape(weight.grad(), {-1}));
+      all.insert({{"tokens", tokens}, {"targets", targets}, {"out", loss}, {"gradients", cat(gradients, 0)}});
       return all;
     };
     const int64_t per_token =

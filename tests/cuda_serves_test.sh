@@ -34,7 +34,7 @@ GPUS='7.5 12.0' expect yes ''
 TOOLKIT=12.10 DRIVER=12.2 expect yes ''
 GPUS='' expect no ''
 GPUS=7.5 expect no '*compute capability 7.5*'
-TOOLKIT=12.4 expect no '*toolkit is 12.4, and it needs*'
+TOOLKIT=12.3 expect no '*toolkit is 12.3, and it needs*'
 DRIVER=12.8 expect no '*driver is for CUDA 12.8, and the toolkit is 13.0*'
 COMPLAINT='error: unsupported GNU version' expect no '*unsupported GNU version*'
 expect no '*set CUDA_HOME*' "$mock/nowhere"

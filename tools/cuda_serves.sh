@@ -4,7 +4,7 @@
 # in the way, one line says what.
 set -uo pipefail
 nvcc=$1/bin/nvcc
-oldest_toolkit=12.5
+oldest_toolkit=12.4
 
 refuse() {
   echo "Lacuna is built for the CPU alone, since $1. Pass --config=cpu to hide this line." >&2

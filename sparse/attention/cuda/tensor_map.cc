@@ -11,7 +11,11 @@ CUtensorMap tensor_map(const Heads& array, int panel_width) {
   // Found at run time, so that a program starts on a machine without the driver's library.
   static const auto encode = [] {
     void* function = nullptr;
+#if CUDART_VERSION >= 12050
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+#else
+    check(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault));
+#endif
     require(function != nullptr, "the GPU driver is too old for tensor maps");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
