@@ -16,7 +16,7 @@ PAGES = ROOT / "docs/reference"
 NOT_LIBRARY = {"benchmarks", "examples", "tests", "tools"}
 
 HIDDEN = [
-    r"^#.*\n",
+    r"^#(?!define LACUNA_VERSION).*\n",
     r"^namespace (?:lacuna::)?detail \{\n(?:.*\n\}\n|(?s:.*?)^\}  // namespace (?:lacuna::)?detail\n)",
     r"^( *) private:\n(?s:.*?)(?=^\1\};|^\1 (?:public|protected):)",
     r"^namespace lacuna \{\n|^\}  // namespace lacuna\n",
