@@ -1,0 +1,27 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "lacuna/distributed/detail/communicator.h"
+#include "lacuna/tensor/detail/random_stream.h"
+#include "lacuna/tensor/random.h"
+
+namespace lacuna::detail {
+
+/// Collective: each rank's, as it is now.
+inline std::vector<Generator> default_generators(Communicator& ranks) {
+  const Generator& own = default_generator();
+  const std::vector<std::uint64_t> numbers = ranks.host().gathered(std::vector{own.seed(), own.draws()});
+  std::vector<Generator> generators;
+  for (std::size_t at = 0; at < numbers.size(); at += 2) generators.emplace_back(numbers[at], numbers[at + 1]);
+  return generators;
+}
+
+/// Rank 0 keeps its numbers, so that a job of one rank is the program without ranks. Seeds are mixed, not counted up,
+/// or rank 1 with seed 0 would repeat rank 0 with seed 1.
+inline Generator generator_for(int rank, const Generator& first) {
+  return rank == 0 ? first : Generator(split_mix(first.seed(), rank), first.draws());
+}
+
+}  // namespace lacuna::detail

@@ -1,0 +1,187 @@
+#include "lacuna/distributed/detail/mpi_transport.h"
+
+#define OMPI_SKIP_MPICXX
+#include <mpi.h>
+
+#include <array>
+#include <climits>
+#include <cstdio>
+#include <cstdlib>
+#include <iostream>
+
+#include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/raw.h"
+
+namespace lacuna::detail {
+namespace {
+
+using distributed::ReduceOp;
+
+void check(int status) {
+  if (status == MPI_SUCCESS) return;
+  std::array<char, MPI_MAX_ERROR_STRING> message{};
+  int length = 0;
+  MPI_Error_string(status, message.data(), &length);
+  fail("MPI error: ", message.data());
+}
+
+int as_count(std::int64_t count) {
+  require(count <= INT_MAX, "MPI takes fewer than 2^31 elements at once, not ", count, "; send the tensor in parts");
+  return static_cast<int>(count);
+}
+
+MPI_Datatype type_of(const Tensor& x) {
+  switch (x.dtype()) {
+    case DType::f64: return MPI_DOUBLE;
+    case DType::f32: return MPI_FLOAT;
+    case DType::i64: return MPI_INT64_T;
+    case DType::i32: return MPI_INT32_T;
+    default: return element_size(x.dtype()) == 2 ? MPI_UINT16_T : MPI_UINT8_T;
+  }
+}
+
+struct Layout {
+  explicit Layout(const Shares& shares) {
+    std::int64_t offset = 0;
+    for (const std::int64_t share : shares) {
+      counts.push_back(as_count(share));
+      offsets.push_back(as_count(offset));
+      offset += share;
+    }
+  }
+
+  std::vector<int> counts, offsets;
+};
+
+/// A call's two tensors, in the host's memory.
+struct Staged {
+  Staged(const Tensor& source, const Tensor& target)
+      : in(packed(source, {source.dtype(), Device::cpu()})),
+        out(target.device().is_cpu() ? target : empty(target.shape(), target.dtype())),
+        destination(target) {}
+
+  void deliver() const {
+    if (!out.is_same(destination)) copy(destination, out);
+  }
+
+  Tensor in, out, destination;
+};
+
+}  // namespace
+
+struct MpiTransport::State {
+  bool started_mpi = false;
+  MPI_Comm ranks = MPI_COMM_NULL;
+  int rank = 0, size = 1, local_rank = 0;
+  std::vector<Staged> sums;
+  std::vector<MPI_Request> requests;
+};
+
+MpiTransport::MpiTransport() : state_(std::make_unique<State>()) {
+  int has_started = 0, has_ended = 0, threading = 0;
+  check(MPI_Initialized(&has_started));
+  check(MPI_Finalized(&has_ended));
+  require(has_ended == 0, "MPI has ended, and cannot start twice in a process; keep one World for the whole program");
+  state_->started_mpi = has_started == 0;
+  if (state_->started_mpi) check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &threading));
+
+  // A copy, so that these calls and this error handler never meet the program's own.
+  check(MPI_Comm_dup(MPI_COMM_WORLD, &state_->ranks));
+  check(MPI_Comm_set_errhandler(state_->ranks, MPI_ERRORS_RETURN));
+  check(MPI_Comm_rank(state_->ranks, &state_->rank));
+  check(MPI_Comm_size(state_->ranks, &state_->size));
+  MPI_Comm machine = MPI_COMM_NULL;
+  check(MPI_Comm_split_type(state_->ranks, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine));
+  check(MPI_Comm_rank(machine, &state_->local_rank));
+  check(MPI_Comm_free(&machine));
+}
+
+MpiTransport::~MpiTransport() = default;
+
+void MpiTransport::close() {
+  check(MPI_Comm_free(&state_->ranks));
+  if (state_->started_mpi) check(MPI_Finalize());
+}
+
+void MpiTransport::abort_job_at_exit() {
+  const auto abort_job = [] {
+    std::cout.flush();
+    static_cast<void>(std::fflush(nullptr));
+    int has_ended = 0;
+    MPI_Finalized(&has_ended);
+    if (has_ended == 0) MPI_Abort(MPI_COMM_WORLD, EXIT_FAILURE);
+  };
+  if (std::atexit(abort_job) != 0) abort_job();
+}
+
+int MpiTransport::rank() const { return state_->rank; }
+int MpiTransport::size() const { return state_->size; }
+int MpiTransport::local_rank() const { return state_->local_rank; }
+
+void MpiTransport::gather_bytes(std::span<const std::byte> own, void* all) {
+  const int count = as_count(std::ssize(own));
+  check(MPI_Allgather(own.data(), count, MPI_BYTE, all, count, MPI_BYTE, state_->ranks));
+}
+
+Shares MpiTransport::answering(const Shares& sent) {
+  Shares received(sent.size());
+  check(MPI_Alltoall(sent.data(), 1, MPI_INT64_T, received.data(), 1, MPI_INT64_T, state_->ranks));
+  return received;
+}
+
+void MpiTransport::all_reduce(const Tensor& in, const Tensor& out, ReduceOp op) {
+  const Staged host(in, out);
+  MPI_Op how = op == ReduceOp::max ? MPI_MAX : op == ReduceOp::min ? MPI_MIN : MPI_SUM;
+  check(MPI_Allreduce(host.in.data_ptr(), host.out.data_ptr(), as_count(in.numel()), type_of(in), how, state_->ranks));
+  host.deliver();
+}
+
+void MpiTransport::all_gather(const Tensor& in, const Tensor& out, const Shares& shares) {
+  const Staged host(in, out);
+  const Layout layout(shares);
+  check(MPI_Allgatherv(host.in.data_ptr(), layout.counts[rank()], type_of(in), host.out.data_ptr(),
+                       layout.counts.data(), layout.offsets.data(), type_of(in), state_->ranks));
+  host.deliver();
+}
+
+void MpiTransport::reduce_scatter(const Tensor& in, const Tensor& out, const Shares& shares) {
+  as_count(in.numel());
+  const Staged host(in, out);
+  check(MPI_Reduce_scatter(host.in.data_ptr(), host.out.data_ptr(), Layout(shares).counts.data(), type_of(in), MPI_SUM,
+                           state_->ranks));
+  host.deliver();
+}
+
+void MpiTransport::broadcast(const Tensor& in_out, int root) {
+  const Staged host(rank() == root ? in_out : empty({0}), in_out);
+  const Tensor& buffer = rank() == root ? host.in : host.out;
+  check(MPI_Bcast(buffer.data_ptr(), as_count(buffer.numel()), type_of(buffer), root, state_->ranks));
+  if (rank() != root) host.deliver();
+}
+
+void MpiTransport::all_to_all(const Tensor& in, const Shares& sent, const Tensor& out, const Shares& received) {
+  const Staged host(in, out);
+  const Layout from(sent), to(received);
+  check(MPI_Alltoallv(host.in.data_ptr(), from.counts.data(), from.offsets.data(), type_of(in), host.out.data_ptr(),
+                      to.counts.data(), to.offsets.data(), type_of(in), state_->ranks));
+  host.deliver();
+}
+
+void MpiTransport::start_sum(const Tensor& in, const Tensor& out) {
+  const Staged& host = state_->sums.emplace_back(in, out);
+  check(MPI_Iallreduce(host.in.data_ptr(), host.out.data_ptr(), as_count(in.numel()), type_of(in), MPI_SUM,
+                       state_->ranks, &state_->requests.emplace_back(MPI_REQUEST_NULL)));
+}
+
+void MpiTransport::advance_sums() {
+  int are_done = 0;
+  check(MPI_Testall(as_count(std::ssize(state_->requests)), state_->requests.data(), &are_done, MPI_STATUSES_IGNORE));
+}
+
+void MpiTransport::finish_sums() {
+  check(MPI_Waitall(as_count(std::ssize(state_->requests)), state_->requests.data(), MPI_STATUSES_IGNORE));
+  state_->requests.clear();
+  for (const Staged& host : std::exchange(state_->sums, {})) host.deliver();
+}
+
+}  // namespace lacuna::detail
