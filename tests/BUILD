@@ -5,13 +5,32 @@ TEST_COPTS = COPTS + ["-O1"]
 
 AREAS = [source.removesuffix("_test.cc") for source in glob(["*_test.cc"])]
 
+exports_files(["support/example.sh"])
+
+cc_library(
+    name = "checks",
+    testonly = True,
+    srcs = ["support/checks.cc"],
+    hdrs = ["support/checks.h"],
+    copts = TEST_COPTS,
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        "//:headers",
+        "@lacuna_env//:gtest",
+    ],
+)
+
 cc_library(
     name = "support",
     testonly = True,
-    srcs = glob(["support/*.cc"]),
+    srcs = glob(
+        ["support/*.cc"],
+        exclude = ["support/checks.cc"],
+    ),
     hdrs = glob(["support/*.h"]) + ["fuzz/readers.h"],
     copts = TEST_COPTS,
     deps = [
+        ":checks",
         "//:headers",
         "@lacuna_env//:dlpack",
         "@lacuna_env//:gtest",

@@ -18,7 +18,8 @@ tidy() {
   ln -s "$PWD" "$includes/lacuna"
   # The analyser explores a tenth of its usual number of paths in each function, which halves the whole time.
   local flags=(-Xclang -analyzer-config -Xclang max-nodes=22500 -std=c++20 -fopenmp -Wno-deprecated-declarations -DHWY_COMPILE_ONLY_STATIC -I. -I "$includes" --gcc-toolchain=/usr
-    "--target=$(gcc -dumpmachine)" -isystem "$(tools/environment.sh build)/include" -isystem "${CUDA_HOME:-/usr/local/cuda}/include")
+    "--target=$(gcc -dumpmachine)" -isystem "$(tools/environment.sh build)/include" -isystem "${CUDA_HOME:-/usr/local/cuda}/include"
+    -idirafter "$(tools/environment.sh mpi)/include")
   if (($# > 0)); then printf '%s\n' "$@"; else sources '*.cc'; fi |
     xargs -P "$(nproc)" -I {} clang-tidy --quiet {} -- "${flags[@]}" 2>&1 | { grep -v ' generated\.$' || true; }
 }

@@ -50,6 +50,22 @@ def _cuda_toolkit(ctx):
     ctx.file("nvcc", '#!/bin/sh\n# %s\nexec "%s/bin/nvcc" "$@"\n' % (version, root))
     ctx.template("BUILD", Label("//tools:cuda_toolkit.BUILD"), {"%{root}": root})
 
+def _mpi(ctx):
+    root = ctx.getenv("LACUNA_MPI")
+    if not root:
+        ctx.watch(Label("//tools:mpi-packages.txt"))
+        created = ctx.execute([Label("//tools:environment.sh"), "mpi"], timeout = 3600, quiet = False)
+        if created.return_code != 0:
+            fail("cannot create the environment of Open MPI: " + created.stderr)
+        root = created.stdout.strip()
+    for path in ["include/mpi.h", "lib/libmpi.so"]:
+        if not ctx.path(root + "/" + path).exists:
+            fail("%s/%s does not exist: set LACUNA_MPI to the folder of an MPI, or unset it" % (root, path))
+    headers = [path.basename for path in ctx.path(root + "/include").readdir() if path.basename.startswith("mpi")]
+    _link_existing(ctx, root, ["include/" + name for name in headers])
+    ctx.file("mpirun", '#!/bin/sh\nexec "%s/bin/mpirun" "$@"\n' % root)
+    ctx.template("BUILD", Label("//tools:mpi.BUILD"), {"%{root}": root})
+
 def _stub(ctx):
     for path, text in ctx.attr.files.items():
         ctx.file(path, text)
@@ -57,12 +73,14 @@ def _stub(ctx):
 
 _environment_repository = repository_rule(_environment, local = True)
 _cuda_toolkit_repository = repository_rule(_cuda_toolkit, local = True)
+_mpi_repository = repository_rule(_mpi, local = True)
 _stub_repository = repository_rule(_stub, attrs = {"files": attr.string_dict()})
 
 def lacuna_repositories(name = "lacuna"):
     """Declares the libraries that Lacuna builds against."""
     _environment_repository(name = name + "_env")
     _cuda_toolkit_repository(name = name + "_cuda")
+    _mpi_repository(name = name + "_mpi")  # Fetched only for //distributed.
 
 def _forward_to_native(rules):
     return "".join(["def %s(**kwargs):\n    native.%s(**kwargs)\n" % (rule, rule) for rule in rules])

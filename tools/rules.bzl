@@ -171,11 +171,13 @@ def lacuna_program(name, srcs = [], deps = [], copts = COPTS, is_test = False, *
       **kwargs: for that rule.
     """
     code = name + "_code"
+    testonly = kwargs.get("testonly", is_test)
     native.cc_library(
         name = code,
-        testonly = is_test,
+        testonly = testonly,
         srcs = srcs,
         copts = copts,
+        tags = kwargs.get("tags", []),
         deps = deps + ["//:headers"],
         alwayslink = True,
         linkstatic = True,
@@ -183,7 +185,7 @@ def lacuna_program(name, srcs = [], deps = [], copts = COPTS, is_test = False, *
     (native.cc_test if is_test else native.cc_binary)(name = name, deps = [code, "//:lacuna"], **kwargs)
     native.cc_binary(
         name = name + ".bundled",
-        testonly = is_test,
+        testonly = testonly,
         deps = [code, "//:shared"],
         tags = ["manual"],
         visibility = ["//:__pkg__"],
