@@ -65,42 +65,66 @@ cc_library(
     ],
 )
 
+# All of char_lm but its main(), which distributed_lm shares.
+cc_library(
+    name = "char_lm_parts",
+    srcs = glob(
+        ["char_lm/*.cc"],
+        exclude = ["char_lm/main.cc"],
+    ) + [":own_text"],
+    hdrs = glob(["char_lm/*.h"]),
+    copts = COPTS,
+    deps = [
+        ":command_line",
+        "//:headers",
+    ],
+)
+
+lacuna_program(
+    name = "char_lm",
+    srcs = ["char_lm/main.cc"],
+    visibility = ["//tests:__subpackages__"],
+    deps = [":char_lm_parts"],
+)
+
+lacuna_program(
+    name = "distributed_lm",
+    srcs = glob(["distributed_lm/*"]),
+    tags = ["manual"],  # It needs MPI.
+    visibility = ["//tests:__subpackages__"],
+    deps = [
+        ":char_lm_parts",
+        "//distributed:code",
+    ],
+)
+
 [
     lacuna_program(
         name = name,
         srcs = glob([
             name + "/*.cc",
             name + "/*.h",
-        ]) + generated,
+        ]),
         visibility = ["//tests:__pkg__"],
         deps = [":command_line"] + libraries,
     )
-    for name, generated, libraries in [
-        (
-            "char_lm",
-            [":own_text"],
-            [],
-        ),
+    for name, libraries in [
         (
             "finetune_gpt2",
-            [],
             [":pretrained"],
         ),
-        ("graph_attention", [], []),
-        ("long_context", [], []),
+        ("graph_attention", []),
+        ("long_context", []),
         (
             "llama",
-            [],
             [":pretrained"],
         ),
         (
             "protein_contacts",
-            [],
             [":pictures"],
         ),
         (
             "stereo_matching",
-            [],
             [":pictures"],
         ),
     ]

@@ -49,10 +49,19 @@ class Gpt : public nn::Module {
   /// With caches, one for each layer, the tokens continue those that the caches have seen.
   Tensor operator()(const Tensor& tokens, std::vector<nn::KVCache>* caches = nullptr) const {
     const std::int64_t begin = caches == nullptr ? 0 : caches->front().size();
-    const Tensor x = characters_(tokens) + slice(positions_.weight, 0, begin, begin + tokens.size(1));
-    return to(head_(norm_(examples::run_blocks(blocks_, dropout_(to(x, compute_)), pattern_, begin, caches))),
-              DType::f32);
+    return score(examples::run_blocks(blocks_, embed(tokens, begin), pattern_, begin, caches));
   }
+
+  /// What comes before the blocks, for tokens from position `begin` on, and what comes after them.
+  Tensor embed(const Tensor& tokens, std::int64_t begin) const {
+    const Tensor x = characters_(tokens) + slice(positions_.weight, 0, begin, begin + tokens.size(1));
+    return dropout_(to(x, compute_));
+  }
+  Tensor score(const Tensor& x) const { return to(head_(norm_(x)), DType::f32); }
+
+  const Pattern& pattern() const { return pattern_; }
+  const nn::ModuleList<nn::TransformerBlock>& blocks() const { return blocks_; }
+  const nn::Dropout& dropout() const { return dropout_; }
 
   std::int64_t context() const { return positions_.weight.size(0); }
   std::size_t layers() const { return blocks_.size(); }

@@ -36,8 +36,10 @@ TensorMap snapshot(const Gpt& model) {
 
 }  // namespace
 
-Trainer::Trainer(Gpt& model, const Tensor& text, const Tensor& held_out, const Recipe& recipe, const Metadata& settings)
-    : model_(model),
+Trainer::Trainer(Crew& crew, Gpt& model, const Tensor& text, const Tensor& held_out, const Recipe& recipe,
+                 const Metadata& settings)
+    : crew_(crew),
+      model_(model),
       text_(text),
       held_out_(held_out),
       recipe_(recipe),
@@ -46,26 +48,28 @@ Trainer::Trainer(Gpt& model, const Tensor& text, const Tensor& held_out, const R
                                             .warmup_steps = std::min<int64_t>(100, recipe.steps / 10),
                                             .total_steps = recipe.steps,
                                             .floor = recipe.learning_rate / 10},
-             .metadata = settings},
-      best_(snapshot(model)) {}
+             .metadata = settings} {
+  crew.take_on(model);
+  best_ = snapshot(model);
+}
 
 /// Batches start at random places, so the generator's state is also the position in the data.
 Tensor Trainer::learn_from_a_batch() {
-  Tensor loss = examples::batch_loss(model_, text_, recipe_.batch);
   optimizer_.zero_grad();
-  backward(loss);
+  Tensor loss = crew_.find_gradients(model_, text_, recipe_.batch);
   nn::clip_grad_norm_(model_.parameters(), 1);
   optimizer_.step();
   return loss;
 }
 
 void Trainer::train(int64_t last_step, const std::optional<std::filesystem::path>& path) {
-  CapturedStep take_step(model_.device(), [this] { return learn_from_a_batch(); });
+  CapturedStep captured(model_.device(), [this] { return learn_from_a_batch(); });
+  const bool can_capture = crew_.can_capture(model_.device());
   ProgressBar bar(state_.step, recipe_.steps, recipe_.batch * model_.context());
   handle_interrupts_with(on_interrupt);
-  while (state_.step < last_step && !interrupted) {
+  while (state_.step < last_step && !crew_.for_any(interrupted)) {
     optimizer_.set_learning_rate(std::get<nn::CosineSchedule>(state_.schedule)(state_.step));
-    recent_losses_.push_back(take_step());
+    recent_losses_.push_back(can_capture ? captured() : detach(learn_from_a_batch()));
     const int64_t step = ++state_.step;
 
     // Reading a loss waits for the GPU, so it is done only now and then.
@@ -81,7 +85,7 @@ void Trainer::train(int64_t last_step, const std::optional<std::filesystem::path
 }
 
 double Trainer::validate() {
-  const double loss = examples::evaluate(model_, slice(held_out_, 0, 0, kMostTokensPerValidation), kEvaluationBatch);
+  const double loss = crew_.evaluate(model_, slice(held_out_, 0, 0, kMostTokensPerValidation));
   const auto is_worse = [&](const CurvePoint& point) { return point.validation_loss.value_or(INFINITY) > loss; };
   if (std::ranges::all_of(curve_, is_worse)) best_ = snapshot(model_);
   return loss;
@@ -95,11 +99,11 @@ void Trainer::save(const std::filesystem::path& path) const {
   state.tensors["curve"] = tensor(points, {curve_.size(), 3});
   state.tensors["recent_losses"] = recent_losses_.empty() ? empty({0}) : stack(recent_losses_);
   for (const auto& [name, weight] : best_) state.tensors["best." + name] = weight;
-  save_checkpoint(path, model_, optimizer_, state);
+  crew_.save(path, model_, optimizer_, state);
 }
 
 void Trainer::resume(const std::filesystem::path& path) {
-  state_ = load_checkpoint(path, model_, optimizer_);
+  state_ = crew_.load(path, model_, optimizer_);
   const TensorMap saved = std::exchange(state_.tensors, {});
   const std::vector<double> points = saved.at("curve").to_vector<double>();
   for (std::size_t at = 0; at + 2 < points.size(); at += 3) {

@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "examples/char_lm/gpt.h"
+#include "examples/char_lm/crew.h"
 
 namespace char_lm {
 
@@ -20,13 +20,12 @@ struct CurvePoint {
   std::optional<double> validation_loss;
 };
 
-inline constexpr std::int64_t kEvaluationBatch = 32;
-
 /// One run of training, which a checkpoint lets another process continue bit for bit.
 class Trainer {
  public:
   /// `text` and `held_out` are tensors of tokens. `settings` go into each checkpoint.
-  Trainer(Gpt& model, const Tensor& text, const Tensor& held_out, const Recipe& recipe, const Metadata& settings);
+  Trainer(Crew& crew, Gpt& model, const Tensor& text, const Tensor& held_out, const Recipe& recipe,
+          const Metadata& settings);
 
   /// Trains up to a step, or until Ctrl-C. If there is a path, each validation saves a checkpoint there.
   void train(std::int64_t last_step, const std::optional<std::filesystem::path>& path);
@@ -42,6 +41,7 @@ class Trainer {
   Tensor learn_from_a_batch();
   double validate();
 
+  Crew& crew_;
   Gpt& model_;
   const Tensor text_, held_out_;
   const Recipe recipe_;
