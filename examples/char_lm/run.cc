@@ -28,6 +28,8 @@ constexpr Preset kBase{{.layers = 6, .heads = 6, .width = 384, .context = 256, .
                        {.steps = 3000, .batch = 64, .learning_rate = 1e-3},
                        DType::bf16};
 
+const Preset& preset_named(const std::string& name) { return name == "base" ? kBase : kSmall; }
+
 /// The same in every build, unlike std::hash: FNV-1a.
 std::uint64_t fingerprint(std::string_view text) {
   std::uint64_t hash = 0xcbf29ce484222325;
@@ -41,8 +43,9 @@ Metadata settings_of(const Flags& flags, std::string_view text, const std::optio
   if (flags.preset) given["preset"] = *flags.preset;
   if (flags.steps) given["steps"] = std::to_string(*flags.steps);
   if (flags.window) given["window"] = std::to_string(*flags.window);
+  if (flags.batch) given["batch"] = std::to_string(*flags.batch);
   if (!resumed) {
-    const Preset& preset = flags.preset == "base" ? kBase : kSmall;
+    const Preset& preset = preset_named(flags.preset.value_or("small"));
     given.insert({{"preset", "small"},
                   {"steps", std::to_string(preset.recipe.steps)},
                   {"window", std::to_string(preset.shape.window)}});
@@ -50,6 +53,7 @@ Metadata settings_of(const Flags& flags, std::string_view text, const std::optio
   }
   Metadata saved = load_checkpoint(*resumed).metadata;
   examples::require(saved.contains("preset"), resumed->string() + " is not a checkpoint of char_lm");
+  if (flags.batch) saved.emplace("batch", std::to_string(preset_named(saved["preset"]).recipe.batch));
   for (const auto& [flag, value] : given) {
     examples::require(saved[flag] == value, resumed->string() + " was trained with another --" + flag +
                                                 (flag == "data" ? "" : ", " + saved[flag]));
@@ -80,9 +84,10 @@ void run(const Flags& flags, Crew& crew) {
   if (flags.resume) resumed = flags.resume->empty() ? checkpoint : users_path(*flags.resume);
   if (resumed && fs::is_directory(*resumed)) *resumed /= "checkpoint.safetensors";
   const Metadata settings = settings_of(flags, text, resumed);
-  Preset preset = settings.at("preset") == "base" ? kBase : kSmall;
+  Preset preset = preset_named(settings.at("preset"));
   preset.recipe.steps = std::stoll(settings.at("steps"));
   preset.shape.window = std::stoll(settings.at("window"));
+  if (settings.contains("batch")) preset.recipe.batch = std::stoll(settings.at("batch"));
 
   const Vocabulary vocabulary(text, name);
   const std::vector<int64_t> tokens = vocabulary.encode(text, name);

@@ -12,7 +12,8 @@ namespace char_lm {
 struct Flags {
   std::optional<std::string> data, out, preset, resume;
   std::string device = "best", prompt;
-  std::optional<int64_t> steps, window, pause_at;
+  std::optional<std::int64_t> steps, window, pause_at;
+  std::optional<std::int64_t> batch;  // Only distributed_lm has this flag.
   std::uint64_t seed = 0;
 };
 

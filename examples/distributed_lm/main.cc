@@ -30,6 +30,8 @@ void declare(CLI::App& app, Flags& flags) {
   app.add_option("--split", flags.split, "Each rank takes some sequences of the batch, or a stretch of every sequence")
       ->check(CLI::IsMember({"batch", "sequence"}))
       ->capture_default_str();
+  app.add_option("--batch", flags.batch, "Sequences in a step, over all ranks (default: 12 for small, 64 for base)")
+      ->check(CLI::Range(1, INT32_MAX));
   app.add_option("--processes", flags.processes, "Starts this many ranks on this machine, which share its cores")
       ->check(CLI::Range(1, 1024));
 }

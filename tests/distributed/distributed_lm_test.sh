@@ -30,6 +30,12 @@ expect_same_loss ranks 3 "$program" "${flags[@]}" --split sequence
 expect_same_loss "$program" "${flags[@]}" --out relay --resume --processes 2 --split sequence
 [[ $(ls relay) == "$(ls alone)" ]] || fail "--out wrote $(ls relay)"
 
+# With fewer sequences than ranks, one rank has none.
+expected=$("$program" "${flags[@]}" --batch 1 | tail -n 1)
+[[ $expected != "$(tail -n 1 alone.log)" ]] || fail "--batch changed nothing"
+expect_same_loss "$program" "${flags[@]}" --batch 1 --processes 2
+
+refuses 'another --batch, 12' "${flags[@]}" --resume alone --batch 1
 refuses --split --split heads
 refuses --processes --processes 0
 refuses 'missing.txt does not exist' --data missing.txt --processes 2
