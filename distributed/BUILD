@@ -62,3 +62,31 @@ cc_library(
         "//:lacuna",
     ],
 )
+
+cc_binary(
+    name = "liblacuna_distributed.so",
+    linkopts = [
+        "-Wl,-soname,liblacuna_distributed.so",
+        "-Wl,-z,defs",
+        "-Wl,--exclude-libs,libcudart_static.a",
+        # A RUNPATH gives way to LD_LIBRARY_PATH, by which a cluster offers its own MPI.
+        "-Wl,--enable-new-dtags,-rpath,$$ORIGIN",
+    ],
+    linkshared = True,
+    tags = ["manual"],
+    deps = [
+        ":code",
+        "//:shared",
+    ],
+)
+
+# ./bazelw run //distributed:install -- DIR
+sh_binary(
+    name = "install",
+    srcs = ["install.sh"],
+    data = glob([
+        "*.h",
+        "package/*",
+    ]) + [":liblacuna_distributed.so"],
+    tags = ["manual"],
+)
