@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <cstdlib>
 #include <iomanip>
 #include <iostream>
 #include <optional>
@@ -40,9 +41,14 @@ class ProgressBar {
  private:
   using Clock = std::chrono::steady_clock;
 
+  static bool is_terminal() {
+    const char* kind = std::getenv("TERM");
+    return isatty(STDOUT_FILENO) == 1 && (kind == nullptr || std::string(kind) != "dumb");
+  }
+
   std::int64_t steps_, tokens_per_step_, step_;
   double tokens_per_second_ = 0;
-  bool on_terminal_ = isatty(STDOUT_FILENO) == 1;
+  bool on_terminal_ = is_terminal();
   Clock::time_point since_ = Clock::now();
 };
 
