@@ -7,7 +7,7 @@ A block with a main() is a program, and so is one that a page's CMake block buil
 The other blocks of a page make one more: definitions go before main(), and statements go inside it,
 where each block sees the variables of those before. Each block is line 1 on of "main.cc".
 A text block straight after one must be what it prints, and a picture that it saves must be the one in docs/pictures.
---update rewrites both.
+--update rewrites both. A program that includes the distributed library runs on two ranks.
 """
 
 import os
@@ -47,8 +47,14 @@ def run(source, language, work):
     if "TEST(" in source:
         flags += ["-isystem", f"{LIBRARIES}/include", f"-L{LIBRARIES}/lib", "-lgmock", "-lgtest"]
         folders.append(f"{LIBRARIES}/lib")
+    command = ["./a.out"]
+    if "<lacuna/distributed/" in source:
+        flags.append("-llacuna_distributed")
+        mpi = subprocess.check_output(["tools/environment.sh", "mpi"], text=True).strip()
+        options = "--allow-run-as-root --oversubscribe --bind-to none --mca pml ob1 --mca btl self,sm"
+        command = [f"{mpi}/bin/mpirun", *options.split(), "-x", "OMP_NUM_THREADS=1", "-n", "2", *command]
     subprocess.run([*compiler, name, *flags, "-Xlinker", f"-rpath={':'.join(folders)}"], cwd=work, check=True)
-    result = subprocess.run(["./a.out"], cwd=work, stdout=subprocess.PIPE, text=True)
+    result = subprocess.run(command, cwd=work, stdout=subprocess.PIPE, text=True)
     assert result.returncode == 0, result.stdout
     return result.stdout
 

@@ -10,6 +10,7 @@ trap 'chmod -R u+w "$work"; rm -rf "$work"' EXIT
 
 "$(tools/environment.sh lint)/bin/python" tools/reference.py --check
 ./bazelw run "$@" //:install -- "$work/first place"
+./bazelw run "$@" //distributed:install -- "$work/first place"
 mv "$work/first place" "$work/moved"
 "$(tools/environment.sh lint)/bin/python" tests/manual.py "$work/moved" "$libraries"
 tests/package/released.sh "$work/moved"
