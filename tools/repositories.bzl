@@ -58,6 +58,17 @@ def _gpus(ctx):
     ctx.file("gpus.bzl", "BLACKWELL = %r\n" % [code for code in ["sm_100", "sm_120"] if code in known])
     ctx.file("BUILD")
 
+def _mpi(ctx):
+    ctx.read(Label("//tools:mpi-packages.txt"))
+    root = ctx.os.environ.get("LACUNA_MPI") or _run(ctx, Label("//tools:environment.sh"), "mpi")
+    for path in ["include/mpi.h", "lib/libmpi.so"]:
+        if not ctx.path(root + "/" + path).exists:
+            fail("%s/%s does not exist: set LACUNA_MPI to the folder of an MPI, or unset it" % (root, path))
+    headers = [path.basename for path in ctx.path(root + "/include").readdir() if path.basename.startswith("mpi")]
+    _link_existing(ctx, root, ["include/" + name for name in headers])
+    ctx.file("mpirun", '#!/bin/sh\nexec "%s/bin/mpirun" "$@"\n' % root)
+    ctx.template("BUILD", Label("//tools:mpi.BUILD"), {"%{root}": root})
+
 def _stub(ctx):
     for path, text in ctx.attr.files.items():
         ctx.file(path, text)
@@ -66,6 +77,7 @@ def _stub(ctx):
 _environment_repository = repository_rule(_environment, environ = ["CC", "LACUNA_ENV"], local = True)
 _cuda_toolkit_repository = repository_rule(_cuda_toolkit, environ = ["CUDA_HOME"], local = True)
 _gpus_repository = repository_rule(_gpus, environ = ["CUDA_HOME"], local = True)
+_mpi_repository = repository_rule(_mpi, environ = ["LACUNA_MPI"], local = True)
 _stub_repository = repository_rule(_stub, attrs = {"files": attr.string_dict()})
 
 def lacuna_repositories(name = "lacuna"):
@@ -73,6 +85,7 @@ def lacuna_repositories(name = "lacuna"):
     _environment_repository(name = name + "_env")
     _cuda_toolkit_repository(name = name + "_cuda")
     _gpus_repository(name = name + "_gpus")
+    _mpi_repository(name = name + "_mpi")  # Fetched only for //distributed.
 
 def _forward_to_native(rules):
     return "".join(["def %s(**kwargs):\n    native.%s(**kwargs)\n" % (rule, rule) for rule in rules])

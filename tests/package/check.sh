@@ -14,6 +14,7 @@ trap 'chmod -R u+w "$work"; rm -rf "$work"' EXIT
 mkdir "$work/moved"
 tar -xf "$work/an archive.tar" -C "$work/moved" --strip-components 1
 tests/package/guest.sh "$work/moved"
+./bazelw run "$@" //distributed:install -- "$work/moved"
 "$(tools/environment.sh lint)/bin/python" tests/manual.py "$work/moved" "$libraries"
 tests/package/released.sh "$work/moved"
 
