@@ -18,4 +18,5 @@ install -D -m 644 -t "$prefix/include/lacuna/distributed" ./*.h
 install -D -m 755 -t "$prefix/lib" liblacuna_distributed.so
 install -D -m 644 -t "$prefix/lib/cmake/LacunaDistributed" package/LacunaDistributedConfig.cmake
 install -D -m 644 -t "$prefix/lib/pkgconfig" package/lacuna-distributed.pc
+sed -i "s/^Version: .*/$(grep '^Version: ' "$prefix/lib/pkgconfig/lacuna.pc")/" "$prefix/lib/pkgconfig/lacuna-distributed.pc"
 echo "Installed Lacuna's distributed library in $prefix"

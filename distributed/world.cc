@@ -5,6 +5,7 @@
 #include "lacuna/distributed/detail/communicator.h"
 #include "lacuna/distributed/detail/shares.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/gpu.h"
 
 namespace lacuna::distributed {
 
@@ -23,7 +24,14 @@ int World::local_rank() const { return impl_->local_rank; }
 std::int64_t World::bytes_received() const { return impl_->bytes_received(); }
 
 Device World::device() const {
-  return cuda_device_count() == 0 ? Device::cpu() : Device::cuda(local_rank() % cuda_device_count());
+  if (cuda_device_count() == 0) return Device::best();
+  const Device dealt = Device::cuda(local_rank() % cuda_device_count());
+  try {
+    gpu::start(dealt.index());
+    return dealt;
+  } catch (const Error&) {
+    return Device::best();  // It says why a GPU cannot serve.
+  }
 }
 
 Range World::share(std::int64_t count) const {
