@@ -51,8 +51,8 @@ auto NpzReader::read_member(const std::string& name, const Read& read) const {
   require(contains(name), path_, ": it has no array named ", name);
   const std::string place = text(path_, ", array ", name);
   zip_stat_t status;
-  const std::unique_ptr<zip_file_t, decltype([](zip_file_t* file) { zip_fclose(file); })> member(
-      zip_fopen_index(archive_.get(), indices_.at(name), 0));
+  const std::unique_ptr<zip_file_t, int (*)(zip_file_t*)> member(zip_fopen_index(archive_.get(), indices_.at(name), 0),
+                                                                 zip_fclose);
   if (member == nullptr || zip_stat_index(archive_.get(), indices_.at(name), 0, &status) != 0)
     fail(place, ": ", zip_strerror(archive_.get()));
   const std::uint64_t ratio = status.comp_method == ZIP_CM_STORE ? 1 : kBestDeflateRatio;
