@@ -103,7 +103,7 @@ Point power(Real a, Real b) {
   // Only these have slopes that do not rest on a convention.
   if (!(a > 0) || !std::isfinite(a) || !std::isfinite(b)) return {y, kNaN};
   // A vanishing power of a subnormal number is left out: a^(b - 1) overflows before b can scale it.
-  return {y, b != 0 && b - 1 == -1 && a < 1e-39 ? kNaN : b * y / a, y * std::log(a)};
+  return {y, b != 0 && std::abs(b) < 1e-20 && a < 1e-39 ? kNaN : b * y / a, y * std::log(a)};
 }
 
 Tensor as_matrices(const Tensor& x) { return reshape(x, {-1, 1, 1}); }
