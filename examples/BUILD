@@ -23,12 +23,15 @@ genrule(
 
 cc_library(
     name = "command_line",
+    srcs = ["common/command_line.cc"],
     hdrs = [
         "common/command_line.h",
         "common/files.h",
         "common/language_model.h",
         "common/text_file.h",
     ],
+    copts = COPTS + ["-O1"],
+    defines = ["CLI11_COMPILE"],
     deps = ["@lacuna_env//:cli11"],
 )
 

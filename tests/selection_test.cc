@@ -19,6 +19,7 @@ Tensor dense_weights(const Tensor& q, const Tensor& k, const Tensor& sees) {
 
 Tensor pairs_where(int64_t rows, int64_t columns, const std::function<bool(int64_t, int64_t)>& holds) {
   std::vector<bool> values;
+  values.reserve(rows * columns);
   for (int64_t at = 0; at < rows * columns; ++at) values.push_back(holds(at / columns, at % columns));
   return tensor(values, {rows, columns});
 }
@@ -188,7 +189,8 @@ TEST_P(Selections, TopBlocksKeepTheBestThatAQueryMaySee) {
   EXPECT_CLOSE(to(top_blocks(q, slice(summaries, 0, 0, 2), 2, 1, {.causal = true}), DType::f32), {-1, -1, -1, 0, 0});
   EXPECT_REFUSED(chosen(2, {}), "summaries must be [..., Hk, 7, 1]");
   EXPECT_REFUSED(chosen(1, {.block_size = 2, .last = 2}), "count is 1");
-  EXPECT_REFUSED(top_blocks(q, [&](int64_t, int64_t, int64_t) { return q; }, 7, 2), "scores must be [..., 5, 7]");
+  EXPECT_REFUSED(
+      top_blocks(q, [&](int64_t, int64_t, int64_t) { return detach(q); }, 7, 2), "scores must be [..., 5, 7]");
 
   // Enough for several stretches on the CPU. The scores, which are the caller's own, stay as they are.
   const Tensor scores = randn({1000, 1000}, device()), before = clone(scores),

@@ -12,14 +12,19 @@ cpp_files() { sources '*.h' '*.cc' '*.cuh' '*.cu'; }
 bazel_files() { sources '*BUILD' '*.bzl' WORKSPACE; }
 
 tidy() {
-  # Headers are included as lacuna/<folder>/<file>.h.
-  includes=$(mktemp -d)
-  trap 'rm -rf "$includes"' EXIT
-  ln -s "$PWD" "$includes/lacuna"
-  # The analyser explores a tenth of its usual number of paths in each function, which halves the whole time.
-  local flags=(-Xclang -analyzer-config -Xclang max-nodes=22500 -std=c++20 -fopenmp -Wno-deprecated-declarations -DHWY_COMPILE_ONLY_STATIC -I. -I "$includes" --gcc-toolchain=/usr
+  work=$(mktemp -d)
+  trap 'rm -rf "$work"' EXIT
+  ln -s "$PWD" "$work/lacuna" # Headers are included as lacuna/<folder>/<file>.h.
+  local flags=(-std=c++20 -fopenmp -Wno-deprecated-declarations -DHWY_COMPILE_ONLY_STATIC -DCLI11_COMPILE -I. -I "$work" --gcc-toolchain=/usr
     "--target=$(gcc -dumpmachine)" -isystem "$(tools/environment.sh build)/include" -isystem "${CUDA_HOME:-/usr/local/cuda}/include"
     -idirafter "$(tools/environment.sh mpi)/include")
+
+  # Most of the time would go on parsing the standard library and GoogleTest for each file, and on the analyser's
+  # longest paths. So those headers are parsed once, and it explores a twentieth of its usual number of steps.
+  { sources '*.h' '*.cc' | xargs grep -hE '^#include <[a-z_]+>' | sort -u && echo '#include <gmock/gmock.h>'; } >"$work/common.h"
+  clang++-22 "${flags[@]}" -fpch-instantiate-templates -x c++-header "$work/common.h" -o "$work/common.pch"
+  flags+=(-include-pch "$work/common.pch" -Xclang -analyzer-config -Xclang max-nodes=11250)
+
   if (($# > 0)); then printf '%s\n' "$@"; else sources '*.cc'; fi |
     xargs -P "$(nproc)" -I {} clang-tidy --quiet {} -- "${flags[@]}" 2>&1 | { grep -v ' generated\.$' || true; }
 }
