@@ -28,7 +28,7 @@ constexpr Preset kBase{{.layers = 6, .heads = 6, .width = 384, .context = 256, .
                        {.steps = 3000, .batch = 64, .learning_rate = 1e-3},
                        DType::bf16};
 
-const Preset& preset_named(const std::string& name) { return name == "base" ? kBase : kSmall; }
+const Preset& preset_named(std::string_view name) { return name == "base" ? kBase : kSmall; }
 
 /// The same in every build, unlike std::hash: FNV-1a.
 std::uint64_t fingerprint(std::string_view text) {
