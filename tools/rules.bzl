@@ -41,6 +41,9 @@ def _nvcc(ctx):
         args.add_all(["-c", source, "-o", output, "-ccbin", toolchain.compiler_executable])
         args.add_all(["-std=c++20", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-Wall"])
         args.add_all(architectures)
+        if any([option.endswith("sm_120") for option in architectures]):
+            # It holds fewer threads than some launch bounds ask for. ptxas rightly ignores those, but warns of each.
+            args.add("-Xptxas=--disable-warnings")
         args.add_all(ctx.attr.options)
         args.add_all(context.includes, format_each = "-I%s")
         args.add_all(context.system_includes, before_each = "-isystem")
