@@ -60,9 +60,11 @@ class Ranks final : public char_lm::Crew {
     const auto text_at = [&](const Tensor& at) { return reshape(index_select(text, 0, flatten(at)), at.shape()); };
     const Tensor scores = split_ ? scores_for(model, text_at(places), *split_) : model(text_at(places));
 
-    // Shares may be uneven, so each loss is scaled to make the ranks' mean that of the whole batch.
-    const Tensor loss = cross_entropy(scores, text_at(places + 1), {.reduction = Reduction::sum}) *
-                        (world_.size() / static_cast<double>(batch * length));
+    // Shares may be uneven, so each loss is weighted to make the ranks' mean that of the whole batch. A lone rank's
+    // weight is exactly 1. An empty share has a sum, but no mean.
+    const double weight = static_cast<double>(world_.size() * places.numel()) / static_cast<double>(batch * length);
+    const Reduction reduction = places.numel() == 0 ? Reduction::sum : Reduction::mean;
+    const Tensor loss = cross_entropy(scores, text_at(places + 1), {.reduction = reduction}) * weight;
     parallel_->backward(loss);
     if (!bytes_per_step_) bytes_per_step_ = world_.bytes_received() - bytes_before;
     return all_reduce(detach(loss), world_, distributed::ReduceOp::mean);
