@@ -65,14 +65,25 @@ void add(const std::string& device, const std::string& name, const Shape& shape,
 }
 
 /// Every kernel on one pattern. The label is the one that would be chosen.
-void add_dispatch(const std::string& device, const std::string& name, const MakePattern& make) {
+void add_dispatch(const std::string& device, const std::string& name, const Shape& shape, const MakePattern& make) {
   static std::pair<std::string, std::optional<Pattern>> latest;
   for (const AttentionKernel kernel : kKernels) {
     const auto prepare = [=](Device place) {
-      if (latest.first != name || !latest.second) latest = {name, make(4096)};
-      return attention_on(place, {place.is_cuda() ? 2 : 1, place.is_cuda() ? 16 : 2, 4096, 64}, *latest.second, kernel);
+      if (latest.first != name || !latest.second) latest = {name, make(shape[2])};
+      return attention_on(place, shape, *latest.second, kernel);
     };
     add_benchmarks(device, joined("dispatch/", name, "/", kernel), prepare, {Passes::both});
+  }
+}
+
+void add_dispatches(const std::string& device, const std::string& suffix, const Shape& shape,
+                    const std::vector<double>& densities) {
+  for (const double density : densities) {
+    const int64_t radius = std::llround(static_cast<double>(shape[2]) * (1 - std::sqrt(1 - density)));
+    add_dispatch(device, joined("entries", suffix, "/", density), shape, random_entries(density));
+    add_dispatch(device, joined("blocks16", suffix, "/", density), shape, random_blocks(16, density));
+    add_dispatch(device, joined("window", suffix, "/", density), shape,
+                 [=](int64_t n) { return patterns::window(n, radius); });
   }
 }
 
@@ -85,7 +96,11 @@ void add_attention_benchmarks() {
   for (const int64_t width : {64, 128}) {
     const Shape shape(2, 16, 8192, width);
     add("cuda", "causal", shape, patterns::causal);
-    add("cuda", "window1024", shape, causal_window(1024));
+    for (const int window : {1024, 256, 4096}) add("cuda", joined("window", window), shape, causal_window(window));
+    for (const Shape& other : {Shape(8, 16, 2048, width), Shape(1, 8, 32768, width)}) {
+      add("cuda", joined("causal/n", other[2]), other, patterns::causal);
+      add("cuda", joined("window1024/n", other[2]), other, causal_window(1024));
+    }
     add("cuda", "documents", shape, packed_documents);
     for (const int block : {128, 64, 32, 16}) add("cuda", joined("blocks", block), shape, random_blocks(block));
   }
@@ -111,13 +126,12 @@ void add_attention_benchmarks() {
         add_benchmarks(device, joined("scaling/window", window, "/n", length), prepare, {Passes::both});
       }
     }
-    for (const double density : {0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0}) {
-      const int64_t radius = std::llround(4096 * (1 - std::sqrt(1 - density)));
-      add_dispatch(device, joined("entries/", density), random_entries(density));
-      add_dispatch(device, joined("blocks16/", density), random_blocks(16, density));
-      add_dispatch(device, joined("window/", density), [=](int64_t n) { return patterns::window(n, radius); });
-    }
+    add_dispatches(device, "", device == "cuda" ? Shape(2, 16, 4096, 64) : Shape(1, 2, 4096, 64),
+                   {0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1.0});
   }
+  // The costs were not fitted to these.
+  add_dispatches("cuda", "_1008x128", {8, 12, 1008, 128}, {0.01, 0.03, 0.1});
+  add_dispatches("cuda", "_12000x32", {1, 8, 12000, 32}, {0.003, 0.01, 0.03});
 }
 
 }  // namespace lacuna::benchmarks

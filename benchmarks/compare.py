@@ -35,6 +35,8 @@ GPU_PATTERNS: Workloads = {
     "window1024": peers.flex_window,
     "documents": peers.flex_documents,
     **{f"blocks{block}": partial(peers.flex_blocks, block) for block in (128, 64, 32, 16)},
+    **{f"causal/n{length}": peers.causal for length in (2048, 32768)},
+    **dict.fromkeys(("window1024/n2048", "window1024/n32768", "window256", "window4096"), peers.flex_window),
 }
 WORKLOADS: dict[str, Workloads] = {
     "cpu": {

@@ -153,7 +153,7 @@ void add_graph_benchmarks() {
         add_attention(device, "graph/" + name, make, 8, 64, DType::f32);
         if (on_gpu) add_attention(device, "graph/" + name, make, 8, 64, DType::bf16);
       }
-      if (on_gpu && (name == "uniform" || name == "skewed")) add_beside_cusparse(name, make);
+      if (on_gpu && name != "small") add_beside_cusparse(name, make);
       add_products(device, name, make, DType::f32,
                    on_gpu ? std::vector{rows, entries, cusparse, tiny} : std::vector{rows, entries});
     }
@@ -171,6 +171,7 @@ void add_graph_benchmarks() {
     }
   }
 
+  add_beside_cusparse("band", [](Device /*device*/) { return patterns::window(500000, 13); });
   if (const char* folder = std::getenv("LACUNA_MATRICES")) {
     for (const std::filesystem::path& path :
          std::set<std::filesystem::path>(std::filesystem::directory_iterator(folder), {})) {

@@ -68,7 +68,8 @@ def flex(saved: Saved, allows: Route, block: int = 128) -> Routes:
 
 
 def flex_window(saved: Saved) -> Routes:
-    return flex(saved, lambda b, h, i, j: (i >= j) & (i - j < 1024))
+    window = int(saved["mask"][-1].sum())
+    return flex(saved, lambda b, h, i, j: (i >= j) & (i - j < window))
 
 
 def flex_documents(saved: Saved) -> Routes:

@@ -157,8 +157,10 @@ class Results:
                 )
                 found.append(peer / own)
                 cells[-1] += [figure(own), figure(peer), f"{peer / own:.2f}"]
-        means = [f"{statistics.geometric_mean(found):.2f}" for found in ratios.values()]
-        return table([*cells, ["Geometric mean", "", "", means[0], "", "", means[1]]])
+        for title, summary in (("Geometric mean", statistics.geometric_mean), ("Median", statistics.median)):
+            sddmm, spmm = (f"{summary(found):.2f}" for found in ratios.values())
+            cells.append([title, "", "", sddmm, "", "", spmm])
+        return table(cells)
 
     def sweep_table(self) -> str:
         """The median, and the mixes on which Lacuna does worst."""
@@ -179,9 +181,12 @@ class Results:
                 {kernel: ms} | ({"chosen": ms} if kernel == choice else {})
             )
         chosen: dict[str, list[tuple[float, float]]] = {}
-        cells = {"Pattern": ["Pattern", *(f"{100 * density:g}%" for density in sorted({key[1] for key in points}))]}
+        shares = sorted({key[1] for key in points})
+        cells = {"Pattern": ["Pattern", *(f"{100 * share:g}%" for share in shares)]}
         for (family, share), times in sorted(points.items()):
-            chosen.setdefault(family, []).append((share, times["chosen"]))
-            cells.setdefault(family, [family]).append(f"{times['chosen'] / min(times.values()):.2f}")
+            if "_" not in family:  # Those with a shape in their name are not beside the dense time.
+                chosen.setdefault(family, []).append((share, times["chosen"]))
+            row = cells.setdefault(family, [family, *[""] * len(shares)])
+            row[1 + shares.index(share)] = f"{times['chosen'] / min(times.values()):.2f}"
         self.stem.with_name("density.svg").write_text(density_chart(chosen, dense_ms))
         return table(list(cells.values()))

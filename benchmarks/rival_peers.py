@@ -80,4 +80,4 @@ RIVALS = {
     "FlashAttention-4": ("flash_attn.cute", flash_attention),
     "cuDNN flex": ("cudnn.flex_attention", cudnn_intervals),
 }
-KINDS = ("causal", "window1024", "documents", "blocks128")
+KINDS = ("causal", "window256", "window1024", "window4096", "documents", "blocks128")
