@@ -12,6 +12,15 @@ COPTS = ["-std=c++20", "-Wall", "-Wextra", "-Wshadow"] + select({
     "//conditions:default": [],
 })
 
+# These test __CUDA_ARCH__.
+_HAVE_HOPPER_CODE = [
+    "formulas.cu",
+    "listed_products.cu",
+    "norm.cu",
+    "reduce.cu",
+    "tensor_kernels.cu",
+]
+
 def _architectures(name, hopper_only):
     """Machine code for Ampere, Hopper and Blackwell, and PTX that the driver compiles for later GPUs."""
     hopper = ["-gencode=arch=compute_90a,code=sm_90a"]
@@ -20,7 +29,7 @@ def _architectures(name, hopper_only):
 
     # One PTX serves them all, which spares much of the time.
     codes = ["sm_90"] if hopper_only else ["sm_80", "sm_90", "compute_80"] + BLACKWELL
-    if name == "listed_products.cu":  # It tests __CUDA_ARCH__.
+    if name in _HAVE_HOPPER_CODE:
         return hopper + ["-gencode=arch=compute_80,code=" + code for code in codes if code != "sm_90"]
     return ["-gencode=arch=compute_80,code=" + code for code in codes]
 

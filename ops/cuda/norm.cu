@@ -1,6 +1,7 @@
 #include "lacuna/ops/cuda/teams.cuh"
 #include "lacuna/ops/detail/row_kernels.h"
 #include "lacuna/ops/detail/row_statistics.h"
+#include "lacuna/tensor/cuda/early_launch.cuh"
 
 namespace lacuna::detail {
 namespace {
@@ -73,6 +74,7 @@ struct Row {
 
 template <class T, int kCount, class Real = Compute<T>>
 __global__ void norm_kernel(Norm<T, kCount> norm, T* out, const Real* bias, Real root_eps) {
+  wait_for_earlier_kernels();
   const Teams& teams = norm.teams;
   teams.for_rows([&](int64_t row, bool is_real) {
     const RowStatistics<Real> found = measure(Row<T, kCount>{norm, row}, norm.centred, root_eps);
@@ -90,55 +92,69 @@ __global__ void norm_kernel(Norm<T, kCount> norm, T* out, const Real* bias, Real
 
 /// With n the normalised row and h = grad * weight: x_grad = unit * scale * (h - mean(h) - n * mean(h * n)).
 template <class T, int kCount, class Real = Compute<T>>
-__global__ void input_gradient_kernel(Norm<T, kCount> norm, T* x_grad, const T* grad) {
+__device__ void differentiate_row(const Norm<T, kCount>& norm, T* x_grad, const T* grad, int64_t row, bool is_real) {
   const Teams& teams = norm.teams;
-  teams.for_rows([&](int64_t row, bool is_real) {
-    const RowStatistics<Real> found = norm.statistics[row];
-    const auto weighted_grad = [&](int64_t column) {
-      auto h = norm.load(grad, row, column);
-      const auto weight = load_pack<kCount>(norm.weight + column);
-      for (int i = 0; i < kCount; ++i) h[i] *= weight[i];
-      return h;
-    };
-    // Summing in pieces would take more registers, and so fewer blocks would fit on a multiprocessor.
-    Real plain = 0, along = 0;
-    teams.for_packs<kCount>([&](int64_t column) {
-      const auto h = weighted_grad(column), n = norm.normalised(row, column, found);
-      for (int i = 0; i < kCount; ++i) plain += h[i], along += h[i] * n[i];
-    });
-    plain = norm.centred ? norm.average(teams.combine(plain, Plus())) : 0;
-    along = norm.average(teams.combine(along, Plus()));
-    const Real scale = found.unit * found.scale;
-    if (!is_real) return;
-    teams.for_packs<kCount>([&](int64_t column) {
-      auto h = weighted_grad(column);
-      const auto n = norm.normalised(row, column, found);
-      for (int i = 0; i < kCount; ++i) h[i] = scale * (h[i] - plain - n[i] * along);
-      store_pack(x_grad + row * teams.width + column, h);
-    });
+  const RowStatistics<Real> found = norm.statistics[row];
+  const auto weighted_grad = [&](int64_t column) {
+    auto h = norm.load(grad, row, column);
+    const auto weight = load_pack<kCount>(norm.weight + column);
+    for (int i = 0; i < kCount; ++i) h[i] *= weight[i];
+    return h;
+  };
+  // Summing in pieces would take more registers, and so fewer blocks would fit on a multiprocessor.
+  Real plain = 0, along = 0;
+  teams.for_packs<kCount>([&](int64_t column) {
+    const auto h = weighted_grad(column), n = norm.normalised(row, column, found);
+    for (int i = 0; i < kCount; ++i) plain += h[i], along += h[i] * n[i];
+  });
+  plain = norm.centred ? norm.average(teams.combine(plain, Plus())) : 0;
+  along = norm.average(teams.combine(along, Plus()));
+  const Real scale = found.unit * found.scale;
+  if (!is_real) return;
+  teams.for_packs<kCount>([&](int64_t column) {
+    auto h = weighted_grad(column);
+    const auto n = norm.normalised(row, column, found);
+    for (int i = 0; i < kCount; ++i) h[i] = scale * (h[i] - plain - n[i] * along);
+    store_pack(x_grad + row * teams.width + column, h);
   });
 }
 
 /// Short parts keep a small batch from waiting on a few threads, and long ones leave less to add up.
 __host__ __device__ int64_t rows_per_part(int64_t rows) { return rows <= 4096 ? 4 : 16; }
 
-/// Each thread sums one pack of columns over the rows of one part.
+/// Sums one pack of columns over the rows of one part.
 template <class T, int kCount, class Real = Compute<T>>
-__global__ void parameter_gradient_kernel(Norm<T, kCount> norm, Real* parts, const T* grad, int64_t tasks) {
+__device__ void differentiate_parameters(const Norm<T, kCount>& norm, Real* parts, const T* grad, int64_t part,
+                                         int64_t column) {
   const int64_t width = norm.teams.width, rows = rows_per_part(norm.teams.rows);
-  for (int64_t task = thread_index(); task < tasks; task += thread_count()) {
-    int64_t part = task;
-    const int64_t column = take_digit(part, width / kCount) * kCount;
-    Pack<Real, kCount> for_weight{}, for_bias{};
-#pragma unroll 4
-    for (int64_t row = part * rows; row < min(norm.teams.rows, (part + 1) * rows); ++row) {
-      const auto g = norm.load(grad, row, column);
-      const RowStatistics<Real> found = norm.statistics[row];
-      const auto n = norm.normalised(row, column, found);
-      for (int i = 0; i < kCount; ++i) for_weight[i] += g[i] * n[i], for_bias[i] += g[i];
+  Pack<Real, kCount> for_weight{}, for_bias{};
+#pragma unroll 2
+  for (int64_t row = part * rows; row < min(norm.teams.rows, (part + 1) * rows); ++row) {
+    const auto g = norm.load(grad, row, column);
+    const RowStatistics<Real> found = norm.statistics[row];
+    const auto n = norm.normalised(row, column, found);
+    for (int i = 0; i < kCount; ++i) for_weight[i] += g[i] * n[i], for_bias[i] += g[i];
+  }
+  store_pack(parts + 2 * part * width + column, for_weight);
+  store_pack(parts + (2 * part + 1) * width + column, for_bias);
+}
+
+/// A block takes whole parts, so that it sums their columns while the rows are in the cache.
+template <class T, int kCount>
+__global__ void __launch_bounds__(kThreads, 4)
+    gradient_kernel(Norm<T, kCount> norm, T* x_grad, Compute<T>* parts, const T* grad, int64_t rows_per_block) {
+  wait_for_earlier_kernels();
+  const Teams& teams = norm.teams;
+  const int64_t per_part = rows_per_part(teams.rows), packs = teams.width / kCount;
+  for (int64_t first = blockIdx.x * rows_per_block; first < teams.rows; first += gridDim.x * rows_per_block) {
+    for (int64_t row = first + threadIdx.x / teams.size; row < first + rows_per_block; row += kThreads / teams.size)
+      differentiate_row(norm, x_grad, grad, min(row, teams.rows - 1), row < teams.rows);
+    for (int64_t task = threadIdx.x; task < ceil_div(min(rows_per_block, teams.rows - first), per_part) * packs;
+         task += kThreads) {
+      int64_t part = task;
+      const int64_t column = take_digit(part, packs) * kCount;
+      differentiate_parameters(norm, parts, grad, first / per_part + part, column);
     }
-    store_pack(parts + 2 * part * width + column, for_weight);
-    store_pack(parts + (2 * part + 1) * width + column, for_bias);
   }
 }
 
@@ -146,22 +162,21 @@ void norm_forward(const NormRows& rows, const RawArray& out, const RawArray& bia
   with_packs(out.dtype(), out.size(-1), {rows.x.data_ptr(), rows.weight.data_ptr(), elements<void>(bias)},
              [&]<class T, int kCount>() {
                const Norm<T, kCount> norm(rows);
-               launch(norm_kernel<T, kCount>, norm.teams.grid(), norm, elements<T>(out), elements<Compute<T>>(bias),
-                      static_cast<Compute<T>>(std::sqrt(eps)));
+               launch_early(norm_kernel<T, kCount>, norm.teams.grid(), norm, elements<T>(out),
+                            elements<Compute<T>>(bias), static_cast<Compute<T>>(std::sqrt(eps)));
              });
 }
 
 Buffer norm_backward(const NormRows& rows, const RawArray& x_grad, const RawArray& grad) {
   const int64_t width = grad.size(-1), count = rows.statistics.size(0);
   const Buffer parts({ceil_div(count, rows_per_part(count)), 2 * width}, rows.statistics.dtype(), device());
-  with_packs(
-      grad.dtype(), width, {rows.x.data_ptr(), rows.weight.data_ptr(), grad.data_ptr()}, [&]<class T, int kCount>() {
-        const Norm<T, kCount> norm(rows);
-        launch(input_gradient_kernel<T, kCount>, norm.teams.grid(), norm, elements<T>(x_grad), elements<T>(grad));
-        const int64_t tasks = parts.size(0) * width / kCount;
-        launch(parameter_gradient_kernel<T, kCount>, Grid::of_threads(tasks), norm, elements<Compute<T>>(parts),
-               elements<T>(grad), tasks);
-      });
+  with_packs(grad.dtype(), width, {rows.x.data_ptr(), rows.weight.data_ptr(), grad.data_ptr()},
+             [&]<class T, int kCount>() {
+               const Norm<T, kCount> norm(rows);
+               const int64_t rows_per_block = std::max<int64_t>(rows_per_part(count), kThreads / norm.teams.size);
+               launch_early(gradient_kernel<T, kCount>, Grid(ceil_div(count, rows_per_block)), norm,
+                            elements<T>(x_grad), elements<Compute<T>>(parts), elements<T>(grad), rows_per_block);
+             });
   return parts;
 }
 

@@ -1,7 +1,7 @@
 #include <bit>
 
 #include "lacuna/ops/detail/reduce_kernels.h"
-#include "lacuna/tensor/cuda/launch.cuh"
+#include "lacuna/tensor/cuda/early_launch.cuh"
 
 namespace lacuna::detail {
 namespace {
@@ -26,6 +26,7 @@ struct Quotient {
 
 template <class T, int kCount, class Out>
 __global__ void reduce_kernel(Combine how, void* out, const T* x, Tiling tiling, int64_t tasks, Quotient quotient) {
+  wait_for_earlier_kernels();
   using Values = Pack<Out, kCount>;
   constexpr int kTogether = 4;  // Loads in flight.
   __shared__ Values table[kThreads];
@@ -96,7 +97,8 @@ Buffer reduce_pieces(Combine how, const RawArray& x, Quotient quotient = {}) {
                    std::is_same_v<Out, double> ? quotient.dtype : dtype_of<Out>(), device());
   const int64_t tasks =
       ceil_div(tiling.outer, tiling.stacked()) * tiling.pieces * ceil_div(tiling.inner, tiling.across * kCount);
-  launch(reduce_kernel<T, kCount, Out>, Grid(tasks), how, out.data_ptr(), elements<T>(x), tiling, tasks, quotient);
+  launch_early(reduce_kernel<T, kCount, Out>, Grid(tasks), how, out.data_ptr(), elements<T>(x), tiling, tasks,
+               quotient);
   return out;
 }
 

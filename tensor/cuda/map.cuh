@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lacuna/tensor/cuda/launch.cuh"
+#include "lacuna/tensor/cuda/early_launch.cuh"
 #include "lacuna/tensor/detail/map_layout.h"
 
 // The elementwise kernels. In the general one dtypes are run-time values, since templates on them would multiply the
@@ -46,6 +46,7 @@ __device__ Pack<T, kCount> load_operand(const MapLayout::Array& array, int64_t o
 /// Each thread maps kCount neighbouring elements with `function(a, b, c)`, which takes and returns packs.
 template <class T, int kCount, class Function>
 __global__ void map_kernel(const __grid_constant__ MapLayout layout, Function function, int64_t begin, int64_t end) {
+  wait_for_earlier_kernels();
   constexpr int kArrays = 1 + MapLayout::kMostInputs;
   for (int64_t position = begin + thread_index() * kCount; position < end; position += thread_count() * kCount) {
     int64_t offsets[kArrays] = {};
@@ -80,12 +81,20 @@ struct FlatArrays {
 /// The bounds keep the most demanding formula from costing all the others a block on each multiprocessor.
 template <class Out, class In, class Function>
 __global__ void __launch_bounds__(kThreads, 4) flat_kernel(FlatArrays arrays, Function function) {
+  wait_for_earlier_kernels();
   constexpr int kInputs = MapLayout::kMostInputs;
   for (int64_t at = thread_index() * kMapPack; at < arrays.count; at += thread_count() * kMapPack) {
     Pack<In, kMapPack> loaded[kInputs];
 #pragma unroll
     for (int i = 0; i < kInputs; ++i) {
       if (arrays.inputs[i] != nullptr) loaded[i] = load_raw<kMapPack>(static_cast<const In*>(arrays.inputs[i]) + at);
+    }
+    // While threads work out a long formula, none of their loads is in flight, so they fetch for a later block.
+    constexpr int64_t kAhead = 1 << 20;
+#pragma unroll
+    for (int i = 0; i < kInputs; ++i) {
+      if (arrays.inputs[i] != nullptr && at + kAhead < arrays.count)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const In*>(arrays.inputs[i]) + at + kAhead));
     }
     Pack<float, kMapPack> inputs[kInputs];
 #pragma unroll
@@ -113,8 +122,8 @@ bool map_flat(const MapLayout& layout, Function function, int64_t count) {
   };
   return layout.rank == 1 && with_type(out, [&]<class Out>(Out) {
            return with_type(in, [&]<class In>(In) {
-             launch(flat_kernel<Out, std::conditional_t<kConverts, In, Out>, Function>,
-                    Grid::of_threads(count / kMapPack), arrays, function);
+             launch_early(flat_kernel<Out, std::conditional_t<kConverts, In, Out>, Function>,
+                          Grid::of_threads(count / kMapPack), arrays, function);
              return true;
            });
          });
@@ -141,12 +150,12 @@ void map(const MapLayout& layout, Function function) {
     if (layout.numel >= kMapPack && moves_in_packs(layout, kMapPack)) {
       done = layout.numel / kMapPack * kMapPack;
       if (!map_flat<kConverts>(layout, function, done))
-        launch(map_kernel<T, kMapPack, Function>, Grid::of_threads(done / kMapPack), layout, function, int64_t{0},
-               done);
+        launch_early(map_kernel<T, kMapPack, Function>, Grid::of_threads(done / kMapPack), layout, function, int64_t{0},
+                     done);
     }
   }
   if (done == layout.numel) return;
-  launch(map_kernel<T, 1, Function>, Grid::of_threads(layout.numel - done), layout, function, done, layout.numel);
+  launch_early(map_kernel<T, 1, Function>, Grid::of_threads(layout.numel - done), layout, function, done, layout.numel);
 }
 
 }  // namespace lacuna::detail::cuda

@@ -30,6 +30,7 @@ struct Context {
   cuda::BadIndex* report = nullptr;
   int multiprocessors = 0;
   bool has_pools = false;  ///< Some virtual GPUs have none.
+  bool can_launch_early = false;
 
   std::mutex mutex;  ///< Guards the start, the report and all below.
   std::map<const void*, int> allowed_shared_bytes;
@@ -94,6 +95,7 @@ Context& context() {
   found.report = new (report) cuda::BadIndex{};
   found.multiprocessors = gpu::multiprocessors(selected);
   found.has_pools = attribute(cudaDevAttrMemoryPoolsSupported, selected) != 0;
+  found.can_launch_early = attributes.ptxVersion >= 90;
   found.is_started = true;
   return found;
 }
@@ -140,6 +142,7 @@ void check(cudaError_t status) {
 int current_device() { return selected; }
 cudaStream_t stream() { return capturing != nullptr && current_capture() != nullptr ? capturing : context().stream; }
 int multiprocessor_count() { return context().multiprocessors; }
+bool can_launch_early() { return context().can_launch_early; }
 BadIndex* bad_index_report() { return context().report; }
 
 void allow_shared_memory(const void* kernel, int bytes) {

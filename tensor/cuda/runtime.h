@@ -17,6 +17,8 @@ int current_device();
 inline Device device() { return Device::cuda(current_device()); }
 cudaStream_t stream();
 int multiprocessor_count();
+/// Whether this GPU runs code that can wait for earlier kernels by itself.
+bool can_launch_early();
 /// Lets the kernel be launched with at least so much dynamic shared memory.
 void allow_shared_memory(const void* kernel, int bytes);
 /// One kernel of the library's, for asking whether a GPU can run them.
