@@ -28,6 +28,7 @@ bool has_rows_outside_heads(const Tensor& x) { return x.dim() > 2 && x.strides()
 bool kernel_can_read(const Tensor& x, int64_t multiple) {
   if (x.dtype() != kernel_dtype(x) || x.size(3) != padded(x.size(3), multiple) || x.strides()[3] != 1) return false;
   if (x.device().is_cpu()) return true;
+  if (x.size(2) > 1 && x.strides()[2] > INT32_MAX) return false;
   for (int dim = 0; dim < 3; ++dim) {
     if (x.size(dim) > 1 && (x.strides()[dim] == 0 || x.strides()[dim] % 8 != 0)) return false;
   }
@@ -104,6 +105,32 @@ Tensor Arrangement::write(Heads& heads, const Tensor& model, const Shape& shape,
   if (holds_sums) fill(x, 0);
   heads = describe(x);
   return reshaped(narrowed(x, 3, 0, shape[-1]), shape);
+}
+
+bool Arrangement::are_side_by_side() const {
+  const Heads& q = problem.q;
+  int64_t before = 0;
+  for (const Heads* x : {&q, &problem.k, &problem.v}) {
+    if (x->data != static_cast<std::byte*>(q.data) + before * element_size(problem.dtype) || x->rows != q.rows ||
+        x->row_stride != q.row_stride)
+      return false;
+    before += x->heads * x->width;
+  }
+  return before == q.row_stride;
+}
+
+AttentionInputs Arrangement::write_side_by_side() {
+  const Tensor all = empty({problem.q.batch, problem.q.rows, problem.q.row_stride}, inputs_.q.options());
+  int64_t before = 0;
+  const auto next = [&](Heads& heads, const Tensor& model) {
+    const Shape shape = four_dimensional(model.shape());
+    const Tensor columns = narrowed(all, 2, std::exchange(before, before + shape[1] * shape[3]), shape[1] * shape[3]);
+    const Tensor x = transposed(reshaped(columns, {shape[0], shape[2], shape[1], shape[3]}), 1, 2);
+    heads = describe(x);
+    heads.by_key_head = heads.heads < problem.q.heads;
+    return reshaped(x, model.shape());
+  };
+  return {next(problem.q_grad, inputs_.q), next(problem.k_grad, inputs_.k), next(problem.v_grad, inputs_.v), {}};
 }
 
 Tensor Arrangement::finished(const Tensor& result, DType dtype) const {

@@ -24,6 +24,11 @@ class Arrangement {
   /// 0.
   Tensor write(Heads& heads, const Tensor& model, const Shape& shape, bool holds_sums = false);
 
+  /// Whether q, k and v are the columns of one array, as when a model projects its tokens once for all three.
+  bool are_side_by_side() const;
+  /// Allocates their gradients likewise, so that nothing has to join them.
+  AttentionInputs write_side_by_side();
+
   /// Drops such a result's padding, and returns it to the inputs' dtype.
   Tensor finished(const Tensor& result, DType dtype) const;
 

@@ -53,7 +53,7 @@ class Team {
                         kSliced = kVariant == Variant::sliced;
 
   /// Pieces come first, since they are the longest tasks.
-  __device__ Team(const AttentionProblem& problem, const Work& split, int64_t task)
+  __device__ Team(const AttentionProblem& problem, const Work& split, int64_t task, bool exists)
       : p_(problem), rule_(problem.rule), split_(split), team_{split.team} {
     column_ = ((kSliced ? take_digit(task, split.slices) * team_.size : 0) + team_.lane()) * kPack;
     const int64_t own_head = blockIdx.y * split.together + take_digit(task, split.together);
@@ -73,6 +73,8 @@ class Team {
       has_work_ = is_piece ? own_ >= 0 && own_ < split.lines : length <= lists.piece_length;
       piece_ = is_piece ? own_head * lists.piece_count + task : -1;
     }
+    has_work_ = has_work_ && exists;
+    if (!has_work_) own_ = count_ = 0;
     first_query_ = head_.flat * problem.q.rows;
     if (!kExtras) return;
     if (rule_.bias.defined()) bias_start_ = rule_.bias.start(head_);
@@ -82,7 +84,7 @@ class Team {
   }
 
   __device__ void run() {
-    if (!has_work_) return;
+    if (!__any_sync(kWholeWarp, has_work_)) return;
     if constexpr (kPass == Pass::forward)
       forward();
     else
@@ -118,7 +120,7 @@ class Team {
     Statistics<Real> saved;
     const Real factor = finish_row(rule_, head_, skipped_ == 0, top, team_.combine_slots(total, Plus()), saved);
     for (Real& value : out.values) value *= factor;
-    if (column_ == 0)
+    if (column_ == 0 && has_work_)
       (piece_ < 0 ? statistics(own_) : static_cast<Statistics<Real>*>(split_.statistics)[piece_]) = saved;
     write(p_.out, 0, out);
   }
@@ -131,7 +133,7 @@ class Team {
       own_record.saved = statistics(own_);  // First, so that the loads of the product hide its wait.
       const Real product = team_.combine(part_of_dot(own_row, p_.out.row<T>(head_, own_), p_.v.width), Plus());
       own_record.delta = p_.delta_of(first_query_ + own_, product);
-      if (column_ == 0 && skipped_ == 0) {
+      if (column_ == 0 && skipped_ == 0 && has_work_) {
         record_of(own_) = own_record;
         if (p_.deltas != nullptr) static_cast<Real*>(p_.deltas)[first_query_ + own_] = own_record.delta;
       }
@@ -161,14 +163,14 @@ class Team {
       }
     });
     if constexpr (!kByRow && kExtras) {
-      const auto gather = [&](Real x) {
+      const auto collect = [&](Real x) {
         x = team_.combine_slots(x, Plus());
         return column_ == 0 ? x : 0;
       };
-      term_sums.hand_in(rule_, head_, gather);
+      term_sums.hand_in(rule_, head_, collect);
       if (p_.queries_share_a_gradient()) {
-        const Real total = gather(score_grad_total);
-        if (column_ == 0) add_to_key_biases(rule_, head_, own_, total);
+        const Real total = collect(score_grad_total);
+        if (column_ == 0 && has_work_) add_to_key_biases(rule_, head_, own_, total);
       }
     }
     for (Real& value : first_grad.values) value *= rule_.scale.as<Real>();
@@ -176,11 +178,12 @@ class Team {
     if constexpr (!kByRow) write(p_.v_grad, 1, v_grad);
   }
 
-  /// Slots past the end of the line repeat its last entry, with a score of -inf.
+  /// Slots past the end of the line repeat an entry, with a score of -inf, until the warp's longest line has ended.
   template <class Body>
   __device__ void for_batches(const Body& body) const {
     const Heads &first = kByRow ? p_.k : p_.q, &second = kByRow ? p_.v : p_.out_grad;
-    const T *first_rows = first.row<T>(head_), *second_rows = second.row<T>(head_);
+    const T *first_rows = first.row<T>(head_) + column_in(first),
+            *second_rows = second.row<T>(head_) + column_in(second);
     const T* own_row = (kByRow ? p_.q : p_.k).template row<T>(head_, own_);
     const Values own_first = unpacked(load(own_row, first.width));
     auto cursor = [&] {
@@ -192,22 +195,23 @@ class Team {
     // Columns are read a batch ahead, so that the gathers never wait for them.
     const auto index_at = [&](int left) { return skipped_ + count_ - left + min(team_.slot(), left - 1); };
     int next_other = count_ > 0 ? cursor.column(index_at(count_)) : 0;
-    for (int left = count_; left > 0; left -= kSlots) {
+    for (int left = count_; __any_sync(kWholeWarp, left > 0); left -= kSlots) {
       Batch batch;
-      batch.present = (1U << min(left, kSlots)) - 1;
+      batch.present = (1U << min(max(left, 0), kSlots)) - 1;
       batch.has_entry = team_.slot() < left;
       batch.other = next_other;
       if (left > kSlots) next_other = cursor.column(index_at(left - kSlots));
 #pragma unroll
       for (int i = 0; i < kSlots; ++i) {
         const int other = team_.from_slot(batch.other, i);
-        batch.firsts[i] = load(first_rows + other * first.row_stride, first.width);
-        batch.seconds[i] = load(second_rows + other * second.row_stride, second.width);
+        batch.firsts[i] = gather(first_rows, first, other);
+        batch.seconds[i] = gather(second_rows, second, other);
       }
       if constexpr (!kByRow) batch.record = record_of(batch.other);
       batch.query = kByRow ? own_ : batch.other;
       batch.key = kByRow ? batch.other : own_;
-      batch.position = !kExtras || !rule_.entry_bias.defined() ? 0 : split_.lists.offsets[line_] + index_at(left);
+      batch.position =
+          !kExtras || !rule_.entry_bias.defined() || left <= 0 ? 0 : split_.lists.offsets[line_] + index_at(left);
       constexpr bool kTestsRanges = Work::kIsSelected && !kByRow;
       if (kTestsRanges || (kExtras && rule_.mask.defined())) {
         if constexpr (kTestsRanges) batch.has_entry = batch.has_entry && selected_.is_seen_by(batch.other);
@@ -225,6 +229,12 @@ class Team {
 
   __device__ uint4 load(const T* row, int64_t width) const {
     return column_ < width ? *reinterpret_cast<const uint4*>(row + column_) : uint4{};
+  }
+
+  /// A lane past the width reads the first column. Its products are left out, and its sums are never written.
+  __device__ int64_t column_in(const Heads& array) const { return column_ < array.width ? column_ : 0; }
+  __device__ static uint4 gather(const T* rows, const Heads& array, int row) {
+    return *reinterpret_cast<const uint4*>(rows + int64_t{row} * static_cast<int>(array.row_stride));
   }
 
   /// Rows wait in registers as plain words: the compiler would give each 16-bit element a register of its own.
@@ -263,7 +273,7 @@ class Team {
       if constexpr (kSliced)
         parts[i] = part_of_dot(own_row, others.row<T>(head_, team_.from_slot(other, i)), others.width);
       else
-        parts[i] = add_products(0, own, unpacked(loaded[i]));
+        parts[i] = column_ < others.width ? add_products(0, own, unpacked(loaded[i])) : 0;
     }
     return team_.sum_for_slot(parts);
   }
@@ -316,7 +326,7 @@ class Team {
   }
 
   __device__ void write(const Heads& result, int which, const Values& values) const {
-    if (column_ >= result.width) return;
+    if (column_ >= result.width || !has_work_) return;
     if constexpr (Work::kIsSelected && !kByRow) {
       Real* sums = result.row<Real>(head_, own_) + column_;
       if (selected_.is_whole) return store_pack(sums, values);
@@ -331,7 +341,7 @@ class Team {
   const ScoreRule& rule_;
   const Work& split_;
   typename Work::Line selected_;
-  const Slots<kSlots> team_;
+  const Slots<kSlots, true> team_;
   Head head_;
   int64_t column_, line_ = 0, own_, first_query_;
   int64_t piece_;  // Its place among the partial results; -1 for a whole line.
@@ -344,17 +354,20 @@ template <class T, Pass kPass, Variant kVariant, int kSlots, class Work = Split>
 __global__ void __launch_bounds__(Lanes::kBlock, (kPass == Pass::forward || kVariant == Variant::plain ? 4 : 3) +
                                                      (kSlots == kNarrowSlots ? 2 : 0))
     lines_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ Work split) {
-  split.team.for_tasks(split.tasks(),
-                       [&](int64_t task) { Team<T, kPass, kVariant, kSlots, Work>(problem, split, task).run(); });
+  // The teams of a warp keep in step, so those past the last task run too.
+  split.team.for_tasks(round_up(split.tasks(), kWarp), [&](int64_t task) {
+    Team<T, kPass, kVariant, kSlots, Work>(problem, split, min(task, split.tasks() - 1), task < split.tasks()).run();
+  });
 }
 
 inline bool are_heads_side_by_side(const AttentionProblem& p) { return p.k.head_stride < p.k.row_stride; }
 
 /// The heads of one line keep in step, and share its list. But heads that share no lines of the cache go together only
-/// while their keys and values stay in it.
+/// while their keys and values stay in it. Wide float32 waits on its gathers alone, which fewer heads make quicker.
 inline int64_t heads_together(const AttentionProblem& p, int64_t heads) {
-  constexpr int64_t kCachedBytes = 16 << 20, kMostLayers = 65535;
-  const int64_t key_heads = kCachedBytes / (p.k.rows * (p.k.width + p.v.width) * element_size(p.dtype));
+  constexpr int64_t kMostLayers = 65535;
+  const int64_t cached_bytes = (p.dtype == DType::f32 && !p.route.is_narrow ? 2 : 16) << 20;
+  const int64_t key_heads = cached_bytes / (p.k.rows * (p.k.width + p.v.width) * element_size(p.dtype));
   int64_t together =
       are_heads_side_by_side(p) ? heads : std::min(heads, std::max<int64_t>(key_heads, 1) * (p.q.heads / p.k.heads));
   while (heads % together != 0) --together;

@@ -40,8 +40,15 @@ struct Lanes {
 };
 
 /// A team of at least kSlots lanes, cut into that many slots, each for the scalar work of one entry.
-template <int kSlots>
+/// Shuffles are cheaper if all the teams of a warp keep in step.
+template <int kSlots, bool kInStep = false>
 struct Slots : Lanes {
+  __device__ unsigned mask() const { return kInStep ? kWholeWarp : Lanes::mask(); }
+  template <class T, class Merge>
+  __device__ T combine(T value, Merge merge) const {
+    return across_lanes(value, merge, size, mask());
+  }
+
   __device__ int spacing() const { return size / kSlots; }
   __device__ int slot() const { return lane() >> (__ffs(spacing()) - 1); }
   __device__ bool leads_slot() const { return (threadIdx.x & (spacing() - 1)) == 0; }
