@@ -262,7 +262,12 @@ class Router {
     if (device_.is_cpu() || route.is_gathered) return static_cast<int>(most_folds());
     constexpr double kStepsLostByBlock = 4;
     const TileLists& lists = route.one_pass ? plan(route).by_column_pairs : plan(route).by_column;
-    const int64_t at_once = int64_t{gpu::multiprocessors(device_.index())} * (route.one_pass ? 1 : 3);
+    // Very wide heads take two blocks for each band, and each fills a multiprocessor.
+    const int64_t at_once = gpu::multiprocessors(device_.index()) *
+                            (width_ > kWidestTile ? 1
+                             : route.one_pass     ? 2
+                                                  : 6) /
+                            2;
     const double mean_band = static_cast<double>(lists.most_steps) / static_cast<double>(lists.bands);
     const auto steps_with = [&](int folds) {
       const auto waves = static_cast<double>(ceil_div(p_.head_count / folds * lists.bands, at_once));
@@ -293,9 +298,9 @@ class Router {
 
   bool pays_to_take_one_pass(const Route& route) const {
     if (device_.is_cuda()) {
-      // Its blocks each fill a multiprocessor, so nothing hides the start and the end of a short one.
-      constexpr double kLeastMeanSteps = 6;
-      return tiles_per_matrix(route) >= kLeastMeanSteps * 2 * static_cast<double>(ceil_div(p_.k.rows, 128)) &&
+      // Short bands cannot hide their start and end, or the clearing and rounding of q's gradient.
+      const double least_mean_steps = width_ <= 64 ? 8 : 10;
+      return tiles_per_matrix(route) >= least_mean_steps * 2 * static_cast<double>(ceil_div(p_.k.rows, 128)) &&
              (TileAttentionKernels::cuda.is_compiler_tried || is_one_pass_proven(device_));
     }
     // A thread takes whole heads, which must keep the threads busy for three quarters of the time.

@@ -2,7 +2,7 @@
 
 #include <cute/arch/copy_sm80.hpp>
 
-#include "lacuna/sparse/attention/cuda/tile_parts.cuh"
+#include "lacuna/sparse/attention/cuda/query_records.cuh"
 
 namespace lacuna::detail::cuda {
 
@@ -31,9 +31,9 @@ class CopiedStages {
   __device__ void skip(int /*step*/) {}
 
   template <int kStillRunning = 0, class... Fragments>
-  __device__ void wait(Fragments&...) const {}
+  __device__ static void wait(Fragments&...) {}
 
-  __device__ const QueryRecord* records() const { return stage_->records; }
+  __device__ const RecordStrip* records() const { return stage_->records; }
 
  protected:
   /// Tiles of 32 gain more from room for further blocks than from a third stage, and wide float32 even than from a
@@ -42,6 +42,7 @@ class CopiedStages {
                                  : kTile == 32            ? 2
                                                           : 3,
                        kPerPack = 16 / sizeof(T), kPacks = kWidth / kPerPack;
+  static constexpr int kLanesOnRow = kStages == 1 ? 8 : kPacks;
   static constexpr int kOwnCount = kPass == TilePass::forward ? 1 : 2;
 
   /// Swizzled, so that the packs that eight lanes read lie in different banks, and a row still fills whole lines.
@@ -54,7 +55,7 @@ class CopiedStages {
   };
   struct Stage {
     Rows rows[2];
-    QueryRecord records[kPass == TilePass::keys ? kTile : 1];
+    RecordStrip records[kPass == TilePass::keys ? kTile / kStripRows : 1];
   };
 
   __device__ CopiedStages(const TileLaunch& launch, const Band<kTile>& band) : launch_(launch), band_(band) {}
@@ -74,20 +75,24 @@ class CopiedStages {
 
   /// This thread's in the first tile.
   __device__ const T* own_pack(const Heads& from) const {
-    return from.row<T>(band_.head, threadIdx.x / kPacks) + threadIdx.x % kPacks * kPerPack;
+    return from.row<T>(band_.head, threadIdx.x / kLanesOnRow) + threadIdx.x % kLanesOnRow * kPerPack;
   }
 
-  /// What lies outside the matrix arrives as zeros.
+  /// What lies outside the matrix arrives as zeros, but wide rows end with their last line of the cache.
   __device__ static void load_rows(Rows& to, const Heads& from, const T* own_pack, int first) {
-    static_assert(kPacks <= 2 * kTile);
-    const int pack = threadIdx.x % kPacks, row = threadIdx.x / kPacks, apart = blockDim.x / kPacks;
+    const int pack = threadIdx.x % kLanesOnRow, row = threadIdx.x / kLanesOnRow, apart = blockDim.x / kLanesOnRow;
     const int available = pack * kPerPack < from.width ? static_cast<int>(from.rows) - first : 0;
     const T* source = own_pack + first * from.row_stride;
 #pragma unroll
-    for (int turn = 0; turn < kPacks / 2; ++turn, source += apart * from.row_stride) {
-      const int at = row + turn * apart;
-      if (at < kTile)
-        Copy::copy(*reinterpret_cast<const uint4*>(at < available ? source : from.data), to(at, pack), at < available);
+    for (int turn = 0; turn < kLanesOnRow / 2; ++turn, source += apart * from.row_stride) {
+      const int at = row + turn * apart, packs = static_cast<int>(from.width) / kPerPack;
+      if (at >= kTile) continue;
+      const auto* own = reinterpret_cast<const uint4*>(at < available ? source : from.data);
+      Copy::copy(*own, to(at, pack), at < available);
+#pragma unroll
+      for (int more = kLanesOnRow; more < kPacks; more += kLanesOnRow) {
+        if (more < packs) Copy::copy(own[more], (&to(at, pack))[more], at < available && pack + more < packs);
+      }
     }
   }
 
@@ -119,8 +124,8 @@ class CopiedStages {
         load(left, 0);
       }
       if (kPass == TilePass::keys && threadIdx.x < kTile) {
-        const QueryRecord& record = launch_.records[band_.head.flat * launch_.padded_queries + left + threadIdx.x];
-        Copy::copy(reinterpret_cast<const uint4&>(record), reinterpret_cast<uint4&>(stage.records[threadIdx.x]), true);
+        Copy::copy(reinterpret_cast<const uint4*>(records_at(launch_, band_.head, left))[threadIdx.x],
+                   reinterpret_cast<uint4*>(stage.records)[threadIdx.x], true);
       }
     }
     cute::cp_async_fence();

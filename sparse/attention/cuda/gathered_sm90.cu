@@ -8,8 +8,8 @@
 #include <cute/arch/copy_sm90.hpp>
 
 #include "lacuna/sparse/attention/cuda/entry_pair.cuh"
+#include "lacuna/sparse/attention/cuda/query_records.cuh"
 #include "lacuna/sparse/attention/cuda/selected.cuh"
-#include "lacuna/sparse/attention/cuda/tile_softmax.cuh"
 #include "lacuna/sparse/attention/cuda/wgmma.cuh"
 #include "lacuna/tensor/settings.h"
 
@@ -133,7 +133,7 @@ class GatheredWorker {
       Fragment<64> q_grad[kWidth / 64];
 #pragma unroll
       for (int i = 0; i < kWidth / 64; ++i)
-        Ops::multiply_transposed(q_grad[i], shared().score_grads, shared().own[0], 64 * i, false);
+        Ops::multiply_transposed(q_grad[i], &shared().score_grads, {&shared().own[0][i]});
 #pragma unroll
       for (int i = 0; i < kWidth / 64; ++i) {
         Ops::wait(q_grad[i]);

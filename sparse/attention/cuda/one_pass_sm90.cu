@@ -1,260 +1,428 @@
 // The backward pass on Hopper in five products for each tile, where two passes take seven.
 //
-// A block has 128 keys. Two groups of warps do the pass over the keys, and leave each tile's score gradients in shared
-// memory. A third loads for them, multiplies those gradients by the keys, and adds the result to q's gradient in
-// float32. Blocks add in any order, so the last bits vary from run to run.
+// One block stays on each multiprocessor, and takes band after band of 128 keys. Two groups of warps have 64 of the
+// keys each. They leave each tile's score gradients in shared memory, and a step later each multiplies those of both by
+// a panel of the keys, and adds the result to q's gradient in float32. That delay lets one group's products run while
+// the other finds its exponentials. Blocks add in any order, so the last bits vary from run to run. In a third group,
+// one warp loads and three do the chores.
 
-#include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm90.hpp>
 
-#include "lacuna/sparse/attention/cuda/tile_passes.cuh"
+#include "lacuna/sparse/attention/cuda/one_pass_chores.cuh"
+#include "lacuna/sparse/attention/cuda/ring.cuh"
+#include "lacuna/sparse/attention/cuda/tile_scores.cuh"
 #include "lacuna/sparse/attention/cuda/wgmma.cuh"
 
 namespace lacuna::detail::cuda {
 namespace {
 
-constexpr int kTile = 64, kGroupThreads = 4 * kWarp, kKeyGroups = 2, kBlockThreads = (kKeyGroups + 1) * kGroupThreads;
+constexpr int kKeyGroups = 2, kKeyWarps = 4 * kKeyGroups, kBlockThreads = (kKeyWarps + 4) * kWarp;
 
-/// The sums lie as the registers hold them, [B * H, tiles of queries, width / 8, threads], so that a warp's additions
-/// fill whole lines of the cache.
-template <int kWidth>
-__device__ float4* own_sums(float4* sums, int64_t tile) {
-  return sums + tile * (kWidth / 8 * kGroupThreads) + threadIdx.x % kGroupThreads;
-}
+/// What the loader tells the warps with the keys to do next.
+struct Job {
+  enum class Kind { band, prepare, finish };
 
-template <class T, int kColumns, Variant kVariant>
-class OnePassEngine : public Wgmma<T, kColumns> {
-  using Ops = Wgmma<T, kColumns>;
-  using Matrix = typename Ops::Matrix;
-  static constexpr int kStages = 3;
+  Band<64> band;
+  Kind kind;
+  unsigned head;  ///< As the chores count them.
+};
 
- public:
+/// One tile of queries, as the lists give it.
+struct alignas(16) Step {
+  int left;
+  int mask_numbers[kKeyGroups];
+};
+
+template <class T, int kColumns>
+struct OnePassEngine : Wgmma<T, kColumns> {
   using Element = T;
   using Sources = TileSources<2, kColumns>;
-  static constexpr int kTile = 64, kWidth = kColumns;
+  static constexpr int kWidth = kColumns;
   static constexpr TilePass kPass = TilePass::keys_and_queries;
-
-  /// Each group starts with 168 registers for a thread, and the third gives the others what it does not need. Past
-  /// width 64 they need so many that it has room for only a narrow strip of its product.
-  static constexpr int kStrip = kWidth > 64 ? 32 : 64, kKeyRegisters = kWidth > 64 ? 224 : 216;
+  static constexpr int kStages = kWidth > 64 ? 3 : 4, kOwnSlots = kWidth > 64 ? 1 : 2, kJobs = 4;
+  static constexpr int kStagedWords = kWidth == 64 ? 8 : 7;
+  /// Each group starts with 168 registers for a thread, and the third gives the others what it does not need.
+  static constexpr int kKeyRegisters = kWidth > 64 ? 232 : 216, kOtherRegisters = 3 * 168 - 2 * kKeyRegisters;
 
   struct Shared {
-    Matrix own[kKeyGroups][2], streamed[kStages][2];
-    typename Ops::Panel score_grads[kStages][kKeyGroups];
-    QueryRecord records[kStages][kTile];
-    std::uint64_t loaded[kStages];
+    typename OnePassEngine::Matrix own[kOwnSlots][kKeyGroups][2], streamed[kStages][2];
+    typename OnePassEngine::Panel score_grads[2][kKeyGroups];
+    float4 q_grads[kKeyWarps][kStagedWords][kWarp];
+    RecordStrip records[kStages][64 / kStripRows];
+    Step steps[kStages];
+    Job jobs[kJobs];
+    Ring<kOwnSlots, kKeyWarps> own_ring;
+    Ring<kStages, kKeyWarps> streamed_ring;
+    std::uint64_t has_score_grads;
   };
 
-  // The groups with the keys, for TileWorker.
+  __device__ static Shared& shared() { return OnePassEngine::template shared_as<Shared>(); }
+};
 
-  __device__ OnePassEngine(const Sources&, const TileLaunch&, const Band<kTile>& band) : group_(band.group()) {
-    if constexpr (kOwnInRegisters) {
-      if (band.count > 0) cute::wait_barrier(shared().loaded[0], 0);
-#pragma unroll
-      for (int which = 0; which < 2; ++which) {
-#pragma unroll
-        for (int column = 0; column < kWidth; column += 16) {
-          std::uint32_t* to = own_[which].words + column / 4;
-          cute::SM75_U32x4_LDSM_N::copy(shared().own[group_][which][0].for_lane(column), to[0], to[1], to[2], to[3]);
-        }
+/// The whole warp runs it, and one lane gives the orders.
+template <class Engine>
+class Loader {
+ public:
+  __device__ Loader(const AttentionProblem& problem, const TileLaunch& launch, const typename Engine::Sources& sources,
+                    const Chores& chores)
+      : p_(problem), launch_(launch), sources_(sources), chores_(chores) {}
+
+  __device__ void run() {
+    const unsigned bands = launch_.heads * static_cast<unsigned>(launch_.lists.bands);
+    for (unsigned number; (number = chores_.progress->bands.take()) < bands;) {
+      const Band<64> band(p_, launch_, number);
+      const unsigned head = static_cast<unsigned>(band.head.flat) / launch_.folds - launch_.first_head;
+      if (threadIdx.x % kWarp == 0) load_band(band, head);
+      __syncwarp();
+    }
+    if (threadIdx.x % kWarp == 0) cute::arrive_barrier(post({.kind = Job::Kind::finish}));
+  }
+
+ private:
+  __device__ void load_band(const Band<64>& band, unsigned head) {
+    if constexpr (Engine::kOwnSlots == 1) {
+      for (int matrix = 0; matrix < 2 * kKeyGroups; ++matrix)
+        Engine::prefetch(sources_.own[matrix % 2], launch_.own[matrix % 2], band.head, band.top + matrix / 2 * 64);
+    }
+    if (Counter& prepared = chores_.progress->of_head(head).prepared_strips;
+        !prepared.has_reached(chores_.strips_per_head)) {
+      cute::arrive_barrier(post({.kind = Job::Kind::prepare, .head = head}));
+      prepared.wait_for(chores_.strips_per_head);
+    }
+    asm volatile("fence.proxy.async.global;" ::: "memory");  // Shows the records and the zeros to the copy engine.
+
+    // With one slot for the keys, the first stages come free before it does.
+    const int early = Engine::kOwnSlots == 1 ? min(band.count, Engine::kStages - 1) : 0;
+    for (int step = 0; step <= band.count; ++step) {
+      if (step == early) load_own(band, head);
+      if (step < band.count) load_step(band, step);
+    }
+  }
+
+  /// Returns the barrier that announces it.
+  __device__ std::uint64_t& post(const Job& job) {
+    auto& shared = Engine::shared();
+    shared.own_ring.wait_until_free(job_);
+    shared.jobs[job_ % Engine::kJobs] = job;
+    return shared.own_ring.filled[job_++ % Engine::kOwnSlots];
+  }
+
+  __device__ void load_own(const Band<64>& band, unsigned head) {
+    auto& own = Engine::shared().own[job_ % Engine::kOwnSlots];
+    std::uint64_t& barrier = post({band, Job::Kind::band, head});
+    cute::set_barrier_transaction_bytes(barrier, sizeof(own));
+#pragma unroll 1
+    for (int matrix = 0; matrix < 2 * kKeyGroups; ++matrix) {
+      const int group = matrix / 2, which = matrix % 2;
+      Engine::load(own[group][which], sources_.own[which], launch_.own[which], band.head, band.top + group * 64,
+                   barrier);
+    }
+  }
+
+  __device__ void load_step(const Band<64>& band, int step) {
+    auto& shared = Engine::shared();
+    const int stage = turn_ % Engine::kStages;
+    const std::int32_t* listed = band.steps + step * (kKeyGroups + 1);
+    const Step next{listed[0] * 64, {listed[1], listed[2]}};
+    Head head = band.head;
+    const int row = launch_.unfold(head, next.left);
+    shared.streamed_ring.wait_until_free(turn_++);
+    shared.steps[stage] = next;
+    std::uint64_t& barrier = shared.streamed_ring.filled[stage];
+    cute::set_barrier_transaction_bytes(barrier, sizeof(shared.streamed[0]) + sizeof(shared.records[0]));
+    for (int which = 0; which < 2; ++which)
+      Engine::load(shared.streamed[stage][which], sources_.streamed[which], launch_.streamed[which], head, row,
+                   barrier);
+    cute::SM90_BULK_COPY_G2S::copy(records_at(launch_, band.head, next.left), &barrier, shared.records[stage],
+                                   sizeof(shared.records[0]));
+  }
+
+  const AttentionProblem& p_;
+  const TileLaunch& launch_;
+  const typename Engine::Sources& sources_;
+  const Chores& chores_;
+  unsigned job_ = 0, turn_ = 0;
+};
+
+/// A warp with 16 of the keys. A tile of scores is [keys, queries].
+template <class Engine, Variant kVariant, Terms kTerm>
+class KeyWorker {
+  using T = typename Engine::Element;
+  static constexpr int kWidth = Engine::kWidth;
+
+ public:
+  __device__ KeyWorker(const AttentionProblem& problem, const TileLaunch& launch, const Chores& chores)
+      : p_(problem), launch_(launch), chores_(chores), warp_(own_warp()) {}
+
+  __device__ void run() {
+    const ChoreWorker<T, kWidth, true> helper(p_, launch_, chores_);
+    for (;; ++job_) {
+      shared().own_ring.wait_until_filled(job_);
+      const Job::Kind kind = job().kind;
+      if (kind == Job::Kind::finish) break;
+      if (kind == Job::Kind::band) {
+        differentiate_band();
+      } else {
+        const unsigned end = (job().head + 1) * chores_.strips_per_head;
+        shared().own_ring.release(job_);
+        helper.prepare(end, false);
       }
     }
-  }
-
-  /// If only wgmma reads them, ptxas 13.0 can give away the own registers inside the loop. This use, which never runs,
-  /// keeps them.
-  __device__ ~OnePassEngine() {
-    if constexpr (kOwnInRegisters) {
-      if (blockDim.y == 1) return;
-      volatile std::uint32_t& somewhere = shared().records[0][0].dropout_key;
-      for (const auto& matrix : own_) {
-        for (const std::uint32_t word : matrix.words) somewhere = word;
-      }
-    }
-  }
-
-  __device__ void acquire(int step) {
-    stage_ = step % kStages;
-    cute::wait_barrier(shared().loaded[stage_], step / kStages % 2);
-  }
-  __device__ void refill(int /*step*/) const {}
-  __device__ void skip(int /*step*/) const { hand_over(); }
-
-  __device__ void multiply_own(Fragment<kTile>& out, int which) const {
-    if constexpr (kOwnInRegisters)
-      Ops::multiply(out, own_[which], shared().streamed[stage_][which]);
-    else
-      Ops::multiply(out, shared().own[group_][which], shared().streamed[stage_][which]);
-  }
-  __device__ void add_product(Fragment<kWidth>& out, const Rounded<T, kTile>& left, int which) const {
-    Ops::add_product(out, left, shared().streamed[stage_][which]);
-  }
-  __device__ const QueryRecord* records() const { return shared().records[stage_]; }
-
-  __device__ void share(const Rounded<T, kTile>& score_grads) const {
-#pragma unroll
-    for (int column = 0; column < kTile; column += 16) {
-      const std::uint32_t* from = score_grads.words + column / 4;
-      cute::SM90_U32x4_STSM_N::copy(from[0], from[1], from[2], from[3],
-                                    shared().score_grads[stage_][group_].for_lane(column));
-    }
-    cute::tma_store_fence();  // Shows them to the tensor cores.
-    hand_over();
-  }
-
-  // The third group.
-
-  __device__ static void start(const Sources& sources, const TileLaunch& launch, const Band<kTile>& band) {
-    for (std::uint64_t& barrier : shared().loaded) cute::initialize_barrier(barrier);
-    cute::tma_store_fence();
-    if (band.count == 0) return;
-    for (int which = 0; which < 2; ++which) {
-      for (int group = 0; group < kKeyGroups; ++group)
-        Ops::load(shared().own[group][which], sources.own[which], launch.own[which], band.head,
-                  band.top + group * kTile, shared().loaded[0]);
-    }
-    for (int step = 0; step < min(kStages, band.count); ++step) {
-      const int left = band.left(step);
-#pragma unroll
-      for (int share = 0; share < 4; ++share) load_share(sources, launch, band, step, left, share);
-    }
-  }
-
-  __device__ static void differentiate_queries(const Sources& sources, const TileLaunch& launch,
-                                               const Band<kTile>& band, float4* sums) {
-    sums = own_sums<kWidth>(sums, band.head.flat * (launch.padded_queries / kTile));
-    if (band.count == 0) return;
-    // A step is its tile of queries and each group's mask.
-    const auto* steps = reinterpret_cast<const int3*>(band.steps);
-    int3 next = steps[0];
-    int next_left = -1;
-    cute::wait_barrier(shared().loaded[0], 0);
-    for (int step = 0; step < band.count; ++step) {
-      const int3 listed = std::exchange(next, steps[min(step + 1, band.count - 1)]);
-      const int stage = step % kStages,
-                left = std::exchange(next_left, step + kStages < band.count ? band.left(step + kStages) : -1);
-      float4* to = sums + int64_t{listed.x} * (kWidth / 8 * kGroupThreads);
-      // Past this, every warp is done with the step before, so all of its stage is free, score gradients included.
-      cutlass::arch::NamedBarrier::sync(kBlockThreads, stage);
-      const auto add_strips = [&]<int kGroups>(int first) {
-#pragma unroll
-        for (int column = 0; column < kWidth; column += kStrip) {
-          Fragment<kStrip> part;
-#pragma unroll
-          for (int group = 0; group < kGroups; ++group)
-            Ops::multiply_transposed(part, shared().score_grads[stage][first + group], shared().own[first + group][0],
-                                     column, group > 0);
-          // The others wait for this group, so it loads while a product runs, and its warps share that work.
-          if (column == 0 && left >= 0) {
-            if (cute::elect_one_sync()) load_share(sources, launch, band, step - 1 + kStages, left, band.warp % 4);
-            __syncwarp();
-          }
-          Ops::wait(part);
-          add_fragment(to + column / 8 * kGroupThreads, kGroupThreads, part);
-        }
-      };
-      if (listed.y != kAbsentTile && listed.z != kAbsentTile)
-        add_strips.template operator()<2>(0);
-      else
-        add_strips.template operator()<1>(listed.y == kAbsentTile ? 1 : 0);
-    }
+    report();
+    helper.finish();
   }
 
  private:
   static constexpr bool kOwnInRegisters = kWidth == 64 && kVariant == Variant::plain;
+  static constexpr unsigned kNone = ~0U;
 
-  __device__ static Shared& shared() { return Ops::template shared_as<Shared>(); }
+  /// The step whose score gradients wait in shared memory.
+  struct Waiting {
+    unsigned strip = kNone;           ///< This warp's, of the sums.
+    int key_groups[kKeyGroups] = {};  ///< A group without the tile leaves zeros, which must not meet a NaN in its keys.
+  };
 
-  /// Each stage has a barrier of its own, at which the third group waits.
-  __device__ void hand_over() const { cutlass::arch::NamedBarrier::arrive(kBlockThreads, stage_); }
-
-  /// One of the four shares of a stage's loads. The first stage's barrier also waits for the own matrices.
-  __device__ static void load_share(const Sources& sources, const TileLaunch& launch, const Band<kTile>& band, int step,
-                                    int left, int share) {
-    Shared& to = shared();
-    const int stage = step % kStages, which = share % 2, panel = share / 2;
-    std::uint64_t& barrier = to.loaded[stage];
-    Head head = band.head;
-    const int row = launch.unfold(head, left);
-    if (panel < Ops::kPanels) {
-      cute::SM90_TMA_LOAD_4D::copy(&sources.streamed[which], &barrier,
-                                   static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                   &to.streamed[stage][which][panel], panel * Ops::kPanelWidth, row,
-                                   static_cast<int>(head.query), static_cast<int>(head.batch));
-    }
-    if (share == 2)
-      cute::set_barrier_transaction_bytes(
-          barrier, sizeof(to.streamed[0]) + sizeof(to.records[0]) + (step == 0 ? sizeof(to.own) : 0));
-    if (share == 3)
-      cute::SM90_BULK_COPY_G2S::copy(launch.records + band.head.flat * launch.padded_queries + left, &barrier,
-                                     to.records[stage], sizeof(to.records[0]));
+  __device__ static auto& shared() { return Engine::shared(); }
+  __device__ const Job& job() const { return shared().jobs[job_ % Engine::kJobs]; }
+  __device__ auto& own(int group, int which) const { return shared().own[job_ % Engine::kOwnSlots][group][which]; }
+  __device__ int group() const { return warp_ / 4; }
+  __device__ Band<64> own_band() const {
+    Band<64> band = job().band;
+    band.warp = warp_;
+    return band;
   }
 
-  const int group_;
-  int stage_;
-  Rounded<T, kWidth> own_[2];
+  __device__ void differentiate_band() {
+    const Band<64> band = own_band();
+    TileScores<Engine, kVariant, kTerm> maths(p_, launch_, band);
+    Fragment<kWidth> k_grad{}, v_grad{};
+    Rounded<T, kWidth> own_words[2];
+    if constexpr (kOwnInRegisters) {
+#pragma unroll
+      for (int which = 0; which < 2; ++which) {
+#pragma unroll
+        for (int column = 0; column < kWidth; column += 16) {
+          std::uint32_t* to = own_words[which].words + column / 4;
+          cute::SM75_U32x4_LDSM_N::copy(own(group(), which)[0].for_lane(column), to[0], to[1], to[2], to[3]);
+        }
+      }
+    }
+    const unsigned first_strip = job().head * chores_.strips_per_head + warp_ % 4;
+    Waiting waiting;
+    const unsigned end = turn_ + __shfl_sync(kWholeWarp, band.count, 0);
+    for (; turn_ != end; ++turn_) {
+      const int stage = turn_ % Engine::kStages;
+      shared().streamed_ring.wait_until_filled(turn_);
+      const Step step = shared().steps[stage];
+      const int number = __shfl_sync(kWholeWarp, group() == 0 ? step.mask_numbers[0] : step.mask_numbers[1], 0);
+      auto& streamed = shared().streamed[stage];
+      if (number == kAbsentTile) {
+        with_q_grad(waiting, [&](auto& start_q_grad, auto& stage_q_grad, auto& hand_over) {
+          start_q_grad();
+          share({});
+          Engine::wait();
+          stage_q_grad();
+          hand_over();
+        });
+      } else {
+        const TileMask<64> mask(launch_.lists, band, number);
+        Fragment<64> scores{}, slopes{};
+        if constexpr (kOwnInRegisters) {
+          Engine::multiply(scores, own_words[0], streamed[0]);
+          Engine::multiply(slopes, own_words[1], streamed[1]);
+        } else {
+          Engine::multiply(scores, own(group(), 0), streamed[0]);
+          Engine::multiply(slopes, own(group(), 1), streamed[1]);
+        }
+        maths.differentiate_tile(scores, slopes, step.left, mask, ColumnRecords<64>{shared().records[stage]},
+                                 [&](int half, int) { return band.row(half); });
+        const Rounded<T, 64> weights(scores), score_grads(slopes);
+        with_q_grad(waiting, [&](auto& start_q_grad, auto& stage_q_grad, auto& hand_over) {
+          start_q_grad();
+          share(score_grads);
+          Engine::add_product(k_grad, score_grads, streamed[0]);
+          Engine::template wait<1>();
+          stage_q_grad();
+          Engine::add_product(v_grad, weights, streamed[1]);
+          hand_over();
+          Engine::wait(k_grad, v_grad);
+        });
+      }
+      shared().streamed_ring.release(turn_);
+      waiting = {first_strip + step.left / kStripRows,
+                 {step.mask_numbers[0] == kAbsentTile, step.mask_numbers[1] != kAbsentTile}};
+    }
+    if constexpr (kOwnInRegisters) {
+      // If only wgmma reads them, ptxas 13.0 can give away these registers inside the loop. This never runs.
+      volatile std::uint32_t& somewhere = shared().records[0][0].dropout_keys[0][0];
+      for (int word = 0; word < kWidth / 2 && blockDim.y != 1; ++word)
+        somewhere = own_words[word / 16].words[word % 16];
+    }
+
+    Fragment<64> q_grad{};
+    if (waiting.strip != kNone) wait_for_score_grads();
+    const bool has_panel = waiting.strip != kNone && panel() < Engine::kPanels;
+    if (has_panel) start_q_grad(q_grad, waiting), Engine::wait(q_grad);
+    shared().own_ring.release(job_);
+    if (has_panel) stage_q_grad(q_grad, waiting), fence(), send_q_grad(waiting);
+    maths.hand_in_sums();
+    const Band<64> again = own_band();  // Its head would take registers in the loop.
+    store(again, p_.v_grad, v_grad, maths.dropout_scale());
+    store(again, p_.k_grad, k_grad, p_.rule.scale.narrow);
+    report();
+    unreported_ = job().head;
+  }
+
+  /// The rows pass through the free panel of score gradients, so that each store fills whole lines of the cache.
+  __device__ void store(const Band<64>& band, const Heads& to, Fragment<kWidth>& rows, float factor) const {
+    Head head = band.head;
+    if (launch_.folds > 1) head.query = static_cast<unsigned>(head.query) / static_cast<unsigned>(launch_.folds);
+    rows.for_each([&](float& x, int, int, int) { x *= factor; });
+    const Rounded<T, kWidth> rounded(rows);
+    auto& panel = shared().score_grads[turn_ % 2][group()];
+    const int pack = threadIdx.x % 8, first = warp_ * 16 + threadIdx.x % kWarp / 8;
+    T* own = to.row<T>(head, band.top + first) + pack * 8;
+#pragma unroll
+    for (int left = 0; left < kWidth; left += 64) {
+#pragma unroll
+      for (int column = left; column < min(left + 64, kWidth); column += 16) {
+        const std::uint32_t* from = rounded.words + column / 4;
+        cute::SM90_U32x4_STSM_N::copy(from[0], from[1], from[2], from[3], panel.for_lane(column - left));
+      }
+      __syncwarp();
+#pragma unroll
+      for (int step = 0; step < 16; step += 4) {
+        const int row = (first + step) % 64;
+        const uint4 words = reinterpret_cast<const uint4&>(panel.packs[row][pack ^ row % 8]);
+        if (band.top + first + step < to.rows && left + pack * 8 < to.width)
+          *reinterpret_cast<uint4*>(own + step * to.row_stride + left) = words;
+      }
+      __syncwarp();
+    }
+  }
+
+  /// The groups take the panels of q's gradient in turn.
+  __device__ int panel() const { return (turn_ + group()) % 2; }
+  __device__ void wait_for_score_grads() const { cute::wait_barrier(shared().has_score_grads, (turn_ - 1) % 2); }
+
+  /// Calls body(start, stage, hand over) with what is to be done for the waiting step, which may be nothing. The body
+  /// is compiled twice, since ptxas makes each product wait for the one before if a branch ends while one runs.
+  template <class Body>
+  __device__ void with_q_grad(const Waiting& waiting, const Body& body) {
+    if (waiting.strip != kNone) wait_for_score_grads();
+    const auto hand_over = [&] { fence(), arrive_as_warp(shared().has_score_grads); };
+    if (waiting.strip != kNone && panel() < Engine::kPanels) {
+      Fragment<64> q_grad{};
+      const auto start = [&] { start_q_grad(q_grad, waiting); };
+      const auto stage = [&] { Engine::pin(q_grad), stage_q_grad(q_grad, waiting); };
+      const auto send = [&] { hand_over(), send_q_grad(waiting); };
+      body(start, stage, send);
+    } else {
+      const auto nothing = [] {};
+      body(nothing, nothing, hand_over);
+    }
+  }
+
+  /// Shows what this warp has stored to the tensor cores and the copy engine.
+  __device__ static void fence() { cute::tma_store_fence(), __syncwarp(); }
+
+  __device__ void share(const Rounded<T, 64>& score_grads) const {
+#pragma unroll
+    for (int column = 0; column < 64; column += 16) {
+      const std::uint32_t* from = score_grads.words + column / 4;
+      cute::SM90_U32x4_STSM_N::copy(from[0], from[1], from[2], from[3],
+                                    shared().score_grads[turn_ % 2][group()].for_lane(column));
+    }
+  }
+
+  __device__ void start_q_grad(Fragment<64>& q_grad, const Waiting& waiting) const {
+    const int own_panel = Engine::kPanels == 1 ? 0 : panel();
+    const auto keys = [&](int group) {
+      return &own(__shfl_sync(kWholeWarp, waiting.key_groups[group], 0), 0)[own_panel];
+    };
+    Engine::multiply_transposed(q_grad, shared().score_grads[(turn_ - 1) % 2], {keys(0), keys(1)});
+  }
+
+  __device__ int first_word() const { return Engine::kPanels == 1 ? 0 : 8 * panel(); }
+  __device__ float4* sums_of(const Waiting& waiting) const {
+    return chores_.sums + (int64_t{waiting.strip} * (kWidth / 8) + first_word()) * kWarp;
+  }
+
+  __device__ void stage_q_grad(const Fragment<64>& q_grad, const Waiting& waiting) {
+    const int lane = threadIdx.x % kWarp;
+    report();
+    cute::tma_store_wait<0>(), __syncwarp();
+#pragma unroll
+    for (int word = 0; word < 8; ++word) {
+      const float* four = q_grad.values + 4 * word;
+      if (word < Engine::kStagedWords) {
+        shared().q_grads[warp_][word][lane] = {four[0], four[1], four[2], four[3]};
+      } else if (kWidth != 96 || first_word() == 0) {
+        asm volatile(
+            "red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(sums_of(waiting) + word * kWarp + lane),
+            "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3]));
+      }
+    }
+  }
+
+  __device__ void send_q_grad(const Waiting& waiting) const {
+    auto& staged = shared().q_grads[warp_];
+    if (threadIdx.x % kWarp != 0) return;
+    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(sums_of(waiting)),
+                 "r"(cute::cast_smem_ptr_to_uint(staged)),
+                 "r"(min(kWidth / 8 - first_word(), Engine::kStagedWords) * int{sizeof(staged[0])})
+                 : "memory");
+    cute::tma_store_arrive();
+  }
+
+  /// It comes as late as the next band's first addition, so that it need not wait for the last.
+  __device__ void report() {
+    if (unreported_ == kNone) return;
+    asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+    chores_.progress->of_head(std::exchange(unreported_, unsigned{kNone})).reports.publish();
+  }
+
+  const AttentionProblem& p_;
+  const TileLaunch& launch_;
+  const Chores& chores_;
+  const int warp_;
+  unsigned job_ = 0, turn_ = 0, unreported_ = kNone;
 };
 
 template <class Engine, Variant kVariant, Terms kTerm = Terms::any>
 __global__ void __launch_bounds__(kBlockThreads, 1)
     one_pass_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ TileLaunch launch,
-                    const __grid_constant__ typename Engine::Sources sources, float4* sums) {
-  const Band<kTile> band(problem, launch);
-  if (threadIdx.x == 0) Engine::start(sources, launch, band);
+                    const __grid_constant__ typename Engine::Sources sources, const __grid_constant__ Chores chores) {
+  if (threadIdx.x == 0) {
+    auto& shared = Engine::shared();
+    shared.own_ring.initialize(), shared.streamed_ring.initialize();
+    cute::initialize_barrier(shared.has_score_grads, kKeyWarps);
+    cute::tma_store_fence();  // Shows the barriers to the copy engine.
+  }
   __syncthreads();
-  if (band.group() < kKeyGroups) {
+  const int warp = own_warp();
+  if (warp < kKeyWarps) {
     cutlass::arch::warpgroup_reg_alloc<Engine::kKeyRegisters>();
-    TileWorker<Engine, kVariant, kTerm>(problem, launch, sources).differentiate_keys();
+    KeyWorker<Engine, kVariant, kTerm>(problem, launch, chores).run();
   } else {
-    cutlass::arch::warpgroup_reg_dealloc<3 * 168 - 2 * Engine::kKeyRegisters>();
-    Engine::differentiate_queries(sources, launch, band, sums);
+    cutlass::arch::warpgroup_reg_dealloc<Engine::kOtherRegisters>();
+    if (warp == kKeyWarps) return Loader<Engine>(problem, launch, sources, chores).run();
+    const ChoreWorker<typename Engine::Element, Engine::kWidth, Engine::kWidth == 64> worker(problem, launch, chores);
+    if (warp < kKeyWarps + 3) worker.prepare(chores.strips, true);
+    worker.finish();
   }
-}
-
-/// The kernels before and after the main one go backwards, so that each finds in the cache what the last one left.
-__device__ int64_t tile_of_block() { return gridDim.x - 1 - blockIdx.x; }
-
-/// The first of this thread's two queries, where a block has one tile of them.
-__device__ std::pair<Head, int64_t> query_of_thread(const AttentionProblem& problem, const TileLaunch& launch) {
-  int64_t head = tile_of_block();
-  const int64_t tile = take_digit(head, launch.padded_queries / kTile);
-  return {problem.head(head), tile * kTile + threadIdx.x / kWarp * 16 + threadIdx.x % kWarp / 4};
-}
-
-template <class T, int kWidth>
-__global__ void prepare_kernel(const __grid_constant__ AttentionProblem problem,
-                               const __grid_constant__ TileLaunch launch, float4* sums) {
-  const auto [head, row] = query_of_thread(problem, launch);
-  QueryRecord records[2];
-  find_records<T, kWidth>(problem, head, row, records);
-  write_records(problem, launch, head, row, records);
-  for (int word = 0; word < kWidth / 8; ++word) own_sums<kWidth>(sums, tile_of_block())[word * kGroupThreads] = {};
-}
-
-template <class T, int kWidth>
-__global__ void finish_kernel(const __grid_constant__ AttentionProblem problem,
-                              const __grid_constant__ TileLaunch launch, float4* sums) {
-  Fragment<kWidth> q_grad;
-#pragma unroll
-  for (int word = 0; word < kWidth / 8; ++word) {
-    const float4 four = __ldcs(own_sums<kWidth>(sums, tile_of_block()) + word * kGroupThreads);
-    q_grad[4 * word] = four.x, q_grad[4 * word + 1] = four.y, q_grad[4 * word + 2] = four.z,
-               q_grad[4 * word + 3] = four.w;
-  }
-  const auto [head, row] = query_of_thread(problem, launch);
-  const float scale = problem.rule.scale.narrow;
-  store_rows<T>(problem.q_grad, head, row, q_grad, {scale, scale});
 }
 
 template <class T, int kWidth, Variant kVariant>
-void run_main(const AttentionProblem& problem, const TileLaunch& work, float4* sums) {
-  using Engine = OnePassEngine<T, kWidth, kVariant>;
-  const Grid grid(work.heads * work.lists.bands, kBlockThreads, sizeof(typename Engine::Shared));
+void run_variant(const AttentionProblem& problem, const TileLaunch& work, const Chores& chores) {
+  using Engine = OnePassEngine<T, kWidth>;
+  static_assert(sizeof(typename Engine::Shared) <= 227 << 10);
+  const Grid grid(multiprocessor_count(), kBlockThreads, sizeof(typename Engine::Shared));
   const auto run_for = [&]<Terms kTerm>() {
-    launch(one_pass_kernel<Engine, kVariant, kTerm>, grid, problem, work, typename Engine::Sources(work), sums);
+    launch(one_pass_kernel<Engine, kVariant, kTerm>, grid, problem, work, typename Engine::Sources(work), chores);
   };
   if constexpr (kVariant == Variant::computed)
     with_term(problem.rule, run_for);
@@ -264,12 +432,17 @@ void run_main(const AttentionProblem& problem, const TileLaunch& work, float4* s
 
 template <class T, int kWidth, Variant... kVariants>
 void run(const AttentionProblem& problem, const TileLaunch& work) {
-  const Buffer memory({problem.head_count, work.padded_queries, kWidth}, DType::f32, device());
-  auto* sums = elements<float4>(memory);
-  const Grid by_queries(problem.head_count * work.padded_queries / kTile, kGroupThreads);
-  launch(prepare_kernel<T, kWidth>, by_queries, problem, work, sums);
-  ((work.variant == kVariants ? run_main<T, kWidth, kVariants>(problem, work, sums) : void()), ...);
-  launch(finish_kernel<T, kWidth>, by_queries, problem, work, sums);
+  const auto per_head = static_cast<unsigned>(work.folds * work.padded_queries / kStripRows);
+  const Buffer sums({work.heads, per_head, kStripRows, kWidth}, DType::f32, device());
+  const Buffer progress = Buffer::zeros(
+      {static_cast<int64_t>(sizeof(Progress) + work.heads * sizeof(Progress::OfHead))}, DType::u8, device());
+  const Chores chores{elements<Progress>(progress),
+                      elements<float4>(sums),
+                      work.heads * per_head,
+                      per_head,
+                      static_cast<unsigned>(work.lists.bands) * kKeyWarps,
+                      static_cast<unsigned>(multiprocessor_count())};
+  ((work.variant == kVariants ? run_variant<T, kWidth, kVariants>(problem, work, chores) : void()), ...);
 }
 
 }  // namespace

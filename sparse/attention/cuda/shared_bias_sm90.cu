@@ -8,6 +8,7 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <numbers>
 
+#include "lacuna/sparse/attention/cuda/query_records.cuh"
 #include "lacuna/sparse/attention/cuda/score_functions.cuh"
 #include "lacuna/sparse/attention/cuda/tile_softmax.cuh"
 #include "lacuna/sparse/attention/cuda/wgmma.cuh"
@@ -41,7 +42,7 @@ class SharingWorker {
   struct Shared {
     Matrix own[kHeads][kOwnCount], streamed[kStages][2];
     /// What goes with each streamed row.
-    std::conditional_t<kOwnsKeys, QueryRecord, float> extras[kStages][kTile];
+    std::conditional_t<kOwnsKeys, RecordStrip[kTile / kStripRows], float[kTile]> extras[kStages];
     QueryRecord own_records[kHeads][kPass == TilePass::queries ? kTile : 1];
     /// Each stage always serves the same head.
     Head heads[kStages];
@@ -80,7 +81,7 @@ class SharingWorker {
 
   __device__ void forward() {
     Result out[1] = {};
-    OnlineSoftmax softmax{std::numbers::log2e_v<float>};
+    OnlineSoftmax softmax;
     for_steps(out, [&](int /*head*/, int /*tile*/, Scores& scores, Scores& /*slopes*/) {
       softmax.exponentiate(scores, out[0]);
       add_product(out[0], scores, 1);
@@ -96,8 +97,7 @@ class SharingWorker {
     Scores pair_grad;
     for_steps(q_grads, [&](int head, int tile, Scores& scores, Scores& slopes) {
       const QueryRecord* own = shared().own_records[head] + (row(0) - top_);
-      const QueryRecord records[2] = {own[0], own[8]};
-      differentiate(scores, slopes, [&](int half, int) -> auto& { return records[half]; });
+      differentiate(scores, slopes, RowRecords{own[0], own[8]});
       add_product(q_grads[head], slopes, 0);
       slopes.for_each([&](float x, int, int, int i) { pair_grad[i] = head == 0 ? x : pair_grad[i] + x; });
       if (head == kHeads - 1 && launch_.staged.pair_grad != nullptr)
@@ -116,8 +116,7 @@ class SharingWorker {
       own_key_biases_[half] = shared().key_biases[0][StagedBiases::place_of_key(row(half))];
     Result grads[2] = {};
     for_steps(grads, [&](int /*head*/, int /*tile*/, Scores& scores, Scores& slopes) {
-      const QueryRecord* records = shared().extras[stage_] + Scores::first_column();
-      differentiate(scores, slopes, [&](int, int offset) -> auto& { return records[offset]; });
+      differentiate(scores, slopes, ColumnRecords<kTile>{shared().extras[stage_]});
       add_product(grads[0], slopes, 0);
       add_product(grads[1], scores, 1);
     });
@@ -173,7 +172,7 @@ class SharingWorker {
       if (warp_ < head_count_)
         write_record(p_, launch_, named, top_ + lane + half * kWarp, records[half]);
       else
-        records[half].log2_total = kInfinity<float>;
+        records[half].shift = kInfinity<float>;
       shared().own_records[warp_][lane + half * kWarp] = records[half];
     }
     __syncthreads();
@@ -197,7 +196,7 @@ class SharingWorker {
   __device__ void load_extras(unsigned step, const Head& named) const {
     const int stage = step % kStages, left = step / kHeads * kTile;
     const void* from = shared().key_biases[stage] + left;
-    if (kOwnsKeys) from = launch_.records + named.flat * launch_.padded_queries + left;
+    if (kOwnsKeys) from = records_at(launch_, named, left);
     cute::SM90_BULK_COPY_G2S::copy(from, &shared().loaded[stage], shared().extras[stage], sizeof(shared().extras[0]));
   }
 
@@ -226,9 +225,7 @@ class SharingWorker {
   /// Turns the scores into the weights, and the weights' gradient into the scores'.
   template <class RecordOf>
   __device__ void differentiate(Scores& weights, Scores& slopes, const RecordOf& record_of) const {
-    weights.for_each([&](float& x, int half, int offset, int) {
-      x = record_of(half, offset).weight(x, std::numbers::log2e_v<float>);
-    });
+    turn_into_weights(weights, record_of, record_of.have_tops(), std::numbers::log2e_v<float>);
     Ops::wait(slopes, weights);
     slopes.for_each([&](float& x, int half, int offset, int i) {
       x = score_gradient(weights[i], x, record_of(half, offset).delta);

@@ -29,17 +29,10 @@ __device__ inline float fast_exp2(float x) {
   return y;
 }
 
-/// What the pass over the keys needs of each query. The pass over the queries writes it.
-struct alignas(16) QueryRecord {
-  __device__ float weight(float score, float to_log2) const {
-    return fast_exp2(fmaf(score - top, to_log2, -log2_total));
-  }
+/// Scaling and shifting a score in one instruction rounds the shift, which a score like -1e9 would not survive.
+inline constexpr float kLargestFusedShift = 1024;
 
-  float top;
-  float log2_total;
-  float delta;
-  std::uint32_t dropout_key;
-};
+struct RecordStrip;
 
 struct TileLaunch {
   /// With folds, the streamed queries run on through the next heads. This returns the row, and moves the head on.
@@ -52,12 +45,13 @@ struct TileLaunch {
 
   TileLists lists;
   Heads own[2], streamed[2];
-  QueryRecord* records;  ///< [B * H, padded_queries]
+  RecordStrip* records;  ///< [B * H, padded_queries / kStripRows]
   int64_t padded_queries;
   int64_t first_head;
   unsigned heads;
   /// Blocks go through the heads in sets small enough for the L2 cache, and through a set's bands longest first.
-  unsigned heads_per_set;
+  /// The last set starts at a head of its own and takes the rest, since its longest bands must not start late.
+  unsigned heads_per_set, last_set;
 
   Variant variant;
   float dropout_scale;
@@ -84,14 +78,20 @@ void with_pass(TilePass pass, const Body& body) {
 void launch_shared_bias(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 void launch_one_pass(const AttentionProblem& problem, const TileLaunch& work);
 
+/// The shuffle tells the compiler that the whole warp has one value.
+__device__ inline int own_warp() { return __shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0); }
+
 /// The work of one block, and a thread's place in it.
 template <int kTile>
 struct Band {
-  __device__ Band(const AttentionProblem& problem, const TileLaunch& launch) : stride(launch.lists.groups + 1) {
+  Band() = default;
+  __device__ Band(const AttentionProblem& problem, const TileLaunch& launch, unsigned number = blockIdx.x)
+      : stride(launch.lists.groups + 1) {
     const TileLists& lists = launch.lists;
     const unsigned per_set = launch.heads_per_set * static_cast<unsigned>(lists.bands);
-    const unsigned before = blockIdx.x / per_set * launch.heads_per_set, within = blockIdx.x % per_set;
-    const unsigned in_set = min(launch.heads_per_set, launch.heads - before);
+    const unsigned before = min(number / per_set * launch.heads_per_set, launch.last_set);
+    const unsigned within = number - before * static_cast<unsigned>(lists.bands);
+    const unsigned in_set = before == launch.last_set ? launch.heads - before : launch.heads_per_set;
     head = problem.head((launch.first_head + before + within % in_set) * launch.folds);
     const int band = lists.order[problem.pattern_matrix(head.flat) * lists.bands + within / in_set];
     const int64_t listed = problem.masked_matrix(head.flat) * lists.bands + band, begin = lists.offsets[listed];
@@ -104,8 +104,7 @@ struct Band {
       count = min(share, count - skipped);
     }
     top = band * lists.groups * kTile;
-    // The shuffle tells the compiler that the whole warp has one value.
-    warp = __shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0);
+    warp = own_warp();
   }
 
   __device__ int group() const { return warp / (kTile / 16); }
@@ -198,13 +197,15 @@ __device__ void store_rows(const Heads& to, const Head& head, int64_t first_row,
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     T* row = to.row<T>(head, first_row + 8 * half) + first;
-    const bool exists = first_row + 8 * half < to.rows;
+    const int room = first_row + 8 * half < to.rows ? width - first : 0;
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       const std::uint32_t left = rounded.words[column / 4 + half], right = rounded.words[column / 4 + 2 + half];
       const std::uint32_t traded = __shfl_xor_sync(kWholeWarp, is_odd ? left : right, 1);
-      if (exists && column + first < width)
-        *reinterpret_cast<uint2*>(row + column) = is_odd ? uint2{traded, right} : uint2{left, traded};
+      // Left to itself, the compiler puts a branch round each store.
+      asm volatile(
+          "{ .reg .pred inside; setp.gt.s32 inside, %0, %1; @inside st.global.v2.b32 [%2], {%3, %4}; }" ::"r"(room),
+          "r"(column), "l"(row + column), "r"(is_odd ? traded : left), "r"(is_odd ? right : traded));
     }
   }
 }
@@ -223,20 +224,27 @@ __device__ void store_rows(const Heads& to, const Head& head, int64_t first_row,
   }
 }
 
+/// Writes the gradient of a band's keys or values, which has one head for each fold.
+template <class T, int kTile, int kColumns>
+__device__ void store_key_rows(const TileLaunch& launch, const Band<kTile>& band, const Heads& gradient,
+                               Fragment<kColumns>& rows, float factor) {
+  Head head = band.head;
+  if (launch.folds > 1) head.query = static_cast<unsigned>(head.query) / static_cast<unsigned>(launch.folds);
+  store_rows<T>(gradient, head, band.row(0), rows, {factor, factor});
+}
+
 /// Which of a thread's elements of one tile exist.
 template <int kTile>
 struct TileMask {
   __device__ TileMask(const TileLists& lists, const Band<kTile>& band, int number) : is_full(number == kFullTile) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      words[half] = is_full ? ~std::uint64_t{0}
-                            : lists.masks[int64_t{number} * kTile + (band.row(half) & (kTile - 1))] >>
-                                  Fragment<kTile>::first_column();
-    }
+    for (int half = 0; half < 2; ++half)
+      words[half] = is_full ? ~std::uint64_t{0} : lists.masks[int64_t{number} * kTile + (band.row(half) & (kTile - 1))];
   }
 
   __device__ bool has(int half, int offset) const {
-    return (static_cast<std::uint32_t>(words[half] >> (offset & 32)) >> (offset & 31) & 1) != 0;
+    const auto word = static_cast<std::uint32_t>(words[half] >> (offset & 32));
+    return (word >> Fragment<kTile>::first_column() >> (offset & 31) & 1) != 0;
   }
 
   bool is_full;

@@ -1,13 +1,10 @@
 #pragma once
 
-#include <numbers>
-
-#include "lacuna/sparse/attention/cuda/fetched_biases.cuh"
 #include "lacuna/sparse/attention/cuda/long_sums.cuh"
+#include "lacuna/sparse/attention/cuda/tile_scores.cuh"
 #include "lacuna/sparse/attention/cuda/tile_softmax.cuh"
-#include "lacuna/sparse/attention/cuda/tile_squares.cuh"
 
-// The maths of the passes, over any engine.
+// The passes, over any engine.
 
 namespace lacuna::detail::cuda {
 
@@ -15,7 +12,6 @@ namespace lacuna::detail::cuda {
 template <class Engine>
 inline constexpr bool kFindsValuesApart = owns_keys(Engine::kPass) && Engine::kWidth > kWidestTile;
 
-/// Where registers are short, the computed variant is compiled for each term. With Terms::any, it looks at the rule.
 template <class Engine, Variant kVariant, Terms kTerm = Terms::any>
 class TileWorker {
  public:
@@ -30,20 +26,19 @@ class TileWorker {
         launch_(launch),
         band_(problem, launch),
         engine_(sources, launch, band_),
-        fetched_(problem, launch, band_),
-        starts_(kIsGeneral ? BiasStarts(problem, band_.head) : BiasStarts()),
-        to_log2_(std::numbers::log2e_v<float> * (kIsStaged ? 1 : problem.rule.unit.narrow)) {}
+        maths_(problem, launch, band_) {}
 
   __device__ void forward() {
     Result out{};
-    OnlineSoftmax softmax{to_log2_};
+    OnlineSoftmax softmax{maths_.to_log2};
     std::uint32_t keys[2] = {dropout_key(0), dropout_key(1)};
     volatile float earlier[Result::kSize], earlier_totals[2], earlier_tops[2];
     const auto carry_sums = [&](Carry step) {
       float kept[2];
       for (int half = 0; half < 2; ++half) {
-        kept[half] =
-            step == Carry::first ? 0 : fast_exp2((earlier_tops[half] - finite_top(softmax.tops[half])) * to_log2_);
+        kept[half] = step == Carry::first
+                         ? 0
+                         : fast_exp2((earlier_tops[half] - finite_top(softmax.tops[half])) * maths_.to_log2);
         earlier_tops[half] = softmax.tops[half];
         carry(step, earlier_totals[half], softmax.totals[half], kept[half]);
       }
@@ -51,9 +46,13 @@ class TileWorker {
     };
     for_tiles<1>(carry_sums, [&](Scores& scores, Scores& /*slopes*/, int left, const TileMask<kTile>& mask) {
       engine_.wait(scores);
-      adjust<true>(scores, left, mask);
+      maths_.template adjust<true>(scores, left, mask);
+      if constexpr (kIsHalf<T> && kVariant == Variant::plain && Engine::kWidth <= 64) {
+        engine_.add_product(out, softmax.guess_weights<T>(scores, out), 1);
+        return engine_.wait(out);
+      }
       softmax.exponentiate(scores, out);
-      if (drops()) {
+      if (maths_.drops()) {
         // Otherwise the compiler would keep a part of each element's hash in a register of its own.
         asm volatile("" : "+r"(keys[0]), "+r"(keys[1]));
         scores.for_each([&](float& x, int half, int offset, int) {
@@ -66,21 +65,20 @@ class TileWorker {
 
     float factors[2];
     for (int half = 0; half < 2; ++half)
-      factors[half] = dropout_scale() * softmax.finish(p_, band_.head, band_.row(half), half);
+      factors[half] = maths_.dropout_scale() * softmax.finish(p_, band_.head, band_.row(half), half);
     store_rows<T>(p_.out, head_of_part(), band_.row(0), out, factors);
   }
 
   __device__ void differentiate_queries() {
-    QueryRecord records[2];
-    find_records<T, Engine::kWidth>(p_, band_.head, band_.row(0), records);
-    if (blockIdx.y == 0) write_records(p_, launch_, band_.head, band_.row(0), records);
+    const RowRecords records = find_records<T, Engine::kWidth>(p_, band_.head, band_.row(0));
+    for (int half = 0; half < 2 && blockIdx.y == 0 && threadIdx.x % 4 == 0; ++half)
+      write_record(p_, launch_, band_.head, band_.row(half), records.own[half]);
     Result q_grad{};
     volatile float earlier[Result::kSize];
     const auto carry_sums = [&](Carry step) { carry(step, earlier, q_grad); };
     for_tiles<2>(carry_sums, [&](Scores& scores, Scores& slopes, int left, const TileMask<kTile>& mask) {
-      differentiate_tile(
-          scores, slopes, left, mask, [&](int half, int) -> auto& { return records[half]; },
-          [&](int, int offset) { return left + Scores::first_column() + offset; });
+      maths_.differentiate_tile(scores, slopes, left, mask, records,
+                                [&](int, int offset) { return left + Scores::first_column() + offset; });
       engine_.add_product(q_grad, Rounded<T, kTile>(slopes), 0);
       engine_.wait(q_grad);
     });
@@ -96,28 +94,23 @@ class TileWorker {
       if constexpr (!kFindsValuesApart<Engine>) carry(step, earlier[1], v_grad);
     };
     for_tiles<2>(carry_sums, [&](Scores& scores, Scores& slopes, int left, const TileMask<kTile>& mask) {
-      const QueryRecord* records = engine_.records() + Scores::first_column();
-      differentiate_tile(
-          scores, slopes, left, mask, [&](int, int offset) -> auto& { return records[offset]; },
-          [&](int half, int) { return band_.row(half); });
+      const ColumnRecords<kTile> records{engine_.records()};
+      maths_.differentiate_tile(scores, slopes, left, mask, records, [&](int half, int) { return band_.row(half); });
 
       const Rounded<T, kTile> weights(scores), score_grads(slopes);
       // In the other order ptxas runs out of registers, and then makes each product wait for the one before.
       engine_.add_product(k_grad, score_grads, 0);
       if constexpr (!kFindsValuesApart<Engine>) engine_.add_product(v_grad, weights, 1);
-      if constexpr (Engine::kPass == TilePass::keys_and_queries) engine_.share(score_grads);
-      if constexpr (kIsStaged) {
-        fetched_.add_to_gradient(slopes, left);
-        add_to_key_sums(slopes);
-      }
+      maths_.add_to_staged_gradients(slopes, left);
       if constexpr (kFindsValuesApart<Engine>)
         engine_.wait(k_grad);
       else
         engine_.wait(v_grad, k_grad);
     });
-    if constexpr (!kIsPlain) hand_in_sums();
-    if constexpr (!kFindsValuesApart<Engine>) store_key_rows(p_.v_grad, v_grad, dropout_scale());
-    store_key_rows(p_.k_grad, k_grad, p_.rule.scale.narrow);
+    maths_.hand_in_sums();
+    if constexpr (!kFindsValuesApart<Engine>)
+      store_key_rows<T>(launch_, band_, p_.v_grad, v_grad, maths_.dropout_scale());
+    store_key_rows<T>(launch_, band_, p_.k_grad, k_grad, p_.rule.scale.narrow);
   }
 
   __device__ void differentiate_values() {
@@ -125,26 +118,22 @@ class TileWorker {
     volatile float earlier[Result::kSize];
     const auto carry_sums = [&](Carry step) { carry(step, earlier, v_grad); };
     for_tiles<1>(carry_sums, [&](Scores& weights, Scores& /*slopes*/, int left, const TileMask<kTile>& mask) {
-      const QueryRecord* records = engine_.records() + Scores::first_column();
+      const ColumnRecords<kTile> records{engine_.records()};
       engine_.wait(weights);
-      adjust<true>(weights, left, mask);
-      weights.for_each([&](float& x, int, int offset, int) { x = records[offset].weight(x, to_log2_); });
-      if (drops())
+      maths_.template adjust<true>(weights, left, mask);
+      turn_into_weights(weights, records, records.have_tops(), maths_.to_log2);
+      if (maths_.drops())
         weights.for_each([&](float& x, int half, int offset, int) {
-          x = p_.dropout.keeps(records[offset].dropout_key, band_.row(half)) ? x : 0;
+          x = p_.dropout.keeps(records(half, offset).dropout_key, band_.row(half)) ? x : 0;
         });
       engine_.add_product(v_grad, Rounded<T, kTile>(weights), 1);
       engine_.wait(v_grad);
     });
-    store_key_rows(p_.v_grad, v_grad, dropout_scale());
+    store_key_rows<T>(launch_, band_, p_.v_grad, v_grad, maths_.dropout_scale());
   }
 
  private:
-  static constexpr bool kIsPlain = kVariant == Variant::plain, kIsStaged = kVariant == Variant::staged,
-                        kIsComputed = kVariant == Variant::computed, kIsGeneral = kVariant == Variant::general,
-                        kCarries = sizeof(T) == 4, kOwnsKeys = owns_keys(Engine::kPass);
-  static constexpr bool kMayDrop =
-      kIsGeneral || (kIsComputed && (kTerm == Terms::any || computes_with_dropout(kTerm, Engine::kWidth)));
+  static constexpr bool kCarries = sizeof(T) == 4;
 
   /// For each of this group's tiles, starts the products of the own matrices with the streamed ones, and calls
   /// body(first product, second product, the tile's first column, mask).
@@ -153,21 +142,21 @@ class TileWorker {
     if (band_.count == 0) return;
     int visits = 0;
     int next_number = band_.mask_number(0);
-    next_left_ = band_.left(0);
-    fetch_next();
+    maths_.next_left = band_.left(0);
+    maths_.fetch_next();
     for (int step = 0; step < band_.count; ++step) {
-      const int number = next_number, left = next_left_;
+      const int number = next_number, left = maths_.next_left;
       const auto look_ahead = [&] {
         const int next = min(step + 1, band_.count - 1);
         next_number = band_.mask_number(next);
-        if constexpr (!kIsPlain) next_left_ = band_.left(next);
+        if constexpr (kVariant != Variant::plain) maths_.next_left = band_.left(next);
       };
       if constexpr (!Engine::kRunsOn) look_ahead();
       engine_.acquire(step);
       if (number == kAbsentTile) {
         if constexpr (Engine::kRunsOn) look_ahead();
         engine_.skip(step);
-        fetch_next();
+        maths_.fetch_next();
         continue;
       }
       Scores scores, slopes;
@@ -194,160 +183,15 @@ class TileWorker {
     return part;
   }
 
-  __device__ void store_key_rows(const Heads& gradient, Result& rows, float factor) const {
-    Head head = band_.head;
-    if (launch_.folds > 1) head.query = static_cast<unsigned>(head.query) / static_cast<unsigned>(launch_.folds);
-    store_rows<T>(gradient, head, band_.row(0), rows, {factor, factor});
-  }
-
-  __device__ void fetch_next() {
-    if constexpr (kIsStaged) fetched_.fetch(next_left_);
-  }
-
-  /// Calls body(the square's first column, its pairs).
-  template <Terms kTerms, class Body>
-  __device__ void for_squares(int left, const TileMask<kTile>& mask, const Body& body) const {
-#pragma unroll
-    for (int column = 0; column < kTile; column += 16)
-      body(column, SquarePairs<T, kTile, kOwnsKeys, kTerms>{p_.rule, band_, starts_, mask, left, column});
-  }
-
-  template <int kColumns>
-  __device__ static void exclude_absent(Fragment<kColumns>& scores, int column, const TileMask<kTile>& mask) {
-    if (mask.is_full) return;
-    scores.for_each(
-        [&](float& x, int half, int offset, int) { x = mask.has(half, column + offset) ? x : -kInfinity<float>; });
-  }
-
-  /// Turns the products into the scores. A plain rule leaves them as they are.
-  template <bool kMayCap>
-  __device__ void adjust(Scores& scores, int left, const TileMask<kTile>& mask) {
-    const auto score = [&](int column, const auto& pairs) {
-      square_in(scores, column) = score_of(p_.rule, square_in(scores, column), pairs).value;
-    };
-    if constexpr (kIsStaged) fetched_.score(p_.rule, scores);
-    if constexpr (kIsGeneral) for_squares<Terms::any>(left, mask, score);
-    if constexpr (kIsComputed) {
-      if (computes(Terms::alibi))
-        for_squares<Terms::alibi>(left, mask, score);
-      else if (computes(Terms::relative))
-        for_squares<Terms::relative>(left, mask, score);
-      else if (kMayCap && computes(Terms::cap))
-        for_squares<Terms::cap>(left, mask, score);
-      else if (!p_.rule.is_plain)
-        for_squares<Terms::none>(left, mask, score);
-    }
-    fetch_next();
-    exclude_absent(scores, 0, mask);
-  }
-
-  /// Finds the weights (short of dropout's scale) and the products' gradient. The exponentials overlap the second
-  /// product, unless there may be a cap: its slope would then wait in registers that are not there.
-  template <class RecordOf, class KeyOf>
-  __device__ void differentiate_tile(Scores& weights, Scores& slopes, int left, const TileMask<kTile>& mask,
-                                     const RecordOf& record_of, const KeyOf& key_of) {
-    const bool goes_by_squares = kIsGeneral || (kIsComputed && computes(Terms::cap));
-    engine_.template wait<1>(weights);
-    if (!goes_by_squares) {
-      adjust<false>(weights, left, mask);
-      weights.for_each([&](float& x, int half, int offset, int) { x = record_of(half, offset).weight(x, to_log2_); });
-    }
-    engine_.wait(slopes, weights);
-    if (goes_by_squares) {
-      return for_squares<kIsGeneral ? Terms::any : Terms::cap>(left, mask, [&](int column, const auto& pairs) {
-        differentiate_square(
-            square_in(weights, column), square_in(slopes, column), pairs,
-            [&](int half, int offset) -> auto& { return record_of(half, column + offset); },
-            [&](int half, int offset) { return key_of(half, column + offset); });
-      });
-    }
-    differentiate_softmax(weights, slopes, drops(), record_of, key_of);
-    if constexpr (kIsComputed && kOwnsKeys) {
-      const auto add = [&](int column, const auto& pairs) {
-        add_to_term_gradients(p_.rule, square_in(slopes, column), pairs, term_sums_);
-      };
-      if (computes(Terms::alibi) && p_.rule.alibi_slopes.grad != nullptr) for_squares<Terms::alibi>(left, mask, add);
-      if (computes(Terms::relative) && p_.rule.relative_bias.grad != nullptr)
-        for_squares<Terms::relative>(left, mask, add);
-    }
-  }
-
-  /// Turns the weights' gradient into the scores', and applies dropout.
-  template <class Part, class RecordOf, class KeyOf>
-  __device__ void differentiate_softmax(Part& weights, Part& slopes, bool drops_any, const RecordOf& record_of,
-                                        const KeyOf& key_of) const {
-    if (!drops_any) {
-      return slopes.for_each([&](float& x, int half, int offset, int i) {
-        x = score_gradient(weights[i], x, record_of(half, offset).delta);
-      });
-    }
-    slopes.for_each([&](float& x, int half, int offset, int i) {
-      const QueryRecord& record = record_of(half, offset);
-      const bool keeps = p_.dropout.keeps(record.dropout_key, key_of(half, offset));
-      x = score_gradient(weights[i], keeps ? x * dropout_scale() : 0, record.delta);
-      weights[i] = keeps ? weights[i] : 0;
-    });
-  }
-
-  template <class Pairs, class RecordOf, class KeyOf>
-  __device__ void differentiate_square(Square& weights, Square& slopes, const Pairs& pairs, const RecordOf& record_of,
-                                       const KeyOf& key_of) {
-    const Score<Square> score = score_of(p_.rule, weights, pairs);
-    weights = score.value;
-    exclude_absent(weights, pairs.column, pairs.mask);
-    weights.for_each([&](float& x, int half, int offset, int) { x = record_of(half, offset).weight(x, to_log2_); });
-    differentiate_softmax(weights, slopes, kIsGeneral && drops(), record_of, key_of);
-    if constexpr (kIsGeneral && kOwnsKeys) {
-      pairs.add_to_bias_gradient(slopes);
-      add_to_key_sums(slopes);
-      add_to_term_gradients(p_.rule, slopes, pairs, term_sums_);
-    }
-    slopes = product_gradient(p_.rule, slopes, score.capped, pairs);
-  }
-
-  /// Each key's share of the scores' gradient, for the biases that all the queries share.
-  template <int kColumns>
-  __device__ void add_to_key_sums(Fragment<kColumns>& score_grads) {
-    if (p_.queries_share_a_gradient()) score_grads.for_each([&](float x, int half, int, int) { key_sums_[half] += x; });
-  }
-
-  __device__ void hand_in_sums() {
-    if constexpr (!kIsStaged && kTerm != Terms::none && kTerm != Terms::cap) {
-      term_sums_.hand_in(p_.rule, band_.head, [](float x) {
-        x = across_lanes(x, Plus());
-        return threadIdx.x % kWarp == 0 ? x : 0;
-      });
-    }
-    for (int half = 0; half < 2 && !kIsComputed && p_.queries_share_a_gradient(); ++half) {
-      const float total = across_lanes(key_sums_[half], Plus(), 4);
-      if (threadIdx.x % 4 == 0 && band_.row(half) < p_.k.rows)
-        add_to_key_biases(p_.rule, band_.head, band_.row(half), total);
-    }
-  }
-
-  __device__ bool computes(Terms term) const { return (kTerm == Terms::any ? p_.rule.terms : kTerm) == term; }
-  __device__ bool drops() const { return kMayDrop && p_.dropout.drops_any(); }
-  __device__ float dropout_scale() const { return kMayDrop ? launch_.dropout_scale : 1; }
   __device__ std::uint32_t dropout_key(int half) const {
-    return drops() ? p_.dropout.row_key(band_.head.flat * p_.q.rows + band_.row(half)) : 0;
+    return maths_.drops() ? p_.dropout.row_key(band_.head.flat * p_.q.rows + band_.row(half)) : 0;
   }
-
-  /// Stands for what only another variant needs.
-  struct Unused {
-    template <class... Arguments>
-    __device__ explicit Unused(const Arguments&...) {}
-  };
 
   const AttentionProblem& p_;
   const TileLaunch& launch_;
   const Band<kTile> band_;
   Engine engine_;
-  std::conditional_t<kIsStaged, FetchedBiases<T, kTile, kOwnsKeys>, Unused> fetched_;
-  const BiasStarts starts_;
-  const float to_log2_;
-  int next_left_;
-  TermSums<float> term_sums_;
-  float key_sums_[2] = {};
+  TileScores<Engine, kVariant, kTerm> maths_;
 };
 
 template <class Engine, Variant kVariant, Terms kTerm = Terms::any>
@@ -378,14 +222,6 @@ template <class Engine, Variant... kVariants>
 void launch_tiles(const AttentionProblem& problem, const TileLaunch& work) {
   ((work.variant == kVariants ? launch_tile_kernel<Engine>(tile_kernel<Engine, kVariants>, problem, work) : void()),
    ...);
-}
-
-template <class Body>
-void with_term(const ScoreRule& rule, const Body& body) {
-  if (rule.terms == Terms::cap) return body.template operator()<Terms::cap>();
-  if (rule.terms == Terms::alibi) return body.template operator()<Terms::alibi>();
-  if (rule.terms == Terms::relative) return body.template operator()<Terms::relative>();
-  body.template operator()<Terms::none>();
 }
 
 /// Narrower rows are padded.

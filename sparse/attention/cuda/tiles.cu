@@ -1,7 +1,7 @@
 // Launches the passes of the tile kernels that the route names.
 
 #include "lacuna/sparse/attention/cuda/masked_lists.h"
-#include "lacuna/sparse/attention/cuda/tile_parts.cuh"
+#include "lacuna/sparse/attention/cuda/query_records.cuh"
 
 namespace lacuna::detail {
 namespace {
@@ -23,16 +23,19 @@ void run_pass(TilePass pass, const AttentionProblem& p, TileLaunch work) {
   if (work.variant == Variant::shared) return launch_shared_bias(pass, p, work);
 
   // In one pass, the sums of q's gradient must fit the cache too.
-  const int64_t bytes_per_set = (pass == TilePass::keys_and_queries ? 4 : 16) << 20;
+  const int64_t bytes_per_set = (pass == TilePass::keys_and_queries ? 2 : 8) << 20;
   const int64_t heads = p.head_count / work.folds;
   const int64_t together = std::min(owns_keys(pass) ? p.heads_at_once : heads, INT32_MAX / work.lists.bands);
-  int64_t per_set = ceil_div(bytes_per_set, element_size(p.dtype) * work.streamed[0].rows * (p.q.width + p.v.width));
-  // Folded bands are so long that the last set's longest must not start late.
-  if (work.folds > 1)
-    per_set = std::max(per_set, ceil_div(2 * gpu::multiprocessors(device().index()), work.lists.bands));
+  const int64_t per_set =
+      ceil_div(bytes_per_set, element_size(p.dtype) * work.streamed[0].rows * (p.q.width + p.v.width));
+  // The last set must keep all the multiprocessors busy for as long as its longest band takes.
+  const int64_t at_once = multiprocessor_count() * (pass == TilePass::keys_and_queries ? 1 : 4 / work.lists.groups);
+  const int64_t in_last_set = ceil_div(at_once * work.lists.longest_band, std::max<int64_t>(work.lists.most_steps, 1));
   for (work.first_head = 0; work.first_head < heads; work.first_head += together) {
     work.heads = static_cast<unsigned>(std::min(together, heads - work.first_head));
     work.heads_per_set = static_cast<unsigned>(std::min<int64_t>(per_set, work.heads));
+    work.last_set =
+        static_cast<unsigned>((work.heads - std::clamp<int64_t>(in_last_set, 1, work.heads)) / per_set * per_set);
     if (pass == TilePass::keys_and_queries)
       launch_one_pass(p, work);
     else if (p.dtype == DType::f32)
@@ -50,8 +53,9 @@ void tile_forward(const AttentionProblem& p, const TilePlan& plan) {
 /// With two passes, no gradient of q, k or v needs atomics.
 void tile_backward(const AttentionProblem& problem, const TilePlan& plan) {
   AttentionProblem p = problem;
-  const Buffer memory({p.head_count, round_up(p.q.rows, p.route.tile), sizeof(QueryRecord)}, DType::u8, device());
-  auto* records = elements<QueryRecord>(memory);
+  const Buffer memory({p.head_count, round_up(p.q.rows, p.route.tile) / kStripRows, sizeof(RecordStrip)}, DType::u8,
+                      device());
+  auto* records = elements<RecordStrip>(memory);
   if (p.route.one_pass)
     return run_pass(TilePass::keys_and_queries, p, {plan.by_column_pairs, {p.k, p.v}, {p.q, p.out_grad}, records});
   Buffer parts;

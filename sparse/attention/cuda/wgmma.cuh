@@ -54,6 +54,15 @@ struct Wgmma {
     }
   }
 
+  /// Asks for a matrix to be brought as far as the L2 cache.
+  __device__ static void prefetch(const CUtensorMap& map, const Heads& array, const Head& head, int row) {
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, panel * kPanelWidth, row, static_cast<int>(array.own(head)),
+                                             static_cast<int>(head.batch));
+    }
+  }
+
   /// out = a b^T
   __device__ static void multiply(Fragment<kTile>& out, const Matrix& a, const Matrix& b) {
     using Mma = ForType<gmma::MMA_64x64x16_F32F16F16_SS<kAlongDepth, kAlongDepth>,
@@ -100,21 +109,19 @@ struct Wgmma {
     cute::warpgroup_commit_batch();
   }
 
-  /// out = a^T b, or out += a^T b, for the columns of b from this one on.
-  template <int kColumns>
-  __device__ static void multiply_transposed(Fragment<kColumns>& out, const Panel& a, const Matrix& b, int column,
-                                             bool adds) {
-    using Mma = std::conditional_t<
-        kColumns == 32,
-        ForType<gmma::MMA_64x32x16_F32F16F16_SS<kAcross, kAcross>, gmma::MMA_64x32x16_F32BF16BF16_SS<kAcross, kAcross>>,
-        ForType<gmma::MMA_64x64x16_F32F16F16_SS<kAcross, kAcross>,
-                gmma::MMA_64x64x16_F32BF16BF16_SS<kAcross, kAcross>>>;
-    const std::uint64_t left = descriptor(&a), right = descriptor(b) + at_column(column);
+  /// out = a[0]^T b[0] + a[1]^T b[1] + ...
+  template <int kCount>
+  __device__ static void multiply_transposed(Fragment<kTile>& out, const Panel* a, const Panel* const (&b)[kCount]) {
+    using Mma =
+        ForType<gmma::MMA_64x64x16_F32F16F16_SS<kAcross, kAcross>, gmma::MMA_64x64x16_F32BF16BF16_SS<kAcross, kAcross>>;
+    const std::uint64_t left = descriptor(a);
+    std::uint64_t right[kCount];
+    for (int i = 0; i < kCount; ++i) right[i] = descriptor(b[i]);
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int depth = 0; depth < kTile; depth += 16) {
+    for (int depth = 0; depth < kCount * kTile; depth += 16) {
       with_registers(out, [&](auto&... sums) {
-        Mma::fma(left + at_row(depth), right + at_row(depth), sums..., keeps(adds || depth > 0));
+        Mma::fma(left + at_row(depth), right[depth / kTile] + at_row(depth % kTile), sums..., keeps(depth > 0));
       });
     }
     cute::warpgroup_commit_batch();
@@ -125,6 +132,12 @@ struct Wgmma {
   __device__ static void wait(Fragments&... results) {
     cute::warpgroup_wait<kStillRunning>();
     (pin(results), ...);
+  }
+
+  /// Keeps the compiler from moving a use of these registers to where a product in flight owns them.
+  template <int kCount>
+  __device__ static void pin(Fragment<kCount>& fragment) {
+    fragment.for_each([](float& value, int, int, int) { cute::warpgroup_fence_operand(value); });
   }
 
   template <class Shared>
@@ -182,12 +195,6 @@ struct Wgmma {
     [&]<int... kIndex>(std::integer_sequence<int, kIndex...>) {
       body(fragment.values[kIndex]...);
     }(std::make_integer_sequence<int, kCount / 2>());
-  }
-
-  /// Keeps the compiler from moving a use of these registers to where a product in flight owns them.
-  template <int kCount>
-  __device__ static void pin(Fragment<kCount>& fragment) {
-    fragment.for_each([](float& value, int, int, int) { cute::warpgroup_fence_operand(value); });
   }
 };
 

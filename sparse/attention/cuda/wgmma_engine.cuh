@@ -1,5 +1,6 @@
 #pragma once
 
+#include "lacuna/sparse/attention/cuda/query_records.cuh"
 #include "lacuna/sparse/attention/cuda/wgmma.cuh"
 
 namespace lacuna::detail::cuda {
@@ -79,7 +80,7 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
     Ops::add_product(out, left, shared().streamed[stage_][which]);
   }
 
-  __device__ const QueryRecord* records() const { return shared().records[stage_]; }
+  __device__ const RecordStrip* records() const { return shared().records[stage_]; }
 
  private:
   /// What leaves room for the most groups.
@@ -88,7 +89,7 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
   /// The groups' own matrices follow it.
   struct Shared {
     Matrix streamed[kStages][2];
-    QueryRecord records[kStages][kPass == TilePass::keys ? kTile : 1];
+    RecordStrip records[kStages][kPass == TilePass::keys ? kTile / kStripRows : 1];
     std::uint64_t loaded[kStages];
     unsigned finished[kStages];  // Counts warps.
   };
@@ -100,7 +101,7 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
 
   /// The own matrices arrive with the first stage.
   __device__ void load_stage(int step, int left) const {
-    constexpr int kRecordBytes = kPass == TilePass::keys ? kTile * sizeof(QueryRecord) : 0;
+    constexpr int kRecordBytes = kPass == TilePass::keys ? sizeof(shared().records[0]) : 0;
     const int stage = step % kStages, own_groups = step == 0 ? launch_.lists.groups : 0;
     std::uint64_t& barrier = shared().loaded[stage];
     cute::set_barrier_transaction_bytes(barrier, (2 + own_groups * kOwnCount) * sizeof(Matrix) + kRecordBytes);
@@ -114,8 +115,8 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
     for (int which = 0; which < 2; ++which)
       Ops::load(shared().streamed[stage][which], sources_.streamed[which], launch_.streamed[which], head, row, barrier);
     if constexpr (kRecordBytes > 0) {
-      cute::SM90_BULK_COPY_G2S::copy(launch_.records + band_.head.flat * launch_.padded_queries + left, &barrier,
-                                     shared().records[stage], kRecordBytes);
+      cute::SM90_BULK_COPY_G2S::copy(records_at(launch_, band_.head, left), &barrier, shared().records[stage],
+                                     kRecordBytes);
     }
   }
 

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cute/arch/copy_sm90_desc.hpp>
+
+#include "lacuna/tensor/cuda/launch.cuh"
+
+namespace lacuna::detail::cuda {
+
+__device__ inline void arrive_as_warp(std::uint64_t& barrier) {
+  __syncwarp();
+  if (threadIdx.x % kWarp == 0) cute::arrive_barrier(barrier);
+}
+
+/// The barriers of slots in shared memory, which one thread fills in turn and so many warps then release.
+template <int kSlots, int kReaders>
+struct Ring {
+  __device__ void initialize() {
+    for (int slot = 0; slot < kSlots; ++slot)
+      cute::initialize_barrier(filled[slot]), cute::initialize_barrier(freed[slot], kReaders);
+  }
+  __device__ void wait_until_free(unsigned turn) { cute::wait_barrier(freed[turn % kSlots], (turn / kSlots + 1) % 2); }
+  __device__ void wait_until_filled(unsigned turn) { cute::wait_barrier(filled[turn % kSlots], turn / kSlots % 2); }
+  __device__ void release(unsigned turn) { arrive_as_warp(freed[turn % kSlots]); }
+
+  std::uint64_t filled[kSlots], freed[kSlots];
+};
+
+}  // namespace lacuna::detail::cuda
