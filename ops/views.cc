@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lacuna/engine/detail/cuts.h"
+#include "lacuna/engine/modes.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -14,6 +15,20 @@ using namespace detail;
 using std::int64_t;
 
 namespace {
+
+/// Attention leaves the gradients of q, k and v side by side if it found them so, and then they need no copy.
+Tensor rejoined(const std::vector<Tensor>& pieces, int dim) {
+  const TensorImpl& first = impl(pieces[0]);
+  int64_t size = 0;
+  for (const Tensor& piece : pieces) {
+    const TensorImpl& own = impl(piece);
+    if (is_grad_enabled() || own.storage != first.storage || own.strides != first.strides ||
+        own.offset != first.offset + size * first.strides[dim])
+      return cat(pieces, dim);
+    size += own.shape[dim];
+  }
+  return narrowed(pieces[0], dim, 0, size);
+}
 
 Shape with_inferred_size(const Shape& wanted, const Tensor& x) {
   Shape shape = wanted;
@@ -174,7 +189,7 @@ std::vector<Tensor> split_with_sizes(const TensorArg& x, const std::vector<int64
     begin += size;
   }
   require(begin == x.size(dim), "the sizes add up to ", begin, ", not to dim ", dim, " of shape ", x.shape());
-  return record("split", pieces, {x}, {}, [dim](const RuleContext& c) { return Gradients{cat(c.grads, dim)}; });
+  return record("split", pieces, {x}, {}, [dim](const RuleContext& c) { return Gradients{rejoined(c.grads, dim)}; });
 }
 
 Tensor detach(const TensorArg& x) {

@@ -65,8 +65,11 @@ TEST_P(AttentionEdges, HugeScoresPickOneKey) {
 
 TEST_P(AttentionEdges, ScoresMayRiseSlowlyOrLeapFromTileToTile) {
   for_routes(device(), [](DType dtype, const AttentionOptions& options) {
-    const Tensor q = constant({0.01, 0.1, 4, -0.1, 30}, {5, 1}, dtype), k = reshape(arange(256, q.options()), {256, 1});
-    const Tensor v = randn({256, 3}, q.options()).requires_grad(true), upstream = randn({5, 3}, q.options());
+    // A warp decides for its 16 rows together.
+    const Tensor slopes = constant({0.01, 0.1, 0.2, 4, -0.1, 30}, {6, 1}, dtype),
+                 q = reshape(expand(slopes, {6, 16}), {96, 1});
+    const Tensor k = reshape(arange(256, q.options()), {256, 1});
+    const Tensor v = randn({256, 3}, q.options()).requires_grad(true), upstream = randn({96, 3}, q.options()) / 4;
     const Tensor weights = softmax(linear(to(q, DType::f64), to(k, DType::f64))), out = attention(q, k, v, options);
     EXPECT_CLOSE(out, matmul(weights, to(v, DType::f64)));
     EXPECT_CLOSE(grad(out, {v}, {.seed = upstream})[0], matmul(transpose(weights, 0, 1), to(upstream, DType::f64)));
@@ -120,6 +123,31 @@ TEST_P(AttentionEdges, ReadsHeadsInPlaceAndKeepsTheirOrder) {
     EXPECT_TRUE(transpose(out, 1, 2).is_contiguous());
     EXPECT_TRUE(equal(out, expected));
     EXPECT_TRUE(equal(grad(out, {packed}, {.seed = upstream})[0], grad(expected, {packed}, {.seed = upstream})[0]));
+  });
+}
+
+TEST_P(AttentionEdges, GradientsOfOneProjectionNeedNoJoining) {
+  for_routes(device(), [](DType dtype, const AttentionOptions& options) {
+    for (const int key_heads : {4, 2}) {
+      const Tensor x = (randn({2, 70, 64 + 32 * key_heads}, {dtype, device()}) / 2).requires_grad(true);
+      const std::vector<Tensor> parts = split_with_sizes(x, {64, 16 * key_heads, 16 * key_heads}, -1);
+      std::vector<const void*> places(3);
+      for (int i = 0; i < 3; ++i)
+        register_hook(parts[i], [&, i](const Tensor& found) { places[i] = found.data_ptr(); });
+      const Tensor upstream = randn({2, 4, 70, 16}, x.options());
+      const auto gradient = [&](bool copies) {
+        const auto heads = [&](const Tensor& part) {
+          return transpose(reshape(copies ? clone(part) : part, {2, 70, -1, 16}), 1, 2);
+        };
+        const Tensor out = attention(heads(parts[0]), heads(parts[1]), heads(parts[2]), patterns::causal(70), options);
+        return grad(out, {x}, {.seed = upstream, .retain_graph = true})[0];
+      };
+      const Tensor expected = gradient(true), found = gradient(false);
+      EXPECT_TRUE(equal(found, expected));
+      if (key_heads == 4 && device().is_cuda()) {
+        EXPECT_EQ(places[2], slice(found, -1, 128, 192).data_ptr());
+      }
+    }
   });
 }
 

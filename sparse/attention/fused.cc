@@ -2,6 +2,7 @@
 
 #include "lacuna/engine/detail/anomaly.h"
 #include "lacuna/engine/modes.h"
+#include "lacuna/ops/activations.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/detail/widen.h"
@@ -83,6 +84,10 @@ void run_forward_in_parts(const AttentionProblem& p, const AttentionCall& call, 
 /// The gradients of q, k and v. The problem is pointed at them.
 AttentionInputs allocate_gradients(Arrangement& arranged, const AttentionInputs& inputs, bool adds_to_keys = false) {
   AttentionProblem& p = arranged.problem;
+  // The CPU's kernels take a gradient to have no gaps.
+  if (inputs.q.device().is_cuda() && !adds_to_keys && p.k.heads * p.route.folds == p.q.heads &&
+      arranged.are_side_by_side())
+    return arranged.write_side_by_side();
   const auto allocate = [&](Heads& heads, const Tensor& x, int folds) {
     Shape shape = x.shape();
     if (x.dim() > 2) shape[-3] = p.q.heads / folds;
@@ -241,10 +246,10 @@ AttentionInputs attention_gradients(const AttentionCall& call, const AttentionIn
   Tensor of_sinks, of_rows = lse_grad.defined() ? where(eq(inverse, 0), 0, lse_grad) : Tensor();
   if (inputs.sinks.defined()) {
     const double unit = call.numbers.unit.wide;
-    const Tensor lead =
-        clamp(sinks_by_row(inputs) / unit - column_of(attended.statistics, 0, q), -kInfinity<double>, 0);
-    of_sinks = exp(lead * unit) * inverse * -deltas;
-    of_rows = of_rows.defined() ? of_rows - of_sinks : -of_sinks;
+    const Tensor lag = relu(column_of(attended.statistics, 0, q) - sinks_by_row(inputs) / unit);
+    of_sinks = exp(lag * -unit) * inverse * -deltas;
+    if (wanted.bias.defined() || wanted.key_bias.defined())
+      of_rows = of_rows.defined() ? of_rows - of_sinks : -of_sinks;
   }
   add_row_gradients(gradients, wanted, of_sinks, of_rows);
   return gradients;
