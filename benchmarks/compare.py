@@ -128,8 +128,8 @@ class Bench:
         inputs = [saved[key] for key in sorted(saved) if key.startswith("input")]
         if name.startswith("everyday/"):
             del inputs[3:]  # The peers are spared the gradients of tables.
-        kind = name.partition("/")[0]
-        rivals = rival_peers.routes(kind, saved) if self.device == "cuda" and kind in rival_peers.KINDS else {}
+        has_rivals = self.device == "cuda" and name.startswith(rival_peers.WORKLOADS)
+        rivals = rival_peers.routes(name.partition("/")[0], saved) if has_rivals else {}
         routes = rivals or WORKLOADS[self.device][name](saved)
         if not routes:
             return []

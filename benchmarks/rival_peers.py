@@ -80,4 +80,4 @@ RIVALS = {
     "FlashAttention-4": ("flash_attn.cute", flash_attention),
     "cuDNN flex": ("cudnn.flex_attention", cudnn_intervals),
 }
-KINDS = ("causal", "window256", "window1024", "window4096", "documents", "blocks128")
+WORKLOADS = ("causal", "window", "documents", "blocks128", "blocks64/d128")
