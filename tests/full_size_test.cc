@@ -113,7 +113,7 @@ void expect_close_in_norm(const Op& op, const Tensors& inputs,
 TEST_F(FullSize, LongBandsOfTiles) {
   using namespace patterns;
   const Pattern ragged = slice(slice(window(1500, 400), 0, 0, 1411), 1, 0, 1090),
-                packed = causal(2000) & documents({900, 37, 1063});
+                packed = causal(2900) & documents({1400, 37, 1463});
   const Pattern by_head =
       unsqueeze(patterns::stack({causal(1100), ~causal(1100), window(1100, 500), full(1100, 1100)}), 0);
   for (const auto& setting : {std::tuple(causal(1100), 64, 64), std::tuple(ragged, 128, 128),

@@ -54,8 +54,8 @@ struct OnePassEngine : Wgmma<T, kColumns> {
     RecordStrip records[kStages][64 / kStripRows];
     Step steps[kStages];
     Job jobs[kJobs];
-    Ring<kOwnSlots, kKeyWarps> own_ring;
-    Ring<kStages, kKeyWarps> streamed_ring;
+    Ring<kOwnSlots, kKeyWarps * kWarp> own_ring;
+    Ring<kStages, kKeyWarps * kWarp> streamed_ring;
     std::uint64_t has_score_grads;
   };
 
@@ -313,7 +313,10 @@ class KeyWorker {
   template <class Body>
   __device__ void with_q_grad(const Waiting& waiting, const Body& body) {
     if (waiting.strip != kNone) wait_for_score_grads();
-    const auto hand_over = [&] { fence(), arrive_as_warp(shared().has_score_grads); };
+    const auto hand_over = [&] {
+      fence();
+      if (threadIdx.x % kWarp == 0) cute::arrive_barrier(shared().has_score_grads);
+    };
     if (waiting.strip != kNone && panel() < Engine::kPanels) {
       Fragment<64> q_grad{};
       const auto start = [&] { start_q_grad(q_grad, waiting); };

@@ -1,17 +1,11 @@
 #pragma once
 
+#include <cstdint>
 #include <cute/arch/copy_sm90_desc.hpp>
-
-#include "lacuna/tensor/cuda/launch.cuh"
 
 namespace lacuna::detail::cuda {
 
-__device__ inline void arrive_as_warp(std::uint64_t& barrier) {
-  __syncwarp();
-  if (threadIdx.x % kWarp == 0) cute::arrive_barrier(barrier);
-}
-
-/// The barriers of slots in shared memory, which one thread fills in turn and so many warps then release.
+/// The barriers of slots in shared memory, which one thread fills in turn and so many threads then release.
 template <int kSlots, int kReaders>
 struct Ring {
   __device__ void initialize() {
@@ -20,7 +14,8 @@ struct Ring {
   }
   __device__ void wait_until_free(unsigned turn) { cute::wait_barrier(freed[turn % kSlots], (turn / kSlots + 1) % 2); }
   __device__ void wait_until_filled(unsigned turn) { cute::wait_barrier(filled[turn % kSlots], turn / kSlots % 2); }
-  __device__ void release(unsigned turn) { arrive_as_warp(freed[turn % kSlots]); }
+  /// One lane could arrive for its warp, but racecheck then reports the other lanes' reads.
+  __device__ void release(unsigned turn) { cute::arrive_barrier(freed[turn % kSlots]); }
 
   std::uint64_t filled[kSlots], freed[kSlots];
 };
