@@ -371,6 +371,7 @@ std::vector<OpCase> cases() {
        .key_heads = 1,
        .dropout = 0.2},
       {.name = "wide_with_a_cap", .rule = causal, .queries = 70, .keys = 70, .width = 160, .heads = 1, .softcap = 2},
+      {.name = "width_136", .rule = causal, .queries = 70, .keys = 75, .width = 136, .value_width = 24, .heads = 1},
       {.name = "width_256", .rule = causal, .queries = 200, .keys = 195, .width = 256, .heads = 1},
       {.name = "wide_with_options",
        .rule = causal,

@@ -365,11 +365,12 @@ inline bool are_heads_side_by_side(const AttentionProblem& p) { return p.k.head_
 /// The heads of one line keep in step, and share its list. But heads that share no lines of the cache go together only
 /// while their keys and values stay in it. Wide float32 waits on its gathers alone, which fewer heads make quicker.
 inline int64_t heads_together(const AttentionProblem& p, int64_t heads) {
-  constexpr int64_t kMostLayers = 65535;
-  const int64_t cached_bytes = (p.dtype == DType::f32 && !p.route.is_narrow ? 2 : 16) << 20;
-  const int64_t key_heads = cached_bytes / (p.k.rows * (p.k.width + p.v.width) * element_size(p.dtype));
+  constexpr int64_t kCachedBytes = 16 << 20, kMostLayers = 65535;
+  const int64_t head_bytes = p.k.rows * (p.k.width + p.v.width) * element_size(p.dtype);
+  const bool wants_few = p.dtype == DType::f32 && !p.route.is_narrow && head_bytes <= kCachedBytes;
+  const int64_t key_heads = std::max<int64_t>(kCachedBytes / (wants_few ? 8 : 1) / head_bytes, 1);
   int64_t together =
-      are_heads_side_by_side(p) ? heads : std::min(heads, std::max<int64_t>(key_heads, 1) * (p.q.heads / p.k.heads));
+      are_heads_side_by_side(p) && !wants_few ? heads : std::min(heads, key_heads * (p.q.heads / p.k.heads));
   while (heads % together != 0) --together;
   return heads / together <= kMostLayers ? together : heads;
 }

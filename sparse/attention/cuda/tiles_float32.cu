@@ -131,11 +131,13 @@ class Tf32Engine : public CopiedStages<float, kTile, kWidth, kPass> {
 
 void launch_tiles_float32(TilePass pass, const AttentionProblem& problem, const TileLaunch& work) {
   with_pass(pass, [&]<TilePass kPass>() {
-    if (std::max(problem.q.width, problem.v.width) > kWidestTile)
-      return launch_tiles<Tf32Engine<kWidestOnHopper, kPass>, Variant::plain, Variant::general>(problem, work);
-    with_width(problem, [&]<int kWidth>() {
+    const auto run = [&]<int kWidth>() {
       launch_tiles<Tf32Engine<kWidth, kPass>, Variant::plain, Variant::general>(problem, work);
-    });
+    };
+    const int64_t width = std::max(problem.q.width, problem.v.width);
+    if (width > 192) return run.template operator()<kWidestOnHopper>();
+    if (width > kWidestTile) return run.template operator()<192>();
+    with_width(problem, run);
   });
 }
 
