@@ -189,7 +189,7 @@ TileLists list_tiles(const BlockLists& lists, const RangeTiles& ranges, bool own
           .masks = owns_keys ? ranges.turned_masks : ranges.masks,
           .bands = work.bands,
           .groups = groups,
-          .longest_band = streamed,
+          .longest_band = ceil_div(most_steps, work.bands),
           .most_steps = most_steps,
           .most_partial_tiles = most_steps * groups};
 }
