@@ -23,33 +23,51 @@ struct Sums {
   T scale;
 };
 
-/// A thread takes one pack of one row.
+constexpr int kTermsAtOnce = 4;
+using Team = Slots<kTermsAtOnce, true>;
+
+/// A team takes one row, with a pack in each lane. Each of its slots looks up one term for them all.
 template <class T, int kCount>
-__global__ void sums_kernel(const __grid_constant__ Sums<T> p) {
+__global__ void __launch_bounds__(Lanes::kBlock) sums_kernel(const __grid_constant__ Sums<T> p, Team team) {
+  using Values = Pack<T, kCount>;
   const auto [family, candidates, heads] = p.layout;
-  for (int64_t at = thread_index() * kCount; at < p.rows * p.width; at += thread_count() * kCount) {
-    int64_t row = at;
-    const int64_t column = take_digit(row, p.width), end = p.spans[2 * row + 1];
-    if (end == 0) continue;
-    Pack<T, kCount> total{};
-    for (int64_t next = p.spans[2 * row]; next < end; ++next) {
-      int64_t list = p.places[next];
-      const int64_t within = take_digit(list, candidates * heads);
-      int64_t candidate = within;
-      const int64_t head = take_digit(candidate, heads);
-      const T* weights = p.weights + list * family * candidates * heads + within;
-      const int64_t first = (list * family * heads + head) * p.width + column;
-#pragma unroll 4
-      for (int member = 0; member < family; ++member) {
-        const T weight = weights[member * candidates * heads];
-        const auto vector =
-            p.vectors == nullptr ? Pack<T, kCount>{1} : load_raw<kCount>(p.vectors + first + member * heads * p.width);
-        for (int j = 0; j < kCount; ++j) total[j] += weight * vector[j];
+  team.for_tasks(round_up(p.rows, kWarp), [&](int64_t row) {
+    const int64_t begin = row < p.rows ? p.spans[2 * row] : 0, end = row < p.rows ? p.spans[2 * row + 1] : 0;
+    for (int64_t left = 0; left < p.width; left += team.size * kCount) {
+      const int64_t column = left + team.lane() * kCount;
+      Values total{};
+      for (int64_t next = begin; __any_sync(kWholeWarp, next < end); next += kTermsAtOnce) {
+        const bool has_term = next + team.slot() < end;
+        int64_t list = has_term ? p.places[next + team.slot()] : 0;
+        const int64_t within = take_digit(list, candidates * heads);
+        int64_t candidate = within;
+        const int64_t own_first = (list * family * heads + take_digit(candidate, heads)) * p.width;
+        const T* weights = p.weights + list * family * candidates * heads + within;
+        int64_t firsts[kTermsAtOnce];
+#pragma unroll
+        for (int i = 0; i < kTermsAtOnce; ++i) firsts[i] = team.from_slot(own_first, i) + column;
+#pragma unroll 1
+        for (int member = 0; member < family; ++member) {
+          const T own_weight = has_term ? weights[member * candidates * heads] : 0;
+          Values vectors[kTermsAtOnce] = {};
+#pragma unroll
+          for (int i = 0; i < kTermsAtOnce; ++i) {
+            if (next + i >= end || column >= p.width) continue;
+            vectors[i] = kCount == 1 && p.vectors == nullptr
+                             ? Values{1}
+                             : load_raw<kCount>(p.vectors + firsts[i] + member * heads * p.width);
+          }
+#pragma unroll
+          for (int i = 0; i < kTermsAtOnce; ++i) {
+            const T weight = team.from_slot(own_weight, i);
+            for (int j = 0; j < kCount; ++j) total[j] += weight * vectors[i][j];
+          }
+        }
       }
+      for (T& value : total.values) value *= p.scale;
+      if (end > 0 && column < p.width) store_pack(p.table + row * p.width + column, total);
     }
-    for (T& value : total.values) value *= p.scale;
-    store_pack(p.table + at, total);
-  }
+  });
 }
 
 }  // namespace
@@ -76,8 +94,8 @@ void OrderedScatter::run(DType dtype, void* table, const void* weights, const vo
                        static_cast<const T*>(vectors),
                        static_cast<T>(scale)};
     const bool in_packs = width % kPerLane<T> == 0 && vectors != nullptr && is_aligned(table) && is_aligned(vectors);
-    launch(in_packs ? sums_kernel<T, kPerLane<T>> : sums_kernel<T, 1>,
-           Grid::of_threads(sums.rows * width / (in_packs ? kPerLane<T> : 1)), sums);
+    const Team team{Lanes(std::max<int64_t>(width / (in_packs ? kPerLane<T> : 1), kTermsAtOnce))};
+    launch(in_packs ? sums_kernel<T, kPerLane<T>> : sums_kernel<T, 1>, team.grid(sums.rows), sums, team);
   });
 }
 
