@@ -59,6 +59,7 @@ class Router {
     }
     if (uses_rows(route) && can_run_rows(Variant::plain)) route.row_variant = Variant::plain;
     route.is_narrow = can_be_narrow(route) && pays_to_be_narrow();
+    route.keeps_entries = can_keep_entries(route) && pays_to_keep_entries(route);
     route.one_pass = !is_forward_only && can_take_one_pass(route) && pays_to_take_one_pass(route);
     if ((!is_forward_only || route.is_gathered) && can_fold(route)) route.folds = best_folds(route);
     route.packs_heads = can_pack_heads(route) && p_.q.rows * group() <= 2 * int64_t{route.tile};
@@ -82,7 +83,7 @@ class Router {
     return keys_follow && (route.tile > 0 ? can_run_tiles(route, route.variant) : route.variant == Variant::general) &&
            (uses_rows(route) ? can_run_rows(route.row_variant) : route.row_variant == Variant::general) &&
            (!route.one_pass || can_take_one_pass(route)) && (!route.packs_heads || can_pack_heads(route)) &&
-           (!route.is_narrow || can_be_narrow(route)) &&
+           (!route.is_narrow || can_be_narrow(route)) && (!route.keeps_entries || can_keep_entries(route)) &&
            (route.folds == 1 || (route.folds > 1 && can_fold(route) && most_folds() % route.folds == 0 &&
                                  (device_.is_cuda() || route.folds == group()))) &&
            (route.splits == 1 || (route.splits > 1 && can_split(route)));
@@ -117,6 +118,7 @@ class Router {
         offer_with(&Route::splits, 3);
         offer_with(&Route::packs_heads, true);
         offer_with(&Route::is_narrow, true);
+        offer_with(&Route::keeps_entries, true);
         for (const int64_t folds : {int64_t{2}, most_folds()}) {
           route.folds = static_cast<int>(folds);
           offer_with(&Route::one_pass, false);
@@ -154,6 +156,9 @@ class Router {
 
   const PatternImpl& tiled(const Route& route) const {
     return (route.is_mixed ? parts().tiled : call_.pattern()).impl();
+  }
+  const PatternImpl& scattered(const Route& route) const {
+    return (route.is_mixed ? parts().scattered : call_.pattern()).impl();
   }
   const TilePlan& plan(const Route& route) const { return tile_plan(tiled(route), route.tile, device_); }
 
@@ -238,6 +243,19 @@ class Router {
     return p_.head_count >= 4 && width_ <= 8;
   }
 
+  // A gradient for each entry.
+
+  bool can_keep_entries(const Route& route) const {
+    if (device_.is_cpu() || selection_ != nullptr || !uses_rows(route) || route.is_narrow ||
+        route.row_variant == Variant::sliced || rule_.mask.defined())
+      return false;
+    const PatternImpl& rows = scattered(route);
+    return !rows.is_structured() && rows.matrices == 1 && rows.nnz <= INT32_MAX;
+  }
+
+  /// Memory must still follow the length, so they take no more than twice q would in the compute dtype.
+  bool pays_to_keep_entries(const Route& route) const { return scattered(route).nnz <= 2 * p_.q.rows * p_.q.width; }
+
   // Grouped heads.
 
   /// The heads that share their keys, and on a GPU also their lists of a selection.
@@ -304,7 +322,7 @@ class Router {
              (TileAttentionKernels::cuda.is_compiler_tried || is_one_pass_proven(device_));
     }
     // A thread takes whole heads, which must keep the threads busy for three quarters of the time.
-    const PatternImpl& rows = (route.is_mixed ? parts().scattered : call_.pattern()).impl();
+    const PatternImpl& rows = scattered(route);
     const int threads = cpu::threads_for(p_.head_count * std::max(p_.q.rows, rows.nnz / rows.matrices), p_.q.width);
     // It adds to a key's gradient term by term, which would drift down a very long column.
     constexpr int64_t kLongestColumn = 16384;
@@ -386,6 +404,7 @@ std::ostream& operator<<(std::ostream& stream, const Route& route) {
   if (route.key_variant != route.variant) stream << "+keys_" << name(route.key_variant);
   if (route.is_gathered) stream << "+gathered";
   if (route.is_narrow) stream << "+narrow";
+  if (route.keeps_entries) stream << "+kept";
   if (route.folds > 1) stream << "+folds" << route.folds;
   if (route.rounds_to_tf32) stream << "+tf32";
   if (route.splits > 1) stream << "+splits" << route.splits;

@@ -27,6 +27,7 @@ struct Route {
   bool one_pass = false;
   bool is_forward_only = false;  ///< No gradient will be wanted, so nothing is planned for backward.
   bool is_narrow = false;        ///< The rows are those for narrow heads, which share one pass over a row's entries.
+  bool keeps_entries = false;    ///< A GPU's rows keep a gradient for each entry in backward, which spares a gather.
   /// So many of the query heads that share a key head add up their gradients of k and v inside the tile kernel.
   int folds = 1;
   bool rounds_to_tf32 = false;  ///< A GPU's tiles take one product in float32, where they would take three.

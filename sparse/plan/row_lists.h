@@ -21,6 +21,7 @@ struct RowLists {
   const Run* runs = nullptr;
   /// For transposed columns, each entry's number in the pattern itself.
   const std::int64_t* entries = nullptr;
+  std::int64_t entry_count = 0;
 
   /// Rows longer than this are cut into pieces of this length, which are listed in order.
   std::int64_t piece_length = INT64_MAX;

@@ -57,6 +57,7 @@ const RowLists& row_lists(const PatternImpl& pattern, Along along, bool numbered
   const bool as_runs = pattern.is_structured() && !numbered;
   const auto build = [&] {
     RowPlan plan;
+    plan.lists.entry_count = pattern.nnz;
     if (as_runs && along == Along::rows) {
       plan.use_runs(pattern.runs(), device);
     } else if (as_runs) {

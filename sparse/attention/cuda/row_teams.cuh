@@ -6,11 +6,12 @@
 
 // Attention entry by entry, for scattered patterns and for what the tile kernels do not take. It is bound by gathers.
 // A team of lanes takes one line of one head, each lane holding 16 bytes of a vector. Backward goes along the rows
-// for q's gradient and then along the columns for the others, so only bias gradients need atomics.
+// for q's gradient and then along the columns for the others, so only bias gradients need atomics. If the pass along
+// the columns keeps a gradient for each entry, q's comes last instead, from one gather where the rows take two.
 
 namespace lacuna::detail::cuda {
 
-enum class Pass { forward, rows, columns };
+enum class Pass { forward, rows, columns, kept_rows };
 
 /// A narrow head fills only a few lanes, so its team takes fewer entries at a time, and a warp takes more heads.
 constexpr int kNarrowSlots = 2;
@@ -38,6 +39,7 @@ struct Split {
   void *partials[2], *statistics;
   void* records;  ///< [B * H, M], or [M, B * H] if the heads lie side by side.
   bool side_by_side;
+  void* kept = nullptr;  ///< The products' gradients, [B * H, entries]. With these, Pass::rows makes only the records.
 
   __host__ __device__ int64_t tasks() const { return (lists.piece_count + lines) * together * slices; }
 };
@@ -87,6 +89,8 @@ class Team {
     if (!__any_sync(kWholeWarp, has_work_)) return;
     if constexpr (kPass == Pass::forward)
       forward();
+    else if constexpr (kPass == Pass::kept_rows)
+      add_up_keys();
     else
       backward();
   }
@@ -99,7 +103,7 @@ class Team {
     Loaded firsts, seconds;  // Of k and v, or of q and out_grad.
     unsigned present;        // A bit for each slot that has an entry.
     bool has_entry;
-    int other;
+    int other, entry;
     int64_t query, key, position;
     Score<Real> score;
     RowRecord<Real> record;
@@ -137,6 +141,7 @@ class Team {
         record_of(own_) = own_record;
         if (p_.deltas != nullptr) static_cast<Real*>(p_.deltas)[first_query_ + own_] = own_record.delta;
       }
+      if (keeps()) return;
     }
     Values first_grad{}, v_grad{};
     Real score_grad_total = 0;
@@ -151,9 +156,10 @@ class Team {
                  factor = dropout_factor(batch);
       const Real score_grad = score_gradient(probability, factor * slope, delta);
       const EntryPair<T> pair{head_, rule_.distance(batch.query, batch.key)};
-      add_rows(first_grad, kExtras ? product_gradient(rule_, score_grad, batch.score.capped, pair) : score_grad,
-               batch.firsts, batch.present);
+      const Real product_grad = kExtras ? product_gradient(rule_, score_grad, batch.score.capped, pair) : score_grad;
+      add_rows(first_grad, product_grad, batch.firsts, batch.present);
       if constexpr (!kByRow) {
+        if (keeps() && batch.has_entry && team_.leads_slot()) kept()[batch.entry] = product_grad;
         add_rows(v_grad, probability * factor, batch.seconds, batch.present);
         if (!kExtras || !batch.has_entry || !team_.leads_slot() || column_ >= team_.size * kPack) return;
         score_grad_total += score_grad;
@@ -178,6 +184,33 @@ class Team {
     if constexpr (!kByRow) write(p_.v_grad, 1, v_grad);
   }
 
+  __device__ void add_up_keys() const {
+    const T* keys = p_.k.row<T>(head_) + column_in(p_.k);
+    const int64_t first = split_.lists.offsets[line_];
+    int next_key = count_ > 0 ? split_.lists.columns[first + index_at(count_)] : 0;
+    Values q_grad{};
+    for (int left = count_; __any_sync(kWholeWarp, left > 0); left -= kSlots) {
+      const int key = next_key;
+      if (left > kSlots) next_key = split_.lists.columns[first + index_at(left - kSlots)];
+      const Real product_grad = left > 0 ? kept()[first + index_at(left)] : 0;
+      Loaded rows;
+#pragma unroll
+      for (int i = 0; i < kSlots; ++i) rows[i] = gather(keys, p_.k, team_.from_slot(key, i));
+      add_rows(q_grad, product_grad, rows, slots_with_entries(left));
+    }
+    for (Real& value : q_grad.values) value *= rule_.scale.as<Real>();
+    write(p_.q_grad, 0, q_grad);
+  }
+
+  __device__ bool keeps() const {
+    return !Work::kIsSelected && !kSliced && kSlots == kInFlight && split_.kept != nullptr;
+  }
+  __device__ Real* kept() const { return static_cast<Real*>(split_.kept) + head_.flat * split_.lists.entry_count; }
+
+  /// The place in the line of this slot's entry, when so many are left.
+  __device__ int index_at(int left) const { return skipped_ + count_ - left + min(team_.slot(), left - 1); }
+  __device__ static unsigned slots_with_entries(int left) { return (1U << min(max(left, 0), kSlots)) - 1; }
+
   /// Slots past the end of the line repeat an entry, with a score of -inf, until the warp's longest line has ended.
   template <class Body>
   __device__ void for_batches(const Body& body) const {
@@ -192,12 +225,12 @@ class Team {
       else
         return RowCursor(split_.lists, line_);
     }();
+    const int64_t first_position = !kByRow && keeps() ? split_.lists.offsets[line_] : 0;
     // Columns are read a batch ahead, so that the gathers never wait for them.
-    const auto index_at = [&](int left) { return skipped_ + count_ - left + min(team_.slot(), left - 1); };
     int next_other = count_ > 0 ? cursor.column(index_at(count_)) : 0;
     for (int left = count_; __any_sync(kWholeWarp, left > 0); left -= kSlots) {
       Batch batch;
-      batch.present = (1U << min(max(left, 0), kSlots)) - 1;
+      batch.present = slots_with_entries(left);
       batch.has_entry = team_.slot() < left;
       batch.other = next_other;
       if (left > kSlots) next_other = cursor.column(index_at(left - kSlots));
@@ -207,6 +240,8 @@ class Team {
         batch.firsts[i] = gather(first_rows, first, other);
         batch.seconds[i] = gather(second_rows, second, other);
       }
+      if (!kByRow && keeps() && left > 0)
+        batch.entry = static_cast<int>(split_.lists.entries[first_position + index_at(left)]);
       if constexpr (!kByRow) batch.record = record_of(batch.other);
       batch.query = kByRow ? own_ : batch.other;
       batch.key = kByRow ? batch.other : own_;
@@ -350,9 +385,15 @@ class Team {
   bool has_work_;
 };
 
+/// How many blocks must fit a multiprocessor: as many as leave the kernel the registers that it needs.
+constexpr int least_blocks(Pass pass, Variant variant, int slots) {
+  const bool is_light = pass == Pass::forward || variant == Variant::plain;
+  if (slots == kNarrowSlots) return is_light ? 6 : 5;
+  return pass == Pass::kept_rows ? 6 : is_light && pass != Pass::columns ? 4 : 3;
+}
+
 template <class T, Pass kPass, Variant kVariant, int kSlots, class Work = Split>
-__global__ void __launch_bounds__(Lanes::kBlock, (kPass == Pass::forward || kVariant == Variant::plain ? 4 : 3) +
-                                                     (kSlots == kNarrowSlots ? 2 : 0))
+__global__ void __launch_bounds__(Lanes::kBlock, least_blocks(kPass, kVariant, kSlots))
     lines_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ Work split) {
   // The teams of a warp keep in step, so those past the last task run too.
   split.team.for_tasks(round_up(split.tasks(), kWarp), [&](int64_t task) {

@@ -10,12 +10,33 @@ namespace {
 
 using namespace cuda;
 
+template <class T, Pass kPass>
+auto* kernel_for(const Route& route) {
+  using enum Variant;
+  if constexpr (kPass == Pass::kept_rows) {
+    return lines_kernel<T, kPass, plain, kInFlight>;
+  } else {
+    const Variant variant = route.row_variant;
+    if constexpr (sizeof(T) < 8) {
+      if (route.is_narrow)
+        return variant == plain ? lines_kernel<T, kPass, plain, kNarrowSlots>
+                                : lines_kernel<T, kPass, general, kNarrowSlots>;
+    }
+    return variant == sliced  ? lines_kernel<T, kPass, sliced, kInFlight>
+           : variant == plain ? lines_kernel<T, kPass, plain, kInFlight>
+                              : lines_kernel<T, kPass, general, kInFlight>;
+  }
+}
+
 template <Pass kPass>
-void run_pass(const AttentionProblem& p, const RowLists& lists, int64_t first_head, int64_t heads, void* records) {
+void run_pass(const AttentionProblem& p, const RowLists& lists, int64_t first_head, int64_t heads, void* records,
+              void* kept = nullptr) {
   Split split = split_of(p, kPass == Pass::columns ? p.k.rows : p.q.rows, first_head, heads, records);
-  split.lists = lists;
-  const Heads results[2] = {kPass == Pass::forward ? p.out : kPass == Pass::rows ? p.q_grad : p.k_grad, p.v_grad};
-  const int merged = lists.piece_count == 0 ? 0 : kPass == Pass::columns ? 2 : 1;
+  split.lists = lists, split.kept = kept;
+  const Heads results[2] = {kPass == Pass::forward ? p.out : kPass == Pass::columns ? p.k_grad : p.q_grad, p.v_grad};
+  const int merged = lists.piece_count == 0 || (kPass == Pass::rows && kept != nullptr) ? 0
+                     : kPass == Pass::columns                                           ? 2
+                                                                                        : 1;
   const DType real = compute_dtype(p.dtype);
   std::vector<Buffer> memory;
   const auto allocate = [&](int64_t width) {
@@ -24,21 +45,9 @@ void run_pass(const AttentionProblem& p, const RowLists& lists, int64_t first_he
   for (int which = 0; which < merged; ++which) split.partials[which] = allocate(results[which].width);
   if (merged > 0 && kPass == Pass::forward) split.statistics = allocate(2);
 
-  with_float_type(p.dtype, [&]<class T>() {
-    using enum Variant;
-    const Variant variant = p.route.row_variant;
-    auto* kernel = variant == sliced  ? lines_kernel<T, kPass, sliced, kInFlight>
-                   : variant == plain ? lines_kernel<T, kPass, plain, kInFlight>
-                                      : lines_kernel<T, kPass, general, kInFlight>;
-    if constexpr (sizeof(T) < 8) {
-      if (p.route.is_narrow)
-        kernel = variant == plain ? lines_kernel<T, kPass, plain, kNarrowSlots>
-                                  : lines_kernel<T, kPass, general, kNarrowSlots>;
-    }
-    Grid grid = split.team.grid(split.tasks());
-    grid.layers = static_cast<unsigned>(heads / split.together);
-    launch(kernel, grid, p, split);
-  });
+  Grid grid = split.team.grid(split.tasks());
+  grid.layers = static_cast<unsigned>(heads / split.together);
+  with_float_type(p.dtype, [&]<class T>() { launch(kernel_for<T, kPass>(p.route), grid, p, split); });
   for (int which = 0; which < merged; ++which)
     MergeKernels::cuda.merge(p, {split.partials[which], real, split.statistics, first_head, heads, 0, lists},
                              results[which]);
@@ -50,7 +59,9 @@ void row_forward(const AttentionProblem& problem, const RowLists& rows) {
 
 void row_backward(const AttentionProblem& problem, const RowLists& rows, const RowLists& columns) {
   const Buffer records({problem.head_count, problem.q.rows, 4}, compute_dtype(problem.dtype), device());
-  run_pass<Pass::rows>(problem, rows, 0, problem.head_count, records.data_ptr());
+  Buffer kept;
+  if (problem.route.keeps_entries) kept = Buffer({problem.head_count, rows.entry_count}, records.dtype(), device());
+  run_pass<Pass::rows>(problem, rows, 0, problem.head_count, records.data_ptr(), kept.data_ptr());
   // To be repeatable, each element of a bias gradient must have one writer at a time.
   RowLists lists = columns;
   if (is_deterministic() && problem.queries_share_a_gradient()) {
@@ -59,7 +70,9 @@ void row_backward(const AttentionProblem& problem, const RowLists& rows, const R
   }
   const int64_t together = std::min(problem.heads_at_once, problem.head_count);
   for (int64_t head = 0; head < problem.head_count; head += together)
-    run_pass<Pass::columns>(problem, lists, head, std::min(together, problem.head_count - head), records.data_ptr());
+    run_pass<Pass::columns>(problem, lists, head, std::min(together, problem.head_count - head), records.data_ptr(),
+                            kept.data_ptr());
+  if (kept.defined()) run_pass<Pass::kept_rows>(problem, rows, 0, problem.head_count, nullptr, kept.data_ptr());
 }
 
 }  // namespace
