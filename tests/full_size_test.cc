@@ -4,6 +4,7 @@
 
 #include "lacuna/sparse/attention/one_pass_proof.h"
 #include "lacuna/sparse/attention/route_control.h"
+#include "lacuna/sparse/plan/range_plan.h"
 #include "tests/support/checks.h"
 
 namespace lacuna::test {
@@ -142,6 +143,40 @@ TEST_F(FullSize, LongBandsOfTiles) {
             return attention(x[0], x[1], x[2], pattern, {.dropout = 0.1, .relative_bias = x[3]});
           },
           inputs, takes_one_pass);
+    }
+  }
+}
+
+TEST_F(FullSize, TheGpuPlansLargePatternsOfRanges) {
+  const auto ranges = [](int64_t rows, int64_t columns, const Tensor& begins, const Tensor& ends) {
+    const Tensor keys = arange(columns);
+    return Pattern::from_dense((keys >= reshape(begins, {rows, 1})) & (keys < reshape(ends, {rows, 1})));
+  };
+  const Tensor rows = arange(4999);
+  const std::vector<Pattern> all{
+      patterns::causal(6001), patterns::full(2500, 7001), patterns::window(6400, 1500),
+      ranges(4999, 6100, rows - randint(3000, 3200, {4999}, DType::i64),
+             rows + randint(2000, 2700, {4999}, DType::i64)),
+      ranges(4999, 6100, randint(0, 3000, {4999}, DType::i64), randint(2000, 6100, {4999}, DType::i64))};
+  for (const Pattern& pattern : all) {
+    const int64_t queries = pattern.shape()[0], keys = pattern.shape()[1];
+    const Tensors inputs{normal({2, queries, 40}, DType::bf16), normal({2, keys, 40}, DType::bf16),
+                         normal({2, keys, 40}, DType::bf16)};
+    for (const auto wanted : {AttentionKernel::tiles16, AttentionKernel::tiles32, AttentionKernel::tiles64}) {
+      if (runnable(wanted, inputs[0]) != wanted) continue;
+      for (const Tensor& mask : {Tensor(), rand({keys}, Device::cuda()) < 0.7}) {
+        const Op op = [&](const Tensors& x) {
+          return attention(x[0], x[1], x[2], pattern, {.kernel = runnable(wanted, x[0]), .mask = mask});
+        };
+        set_deterministic(mask.defined());
+        expect_close_in_norm(op, inputs, [&](const detail::Route& route) {
+          EXPECT_TRUE(detail::plan_as_ranges(pattern.impl(), route.tile, Device::cuda(), true).has_value());
+        });
+        set_deterministic(false);
+        const Tensor recorded = op(inputs);
+        const NoGrad forward_only;
+        EXPECT_TRUE(equal(op(inputs), recorded));
+      }
     }
   }
 }

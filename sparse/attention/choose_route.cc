@@ -286,10 +286,10 @@ class Router {
                              : route.one_pass     ? 2
                                                   : 6) /
                             2;
-    const double mean_band = static_cast<double>(lists.most_steps) / static_cast<double>(lists.bands);
     const auto steps_with = [&](int folds) {
       const auto waves = static_cast<double>(ceil_div(p_.head_count / folds * lists.bands, at_once));
-      return folds * std::max(static_cast<double>(lists.longest_band), waves * mean_band) + waves * kStepsLostByBlock;
+      return folds * std::max(static_cast<double>(lists.longest_band), waves * lists.mean_band) +
+             waves * kStepsLostByBlock;
     };
     int best = 1;
     for (int folds = 2; folds <= group(); ++folds) {

@@ -23,7 +23,9 @@ struct TileLists {
   const std::uint64_t* masks;
   std::int64_t bands;
   int groups;
-  std::int64_t longest_band;  ///< It only guides speed. For a selection it is a guess, since only the GPU knows.
+  /// These two only guide speed. For lists that the GPU makes, they are guesses.
+  std::int64_t longest_band;
+  double mean_band;
   std::int64_t most_steps, most_partial_tiles;  ///< In one matrix.
 };
 

@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "lacuna/sparse/pattern/tile_layout.h"
+#include "lacuna/sparse/plan/range_plan.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -49,7 +50,9 @@ class TileCutter {
       const int64_t top = index % layout.height * tile;
       cut(layout.runs()[index], index / layout.height * pattern.height + top,
           std::min<int64_t>(tile, pattern.height - top));
-      partial = (top == 0 ? 0 : partial) + std::ssize(partial_);
+      partial =
+          (top == 0 ? 0 : partial) + std::count_if(result.tiles.begin() + result.offsets[index], result.tiles.end(),
+                                                   [](Tile each) { return each.mask != kFullTile; });
       result.most_partial = std::max(result.most_partial, partial);
     }
   }
@@ -68,6 +71,13 @@ class TileCutter {
     result.offsets.push_back(std::ssize(result.tiles));
     const std::span<Tile> tiles(result.tiles.begin() + begin, result.tiles.end());
     find_partial(tiles, first_row, rows);
+    if (rows < tile_ && partial_.size() < tiles.size()) {
+      // The tiles that lack only the rows past the edge share one mask. In decoding, that is nearly all.
+      words_.assign(tile_, 0);
+      std::fill_n(words_.begin(), rows, low_bits(tile_));
+      const int32_t number = number_of(words_);
+      for (Tile& each : tiles) each.mask = number;
+    }
 
     words_.assign(partial_.size() * tile_, 0);
     for (int64_t row = 0; row < rows && !partial_.empty(); ++row) {
@@ -100,7 +110,7 @@ class TileCutter {
     std::partial_sum(covered_.begin(), covered_.end(), covered_.begin());
     partial_.clear();
     for (std::size_t i = 0; i < tiles.size(); ++i) {
-      if (covered_[i] < tile_) partial_.push_back(tiles[i].column);
+      if (covered_[i] < rows) partial_.push_back(tiles[i].column);
     }
   }
 
@@ -258,6 +268,7 @@ class Packer {
       lists.most_steps = std::max(lists.most_steps, bands.offsets[first + bands.count] - bands.offsets[first]);
     for (std::size_t band = 0; band + 1 < bands.offsets.size(); ++band)
       lists.longest_band = std::max(lists.longest_band, bands.offsets[band + 1] - bands.offsets[band]);
+    lists.mean_band = static_cast<double>(lists.most_steps) / static_cast<double>(std::max<int64_t>(bands.count, 1));
     lists.most_partial_tiles = tiles.most_partial;
     append(lists.offsets, bands.offsets);
     pointers_.emplace_back([&lists](const int64_t* /*words*/) { lists.ends = lists.offsets + 1; });
@@ -267,8 +278,8 @@ class Packer {
   }
 
   /// Points the lists into the result.
-  Tensor finish(Device device) const {
-    Tensor memory = upload(words_, DType::i64, device);
+  Buffer finish(Device device) const {
+    Buffer memory = Buffer::from_host(words_.data(), words_.size() * sizeof(int64_t), device);
     for (const auto& point : pointers_) point(elements<int64_t>(memory));
     return memory;
   }
@@ -287,21 +298,18 @@ class Packer {
   std::vector<std::function<void(const int64_t*)>> pointers_;
 };
 
-struct KeptPlan : TilePlan {
-  Tensor memory;
-};
-
 int most_groups(int tile, Device device) { return device.is_cpu() ? 1 : tile == 16 ? 4 : 2; }
 
 }  // namespace
 
 const TilePlan& forward_tile_plan(const PatternImpl& pattern, int tile, Device device) {
   return pattern.plan<KeptPlan>(device, tile / 32, [&] {
-    const Tiles tiles = std::move(TileCutter(pattern, tile).result);
+    if (const auto made = plan_as_ranges(pattern, tile, device, true)) return *made;
     KeptPlan plan{};
+    const Tiles tiles = std::move(TileCutter(pattern, tile).result);
     Packer packer;
     packer.add(plan.forward, best_bands(tiles, most_groups(tile, device)), tiles);
-    plan.memory = packer.finish(device);
+    plan.memory = {packer.finish(device)};
     plan.by_row = plan.forward;
     return plan;
   });
@@ -309,8 +317,9 @@ const TilePlan& forward_tile_plan(const PatternImpl& pattern, int tile, Device d
 
 const TilePlan& tile_plan(const PatternImpl& pattern, int tile, Device device, int folds) {
   return pattern.plan<KeptPlan>(device, 4 * folds + tile / 32, [&] {
-    const Tiles tiles = std::move(TileCutter(pattern, tile).result);
+    if (const auto made = folds == 1 ? plan_as_ranges(pattern, tile, device, false) : std::nullopt) return *made;
     KeptPlan plan{};
+    const Tiles tiles = std::move(TileCutter(pattern, tile).result);
     const int groups = most_groups(tile, device), backward_groups = tile == 64 ? 1 : groups;
     Tiles turned = transposed_tiles(tiles, tile);
     turned.most_partial *= folds;
@@ -321,7 +330,7 @@ const TilePlan& tile_plan(const PatternImpl& pattern, int tile, Device device, i
     packer.add(plan.by_column, best_bands(turned, backward_groups).repeated(folds, tiles.height), turned);
     if (groups > backward_groups)
       packer.add(plan.by_column_pairs, best_bands(turned, groups).repeated(folds, tiles.height), turned);
-    plan.memory = packer.finish(device);
+    plan.memory = {packer.finish(device)};
     if (!rows_differ) plan.by_row = plan.forward;
     return plan;
   });

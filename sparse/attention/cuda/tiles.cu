@@ -30,7 +30,8 @@ void run_pass(TilePass pass, const AttentionProblem& p, TileLaunch work) {
       ceil_div(bytes_per_set, element_size(p.dtype) * work.streamed[0].rows * (p.q.width + p.v.width));
   // The last set must keep all the multiprocessors busy for as long as its longest band takes.
   const int64_t at_once = multiprocessor_count() * (pass == TilePass::keys_and_queries ? 1 : 4 / work.lists.groups);
-  const int64_t in_last_set = ceil_div(at_once * work.lists.longest_band, std::max<int64_t>(work.lists.most_steps, 1));
+  const auto steps_per_head = std::llround(work.lists.mean_band * static_cast<double>(work.lists.bands));
+  const int64_t in_last_set = ceil_div(at_once * work.lists.longest_band, std::max<int64_t>(steps_per_head, 1));
   for (work.first_head = 0; work.first_head < heads; work.first_head += together) {
     work.heads = static_cast<unsigned>(std::min(together, heads - work.first_head));
     work.heads_per_set = static_cast<unsigned>(std::min<int64_t>(per_set, work.heads));
