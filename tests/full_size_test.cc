@@ -147,6 +147,30 @@ TEST_F(FullSize, LongBandsOfTiles) {
   }
 }
 
+/// A score that is common to a whole row changes no weight, however large it is.
+TEST_F(FullSize, LongBandsTakeScoresOfAnySize) {
+  constexpr int64_t kLength = 1500;
+  const Pattern pattern = patterns::causal(kLength) & ~patterns::global(kLength, {0, 700});
+  // The first head has none, the second is just small enough for the quick way, and the third mixes both ways.
+  const Tensor by_head = tensor({0.0, 64.0, 256.0, -256.0}, {4, 1, 1}, Device::cuda()),
+               by_row = rand({4, kLength, 1}, by_head.options()) * by_head;
+  for (const auto& setting :
+       {std::pair(DType::f16, 0.125), std::pair(DType::bf16, 0.125), std::pair(DType::bf16, 1e-6)}) {
+    const DType dtype = setting.first;
+    for (const int64_t width : {63, 95, 127}) {
+      const Tensor common = to(by_row, dtype);
+      const Op op = [&](const Tensors& x) {
+        const Tensor left = to(common, x[0].dtype());
+        return attention(cat({x[0], left}, 2), cat({x[1], full_like(left, 80)}, 2), x[2], pattern,
+                         {.scale = setting.second});
+      };
+      const Tensor q = normal({4, kLength, width}, dtype), k = normal(q.shape(), dtype), v = normal(q.shape(), dtype);
+      const auto takes_one_pass = [](const detail::Route& route) { EXPECT_EQ(route.one_pass, route.tile == 64); };
+      expect_close_in_norm(op, {q, k, v}, takes_one_pass);
+    }
+  }
+}
+
 TEST_F(FullSize, TheGpuPlansLargePatternsOfRanges) {
   const auto ranges = [](int64_t rows, int64_t columns, const Tensor& begins, const Tensor& ends) {
     const Tensor keys = arange(columns);

@@ -55,7 +55,7 @@ struct ScoreNumbers {
         terms(with_term(with_term(is_capped ? Terms::cap : Terms::none, Terms::alibi, tables.alibi_slopes.defined()),
                         Terms::relative, tables.relative_bias.defined())),
         computes_terms(terms != Terms::none),
-        is_plain(!computes_terms && !tables.has_biases() && product_scale >= 0x1p-30),
+        is_plain(!computes_terms && !tables.has_biases() && product_scale >= 0x1p-30 && product_scale <= 0x1p30),
         scale(product_scale),
         unit(is_plain ? product_scale : 1),
         factor(is_capped ? softcap : product_scale / unit.wide),

@@ -2,7 +2,7 @@
 
 #include <cuda/atomic>
 
-#include "lacuna/sparse/attention/cuda/query_records.cuh"
+#include "lacuna/sparse/attention/cuda/addends.cuh"
 
 // What the one-pass kernel does to each query before and after its products.
 //
@@ -28,6 +28,13 @@ struct Counter {
                  : "l"(&value), "r"(threadIdx.x % kWarp)
                  : "memory");
   }
+  /// Likewise without a branch.
+  __device__ void set_if(bool is_wanted) {
+    asm volatile("{ .reg .pred sets; setp.ne.u32 sets, %1, 0; @sets st.relaxed.gpu.global.u32 [%0], %1; }"
+                 :
+                 : "l"(&value), "r"(unsigned{is_wanted})
+                 : "memory");
+  }
   __device__ bool has_reached(unsigned count) { return shared().load(::cuda::memory_order_acquire) >= count; }
   __device__ void wait_for(unsigned count) {
     while (!has_reached(count)) {
@@ -46,6 +53,7 @@ struct Counter {
 struct Progress {
   struct OfHead {
     Counter prepared_strips;
+    Counter has_tops;
     Counter reports;  ///< Each warp that has keys makes one for each band, once its additions are complete.
   };
 
@@ -61,12 +69,13 @@ struct Chores {
   Progress* progress;
   /// They lie as the registers hold them: [strips, width / 8, lanes].
   float4* sums;
+  Addends* addends;  ///< [strips, 2]. Plain scores have these in place of the records.
   unsigned strips, strips_per_head, reports_per_head;
   unsigned lead;  ///< A head is prepared so many bands ahead: soon enough, but not so soon that it leaves the cache.
 };
 
 /// A warp with few registers has few loads in flight.
-template <class T, int kWidth, bool kHasRegisters>
+template <class T, int kWidth, bool kIsPlain, bool kHasRegisters>
 class ChoreWorker {
  public:
   __device__ ChoreWorker(const AttentionProblem& problem, const TileLaunch& launch, const Chores& chores)
@@ -125,8 +134,17 @@ class ChoreWorker {
       if (lane % kTeam == turn) record = found;
     }
     const int row = top + lane % kTeam * kRowsAtOnce + lane / kTeam;
-    if (p_.dropout.drops_any()) record.dropout_key = p_.dropout.row_key(head.flat * p_.q.rows + row);
-    if (lane % kTeam < kTurns) write_record(p_, launch_, head, row, record);
+    if constexpr (kIsPlain) {
+      if (lane % kTeam < kTurns) {
+        const float to_log2 = std::numbers::log2e_v<float> * p_.rule.unit.narrow;
+        chores_.addends[2 * int64_t{strip} + row / 8 % 2].set(row % 8, record, to_log2);
+        keep_delta(p_, head, row, record.delta);
+      }
+      chores_.progress->of_head(strip / chores_.strips_per_head).has_tops.set_if(record.top != 0);
+    } else {
+      if (p_.dropout.drops_any()) record.dropout_key = p_.dropout.row_key(head.flat * p_.q.rows + row);
+      if (lane % kTeam < kTurns) write_record(p_, launch_, head, row, record);
+    }
 #pragma unroll
     for (int word = 0; word < kWords; ++word) sums_of(strip)[word * kWarp] = {};
   }

@@ -11,141 +11,11 @@
 #include <cute/arch/copy_sm75.hpp>
 #include <cute/arch/copy_sm90.hpp>
 
-#include "lacuna/sparse/attention/cuda/one_pass_chores.cuh"
-#include "lacuna/sparse/attention/cuda/ring.cuh"
+#include "lacuna/sparse/attention/cuda/one_pass_loader.cuh"
 #include "lacuna/sparse/attention/cuda/tile_scores.cuh"
-#include "lacuna/sparse/attention/cuda/wgmma.cuh"
 
 namespace lacuna::detail::cuda {
 namespace {
-
-constexpr int kKeyGroups = 2, kKeyWarps = 4 * kKeyGroups, kBlockThreads = (kKeyWarps + 4) * kWarp;
-
-/// What the loader tells the warps with the keys to do next.
-struct Job {
-  enum class Kind { band, prepare, finish };
-
-  Band<64> band;
-  Kind kind;
-  unsigned head;  ///< As the chores count them.
-};
-
-/// One tile of queries, as the lists give it.
-struct alignas(16) Step {
-  int left;
-  int mask_numbers[kKeyGroups];
-};
-
-template <class T, int kColumns>
-struct OnePassEngine : Wgmma<T, kColumns> {
-  using Element = T;
-  using Sources = TileSources<2, kColumns>;
-  static constexpr int kWidth = kColumns;
-  static constexpr TilePass kPass = TilePass::keys_and_queries;
-  static constexpr int kStages = kWidth > 64 ? 3 : 4, kOwnSlots = kWidth > 64 ? 1 : 2, kJobs = 4;
-  static constexpr int kStagedWords = kWidth == 64 ? 8 : 7;
-  /// Each group starts with 168 registers for a thread, and the third gives the others what it does not need.
-  static constexpr int kKeyRegisters = kWidth > 64 ? 232 : 216, kOtherRegisters = 3 * 168 - 2 * kKeyRegisters;
-
-  struct Shared {
-    typename OnePassEngine::Matrix own[kOwnSlots][kKeyGroups][2], streamed[kStages][2];
-    typename OnePassEngine::Panel score_grads[2][kKeyGroups];
-    float4 q_grads[kKeyWarps][kStagedWords][kWarp];
-    RecordStrip records[kStages][64 / kStripRows];
-    Step steps[kStages];
-    Job jobs[kJobs];
-    Ring<kOwnSlots, kKeyWarps * kWarp> own_ring;
-    Ring<kStages, kKeyWarps * kWarp> streamed_ring;
-    std::uint64_t has_score_grads;
-  };
-
-  __device__ static Shared& shared() { return OnePassEngine::template shared_as<Shared>(); }
-};
-
-/// The whole warp runs it, and one lane gives the orders.
-template <class Engine>
-class Loader {
- public:
-  __device__ Loader(const AttentionProblem& problem, const TileLaunch& launch, const typename Engine::Sources& sources,
-                    const Chores& chores)
-      : p_(problem), launch_(launch), sources_(sources), chores_(chores) {}
-
-  __device__ void run() {
-    const unsigned bands = launch_.heads * static_cast<unsigned>(launch_.lists.bands);
-    for (unsigned number; (number = chores_.progress->bands.take()) < bands;) {
-      const Band<64> band(p_, launch_, number);
-      const unsigned head = static_cast<unsigned>(band.head.flat) / launch_.folds - launch_.first_head;
-      if (threadIdx.x % kWarp == 0) load_band(band, head);
-      __syncwarp();
-    }
-    if (threadIdx.x % kWarp == 0) cute::arrive_barrier(post({.kind = Job::Kind::finish}));
-  }
-
- private:
-  __device__ void load_band(const Band<64>& band, unsigned head) {
-    if constexpr (Engine::kOwnSlots == 1) {
-      for (int matrix = 0; matrix < 2 * kKeyGroups; ++matrix)
-        Engine::prefetch(sources_.own[matrix % 2], launch_.own[matrix % 2], band.head, band.top + matrix / 2 * 64);
-    }
-    if (Counter& prepared = chores_.progress->of_head(head).prepared_strips;
-        !prepared.has_reached(chores_.strips_per_head)) {
-      cute::arrive_barrier(post({.kind = Job::Kind::prepare, .head = head}));
-      prepared.wait_for(chores_.strips_per_head);
-    }
-    asm volatile("fence.proxy.async.global;" ::: "memory");  // Shows the records and the zeros to the copy engine.
-
-    // With one slot for the keys, the first stages come free before it does.
-    const int early = Engine::kOwnSlots == 1 ? min(band.count, Engine::kStages - 1) : 0;
-    for (int step = 0; step <= band.count; ++step) {
-      if (step == early) load_own(band, head);
-      if (step < band.count) load_step(band, step);
-    }
-  }
-
-  /// Returns the barrier that announces it.
-  __device__ std::uint64_t& post(const Job& job) {
-    auto& shared = Engine::shared();
-    shared.own_ring.wait_until_free(job_);
-    shared.jobs[job_ % Engine::kJobs] = job;
-    return shared.own_ring.filled[job_++ % Engine::kOwnSlots];
-  }
-
-  __device__ void load_own(const Band<64>& band, unsigned head) {
-    auto& own = Engine::shared().own[job_ % Engine::kOwnSlots];
-    std::uint64_t& barrier = post({band, Job::Kind::band, head});
-    cute::set_barrier_transaction_bytes(barrier, sizeof(own));
-#pragma unroll 1
-    for (int matrix = 0; matrix < 2 * kKeyGroups; ++matrix) {
-      const int group = matrix / 2, which = matrix % 2;
-      Engine::load(own[group][which], sources_.own[which], launch_.own[which], band.head, band.top + group * 64,
-                   barrier);
-    }
-  }
-
-  __device__ void load_step(const Band<64>& band, int step) {
-    auto& shared = Engine::shared();
-    const int stage = turn_ % Engine::kStages;
-    const std::int32_t* listed = band.steps + step * (kKeyGroups + 1);
-    const Step next{listed[0] * 64, {listed[1], listed[2]}};
-    Head head = band.head;
-    const int row = launch_.unfold(head, next.left);
-    shared.streamed_ring.wait_until_free(turn_++);
-    shared.steps[stage] = next;
-    std::uint64_t& barrier = shared.streamed_ring.filled[stage];
-    cute::set_barrier_transaction_bytes(barrier, sizeof(shared.streamed[0]) + sizeof(shared.records[0]));
-    for (int which = 0; which < 2; ++which)
-      Engine::load(shared.streamed[stage][which], sources_.streamed[which], launch_.streamed[which], head, row,
-                   barrier);
-    cute::SM90_BULK_COPY_G2S::copy(records_at(launch_, band.head, next.left), &barrier, shared.records[stage],
-                                   sizeof(shared.records[0]));
-  }
-
-  const AttentionProblem& p_;
-  const TileLaunch& launch_;
-  const typename Engine::Sources& sources_;
-  const Chores& chores_;
-  unsigned job_ = 0, turn_ = 0;
-};
 
 /// A warp with 16 of the keys. A tile of scores is [keys, queries].
 template <class Engine, Variant kVariant, Terms kTerm>
@@ -158,7 +28,7 @@ class KeyWorker {
       : p_(problem), launch_(launch), chores_(chores), warp_(own_warp()) {}
 
   __device__ void run() {
-    const ChoreWorker<T, kWidth, true> helper(p_, launch_, chores_);
+    const ChoreWorker<T, kWidth, Engine::kIsPlain, true> helper(p_, launch_, chores_);
     for (;; ++job_) {
       shared().own_ring.wait_until_filled(job_);
       const Job::Kind kind = job().kind;
@@ -176,13 +46,19 @@ class KeyWorker {
   }
 
  private:
-  static constexpr bool kOwnInRegisters = kWidth == 64 && kVariant == Variant::plain;
+  /// So many columns of the own keys, and of the values, stay in registers.
+  static constexpr int kHeldKeys = kWidth == 128 ? 32 : 64, kHeldValues = kWidth == 64 ? 64 : 0;
   static constexpr unsigned kNone = ~0U;
 
   /// The step whose score gradients wait in shared memory.
   struct Waiting {
     unsigned strip = kNone;           ///< This warp's, of the sums.
     int key_groups[kKeyGroups] = {};  ///< A group without the tile leaves zeros, which must not meet a NaN in its keys.
+  };
+
+  /// The left operands that the products of plain scores take from registers.
+  struct Held {
+    std::uint32_t halves[4], words[(kHeldKeys + kHeldValues) / 4];
   };
 
   __device__ static auto& shared() { return Engine::shared(); }
@@ -199,17 +75,8 @@ class KeyWorker {
     const Band<64> band = own_band();
     TileScores<Engine, kVariant, kTerm> maths(p_, launch_, band);
     Fragment<kWidth> k_grad{}, v_grad{};
-    Rounded<T, kWidth> own_words[2];
-    if constexpr (kOwnInRegisters) {
-#pragma unroll
-      for (int which = 0; which < 2; ++which) {
-#pragma unroll
-        for (int column = 0; column < kWidth; column += 16) {
-          std::uint32_t* to = own_words[which].words + column / 4;
-          cute::SM75_U32x4_LDSM_N::copy(own(group(), which)[0].for_lane(column), to[0], to[1], to[2], to[3]);
-        }
-      }
-    }
+    const Held held = Engine::kIsPlain ? hold() : Held{};
+    const bool has_tops = Engine::kIsPlain && __shfl_sync(kWholeWarp, job().has_tops, 0);
     const unsigned first_strip = job().head * chores_.strips_per_head + warp_ % 4;
     Waiting waiting;
     const unsigned end = turn_ + __shfl_sync(kWholeWarp, band.count, 0);
@@ -230,23 +97,33 @@ class KeyWorker {
       } else {
         const TileMask<64> mask(launch_.lists, band, number);
         Fragment<64> scores{}, slopes{};
-        if constexpr (kOwnInRegisters) {
-          Engine::multiply(scores, own_words[0], streamed[0]);
-          Engine::multiply(slopes, own_words[1], streamed[1]);
+        const auto& records = shared().records[stage];
+        if constexpr (Engine::kIsPlain) {
+          Engine::start_with_sums(scores, held.halves, records->to_scores, sizeof(Addends));
+          Engine::template go_on_multiplying<kHeldKeys>(scores, held.words, own(group(), 0), streamed[0], !has_tops);
+          Engine::start_with_sums(slopes, held.halves, records->to_slopes, sizeof(Addends));
+          Engine::template go_on_multiplying<kHeldValues>(slopes, held.words + kHeldKeys / 4, own(group(), 1),
+                                                          streamed[1], true);
+          Engine::template wait<1>(scores);
+          maths.template adjust<false>(scores, step.left, mask);
+          if (has_tops) shift_scores(scores, records);
+          scores.for_each([&](float& x, int, int, int) { x = fast_exp2(x * maths.to_log2); });
+          Engine::wait(slopes, scores);
+          slopes.for_each([&](float& x, int, int, int i) { x *= scores[i]; });
         } else {
           Engine::multiply(scores, own(group(), 0), streamed[0]);
           Engine::multiply(slopes, own(group(), 1), streamed[1]);
+          maths.differentiate_tile(scores, slopes, step.left, mask, ColumnRecords<64>{records},
+                                   [&](int half, int) { return band.row(half); });
         }
-        maths.differentiate_tile(scores, slopes, step.left, mask, ColumnRecords<64>{shared().records[stage]},
-                                 [&](int half, int) { return band.row(half); });
         const Rounded<T, 64> weights(scores), score_grads(slopes);
         with_q_grad(waiting, [&](auto& start_q_grad, auto& stage_q_grad, auto& hand_over) {
           start_q_grad();
           share(score_grads);
           Engine::add_product(k_grad, score_grads, streamed[0]);
-          Engine::template wait<1>();
-          stage_q_grad();
           Engine::add_product(v_grad, weights, streamed[1]);
+          Engine::template wait<2>();
+          stage_q_grad();
           hand_over();
           Engine::wait(k_grad, v_grad);
         });
@@ -255,11 +132,10 @@ class KeyWorker {
       waiting = {first_strip + step.left / kStripRows,
                  {step.mask_numbers[0] == kAbsentTile, step.mask_numbers[1] != kAbsentTile}};
     }
-    if constexpr (kOwnInRegisters) {
-      // If only wgmma reads them, ptxas 13.0 can give away these registers inside the loop. This never runs.
-      volatile std::uint32_t& somewhere = shared().records[0][0].dropout_keys[0][0];
-      for (int word = 0; word < kWidth / 2 && blockDim.y != 1; ++word)
-        somewhere = own_words[word / 16].words[word % 16];
+    // If only wgmma reads them, ptxas 13.0 can give away these registers inside the loop. This never runs.
+    if (Engine::kIsPlain && blockDim.y != 1) {
+      for (const std::uint32_t word : held.halves) shared().halves[0] = word;
+      for (const std::uint32_t word : held.words) shared().halves[0] = word;
     }
 
     Fragment<64> q_grad{};
@@ -274,6 +150,18 @@ class KeyWorker {
     store(again, p_.k_grad, k_grad, p_.rule.scale.narrow);
     report();
     unreported_ = job().head;
+  }
+
+  __device__ Held hold() const {
+    Held held;
+    for (int i = 0; i < 4; ++i) held.halves[i] = shared().halves[i];
+#pragma unroll
+    for (int column = 0; column < kHeldKeys + kHeldValues; column += 16) {
+      std::uint32_t* to = held.words + column / 4;
+      cute::SM75_U32x4_LDSM_N::copy(own(group(), column / kHeldKeys)[0].for_lane(column % kHeldKeys), to[0], to[1],
+                                    to[2], to[3]);
+    }
+    return held;
   }
 
   /// The rows pass through the free panel of score gradients, so that each store fills whole lines of the cache.
@@ -402,6 +290,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   if (threadIdx.x == 0) {
     auto& shared = Engine::shared();
     shared.own_ring.initialize(), shared.streamed_ring.initialize();
+    for (int i = 0; i < 4; ++i) shared.halves[i] = Engine::kHalves;
     cute::initialize_barrier(shared.has_score_grads, kKeyWarps);
     cute::tma_store_fence();  // Shows the barriers to the copy engine.
   }
@@ -413,7 +302,8 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
   } else {
     cutlass::arch::warpgroup_reg_dealloc<Engine::kOtherRegisters>();
     if (warp == kKeyWarps) return Loader<Engine>(problem, launch, sources, chores).run();
-    const ChoreWorker<typename Engine::Element, Engine::kWidth, Engine::kWidth == 64> worker(problem, launch, chores);
+    const ChoreWorker<typename Engine::Element, Engine::kWidth, Engine::kIsPlain, Engine::kWidth == 64> worker(
+        problem, launch, chores);
     if (warp < kKeyWarps + 3) worker.prepare(chores.strips, true);
     worker.finish();
   }
@@ -421,7 +311,7 @@ __global__ void __launch_bounds__(kBlockThreads, 1)
 
 template <class T, int kWidth, Variant kVariant>
 void run_variant(const AttentionProblem& problem, const TileLaunch& work, const Chores& chores) {
-  using Engine = OnePassEngine<T, kWidth>;
+  using Engine = OnePassEngine<T, kWidth, kVariant == Variant::plain>;
   static_assert(sizeof(typename Engine::Shared) <= 227 << 10);
   const Grid grid(multiprocessor_count(), kBlockThreads, sizeof(typename Engine::Shared));
   const auto run_for = [&]<Terms kTerm>() {
@@ -434,13 +324,18 @@ void run_variant(const AttentionProblem& problem, const TileLaunch& work, const 
 }
 
 template <class T, int kWidth, Variant... kVariants>
-void run(const AttentionProblem& problem, const TileLaunch& work) {
+void run(const AttentionProblem& problem, TileLaunch work) {
   const auto per_head = static_cast<unsigned>(work.folds * work.padded_queries / kStripRows);
   const Buffer sums({work.heads, per_head, kStripRows, kWidth}, DType::f32, device());
   const Buffer progress = Buffer::zeros(
       {static_cast<int64_t>(sizeof(Progress) + work.heads * sizeof(Progress::OfHead))}, DType::u8, device());
+  const Buffer records({problem.head_count, work.padded_queries / kStripRows,
+                        work.variant == Variant::plain ? 2 * sizeof(Addends) : sizeof(RecordStrip)},
+                       DType::u8, device());
+  work.records = elements<RecordStrip>(records);
   const Chores chores{elements<Progress>(progress),
                       elements<float4>(sums),
+                      elements<Addends>(records),
                       work.heads * per_head,
                       per_head,
                       static_cast<unsigned>(work.lists.bands) * kKeyWarps,

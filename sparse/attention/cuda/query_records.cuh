@@ -99,6 +99,10 @@ __device__ RowRecords find_records(const AttentionProblem& p, const Head& head, 
   return records;
 }
 
+__device__ inline void keep_delta(const AttentionProblem& p, const Head& head, int64_t row, float delta) {
+  if (p.deltas != nullptr && row < p.q.rows) static_cast<float*>(p.deltas)[head.flat * p.q.rows + row] = delta;
+}
+
 __device__ inline void write_record(const AttentionProblem& p, const TileLaunch& launch, const Head& head, int64_t row,
                                     const QueryRecord& record) {
   if (row >= launch.padded_queries) return;
@@ -107,7 +111,7 @@ __device__ inline void write_record(const AttentionProblem& p, const TileLaunch&
              i = static_cast<unsigned>(row) / 8 % 2 * 2 + static_cast<unsigned>(row) % 2;
   strip.tops[lane][i] = record.top, strip.shifts[lane][i] = record.shift, strip.deltas[lane][i] = record.delta;
   strip.dropout_keys[lane][i] = record.dropout_key;
-  if (p.deltas != nullptr && row < p.q.rows) static_cast<float*>(p.deltas)[head.flat * p.q.rows + row] = record.delta;
+  keep_delta(p, head, row, record.delta);
 }
 
 }  // namespace lacuna::detail::cuda

@@ -54,11 +54,11 @@ void tile_forward(const AttentionProblem& p, const TilePlan& plan) {
 /// With two passes, no gradient of q, k or v needs atomics.
 void tile_backward(const AttentionProblem& problem, const TilePlan& plan) {
   AttentionProblem p = problem;
+  if (p.route.one_pass)
+    return run_pass(TilePass::keys_and_queries, p, {plan.by_column_pairs, {p.k, p.v}, {p.q, p.out_grad}});
   const Buffer memory({p.head_count, round_up(p.q.rows, p.route.tile) / kStripRows, sizeof(RecordStrip)}, DType::u8,
                       device());
   auto* records = elements<RecordStrip>(memory);
-  if (p.route.one_pass)
-    return run_pass(TilePass::keys_and_queries, p, {plan.by_column_pairs, {p.k, p.v}, {p.q, p.out_grad}, records});
   Buffer parts;
   if (p.route.splits > 1) {
     parts = Buffer({p.route.splits, p.head_count, p.q.rows, p.q.width}, p.dtype, device());

@@ -65,33 +65,45 @@ struct Wgmma {
 
   /// out = a b^T
   __device__ static void multiply(Fragment<kTile>& out, const Matrix& a, const Matrix& b) {
-    using Mma = ForType<gmma::MMA_64x64x16_F32F16F16_SS<kAlongDepth, kAlongDepth>,
-                        gmma::MMA_64x64x16_F32BF16BF16_SS<kAlongDepth, kAlongDepth>>;
-    const std::uint64_t left = descriptor(a), right = descriptor(b);
     cute::warpgroup_arrive();
+    go_on_multiplying<0>(out, nullptr, a, b, false);
+  }
+
+  /// out = a b^T, added to what the call before left in it if `adds`. The first columns of a come from the words that
+  /// are held in registers, which spares shared memory.
+  template <int kHeldColumns>
+  __device__ static void go_on_multiplying(Fragment<kTile>& out, const std::uint32_t* held, const Matrix& a,
+                                           const Matrix& b, bool adds) {
+    using FromShared = ForType<gmma::MMA_64x64x16_F32F16F16_SS<kAlongDepth, kAlongDepth>,
+                               gmma::MMA_64x64x16_F32BF16BF16_SS<kAlongDepth, kAlongDepth>>;
+    using FromRegisters = ForType<gmma::MMA_64x64x16_F32F16F16_RS<kAlongDepth, kAlongDepth>,
+                                  gmma::MMA_64x64x16_F32BF16BF16_RS<kAlongDepth, kAlongDepth>>;
+    const std::uint64_t left = descriptor(a), right = descriptor(b);
 #pragma unroll
     for (int depth = 0; depth < kWidth; depth += 16) {
       with_registers(out, [&](auto&... sums) {
-        Mma::fma(left + at_column(depth), right + at_column(depth), sums..., keeps(depth > 0));
+        const int at = at_column(depth), i = depth / 4;
+        if (depth < kHeldColumns)
+          FromRegisters::fma(held[i], held[i + 1], held[i + 2], held[i + 3], right + at, sums..., keeps(adds || i > 0));
+        else
+          FromShared::fma(left + at, right + at, sums..., keeps(adds || i > 0));
       });
     }
     cute::warpgroup_commit_batch();
   }
 
-  /// Likewise from registers, which halves the reads of shared memory.
-  __device__ static void multiply(Fragment<kTile>& out, const Rounded<T, kWidth>& a, const Matrix& b) {
-    using Mma = ForType<gmma::MMA_64x64x16_F32F16F16_RS<kAlongDepth, kAlongDepth>,
-                        gmma::MMA_64x64x16_F32BF16BF16_RS<kAlongDepth, kAlongDepth>>;
-    const std::uint64_t right = descriptor(b);
+  /// Fills each column of out with the sum of 8 bfloat16. Those of 8 columns lie together, and such stretches begin so
+  /// many bytes apart. A step is 16 deep, so it reads them twice, and multiplies them by kHalves.
+  static constexpr std::uint32_t kHalves = 0x3f003f00;
+  __device__ static void start_with_sums(Fragment<kTile>& out, const std::uint32_t (&halves)[4], const void* terms,
+                                         int bytes_apart) {
+    cute::GmmaDescriptor layout;
+    layout.bitfield.stride_byte_offset_ = bytes_apart >> 4;
     cute::warpgroup_arrive();
-#pragma unroll
-    for (int depth = 0; depth < kWidth; depth += 16) {
-      const std::uint32_t* words = a.words + depth / 4;
-      with_registers(out, [&](auto&... sums) {
-        Mma::fma(words[0], words[1], words[2], words[3], right + at_column(depth), sums..., keeps(depth > 0));
-      });
-    }
-    cute::warpgroup_commit_batch();
+    with_registers(out, [&](auto&... sums) {
+      gmma::MMA_64x64x16_F32BF16BF16_RS<kAlongDepth, kAlongDepth>::fma(halves[0], halves[1], halves[2], halves[3],
+                                                                       placed(layout, terms), sums..., keeps(false));
+    });
   }
 
   /// out += a b
@@ -160,6 +172,9 @@ struct Wgmma {
     layout.bitfield.stride_byte_offset_ = 8 * kPanelWidth * sizeof(T) >> 4;
     layout.bitfield.layout_type_ =
         static_cast<std::uint8_t>(kPanelWidth == 32 ? gmma::LayoutType::B64 : gmma::LayoutType::B128);
+    return placed(layout, first);
+  }
+  __device__ static std::uint64_t placed(cute::GmmaDescriptor layout, const void* first) {
     return layout.desc_ | (cute::cast_smem_ptr_to_uint(first) & 0x3ffff) >> 4;
   }
   __device__ static constexpr int at_column(int column) {
