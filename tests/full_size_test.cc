@@ -110,6 +110,29 @@ void expect_close_in_norm(const Op& op, const Tensors& inputs,
   }
 }
 
+TEST_F(FullSize, SharedBiasesMayBroadcastInAnyWay) {
+  const Shape shape(2, 5, 70, 3, 32);
+  const auto shares = [](const detail::Route& route) {
+    EXPECT_EQ(route.variant == detail::Variant::shared, route.tile == 64) << route;
+  };
+  const auto with_bias = [&](const Shape& bias) {
+    return Tensors{normal(shape, DType::f16), normal(shape, DType::f16), normal(shape, DType::f16),
+                   normal(bias, DType::f16)};
+  };
+  for (const Shape& by_key : {Shape(2, 1, 1, 1, 70), Shape(1, 5, 1, 1, 70), Shape(2, 5, 1, 1, 70)}) {
+    const Tensor mask = detach(normal(by_key, DType::f16));
+    const Op op = [&](const Tensors& x) {
+      return evoformer_attention(x[0], x[1], x[2], {to(mask, x[0].dtype()), x[3]});
+    };
+    for (const Shape& pair : {Shape(1, 1, 3, 70, 70), Shape(2, 1, 1, 70, 70)})
+      expect_close_in_norm(op, with_bias(pair), shares);
+  }
+  const Op op = [](const Tensors& x) {
+    return attention(transpose(x[0], 2, 3), transpose(x[1], 2, 3), transpose(x[2], 2, 3), {.bias = x[3]});
+  };
+  expect_close_in_norm(op, with_bias({1, 5, 1, 70, 70}), shares);
+}
+
 /// Long bands of keys that come in pairs: on Hopper, the backward pass takes one kernel for these.
 TEST_F(FullSize, LongBandsOfTiles) {
   using namespace patterns;

@@ -18,6 +18,7 @@ _HAVE_HOPPER_CODE = [
     "listed_products.cu",
     "norm.cu",
     "reduce.cu",
+    "staged_biases.cu",
     "tensor_kernels.cu",
 ]
 

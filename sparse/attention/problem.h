@@ -16,8 +16,9 @@
 namespace lacuna::detail {
 
 struct AttentionProblem {
-  LACUNA_HOST_DEVICE Head head(std::int64_t flat) const {
-    const std::int64_t batch = flat / q.heads, query = flat - batch * q.heads;
+  LACUNA_HOST_DEVICE Head head(std::int64_t flat) const { return head(flat, flat / q.heads); }
+  LACUNA_HOST_DEVICE Head head(std::int64_t flat, std::int64_t batch) const {
+    const std::int64_t query = flat - batch * q.heads;
     return {flat, batch, query, k.heads == q.heads ? query : query / (q.heads / k.heads)};
   }
 

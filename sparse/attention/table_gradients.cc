@@ -16,8 +16,13 @@ namespace {
 
 using std::int64_t;
 
+/// The shared kernels keep sums of their own, and then write the bias's gradient in its dtype.
+bool is_written_whole(const AttentionProblem& p, const PairTable& table) {
+  return &table == &p.rule.bias && p.route.variant == Variant::shared;
+}
+
 bool needs_copies(const AttentionProblem& p, const PairTable& table, Device device) {
-  if (&table == &p.rule.bias && p.route.variant == Variant::shared) return false;  // Those kernels make their own.
+  if (is_written_whole(p, table)) return false;
   return (device.is_cpu() || is_deterministic()) && table.is_learned && table.matrix.repeats();
 }
 
@@ -69,7 +74,8 @@ TableGradients::TableGradients(AttentionProblem& p, const AttentionInputs& wante
     }
     table.copy_stride = size_of(table);
     const Tensor& sums = sums_.*AttentionInputs::kByPair[i] =
-                             zeros({table.copies, table.copy_stride}, {dtype_, device});
+                             is_written_whole(p, table) ? empty({1, table.copy_stride}, {table.dtype, device})
+                                                        : zeros({table.copies, table.copy_stride}, {dtype_, device});
     // The kernels pass over a bias that is the same along a row.
     if (table.column_stride != 0) table.grad = sums.data_ptr();
   }

@@ -19,7 +19,8 @@ struct PairTable {
   }
 
   const void* data = nullptr;
-  void* grad = nullptr;  ///< In the compute dtype, laid out as the data, and zero at first. Null if not wanted.
+  /// Laid out as the data, or null if not wanted. It is zeros of the compute dtype, but for the shared variant's bias.
+  void* grad = nullptr;
   bool is_learned = false;
   DType dtype = DType::f32;
   BatchIndexer matrix;

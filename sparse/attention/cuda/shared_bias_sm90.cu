@@ -5,6 +5,8 @@
 // up their gradients of the bias in registers. Scores have the same bits as in the general kernels, so passes can be
 // mixed.
 
+#include <cutlass/fast_math.h>
+
 #include <cute/arch/cluster_sm90.hpp>
 #include <numbers>
 
@@ -18,10 +20,26 @@ namespace lacuna::detail::cuda {
 namespace {
 
 constexpr int kTile = 64, kBlockThreads = 4 * kWarp, kStages = 4;
+/// Hopper reserves the first KiB. Told so, ptxas makes constants of the many addresses that would take registers.
+constexpr unsigned kSharedAddress = 1024;
 
 /// Heads are [outer, sharing, stretch], and a set is neighbours along the second. Blocks are [sets, stretch, bands].
+/// A block is so short that dividing, to find its place, would take a tenth of its time.
 struct Sets {
-  unsigned first, sharing, per_outer, stretch, bands, copies;
+  Sets(const AttentionProblem& p, const TileLaunch& work, int heads_per_set)
+      : sharing(static_cast<int>(p.rule.bias.matrix.repeat())),
+        tiles(static_cast<int>(ceil_div(work.streamed[0].rows, kTile))),
+        per_outer(static_cast<int>(ceil_div(sharing, heads_per_set))),
+        stretch(static_cast<int>(p.rule.bias.matrix.stretch())),
+        bands(static_cast<int>(ceil_div(work.own[0].rows, kTile))),
+        heads(static_cast<int>(p.q.heads)),
+        has_bias_by_outer(p.rule.bias.matrix.count() * sharing == p.head_count),
+        has_key_bias_by_sample(p.rule.key_bias.matrix.count() == p.q.batch && p.rule.key_bias.matrix.stretch() == 1 &&
+                               p.rule.key_bias.matrix.repeat() == p.q.heads) {}
+
+  int first = 0, sharing, tiles;
+  cutlass::FastDivmod per_outer, stretch, bands, heads;
+  bool has_bias_by_outer, has_key_bias_by_sample;
 };
 
 template <class T, TilePass kPass>
@@ -53,28 +71,31 @@ class SharingWorker {
   __device__ SharingWorker(const AttentionProblem& problem, const TileLaunch& launch, const Sources& sources,
                            const Sets& sets)
       : p_(problem), launch_(launch), sources_(sources), warp_(__shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0)) {
-    const unsigned set = sets.first + blockIdx.x / (sets.bands * sets.stretch), skipped = set % sets.per_outer * kHeads;
-    top_ = blockIdx.x % sets.bands * kTile;
-    tiles_ = static_cast<int>(ceil_div(launch.streamed[0].rows, kTile));
-    head_count_ = min(sets.sharing - skipped, unsigned{kHeads});
-    const int64_t first = (int64_t{set / sets.per_outer} * sets.sharing + skipped) * sets.stretch +
-                          blockIdx.x / sets.bands % sets.stretch;
+    int band, in_stretch, in_outer;
+    const int set = sets.stretch.divmod(in_stretch, sets.bands.divmod(band, static_cast<int>(blockIdx.x)));
+    const int outer = sets.per_outer.divmod(in_outer, sets.first + set), skipped = in_outer * kHeads;
+    top_ = band * kTile;
+    tiles_ = sets.tiles;
+    head_count_ = min(sets.sharing - skipped, kHeads);
+    const int first = (outer * sets.sharing + skipped) * sets.stretch + in_stretch;
     const StagedBiases& staged = launch.staged;
     // Each warp starts one stage, before all else. A short set repeats its last head.
     if (cute::elect_one_sync()) {
-      const Head head = shared().heads[warp_] =
-          problem.head(first + min(warp_ % kHeads, head_count_ - 1) * sets.stretch);
+      const int flat = first + min(warp_ % kHeads, head_count_ - 1) * sets.stretch;
+      const Head head = shared().heads[warp_] = problem.head(flat, sets.heads.div(flat));
       cute::initialize_barrier(shared().loaded[warp_]);
       cute::tma_store_fence();  // Shows the barrier to the copy engine.
       if (warp_ / kHeads < tiles_) load_matrices(warp_, head);
-      shared().key_biases[warp_] = staged.keys + problem.rule.key_bias.matrix(head.flat) * staged.padded_keys;
+      const int64_t key_matrix = sets.has_key_bias_by_sample ? head.batch : problem.rule.key_bias.matrix(flat);
+      shared().key_biases[warp_] = staged.keys + key_matrix * staged.padded_keys;
       if (warp_ / kHeads < tiles_) load_extras(warp_, head);
     }
     __syncwarp();
-    const int64_t strip =
-        (problem.rule.bias.matrix(first) * staged.strips + top_ / 16 + warp_) * staged.squares * kWarp;
+    const int64_t matrix = sets.has_bias_by_outer ? outer * sets.stretch + in_stretch : problem.rule.bias.matrix(first);
+    const int64_t strip = (matrix * staged.strips + top_ / 16 + warp_) * staged.squares * kWarp;
     pair_ = staged.pair + strip + threadIdx.x % kWarp;
-    pair_grad_ = staged.pair_grad + 2 * (set % sets.copies * staged.word_count() + strip) + threadIdx.x % kWarp;
+    pair_grad_ =
+        staged.pair_grad + 2 * ((staged.copies > 1 ? set : 0) * staged.word_count() + strip) + threadIdx.x % kWarp;
     fetch_pair(0);
     __syncthreads();
   }
@@ -126,7 +147,7 @@ class SharingWorker {
   }
 
  private:
-  __device__ static Shared& shared() { return Ops::template shared_as<Shared>(); }
+  __device__ static Shared& shared() { return *static_cast<Shared*>(__cvta_shared_to_generic(kSharedAddress)); }
   __device__ int64_t row(int half) const { return int64_t{top_} + warp_ * 16 + threadIdx.x % kWarp / 4 + 8 * half; }
   __device__ float scale() const { return p_.rule.scale.narrow; }
 
@@ -251,50 +272,62 @@ template <class T, TilePass kPass, class Worker = SharingWorker<T, kPass>>
 __global__ void __maxnreg__(Worker::kRegisters)
     sharing_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ TileLaunch launch,
                    const __grid_constant__ typename Worker::Sources sources, const __grid_constant__ Sets sets) {
+  // The kernel that follows needs nothing from this pass.
+  if constexpr (kPass == TilePass::keys) asm volatile("griddepcontrol.launch_dependents;");
+  if (cute::cast_smem_ptr_to_uint(&Wgmma<T, kWidestSharing>::template shared_as<char>()) != kSharedAddress) __trap();
   Worker worker(problem, launch, sources, sets);
   if constexpr (kPass == TilePass::forward) worker.forward();
   if constexpr (kPass == TilePass::queries) worker.differentiate_queries();
   if constexpr (kPass == TilePass::keys) worker.differentiate_keys();
 }
 
-template <class T, TilePass kPass>
-void run(const AttentionProblem& problem, TileLaunch work) {
-  using Worker = SharingWorker<T, kPass>;
-  const auto narrow = [](int64_t count) { return static_cast<unsigned>(count); };
-  const int64_t sharing = problem.rule.bias.matrix.repeat();
-  Sets sets{0,
-            narrow(sharing),
-            narrow(ceil_div(sharing, Worker::kHeads)),
-            narrow(problem.rule.bias.matrix.stretch()),
-            narrow(ceil_div(work.own[0].rows, kTile)),
-            1};
-  const int64_t count = problem.head_count / sets.stretch / sharing * sets.per_outer,
-                blocks_each = sets.stretch * sets.bands;
-  int64_t together = count;
-  Buffer pair_grad;
-  if (kPass == TilePass::queries && problem.rule.bias.grad != nullptr) {
-    // To be repeatable, sets that run together add to copies of their own. A launch then fills the GPU once.
-    constexpr int64_t kFloatsForCopies = 16 << 20;
-    const int64_t floats = 8 * work.staged.word_count();
-    if (is_deterministic())
-      together = sets.copies = narrow(
-          std::clamp<int64_t>(std::min(2 * multiprocessor_count() / blocks_each, kFloatsForCopies / floats), 1, count));
-    work.staged.pair_grad = elements<float4>(pair_grad = Buffer::zeros({sets.copies, floats}, DType::f32, device()));
-  }
-  const typename Worker::Sources sources(work);
-  for (; sets.first < count; sets.first += together) {
-    const Grid grid(std::min(together, count - sets.first) * blocks_each, kBlockThreads,
-                    sizeof(typename Worker::Shared));
-    launch(sharing_kernel<T, kPass>, grid, problem, work, sources, sets);
-  }
-  if (pair_grad.defined()) unstage_gradient(problem, work.staged, sets.copies);
+template <TilePass kPass>
+void run(const AttentionProblem& p, TileLaunch work) {
+  work.padded_queries = round_up(p.q.rows, kTile);
+  with_half_type(p.dtype, [&]<class T>() {
+    using Worker = SharingWorker<T, kPass>;
+    Sets sets(p, work, Worker::kHeads);
+    const int count = static_cast<int>(p.head_count) / sets.stretch / sets.sharing * sets.per_outer;
+    const int together = is_deterministic() && work.staged.copies > 0 ? static_cast<int>(work.staged.copies) : count;
+    const typename Worker::Sources sources(work);
+    for (; sets.first < count; sets.first += together) {
+      const Grid grid(std::min(together, count - sets.first) * sets.stretch * sets.bands, kBlockThreads,
+                      sizeof(typename Worker::Shared));
+      launch(sharing_kernel<T, kPass>, grid, p, work, sources, sets);
+    }
+  });
+}
+
+/// To be repeatable, sets that run together add to copies of the gradient. A launch then fills the GPU once.
+int64_t copies_of_gradient(const AttentionProblem& p) {
+  constexpr int64_t kFloatsForCopies = 16 << 20;
+  if (!is_deterministic()) return 1;
+  const BatchIndexer& matrix = p.rule.bias.matrix;
+  const int64_t floats = matrix.count() * round_up(p.q.rows, 2 * kTile) * round_up(p.k.rows, kTile);
+  const int64_t at_once = 2 * multiprocessor_count() / (matrix.stretch() * ceil_div(p.q.rows, kTile));
+  return std::clamp<int64_t>(std::min(at_once, kFloatsForCopies / floats), 1,
+                             ceil_div(p.head_count / matrix.stretch(), kStages));
 }
 
 }  // namespace
 
-void launch_shared_bias(TilePass pass, const AttentionProblem& problem, const TileLaunch& work) {
-  with_pass(pass,
-            [&]<TilePass kPass>() { with_half_type(problem.dtype, [&]<class T>() { run<T, kPass>(problem, work); }); });
+void attend_sharing(const AttentionProblem& p) {
+  std::vector<Buffer> memory;
+  const StagedBiases staged = room_for_biases(p, false, 0, memory);
+  stage_biases(p, staged);
+  run<TilePass::forward>(p, {.own = {p.q}, .streamed = {p.k, p.v}, .staged = staged});
+}
+
+void differentiate_sharing(const AttentionProblem& p, RecordStrip* records) {
+  std::vector<Buffer> memory;
+  const bool takes_keys = p.route.key_variant == Variant::shared;
+  const StagedBiases by_query = room_for_biases(p, false, copies_of_gradient(p), memory);
+  const StagedBiases by_key = takes_keys ? room_for_biases(p, true, 0, memory) : StagedBiases{};
+  stage_biases(p, by_query, by_key);
+  run<TilePass::queries>(p, {.own = {p.q, p.out_grad}, .streamed = {p.k, p.v}, .records = records, .staged = by_query});
+  if (takes_keys)
+    run<TilePass::keys>(p, {.own = {p.k, p.v}, .streamed = {p.q, p.out_grad}, .records = records, .staged = by_key});
+  if (by_query.pair_grad != nullptr) unstage_gradient(p, by_query, takes_keys);
 }
 
 }  // namespace lacuna::detail::cuda

@@ -1,5 +1,5 @@
 #include "lacuna/sparse/attention/cuda/staged_biases.h"
-#include "lacuna/tensor/cuda/launch.cuh"
+#include "lacuna/tensor/cuda/early_launch.cuh"
 
 namespace lacuna::detail::cuda {
 namespace {
@@ -21,8 +21,12 @@ __device__ void for_elements(const AttentionProblem& p, const StagedBiases& stag
   }
 }
 
-__global__ void stage_kernel(const __grid_constant__ AttentionProblem p, StagedBiases staged, int64_t words,
-                             int64_t key_count) {
+__global__ void stage_kernel(const __grid_constant__ AttentionProblem p, const __grid_constant__ StagedBiases first,
+                             const __grid_constant__ StagedBiases second, int64_t key_count) {
+  wait_for_earlier_kernels();
+  const StagedBiases& staged = blockIdx.y == 0 ? first : second;
+  const int64_t words = staged.word_count();
+  for (int64_t at = thread_index(); at < 2 * staged.copies * words; at += thread_count()) staged.pair_grad[at] = {};
   for (int64_t word = thread_index(); word < words; word += thread_count()) {
     Pack<std::uint16_t, 8> values{};
     for_elements(p, staged, word,
@@ -52,30 +56,47 @@ __global__ void unstage_kernel(const __grid_constant__ AttentionProblem p, Stage
       const float more[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
       for (int i = 0; i < 8; ++i) values[i] += more[i];
     }
-    for_elements(p, staged, word, [&](int i, int64_t at) { static_cast<float*>(p.rule.bias.grad)[at] = values[i]; });
+    for_elements(p, staged, word, [&](int i, int64_t at) {
+      void* grad = p.rule.bias.grad;
+      if (p.route.variant != Variant::shared)
+        static_cast<float*>(grad)[at] = values[i];
+      else if (p.dtype == DType::f16)
+        static_cast<__half*>(grad)[at] = values[i];
+      else
+        static_cast<__nv_bfloat16*>(grad)[at] = values[i];
+    });
   }
+  wait_for_earlier_kernels();  // Those that follow wait only for this one.
 }
 
 }  // namespace
 
-StagedBiases stage_biases(const AttentionProblem& p, bool owns_keys, std::vector<Buffer>& memory) {
+StagedBiases room_for_biases(const AttentionProblem& p, bool owns_keys, int64_t copies, std::vector<Buffer>& memory) {
   StagedBiases staged{.owns_keys = owns_keys,
                       .padded_keys = round_up(p.k.rows, kBandRows),
+                      .copies = p.rule.bias.grad == nullptr ? 0 : copies,
                       .matrices = p.rule.bias.data == nullptr ? 0 : p.rule.bias.matrix.count(),
                       .strips = round_up(owns_keys ? p.k.rows : p.q.rows, kBandRows) / 16,
                       .squares = round_up(owns_keys ? p.q.rows : p.k.rows, kTile) / 16};
-  const int64_t words = staged.word_count(), key_count = p.rule.key_bias.matrix.count() * staged.padded_keys;
-  staged.keys = elements<float>(memory.emplace_back(Shape(key_count), DType::f32, device()));
-  staged.pair = elements<uint4>(memory.emplace_back(Shape(words, 8), p.dtype, device()));
-  if (owns_keys && p.rule.bias.grad != nullptr)
-    staged.pair_grad =
-        elements<float4>(memory.emplace_back(Buffer::zeros({p.rule.bias.copies, words, 8}, DType::f32, device())));
-  launch(stage_kernel, Grid::of_threads(std::max(words, key_count)), p, staged, words, key_count);
+  const auto allocate = [&](const Shape& shape, DType dtype) -> auto& {
+    return memory.emplace_back(shape, dtype, device());
+  };
+  staged.keys = elements<float>(allocate({p.rule.key_bias.matrix.count(), staged.padded_keys}, DType::f32));
+  staged.pair = elements<uint4>(allocate({staged.word_count(), 8}, p.dtype));
+  if (staged.copies > 0) staged.pair_grad = elements<float4>(allocate({copies, staged.word_count(), 8}, DType::f32));
   return staged;
 }
 
-void unstage_gradient(const AttentionProblem& p, const StagedBiases& staged, int64_t terms) {
-  const int64_t words = p.rule.bias.copies * staged.word_count();
+void stage_biases(const AttentionProblem& p, const StagedBiases& first, const StagedBiases& second) {
+  const int64_t key_count = p.rule.key_bias.matrix.count() * first.padded_keys;
+  Grid grid = Grid::of_threads(std::max(first.word_count(), key_count));
+  grid.layers = second.keys == nullptr ? 1 : 2;
+  launch_early(stage_kernel, grid, p, first, second, key_count);
+}
+
+void unstage_gradient(const AttentionProblem& p, const StagedBiases& staged, bool runs_beside) {
+  const int64_t words = p.rule.bias.copies * staged.word_count(), terms = staged.copies / p.rule.bias.copies;
+  if (runs_beside) return launch_early(unstage_kernel, Grid::of_threads(words), p, staged, words, terms);
   launch(unstage_kernel, Grid::of_threads(words), p, staged, words, terms);
 }
 

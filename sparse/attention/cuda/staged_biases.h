@@ -23,13 +23,18 @@ struct StagedBiases {
   /// [matrices, strips of 16 own rows, squares of 16 streamed columns, lanes], or null.
   const uint4* pair = nullptr;
   float4* pair_grad = nullptr;  ///< [copies, matrices, strips, 2 * squares, lanes], or null.
-  std::int64_t padded_keys = 0, matrices = 0, strips = 0, squares = 0;
+  std::int64_t padded_keys = 0, copies = 0, matrices = 0, strips = 0, squares = 0;
 };
 
-/// `memory` keeps the copies.
-StagedBiases stage_biases(const AttentionProblem& problem, bool owns_keys, std::vector<Buffer>& memory);
+/// With so many copies of the gradient, if that is wanted. `memory` keeps it all.
+StagedBiases room_for_biases(const AttentionProblem& problem, bool owns_keys, std::int64_t copies,
+                             std::vector<Buffer>& memory);
 
-/// Moves pair_grad into the problem's own gradient. Each of its copies is the sum of so many staged ones.
-void unstage_gradient(const AttentionProblem& problem, const StagedBiases& staged, std::int64_t terms);
+/// Copies the biases and clears the gradient, for one pass or two.
+void stage_biases(const AttentionProblem& problem, const StagedBiases& first, const StagedBiases& second = {});
+
+/// Moves pair_grad into the problem's own gradient, adding up the copies if that has fewer. If the latest kernel does
+/// not touch pair_grad, this can run beside it.
+void unstage_gradient(const AttentionProblem& problem, const StagedBiases& staged, bool runs_beside = false);
 
 }  // namespace lacuna::detail::cuda

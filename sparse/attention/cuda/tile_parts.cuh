@@ -75,8 +75,11 @@ void with_pass(TilePass pass, const Body& body) {
   body.template operator()<TilePass::keys>();
 }
 
-void launch_shared_bias(TilePass pass, const AttentionProblem& problem, const TileLaunch& work);
 void launch_one_pass(const AttentionProblem& problem, const TileLaunch& work);
+
+void attend_sharing(const AttentionProblem& problem);
+/// It leaves out the pass over the keys if the route has another variant for that.
+void differentiate_sharing(const AttentionProblem& problem, RecordStrip* records);
 
 /// The shuffle tells the compiler that the whole warp has one value.
 __device__ inline int own_warp() { return __shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0); }

@@ -18,9 +18,10 @@ void run_pass(TilePass pass, const AttentionProblem& p, TileLaunch work) {
   work.folds = owns_keys(pass) ? p.route.folds : 1;
   std::vector<Buffer> memory;
   if (p.rule.mask.defined()) work.lists = masked_lists(p, work.lists, owns_keys(pass), memory);
-  if (work.variant == Variant::staged || work.variant == Variant::shared)
-    work.staged = stage_biases(p, owns_keys(pass), memory);
-  if (work.variant == Variant::shared) return launch_shared_bias(pass, p, work);
+  if (work.variant == Variant::staged) {
+    work.staged = room_for_biases(p, owns_keys(pass), owns_keys(pass) ? p.rule.bias.copies : 0, memory);
+    stage_biases(p, work.staged);
+  }
 
   // In one pass, the sums of q's gradient must fit the cache too.
   const int64_t bytes_per_set = (pass == TilePass::keys_and_queries ? 2 : 8) << 20;
@@ -44,10 +45,11 @@ void run_pass(TilePass pass, const AttentionProblem& p, TileLaunch work) {
     else
       (tile == 64 ? launch_tiles64 : tile == 32 ? launch_tiles32 : launch_tiles16)(pass, p, work);
   }
-  if (work.staged.pair_grad != nullptr) unstage_gradient(p, work.staged, 1);
+  if (work.staged.pair_grad != nullptr) unstage_gradient(p, work.staged);
 }
 
 void tile_forward(const AttentionProblem& p, const TilePlan& plan) {
+  if (p.route.variant == Variant::shared) return attend_sharing(p);
   run_pass(TilePass::forward, p, {plan.forward, {p.q}, {p.k, p.v}});
 }
 
@@ -64,10 +66,15 @@ void tile_backward(const AttentionProblem& problem, const TilePlan& plan) {
     parts = Buffer({p.route.splits, p.head_count, p.q.rows, p.q.width}, p.dtype, device());
     p.q_grad.lay_out_densely(parts.data_ptr());
   }
-  run_pass(TilePass::queries, p, {plan.by_row, {p.q, p.out_grad}, {p.k, p.v}, records});
+  if (p.route.variant == Variant::shared) {
+    differentiate_sharing(p, records);
+    if (p.route.key_variant == Variant::shared) return;
+    p.rule.bias.grad = nullptr;  // That has found it.
+  } else {
+    run_pass(TilePass::queries, p, {plan.by_row, {p.q, p.out_grad}, {p.k, p.v}, records});
+  }
   if (parts.defined())
     MergeKernels::cuda.merge(p, {parts.data_ptr(), p.dtype, nullptr, 0, p.head_count, p.route.splits}, problem.q_grad);
-  if (p.route.variant == Variant::shared) p.rule.bias.grad = nullptr;  // That pass has found it.
   run_pass(TilePass::keys, p, {plan.by_column, {p.k, p.v}, {p.q, p.out_grad}, records});
 }
 
