@@ -1,4 +1,4 @@
-load("//tools:rules.bzl", "COPTS", "lacuna_program")
+load("//tools:rules.bzl", "COPTS", "lacuna_library", "lacuna_program")
 
 # What char_lm learns from when it is given no file: this project's own manual and sources.
 genrule(
@@ -69,14 +69,13 @@ cc_library(
 )
 
 # All of char_lm but its main(), which distributed_lm shares.
-cc_library(
+lacuna_library(
     name = "char_lm_parts",
     srcs = glob(
         ["char_lm/*.cc"],
         exclude = ["char_lm/main.cc"],
     ) + [":own_text"],
     hdrs = glob(["char_lm/*.h"]),
-    copts = COPTS,
     deps = [
         ":command_line",
         "//:headers",

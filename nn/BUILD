@@ -3,7 +3,7 @@ load("//tools:rules.bzl", "lacuna_folder")
 lacuna_folder(
     name = "nn",
     # These let the compiler vectorise the optimizers' loops.
-    copts = [
+    kernel_copts = [
         "-O3",
         "-fno-math-errno",
     ],

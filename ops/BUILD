@@ -3,7 +3,7 @@ load("//tools:rules.bzl", "lacuna_folder")
 lacuna_folder(
     name = "ops",
     # Whole numbers wrap round when they overflow, as they do on the GPU.
-    copts = ["-fwrapv"],
+    kernel_copts = ["-fwrapv"],
     layers = [
         "engine",
         "tensor",

@@ -2,7 +2,7 @@ load("//tools:rules.bzl", "lacuna_folder")
 
 lacuna_folder(
     name = "tensor",
-    copts = ["-fopenmp"],
+    kernel_copts = ["-fopenmp"],
     users = [
         "inspect",
         "engine",

@@ -5,12 +5,16 @@ load("@lacuna_gpus//:gpus.bzl", "BLACKWELL")
 
 _CUDA_ON = Label("//tools:cuda")
 _HOPPER = Label("//tools:hopper")
+_PRECOMPILE = Label("//tools:precompile")
 _STRICT = Label("//tools:strict")
 
 COPTS = ["-std=c++20", "-Wall", "-Wextra", "-Wshadow"] + select({
     _STRICT: ["-Werror"],
     "//conditions:default": [],
 })
+
+# Without this, position-independent code inlines no function that another file can call.
+LIBRARY_COPTS = COPTS + ["-fno-semantic-interposition"]
 
 # These test __CUDA_ARCH__.
 _HAVE_HOPPER_CODE = [
@@ -84,7 +88,19 @@ _cuda_objects = rule(
     toolchains = use_cpp_toolchain(),
 )
 
-def _part(prefix, folder, public, below, visibility, deps, cuda_deps, copts):
+def _if_precompiled(values):
+    return select({_PRECOMPILE: values, "//conditions:default": []})
+
+def lacuna_library(name, copts = [], **kwargs):
+    """A cc_library that starts from the precompiled standard headers, unless it has options that they were not made with."""
+    native.cc_library(
+        name = name,
+        copts = LIBRARY_COPTS + (copts or _if_precompiled(["-include", "tools/standard_library.h"])),
+        additional_compiler_inputs = [] if copts else _if_precompiled([Label("//tools:standard_library")]),
+        **kwargs
+    )
+
+def _part(prefix, folder, public, below, visibility, deps, cuda_deps, kernel_copts):
     """The targets of a folder, or of one of its rooms. `below` has the prefixes of the targets that it may use."""
     include_prefix = "lacuna/" + native.package_name()
 
@@ -117,30 +133,35 @@ def _part(prefix, folder, public, below, visibility, deps, cuda_deps, copts):
     )
     absent = files("cuda/absent.cc")
     launchers = [file for file in files("cuda/*.cc") if file not in absent]
-    native.cc_library(
+    lacuna_library(
         name = prefix + "gpu",
         srcs = select({
             _CUDA_ON: launchers + ([prefix + "cuda_objects"] if files("cuda/*.cu") else []),
             "//conditions:default": absent,
         }),
-        copts = COPTS,
         deps = select({_CUDA_ON: [prefix + "cuda_headers"], "//conditions:default": [headers]}),
         alwayslink = True,
         linkstatic = True,
         visibility = ["//:__pkg__"],
     )
-    native.cc_library(
-        name = prefix + native.package_name(),
-        srcs = files("*.cc", "detail/*.cc", "cpu/*.cc"),
-        # Without this, position-independent code inlines no function that another file can call.
-        copts = COPTS + ["-fno-semantic-interposition"] + copts,
+    lacuna_library(
+        name = prefix + "cpu",
+        srcs = files("cpu/*.cc"),
+        copts = kernel_copts,
         deps = [prefix + "cpu_headers"] + deps,
+        alwayslink = True,
+        linkstatic = True,
+    )
+    lacuna_library(
+        name = prefix + native.package_name(),
+        srcs = files("*.cc", "detail/*.cc"),
+        deps = [prefix + "cpu"],
         alwayslink = True,
         linkstatic = True,
         visibility = ["//:__pkg__"],
     )
 
-def lacuna_folder(name, users, layers = [], rooms = {}, deps = [], cuda_deps = [], copts = []):
+def lacuna_folder(name, users, layers = [], rooms = {}, deps = [], cuda_deps = [], kernel_copts = []):
     """Builds one folder of the library, with the GPU back end chosen at link time.
 
     The folder's own headers are public; those in its subfolders are not. A build with CUDA links cuda/*.cc and
@@ -154,17 +175,17 @@ def lacuna_folder(name, users, layers = [], rooms = {}, deps = [], cuda_deps = [
         is laid out as a folder is, and can include only from itself and the rooms below.
       deps: the third-party libraries of its C++ files.
       cuda_deps: those of its CUDA files.
-      copts: further compiler options.
+      kernel_copts: further compiler options for cpu/*.cc.
     """
     visibility = ["//:__pkg__"] + ["//%s:__pkg__" % user for user in users]
     native.filegroup(name = "public_headers", srcs = native.glob(["*.h"]), visibility = ["//:__pkg__", "//tests:__pkg__"])
     native.filegroup(name = "sources", srcs = native.glob(["**/*.cc", "**/*.h"]), visibility = ["//examples:__pkg__"])
     below = ["//%s:" % layer for layer in layers]
     if not rooms:
-        _part("", "", [], below, visibility, deps, cuda_deps, copts)
+        _part("", "", [], below, visibility, deps, cuda_deps, kernel_copts)
         return
     for room, public in rooms.items():
-        _part(room + "_", room + "/", public, below, None, deps, cuda_deps, copts)
+        _part(room + "_", room + "/", public, below, None, deps, cuda_deps, kernel_copts)
         below = [":%s_" % room]
     for target in ["headers", "cpu_headers", "cuda_headers", "gpu", name]:
         native.cc_library(
