@@ -170,6 +170,32 @@ TEST_F(FullSize, LongBandsOfTiles) {
   }
 }
 
+/// Rows run from none to more tiles than the softmax keeps in registers, and widths from part of a strip to several.
+TEST_F(FullSize, BlockChainAtEverySideAndWidth) {
+  for (const int side : {16, 24, 32, 48, 64, 96, 128, 320}) {
+    const int64_t count = 2600 / side;
+    const Pattern layout =
+        patterns::causal(count) & ~patterns::global(count, {2}) & patterns::random(count, count, 0.9);
+    const BlockPattern blocks = BlockPattern::from_layout(layout, side);
+    for (const auto& [width, dtype] : {std::pair(16, DType::bf16), std::pair(64, DType::f16),
+                                       std::pair(80, DType::bf16), std::pair(272, DType::f16)}) {
+      const double scale = 1 / std::sqrt(width);
+      const Shape shape(2, count * side, width);
+      const Op chain = [&](const Tensors& x) { return spmm(softmax(sddmm(x[0], x[1], blocks) * scale), x[2]); };
+      const Tensor kept = to(to_dense(blocks.pattern()), Device::cuda());
+      const Op formula = [&](const Tensors& x) {
+        const Tensor scores = matmul(x[0], transpose(x[1], 1, 2)) * scale;
+        return matmul(softmax(where(kept, scores, full_like(scores, -1e9)), -1) * to(kept, DType::f64), x[2]);
+      };
+      const double step = dtype == DType::f16 ? 1e-3 : 8e-3;
+      expect_within(
+          chain, formula, {normal(shape, dtype), normal(shape, dtype), normal(shape, dtype)},
+          [](const Tensor& out) { return randn(out.shape(), out.options()); },
+          std::vector(4, Tolerance{3 * step, 2 * step}));
+    }
+  }
+}
+
 /// A score that is common to a whole row changes no weight, however large it is.
 TEST_F(FullSize, LongBandsTakeScoresOfAnySize) {
   constexpr int64_t kLength = 1500;

@@ -134,6 +134,12 @@ __device__ To load_float(const void* data, DType dtype, int64_t at) {
   return static_cast<To>(static_cast<const double*>(data)[at]);
 }
 
+__device__ inline float fast_exp2(float x) {
+  float y;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 struct Plus {
   template <class T>
   __device__ T operator()(T a, T b) const {

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
-
 #include "lacuna/sparse/attention/cuda/copied_stages.cuh"
 
 namespace lacuna::detail::cuda {
@@ -37,8 +35,7 @@ class MmaEngine : public CopiedStages<T, kTile, kWidth, kPass> {
       std::uint32_t b[4];
 #pragma unroll
       for (int column = 0; column < kTile; column += 16) {
-        load_matrices<cute::SM75_U32x4_LDSM_N>(
-            b, stage_->rows[which](column + lane / 16 * 8 + lane % 8, depth + lane / 8 % 2));
+        load_square<false>(b, stage_->rows[which](column + lane / 16 * 8 + lane % 8, depth + lane / 8 % 2));
         multiply_16<T>(out.values + column / 2, own_[which].words + 2 * depth, b);
       }
     }
@@ -52,7 +49,7 @@ class MmaEngine : public CopiedStages<T, kTile, kWidth, kPass> {
 #pragma unroll
       for (int column = 0; column < kWidth; column += 16) {
         std::uint32_t b[4];
-        load_matrices<cute::SM75_U16x8_LDSM_T>(b, stage_->rows[which](depth + lane % 16, column / 8 + lane / 16));
+        load_square<true>(b, stage_->rows[which](depth + lane % 16, column / 8 + lane / 16));
         multiply_16<T>(out.values + column / 2, left.words + depth / 4, b);
       }
     }
@@ -69,11 +66,6 @@ class MmaEngine : public CopiedStages<T, kTile, kWidth, kPass> {
                            ? *reinterpret_cast<const std::uint32_t*>(from.row<T>(band_.head, row) + column)
                            : 0;
     }
-  }
-
-  template <class Load>
-  __device__ static void load_matrices(std::uint32_t (&to)[4], const uint4& from) {
-    Load::copy(reinterpret_cast<const cute::uint128_t&>(from), to[0], to[1], to[2], to[3]);
   }
 
   Rounded<T, kWidth> own_[Stages::kOwnCount];

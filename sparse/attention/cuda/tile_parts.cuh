@@ -23,12 +23,6 @@ enum class TilePass {
 
 LACUNA_HOST_DEVICE constexpr bool owns_keys(TilePass pass) { return pass >= TilePass::keys; }
 
-__device__ inline float fast_exp2(float x) {
-  float y;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
-  return y;
-}
-
 /// Scaling and shifting a score in one instruction rounds the shift, which a score like -1e9 would not survive.
 inline constexpr float kLargestFusedShift = 1024;
 
@@ -142,18 +136,7 @@ struct Fragment {
   float values[kSize];
 };
 
-template <class T>
-__device__ std::uint32_t pack_pair(float low, float high) {
-  if constexpr (std::is_same_v<T, __half>) {
-    const __half2 pair = __floats2half2_rn(low, high);
-    return reinterpret_cast<const std::uint32_t&>(pair);
-  } else {
-    const __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
-    return reinterpret_cast<const std::uint32_t&>(pair);
-  }
-}
-
-/// The low (0) or the high (1) half of such a pair.
+/// The low (0) or the high (1) half of a packed pair.
 template <class T>
 __device__ float unpack_half(std::uint32_t word, int which) {
   if constexpr (std::is_same_v<T, __half>) return __half2float(__ushort_as_half(which == 0 ? word : word >> 16));

@@ -1,3 +1,5 @@
+#include <numbers>
+
 #include "lacuna/sparse/products/cuda/lanes.cuh"
 #include "lacuna/sparse/products/kernels.h"
 
@@ -30,46 +32,61 @@ __device__ void keep_packed(Pack<T, kPack>& pack) {
   }
 }
 
-/// A team takes one row, which is a single stretch in CSR and one in each tile otherwise. Its first packs stay in
-/// registers from one sweep to the next.
+/// How far a lane moves from one of its packs to the next, so that it need not divide for each.
+struct Stride {
+  Stride(int elements, int side)
+      : places(int64_t{elements / side} * side * side + elements % side), columns(elements % side) {}
+
+  int64_t places;
+  int columns;
+};
+
+struct Cursor {
+  __device__ void advance(const Stride& stride, int side) {
+    place += stride.places, column += stride.columns;
+    if (column >= side) place += int64_t{side} * (side - 1), column -= side;
+  }
+
+  int64_t place;
+  int column;  ///< Within its tile.
+};
+
+/// So many of a lane's packs stay in registers from one sweep to the next.
+constexpr int kKept = 8;
+
+/// A team takes one row, which is a single stretch in CSR and one in each tile otherwise.
 template <class T, int kPack, bool kBackward, class Real = Compute<T>>
-__global__ void __launch_bounds__(Lanes::kBlock, 7)
-    softmax_kernel(T* out, const T* x, const T* grad, Entries entries, Lanes team, int64_t tasks) {
-  constexpr int kKept = 4;
+__global__ void __launch_bounds__(Lanes::kBlock, kPack == 1 ? 7 : 4)
+    softmax_kernel(T* out, const T* x, const T* grad, Entries entries, Lanes team, Stride stride, int64_t tasks) {
   using Values = Pack<Real, kPack>;
   team.for_tasks(tasks, [&](int64_t task) {
     const int side = entries.side;
     const int64_t inner_row = take_digit(task, side), row = take_digit(task, entries.rows),
-                  begin = entries.offsets[row];
-    const int64_t first = task * entries.stored() + (begin * side + inner_row) * side,
-                  length = (entries.offsets[row + 1] - begin) * side;
-    const auto index_of = [&](int64_t turn) { return (turn * team.size + team.lane()) * kPack; };
-    const auto place_of = [&](int64_t turn) {
-      int64_t tile = index_of(turn);
-      const int64_t column = side == 1 ? 0 : take_digit(tile, side);
-      return first + tile * side * side + column;
-    };
-    int64_t places[kKept];
+                  begin = entries.offsets[row], packs = (entries.offsets[row + 1] - begin) * (side / kPack),
+                  turns = (packs - team.lane() + team.size - 1) >> (__ffs(team.size) - 1);
+    const int tile = team.lane() * kPack / side, column = team.lane() * kPack - tile * side;
+    const Cursor first{task * entries.stored() + ((begin + tile) * side + inner_row) * side + column, column};
     Pack<T, kPack> kept[kKept], kept_grads[kKept];
+    Cursor rest = first;
 #pragma unroll
-    for (int turn = 0; turn < kKept; ++turn) {
-      if (index_of(turn) >= length) break;
-      kept[turn] = load_raw<kPack>(x + (places[turn] = place_of(turn)));
-      if constexpr (kBackward) kept_grads[turn] = load_raw<kPack>(grad + places[turn]);
+    for (int turn = 0; turn < kKept; ++turn, rest.advance(stride, side)) {
+      if (turn >= turns) break;
+      kept[turn] = load_raw<kPack>(x + rest.place);
+      if constexpr (kBackward) kept_grads[turn] = load_raw<kPack>(grad + rest.place);
     }
     const auto sweep = [&](const auto& body) {
+      Cursor at = first;
 #pragma unroll
-      for (int turn = 0; turn < kKept; ++turn) {
-        if (index_of(turn) >= length) return;
+      for (int turn = 0; turn < kKept; ++turn, at.advance(stride, side)) {
+        if (turn >= turns) return;
         keep_packed(kept[turn]);
         if constexpr (kBackward) keep_packed(kept_grads[turn]);
-        body(kept[turn].template as<Real>(), kBackward ? kept_grads[turn].template as<Real>() : Values{}, places[turn]);
+        body(kept[turn].template as<Real>(), kBackward ? kept_grads[turn].template as<Real>() : Values{}, at.place);
       }
+      at = rest;
 #pragma unroll 2
-      for (int64_t turn = kKept; index_of(turn) < length; ++turn) {
-        const int64_t at = place_of(turn);
-        body(load_pack<kPack>(x + at), kBackward ? load_pack<kPack>(grad + at) : Values{}, at);
-      }
+      for (int64_t turn = kKept; turn < turns; ++turn, at.advance(stride, side))
+        body(load_pack<kPack>(x + at.place), kBackward ? load_pack<kPack>(grad + at.place) : Values{}, at.place);
     };
 
     LongSum<Real> sum;
@@ -91,7 +108,9 @@ __global__ void __launch_bounds__(Lanes::kBlock, 7)
       shift = team.combine(shift, Larger());
       if (shift == -kInfinity<Real>) shift = 0;
       const auto weights = [&](Values values, Real factor) {
-        for (Real& value : values.values) value = (kIsHalf<T> ? __expf(value - shift) : exp(value - shift)) * factor;
+        for (Real& value : values.values)
+          value =
+              (kIsHalf<T> ? fast_exp2((value - shift) * std::numbers::log2e_v<float>) : exp(value - shift)) * factor;
         return values;
       };
       sweep([&](const Values& values, const Values&, int64_t) { sum.add(weights(values, 1)); });
@@ -106,9 +125,10 @@ void normalise_rows(const RawArray& out, const RawArray& x, const RawArray& grad
   with_float_type(x.dtype(), [&]<class T>() {
     const T *values = elements<T>(x), *slopes = elements<T>(grad);
     const auto run = [&]<int kPack>() {
-      const Lanes team(std::max<int64_t>(mean / kPack / 2, 8));
+      // Each lane pays for finding its row, so it takes as many packs as it can keep.
+      const Lanes team(std::max<int64_t>(mean / kPack / kKept, 8));
       launch(slopes == nullptr ? softmax_kernel<T, kPack, false> : softmax_kernel<T, kPack, true>, team.grid(tasks),
-             elements<T>(out), values, slopes, entries, team, tasks);
+             elements<T>(out), values, slopes, entries, team, Stride(team.size * kPack, entries.side), tasks);
     };
     const bool takes_packs = entries.side % kPerLane<T> == 0 && is_aligned(values) && is_aligned(slopes);
     takes_packs ? run.template operator()<kPerLane<T>>() : run.template operator()<1>();
