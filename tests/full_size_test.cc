@@ -170,6 +170,25 @@ TEST_F(FullSize, LongBandsOfTiles) {
   }
 }
 
+/// Neighbouring rows of blocks want different keys, and there are enough of them for Hopper to keep a single stage.
+TEST_F(FullSize, ManyBandsOfScatteredBlocks) {
+  constexpr int64_t kQueries = 1250, kKeys = 1050;
+  const Pattern blocks = BlockPattern::from_layout(patterns::random(20, 17, 0.2), 64).pattern(),
+                pattern = slice(slice(blocks, 0, 0, kQueries), 1, 0, kKeys);
+  const Tensor padding = arange(kKeys, {DType::i64, Device::cuda()}) <
+                         reshape(tensor(std::vector{kKeys - 500, kKeys, int64_t{0}}, Device::cuda()), {3, 1, 1, 1});
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    for (const auto& [width, value_width] : {std::pair(128, 128), std::pair(64, 40), std::pair(72, 104)}) {
+      const Tensors inputs{normal({3, 8, kQueries, width}, dtype), normal({3, 4, kKeys, width}, dtype),
+                           normal({3, 4, kKeys, value_width}, dtype)};
+      for (const Tensor& mask : {Tensor(), padding}) {
+        expect_close_in_norm([&](const Tensors& x) { return attention(x[0], x[1], x[2], pattern, {.mask = mask}); },
+                             inputs, [](const detail::Route& route) { EXPECT_FALSE(route.one_pass) << route; });
+      }
+    }
+  }
+}
+
 /// Rows run from none to more tiles than the softmax keeps in registers, and widths from part of a strip to several.
 TEST_F(FullSize, BlockChainAtEverySideAndWidth) {
   for (const int side : {16, 24, 32, 48, 64, 96, 128, 320}) {

@@ -112,7 +112,7 @@ class Loader {
     for (int matrix = 0; matrix < 2 * kKeyGroups; ++matrix) {
       const int group = matrix / 2, which = matrix % 2;
       Engine::load(own[group][which], sources_.own[which], launch_.own[which], band.head, band.top + group * 64,
-                   barrier);
+                   barrier, Engine::kReadOnce);
     }
   }
 

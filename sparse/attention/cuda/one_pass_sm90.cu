@@ -165,6 +165,7 @@ class KeyWorker {
   }
 
   /// The rows pass through the free panel of score gradients, so that each store fills whole lines of the cache.
+  /// They are streaming stores, which leave that cache to the queries and their sums.
   __device__ void store(const Band<64>& band, const Heads& to, Fragment<kWidth>& rows, float factor) const {
     Head head = band.head;
     if (launch_.folds > 1) head.query = static_cast<unsigned>(head.query) / static_cast<unsigned>(launch_.folds);
@@ -186,7 +187,7 @@ class KeyWorker {
         const int row = (first + step) % 64;
         const uint4 words = reinterpret_cast<const uint4&>(panel.packs[row][pack ^ row % 8]);
         if (band.top + first + step < to.rows && left + pack * 8 < to.width)
-          *reinterpret_cast<uint4*>(own + step * to.row_stride + left) = words;
+          __stcs(reinterpret_cast<uint4*>(own + step * to.row_stride + left), words);
       }
       __syncwarp();
     }

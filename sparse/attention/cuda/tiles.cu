@@ -23,12 +23,12 @@ void run_pass(TilePass pass, const AttentionProblem& p, TileLaunch work) {
     stage_biases(p, work.staged);
   }
 
-  // In one pass, the sums of q's gradient must fit the cache too.
-  const int64_t bytes_per_set = (pass == TilePass::keys_and_queries ? 2 : 8) << 20;
+  // The streamed matrices share the cache with the own ones, the results, and the end of the set before.
+  constexpr int64_t kBytesPerSet = 2 << 20;
   const int64_t heads = p.head_count / work.folds;
   const int64_t together = std::min(owns_keys(pass) ? p.heads_at_once : heads, INT32_MAX / work.lists.bands);
   const int64_t per_set =
-      ceil_div(bytes_per_set, element_size(p.dtype) * work.streamed[0].rows * (p.q.width + p.v.width));
+      ceil_div(kBytesPerSet, element_size(p.dtype) * work.streamed[0].rows * (p.q.width + p.v.width));
   // The last set must keep all the multiprocessors busy for as long as its longest band takes.
   const int64_t at_once = multiprocessor_count() * (pass == TilePass::keys_and_queries ? 1 : 4 / work.lists.groups);
   const auto steps_per_head = std::llround(work.lists.mean_band * static_cast<double>(work.lists.bands));

@@ -1,3 +1,4 @@
+#include "lacuna/sparse/attention/cuda/one_stage_engine.cuh"
 #include "lacuna/sparse/attention/cuda/tile_passes.cuh"
 #include "lacuna/sparse/attention/cuda/wgmma_engine.cuh"
 
@@ -7,9 +8,20 @@ void launch_tiles64(TilePass pass, const AttentionProblem& problem, const TileLa
   if (work.variant >= Variant::general) return launch_general_tiles64(pass, problem, work);
   const int64_t width = std::max(problem.q.width, problem.v.width);
   if (width > kWidestTile) return launch_wide_tiles64(pass, problem, work);
+  // With one stage, there must be enough blocks to fill each other's waits.
+  const bool keeps_one_stage = work.variant == Variant::plain && work.lists.groups == 1 &&
+                               work.heads * work.lists.bands > 3 * multiprocessor_count();
   with_pass(pass, [&]<TilePass kPass>() {
     with_half_type(problem.dtype, [&]<class T>() {
       using enum Variant;
+      if constexpr (!owns_keys(kPass)) {
+        if (keeps_one_stage && width > 96)
+          return launch_tiles<OneStageEngine<T, kWidestTile, kPass>, plain>(problem, work);
+      }
+      if constexpr (kPass == TilePass::forward) {
+        if (keeps_one_stage && width > 32 && width <= 64)
+          return launch_tiles<OneStageEngine<T, 64, kPass>, plain>(problem, work);
+      }
       if (width > 64) {
         using Engine = WgmmaEngine<T, kWidestTile, kPass>;
         if constexpr (kPass != TilePass::forward) {

@@ -44,13 +44,16 @@ struct Wgmma {
   };
   using Matrix = Panel[kPanels];
 
+  /// A band's own matrices are read once, so they are the first to leave the L2 cache.
+  static constexpr auto kReadOnce = cute::TMA::CacheHintSm90::EVICT_FIRST;
+
   __device__ static void load(Matrix& to, const CUtensorMap& map, const Heads& array, const Head& head, int row,
-                              std::uint64_t& barrier) {
+                              std::uint64_t& barrier,
+                              cute::TMA::CacheHintSm90 hint = cute::TMA::CacheHintSm90::EVICT_NORMAL) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      cute::SM90_TMA_LOAD_4D::copy(&map, &barrier, static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                   &to[panel], panel * kPanelWidth, row, static_cast<int>(array.own(head)),
-                                   static_cast<int>(head.batch));
+      cute::SM90_TMA_LOAD_4D::copy(&map, &barrier, static_cast<std::uint64_t>(hint), &to[panel], panel * kPanelWidth,
+                                   row, static_cast<int>(array.own(head)), static_cast<int>(head.batch));
     }
   }
 

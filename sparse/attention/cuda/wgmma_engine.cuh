@@ -68,6 +68,7 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
     }
     __syncwarp();
   }
+  __device__ void release_used() {}
   __device__ void skip(int step) { refill(step); }
 
   /// Starts out = own[which] streamed[which]^T.
@@ -108,7 +109,7 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
     for (int group = 0; group < own_groups; ++group) {
       for (int which = 0; which < kOwnCount; ++which)
         Ops::load(own(group, which), sources_.own[which], launch_.own[which], band_.head, band_.top + group * kTile,
-                  barrier);
+                  barrier, Ops::kReadOnce);
     }
     Head head = band_.head;
     const int row = owns_keys(kPass) ? launch_.unfold(head, left) : left;
