@@ -77,10 +77,6 @@ class Loader {
 
  private:
   __device__ void load_band(const Band<64>& band, unsigned head) {
-    if constexpr (Engine::kOwnSlots == 1) {
-      for (int matrix = 0; matrix < 2 * kKeyGroups; ++matrix)
-        Engine::prefetch(sources_.own[matrix % 2], launch_.own[matrix % 2], band.head, band.top + matrix / 2 * 64);
-    }
     if (Counter& prepared = chores_.progress->of_head(head).prepared_strips;
         !prepared.has_reached(chores_.strips_per_head)) {
       cute::arrive_barrier(post({.kind = Job::Kind::prepare, .head = head}));

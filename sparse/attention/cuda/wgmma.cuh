@@ -57,15 +57,6 @@ struct Wgmma {
     }
   }
 
-  /// Asks for a matrix to be brought as far as the L2 cache.
-  __device__ static void prefetch(const CUtensorMap& map, const Heads& array, const Head& head, int row) {
-#pragma unroll
-    for (int panel = 0; panel < kPanels; ++panel) {
-      cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&map, panel * kPanelWidth, row, static_cast<int>(array.own(head)),
-                                             static_cast<int>(head.batch));
-    }
-  }
-
   /// out = a b^T
   __device__ static void multiply(Fragment<kTile>& out, const Matrix& a, const Matrix& b) {
     cute::warpgroup_arrive();
