@@ -5,6 +5,11 @@ TEST_COPTS = COPTS + ["-O1"]
 
 AREAS = [source.removesuffix("_test.cc") for source in glob(["*_test.cc"])]
 
+STORED_FILES = glob([
+    "data/fuzz/**",
+    "data/version*/*",
+])
+
 exports_files(["support/example.sh"])
 
 cc_library(
@@ -56,10 +61,7 @@ cc_library(
 lacuna_program(
     name = "all_tests",
     size = "large",
-    data = glob([
-        "data/fuzz/**",
-        "data/version*/*",
-    ]),
+    data = STORED_FILES,
     is_test = True,
     deps = [":" + area for area in AREAS] + select({
         "//tools:cuda": ["//tests/cuda:guest"],
@@ -67,15 +69,20 @@ lacuna_program(
     }),
 )
 
-# What runs under ThreadSanitizer.
-cc_test(
-    name = "threads_test",
-    tags = ["manual"],
-    deps = [
-        ":threads",
-        "//:lacuna",
-    ],
-)
+# One file's tests alone, which build sooner. ThreadSanitizer runs threads_test.
+[
+    cc_test(
+        name = area + "_test",
+        size = "large",
+        data = STORED_FILES,
+        tags = ["manual"],
+        deps = [
+            ":" + area,
+            "//:lacuna",
+        ],
+    )
+    for area in AREAS
+]
 
 [
     sh_test(
