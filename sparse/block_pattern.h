@@ -7,6 +7,12 @@
 
 namespace lacuna {
 
+/// Which blocks attend to which, before their size is known.
+struct BlockLayout {
+  Pattern blocks;
+  bool causal = false;  ///< No query attends to a later key, even inside a block.
+};
+
 /// A Pattern cut into square tiles of any size. A partly filled tile remembers which of its entries exist.
 class BlockPattern {
  public:
@@ -14,6 +20,8 @@ class BlockPattern {
   /// Full tiles wherever `layout` [..., R, C] is not zero: a pattern of shape [..., R * block_size, C * block_size].
   static BlockPattern from_layout(const Tensor& layout, int block_size);
   static BlockPattern from_layout(const Pattern& layout, int block_size);
+  /// Likewise, but a causal layout gives only the pairs of patterns::rectangular::causal.
+  static BlockPattern from_layout(const BlockLayout& layout, int block_size);
 
   Pattern pattern() const { return pattern_; }
   /// One entry for each tile that holds any.

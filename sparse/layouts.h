@@ -3,13 +3,12 @@
 #include <cstdint>
 #include <vector>
 
-#include "lacuna/sparse/pattern.h"
+#include "lacuna/sparse/block_pattern.h"
 #include "lacuna/tensor/random.h"
 
 // The block layouts of well-known sparse transformers, for BlockPattern::from_layout. Every size counts blocks.
 //
-// With `heads` = 0 a layout is [blocks, blocks], and otherwise [heads, blocks, blocks]. A causal layout has no block
-// above the diagonal, but its diagonal blocks are full: intersect the pattern with patterns::causal.
+// With `heads` = 0 a layout's blocks are [blocks, blocks], and otherwise [heads, blocks, blocks].
 
 namespace lacuna::layouts {
 
@@ -29,7 +28,7 @@ struct FixedOptions {
 };
 
 /// The Sparse Transformer's (Child and others, 2019).
-Pattern fixed(std::int64_t blocks, const FixedOptions& options = {});
+BlockLayout fixed(std::int64_t blocks, const FixedOptions& options = {});
 
 struct VariableOptions {
   std::int64_t random = 0;                  ///< Further blocks in each row, drawn for each head.
@@ -40,7 +39,8 @@ struct VariableOptions {
   std::int64_t heads = 0;
 };
 
-Pattern variable(std::int64_t blocks, const VariableOptions& options = {}, Generator& generator = default_generator());
+BlockLayout variable(std::int64_t blocks, const VariableOptions& options = {},
+                     Generator& generator = default_generator());
 
 struct BigBirdOptions {
   std::int64_t random = 1;
@@ -51,7 +51,8 @@ struct BigBirdOptions {
 };
 
 /// Zaheer and others, 2020.
-Pattern bigbird(std::int64_t blocks, const BigBirdOptions& options = {}, Generator& generator = default_generator());
+BlockLayout bigbird(std::int64_t blocks, const BigBirdOptions& options = {},
+                    Generator& generator = default_generator());
 
 struct LongformerOptions {
   std::int64_t window = 3;
@@ -61,6 +62,6 @@ struct LongformerOptions {
 };
 
 /// Beltagy, Peters and Cohan, 2020.
-Pattern longformer(std::int64_t blocks, const LongformerOptions& options = {});
+BlockLayout longformer(std::int64_t blocks, const LongformerOptions& options = {});
 
 }  // namespace lacuna::layouts

@@ -93,25 +93,31 @@ TEST(Layouts, FollowTheirRules) {
   const auto where = [](const std::function<bool(int64_t, int64_t)>& rule) {
     return patterns::from_predicate(10, 10, rule);
   };
-  EXPECT_TRUE(equal(layouts::fixed(10), where([](auto i, auto j) { return i / 4 == j / 4 || j % 4 == 3 || j == 9; })));
-  EXPECT_TRUE(equal(layouts::variable(10, {.windows = {1, 3}}),
+  EXPECT_TRUE(
+      equal(layouts::fixed(10).blocks, where([](auto i, auto j) { return i / 4 == j / 4 || j % 4 == 3 || j == 9; })));
+  EXPECT_TRUE(equal(layouts::variable(10, {.windows = {1, 3}}).blocks,
                     where([](auto i, auto j) { return (i + 2) / 3 == (j + 2) / 3 || j == 0; })));
-  EXPECT_TRUE(equal(layouts::longformer(10, {.global = {{4, 6}}}),
+  EXPECT_TRUE(equal(layouts::longformer(10, {.global = {{4, 6}}}).blocks,
                     where([](auto i, auto j) { return std::abs(i - j) < 2 || i / 2 == 2 || j / 2 == 2; })));
-  EXPECT_TRUE(equal(layouts::bigbird(10, {.random = 0}), layouts::longformer(10)));
+  EXPECT_TRUE(equal(layouts::bigbird(10, {.random = 0}).blocks, layouts::longformer(10).blocks));
 }
 
 TEST(Layouts, CausalOnesNeverLookAhead) {
-  for (const Pattern& layout : {layouts::fixed(12, {.global = 2, .variants = 2, .causal = true, .heads = 2}),
-                                layouts::variable(12, {.random = 3, .causal = true, .heads = 2}),
-                                layouts::bigbird(12, {.random = 3, .causal = true, .heads = 2})}) {
-    EXPECT_EQ((layout & ~patterns::causal(12)).nnz(), 0);
-    EXPECT_FALSE(equal(slice(layout, 0, 0, 1), slice(layout, 0, 1, 2)));
+  for (const BlockLayout& layout : {layouts::fixed(12, {.global = 2, .variants = 2, .causal = true, .heads = 2}),
+                                    layouts::variable(12, {.random = 3, .causal = true, .heads = 2}),
+                                    layouts::bigbird(12, {.random = 3, .causal = true, .heads = 2})}) {
+    EXPECT_EQ((layout.blocks & ~patterns::causal(12)).nnz(), 0);
+    EXPECT_TRUE(equal(BlockPattern::from_layout(layout, 4).pattern(),
+                      BlockPattern::from_layout(layout.blocks, 4).pattern() & patterns::causal(48)));
+    EXPECT_FALSE(equal(slice(layout.blocks, 0, 0, 1), slice(layout.blocks, 0, 1, 2)));
   }
+  EXPECT_TRUE(
+      equal(BlockPattern::from_layout(layouts::longformer(3, {.causal = true}), 2).pattern(), patterns::causal(6)));
+  EXPECT_TRUE(equal(BlockPattern::from_layout(layouts::longformer(3), 2).pattern(), patterns::full(6, 6)));
 }
 
 TEST(Layouts, RandomBlocksAreDistinct) {
-  const Tensor counts = patterns::degrees(layouts::bigbird(200, {.random = 7, .window = 1, .global = 0}));
+  const Tensor counts = patterns::degrees(layouts::bigbird(200, {.random = 7, .window = 1, .global = 0}).blocks);
   EXPECT_CLOSE(stack({amin(counts), amax(counts)}), {7, 8});
 }
 

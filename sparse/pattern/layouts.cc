@@ -58,14 +58,14 @@ Pattern scattered(int64_t blocks, int64_t count, bool causal, Generator& generat
 }
 
 template <class ForHead>
-Pattern layout(int64_t blocks, int64_t heads, bool causal, const ForHead& for_head) {
+BlockLayout layout(int64_t blocks, int64_t heads, bool causal, const ForHead& for_head) {
   require_memory(Device::cpu(), checked_pattern_shape({heads, blocks, blocks}) + heads, sizeof(PatternImpl));
   const auto one = [&](int64_t head) { return causal ? for_head(head) & patterns::causal(blocks) : for_head(head); };
-  if (heads == 0) return one(0);
+  if (heads == 0) return {one(0), causal};
   std::vector<Pattern> layers;
   layers.reserve(heads);
   for (int64_t head = 0; head < heads; ++head) layers.push_back(one(head));
-  return patterns::stack(layers);
+  return {patterns::stack(layers), causal};
 }
 
 void require_direction(bool horizontal, bool causal) {
@@ -74,7 +74,7 @@ void require_direction(bool horizontal, bool causal) {
 
 }  // namespace
 
-Pattern fixed(int64_t blocks, const FixedOptions& options) {
+BlockLayout fixed(int64_t blocks, const FixedOptions& options) {
   const OpScope scope("layouts::fixed");
   const int64_t local = options.local, global = options.global;
   require(global > 0 && local > 0 && local <= INT32_MAX && local % global == 0, "global is ", global,
@@ -93,7 +93,7 @@ Pattern fixed(int64_t blocks, const FixedOptions& options) {
   });
 }
 
-Pattern variable(int64_t blocks, const VariableOptions& options, Generator& generator) {
+BlockLayout variable(int64_t blocks, const VariableOptions& options, Generator& generator) {
   const OpScope scope("layouts::variable");
   require_direction(options.horizontal, options.causal);
   return layout(blocks, options.heads, options.causal, [&](int64_t /*head*/) {
@@ -102,7 +102,7 @@ Pattern variable(int64_t blocks, const VariableOptions& options, Generator& gene
   });
 }
 
-Pattern bigbird(int64_t blocks, const BigBirdOptions& options, Generator& generator) {
+BlockLayout bigbird(int64_t blocks, const BigBirdOptions& options, Generator& generator) {
   const OpScope scope("layouts::bigbird");
   return layout(blocks, options.heads, options.causal, [&](int64_t /*head*/) {
     const Pattern regular = band(blocks, options.window) | stripes(blocks, {{0, options.global}}, true);
@@ -110,7 +110,7 @@ Pattern bigbird(int64_t blocks, const BigBirdOptions& options, Generator& genera
   });
 }
 
-Pattern longformer(int64_t blocks, const LongformerOptions& options) {
+BlockLayout longformer(int64_t blocks, const LongformerOptions& options) {
   const OpScope scope("layouts::longformer");
   return layout(blocks, options.heads, options.causal,
                 [&](int64_t /*head*/) { return band(blocks, options.window) | stripes(blocks, options.global, true); });
