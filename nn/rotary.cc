@@ -38,7 +38,10 @@ Tensor Rotary::operator()(const TensorArg& x) const {
   const int64_t width = sines_.size(-1);
   require_float(x, "x");
   require(x.dim() > 0 && x.size(-1) >= width, "x has shape ", x.shape(), ", but needs at least ", width, " channels");
-  require_broadcasts_to(leading(sines_.shape(), 1), "the tensor of positions", leading(x.shape(), 1));
+  const Shape positions = leading(sines_.shape(), 1);
+  require(positions.size() <= 1 || sines_.dim() == x.dim(), "the positions have shape ", positions, ", but x has ",
+          x.shape(), "; give them none of its leading dimensions, or all of them with unsqueeze()");
+  require_broadcasts_to(positions, "the tensor of positions", leading(x.shape(), 1));
   require(sines_.dim() != 2 || sines_.size(0) == x.size(-2), "there is one position, but x has ", x.size(-2),
           " tokens");
   if (x.size(-1) > width) return cat({(*this)(slice(x, -1, 0, width)), slice(x, -1, width, x.size(-1))}, -1);

@@ -18,7 +18,8 @@ struct RotaryOptions {
 /// and use it in every layer.
 class Rotary {
  public:
-  /// The positions are numbers of any dtype, such as [tokens] or [B, 1, tokens]. `width` channels are turned.
+  /// The positions are numbers of any dtype. They are [tokens], or have all of x's leading dimensions with 1s that
+  /// broadcast, as [B, 1, tokens] does for x [B, H, tokens, channels]. `width` channels are turned.
   Rotary(const TensorArg& positions, std::int64_t width, const RotaryOptions& options = {});
 
   /// For x [..., tokens, channels]. Channels beyond the width stay as they are.
