@@ -15,6 +15,10 @@ short_run() { "$program" "${small[@]}" --data numbers.txt --steps 4 --batch 1 --
 [[ $(short_run --out pictures) == val_loss=* && -s pictures/nsa.svg ]] || fail "a text gives no loss or no pictures"
 [[ $(short_run --seed 1) == "$(short_run --seed 1)" && $(short_run --seed 1) != "$(short_run)" ]] || fail "--seed does not decide the run"
 
+for method in dense moba nsa dsa; do
+  refuses 'diverged' "${small[@]}" --methods "$method" --steps 5 --batch 1 --learning-rate 1e30
+done
+refuses 'diverged' "${small[@]}" --methods dense --steps 1 --batch 1 --learning-rate 1e30
 refuses 'too short' --data numbers.txt
 refuses 'does not exist' --data missing.txt
 refuses 'must hold 4 blocks' --budget 8

@@ -51,6 +51,10 @@ Task task_for(const Flags& flags, Device device) {
   return {256, from(slice(bytes, 0, 0, -held_out)), from(slice(bytes, 0, -held_out, bytes.numel()))};
 }
 
+void require_finite(const Tensor& x) {
+  examples::require(all(isfinite(x)).item<bool>(), "training has diverged; lower --learning-rate");
+}
+
 /// A fresh model finds next to no signal in a long sequence, so the first steps take more and shorter ones, and DSA's
 /// indexer warms up on those. Returns the milliseconds of a step at the full length.
 double train(Model& model, const Task& task, const Flags& flags, Device device) {
@@ -70,9 +74,10 @@ double train(Model& model, const Task& task, const Flags& flags, Device device) 
     for (int step = begin; step < end; ++step) {
       optimizer.set_learning_rate(schedule(step));
       const Tensor loss = take_step();
-      if (step + 1 == end)
-        std::cout << "  step " << step + 1 << "  length " << length << "  loss " << loss.item<double>() << '\n'
-                  << std::flush;
+      if (step + 1 < end) continue;
+      std::cout << "  step " << step + 1 << "  length " << length << "  loss " << loss.item<double>() << '\n'
+                << std::flush;
+      require_finite(loss);
     }
   };
   const int warm_up = flags.steps * 3 / 5;
@@ -92,6 +97,7 @@ double test(const Model& model, const Task& task, const Flags& flags) {
   for (int batch = 0; batch < kBatches; ++batch) {
     const auto [tokens, answers] = task.test(flags.batch, flags.length, generator);
     const Tensor scores = model(tokens, answers.size(1));
+    require_finite(scores);
     total += (flags.data ? cross_entropy(scores, answers) : mean(to(eq(argmax(scores, -1), answers), DType::f32)))
                  .item<double>();
   }
@@ -130,6 +136,8 @@ void run(const Flags& flags) {
     const double milliseconds = train(model, task, flags, device);
 
     const NoGrad no_grad;
+    // An indexer that has diverged still chooses keys, so neither the loss nor the scores need show it.
+    for (const auto& [name, weight] : model.parameters()) require_finite(weight);
     result = test(model, task, flags);
     Generator generator(flags.seed + 2);
     const Pattern selected = model.selected_by_first_layer(task.test(1, flags.length, generator).tokens);
