@@ -50,11 +50,9 @@ Attend nsa_blocks(int64_t length, Device place) {
   const auto score = [&](int64_t begin, int64_t end, int64_t blocks) {
     return rand({1, 4, end - begin, blocks}, place);
   };
-  const Tensor chosen = top_blocks(empty({4, length, 1}, place), score, length, 16,
-                                   {.block_size = 64, .causal = true, .first = 1, .last = 2});
-  return [=](auto& q, auto& k, auto& v) {
-    return attention(q, k, v, Selection::blocks(chosen, {.block_size = 64, .causal = true}));
-  };
+  const Selection chosen = top_blocks(empty({4, length, 1}, place), score, length, 16,
+                                      {.block_size = 64, .causal = true, .first = 1, .last = 2});
+  return [=](auto& q, auto& k, auto& v) { return attention(q, k, v, chosen); };
 }
 
 /// With all three branches and the choice.

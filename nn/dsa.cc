@@ -4,6 +4,7 @@
 
 #include "lacuna/engine/detail/anomaly.h"
 #include "lacuna/engine/modes.h"
+#include "lacuna/nn/detail/cache_update.h"
 #include "lacuna/nn/detail/last_tokens.h"
 #include "lacuna/ops/activations.h"
 #include "lacuna/ops/arithmetic.h"
@@ -17,6 +18,7 @@
 #include "lacuna/ops/select.h"
 #include "lacuna/ops/softmax.h"
 #include "lacuna/ops/views.h"
+#include "lacuna/sparse/pattern/selection_impl.h"
 #include "lacuna/sparse/top_blocks.h"
 
 namespace lacuna::nn {
@@ -65,19 +67,20 @@ Tensor DSAIndexer::scores(const Tensor& x, const Tensor& keys, const Tensor& cho
   return squeeze(matmul(weights, relu(products(queries, unsqueeze(keys, -3), chosen))), -2);
 }
 
-Tensor DSAIndexer::operator()(const TensorArg& x, KVCache* cache) const {
+Selection DSAIndexer::operator()(const TensorArg& x, KVCache* cache) const {
   const OpScope scope("DSAIndexer", x);
   require_float(x, "x");
   require(x.dim() >= 2, "x must be [..., tokens, width], not ", x.shape());
   const NoGrad no_gradient_through_the_choice;
-  const Tensor keys = cache == nullptr ? key(x) : cache->append(key(x));
+  const CacheUpdate update(cache);
+  const Tensor keys = update.tokens(key(x), {key.weight, key.bias});
   const auto score = [&](int64_t begin, int64_t end, int64_t seen) {
     return scores(slice(x, -2, begin, end), slice(keys, -2, 0, seen), {});
   };
   return top_blocks(x, score, keys.size(-2), options_.keys, {.causal = true});
 }
 
-Tensor DSAIndexer::loss(const TensorArg& x, const Tensor& q, const Tensor& k, const Tensor& chosen,
+Tensor DSAIndexer::loss(const TensorArg& x, const Tensor& q, const Tensor& k, const std::optional<Selection>& chosen,
                         LossOptions options) const {
   const OpScope scope("DSAIndexer::loss", x);
   require_last_tokens(q, k);
@@ -88,10 +91,12 @@ Tensor DSAIndexer::loss(const TensorArg& x, const Tensor& q, const Tensor& k, co
           q.shape(), " and k ", k.shape(), " must hold the same tokens");
   const auto hidden_pairs = allow_anomalies();
   Tensor sees, rows;
-  if (chosen.defined()) {
-    require(chosen.dtype() == DType::i64 && leading(chosen.shape(), 1) == concatenated(batch, {1, tokens}),
-            "chosen must be what the indexer returned for x, not ", chosen.dtype(), " ", chosen.shape());
-    sees = ne(chosen, -1), rows = where(sees, chosen, 0);
+  if (chosen) {
+    const SelectionImpl& lists = chosen->impl();
+    require(lists.keys == tokens && lists.options.block_size == 1 && lists.options.causal &&
+                leading(lists.given.shape(), 1) == concatenated(batch, {1, tokens}),
+            "chosen must be what the indexer returned for x ", x.shape());
+    sees = ne(lists.given, -1), rows = where(sees, lists.given, 0);
   } else {
     const Tensor positions = arange(tokens, {DType::i64, x.device()});
     sees = positions <= unsqueeze(positions, -1);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "lacuna/nn/transformer.h"
 #include "lacuna/ops/loss.h"
@@ -19,14 +20,14 @@ class DSAIndexer : public Module {
  public:
   explicit DSAIndexer(std::int64_t width, DSAIndexerOptions options = {});
 
-  /// For tokens x [..., M, width], the indices [..., 1, M, keys] for Selection::blocks. In decoding, x holds the new
-  /// tokens, and a cache of the indexer's own keeps its keys of the earlier ones.
-  Tensor operator()(const TensorArg& x, KVCache* cache = nullptr) const;
+  /// The keys that each of the tokens x [..., M, width] attends to. In decoding, x holds the new tokens, and a cache of
+  /// the indexer's own keeps its keys of the earlier ones: truncate that with the attention's keys and values.
+  Selection operator()(const TensorArg& x, KVCache* cache = nullptr) const;
 
   /// For each token, the KL divergence of the indexer's softmax from the weights of causal attention with these q
   /// [..., H, M, D] and k, averaged over the heads. Given what was `chosen`, both are restricted to that. Otherwise
   /// they are dense, as for warming up, which takes M * M numbers for each head.
-  Tensor loss(const TensorArg& x, const Tensor& q, const Tensor& k, const Tensor& chosen = {},
+  Tensor loss(const TensorArg& x, const Tensor& q, const Tensor& k, const std::optional<Selection>& chosen = {},
               LossOptions options = {}) const;
 
   Linear query, key;

@@ -13,7 +13,7 @@ struct MoBAOptions {
 /// whose mean key it matches best. It has no weights.
 ///
 /// q is [..., H, M, D], for the last M of the N tokens that k and v hold. In decoding, give it a cache of its own, in
-/// which it keeps the means of the finished blocks.
+/// which it keeps the means of the finished blocks. It computes again those whose keys have changed.
 class MoBA : public Module {
  public:
   explicit MoBA(MoBAOptions options = {});

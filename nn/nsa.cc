@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "lacuna/nn/detail/cache_update.h"
 #include "lacuna/nn/detail/last_tokens.h"
 #include "lacuna/ops/activations.h"
 #include "lacuna/ops/arithmetic.h"
@@ -33,6 +34,8 @@ Tensor averaging_weight(int64_t head_width, const NSAOptions& options) {
   return cat(std::vector(options.length, eye(head_width)), 1) / options.length;
 }
 
+Spans spans_of(const NSAOptions& options) { return {options.length, options.stride}; }
+
 }  // namespace
 
 NSA::NSA(int64_t width, int64_t heads, int64_t head_width, NSAOptions options)
@@ -45,12 +48,8 @@ NSA::NSA(int64_t width, int64_t heads, int64_t head_width, NSAOptions options)
   add_module("gates", gates);
 }
 
-int64_t NSA::compressed_count(int64_t tokens) const {
-  return tokens < options_.length ? 0 : (tokens - options_.length) / options_.stride + 1;
-}
-
 Tensor NSA::compress(const Linear& map, const Tensor& tokens, int64_t first) const {
-  const int64_t count = compressed_count(tokens.size(-2)) - first, stride = options_.stride;
+  const int64_t count = spans_of(options_).count_in(tokens.size(-2)) - first, stride = options_.stride;
   const Shape in_strides = concatenated(leading(tokens.shape(), 2), {count, stride * tokens.size(-1)});
   std::vector<Tensor> shifted;
   for (int64_t begin = first * stride; begin < first * stride + options_.length; begin += stride)
@@ -64,7 +63,7 @@ Selection NSA::choose(const Tensor& q, const Tensor& compressed_keys, int64_t ke
   const Shape key_heads = leading(compressed_keys.shape(), 2);
   const TensorOptions whole(DType::i64, q.device());
   const auto score = [&](int64_t begin, int64_t end, int64_t blocks) {
-    const int64_t rows = end - begin, seen = compressed_count(offset + end);
+    const int64_t rows = end - begin, seen = spans_of(options_).count_in(offset + end);
     const Tensor some =
         reshape(slice(q, -2, begin, end) / std::sqrt(q.size(-1)), concatenated(key_heads, {group * rows, q.size(-1)}));
     const Tensor products = matmul(some, transpose(slice(compressed_keys, -2, 0, seen), -2, -1));
@@ -80,9 +79,8 @@ Selection NSA::choose(const Tensor& q, const Tensor& compressed_keys, int64_t ke
       covered = covered + pad(weights, {shift, blocks * per_block - seen - shift});
     return sum(reshape(covered, concatenated(key_heads, {rows, blocks, per_block})), -1);
   };
-  const Tensor chosen = top_blocks(q, score, keys, options_.blocks,
-                                   {.block_size = options_.block_size, .causal = true, .first = 1, .last = 2});
-  return Selection::blocks(chosen, {.block_size = options_.block_size, .causal = true});
+  return top_blocks(q, score, keys, options_.blocks,
+                    {.block_size = options_.block_size, .causal = true, .first = 1, .last = 2});
 }
 
 Selection NSA::select(const TensorArg& q, const Tensor& k) const {
@@ -101,9 +99,11 @@ Tensor NSA::operator()(const TensorArg& x, const Tensor& q, const Tensor& k, con
               x.shape() == concatenated(leading(q.shape(), 3), {q.size(-2), gates.weight.size(1)}),
           "x ", x.shape(), ", q ", q.shape(), ", k ", k.shape(), " and v ", v.shape(), " do not suit a width of ",
           gates.weight.size(1), " and ", gates.weight.size(0) / 3, " heads of ", compress_keys.weight.size(0));
-  const int64_t keys = k.size(-2), kept = summaries_in(cache, compressed_count(keys));
-  Tensor both = stack({compress(compress_keys, k, kept), compress(compress_values, v, kept)});
-  if (cache != nullptr) both = cache->append(both);
+  const int64_t keys = k.size(-2);
+  const CacheUpdate update(cache);
+  const Tensor both = update.summaries(
+      {k, v}, {compress_keys.weight, compress_values.weight}, spans_of(options_),
+      [&](int64_t first) { return stack({compress(compress_keys, k, first), compress(compress_values, v, first)}); });
   const Tensor coarse_keys = lacuna::select(both, 0, 0), coarse_values = lacuna::select(both, 0, 1);
 
   const Tensor ends = arange(keys - q.size(-2) + 1, keys + 1, 1, {DType::i64, q.device()});

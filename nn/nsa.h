@@ -19,7 +19,7 @@ struct NSAOptions {
 ///
 /// q is [..., H, M, D], for the last M of the N tokens that k and v [..., Hk, N, D] hold. The gates come from those M
 /// tokens' x [..., M, width]. In decoding, give it a cache of its own, in which it keeps the compressed keys and
-/// values.
+/// values. It computes again those whose tokens or weights have changed.
 class NSA : public Module {
  public:
   NSA(std::int64_t width, std::int64_t heads, std::int64_t head_width, NSAOptions options = {});
@@ -34,7 +34,6 @@ class NSA : public Module {
   Linear gates;  ///< For each head in turn: compressed, selected, window.
 
  private:
-  std::int64_t compressed_count(std::int64_t tokens) const;
   Tensor compress(const Linear& map, const Tensor& tokens, std::int64_t first) const;
   Selection choose(const Tensor& q, const Tensor& compressed_keys, std::int64_t keys) const;
 

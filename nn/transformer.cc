@@ -2,13 +2,12 @@
 
 #include <cmath>
 
-#include "lacuna/engine/modes.h"
+#include "lacuna/nn/detail/cache_update.h"
 #include "lacuna/nn/detail/weights.h"
 #include "lacuna/ops/matmul.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
-#include "lacuna/tensor/detail/tensor_impl.h"
 
 namespace lacuna::nn {
 
@@ -40,37 +39,6 @@ void require_tokens(const Tensor& x, const char* name, int64_t width) {
 }
 
 }  // namespace
-
-Tensor KVCache::append(const Tensor& fresh) {
-  const OpScope scope("KVCache::append");
-  require(fresh.defined() && fresh.dim() >= 2, "the new tokens must be [..., tokens, width]");
-  require(!is_grad_enabled(), "a KVCache keeps no gradients, so use it inside a NoGrad scope");
-  const int64_t kept = size(), total = kept + fresh.size(-2);
-  Shape shape = fresh.shape();
-  if (kept > 0) {
-    require_alike(store_, "the cache", fresh, "the input");
-    shape[-2] = store_.size(-2);
-    require(shape == store_.shape(), "the cache was filled by a batch or a layer of another shape; clear() it first");
-  }
-  if (kept == 0 || total > store_.size(-2)) {
-    shape[-2] = 2 * total;
-    const Tensor larger = empty(shape, fresh.options());
-    if (kept > 0) copy(narrowed(larger, -2, 0, kept), narrowed(store_, -2, 0, kept));
-    store_ = larger;
-    size_ = kept;
-  }
-  // After truncate(), the new tokens may be a view of those that they overwrite.
-  copy(narrowed(store_, -2, kept, fresh.size(-2)), impl(fresh).storage == impl(store_).storage ? cloned(fresh) : fresh);
-  size_ = total;
-  return narrowed(store_, -2, 0, total);
-}
-
-void KVCache::truncate(int64_t size) {
-  const OpScope scope("KVCache::truncate");
-  require(size >= 0 && size <= this->size(), "the cache holds ", this->size(), " tokens, so it cannot keep ", size);
-  if (size < this->size()) note_write(store_);
-  size_ = size;
-}
 
 MultiheadAttention::MultiheadAttention(int64_t width, int64_t heads, MultiheadAttentionOptions options)
     : in_proj_weight(
@@ -109,14 +77,10 @@ Tensor MultiheadAttention::operator()(const TensorArg& x, const Pattern& pattern
     const std::vector<Tensor> qkv = split_with_sizes(projected, {width_, kv_width_, kv_width_}, -1);
     return attend(qkv[0], qkv[1], qkv[2], pattern, options);
   }
-  const int64_t kept = cache->size();
-  try {
-    const std::vector<Tensor> kv = split(cache->append(narrowed(projected, -1, width_, 2 * kv_width_)), kv_width_, -1);
-    return attend(narrowed(projected, -1, 0, width_), kv[0], kv[1], pattern, options);
-  } catch (...) {
-    cache->truncate(kept);
-    throw;
-  }
+  const CacheUpdate update(cache);
+  const std::vector<Tensor> kv = split(
+      update.tokens(narrowed(projected, -1, width_, 2 * kv_width_), {in_proj_weight, in_proj_bias}), kv_width_, -1);
+  return attend(narrowed(projected, -1, 0, width_), kv[0], kv[1], pattern, options);
 }
 
 Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context, const Pattern& pattern) const {
@@ -157,6 +121,7 @@ Tensor TransformerBlock::operator()(const TensorArg& x, const Pattern& pattern, 
 Tensor TransformerBlock::operator()(const TensorArg& x, const Pattern& pattern, const AttentionOptions& options,
                                     KVCache* cache) const {
   const OpScope scope("TransformerBlock", x);
+  const CacheUpdate undone_if_the_mlp_throws(cache);
   const Tensor attended = x + dropout_(self_attn(norm1(x), pattern, options, cache));
   return attended + dropout_(mlp(norm2(attended)));
 }

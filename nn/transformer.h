@@ -1,15 +1,24 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "lacuna/nn/layers.h"
 #include "lacuna/sparse/attention.h"
 #include "lacuna/sparse/pattern.h"
 
+namespace lacuna::detail {
+class CacheUpdate;
+struct CacheSources;
+}  // namespace lacuna::detail
+
 namespace lacuna::nn {
 
 /// The keys and values of the tokens that one attention layer has seen, so that decoding computes only the new ones.
 /// A layer of your own may keep one for its keys and one for its values.
+///
+/// A module that throws leaves the cache that it was given as it was. One that keeps tokens there refuses the cache if
+/// another layer filled it, or if the weights that projected them have changed.
 class KVCache {
  public:
   KVCache() = default;
@@ -28,8 +37,11 @@ class KVCache {
   void truncate(std::int64_t size);
 
  private:
+  friend detail::CacheUpdate;
+
   Tensor store_;  // [..., capacity, width]
   std::int64_t size_ = 0;
+  std::shared_ptr<const detail::CacheSources> sources_;  // What a module computed the contents from.
 };
 
 struct MultiheadAttentionOptions {

@@ -31,16 +31,18 @@ class Selection {
   /// broadcast to [..., Hs, M].
   static Selection ranges(const TensorArg& begins, const Tensor& ends);
 
+  explicit Selection(std::shared_ptr<const detail::SelectionImpl> impl) : impl_(std::move(impl)) {}
   // Declaring these leaves no move, after which a selection would be empty.
   Selection(const Selection&) = default;
   Selection& operator=(const Selection&) = default;
   ~Selection() = default;
 
+  /// The lists of a selection of blocks, as a new i64 tensor.
+  Tensor indices() const;
+
   const detail::SelectionImpl& impl() const { return *impl_; }
 
  private:
-  explicit Selection(std::shared_ptr<const detail::SelectionImpl> impl) : impl_(std::move(impl)) {}
-
   std::shared_ptr<const detail::SelectionImpl> impl_;
 };
 

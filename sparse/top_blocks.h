@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <functional>
 
-#include "lacuna/tensor/call.h"
+#include "lacuna/sparse/selection.h"
 
 // Choosing the blocks of a Selection. Scores are made for a stretch of queries at a time and then dropped, so memory
 // does not grow with queries times keys. No gradient passes through a choice.
@@ -12,22 +12,24 @@ namespace lacuna {
 
 struct TopBlocksOptions {
   int block_size = 1;
-  /// A query may take only the blocks up to its own. The last query stands at the last key.
+  /// A query attends to no key after its own, and the last query stands at the last key. With blocks of several keys it
+  /// always takes its own block, whose score could tell of later keys.
   bool causal = false;
   int first = 0;  ///< So many of the first blocks are taken whatever their scores,
   int last = 0;   ///< and so many of the last that a query may take.
 };
 
 /// For each query of q [..., H, M, D], the `count` blocks whose summaries [..., Hk, blocks, D] have the largest product
-/// with it. The blocks are those of so many `keys`. The result is i64 [..., H, M, count], with -1 where too few exist.
-Tensor top_blocks(const TensorArg& q, const Tensor& summaries, std::int64_t keys, std::int64_t count,
-                  TopBlocksOptions options = {});
+/// with it, or as many as it may take. The blocks are those of so many `keys`, and the result serves no other number.
+Selection top_blocks(const TensorArg& q, const Tensor& summaries, std::int64_t keys, std::int64_t count,
+                     TopBlocksOptions options = {});
 
 /// Gives the scores [..., end - begin, blocks] of the first so many blocks, for the queries from `begin` up to `end`.
+/// A score of -inf is never chosen. NaN counts as the largest, so that it shows in the result.
 using BlockScorer = std::function<Tensor(std::int64_t begin, std::int64_t end, std::int64_t blocks)>;
 
 /// Likewise by scores of your own, whose leading dimensions the result has. Only q's shape is used.
-Tensor top_blocks(const TensorArg& q, const BlockScorer& score, std::int64_t keys, std::int64_t count,
-                  TopBlocksOptions options = {});
+Selection top_blocks(const TensorArg& q, const BlockScorer& score, std::int64_t keys, std::int64_t count,
+                     TopBlocksOptions options = {});
 
 }  // namespace lacuna

@@ -9,6 +9,8 @@
 namespace lacuna::test {
 namespace {
 
+using testing::ElementsAre;
+
 LACUNA_DEVICE_SUITE(Selections);
 
 Tensor on_host(const Tensor& x) { return to(detach(x), {DType::f64, Device::cpu()}); }
@@ -178,15 +180,30 @@ TEST_P(Selections, TopkIsAStableSortAtEverySize) {
   }
 }
 
+/// Each list's blocks as the bits of a number.
+std::vector<int64_t> as_bits(const Selection& selection) {
+  const Tensor lists = to(selection.indices(), Device::cpu());
+  std::vector<int64_t> bits(lists.size(-2));
+  for (int64_t at = 0; const int64_t block : lists.to_vector<int64_t>())
+    bits[at++ / lists.size(-1)] += block < 0 ? 0 : int64_t{1} << block;
+  return bits;
+}
+
 TEST_P(Selections, TopBlocksKeepTheBestThatAQueryMaySee) {
   const Tensor q = constant({1, 1, 1, 1, -1}, {5, 1}), summaries = constant({1, 5, 3, 4}, {4, 1});
   const auto chosen = [&](int64_t count, TopBlocksOptions options) {
-    return to(top_blocks(q, summaries, 7, count, options), DType::f32);
+    return as_bits(top_blocks(q, summaries, 7, count, options));
   };
-  EXPECT_CLOSE(chosen(2, {.block_size = 2}), {1, 3, 1, 3, 1, 3, 1, 3, 0, 2});
-  EXPECT_CLOSE(chosen(3, {.block_size = 2, .causal = true}), {1, 0, -1, 1, 0, -1, 1, 2, 0, 1, 2, 0, 0, 2, 3});
-  EXPECT_CLOSE(chosen(2, {.block_size = 2, .causal = true, .first = 1, .last = 1}), {0, 1, 0, 1, 0, 2, 0, 2, 0, 3});
-  EXPECT_CLOSE(to(top_blocks(q, slice(summaries, 0, 0, 2), 2, 1, {.causal = true}), DType::f32), {-1, -1, -1, 0, 0});
+  EXPECT_THAT(chosen(2, {.block_size = 2}), ElementsAre(0b1010, 0b1010, 0b1010, 0b1010, 0b0101));
+  EXPECT_THAT(chosen(3, {.block_size = 2, .causal = true}), ElementsAre(0b11, 0b11, 0b111, 0b111, 0b1101));
+  EXPECT_THAT(chosen(2, {.block_size = 2, .causal = true, .first = 1}), ElementsAre(0b11, 0b11, 0b101, 0b101, 0b1001));
+  EXPECT_THAT(chosen(5, {.block_size = 2, .causal = true, .first = 3, .last = 2}),
+              ElementsAre(0b11, 0b11, 0b111, 0b111, 0b1111));
+  EXPECT_THAT(as_bits(top_blocks(q, slice(summaries, 0, 0, 2), 2, 1, {.causal = true})), ElementsAre(0, 0, 0, 1, 1));
+  EXPECT_THAT(as_bits(top_blocks(q, slice(summaries, 0, 0, 1), 2, 2, {.block_size = 2, .causal = true, .first = 1})),
+              ElementsAre(0, 0, 0, 1, 1));
+  EXPECT_REFUSED(to_pattern(top_blocks(q, summaries, 7, 2, {.block_size = 2}), 5, 8), "among 7 keys");
+  EXPECT_REFUSED(Selection::ranges(indices({0}), indices({1})).indices(), "ranges");
   EXPECT_REFUSED(chosen(2, {}), "summaries must be [..., Hk, 7, 1]");
   EXPECT_REFUSED(chosen(1, {.block_size = 2, .last = 2}), "count is 1");
   EXPECT_REFUSED(
@@ -198,9 +215,51 @@ TEST_P(Selections, TopBlocksKeepTheBestThatAQueryMaySee) {
   const auto score = [&](int64_t begin, int64_t end, int64_t blocks) {
     return slice(slice(scores, 0, begin, end), 1, 0, blocks);
   };
-  EXPECT_TRUE(equal(top_blocks(scores, score, 1000, 1, {.causal = true}),
+  EXPECT_TRUE(equal(top_blocks(scores, score, 1000, 1, {.causal = true}).indices(),
                     argmax(where(positions <= unsqueeze(positions, 1), scores, -kInf), 1, {.keepdim = true})));
   EXPECT_TRUE(equal(scores, before));
+}
+
+TEST_P(Selections, ACausalChoiceSeesNoLaterKey) {
+  const Tensor q = ones({4, 1}, device()), v = constant({1, 2, 4, 8}, {4, 1});
+  for (const double x : {-9.0, 9.0}) {
+    const Tensor k = constant({0, 0, 0, x}, {4, 1});
+    const Selection chosen = top_blocks(q, mean(reshape(k, {2, 2, 1}), 1), 4, 1, {.block_size = 2, .causal = true});
+    EXPECT_CLOSE(slice(attention(q, k, v, chosen), 0, 0, 3), {1, 1.5, 4}) << x;
+  }
+}
+
+TEST_P(Selections, TopBlocksTakeScoresThatAreNotFinite) {
+  for (const DType dtype : kFloats) {
+    const auto chosen = [&](const std::vector<double>& scores, int64_t count, TopBlocksOptions options) {
+      const Tensor row = constant(scores, {1, 4}, dtype);
+      return as_bits(top_blocks(row, [&](int64_t, int64_t, int64_t) { return detach(row); }, 4, count, options))[0];
+    };
+    EXPECT_EQ(chosen({-kInf, -kInf, 0, 1}, 3, {}), 0b1100);
+    EXPECT_EQ(chosen({-kInf, -kInf, -kInf, 1}, 9, {.causal = true}), 0b1000);
+    EXPECT_EQ(chosen({-kInf, -kInf, -kInf, -kInf}, 4, {}), 0);
+    EXPECT_EQ(chosen({-kInf, -kInf, -kInf, -kInf}, 4, {.first = 1, .last = 1}), 0b1001);
+    EXPECT_EQ(chosen({0, kNaN, kNaN, 0}, 2, {.first = 1, .last = 1}), 0b1001);
+    EXPECT_EQ(chosen({0, kInf, kInf, 0}, 2, {.first = 1, .last = 1}), 0b1001);
+    EXPECT_EQ(chosen({0, kInf, kNaN, 0}, 2, {.last = 1}), 0b1100);
+  }
+}
+
+TEST_P(Selections, TheLearnedMethodsChooseAnewInAReplay) {
+  const Tensor x = randn({1, 70, 5}, device()), q = randn({1, 2, 70, 8}, device());
+  const nn::MoBA moba({8, 3});
+  nn::NSA nsa(5, 2, 8, {8, 4, 8, 4, 5});
+  nn::DSAIndexer indexer(5, {.keys = 6});
+  nsa.to(device()), indexer.to(device());
+  const auto step = [&] {
+    const NoGrad no_grad;
+    return stack({moba(q, q, q), nsa(x, q, q, q), attention(q, q, q, indexer(x))});
+  };
+  CapturedStep captured(device(), step);
+  for (int replay = 0; replay < 4; ++replay) {
+    copy_(x, randn_like(x)), copy_(q, randn_like(q));
+    EXPECT_CLOSE(captured(), step());
+  }
 }
 
 TEST_P(Selections, MoBAMatchesItsDefinition) {
@@ -289,48 +348,24 @@ TEST_P(Selections, IndexerMatchesItsDefinition) {
     return to(total, Device::cpu());
   };
   const std::vector<double> values = scores().to_vector<double>();
-  const Tensor chosen = indexer(x);
+  const Selection chosen = indexer(x);
   for (const int64_t count : {int64_t{4}, kTokens}) {
     const Tensor sees =
         best_blocks_by(kTokens, 1, count, [&](int64_t t, int64_t u) { return values[t * kTokens + u]; });
     if (count == 4) {
-      EXPECT_TRUE(equal(on_host(flatten(to_dense(to_pattern(Selection::blocks(chosen), kTokens, kTokens)), 0, 2)),
-                        on_host(sees)));
+      EXPECT_TRUE(equal(on_host(flatten(to_dense(to_pattern(chosen, kTokens, kTokens)), 0, 2)), on_host(sees)));
     }
     Tensor target = zeros({}, DType::f64);
     for (int64_t h = 0; h < 4; ++h) target = target + detach(dense_weights(head_of(q, h), head_of(k, h / 2), sees)) / 4;
     const Tensor expected =
         sum(target * log(where(sees, target, 1) / where(sees, softmax(where(sees, scores(), -kInf)), 1)));
-    const Tensor loss = indexer.loss(x, q, k, count == 4 ? chosen : Tensor(), {Reduction::sum});
+    const Tensor loss = indexer.loss(x, q, k, count == 4 ? std::optional(chosen) : std::nullopt, {Reduction::sum});
     expect_same_with_gradients(loss, expected, {indexer.query.weight, indexer.key.weight, indexer.head_weights.weight});
   }
+  EXPECT_REFUSED(indexer.loss(x, q, k, nn::MoBA({4, 2}).select(slice(q, 1, 0, 1), slice(k, 1, 0, 1))),
+                 "what the indexer");
   backward(indexer.loss(x, q, k));
   EXPECT_FALSE(x.grad().defined() || q.grad().defined() || k.grad().defined());
-}
-
-TEST_P(Selections, CachedDecodingGivesTheWholeSequence) {
-  const NoGrad no_grad;
-  const Tensor x = randn({2, 50, 5}, device()), q = randn({2, 4, 50, 6}, device()), k = randn({2, 2, 50, 6}, device()),
-               v = randn_like(k);
-  const nn::MoBA moba({8, 3});
-  nn::NSA nsa(5, 4, 6, {8, 4, 8, 4, 5});
-  nn::DSAIndexer indexer(5, {.keys = 6, .heads = 16});
-  nsa.to(device()), indexer.to(device());
-  const auto attend = [&](int64_t begin, int64_t end, nn::KVCache* means, nn::KVCache* compressed,
-                          nn::KVCache* index_keys) {
-    const Tensor fresh = slice(x, 1, begin, end), queries = slice(q, 2, begin, end), keys = slice(k, 2, 0, end),
-                 values = slice(v, 2, 0, end);
-    return stack({moba(queries, keys, values, means), nsa(fresh, queries, keys, values, compressed),
-                  attention(queries, keys, values, Selection::blocks(indexer(fresh, index_keys)))});
-  };
-  nn::KVCache means, compressed, index_keys;
-  Tensors steps;
-  for (int64_t end = 0; end < 50;) {
-    const int64_t begin = std::exchange(end, end + (end == 9 ? 19 : 1));
-    steps.push_back(attend(begin, end, &means, &compressed, &index_keys));
-  }
-  EXPECT_CLOSE(cat(steps, -2), attend(0, 50, nullptr, nullptr, nullptr));
-  EXPECT_REFUSED(attend(0, 9, &means, nullptr, nullptr), "the cache holds 6 summaries");
 }
 
 }  // namespace

@@ -48,8 +48,8 @@ class Layer : public nn::Module {
     if (nsa_) {
       mixed = (*nsa_)(both, q, k, v);
     } else if (indexer_) {
-      const Tensor chosen = warms_up ? Tensor() : (*indexer_)(both);
-      mixed = attention(q, k, v, warms_up ? last_keys(x, x.size(1)) : Selection::blocks(chosen));
+      const auto chosen = warms_up ? std::nullopt : std::optional((*indexer_)(both));
+      mixed = attention(q, k, v, chosen ? *chosen : fixed_keys(x));
       if (extra_loss != nullptr) *extra_loss = *extra_loss + indexer_->loss(both, q, k, chosen);
     } else {
       mixed = attention(q, k, v, moba_ ? moba_->select(q, k) : fixed_keys(x));
@@ -63,7 +63,7 @@ class Layer : public nn::Module {
     const auto [both, q, k, v] = project(x);
     const Selection selection = nsa_       ? nsa_->select(q, k)
                                 : moba_    ? moba_->select(q, k)
-                                : indexer_ ? Selection::blocks((*indexer_)(both))
+                                : indexer_ ? (*indexer_)(both)
                                            : fixed_keys(x);
     return to_pattern(selection, x.size(1), x.size(1));
   }
@@ -77,12 +77,9 @@ class Layer : public nn::Module {
     return {both, qkv[0], qkv[1], qkv[2]};
   }
 
-  static Selection last_keys(const Tensor& x, int64_t count) {
-    const Tensor ends = arange(1, x.size(1) + 1, 1, {DType::i64, x.device()});
-    return Selection::ranges(ends - static_cast<double>(count), ends);
-  }
   Selection fixed_keys(const Tensor& x) const {
-    return last_keys(x, shape_.method == "window" ? shape_.budget : x.size(1));
+    const Tensor ends = arange(1, x.size(1) + 1, 1, {DType::i64, x.device()});
+    return Selection::ranges(ends - static_cast<double>(shape_.method == "window" ? shape_.budget : x.size(1)), ends);
   }
 
   ModelShape shape_;

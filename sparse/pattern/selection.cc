@@ -10,18 +10,9 @@ namespace lacuna {
 using namespace detail;
 using std::int64_t;
 
-namespace {
-
-void require_indices(const Tensor& x, const char* name) {
-  require(x.defined(), name, " is undefined");
-  require(x.dtype() == DType::i64 || x.dtype() == DType::i32, name, " must be i64 or i32, not ", x.dtype());
-}
-
-}  // namespace
-
 Selection Selection::blocks(const TensorArg& indices, BlockSelectionOptions options) {
   const OpScope scope("Selection::blocks", indices);
-  require_indices(indices, "indices");
+  require_index(indices, "indices");
   require(indices.dim() >= 2, "indices must be [..., lists, K], not ", indices.shape());
   require(options.block_size > 0 && options.queries > 0, "block_size and queries must be at least 1, but they are ",
           options.block_size, " and ", options.queries);
@@ -31,8 +22,8 @@ Selection Selection::blocks(const TensorArg& indices, BlockSelectionOptions opti
 
 Selection Selection::ranges(const TensorArg& begins, const Tensor& ends) {
   const OpScope scope("Selection::ranges", begins);
-  require_indices(begins, "begins");
-  require_indices(ends, "ends");
+  require_index(begins, "begins");
+  require_index(ends, "ends");
   require_same_device(begins, "begins", ends, "ends");
   const Shape shape = broadcast_shapes(begins.shape(), ends.shape());
   require(!shape.empty(), "begins and ends must broadcast to [..., M], but both are scalars");
@@ -40,6 +31,12 @@ Selection Selection::ranges(const TensorArg& begins, const Tensor& ends) {
   copy(narrowed(both, -1, 0, 1), reshaped(begins, concatenated(begins.shape(), 1)));
   copy(narrowed(both, -1, 1, 1), reshaped(ends, concatenated(ends.shape(), 1)));
   return Selection(std::make_shared<SelectionImpl>(SelectionImpl{both, {}, true}));
+}
+
+Tensor Selection::indices() const {
+  const OpScope scope("Selection::indices");
+  require(!impl_->is_ranges, "this selection is made of ranges, not of blocks");
+  return cloned(impl_->given);
 }
 
 Pattern to_pattern(const Selection& selection, int64_t rows, int64_t columns) {
@@ -53,6 +50,8 @@ Shape SelectionImpl::matrices() const { return leading(given.shape(), 2); }
 
 Selected SelectionImpl::selected(int64_t rows, int64_t columns, int64_t query_offset) const {
   checked_pattern_shape({rows, columns});
+  require(keys.value_or(columns) == columns, "the selection was chosen among ", keys.value_or(0),
+          " keys, but there are ", columns, "; in decoding, the keys and an indexer's cache must hold the same tokens");
   const int64_t lists = ceil_div(rows, options.queries), block_count = ceil_div(columns, options.block_size);
   require(given.size(-2) == lists, "the selection has ", given.size(-2), is_ranges ? " ranges" : " lists of blocks",
           ", but ", rows, " queries call for ", lists);
@@ -82,12 +81,10 @@ Selected SelectionImpl::selected(int64_t rows, int64_t columns, int64_t query_of
 }
 
 Selection moved_to(const Selection& selection, Device device) {
-  const SelectionImpl& self = selection.impl();
-  if (self.given.device() == device) return selection;
-  const Tensor given = cloned(self.given, {DType::i64, device});
-  if (!self.is_ranges) return Selection::blocks(given, self.options);
-  const auto column = [&](int which) { return reshaped(narrowed(given, -1, which, 1), leading(given.shape(), 1)); };
-  return Selection::ranges(column(0), column(1));
+  if (selection.impl().given.device() == device) return selection;
+  const auto moved = std::make_shared<SelectionImpl>(selection.impl());
+  moved->given = cloned(moved->given, {DType::i64, device});
+  return Selection(moved);
 }
 
 void tidy_list(const Selected& selected, int64_t list, std::vector<int64_t>& blocks) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "lacuna/sparse/pattern/selected.h"
@@ -21,6 +22,7 @@ struct SelectionImpl {
   Tensor given;  ///< Contiguous i64, laid out as in Selected.
   BlockSelectionOptions options;
   bool is_ranges;
+  std::optional<std::int64_t> keys = {};  ///< How many top_blocks() chose among.
 };
 
 Selection moved_to(const Selection& selection, Device device);
