@@ -46,7 +46,7 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Spl
             table->shape());
     *table = index_select(*table, -1, columns);
   }
-  return lacuna::attention(q, keys, values, split.local, own);
+  return lacuna::attention(q, keys, values, split.local.at({}), own);
 }
 
 }  // namespace lacuna::distributed

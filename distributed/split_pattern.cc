@@ -43,7 +43,7 @@ SplitPatternImpl::SplitPatternImpl(const Pattern& pattern, std::shared_ptr<Commu
       keys(range_of(key_shares, ranks->rank)),
       own_rows(slice(pattern, -2, rows.begin, rows.end)),
       columns(columns_in_use(own_rows, keys)),
-      local(keeping_columns(own_rows, columns)),
+      local(keeping_columns(own_rows, columns).at({std::nullopt})),
       received(ranks->size) {
   Columns requests;
   int owner = 0;

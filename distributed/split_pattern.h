@@ -39,7 +39,8 @@ class SplitPattern {
   /// Collective. x has a slice along `dim` for each key that this rank holds. The result has these and the others that
   /// its rows name, in order. Gradients go back to the ranks that the slices came from.
   Tensor fetch(const TensorArg& x, int dim = -2) const;
-  /// This rank's rows, with a column for each slice of what fetch() returns.
+  /// This rank's rows, with a column for each slice of what fetch() returns. The keys are no longer at their positions,
+  /// so attention refuses ALiBi and relative biases on it; distributed::attention takes them.
   const Pattern& local() const;
   /// For each column of local(), its number in the whole pattern, as i64 on the CPU.
   Tensor columns() const;

@@ -26,7 +26,8 @@ std::ostream& operator<<(std::ostream& stream, AttentionKernel kernel);
 
 /// Query i stands at position p = i + query_offset. Its score for key j in head h is
 ///   cap(scale * q.k) + bias + entry_bias - alibi_slopes[h] * |j - p| + relative_bias[h, clamp(j - p, -R, R) + R]
-/// The tensors but the mask have q's dtype, or are float32 beside 16-bit inputs. They may be learned.
+/// The tensors but the mask have q's dtype, or are float32 beside 16-bit inputs. They may be learned. As a pattern
+/// does, the mask and the biases have none of the dimensions [..., H], or all of them with 1s that broadcast.
 struct AttentionOptions {
   std::optional<double> scale = {};  ///< 1 / sqrt(D) if absent.
   Tensor bias = {};  ///< Added to the scaled scores; broadcasts to [..., H, M, N] without being expanded.
@@ -38,11 +39,13 @@ struct AttentionOptions {
   /// Boolean, and true for the pairs of the pattern that may attend. It broadcasts to [..., H, M, N], as a padding mask
   /// [B, 1, 1, N] does.
   Tensor mask = {};
-  double softcap = 0;                             ///< cap(s) = softcap * tanh(s / softcap); 0 for no cap.
-  Tensor alibi_slopes = {};                       ///< [H]
-  Tensor relative_bias = {};                      ///< [H, 2R + 1]
-  Tensor sinks = {};                              ///< [H]: one more score in each row's softmax, whose value is zero.
-  std::optional<std::int64_t> query_offset = {};  ///< N - M if absent, so that the last query meets the last key.
+  double softcap = 0;         ///< cap(s) = softcap * tanh(s / softcap); 0 for no cap.
+  Tensor alibi_slopes = {};   ///< [H]
+  Tensor relative_bias = {};  ///< [H, 2R + 1]
+  Tensor sinks = {};          ///< [H]: one more score in each row's softmax, whose value is zero.
+  /// N - M if absent, so that the last query meets the last key. Distances on a slice of a pattern for which that is
+  /// wrong are an Error without it.
+  std::optional<std::int64_t> query_offset = {};
 };
 
 struct AttentionResult {
@@ -56,7 +59,7 @@ struct AttentionResult {
 ///
 /// q is [..., H, M, D], k is [..., Hk, N, D] and v is [..., Hk, N, Dv]; the result is [..., H, M, Dv]. Hk divides H,
 /// and query head h uses key head h / (H / Hk). The pattern is [M, N], or has q's rank with 1s that broadcast.
-/// A query with nothing to attend to gives zeros.
+/// A query with nothing to attend to gives zeros. What the pattern or the mask hides has no effect, even if it is NaN.
 Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
                  const AttentionOptions& options = {});
 Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const BlockPattern& pattern,
@@ -68,6 +71,7 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Sel
 Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {});
 
 /// attention(), which also returns what merge_attention() needs. Both results are differentiable.
+/// It needs query_offset with ALiBi, a relative bias or a causal selection.
 AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
                                    const AttentionOptions& options = {});
 AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const BlockPattern& pattern,

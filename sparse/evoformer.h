@@ -7,7 +7,8 @@ namespace lacuna {
 /// Both are optional, may be learned, and broadcast without being expanded. They are added to the scaled scores, and
 /// have q's dtype or are float32 beside 16-bit inputs.
 struct EvoformerBiases {
-  Tensor mask = {};  ///< [B, N, 1, 1, L]: one value for each key.
+  /// [B, N, 1, 1, L]: one value for each key. A boolean one is no bias, but leaves out the keys where it is false.
+  Tensor mask = {};
   Tensor pair = {};  ///< [B, 1, H, L, L]: shared by the N rows.
 };
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <iosfwd>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "lacuna/tensor/tensor.h"
@@ -10,7 +11,18 @@
 namespace lacuna {
 namespace detail {
 class PatternImpl;
-}
+
+/// Where a pattern's queries stand among its keys, for the terms of attention that go by distance.
+struct Positions {
+  /// Of a pattern that is made from two.
+  Positions with(Positions other) const { return shift == 0 || !other.shift ? other : *this; }
+  Positions shifted(std::int64_t by) const { return {shift ? std::optional(*shift + by) : shift}; }
+
+  /// How far the last query stands beyond the last key. It is absent once rows or columns have been numbered anew.
+  std::optional<std::int64_t> shift = 0;
+};
+
+}  // namespace detail
 
 /// Which (row, column) pairs exist. A row is a query or an edge's target, and a column a key or an edge's source.
 ///
@@ -46,9 +58,16 @@ class Pattern {
   Tensor find(const Tensor& rows, const Tensor& columns) const;
 
   const detail::PatternImpl& impl() const { return *impl_; }
+  detail::Positions positions() const { return positions_; }
+  Pattern at(detail::Positions positions) const {
+    Pattern placed = *this;
+    placed.positions_ = positions;
+    return placed;
+  }
 
  private:
   std::shared_ptr<const detail::PatternImpl> impl_;
+  detail::Positions positions_;
 };
 
 /// Intersection, union and complement. M and N must agree, and the leading dimensions broadcast.

@@ -193,7 +193,7 @@ AttentionOptions options_of(const Setting& s, const Tensors& x) {
           .alibi_slopes = s.alibi ? *tables.slopes * kSlopeUnit : Tensor(),
           .relative_bias = given(tables.relative),
           .sinks = given(tables.sinks),
-          .query_offset = s.query_offset};
+          .query_offset = s.with_lse ? s.query_offset.value_or(s.keys - s.queries) : s.query_offset};
 }
 
 Tensor beside_lse(const AttentionResult& result) {
@@ -303,8 +303,8 @@ std::vector<OpCase> cases() {
       {.name = "pattern_per_sample", .rule = scattered, .queries = 33, .keys = 40, .batch = 3, .pattern_batch = {3, 1}},
       {.name = "negative_scale", .rule = window, .queries = 40, .keys = 40, .scale = -0.3},
       {.name = "zero_scale", .rule = window, .queries = 40, .keys = 40, .scale = 0},
-      {.name = "bias", .rule = causal, .queries = 135, .keys = 135, .batch = 2, .bias = Shape(2, 135, 135)},
-      {.name = "bias_of_many", .rule = causal, .queries = 67, .keys = 21, .batch = 20, .bias = Shape(2, 67, 21)},
+      {.name = "bias", .rule = causal, .queries = 135, .keys = 135, .batch = 2, .bias = Shape(1, 2, 135, 135)},
+      {.name = "bias_of_many", .rule = causal, .queries = 67, .keys = 21, .batch = 20, .bias = Shape(1, 2, 67, 21)},
       {.name = "bias_per_key",
        .rule = window,
        .queries = 70,
@@ -328,7 +328,7 @@ std::vector<OpCase> cases() {
        .keys = 45,
        .batch = 2,
        .bias = Shape(45),
-       .entry_bias_batch = Shape(2),
+       .entry_bias_batch = Shape(1, 2),
        .dropout = 0.2},
       {.name = "entry_bias_per_head",
        .rule = window,
@@ -382,7 +382,7 @@ std::vector<OpCase> cases() {
        .bias = Shape(70),
        .softcap = 2,
        .radius = 5},
-      {.name = "shared_bias", .rule = everything, .queries = 70, .keys = 131, .batch = 5, .bias = Shape(2, 70, 131)},
+      {.name = "shared_bias", .rule = everything, .queries = 70, .keys = 131, .batch = 5, .bias = Shape(1, 2, 70, 131)},
       {.name = "mixed",
        .rule = band_with_strays,
        .queries = 150,
@@ -412,7 +412,12 @@ std::vector<OpCase> cases() {
        .heads = 1,
        .mask = Shape(2, 1, 1, 230)},
       {.name = "mask_of_queries", .rule = causal, .queries = 135, .keys = 135, .mask = Shape(135, 1)},
-      {.name = "mask_of_pairs", .rule = causal, .queries = 210, .keys = 200, .width = 40, .mask = Shape(2, 210, 200)},
+      {.name = "mask_of_pairs",
+       .rule = causal,
+       .queries = 210,
+       .keys = 200,
+       .width = 40,
+       .mask = Shape(1, 2, 210, 200)},
       {.name = "mask_and_patterns",
        .rule = window,
        .queries = 80,
@@ -481,7 +486,8 @@ std::vector<OpCase> cases() {
 
 std::vector<OpCase> selection_cases() {
   const auto with_options = [](Setting s) {
-    s.name += "_with_options", s.bias = Shape(s.queries, s.keys), s.mask = Shape(s.heads, 1, s.keys), s.dropout = 0.2;
+    s.name += "_with_options", s.bias = Shape(s.queries, s.keys), s.mask = Shape(1, s.heads, 1, s.keys),
+                               s.dropout = 0.2;
     s.softcap = 2, s.alibi = s.sinks = s.with_lse = true, s.radius = 20, s.query_offset = -3;
     return s;
   };

@@ -22,6 +22,7 @@ _HAVE_HOPPER_CODE = [
     "listed_products.cu",
     "norm.cu",
     "reduce.cu",
+    "repair.cu",
     "staged_biases.cu",
     "tensor_kernels.cu",
 ]

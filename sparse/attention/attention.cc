@@ -30,7 +30,29 @@ void check_inputs(const Tensor& q, const Tensor& k, const Tensor& v) {
           k.size(-3), " of k and v");
 }
 
+bool goes_by_distance(const AttentionOptions& options) {
+  return options.alibi_slopes.defined() || options.relative_bias.defined();
+}
+
+void check_positions(const Pattern& pattern, const AttentionOptions& options) {
+  if (!goes_by_distance(options)) return;
+  const std::optional<int64_t> shift = pattern.positions().shift;
+  require(shift.has_value(), "alibi_slopes and relative_bias go by distance, but this pattern's rows or columns have ",
+          "been numbered anew; put the distances in a bias or an entry_bias, or give a SplitPattern to ",
+          "distributed::attention");
+  require(shift == 0 || options.query_offset.has_value(), "the pattern is a slice whose last query does not stand at ",
+          "its last key, so set query_offset; by the slice it is ",
+          shift.value_or(0) + pattern.shape()[-1] - pattern.shape()[-2]);
+}
+
+/// A part cannot tell where its keys stand among those of the other parts.
+void require_offset_of_part(bool needs_it, const AttentionOptions& options) {
+  require(!needs_it || options.query_offset.has_value(), "distances and causal selections need query_offset here, ",
+          "which is the position of the first query less that of this part's first key");
+}
+
 void check_pairs(const Tensor& q, const Tensor& k, const Pattern& pattern, const AttentionOptions& options) {
+  check_positions(pattern, options);
   const Shape batch = leading(q.shape(), 2), scores = concatenated(batch, {q.size(-2), k.size(-2)}),
               own = pattern.shape();
   require(own[-2] == scores[-2] && own[-1] == scores[-1], "the pattern has shape ", own, ", but q and k call for ",
@@ -38,7 +60,7 @@ void check_pairs(const Tensor& q, const Tensor& k, const Pattern& pattern, const
   require(own.size() == 2 || own.size() == scores.size(), "the pattern has shape ", own, ", but the scores have ",
           scores, "; give it none of their leading dimensions, or all of them with unsqueeze()");
   require_broadcasts_to(own, "the pattern", scores);
-  check_bias(q, options.entry_bias, "entry_bias", concatenated(own.size() == 2 ? batch : Shape(), pattern.nnz()));
+  check_bias(q, options.entry_bias, "entry_bias", concatenated(own.size() == 2 ? batch : Shape(), pattern.nnz()), 1);
   if (options.entry_bias.defined()) {
     require(options.entry_bias.dim() > 0 && options.entry_bias.size(-1) == pattern.nnz(), "entry_bias has shape ",
             options.entry_bias.shape(), ", but the pattern has ", pattern.nnz(), " entries");
@@ -68,7 +90,7 @@ void check_score_options(const Tensor& q, const Tensor& k, const AttentionOption
     require(options.mask.dtype() == DType::boolean,
             "mask must be boolean, with true for the pairs that may attend, but it is ", options.mask.dtype(),
             "; values to add to the scores go in `bias`");
-    require_broadcasts_to(options.mask.shape(), "mask", concatenated(leading(q.shape(), 1), k.size(-2)));
+    check_table_shape(options.mask, "mask", concatenated(leading(q.shape(), 1), k.size(-2)));
   }
   require(options.softcap == 0 || (options.softcap >= 0x1p-60 && options.softcap <= 0x1p60),
           "softcap must be 0 for none, or from 2^-60 to 2^60, not ", options.softcap);
@@ -146,6 +168,7 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Att
 AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
                                    const AttentionOptions& options) {
   const OpScope scope("attention_with_lse", q);
+  require_offset_of_part(goes_by_distance(options), options);
   return run({q, k, v, options}, pattern, options, {.name = "attention_with_lse", .with_lse = true});
 }
 
@@ -157,6 +180,7 @@ AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Te
 AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const Selection& selection,
                                    const AttentionOptions& options) {
   const OpScope scope("attention_with_lse", q);
+  require_offset_of_part(goes_by_distance(options) || selection.impl().options.causal, options);
   return run({q, k, v, options}, selection, options, {.name = "attention_with_lse", .with_lse = true});
 }
 

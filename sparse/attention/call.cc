@@ -8,6 +8,7 @@
 #include "lacuna/sparse/patterns.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/per_thread.h"
+#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
 namespace {
@@ -58,13 +59,21 @@ Pattern full_pattern(std::int64_t rows, std::int64_t columns) {
   return recent.front();
 }
 
-void check_bias(const Tensor& q, const Tensor& bias, const char* name, const Shape& shape) {
+void check_table_shape(const Tensor& table, const char* name, const Shape& shape, int own_dims) {
+  require(table.dim() >= std::ssize(shape) || leading(table.shape(), own_dims).numel() == 1, name, " has shape ",
+          table.shape(), ", but goes with ", shape,
+          ", so samples could be taken for heads; give it none of the leading dimensions, or all of them with "
+          "unsqueeze()");
+  require_broadcasts_to(table.shape(), name, shape);
+}
+
+void check_bias(const Tensor& q, const Tensor& bias, const char* name, const Shape& shape, int own_dims) {
   if (!bias.defined()) return;
   require(
       bias.dtype() != DType::boolean, name, " is added to the scores, so it cannot be boolean: give attention a ",
       "boolean tensor as its `mask` option, or make a bias that is 0 for the pairs to keep and -inf for the others");
   require_parameter_for(q, bias, name, bias.shape());
-  require_broadcasts_to(bias.shape(), name, shape);
+  check_table_shape(bias, name, shape, own_dims);
 }
 
 }  // namespace lacuna::detail

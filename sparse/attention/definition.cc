@@ -6,6 +6,7 @@
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
+#include "lacuna/ops/counting.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
 #include "lacuna/ops/index.h"
@@ -44,13 +45,25 @@ class Definition {
         given_(call.pattern_for(inputs.q, inputs.k)),
         rows_(leading(inputs.q.shape(), 1)),
         pattern_(given_.shape().size() == 2 ? given_ : expand(given_, concatenated(rows_, given_.shape()[-1]))),
-        options_(compute_dtype(inputs.q.dtype()), inputs.q.device()) {}
+        options_(compute_dtype(inputs.q.dtype()), inputs.q.device()),
+        visible_(pattern_) {
+    if (!rule_.mask.defined()) return;
+    // The products must not meet what the mask hides, so they get a pattern without it.
+    const Pattern all = expand(given_, concatenated(rows_, given_.shape()[-1]));
+    visible_entries_ = flatten(nonzero(values_at(rule_.mask, all)));
+    const auto kept = [&](const Tensor& list) { return index_select(to(list, options_.device), 0, visible_entries_); };
+    visible_ = Pattern::from_coo(kept(all.rows()), kept(all.columns()), all.shape());
+  }
+
+  Tensor weighted_values(const Tensor& weights) const {
+    const Tensor own = visible_entries_.defined() ? index_select(flatten(weights), 0, visible_entries_) : weights;
+    return spmm(CsrTensor(visible_, own), widened(rule_.v));
+  }
 
   /// The weights, and if asked the log-sum-exp.
   std::pair<CsrTensor, Tensor> evaluate(bool with_lse) const {
     const auto hidden_pairs = allow_anomalies(rule_.mask.defined() || with_lse || rule_.sinks.defined());
-    const Tensor products = sddmm(widened(rule_.q), widened(rule_.k), pattern_).values();
-    Tensor scores = score_of(rule_, products, *this).value * rule_.unit.wide;
+    Tensor scores = score_of(rule_, products(), *this).value * rule_.unit.wide;
     if (rule_.mask.defined()) scores = where(at_entries(rule_.mask), scores, -kInfinity<double>);
     const CsrTensor weights = softmax(CsrTensor(pattern_, scores));
     if (!with_lse && !rule_.sinks.defined()) return {weights, {}};
@@ -93,6 +106,14 @@ class Definition {
 
  private:
   Tensor at_entries(const Tensor& dense) const { return values_at(dense, pattern_); }
+
+  Tensor products() const {
+    Tensor found = sddmm(widened(rule_.q), widened(rule_.k), visible_).values();
+    if (!visible_entries_.defined()) return found;
+    const Shape shape = concatenated(leading(rows_, static_cast<int>(pattern_.shape().size()) - 1), pattern_.nnz());
+    return reshape(spread(found, visible_entries_, shape.numel()), shape);
+  }
+
   TensorOptions whole() const { return {DType::i64, options_.device}; }
   Shape by_head() const { return rows_.size() > 1 ? Shape(rows_[-2], 1, 1) : Shape(1, 1); }
 
@@ -118,6 +139,8 @@ class Definition {
   Shape rows_;  // [..., H, M]
   Pattern pattern_;
   TensorOptions options_;
+  Pattern visible_;
+  Tensor visible_entries_;  // Their numbers, counted through all the heads. Undefined without a mask.
 };
 
 Tensor dropout_factors(const CsrTensor& weights, const DropoutMask& mask) {
@@ -133,10 +156,11 @@ Tensor dropout_factors(const CsrTensor& weights, const DropoutMask& mask) {
 }  // namespace
 
 AttentionResult attention_definition(const AttentionCall& call, const AttentionInputs& inputs, bool with_lse) {
-  auto [weights, lse] = Definition(call, inputs).evaluate(with_lse);
-  if (call.dropout.drops_any())
-    weights = CsrTensor(weights.pattern(), weights.values() * dropout_factors(weights, call.dropout));
-  return {to(spmm(weights, widened(inputs.v)), inputs.q.dtype()), lse};
+  const Definition definition(call, inputs);
+  const auto [weights, lse] = definition.evaluate(with_lse);
+  const Tensor kept =
+      call.dropout.drops_any() ? weights.values() * dropout_factors(weights, call.dropout) : weights.values();
+  return {to(definition.weighted_values(kept), inputs.q.dtype()), lse};
 }
 
 CsrTensor attention_weights_of(const AttentionCall& call, const AttentionInputs& inputs) {

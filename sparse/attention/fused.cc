@@ -12,6 +12,9 @@
 #include "lacuna/sparse/attention/arrangement.h"
 #include "lacuna/sparse/attention/choose_kernel.h"
 #include "lacuna/sparse/attention/choose_route.h"
+#include "lacuna/sparse/attention/delta_rounding.h"
+#include "lacuna/sparse/attention/repair.h"
+#include "lacuna/sparse/attention/route_control.h"
 #include "lacuna/sparse/attention/selected_kernels.h"
 #include "lacuna/sparse/attention/table_gradients.h"
 #include "lacuna/sparse/plan/row_plan.h"
@@ -50,15 +53,51 @@ bool has_no_pairs(const AttentionCall& call, const Tensor& k) {
                                      : call.pattern().nnz() == 0;
 }
 
+/// Gives the problem an alarm if its tiles may hold pairs that are hidden.
+class Alarm {
+ public:
+  Alarm(AttentionProblem& p, const AttentionCall& call, Device device) {
+    const bool has_every_pair = call.selection() == nullptr && !p.rule.mask.defined() &&
+                                call.pattern().nnz() / p.k.rows == call.pattern().impl().row_count();
+    if (p.route.tile == 0 || has_every_pair) return;
+    if (device.is_cuda()) on_gpu_ = empty({}, {DType::i64, device});
+    p.alarm = device.is_cuda() ? elements<std::uint64_t>(on_gpu_) : &on_cpu_;
+  }
+
+  bool rang_on_the_cpu() const { return on_cpu_ != 0; }
+
+ private:
+  Tensor on_gpu_;
+  mutable std::uint64_t on_cpu_ = 0;
+};
+
+/// The same call for the CPU's row kernel, whose route is Route().
+AttentionCall on_a_pattern(AttentionCall call, const AttentionInputs& inputs) {
+  call.pairs = call.pattern_for(inputs.q, inputs.k);
+  return call;
+}
+
+const TilePlan& plan_for(const AttentionProblem& p, const PatternImpl& tiled, Device device, bool is_backward) {
+  if (device.is_cuda() && !is_backward && p.route.is_forward_only)
+    return forward_tile_plan(tiled, p.route.tile, device);
+  return tile_plan(tiled, p.route.tile, device, device.is_cuda() && is_backward ? p.route.folds : 1);
+}
+
+void repair_on_a_gpu(const AttentionProblem& p, const AttentionCall& call, Device device, bool is_backward) {
+  if (p.alarm == nullptr || device.is_cpu()) return;
+  if (call.selection() != nullptr) return RepairKernels::cuda.repair(p, {selected_for(p, call)}, is_backward);
+  const TilePlan& plan = plan_for(p, *Shares(call.pattern(), p, device).tiled, device, is_backward);
+  RepairKernels::cuda.repair(p, {.by_row = plan.forward, .by_column = plan.by_column}, is_backward);
+}
+
 void run_forward(AttentionProblem p, const AttentionCall& call, Device device) {
   if (call.selection() != nullptr) return kernels<SelectionKernels>(device).forward(p, selected_for(p, call));
   const Pattern& pattern = call.pattern();
   const Shares shares(pattern, p, device);
   if (shares.tiled != nullptr) {
-    kernels<TileAttentionKernels>(device).forward(p, p.route.is_forward_only && device.is_cuda()
-                                                         ? forward_tile_plan(*shares.tiled, p.route.tile, device)
-                                                         : tile_plan(*shares.tiled, p.route.tile, device));
+    kernels<TileAttentionKernels>(device).forward(p, plan_for(p, *shares.tiled, device, false));
     if (shares.scattered == nullptr) return;
+    repair_on_a_gpu(p, call, device, false);
     // On to the second part, which leaves the sinks to the first.
     p.out.data = static_cast<std::byte*>(p.out.data) + p.out.batch * p.out.batch_stride * element_size(p.dtype);
     p.statistics =
@@ -107,14 +146,15 @@ AttentionInputs run_backward(Arrangement& arranged, const AttentionInputs& input
   if (call.selection() != nullptr) {
     AttentionInputs found = allocate_gradients(arranged, inputs, p.route.is_gathered || p.route.tile == 0);
     kernels<SelectionKernels>(device).backward(p, selected_for(p, call));
+    repair_on_a_gpu(p, call, device, true);
     return found;
   }
   const Shares shares(call.pattern(), p, device);
   AttentionInputs of_tiles;
   if (shares.tiled != nullptr) {
     of_tiles = allocate_gradients(arranged, inputs);
-    kernels<TileAttentionKernels>(device).backward(
-        p, tile_plan(*shares.tiled, p.route.tile, device, device.is_cuda() ? p.route.folds : 1));
+    kernels<TileAttentionKernels>(device).backward(p, plan_for(p, *shares.tiled, device, true));
+    repair_on_a_gpu(p, call, device, true);
     if (shares.scattered == nullptr) return of_tiles;
   }
   AttentionInputs found = allocate_gradients(arranged, inputs);
@@ -190,10 +230,17 @@ Attended attend(const AttentionCall& call, const AttentionInputs& inputs) {
   arranged.take(route);
   const Tensor out =
       arranged.write(p.out, q, route.packs_heads ? Shape(p.q.batch, p.q.heads, p.q.rows, shape[-1]) : shape);
+  const Alarm alarm(p, routed, q.device());
   if (const int64_t parts = route.is_mixed ? 2 : route.splits; parts > 1)
     run_forward_in_parts(p, routed, q.device(), parts);
   else
     run_forward(p, routed, q.device());
+  if (!route.is_mixed) repair_on_a_gpu(p, routed, q.device(), false);
+  if (alarm.rang_on_the_cpu()) {
+    const RouteControl by_rows{Route()};
+    const Attended again = attend(on_a_pattern(call, inputs), inputs);
+    return {again.out, again.statistics, route};
+  }
   return {arranged.finished(reshaped(out, shape), q.dtype()), statistics, route};
 }
 
@@ -228,14 +275,20 @@ AttentionInputs attention_gradients(const AttentionCall& call, const AttentionIn
   p.out = arranged.read(attended.out);
   p.out_grad = arranged.read(upstream.out);
   p.statistics = attended.statistics.data_ptr();
-  p.lse_grad = elements<void>(lse_grad);
+  const Tensor with_rounding = with_rounding_of_deltas(lse_grad, call, inputs, attended.out, upstream.out, wanted);
+  p.lse_grad = elements<void>(with_rounding);
   const bool keeps_deltas =
       (q.device().is_cpu() && (p.route.tile == 0 || p.route.is_mixed || p.route.is_gathered)) || inputs.sinks.defined();
   const Tensor deltas = keeps_deltas ? empty(leading(q.shape(), 1), attended.statistics.options()) : Tensor();
   p.deltas = elements<void>(deltas);
   const TableGradients tables(p, wanted, q.device());
 
+  const Alarm alarm(p, call, q.device());
   AttentionInputs gradients = run_backward(arranged, inputs, call);
+  if (alarm.rang_on_the_cpu()) {
+    return attention_gradients(on_a_pattern(call, inputs), inputs, {attended.out, attended.statistics, Route()},
+                               upstream, wanted);
+  }
   gradients.q = arranged.finished(gradients.q, q.dtype());
   gradients.k = summed_over_groups(arranged, gradients.k, inputs.k);
   gradients.v = summed_over_groups(arranged, gradients.v, inputs.v);

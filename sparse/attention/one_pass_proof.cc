@@ -1,5 +1,7 @@
 #include "lacuna/sparse/attention/one_pass_proof.h"
 
+#include <algorithm>
+
 #include "lacuna/engine/modes.h"
 #include "lacuna/sparse/attention/fused.h"
 #include "lacuna/sparse/attention/route_control.h"
@@ -31,16 +33,22 @@ bool agree(const Tensor& found, const Tensor& expected) {
   return errors <= 1e-5 * squares;
 }
 
-bool agrees_with_two_passes(const Pattern& pattern, Variant variant, int64_t width, TensorOptions options) {
-  const AttentionInputs inputs(noise(1, width, options), noise(2, width, options), noise(3, width, options), {});
-  const AttentionCall call{pattern, AttentionKernel::tiles64, {inputs, default_scale(inputs.q), 0, 0}, {}};
+/// The computed variant has a kernel for each term.
+bool agrees_with_two_passes(const Pattern& pattern, Variant variant, Terms term, int64_t width, TensorOptions options) {
+  AttentionInputs inputs(noise(1, width, options), noise(2, width, options), noise(3, width, options), {});
+  const TensorOptions wide(DType::f32, options.device);
+  if (term == Terms::alibi) inputs.alibi_slopes = full({1}, 1.0 / 64, wide);
+  if (term == Terms::relative) inputs.relative_bias = narrowed(noise(5, 33, wide), 0, 0, 1);
+  const double softcap = term == Terms::cap ? 2 : 0;
+  const AttentionCall call{pattern, AttentionKernel::tiles64, {inputs, default_scale(inputs.q), softcap, 0}, {}};
   const RouteControl control(Route{.tile = 64, .variant = variant, .key_variant = variant});
   Attended attended = attend(call, inputs);
   const AttentionResult upstream{noise(4, width, options), {}};
   const AttentionInputs two = attention_gradients(call, inputs, attended, upstream, inputs);
   attended.route.one_pass = true;
   const AttentionInputs one = attention_gradients(call, inputs, attended, upstream, inputs);
-  return agree(one.q, two.q) && agree(one.k, two.k) && agree(one.v, two.v);
+  return std::ranges::equal(one.listed(), two.listed(),
+                            [](const Tensor& a, const Tensor& b) { return !b.defined() || agree(a, b); });
 }
 
 }  // namespace
@@ -50,10 +58,16 @@ bool is_one_pass_proven(Device device) {
     const Override outside(current_capture(), nullptr);
     const NoGrad unrecorded;
     const Pattern pattern = patterns::causal(kLength);
-    for (const Variant variant : {Variant::plain, Variant::computed, Variant::general}) {
+    using enum Variant;
+    for (const auto& [variant, term] : {std::pair(plain, Terms::none),
+                                        {computed, Terms::none},
+                                        {computed, Terms::cap},
+                                        {computed, Terms::alibi},
+                                        {computed, Terms::relative},
+                                        {general, Terms::none}}) {
       for (const int64_t width : {64, 96, 128}) {
         for (const DType dtype : {DType::f16, DType::bf16}) {
-          if (!agrees_with_two_passes(pattern, variant, width, {dtype, device})) return false;
+          if (!agrees_with_two_passes(pattern, variant, term, width, {dtype, device})) return false;
         }
       }
     }

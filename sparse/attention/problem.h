@@ -15,6 +15,9 @@
 
 namespace lacuna::detail {
 
+/// Unlikely to lie in memory by chance, so a GPU need not clear an alarm first. A false one costs only time.
+inline constexpr std::uint64_t kAlarm = 0x9e37'79b9'0000'0000;
+
 struct AttentionProblem {
   LACUNA_HOST_DEVICE Head head(std::int64_t flat) const { return head(flat, flat / q.heads); }
   LACUNA_HOST_DEVICE Head head(std::int64_t flat, std::int64_t batch) const {
@@ -45,6 +48,8 @@ struct AttentionProblem {
   void* statistics = nullptr;
   const void* lse_grad = nullptr;  ///< Null for zeros.
   void* deltas = nullptr;          ///< Backward writes them. Null will do, but for the CPU's rows.
+  /// Tile kernels set it to kAlarm if a result is not finite: see repair.h. It is null if nothing is hidden.
+  std::uint64_t* alarm = nullptr;
 
   std::int64_t head_count = 0;  ///< B * H
   DType dtype = DType::f32;

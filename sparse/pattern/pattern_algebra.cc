@@ -43,13 +43,15 @@ Pattern merge(std::string_view name, const Pattern& a, const Pattern& b, void (R
   checked_pattern_shape(shape);
   const BroadcastRows first(a, shape), second(b, shape);
   return sized_pattern_by_rows(
-      shape, [&](RunRows& runs, int64_t row) { (runs.*add)(first[row], second[row]); },
-      a.device().is_cuda() ? a.device() : b.device());
+             shape, [&](RunRows& runs, int64_t row) { (runs.*add)(first[row], second[row]); },
+             a.device().is_cuda() ? a.device() : b.device())
+      .at(a.positions().with(b.positions()));
 }
 
 Pattern with_same_entries(const Pattern& pattern, const Shape& shape, Device device) {
-  if (pattern.impl().is_structured()) return make_pattern(shape, pattern.impl().runs(), device);
-  return make_pattern(shape, pattern.impl().csr(device));
+  const PatternImpl& self = pattern.impl();
+  return (self.is_structured() ? make_pattern(shape, self.runs(), device) : make_pattern(shape, self.csr(device)))
+      .at(pattern.positions());
 }
 
 }  // namespace
@@ -61,8 +63,10 @@ Pattern operator~(const Pattern& pattern) {
   const OpScope scope("~");
   const RunRows& present = pattern.impl().runs();
   return sized_pattern_by_rows(
-      pattern.shape(), [&](RunRows& runs, int64_t row) { runs.add_complement(present[row], pattern.impl().width); },
-      pattern.device());
+             pattern.shape(),
+             [&](RunRows& runs, int64_t row) { runs.add_complement(present[row], pattern.impl().width); },
+             pattern.device())
+      .at(pattern.positions());
 }
 
 Pattern slice(const Pattern& pattern, int dim, int64_t begin, int64_t end) {
@@ -83,26 +87,33 @@ Pattern slice(const Pattern& pattern, int dim, int64_t begin, int64_t end) {
       runs.add(Run::of(part.first - first, part.count, part.step));
     }
   };
-  return pattern_by_rows(shape, fill, pattern.device());
+  const int64_t cut_off = size - first - length, shift = dim == last ? cut_off : dim == last - 1 ? -cut_off : 0;
+  return pattern_by_rows(shape, fill, pattern.device()).at(pattern.positions().shifted(shift));
 }
 
 Pattern transpose(const Pattern& pattern) {
   const OpScope scope("transpose");
   const PatternImpl& self = pattern.impl();
   const Shape shape = concatenated(leading(self.shape, 2), {self.width, self.height});
+  const Positions positions = pattern.positions().shifted(-2 * pattern.positions().shift.value_or(0));
   // A transpose knows its source while that lives, so transposing again and again makes no chain of copies.
   using Source = std::weak_ptr<const PatternImpl>;
   if (auto source = self.plan<Source>(Device::cpu(), 0, [] { return Source(); }).lock())
-    return Pattern(std::move(source));
+    return Pattern(std::move(source)).at(positions);
   // Tile layouts are plans of this type too, with their tile's size as the variant.
-  return self.plan<Pattern>(Device::cpu(), 0, [&] {
-    Pattern turned =
-        self.is_structured()
-            ? make_pattern(shape, transposed_runs(self.runs(), self.matrices, self.height, self.width), self.device)
-            : make_pattern(shape, transposed_csr(self, self.device).csr);
-    turned.impl().plan<Source>(Device::cpu(), 0, [&] { return self.weak_from_this(); });
-    return turned;
-  });
+  return self
+      .plan<Pattern>(Device::cpu(), 0,
+                     [&] {
+                       Pattern turned =
+                           self.is_structured()
+                               ? make_pattern(shape,
+                                              transposed_runs(self.runs(), self.matrices, self.height, self.width),
+                                              self.device)
+                               : make_pattern(shape, transposed_csr(self, self.device).csr);
+                       turned.impl().plan<Source>(Device::cpu(), 0, [&] { return self.weak_from_this(); });
+                       return turned;
+                     })
+      .at(positions);
 }
 
 Pattern unsqueeze(const Pattern& pattern, int dim) {
@@ -122,7 +133,9 @@ Pattern expand(const Pattern& pattern, const Shape& shape) {
   require_broadcasts_to(pattern.shape(), "the pattern", shape);
   if (shape == pattern.shape()) return pattern;
   const BroadcastRows rows(pattern, shape);
-  return sized_pattern_by_rows(shape, [&](RunRows& runs, int64_t row) { runs.add(rows[row]); }, pattern.device());
+  return sized_pattern_by_rows(
+             shape, [&](RunRows& runs, int64_t row) { runs.add(rows[row]); }, pattern.device())
+      .at(pattern.positions());
 }
 
 Pattern to(const Pattern& pattern, Device device) {

@@ -161,14 +161,17 @@ Pattern stack(const std::vector<Pattern>& layers) {
   const OpScope scope("patterns::stack");
   require(!layers.empty(), "there are no patterns to stack");
   std::vector<const RunRows*> sources;
+  Positions positions;
   for (const Pattern& layer : layers) {
     require(layer.shape() == layers[0].shape(), "shapes ", layers[0].shape(), " and ", layer.shape(), " differ");
     sources.push_back(&layer.impl().runs());
+    positions = positions.with(layer.positions());
   }
   const int64_t each = sources[0]->size();
   return sized_pattern_by_rows(
-      concatenated(layers.size(), layers[0].shape()),
-      [&](RunRows& runs, int64_t row) { runs.add((*sources[row / each])[row % each]); }, layers[0].device());
+             concatenated(layers.size(), layers[0].shape()),
+             [&](RunRows& runs, int64_t row) { runs.add((*sources[row / each])[row % each]); }, layers[0].device())
+      .at(positions);
 }
 
 }  // namespace lacuna::patterns

@@ -23,6 +23,13 @@ struct Selected {
     return {cut(own[0]), std::max(cut(own[0]), cut(own[1]))};
   }
 
+  LACUNA_HOST_DEVICE bool has(std::int64_t matrix, std::int64_t query, std::int64_t key) const {
+    if (const Range own = range(matrix, query); key < own.begin || key >= own.end) return false;
+    if (is_ranges) return true;
+    const std::int64_t* list = given + (matrix * lists + query / queries) * listed;
+    return std::find(list, list + listed, key / block_size) != list + listed;
+  }
+
   /// The most that one list can hold without a repeat.
   LACUNA_HOST_DEVICE std::int64_t most_blocks() const { return std::min(listed, block_count); }
 

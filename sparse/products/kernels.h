@@ -27,6 +27,8 @@ struct SparseProduct {
   std::int32_t* narrow_offsets = nullptr;  ///< cuSPARSE wants them as wide as the columns.
   /// For spmm's tiles on a GPU. If it is set, the values are those of the transposed tensor, at these places.
   const std::int64_t* turned_entries = nullptr;
+  /// For spmm's tiles: which of the values' slots are entries, or null if all are. The others hold zero.
+  const bool* present = nullptr;
 };
 
 /// Its operands with their element type. Keep it within 128 bytes: nvcc compiles slower loops for a larger argument.
@@ -45,6 +47,24 @@ struct ProductArrays {
   }
   LACUNA_HOST_DEVICE T* by_column(std::int64_t member, std::int64_t column) const {
     return data[2] + member * strides[2] + column * width;
+  }
+
+  /// One element of spmm on a row of tiles, from the entries alone. Tile kernels fall back on it for a result that is
+  /// not finite, which may come from the zero of an absent slot times a NaN or an infinity.
+  template <class Real>
+  LACUNA_HOST_DEVICE Real sum_of_entries(const bool* present, const std::int64_t* turned_entries, std::int64_t member,
+                                         std::int64_t row, std::int64_t line, std::int64_t column) const {
+    const std::int64_t side = entries.side;
+    Real total = 0;
+    for (std::int64_t tile = entries.offsets[row]; tile < entries.offsets[row + 1]; ++tile) {
+      const T* x = by_column(member, (entries.first_column(row) + entries.columns[tile]) * side) + column;
+      for (std::int64_t i = 0; i < side; ++i) {
+        const std::int64_t slot = turned_entries == nullptr ? (tile * side + line) * side + i
+                                                            : (turned_entries[tile] * side + i) * side + line;
+        if (present[slot]) total += static_cast<Real>(values(member)[slot]) * static_cast<Real>(x[i * width]);
+      }
+    }
+    return total;
   }
 
   Entries entries;

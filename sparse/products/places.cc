@@ -72,17 +72,21 @@ const Tensor& entry_slots(const BlockPattern& pattern, Device device) {
   return pattern.pattern().impl().plan<Slots>(device, pattern.block_size(), build).positions;
 }
 
-Tensor with_absent_slots(const BlockPattern& pattern, const Tensor& values, double fill) {
+Tensor present_slots(const BlockPattern& pattern, Device device) {
   const Shape slots(pattern.tile_count(), pattern.block_size(), pattern.block_size());
-  if (slots.numel() == pattern.nnz()) return values;
+  if (slots.numel() == pattern.nnz()) return {};
   const auto build = [&] {
     const Tensor mask = zeros(slots, DType::boolean);
     bool* present = elements<bool>(mask);
     for_slots(pattern, [&](int64_t slot) { present[slot] = true; });
-    return SlotMask{packed(mask, {DType::boolean, values.device()})};
+    return SlotMask{packed(mask, {DType::boolean, device})};
   };
-  return where(pattern.pattern().impl().plan<SlotMask>(values.device(), pattern.block_size(), build).present, values,
-               fill);
+  return pattern.pattern().impl().plan<SlotMask>(device, pattern.block_size(), build).present;
+}
+
+Tensor with_absent_slots(const BlockPattern& pattern, const Tensor& values, double fill) {
+  const Tensor present = present_slots(pattern, values.device());
+  return present.defined() ? where(present, values, fill) : values;
 }
 
 }  // namespace lacuna::detail

@@ -15,6 +15,9 @@ Tensor values_at(const Tensor& dense, const Pattern& pattern);
 /// i64 [nnz]: each entry's position among the T * s * s slots of its tiles.
 const Tensor& entry_slots(const BlockPattern& pattern, Device device);
 
+/// Boolean [T, s, s]: the slots that are entries. It lives as long as the pattern, and is undefined if all of them are.
+Tensor present_slots(const BlockPattern& pattern, Device device);
+
 /// Values [..., T, s, s] with `fill` in the slots outside the pattern; themselves if there are none.
 Tensor with_absent_slots(const BlockPattern& pattern, const Tensor& values, double fill);
 inline Tensor present_values(const BlockSparseTensor& x) { return with_absent_slots(x.pattern(), x.values(), 0); }

@@ -79,8 +79,9 @@ Tensor transposed_times(const BlockSparseTensor& sparse, const Tensor& x, Produc
   if (spmm_kernel(shuffled, x, options) != ProductKernel::tiles) return spmm(transpose(sparse), x, options);
   const BlockPattern turned = shuffled.pattern();
   const Tensor& places = transposed_csr(sparse.pattern().layout().impl(), x.device()).entries;
-  return RawProduct{ProductKernel::tiles,       turned.layout(), turned.block_size(),
-                    checked_batch(shuffled, x), turned.shape(),  elements<std::int64_t>(places)}
+  const bool* present = elements<bool>(present_slots(sparse.pattern(), x.device()));
+  return RawProduct{ProductKernel::tiles, turned.layout(), turned.block_size(),           checked_batch(shuffled, x),
+                    turned.shape(),       present,         elements<std::int64_t>(places)}
       .spmm(flatten(shuffled.values(), -3), x);
 }
 
@@ -201,9 +202,13 @@ Tensor spmm(const BlockSparseArg& sparse, const Tensor& x, ProductOptions option
   if (kernel != ProductKernel::tiles) return spmm(to_csr(sparse), x, {kernel});
   const BlockPattern pattern = sparse.pattern();
   const Tensor values = flatten(with_absent_slots(pattern, detach(sparse.values()), 0), -3);
-  const Tensor out =
-      RawProduct{kernel, pattern.layout(), pattern.block_size(), checked_batch(sparse, x), pattern.shape()}.spmm(values,
-                                                                                                                 x);
+  const RawProduct product{kernel,
+                           pattern.layout(),
+                           pattern.block_size(),
+                           checked_batch(sparse, x),
+                           pattern.shape(),
+                           elements<bool>(present_slots(pattern, x.device()))};
+  const Tensor out = product.spmm(values, x);
   return annotated(record_spmm<BlockSparseTensor>(out, sparse, x, options), kernel, pattern.pattern());
 }
 

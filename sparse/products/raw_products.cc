@@ -75,7 +75,7 @@ void run(const RawProduct& call, Product product, const Tensor& values, const Te
                         width,
                         {values.data_ptr(), by_row.data_ptr(), by_column.data_ptr()},
                         {values.strides()[0], by_row.strides()[0], by_column.strides()[0]}};
-  problem.turned_entries = call.turned_entries;
+  problem.turned_entries = call.turned_entries, problem.present = call.present;
   add_plan(problem, call.kernel, pattern, device);
   const ProductKernels& family = kernels<ProductKernels>(device);
   const std::array by_kernel{family.rows, family.entries, family.tiles, family.cusparse, family.tiny};

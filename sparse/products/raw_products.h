@@ -14,9 +14,11 @@ struct RawProduct {
   ProductKernel kernel;
   Pattern layout;  ///< The pattern itself if the side is 1.
   int side;
-  Shape batch;                                   ///< The result's dimensions before the pattern's.
-  Shape shape;                                   ///< The pattern's.
-  const std::int64_t* turned_entries = nullptr;  ///< As in SparseProduct.
+  Shape batch;  ///< The result's dimensions before the pattern's.
+  Shape shape;  ///< The pattern's.
+  // As in SparseProduct.
+  const bool* present = nullptr;
+  const std::int64_t* turned_entries = nullptr;
 };
 
 }  // namespace lacuna::detail

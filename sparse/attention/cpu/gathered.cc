@@ -15,6 +15,7 @@
 #define HWY_TARGET_INCLUDE "lacuna/sparse/attention/cpu/gathered.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // These must follow the header above.
+#include "lacuna/sparse/attention/cpu/alarm.h"
 #include "lacuna/sparse/attention/cpu/long_sums.h"
 #include "lacuna/sparse/attention/cpu/score_lanes.h"
 #include "lacuna/sparse/products/cpu/gathered_rows.h"
@@ -72,6 +73,7 @@ class Gatherer {
       const Statistics<float> sums = statistics_[query];
       const float factor = finish_row(rule_, head_, true, sums.top, sums.inverse, statistics_[query]);
       add_rows<float>(p_.out.row<float>(head_, query), factor, nullptr, nullptr, 0, value_width_);
+      watch(p_, p_.out.row<float>(head_, query), value_width_);
     });
   }
 
@@ -90,6 +92,7 @@ class Gatherer {
   void backward(int64_t remainder, int64_t modulus) {
     for_pieces(remainder, modulus, [&] {
       load_across(p_.k, k_across_), load_across(p_.v, v_across_);
+      watch(p_, k_across_, width_ * columns_);  // A leak into q's gradient comes from here, or shows in k's too.
       int64_t tiles = 0;
       for_tiles({&p_.q, &p_.out_grad, &p_.q_grad}, [&] {
         has_extras_ ? backward_tile<true>() : backward_tile<false>();
@@ -271,6 +274,7 @@ class Gatherer {
     for (const auto& [sums, gradient] : {std::pair(k_grad_, &p_.k_grad), std::pair(v_grad_, &p_.v_grad)}) {
       for (int64_t key = 0; key < keys_; ++key)
         add_earlier(sums + key * gradient->width, gradient->row<float>(head_, left_ + key), gradient->width);
+      watch(p_, sums, keys_ * gradient->width);
       std::fill_n(sums, keys_ * gradient->width, 0);
     }
   }

@@ -18,6 +18,7 @@
 #include "lacuna/tensor/cpu/foreach_target.h"
 // These must follow the header above.
 #include "lacuna/ops/cpu/dropout_lanes.h"
+#include "lacuna/sparse/attention/cpu/alarm.h"
 #include "lacuna/sparse/attention/cpu/long_sums.h"
 #include "lacuna/sparse/attention/cpu/score_lanes.h"
 #include "lacuna/sparse/products/cpu/small_matrices.h"
@@ -145,6 +146,7 @@ class Band {
       add_earlier(earlier_ + value_width_ * tile_, totals_.data(), tile_);
     }
     transpose_matrix(out_, out_across_, tile_, value_width_, tile_);
+    watch(p_, out_, queries_ * value_width_);
     for (int64_t i = 0; i < queries_; ++i) {
       const float factor = finish_row(rule_, head_, true, tops_[i], totals_[i], statistics_[i]);
       float* row = p_.out.row<float>(head_, top_ + i);
@@ -182,7 +184,10 @@ class Band {
     }
     if (!started) return;
     if (is_long_) add_earlier(earlier_, q_grad_across_, width_ * tile_);
+    // A leak into the other gradients comes from q, or else shows in q's gradient too.
+    watch(p_, q_, queries_ * width_);
     transpose_matrix(q_, q_grad_across_, tile_, width_, tile_);
+    watch(p_, q_, queries_ * width_);
     for (int64_t i = 0; i < queries_; ++i) {
       float* row = p_.q_grad.row<float>(head_, top_ + i);
       for_spans<float>(width_, [&](auto span) HWY_ATTR {

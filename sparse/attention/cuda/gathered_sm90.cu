@@ -260,6 +260,7 @@ class GatheredWorker {
   __device__ void add_to_keys(const Heads& gradient, Fragment<kWidth>& sums, float factor) const {
     Head head = head_;
     head.query = static_cast<unsigned>(head.query) / static_cast<unsigned>(work_.folds);
+    watch(p_, sums.values);
     float* first = gradient.row<float>(head, int64_t{left_} + own_row(0)) + Scores::first_column();
     sums.for_each([&](float x, int half, int offset, int i) {
       if (i % 2 == 0 && own_row(half) < keys_ && offset < gradient.width) {
@@ -376,6 +377,7 @@ __global__ void merge_kernel(const __grid_constant__ AttentionProblem p, const _
     factor = finish_row(p.rule, head, true, top, total, saved) * static_cast<float>(p.dropout.scale);
     if (pack == 0) p.statistics_of<float>(head)[query] = saved;
   }
+  watch(p, sums);
   const Heads& out = kIsBackward ? p.q_grad : p.out;
   for (int j = 0; j < 8; j += 2) {
     const int column = pack / 4 * 32 + pack % 4 * 2 + 4 * j;

@@ -162,6 +162,7 @@ class ChoreWorker {
       Heads to = p_.q_grad;
       to.data = static_cast<T*>(to.data) + column, to.width -= column;
       store_rows<T>(to, head, top + threadIdx.x % kWarp / 4, q_grad, {scale, scale});
+      watch(p_, q_grad.values);
     }
     // The sums need never be written from the cache to memory.
     __syncwarp();

@@ -170,6 +170,7 @@ class KeyWorker {
     Head head = band.head;
     if (launch_.folds > 1) head.query = static_cast<unsigned>(head.query) / static_cast<unsigned>(launch_.folds);
     rows.for_each([&](float& x, int, int, int) { x *= factor; });
+    watch(p_, rows.values);
     const Rounded<T, kWidth> rounded(rows);
     auto& panel = shared().score_grads[turn_ % 2][group()];
     const int pack = threadIdx.x % 8, first = warp_ * 16 + threadIdx.x % kWarp / 8;

@@ -136,6 +136,18 @@ struct Fragment {
   float values[kSize];
 };
 
+/// Raises the problem's alarm unless all of these results are finite. A branch would cost the one-pass kernel 5%.
+template <int kCount>
+__device__ void watch(const AttentionProblem& p, const float (&results)[kCount]) {
+  float sums[4] = {results[0], results[1], results[2], results[3]};
+#pragma unroll
+  for (int i = 4; i < kCount; ++i) sums[i % 4] += results[i];
+  const bool rings = !isfinite(sums[0] + sums[1] + (sums[2] + sums[3])) & (p.alarm != nullptr);
+  asm volatile("{ .reg .pred rings; setp.ne.u32 rings, %2, 0; @rings st.relaxed.gpu.global.u64 [%0], %1; }"
+               :
+               : "l"(p.alarm), "l"(kAlarm), "r"(unsigned{rings}));
+}
+
 /// The low (0) or the high (1) half of a packed pair.
 template <class T>
 __device__ float unpack_half(std::uint32_t word, int which) {
@@ -208,15 +220,6 @@ __device__ void store_rows(const Heads& to, const Head& head, int64_t first_row,
     if (row < to.rows && column < to.width)
       store_pack(to.row<T>(head, row) + column, Pack<float, 4>{from[i], from[i + 4], from[i + 8], from[i + 12]});
   }
-}
-
-/// Writes the gradient of a band's keys or values, which has one head for each fold.
-template <class T, int kTile, int kColumns>
-__device__ void store_key_rows(const TileLaunch& launch, const Band<kTile>& band, const Heads& gradient,
-                               Fragment<kColumns>& rows, float factor) {
-  Head head = band.head;
-  if (launch.folds > 1) head.query = static_cast<unsigned>(head.query) / static_cast<unsigned>(launch.folds);
-  store_rows<T>(gradient, head, band.row(0), rows, {factor, factor});
 }
 
 /// Which of a thread's elements of one tile exist.

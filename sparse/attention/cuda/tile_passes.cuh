@@ -68,6 +68,7 @@ class TileWorker {
     for (int half = 0; half < 2; ++half)
       factors[half] = maths_.dropout_scale() * softmax.finish(p_, band_.head, band_.row(half), half);
     store_rows<T>(p_.out, head_of_part(), band_.row(0), out, factors);
+    watch(p_, out.values);
   }
 
   __device__ void differentiate_queries() {
@@ -85,6 +86,7 @@ class TileWorker {
       engine_.wait(q_grad);
     });
     store_rows<T>(p_.q_grad, head_of_part(), band_.row(0), q_grad, {p_.rule.scale.narrow, p_.rule.scale.narrow});
+    watch(p_, q_grad.values);
   }
 
   /// Here a tile of scores is [keys, queries].
@@ -110,9 +112,8 @@ class TileWorker {
         engine_.wait(v_grad, k_grad);
     });
     maths_.hand_in_sums();
-    if constexpr (!kFindsValuesApart<Engine>)
-      store_key_rows<T>(launch_, band_, p_.v_grad, v_grad, maths_.dropout_scale());
-    store_key_rows<T>(launch_, band_, p_.k_grad, k_grad, p_.rule.scale.narrow);
+    if constexpr (!kFindsValuesApart<Engine>) store_key_rows(p_.v_grad, v_grad, maths_.dropout_scale());
+    store_key_rows(p_.k_grad, k_grad, p_.rule.scale.narrow);
   }
 
   __device__ void differentiate_values() {
@@ -131,7 +132,7 @@ class TileWorker {
       engine_.add_product(v_grad, Rounded<T, kTile>(weights), 1);
       engine_.wait(v_grad);
     });
-    store_key_rows<T>(launch_, band_, p_.v_grad, v_grad, maths_.dropout_scale());
+    store_key_rows(p_.v_grad, v_grad, maths_.dropout_scale());
   }
 
  private:
@@ -176,6 +177,14 @@ class TileWorker {
         carry_sums(visits == kTilesBetweenCarries ? Carry::first : Carry::next);
     }
     if (kCarries && visits >= kTilesBetweenCarries) carry_sums(Carry::back);
+  }
+
+  /// The gradient of the keys or of the values has one head for each fold.
+  __device__ void store_key_rows(const Heads& gradient, Result& rows, float factor) const {
+    Head head = band_.head;
+    if (launch_.folds > 1) head.query = static_cast<unsigned>(head.query) / static_cast<unsigned>(launch_.folds);
+    store_rows<T>(gradient, head, band_.row(0), rows, {factor, factor});
+    watch(p_, rows.values);
   }
 
   /// The results of split keys follow each other as further samples would.

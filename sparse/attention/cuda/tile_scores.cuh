@@ -73,6 +73,10 @@ class TileScores {
       });
     }
     differentiate_softmax(weights, slopes, drops(), record_of, key_of);
+    if constexpr (kOwnsKeys && (kIsStaged || (kIsComputed && kTerm != Terms::none && kTerm != Terms::cap))) {
+      if (kIsStaged || p_.rule.alibi_slopes.grad != nullptr || p_.rule.relative_bias.grad != nullptr)
+        exclude_absent(slopes, 0, mask, 0);
+    }
     if constexpr (kIsComputed && kOwnsKeys) {
       const auto add = [&](int column, const auto& pairs) {
         add_to_term_gradients(p_.rule, square_in(slopes, column), pairs, term_sums_);
@@ -124,11 +128,12 @@ class TileScores {
       body(column, SquarePairs<T, kTile, kOwnsKeys, kTerms>{p_.rule, band_, starts_, mask, left, column});
   }
 
+  /// The scores' gradients need it too where a table adds them up, since no repair could take a NaN out of that sum.
   template <int kColumns>
-  __device__ static void exclude_absent(Fragment<kColumns>& scores, int column, const TileMask<kTile>& mask) {
+  __device__ static void exclude_absent(Fragment<kColumns>& scores, int column, const TileMask<kTile>& mask,
+                                        float absent = -kInfinity<float>) {
     if (mask.is_full) return;
-    scores.for_each(
-        [&](float& x, int half, int offset, int) { x = mask.has(half, column + offset) ? x : -kInfinity<float>; });
+    scores.for_each([&](float& x, int half, int offset, int) { x = mask.has(half, column + offset) ? x : absent; });
   }
 
   /// Turns the weights' gradient into the scores', and applies dropout.
@@ -157,6 +162,7 @@ class TileScores {
     weights.for_each([&](float& x, int half, int offset, int) { x = record_of(half, offset).weight(x, to_log2); });
     differentiate_softmax(weights, slopes, kIsGeneral && drops(), record_of, key_of);
     if constexpr (kIsGeneral && kOwnsKeys) {
+      exclude_absent(slopes, pairs.column, pairs.mask, 0);
       pairs.add_to_bias_gradient(slopes);
       add_to_key_sums(slopes);
       add_to_term_gradients(p_.rule, slopes, pairs, term_sums_);

@@ -63,7 +63,7 @@ class Multiplier {
     }
   }
 
-  void by_tiles() const {
+  void by_tiles(const bool* present) const {
     const int64_t side = entries_.side, width = p_.width;
     for_tasks(entries_.rows, [&](int64_t member, int64_t row, int thread) {
       T* own = p_.by_row(member, row * side);
@@ -80,6 +80,10 @@ class Multiplier {
                 .add();
         }
       });
+      if (present == nullptr || are_finite(own, side * width)) return;
+      for (int64_t at = 0; at < side * width; ++at)
+        own[at] =
+            static_cast<T>(p_.template sum_of_entries<double>(present, nullptr, member, row, at / width, at % width));
     });
   }
 
@@ -140,7 +144,7 @@ void by_entries(const SparseProduct& p) {
   with_real_type(p.dtype, [&]<class T>() { Multiplier<T>(p).by_entries(p.entry_rows); });
 }
 void by_tiles(const SparseProduct& p) {
-  with_real_type(p.dtype, [&]<class T>() { Multiplier<T>(p).by_tiles(); });
+  with_real_type(p.dtype, [&]<class T>() { Multiplier<T>(p).by_tiles(p.present); });
 }
 
 }  // namespace

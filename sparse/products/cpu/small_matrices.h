@@ -112,6 +112,17 @@ void transpose_matrix(T* to, const T* from, int64_t pitch, int64_t rows, int64_t
   }
 }
 
+/// For a multiple of 16 values. It may say no if their sum overflows.
+template <class T>
+bool are_finite(const T* values, int64_t count) {
+  Vec<T> sums = splat<T>(0), others = sums;
+  for (int64_t at = 0; at < count; at += kLanes<T>) {
+    sums += hn::LoadU(Tag<T>(), values + at);
+    std::swap(sums, others);  // Two chains halve the wait for each sum.
+  }
+  return hn::AllTrue(Tag<T>(), hn::IsFinite(sums + others));
+}
+
 }  // namespace lacuna::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

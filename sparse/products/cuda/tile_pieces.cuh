@@ -72,6 +72,13 @@ class Patch {
     }
   }
 
+  __device__ bool is_finite() const {
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < kRows * kColumns / kWarp; ++i) total += (&sums_[0][0][0])[i];
+    return isfinite(total);
+  }
+
   /// The sums pass through its rows of a piece, so that each store fills whole lines.
   __device__ void store(Piece<T, kSpan>& through, T* to, int64_t stride, int64_t columns = kColumns) const {
     constexpr int kPacks = kColumns / 8;

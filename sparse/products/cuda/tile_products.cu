@@ -65,7 +65,8 @@ __global__ void __launch_bounds__(kPieceThreads<kSpan>)
 /// A block finds one strip of kSpan rows.
 template <class T, int kSpan, bool kTurned>
 __global__ void __launch_bounds__(kPieceThreads<kSpan>)
-    spmm_kernel(ProductArrays<T> p, int64_t tasks, const int64_t* rows_by_length, const int64_t* turned_entries) {
+    spmm_kernel(ProductArrays<T> p, int64_t tasks, const int64_t* rows_by_length, const int64_t* turned_entries,
+                const bool* present) {
   constexpr int kStages = 3;
   __shared__ Piece<T, kSpan> lefts[kStages], rights[kStages];
   const int64_t side = p.entries.side;
@@ -105,8 +106,17 @@ __global__ void __launch_bounds__(kPieceThreads<kSpan>)
       patch.template add<kSpan, kTurned, true>(lefts[stage], rights[stage]);
     }
     __syncthreads();
-    patch.store(lefts[0], p.by_row(member, row * side + top) + left, p.width, p.width - left);
-    __syncthreads();
+    T* const out = p.by_row(member, row * side + top) + left;
+    patch.store(lefts[0], out, p.width, p.width - left);
+    if (!__syncthreads_or(present != nullptr && !patch.is_finite())) continue;
+#pragma unroll 1
+    for (int at = threadIdx.x; at < kSpan * kStrip; at += kPieceThreads<kSpan>) {
+      const int line = at / kStrip, within = at % kStrip;
+      if (left + within < p.width) {
+        out[line * p.width + within] = static_cast<T>(
+            p.template sum_of_entries<float>(present, turned_entries, member, row, top + line, left + within));
+      }
+    }
   }
 }
 
@@ -121,7 +131,8 @@ void multiply_with(const SparseProduct& problem) {
   } else {
     const int64_t tasks = p.batch * p.entries.rows * parts * ceil_div(p.width, kStrip);
     launch(problem.turned_entries == nullptr ? spmm_kernel<T, kSpan, false> : spmm_kernel<T, kSpan, true>,
-           Grid(tasks, kPieceThreads<kSpan>), p, tasks, problem.rows_by_length, problem.turned_entries);
+           Grid(tasks, kPieceThreads<kSpan>), p, tasks, problem.rows_by_length, problem.turned_entries,
+           problem.present);
   }
 }
 
