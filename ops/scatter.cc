@@ -86,8 +86,9 @@ Tensor on_corner(const Tensor& x, int dim, const Tensor& index, const Tensor& so
 
 /// `yields` is true where x's own element takes no part.
 Tensor extremes(const Tensor& x, const Places& to_places, const Tensor& source, const Tensor& yields, bool largest) {
-  const Tensor worst =
-      cloned(full({}, largest ? -kInfinity<double> : kInfinity<double>, {DType::f64, x.device()}), x.options());
+  // An infinity becomes the dtype's limit, but as a boolean either one is true.
+  const double lowest = x.dtype() == DType::boolean ? 0 : -kInfinity<double>;
+  const Tensor worst = cloned(full({}, largest ? lowest : kInfinity<double>, {DType::f64, x.device()}), x.options());
   const Tensor out = to_places.best(where(yields, worst, alias(x)), source, largest);
   const auto rule = [dim = to_places.dim](const RuleContext& c) {
     const Tensor &own = c.saved[0], &sent = c.saved[1], &best = c.saved[2];

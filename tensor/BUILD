@@ -2,7 +2,10 @@ load("//tools:rules.bzl", "lacuna_folder")
 
 lacuna_folder(
     name = "tensor",
-    kernel_copts = ["-fopenmp"],
+    kernel_copts = [
+        "-fopenmp",
+        "-fwrapv",  # Whole numbers wrap round when they overflow, as they do on the GPU.
+    ],
     users = [
         "inspect",
         "engine",

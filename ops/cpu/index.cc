@@ -80,7 +80,7 @@ void rank_rows(const RawArray& out, const RawArray& x, bool largest) {
     const auto ranked = scratch.begin() + part * length;
     for (int64_t row = begin; row < end; ++row) {
       for (int64_t i = 0; i < length; ++i) ranked[i] = {sort_key(values[row * length + i], largest), i};
-      std::partial_sort(ranked, ranked + k, ranked + length);
+      k == length ? std::sort(ranked, ranked + length) : std::partial_sort(ranked, ranked + k, ranked + length);
       for (int64_t i = 0; i < k; ++i) positions[row * k + i] = ranked[i].second;
     }
   });

@@ -20,7 +20,7 @@ void copy_elements(const MapLayout& layout, DType dtype) {
 }
 
 void add_elements(const MapLayout& layout, DType dtype) {
-  with_real_type(dtype, [&]<class T>() { cpu::map<T>(layout, add_block<T>); });
+  with_compute_type(dtype, [&]<class T>() { cpu::map<T>(layout, add_block<T>); });
 }
 
 void count_up(const RawArray& out, int64_t begin, int64_t step) {

@@ -36,7 +36,7 @@ void copy_elements(const MapLayout& layout, DType dtype) {
 }
 
 void add_elements(const MapLayout& layout, DType dtype) {
-  with_real_type(dtype, [&]<class T>() { map<T>(layout, Sum{}); });
+  with_compute_type(dtype, [&]<class T>() { map<T>(layout, Sum{}); });
 }
 
 void count_up(const RawArray& out, int64_t begin, int64_t step) {
