@@ -42,22 +42,27 @@ Tensor reduce_rows(const Tensor& losses, Reduction reduction, const Tensor& coun
   return to(reduction == Reduction::sum ? sum(losses) : sum(losses / count), dtype);
 }
 
-Tensor cross_entropy_definition(const Tensor& logits, const Tensor& targets, const CrossEntropyOptions& options) {
+Tensor row_losses(const Tensor& logits, const Tensor& targets, const CrossEntropyOptions& options) {
   const Tensor counts = counted(targets, options);
-  const Tensor logs = log_softmax(widened(logits));
+  // An ignored row may hold anything, and a gradient of 0 times its NaN would not be 0.
+  const Tensor logs = log_softmax(widened(logits.requires_grad() ? where(unsqueeze(counts, -1), logits, 0) : logits));
   Tensor picked = squeeze(gather(logs, -1, unsqueeze(where(counts, targets, 0), -1)), -1);
   if (const double share = options.label_smoothing; share > 0)
     picked = share == 1 ? mean(logs, -1) : (1 - share) * picked + share * mean(logs, -1);
-  const Tensor losses = where(counts, -picked, 0);
-  return reduce_rows(losses, options.reduction, denominator(targets, options, losses.dtype()), logits.dtype());
+  return where(counts, -picked, 0);
 }
 
-void run_rows(SoftmaxResult result, const Tensor& out, const Tensor& logits, const Tensor& targets,
-              std::int64_t ignored, const Tensor& row_weights = {}) {
-  const Tensor positions = checked_positions(targets, logits.size(-1), ignored);
-  if (out.numel() == 0) return;
+Tensor run_rows(SoftmaxResult result, const Tensor& logits, const Tensor& targets, const CrossEntropyOptions& options,
+                const Tensor& row_weights = {}) {
+  const Tensor positions = checked_positions(targets, logits.size(-1), options.ignore_index);
+  Tensor out = result == SoftmaxResult::target_loss
+                   ? empty(targets.shape(), {compute_dtype(logits.dtype()), logits.device()})
+                   : empty(logits.shape(), {kernel_dtype(logits), logits.device()});
+  if (out.numel() == 0) return out;
   kernels<SoftmaxKernels>(out.device())
-      .forward({result, out, packed(logits, kernel_dtype(logits)), positions, ignored, row_weights});
+      .forward({result, out, packed(logits, kernel_dtype(logits)), positions, options.ignore_index, row_weights,
+                options.label_smoothing});
+  return out;
 }
 
 void require_pair(const Tensor& input, const Tensor& targets) {
@@ -95,11 +100,6 @@ Tensor limited_log(const Tensor& p, bool of_complement) {
   return where(is_impossible, -100, clamp(of_complement ? log1p(-safe) : log(safe), -100, 0));
 }
 
-/// weights * logs, which is 0 for a weight of 0 even if the logarithm is -inf.
-Tensor weighed(const Tensor& weights, const Tensor& logs) {
-  return weights * where(eq(weights, 0) & eq(logs, -kInfinity<double>), 0, logs);
-}
-
 Tensor soft_cross_entropy(const Tensor& logits, const Tensor& targets, const CrossEntropyOptions& options) {
   require_pair(logits, targets);
   require(logits.dim() > 0 && logits.size(-1) > 0, "logits must be [..., classes], not ", logits.shape());
@@ -107,7 +107,10 @@ Tensor soft_cross_entropy(const Tensor& logits, const Tensor& targets, const Cro
   const double share = options.label_smoothing;
   Tensor wanted = checked_probabilities(targets, "cross_entropy", "targets");
   if (share > 0) wanted = (1 - share) * wanted + share / static_cast<double>(logits.size(-1));
-  return reduce_elements(-sum(weighed(wanted, log_softmax(widened(logits))), -1), options.reduction, logits.dtype());
+  const Tensor logs = log_softmax(widened(logits));
+  // A class that is not wanted costs nothing, even if it is impossible.
+  const Tensor terms = wanted * where(eq(wanted, 0) & eq(logs, -kInfinity<double>), 0, logs);
+  return reduce_elements(-sum(terms, -1), options.reduction, logits.dtype());
 }
 
 }  // namespace
@@ -125,23 +128,21 @@ Tensor cross_entropy(const TensorArg& logits, const Tensor& targets, CrossEntrop
   constexpr std::int64_t kExact = std::int64_t{1} << 53;
   require(options.ignore_index > -kExact && options.ignore_index < kExact,
           "ignore_index must be within 2^53 of 0, not ", options.ignore_index);
-  if (options.label_smoothing > 0) return cross_entropy_definition(logits, targets, options);
 
-  const Tensor losses = empty(targets.shape(), {compute_dtype(logits.dtype()), logits.device()});
-  run_rows(SoftmaxResult::target_loss, losses, logits, targets, options.ignore_index);
+  const Tensor losses = options.label_smoothing > 0 ? row_losses(alias(logits), targets, options)
+                                                    : run_rows(SoftmaxResult::target_loss, logits, targets, options);
   const Tensor count = denominator(targets, options, losses.dtype());
   const Tensor out = reduce_rows(losses, options.reduction, count, logits.dtype());
 
   return record("cross_entropy", out, {logits}, {logits, targets, count}, [options](const RuleContext& c) {
     const Tensor& x = c.saved[0];
     if (is_grad_enabled()) {
-      return differentiate_definition(
-          c, 1, [&](const auto& in) { return cross_entropy_definition(in[0], c.saved[1], options); });
+      return differentiate_definition(c, 1, [&](const auto& in) {
+        return reduce_rows(row_losses(in[0], c.saved[1], options), options.reduction, c.saved[2], x.dtype());
+      });
     }
     const Tensor weights = packed(c.saved[2].defined() ? widened(c.grad) / c.saved[2] : widened(c.grad));
-    const Tensor x_grad = empty(x.shape(), {kernel_dtype(x), x.device()});
-    run_rows(SoftmaxResult::target_gradient, x_grad, x, c.saved[1], options.ignore_index, weights);
-    return Gradients{packed(x_grad, x.dtype())};
+    return Gradients{packed(run_rows(SoftmaxResult::target_gradient, x, c.saved[1], options, weights), x.dtype())};
   });
 }
 
@@ -195,7 +196,8 @@ Tensor kl_div(const TensorArg& log_probabilities, const Tensor& targets, KLDivOp
   const Tensor given = options.log_target ? widened(targets) : checked_probabilities(targets, "kl_div", "targets");
   const Tensor weights = options.log_target ? exp(given) : given, is_impossible = eq(weights, 0);
   const Tensor logs = options.log_target ? where(is_impossible, 0, given) : log(where(is_impossible, 1, given));
-  return reduce_elements(-weighed(weights, widened(log_probabilities) - logs), options.reduction, targets.dtype());
+  const Tensor ratios = where(is_impossible, 0, logs - widened(log_probabilities));
+  return reduce_elements(weights * ratios, options.reduction, targets.dtype());
 }
 
 }  // namespace lacuna

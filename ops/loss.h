@@ -9,7 +9,8 @@ namespace lacuna {
 enum class Reduction { mean, sum, none };
 
 struct CrossEntropyOptions {
-  /// Positions with this target add nothing, and do not count in the mean. If all have it, the loss is 0.
+  /// Positions with this target add nothing, whatever their logits hold, and do not count in the mean. If all have it,
+  /// the loss is 0.
   std::int64_t ignore_index = -100;
   Reduction reduction = Reduction::mean;
   double label_smoothing = 0;  ///< This share of each target is spread evenly over all the classes.
@@ -38,7 +39,7 @@ struct KLDivOptions {
   bool log_target = false;                ///< The targets are logarithms, as the input is.
 };
 
-/// targets * (log(targets) - log_probabilities), which is 0 for a target of 0.
+/// targets * (log(targets) - log_probabilities), which is 0 for a target of 0, whatever the input holds there.
 Tensor kl_div(const TensorArg& log_probabilities, const Tensor& targets, KLDivOptions options = {});
 
 }  // namespace lacuna

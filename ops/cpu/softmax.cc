@@ -35,9 +35,9 @@ struct RowSoftmax {
 };
 
 template <class T>
-void write_scaled_softmax(T* out, const T* x, int64_t width, T weight) {
+void write_scaled_softmax(T* out, const T* x, int64_t width, T weight, T less = 0) {
   const Vec<T> factor = splat(weight / RowSoftmax<T>(x, width, out).total);
-  for_spans<T>(width, [&](auto span) HWY_ATTR { span.store(out, span.load(out) * factor); });
+  for_spans<T>(width, [&](auto span) HWY_ATTR { span.store(out, hn::MulSub(span.load(out), factor, splat(less))); });
 }
 
 template <class T>
@@ -59,6 +59,7 @@ void softmax_rows(const SoftmaxRows& rows) {
   const T *inputs = elements<T>(rows.x), *weights = elements<T>(rows.row_weights);
   const int64_t weight_stride = weights != nullptr && rows.row_weights.numel() > 1 ? 1 : 0;
   const auto* targets = elements<int64_t>(rows.targets);
+  const auto spread = static_cast<T>(rows.smoothing / static_cast<double>(width));
   T* outputs = elements<T>(rows.out);
   cpu::parallel_for(rows.x.numel() / width, 4 * width, [&](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {
@@ -75,8 +76,9 @@ void softmax_rows(const SoftmaxRows& rows) {
       } else if (targets[row] == rows.ignored) {
         std::fill_n(out, width, 0);
       } else {
-        write_scaled_softmax(out, x, width, weights[row * weight_stride]);
-        out[targets[row]] -= weights[row * weight_stride];
+        const T weight = weights[row * weight_stride];
+        write_scaled_softmax<T>(out, x, width, weight, spread == 0 ? 0 : weight * spread);
+        out[targets[row]] -= weight * static_cast<T>(1 - rows.smoothing);
       }
     }
   });

@@ -12,6 +12,7 @@ struct Targets {
   int64_t ignored;
   const Real* weights;
   int weight_stride;
+  Real at_target, elsewhere;  ///< The wanted probabilities.
   const char* op;
   BadIndex* report;
 
@@ -58,8 +59,8 @@ __global__ void softmax_kernel(Teams teams, SoftmaxResult result, void* outputs,
         if (result == SoftmaxResult::logarithms) {
           values[i] = values[i] - shift - log_total;
         } else {
-          values[i] =
-              is_gradient && target < 0 ? 0 : weight * (exp(values[i] - shift) * inverse - (column + i == target));
+          const Real wanted = column + i == target ? targets.at_target : targets.elsewhere;
+          values[i] = is_gradient && target < 0 ? 0 : weight * (exp(values[i] - shift) * inverse - wanted);
         }
       }
       store_pack(static_cast<T*>(outputs) + row * teams.width + column, values);
@@ -87,6 +88,7 @@ __global__ void softmax_backward_kernel(Teams teams, T* out, const T* y, const T
 
 void softmax_forward(const SoftmaxRows& rows) {
   const int64_t width = rows.x.size(-1);
+  const double spread = rows.smoothing / static_cast<double>(width);
   with_packs(rows.x.dtype(), width, {rows.x.data_ptr()}, [&]<class T, int kCount>() {
     const Teams teams(rows.x.numel() / width, width, kCount);
     const int weight_stride = rows.row_weights.defined() && rows.row_weights.numel() > 1;
@@ -94,6 +96,8 @@ void softmax_forward(const SoftmaxRows& rows) {
                                       rows.ignored,
                                       elements<Compute<T>>(rows.row_weights),
                                       weight_stride,
+                                      static_cast<Compute<T>>(1 - rows.smoothing + spread),
+                                      static_cast<Compute<T>>(spread),
                                       "cross_entropy",
                                       bad_index_report()};
     launch(softmax_kernel<T, kCount>, teams.grid(), teams, rows.result, rows.out.data_ptr(), elements<T>(rows.x),

@@ -15,7 +15,7 @@ enum class SoftmaxResult {
   probabilities,    ///< p
   logarithms,       ///< log p
   target_loss,      ///< -log p[target], one for each row
-  target_gradient,  ///< (p - one_hot(target)) * row_weight
+  target_gradient,  ///< (p - smoothed one_hot(target)) * row_weight
 };
 
 struct SoftmaxRows {
@@ -25,6 +25,7 @@ struct SoftmaxRows {
   RawArray targets = {};  ///< i64. An ignored row gives zeros.
   std::int64_t ignored = 0;
   RawArray row_weights = {};  ///< One for each row, or one for all.
+  double smoothing = 0;       ///< For target_gradient: the share of the target that is spread over the row.
 };
 
 struct SoftmaxKernels {
