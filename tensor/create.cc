@@ -86,12 +86,13 @@ Tensor detail::real_range(double begin, double end, double step, TensorOptions o
   const double steps = std::ceil((end - begin) / step);
   require(std::isfinite(step) && std::abs(steps) < 0x1p63, "the range from ", begin, " to ", end, " in steps of ", step,
           " is too long");
-  const auto is_whole = [](double x) { return x == std::trunc(x) && std::abs(x) < 0x1p63; };
+  // From 2^53 on, a whole number may have been rounded on its way here.
+  const auto is_whole = [](double x) { return x == std::trunc(x) && std::abs(x) < 0x1p53; };
   if (const double stop = step > 0 ? std::ceil(end) : std::floor(end);
       is_whole(begin) && is_whole(stop) && is_whole(step))
     return arange(convert<std::int64_t>(begin), convert<std::int64_t>(stop), convert<std::int64_t>(step), options);
   require(is_floating_point(options.dtype), "a range from ", begin, " in steps of ", step,
-          " needs a floating-point dtype, not ", options.dtype);
+          " needs a floating-point dtype, or arguments that are all integers, but the dtype is ", options.dtype);
 
   const auto at = [&](std::int64_t i) { return begin + static_cast<double>(i) * step; };
   auto count = static_cast<std::int64_t>(std::max(steps, 0.0));

@@ -44,15 +44,15 @@ template <class... Numbers>
 concept SomeReal = (std::is_convertible_v<Numbers, double> && ...) && (std::is_floating_point_v<Numbers> || ...);
 }  // namespace detail
 
-/// Likewise for floating-point arguments. Fractions need a floating-point dtype, and are rounded to it.
+/// Likewise for floating-point arguments, which give f32 by default. Fractions are rounded to the dtype.
 template <class Begin, class End, class Step = int>
   requires detail::SomeReal<Begin, End, Step>
-Tensor arange(Begin begin, End end, Step step = 1, TensorOptions options = DType::i64) {
+Tensor arange(Begin begin, End end, Step step = 1, TensorOptions options = {}) {
   return detail::real_range(static_cast<double>(begin), static_cast<double>(end), static_cast<double>(step), options);
 }
 
 template <detail::SomeReal End>
-Tensor arange(End end, TensorOptions options = DType::i64) {
+Tensor arange(End end, TensorOptions options = {}) {
   return arange(0, end, 1, options);
 }
 
