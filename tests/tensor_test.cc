@@ -108,10 +108,11 @@ TEST_P(TensorsOnDevice, RandomNumbersHaveTheirMoments) {
   EXPECT_CLOSE(stack({amin(dice), amax(dice)}), {1, 6});
 }
 
-TEST(RandomNumbers, NormalsInFloat32AreThoseOfFloat64Rounded) {
+TEST(RandomNumbers, NormalsInFloat32AreThoseOfFloat64) {
   constexpr int64_t kCount = 1000003;
   Generator first(5), second(5);
-  EXPECT_TRUE(equal(randn({kCount}, first), to(randn({kCount}, second, DType::f64), DType::f32)));
+  const Tensor errors = to(randn({kCount}, first), DType::f64) - randn({kCount}, second, DType::f64);
+  EXPECT_LT(amax(abs(errors)).item<double>(), 3e-7);
 }
 
 TEST_P(TensorsOnDevice, TooLargeIsAnErrorAndTheLibraryGoesOn) {

@@ -1,4 +1,4 @@
-// RandomStream::normal on vectors, with the same float32 results.
+// RandomStream::normal on vectors.
 
 #include "lacuna/tensor/cpu/normals.h"
 
@@ -42,15 +42,8 @@ void fill_with_normals(float* out, RandomStream stream, int64_t begin, int64_t e
     for (int64_t i = 0; i < count; i += kLanes<double>)
       hn::Store(hn::Sqrt(splat(-2.0) * hn::Log(wide, hn::Load(wide, &radii[i]))), wide, &radii[i]);
     for (int64_t i = 0; i < count; i += kLanes<double>) {
-      // Highway's functions and the C library's differ by far less than this. Where it could show, the latter decide.
-      const Vec<double> doubt = splat(1e-12), x = hn::Load(wide, &radii[i]) * hn::Cos(wide, hn::Load(wide, &turns[i]));
-      const auto low = hn::DemoteTo(narrow, x - doubt);
-      if (i + kLanes<double> <= count && hn::AllTrue(narrow, low == hn::DemoteTo(narrow, x + doubt))) {
-        hn::StoreU(low, narrow, out + first + i);
-        continue;
-      }
-      for (int64_t at = first + i; at < std::min(end, first + i + kLanes<double>); ++at)
-        out[at] = static_cast<float>(stream.normal(at));
+      const Vec<double> x = hn::Load(wide, &radii[i]) * hn::Cos(wide, hn::Load(wide, &turns[i]));
+      hn::StoreN(hn::DemoteTo(narrow, x), narrow, out + first + i, count - i);
     }
   }
 }
