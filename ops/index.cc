@@ -42,7 +42,7 @@ struct Pairing {
   /// An undefined x stands for zeros.
   Tensor add(const Tensor& x, const Tensor& index, const Tensor& source) const {
     const Tensor positions = checked_positions(index, table[dim]);
-    const bool is_long = piles_up(positions, by_slice ? index.numel() : index.size(dim), table[dim], source.dtype());
+    const bool is_long = piles_up(positions, by_slice ? index.numel() : index.size(dim), source.dtype());
     const TensorOptions wide(is_long ? DType::f64 : compute_dtype(source.dtype()), source.device());
     const Tensor total = x.defined() ? cloned(x, wide) : zeros(table, wide);
     if (source.numel() > 0)

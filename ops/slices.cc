@@ -96,7 +96,7 @@ Gradients scaled_add_gradients(const RuleContext& c, double alpha) {
 /// Writes `out`, which is contiguous and in kernel_dtype, and may be x.
 Tensor add_and_record(const Tensor& out, const Tensor& x, const Tensor& index, const Tensor& source,
                       const IndexAddOptions& options) {
-  if (piles_up(index, index.numel(), x.size(0), x.dtype())) {
+  if (piles_up(index, index.numel(), x.dtype())) {
     const auto wide = [](const Tensor& each) { return packed(each, DType::f64); };
     copy(out, scaled_index_add(wide(x), index, wide(source), {wide(options.scaling), options.alpha}));
   } else {
@@ -123,7 +123,7 @@ Gradients spread_over_sources(const RuleContext& c, const std::vector<Shape>& sh
     const Tensor part = slice(flat, 0, begin, begin + picked.numel());
     begin += picked.numel();
     if (!c.needs(i)) continue;
-    if (is_grad_enabled() || piles_up(c.saved[i], picked[0], shapes[i][0], options.dtype))
+    if (is_grad_enabled() || piles_up(c.saved[i], picked[0], options.dtype))
       gradients[i] = index_add(zeros(shapes[i], flat.options()), 0, c.saved[i], reshape(part, picked));
     else
       jobs.add((gradients[i] = empty(shapes[i], options)).data_ptr(), part.data_ptr(), c.saved[i], shapes[i]);

@@ -84,6 +84,49 @@ TEST_P(Numbers, ManyTermsSentToOnePlaceDoNotDrift) {
     EXPECT_NEARLY(grad(picked, {table}, {.seed = reshape(terms, picked.shape())})[0], {0.1 * kLong});
 }
 
+/// An index for so many places, of which place 3 gets most terms, and place 7 a seventh.
+Tensor lopsided_index(int64_t count, int64_t places, Device device) {
+  const Tensor steps = arange(count, {DType::i64, device});
+  return where(eq(remainder(steps, 7), 0), 7, where(eq(remainder(steps, 7), 1), remainder(steps, places), 3));
+}
+
+TEST_P(Numbers, APlaceWithMostOfTheTermsDoesNotDrift) {
+  constexpr int64_t kPlaces = 4000;
+  const bool was_deterministic = is_deterministic();
+  for (const auto& [count, width] : {std::pair<int64_t, int64_t>{kLong + 5, 1}, {kLong / 8, 3}, {kLong / 16, 32}}) {
+    const Tensor index = lopsided_index(count, kPlaces, device()), factors = arange(1, width + 1, 1, device());
+    const Tensor terms = full({count, 1}, 0.1, device()) * factors, each = expand(unsqueeze(index, 1), terms.shape());
+    const Tensor table = zeros({kPlaces, width}, device()).requires_grad(true), start = detach(table) + 5;
+    const Tensor hits = unsqueeze(to(bincount(index, {.minlength = kPlaces}), DType::f64), 1);
+    const std::vector<double> sums = (hits * to(terms[0], DType::f64)).to_vector<double>(),
+                              totals = (hits * to(terms[0], DType::f64) + 5).to_vector<double>();
+    for (const bool is_ordered : {false, true}) {
+      if (is_ordered && device().is_cpu()) continue;
+      SCOPED_TRACE(printed("width ", width, ", deterministic ", is_ordered));
+      set_deterministic(is_ordered);
+      EXPECT_NEARLY(index_add(start, 0, index, terms), totals, 1e-5);
+      EXPECT_NEARLY(transpose(index_add(transpose(start, 0, 1), 1, index, transpose(terms, 0, 1)), 0, 1), totals, 1e-5);
+      EXPECT_NEARLY(scatter_add(start, 0, each, terms), totals, 1e-5);
+      EXPECT_NEARLY(scatter_reduce(start, 0, each, terms, Aggregation::sum), totals, 1e-5);
+      EXPECT_NEARLY(scaled_index_add(start, index, terms), totals, 1e-5);
+      for (const Tensor& picked : {embedding(index, table), gather(table, 0, each), index_select_cat({table}, {index})})
+        EXPECT_NEARLY(grad(picked, {table}, {.seed = reshape(terms, picked.shape())})[0], sums, 1e-5);
+    }
+  }
+  set_deterministic(was_deterministic);
+}
+
+TEST_P(Numbers, ACapturedStepFindsThePlaceWithMostOfTheTermsAnew) {
+  constexpr int64_t kCount = 1 << 16;
+  const Tensor index = zeros({kCount}, {DType::i64, device()}), terms = full({kCount}, 0.1, device());
+  CapturedStep step(device(), [&] { return index_add(zeros({1000}, device()), 0, index, terms); });
+  for (int place = 0; place < 5; ++place) {
+    fill_(index, place);
+    const Tensor sums = step();
+    EXPECT_NEARLY(stack({sums[place], sum(sums)}), {0.1 * kCount, 0.1 * kCount}, 1e-6);
+  }
+}
+
 TEST_P(Numbers, ALongSparseRowDoesNotDrift) {
   constexpr int64_t kEntries = kLong / 4;
   const CsrTensor row(to(patterns::full(1, kEntries), device()), ones({kEntries}, device()));
@@ -175,8 +218,12 @@ TEST_P(Numbers, ARangeTakesFractions) {
   EXPECT_NEARLY(arange(1, 1.3, 0.1, floats), {1, 1.1, 1.2});
   EXPECT_NEARLY(arange(2.5, floats), {0, 1, 2});
   EXPECT_EQ(arange(0.5, 0.25, 1, floats).numel(), 0);
-  EXPECT_EQ(arange(3.0).dtype(), DType::i64);
-  EXPECT_REFUSED(arange(0.0, 3.0, 1.5), "arange", "floating-point dtype");
+  for (const Tensor& range : {arange(3.0), arange(0.0, 3.0), arange(0, 3, 1.0)})
+    EXPECT_TRUE(equal(range, tensor({0.0F, 1.0F, 2.0F})));
+  EXPECT_TRUE(equal(arange(0.0, 1.0, 0.25), tensor({0.0F, 0.25F, 0.5F, 0.75F})));
+  EXPECT_TRUE(equal(arange(3.0, DType::i64), arange(3)));
+  EXPECT_REFUSED(arange(0.0, 3.0, 1.5, DType::i64), "arange", "floating-point dtype");
+  EXPECT_REFUSED(arange((int64_t{1} << 53) + 1, 0x1p53 + 4, 1, DType::i64), "arange", "all integers");
   EXPECT_REFUSED(arange(0, kInf, 1, floats), "arange", "too long");
 }
 

@@ -6,6 +6,7 @@
 #include "lacuna/ops/cuda/sort.h"
 #include "lacuna/ops/detail/extreme_kernels.h"
 #include "lacuna/ops/detail/index_kernels.h"
+#include "lacuna/ops/detail/piles.h"
 #include "lacuna/tensor/cuda/launch.cuh"
 #include "lacuna/tensor/settings.h"
 
@@ -24,6 +25,12 @@ __device__ int64_t paired_offset(const Lookup& lookup, int64_t offset, BadIndex*
   return -1;
 }
 
+/// Where an element of the index leads: to a slice, or to an offset in the table. Likewise -1 if it is out of range.
+__device__ int64_t target_of(Lookup lookup, int64_t at, BadIndex* report) {
+  if (lookup.by_slice) lookup.inner = 1;
+  return paired_offset(lookup, at, report);
+}
+
 template <class Word>
 __global__ void gather_kernel(Lookup lookup, BadIndex* report) {
   for (int64_t at = thread_index(); at < lookup.outer * lookup.count * lookup.inner; at += thread_count()) {
@@ -32,11 +39,90 @@ __global__ void gather_kernel(Lookup lookup, BadIndex* report) {
   }
 }
 
-template <class T>
-__global__ void atomic_add_kernel(Lookup lookup, BadIndex* report) {
-  for (int64_t at = thread_index(); at < lookup.outer * lookup.count * lookup.inner; at += thread_count()) {
+/// The piles among the targets, which are slices or elements of the table. Their terms are added up in float64.
+struct Piles {
+  /// So many of a target's terms are sampled, on average, when it has half of kMostTerms.
+  static constexpr int kSamples = kMostTerms / kStretch / 2;
+
+  /// One for each sampled target, in a hash table that is at most half full. Targets and piles count from 1.
+  struct Entry {
+    unsigned long long target, samples, pile;
+  };
+
+  /// The target's entry, or else an empty one.
+  template <bool kInserts>
+  __device__ Entry& find(int64_t target) const {
+    const unsigned long long key = target + 1;
+    for (std::uint64_t at = split_mix(0, key);; ++at) {
+      Entry& entry = entries[at & mask];
+      const unsigned long long found = kInserts ? atomicCAS(&entry.target, 0ULL, key) : entry.target;
+      if (found == 0 || found == key) return entry;
+    }
+  }
+
+  unsigned long long* count = nullptr;  ///< Null if there can be no piles.
+  Entry* entries = nullptr;
+  std::uint64_t mask = 0;
+  int64_t* targets = nullptr;  ///< One for each pile.
+  double* sums = nullptr;      ///< [piles, the elements of a target]
+};
+
+/// Where the terms for an offset in the table are added up; null unless it belongs to a pile.
+__device__ double* sums_for(const Lookup& lookup, const Piles& piles, int64_t offset) {
+  int64_t target = offset, line = 0, lines = 1;
+  if (lookup.by_slice) {
+    const int64_t i = take_digit(offset, lookup.inner);
+    target = take_digit(offset, lookup.size), line = offset * lookup.inner + i, lines = lookup.outer * lookup.inner;
+  }
+  const auto pile = static_cast<int64_t>(piles.find<false>(target).pile);
+  return pile == 0 ? nullptr : piles.sums + (pile - 1) * lines + line;
+}
+
+__global__ void find_piles_kernel(Lookup lookup, Piles piles, int64_t samples, BadIndex* report) {
+  for (int64_t at = thread_index(); at < samples; at += thread_count()) {
+    const int64_t target = target_of(lookup, sampled_term(at), report);
+    if (target < 0) continue;
+    Piles::Entry& entry = piles.find<true>(target);
+    if (atomicAdd(&entry.samples, 1ULL) + 1 != Piles::kSamples) continue;
+    const unsigned long long pile = atomicAdd(piles.count, 1ULL);
+    entry.pile = pile + 1, piles.targets[pile] = target;
+  }
+}
+
+/// A thread takes kCount evenly spaced elements of one slice, which share the work of finding their place.
+template <class T, int kCount>
+__global__ void atomic_add_kernel(Lookup lookup, Piles piles, BadIndex* report) {
+  const int64_t spacing = lookup.inner / kCount;
+  const bool has_piles = piles.count != nullptr && *piles.count > 0;
+  for (int64_t task = thread_index(); task < lookup.outer * lookup.count * spacing; task += thread_count()) {
+    int64_t at = task;
+    if constexpr (kCount > 1) {
+      const int64_t i = take_digit(at, spacing);
+      at = at * lookup.inner + i;
+    }
+    T terms[kCount];
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) terms[k] = static_cast<const T*>(lookup.picked)[at + k * spacing];
     const int64_t to = paired_offset(lookup, at, report);
-    if (to >= 0) atomicAdd(static_cast<T*>(lookup.table) + to, static_cast<const T*>(lookup.picked)[at]);
+    if (to < 0) continue;
+    double* sums = has_piles ? sums_for(lookup, piles, to) : nullptr;
+#pragma unroll
+    for (int k = 0; k < kCount; ++k) {
+      if (sums == nullptr)
+        atomicAdd(static_cast<T*>(lookup.table) + to + k * spacing, terms[k]);
+      else
+        atomicAdd(sums + k * spacing, static_cast<double>(terms[k]));
+    }
+  }
+}
+
+__global__ void add_piles_kernel(Lookup slices, Piles piles) {
+  const int64_t count = static_cast<int64_t>(*piles.count) * slices.outer * slices.inner;
+  for (int64_t at = thread_index(); at < count; at += thread_count()) {
+    int64_t pile = at;
+    const int64_t i = take_digit(pile, slices.inner), outer = take_digit(pile, slices.outer);
+    float& total = static_cast<float*>(slices.table)[(outer * slices.size + piles.targets[pile]) * slices.inner + i];
+    total = static_cast<float>(total + piles.sums[at]);
   }
 }
 
@@ -56,11 +142,10 @@ __global__ void atomic_extreme_kernel(Lookup lookup, bool largest, BadIndex* rep
   }
 }
 
-/// Where each index leads: a slice, or an offset in the table. One that is out of range gets `beyond`.
+/// An index that is out of range gets `beyond`.
 __global__ void targets_kernel(Lookup lookup, int64_t* targets, int64_t count, int64_t beyond, BadIndex* report) {
-  if (lookup.by_slice) lookup.inner = 1;
   for (int64_t at = thread_index(); at < count; at += thread_count()) {
-    const int64_t target = paired_offset(lookup, at, report);
+    const int64_t target = target_of(lookup, at, report);
     targets[at] = target < 0 ? beyond : target;
   }
 }
@@ -76,7 +161,7 @@ __global__ void ordered_add_kernel(Lookup lookup, const int64_t* targets, const 
     const int64_t end =
         repeats ? thrust::upper_bound(thrust::seq, targets + first, targets + lookup.count, target) - targets
                 : first + 1;
-    T total = 0;
+    std::conditional_t<std::is_integral_v<T>, T, double> total = 0;
 #pragma unroll 8
     for (int64_t j = first; j < end; ++j)
       total += static_cast<const T*>(lookup.picked)[(outer * lookup.count + places[j]) * lookup.inner + i];
@@ -84,20 +169,52 @@ __global__ void ordered_add_kernel(Lookup lookup, const int64_t* targets, const 
   }
 }
 
-template <class T>
-void add_in_order(const Lookup& lookup) {
+/// The lookup with each of its targets as a slice.
+Lookup as_slices(const Lookup& lookup) {
   Lookup slices = lookup;
   if (!lookup.by_slice) {
     slices.size *= lookup.outer * lookup.inner;
     slices.count *= lookup.outer * lookup.inner;
     slices.outer = slices.inner = 1;
   }
+  return slices;
+}
+
+template <class T>
+void add_in_order(const Lookup& lookup) {
+  const Lookup slices = as_slices(lookup);
   const Buffer targets({slices.count}, DType::i64, device()), places({slices.count}, DType::i64, device());
   launch(targets_kernel, Grid::of_threads(slices.count), lookup, elements<int64_t>(targets), slices.count, slices.size,
          bad_index_report());
   const Buffer sorted = sort_keys(elements<int64_t>(places), targets, slices.size);
   launch(ordered_add_kernel<T>, Grid::of_threads(slices.outer * slices.count * slices.inner), slices,
          elements<int64_t>(sorted), elements<int64_t>(places));
+}
+
+template <class T>
+void add_atomically(const Lookup& lookup, const Piles& piles = {}) {
+  constexpr int kCount = 4;
+  const int64_t terms = lookup.outer * lookup.count * lookup.inner;
+  // Neighbouring threads must still fill the sectors of memory that they touch.
+  const bool shares = lookup.by_slice && lookup.inner % (8 * kCount) == 0;
+  launch(shares ? atomic_add_kernel<T, kCount> : atomic_add_kernel<T, 1>,
+         Grid::of_threads(shares ? terms / kCount : terms), lookup, piles, bad_index_report());
+}
+
+/// For float32. The memory for the piles follows from the sizes alone, so nothing waits for the GPU.
+void add_minding_piles(const Lookup& lookup) {
+  const Lookup slices = as_slices(lookup);
+  const int64_t samples = slices.count / kStretch, most = std::min(samples / Piles::kSamples, slices.size);
+  const int64_t sums = most * slices.outer * slices.inner;
+  const auto entries = std::bit_ceil<std::uint64_t>(2 * samples);
+  const int64_t table_words = entries * sizeof(Piles::Entry) / sizeof(int64_t);
+  const Buffer memory = Buffer::zeros({1 + table_words + most + sums}, DType::i64, device());
+  auto* words = elements<int64_t>(memory);
+  const Piles piles{elements<unsigned long long>(memory), reinterpret_cast<Piles::Entry*>(words + 1), entries - 1,
+                    words + 1 + table_words, elements<double>(memory) + 1 + table_words + most};
+  launch(find_piles_kernel, Grid::of_threads(samples), lookup, piles, samples, bad_index_report());
+  add_atomically<float>(lookup, piles);
+  launch(add_piles_kernel, Grid::of_threads(sums), slices, piles);
 }
 
 void gather_elements(const Lookup& lookup) {
@@ -117,10 +234,9 @@ void gather_elements(const Lookup& lookup) {
 
 void scatter_add_elements(const Lookup& lookup) {
   with_compute_type(lookup.dtype, [&]<class T>() {
-    const int64_t lines = lookup.outer * lookup.inner;
     if (is_deterministic()) return add_in_order<T>(lookup);
-    using Atomic = std::conditional_t<std::is_integral_v<T>, unsigned long long, T>;
-    launch(atomic_add_kernel<Atomic>, Grid::of_threads(lines * lookup.count), lookup, bad_index_report());
+    if (lookup.dtype == DType::f32 && lookup.count > kMostTerms) return add_minding_piles(lookup);
+    add_atomically<std::conditional_t<std::is_integral_v<T>, unsigned long long, T>>(lookup);
   });
 }
 

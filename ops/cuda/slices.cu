@@ -5,6 +5,7 @@
 
 #include "lacuna/ops/cuda/sort.h"
 #include "lacuna/ops/cuda/teams.cuh"
+#include "lacuna/ops/detail/piles.h"
 #include "lacuna/ops/detail/slice_kernels.h"
 #include "lacuna/tensor/settings.h"
 
@@ -106,7 +107,8 @@ __global__ void link_sorted_kernel(JobList list, const int64_t* rows, const int6
   }
 }
 
-template <class T, int kCount, class Real = Compute<T>>
+/// A row's slices are added up in the type Sum.
+template <class T, int kCount, class Sum, class Real = Compute<T>>
 __global__ void add_kernel(JobList list, const int64_t* links) {
   for_packs<kCount>(list, [&](const Placed& job, int64_t row, int64_t column) {
     if (job.base == job.table && links[job.first_row + row] == 0) return;
@@ -114,7 +116,7 @@ __global__ void add_kernel(JobList list, const int64_t* links) {
     // It is loaded first and unpacked last, so that it overlaps the links' and the slices' loads.
     const auto base = job.base == nullptr ? Pack<T, kCount>{} : load_raw<kCount>(static_cast<const T*>(job.base) + at);
     int64_t link = links[job.first_row + row];
-    Pack<Real, kCount> added{};
+    Pack<Sum, kCount> added{};
     const bool is_picked = link != 0;
     for (; link != 0; link = links[list.rows + job.first_index + link - 1]) {
       const auto values = load_pack<kCount>(static_cast<const T*>(job.picked) + (link - 1) * job.width + column);
@@ -123,7 +125,7 @@ __global__ void add_kernel(JobList list, const int64_t* links) {
     auto total = base.template as<Real>();
     if (is_picked) {
       const auto factors = factors_at<T, kCount>(list.scaling, column);
-      for (int j = 0; j < kCount; ++j) total[j] += factors[j] * added[j];
+      for (int j = 0; j < kCount; ++j) total[j] += factors[j] * static_cast<Real>(added[j]);
     }
     store_pack(static_cast<T*>(job.table) + at, total);
   });
@@ -216,8 +218,10 @@ void add_slices(std::span<const SliceJob> jobs, const SliceScaling& scaling) {
   } else {
     launch(link_kernel, by_index, list, elements<unsigned long long>(links), clears);
   }
+  const bool may_pile_up = std::ranges::any_of(jobs, [](const SliceJob& job) { return job.count > kMostTerms; });
   with_slice_packs(jobs, scaling, nullptr, [&]<class T, int kCount>() {
-    launch(add_kernel<T, kCount>, Grid::of_threads(list.elements / kCount), list, elements<int64_t>(links));
+    launch(may_pile_up ? add_kernel<T, kCount, double> : add_kernel<T, kCount, Compute<T>>,
+           Grid::of_threads(list.elements / kCount), list, elements<int64_t>(links));
   });
 }
 

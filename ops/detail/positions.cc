@@ -4,9 +4,9 @@
 #include <span>
 #include <vector>
 
+#include "lacuna/ops/detail/piles.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/portable.h"
-#include "lacuna/tensor/detail/random_stream.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
@@ -21,18 +21,15 @@ Tensor checked_positions(const Tensor& index, std::int64_t size, std::optional<s
   return positions;
 }
 
-bool piles_up(const Tensor& index, std::int64_t count, std::int64_t size, DType dtype) {
-  constexpr int kMostTerms = 4096;
-  if (count <= kMostTerms || compute_dtype(dtype) != DType::f32) return false;
-  if (index.device().is_cuda()) return count / kMostTerms >= size;
-  // Places share counters, which keeps them in the cache and can only overestimate. One term of each stretch is enough
-  // to find a pile, and it is picked by a hash so that no period in the index can hide one.
-  constexpr std::uint64_t kCounters = 65521, kStretch = 256;
+bool piles_up(const Tensor& index, std::int64_t count, DType dtype) {
+  if (count <= kMostTerms || compute_dtype(dtype) != DType::f32 || index.device().is_cuda()) return false;
+  // Places share counters, which keeps them in the cache and can only overestimate.
+  constexpr std::uint64_t kCounters = 65521;
   std::vector<std::uint16_t> terms(kCounters);
   const Tensor positions = packed(index, DType::i64);
   std::vector<std::uint64_t> sample(positions.numel() / kStretch);
   const auto* places = elements<std::uint64_t>(positions);
-  for (std::uint64_t i = 0; i < sample.size(); ++i) sample[i] = places[i * kStretch + split_mix(0, i) % kStretch];
+  for (std::int64_t i = 0; i < std::ssize(sample); ++i) sample[i] = places[sampled_term(i)];
   return std::ranges::any_of(sample,
                              [&](std::uint64_t place) { return ++terms[place % kCounters] > kMostTerms / kStretch; });
 }

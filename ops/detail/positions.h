@@ -11,8 +11,8 @@ namespace lacuna::detail {
 /// on a GPU the kernel that reads them checks.
 Tensor checked_positions(const Tensor& index, std::int64_t size, std::optional<std::int64_t> ignored = {});
 
-/// Whether `count` terms, sent by the index to `size` places, may pile up so high on one that float32 would drift.
-/// A GPU's index cannot be read without waiting, so there it goes by the sizes alone.
-bool piles_up(const Tensor& index, std::int64_t count, std::int64_t size, DType dtype);
+/// Whether the index may send so many of `count` terms to one place that the CPU's kernels need float64 for them.
+/// It is false for a GPU, whose index cannot be read without waiting, and whose kernels see to that themselves.
+bool piles_up(const Tensor& index, std::int64_t count, DType dtype);
 
 }  // namespace lacuna::detail
