@@ -7,6 +7,7 @@
 
 #include "lacuna/tensor/detail/gpu.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/detail/shared_storage.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
 namespace lacuna {
@@ -30,6 +31,7 @@ Managed* exported(const Tensor& x) {
     std::vector<int64_t> shape, strides;
   };
   const TensorImpl& self = impl(x);
+  note_lent(self.storage);
   const auto listed = [](const Shape& sizes) { return std::vector(sizes.begin(), sizes.end()); };
   // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): the device is set below.
   auto* owner = new Owner{{}, alias(x), listed(self.shape), listed(self.strides)};
@@ -82,20 +84,44 @@ TensorImpl layout_of(const DLTensor& given) {
   return layout;
 }
 
+/// From the first element to the end of the last.
+int64_t bytes_spanned(const TensorImpl& x) {
+  int64_t last = 0;
+  for (int dim = 0; dim < std::ssize(x.shape); ++dim) last += (x.shape[dim] - 1) * x.strides[dim];
+  return x.numel == 0 ? 0 : (last + 1) * element_size(x.options.dtype);
+}
+
 template <class Managed>
 Tensor imported(Managed* managed, bool must_copy) {
   const DLTensor& given = managed->dl_tensor;
   TensorImpl layout = layout_of(given);
-  void* data = layout.numel == 0 ? nullptr : static_cast<std::byte*>(given.data) + given.byte_offset;
-  const auto release = [device = layout.options.device](Managed* owned) {
-    if (device.is_cuda()) gpu::wait(device.index());  // Our kernels may still be using the memory.
-    if (owned->deleter != nullptr) owned->deleter(owned);
+  std::byte* data = layout.numel == 0 ? nullptr : static_cast<std::byte*>(given.data) + given.byte_offset;
+  const auto give_back = [managed] {
+    if (managed->deleter != nullptr) managed->deleter(managed);
   };
-  layout.storage = std::make_shared<Storage>(data, must_copy ? nullptr : std::shared_ptr<void>(managed, release));
-  if (!must_copy) return TensorAccess::wrap(std::move(layout));
-  Tensor copy = cloned(TensorAccess::wrap(std::move(layout)));
-  release(managed);
-  return copy;
+  const auto release = [give_back, device = layout.options.device] {
+    if (device.is_cuda()) gpu::wait(device.index());  // Our kernels may still be using the memory.
+    give_back();
+  };
+  if (must_copy) {
+    layout.storage = std::make_shared<Storage>(data, nullptr);
+    Tensor copy = cloned(TensorAccess::wrap(std::move(layout)));
+    release();
+    return copy;
+  }
+  std::shared_ptr<Storage> storage = storage_for(data, bytes_spanned(layout));
+  const int64_t shift = data - storage->data(), size = element_size(layout.options.dtype);
+  require(shift % size == 0, "the memory overlaps an earlier tensor's, whose start is not aligned to these elements");
+  layout.offset = shift / size;
+  layout.rewrites_seen = storage->rewrites;
+  if (storage->bytes > 0) {
+    layout.storage = storage;
+    give_back();
+  } else {
+    // Imports that overlap share one Storage, but each has a loan of its own.
+    layout.storage = {storage.get(), [storage, release](Storage* /*shared*/) mutable { storage = nullptr, release(); }};
+  }
+  return TensorAccess::wrap(std::move(layout));
 }
 
 }  // namespace

@@ -3,7 +3,8 @@
 #include "lacuna/tensor/tensor.h"
 
 // Shares memory with NumPy, PyTorch, JAX and others, without a copy. <dlpack/dlpack.h> defines these two; only code
-// that looks inside them needs it. The tape does not see what the other side writes.
+// that looks inside them needs it. The tape sees every write that Lacuna makes to shared memory, but none that
+// the other side makes.
 
 struct DLManagedTensor;
 struct DLManagedTensorVersioned;
@@ -15,7 +16,8 @@ DLManagedTensorVersioned* to_dlpack(const Tensor& x);
 /// For receivers from before DLPack 1.0.
 DLManagedTensor* to_dlpack_unversioned(const Tensor& x);
 
-/// A constant that calls the deleter once it and its views are gone. After an Error the caller still owns `managed`.
+/// A constant that calls the deleter once it and its views are gone. If the memory is Lacuna's own, it is a view of the
+/// tensor that has it, and calls the deleter at once. After an Error the caller still owns `managed`.
 /// The sender's kernels must have finished, or be ordered before cuda_stream(). Read-only memory is copied.
 Tensor from_dlpack(DLManagedTensorVersioned* managed);
 Tensor from_dlpack(DLManagedTensor* managed);

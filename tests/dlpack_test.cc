@@ -22,6 +22,31 @@ TEST_P(DLPack, SharesMemoryInEveryDtype) {
   EXPECT_EQ(memory_stats(device()).allocated, before);
 }
 
+TEST_P(DLPack, TheTapeSeesAWriteAfterARoundTrip) {
+  const Tensor x = learnable({3, 4});
+  const std::vector<std::function<Tensor()>> trips{
+      [&] { return from_dlpack(to_dlpack(x)); }, [&] { return from_dlpack(to_dlpack_unversioned(x[1])); },
+      [&] { return from_dlpack(to_dlpack(from_dlpack(to_dlpack(x))[{1, 2}])); }};
+  for (const auto& trip : trips) {
+    const Tensor y = sum(x * x);
+    trip() += 7;
+    EXPECT_REFUSED(backward(y), "changed in place");
+  }
+  EXPECT_CLOSE(x, {10, 25});
+
+  const Tensor shared = trips[0](), y = sum(shared * learnable({1, 1})), doubled = x * 2;
+  fill_(detach(x), 1);
+  EXPECT_REFUSED(backward(y), "changed in place");
+  from_dlpack(to_dlpack(doubled)) *= 5;
+  EXPECT_REFUSED(sum(doubled), "through a constant");
+}
+
+TEST_P(DLPack, ASourceThatCameBackMayOverlapTheTarget) {
+  const Tensor x = arange(5000, device());
+  copy_(x[{1, 5000}], from_dlpack(to_dlpack(x[{0, -1}])));
+  EXPECT_TRUE(equal(x[{1, 5000}], arange(4999, device())));
+}
+
 struct Lender {
   std::array<float, 5> values{9, 1, 2, 3, 4};
   std::array<int64_t, 2> shape{2, 2};
@@ -53,6 +78,42 @@ TEST(DLPackImport, GivesMemoryBackOnceAndNeverKeepsItAsAGradient) {
   from_dlpack(&lender.managed) *= 0;
   EXPECT_EQ(lender.values[1], 1);
   EXPECT_EQ(lender.returns, 4);
+}
+
+/// Some of another library's floats, as a vector.
+Tensor borrowed(Lender& lender, float* first, int64_t count) {
+  lender.shape[0] = count;
+  lender.managed.dl_tensor = {first, {kDLCPU, 0}, 1, {kDLFloat, 32, 1}, lender.shape.data(), nullptr, 0};
+  return from_dlpack(&lender.managed);
+}
+
+TEST(DLPackImport, TheTapeSeesAWriteToMemoryThatAnotherLibraryHandsBack) {
+  Lender lender;
+  const Tensor x = tensor({1.0F, 2.0F, 3.0F}).requires_grad(true), y = sum(x * x);
+  DLManagedTensorVersioned* lent = to_dlpack(x);
+  borrowed(lender, static_cast<float*>(lent->dl_tensor.data) + 1, 2) += 7;
+  lent->deleter(lent);
+  EXPECT_CLOSE(x, {1, 9, 10});
+  EXPECT_REFUSED(backward(y), "changed in place");
+  EXPECT_EQ(lender.returns, 1);
+}
+
+TEST(DLPackImport, TheTapeSeesAWriteThroughAnImportThatOverlaps) {
+  std::array<float, 6> values{0, 1, 2, 3, 4, 5};
+  std::array<Lender, 4> lenders;
+  Tensor middle = borrowed(lenders[0], &values[2], 2);
+  const Tensor front = borrowed(lenders[1], values.data(), 3), back = borrowed(lenders[2], &values[4], 2);
+  const Tensor w = ones({2}).requires_grad(true);
+  Tensor y = sum(w * middle);
+  back += 1;
+  EXPECT_CLOSE(grad(y, {w}, {.retain_graph = true})[0], {2, 3});
+  front += 1;
+  EXPECT_REFUSED(backward(y), "changed in place");
+  EXPECT_REFUSED(borrowed(lenders[3], values.data(), 6), "overlaps two tensors");
+  middle = y = Tensor();
+  EXPECT_CLOSE(front, {1, 2, 3});
+  EXPECT_EQ(lenders[0].returns, 1);
+  EXPECT_EQ(lenders[1].returns + lenders[3].returns, 0);
 }
 
 TEST(DLPackImport, WhatIsRefusedStaysTheCallers) {
