@@ -11,6 +11,7 @@
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/random_replay.h"
 #include "lacuna/tensor/detail/rerun.h"
+#include "lacuna/tensor/settings.h"
 
 namespace lacuna {
 
@@ -34,6 +35,7 @@ struct detail::Recipe {
   /// It is on no tape, and only saves the arguments, which lets an outer checkpoint drop them too.
   std::shared_ptr<Node> arguments;
   const std::uint64_t epoch = begin_epoch();
+  const int threads = num_threads();
   std::vector<RandomStream> random_log;
   std::vector<std::size_t> dropped, compared, compared_outs;  ///< Places in a run's lists.
   std::uint64_t outline = 0;
@@ -92,7 +94,7 @@ Recomputed::Storages Recomputed::follow(const Recipe& recipe) {
 
   const ObservedRule timed(arguments.name);
   const Override own_modes(thread_modes(), ThreadModes{.lent = thread_modes().lent});
-  const Rerun rerun(recipe.epoch);
+  const Rerun rerun(recipe.epoch, recipe.threads);
   Storages storages;
   {
     std::vector<RandomStream> random_log = recipe.random_log;

@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/rerun.h"
 
 namespace lacuna {
 namespace {
@@ -27,7 +28,11 @@ void set_num_threads(int count) {
                   ", not ", count);
   threads() = count;
 }
-int num_threads() { return threads(); }
+
+int num_threads() {
+  const detail::Rerun* rerun = detail::Rerun::current();
+  return rerun != nullptr ? rerun->threads : threads().load();
+}
 
 void set_deterministic(bool on) { deterministic = on; }
 bool is_deterministic() { return deterministic; }

@@ -129,6 +129,56 @@ TEST_P(Checkpointing, ANumberThatChangesIsRightOrRefused) {
                  "did something else");
 }
 
+TEST_P(Checkpointing, SeesAChangeAnywhereAndAtAnyScale) {
+  Generator generator(1);
+  for (const DType dtype : kFloats) {
+    const TensorOptions options(dtype, device());
+    const Tensor x = ones({8, 100, 70}, options).requires_grad(true);
+    const Tensor first = randn(x.shape(), generator, options), other = randn(x.shape(), generator, options);
+    const auto with_sample = [&](int64_t at, const Tensor& sample) {
+      return cat({first[{0, at}], unsqueeze(sample, 0), first[{at + 1, 8}]});
+    };
+    const std::vector<std::pair<Tensor, Tensor>> changes{
+        {first, cat({first[{0, 1}], other[{1, 8}]})},
+        {first, with_sample(5, other[5])},
+        {first, flip(first, 0)},
+        {first * 1e-6, first * 3e-6},
+        {with_sample(3, other[3] * 1e-4), with_sample(3, other[3] * 3e-4)},
+        {first, with_sample(7, full_like(first[7], kNaN))}};
+    for (std::size_t i = 0; i < changes.size(); ++i) {
+      SCOPED_TRACE(printed(dtype, ", change ", i));
+      Tensor batch = changes[i].first;
+      const Tensor y = sum(checkpoint([&](const Tensors& in) { return sin(transpose(in[0] * batch, 1, 2)); }, {x}));
+      EXPECT_CLOSE(grad(y, {x}, {.retain_graph = true})[0], grad(sum(sin(x * batch)), {x})[0]);
+      batch = changes[i].second;
+      EXPECT_REFUSED(backward(y), "did something else");
+    }
+  }
+}
+
+TEST_P(Checkpointing, SeesOneWholeNumberChange) {
+  const Tensor x = ones({10001}, device()).requires_grad(true);
+  double last = 9998;
+  const auto function = [&](const Tensors& in) {
+    return index_select(in[0], 0, pad(arange(10000, {DType::i64, device()}), {0, 1}, last));
+  };
+  const Tensor y = sum(checkpoint(function, {x}));
+  last = 9999;
+  EXPECT_REFUSED(backward(y), "did something else");
+}
+
+TEST_P(Checkpointing, TheOrderOfAtomicAdditionsIsNoChange) {
+  Generator generator(2);
+  const Tensor index = randint(0, 200, {20000}, generator, {DType::i64, device()});
+  for (const DType dtype : kFloats) {
+    const Tensor x = randn({20000, 32}, generator, {dtype, device()}).requires_grad(true);
+    const auto function = [&](const Tensors& in) {
+      return tanh(layer_norm(index_add(zeros({200, 32}, x.options()), 0, index, in[0])));
+    };
+    EXPECT_GT(amax(grad(sum(checkpoint(function, {x})), {x})[0]).item<double>(), 0);
+  }
+}
+
 TEST(CheckpointingOnTheCpu, SeesOneElementThatWasWrittenByAddress) {
   const Tensor x = ones({100000}).requires_grad(true), shift = zeros({100000});
   const Tensor y = checkpoint([&](const Tensors& in) { return sin(in[0] + shift); }, {x});
@@ -136,14 +186,19 @@ TEST(CheckpointingOnTheCpu, SeesOneElementThatWasWrittenByAddress) {
   EXPECT_REFUSED(backward(sum(y)), "did something else");
 }
 
-TEST(CheckpointingOnTheCpu, ComparesSamplesIfTheNumberOfThreadsChanges) {
+TEST(CheckpointingOnTheCpu, TheSecondCallHasTheThreadsOfTheFirst) {
   const int usual = num_threads();
   const Tensor x = randn({40, 3, 50}).requires_grad(true);
   double factor = 2;
-  const Tensor y = sum(checkpoint([&](const Tensors& in) { return sin(transpose(in[0] * factor, 0, 2)); }, {x}));
+  const auto function = [&](const Tensors& in) {
+    EXPECT_EQ(num_threads(), usual);
+    return sin(transpose(in[0] * factor, 0, 2));
+  };
+  const Tensor y = sum(checkpoint(function, {x}));
   set_num_threads(usual + 1);
   EXPECT_CLOSE(grad(y, {x}, {.retain_graph = true})[0], 2 * cos(2 * x));
-  factor = 3;
+  EXPECT_EQ(num_threads(), usual + 1);
+  factor = 2.001;
   EXPECT_REFUSED(backward(y), "did something else");
   set_num_threads(usual);
 }

@@ -7,21 +7,21 @@
 
 namespace lacuna::detail {
 
-/// A small summary of some tensors' values, which tells whether a second computation found the same. The CPU repeats
-/// itself bit for bit, so there a hash covers every element. Atomic additions on a GPU do not, and neither does another
-/// number of threads: then a few elements of each tensor are compared, with a tolerance.
+/// A small summary of every element of some tensors, which tells whether a second computation found the same. The CPU
+/// repeats itself bit for bit, so there it is a hash. Atomic additions on a GPU do not, so there it is a list of
+/// sketches, which are compared with a relative tolerance.
 class Fingerprint {
  public:
   Fingerprint() = default;
   explicit Fingerprint(const std::vector<Tensor>& tensors);
 
-  /// On a GPU this waits for the device, so inside a CapturedStep it compares no samples.
+  /// On a GPU this waits for the device, so inside a CapturedStep it compares no sketches.
   bool matches(const Fingerprint& other) const;
 
  private:
   std::uint64_t hash_ = 0;
-  int threads_ = 0;  // 0 if a tensor is not on the CPU.
-  Tensor samples_;
+  Tensor sketches_;
+  double tolerance_ = 0;
 };
 
 }  // namespace lacuna::detail

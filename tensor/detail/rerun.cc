@@ -11,7 +11,8 @@ constinit thread_local Rerun* innermost = nullptr;
 
 }  // namespace
 
-Rerun::Rerun(std::uint64_t epoch_of_first_call) : epoch_(epoch_of_first_call), outer_(std::exchange(innermost, this)) {}
+Rerun::Rerun(std::uint64_t epoch_of_first_call, int threads_of_first_call)
+    : threads(threads_of_first_call), epoch_(epoch_of_first_call), outer_(std::exchange(innermost, this)) {}
 
 Rerun::~Rerun() {
   innermost = outer_;

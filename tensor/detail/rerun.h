@@ -14,7 +14,7 @@ struct GradSlot;
 /// the first one did, and must change nothing.
 class Rerun {
  public:
-  explicit Rerun(std::uint64_t epoch_of_first_call);
+  Rerun(std::uint64_t epoch_of_first_call, int threads_of_first_call);
   Rerun(const Rerun&) = delete;
   Rerun& operator=(const Rerun&) = delete;
   ~Rerun();
@@ -24,6 +24,8 @@ class Rerun {
 
   void require_unchanged(const Storage& storage) const;
 
+  /// What num_threads() gives meanwhile, since it decides how the CPU rounds.
+  const int threads;
   /// Runs at the end.
   std::vector<std::function<void()>> undo;
   /// The tensors that this call has told to keep a gradient, which only the first call's will get.
