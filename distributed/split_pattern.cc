@@ -22,7 +22,7 @@ int64_t agree_on(const Pattern& pattern, Communicator& ranks, const Shares& row_
   for (const int64_t share : row_shares) counts += text(counts.empty() ? "" : ", ", share);
   const int64_t number =
       ranks.agree(text("SplitPattern of ", pattern.shape(), " with ", pattern.nnz(), " entries, fingerprint ",
-                       fingerprint_of(pattern), " and row counts ", counts));
+                       pattern.impl().fingerprint(), " and row counts ", counts));
   const int64_t height = pattern.shape()[-2];
   const auto fits = [&](int64_t share) { return share >= 0 && share <= height; };
   require(

@@ -14,7 +14,7 @@ namespace {
 
 void show_to(Capture& capture, const std::shared_ptr<GradSlot>& slot) {
   const Tensor earlier = slot->gradient();
-  require(!earlier.defined() || impl(earlier).storage->is_from(*capture.arena),
+  require(!earlier.defined() || capture.has_made(*impl(earlier).storage),
           "each replay would add to the same old gradient; call zero_grad() inside the CapturedStep");
   capture.reads_gradient(slot);
   capture.sets_gradient(slot);

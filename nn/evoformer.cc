@@ -1,7 +1,9 @@
 #include "lacuna/nn/evoformer.h"
 
 #include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/compare.h"
 #include "lacuna/ops/einsum.h"
+#include "lacuna/ops/reduce.h"
 #include "lacuna/ops/select.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/check.h"
@@ -31,6 +33,19 @@ void check_input(const Tensor& x, const Tensor& mask) {
 
 Tensor turned(const Tensor& x) { return x.defined() ? transpose(x, 1, 2) : x; }
 
+/// What the mask hides must reach neither the results nor the weights' gradients, even if it is NaN.
+Tensor without_padding(const Tensor& x, const Tensor& mask) {
+  check_input(x, mask);
+  return mask.defined() ? where(unsqueeze(mask, -1), x, 0) : x;
+}
+
+/// Likewise for the pairs with a position that the mask [B, N, L] hides in all of its N rows.
+Tensor without_padded_pairs(const Tensor& pair, const Tensor& mask) {
+  if (!mask.defined()) return pair;
+  const Tensor is_real = any(mask, 1);
+  return without_padding(pair, unsqueeze(is_real, 1) & unsqueeze(is_real, 2));
+}
+
 void check_pair(const Tensor& pair, const Tensor& mask) {
   check_input(pair, mask);
   require(pair.size(1) == pair.size(2), "the pair representation must be [B, L, L, width], not ", pair.shape());
@@ -44,7 +59,7 @@ void open_gate(const Linear& gate) {
 
 /// The two halves of x's channels, with zeros where the mask is false.
 std::vector<Tensor> masked_halves(const Tensor& x, const Tensor& mask) {
-  return split_with_sizes(mask.defined() ? where(unsqueeze(mask, -1), x, 0) : x, {x.size(-1) / 2, x.size(-1) / 2}, -1);
+  return split_with_sizes(without_padding(x, mask), {x.size(-1) / 2, x.size(-1) / 2}, -1);
 }
 
 }  // namespace
@@ -62,7 +77,11 @@ GatedAttention::GatedAttention(int64_t width, int64_t heads, int64_t head_width)
 
 Tensor GatedAttention::operator()(const TensorArg& x, const Tensor& pair_bias, const Tensor& mask) const {
   const OpScope scope("GatedAttention", x);
-  check_input(x, mask);
+  const Tensor real = without_padding(x, mask);
+  return attend(real, pair_bias.defined() ? without_padded_pairs(pair_bias, mask) : pair_bias, mask);
+}
+
+Tensor GatedAttention::attend(const Tensor& x, const Tensor& pair_bias, const Tensor& mask) const {
   EvoformerBiases biases;
   if (pair_bias.defined()) biases.pair = unsqueeze(permute(pair_bias, {0, 3, 1, 2}), 1);
   if (mask.defined())
@@ -86,7 +105,8 @@ MSARowAttention::MSARowAttention(int64_t width, int64_t pair_width, int64_t head
 
 Tensor MSARowAttention::operator()(const TensorArg& msa, const Tensor& pair, const Tensor& mask) const {
   const OpScope scope("MSARowAttention", msa);
-  return attn(norm(msa), pair_proj(pair_norm(pair)), mask);
+  const Tensor x = norm(without_padding(msa, mask));
+  return attn.attend(x, pair_proj(pair_norm(without_padded_pairs(pair, mask))), mask);
 }
 
 MSAColumnAttention::MSAColumnAttention(int64_t width, int64_t heads, int64_t head_width)
@@ -97,8 +117,7 @@ MSAColumnAttention::MSAColumnAttention(int64_t width, int64_t heads, int64_t hea
 
 Tensor MSAColumnAttention::operator()(const TensorArg& msa, const Tensor& mask) const {
   const OpScope scope("MSAColumnAttention", msa);
-  check_input(msa, mask);
-  return turned(attn(norm(turned(msa)), {}, turned(mask)));
+  return turned(attn.attend(norm(turned(without_padding(msa, mask))), {}, turned(mask)));
 }
 
 TriangleAttention::TriangleAttention(int64_t width, int64_t heads, int64_t head_width, TriangleNode node)
@@ -112,8 +131,8 @@ Tensor TriangleAttention::operator()(const TensorArg& pair, const Tensor& mask) 
   const OpScope scope("TriangleAttention", pair);
   check_pair(pair, mask);
   const auto oriented = [&](const Tensor& x) { return node_ == TriangleNode::ending ? turned(x) : x; };
-  const Tensor x = norm(oriented(pair));
-  return oriented(attn(x, pair_proj(x), oriented(mask)));
+  const Tensor x = norm(oriented(without_padding(pair, mask)));
+  return oriented(attn.attend(x, pair_proj(x), oriented(mask)));
 }
 
 TriangleMultiplication::TriangleMultiplication(int64_t width, int64_t hidden_features, TriangleEdges edges)
@@ -137,7 +156,7 @@ TriangleMultiplication::TriangleMultiplication(int64_t width, int64_t hidden_fea
 Tensor TriangleMultiplication::operator()(const TensorArg& pair, const Tensor& mask) const {
   const OpScope scope("TriangleMultiplication", pair);
   check_pair(pair, mask);
-  const Tensor x = norm(pair);
+  const Tensor x = norm(without_padding(pair, mask));
   const Tensor products = einsum(edges_ == TriangleEdges::outgoing ? "bikc,bjkc->bijc" : "bkic,bkjc->bijc",
                                  masked_halves(sigmoid(proj_gate(x)) * proj(x), mask));
   return sigmoid(gate(x)) * out_proj(out_norm(products));
@@ -154,8 +173,8 @@ OuterProductMean::OuterProductMean(int64_t width, int64_t pair_width, int64_t hi
 
 Tensor OuterProductMean::operator()(const TensorArg& msa, const Tensor& mask) const {
   const OpScope scope("OuterProductMean", msa);
-  check_input(msa, mask);
-  const Tensor sums = flatten(einsum("bsic,bsjd->bijcd", masked_halves(proj(norm(msa)), mask)), 3);
+  const Tensor x = norm(without_padding(msa, mask));
+  const Tensor sums = flatten(einsum("bsic,bsjd->bijcd", masked_halves(proj(x), mask)), 3);
   if (!mask.defined()) return out_proj(sums / static_cast<double>(std::max<int64_t>(msa.size(1), 1)));
   const Tensor valid = to(mask, compute_dtype(msa.dtype()));
   const Tensor counts = clamp(einsum("bsi,bsj->bij", {valid, valid}), 1, kInfinity<double>);

@@ -22,6 +22,13 @@ class GatedAttention : public Module {
   Linear qkv, gate, out_proj;
 
  private:
+  friend class MSARowAttention;
+  friend class MSAColumnAttention;
+  friend class TriangleAttention;
+
+  /// For inputs whose padding is known to be finite.
+  Tensor attend(const Tensor& x, const Tensor& pair_bias, const Tensor& mask) const;
+
   std::int64_t heads_;
 };
 

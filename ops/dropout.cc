@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/ops/detail/dropout_mask.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/widen.h"
@@ -13,6 +14,7 @@ using namespace detail;
 
 DropoutMask DropoutMask::draw(double p, Generator& generator, Device device) {
   if (p == 0) return {};
+  mark_numbers({p});
   const auto threshold = static_cast<std::uint32_t>(std::clamp(p * 0x1p32, 1.0, 0x1p32 - 1));
   return {RandomStream::draw(generator, device), threshold, p == 1 ? 0 : 1 / (1 - p)};
 }

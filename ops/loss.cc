@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/engine/detail/fused.h"
 #include "lacuna/ops/activations.h"
 #include "lacuna/ops/arithmetic.h"
@@ -119,6 +120,7 @@ Tensor cross_entropy(const TensorArg& logits, const Tensor& targets, CrossEntrop
   const OpScope scope("cross_entropy", logits);
   require_float(logits, "logits");
   require_probability(options.label_smoothing, "label_smoothing");
+  mark_numbers({options.label_smoothing});
   if (targets.defined() && is_floating_point(targets.dtype()) && targets.dim() == logits.dim())
     return soft_cross_entropy(logits, targets, options);
   require_index(targets, "targets");

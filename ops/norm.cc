@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/engine/detail/fused.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/copies.h"
@@ -57,6 +58,7 @@ Tensor norm(std::string_view name, const TensorArg& x, const NormOptions& option
   require_parameter_for(x, options.weight, "weight", {x.size(-1)});
   require_parameter_for(x, options.bias, "bias", {x.size(-1)});
   require(options.eps >= 0, "eps must not be negative, but is ", options.eps);
+  mark_numbers({options.eps});
 
   const Tensor statistics = empty({leading(x.shape(), 1).numel(), 4}, {compute_dtype(x.dtype()), x.device()});
   const Tensor rows = packed(x, kernel_dtype(x));

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <string_view>
 
 #include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/override.h"
@@ -75,6 +76,7 @@ Tensor arange(std::int64_t begin, std::int64_t end, std::int64_t step, TensorOpt
           " is too long");
   const std::int64_t count = (span > 0) == (step > 0) ? span / step + (span % step != 0 ? 1 : 0) : 0;
   if (count > 0) detail::require_whole_numbers(begin, begin + (count - 1) * step, step, options.dtype);
+  detail::mark_numbers({static_cast<double>(begin), static_cast<double>(step)});
   const Tensor out = empty({count}, {DType::i64, options.device});
   if (count > 0) detail::kernels<detail::TensorKernels>(options.device).count(out, begin, step);
   return detail::packed(out, options);
@@ -121,7 +123,9 @@ Tensor detail::from_host(const void* values, std::size_t count, const Shape& sha
   const OpScope scope("tensor");
   require(static_cast<std::size_t>(shape.numel()) == count, "shape ", shape, " needs ", shape.numel(),
           " values, but there are ", count);
+  const std::size_t bytes = count * element_size(options.dtype);
   if (current_capture() != nullptr && options.device.is_cuda()) {
+    current_capture()->mark(std::hash<std::string_view>()({static_cast<const char*>(values), bytes}));
     // The values go to the GPU now, and each replay copies them from there.
     const Tensor constant = [&] {
       const Override outside(current_capture(), nullptr);
@@ -130,7 +134,6 @@ Tensor detail::from_host(const void* values, std::size_t count, const Shape& sha
     return cloned(constant);
   }
   Tensor out = empty(shape, options);
-  const std::size_t bytes = count * element_size(options.dtype);
   if (bytes == 0) return out;
   if (options.device.is_cuda()) {
     gpu::upload(options.device.index(), out.data_ptr(), values, bytes);

@@ -95,6 +95,7 @@ Tensor randn(const Shape& shape, Generator& generator, TensorOptions options) {
 Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, Generator& generator, TensorOptions options) {
   const OpScope scope("randint");
   require(low < high, "low must be below high, but they are ", low, " and ", high);
+  detail::mark_numbers({static_cast<double>(low), static_cast<double>(high)});
   detail::require_whole_numbers(low, high - 1, 1, options.dtype);
   const std::uint64_t count = static_cast<std::uint64_t>(high) - static_cast<std::uint64_t>(low);
   return sample(shape, options, generator,

@@ -116,7 +116,7 @@ void Tensor::retain_grad() const {
 void* Tensor::data_ptr() const {
   const detail::TensorImpl& self = impl();
   if (detail::Capture* capture = self.options.device.is_cuda() ? detail::current_capture() : nullptr)
-    capture->uses(self.storage);
+    capture->uses(*this);
   if (const detail::Rerun* rerun = self.storage->written_in > 0 ? detail::Rerun::current() : nullptr)
     rerun->require_unchanged(*self.storage);
   if (self.numel == 0) return nullptr;

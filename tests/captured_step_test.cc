@@ -12,9 +12,8 @@ Tensors train(Device device, DType dtype, bool captures) {
   nn::StochasticDepth sometimes(0.5);
   block.to(device);
   nn::AdamW optimizer(block.parameters());
-  const Tensor batch = empty({4, 48, 32}, {dtype, device});
   const Pattern pattern = patterns::causal(48);
-  const auto step = [&] {
+  const auto step = [&](const Tensor& batch) {
     const auto branch = [&](const Tensor& x) {
       return checkpoint([&](const Tensors& in) { return block(in[0], pattern); }, {x});
     };
@@ -28,10 +27,10 @@ Tensors train(Device device, DType dtype, bool captures) {
   };
   CapturedStep captured(device, step);
   Tensors results;
-  for (int i = 0; i < 6; ++i) {
-    copy_(batch, randn_like(batch));
+  for (int i = 0; i < 14; ++i) {
+    const Tensor batch = randn({i == 6 || i > 10 ? 3 : 4, 48, 32}, {dtype, device});
     optimizer.set_learning_rate(0.01 / (i + 1));
-    results.push_back(captures ? captured() : detach(step()));
+    results.push_back(captures ? captured(batch) : detach(step(batch)));
     empty_cache(device);
   }
   for (const auto& [name, parameter] : block.parameters()) results.push_back(parameter);
@@ -50,18 +49,57 @@ TEST_P(Capturing, GivesTheBitsOfPlainSteps) {
 TEST_P(Capturing, KeepsWhatItReadsAndGivesItsMemoryBack) {
   const int64_t before = memory_stats(device()).allocated;
   {
-    std::optional<Tensor> x = ones({64, 8}, device());
-    std::optional<Pattern> pattern = patterns::causal(64);
-    CapturedStep step(device(),
-                      [&] { return x && pattern ? sum(attention(*x, *x, *x, *pattern)) : full({}, 512, device()); });
-    step();
-    step();
-    x.reset();
-    pattern.reset();
-    const Tensor litter = zeros({64, 8}, device());
-    EXPECT_CLOSE(step(), {512});
+    CapturedStep step(device(), [](const Tensor& x) {
+      return sum(attention(x, x, x, patterns::causal(64))) * tensor(1.0F, x.device());
+    });
+    for (int i = 1; i < 8; ++i) {
+      const Tensor litter = zeros({64, 8}, device());
+      EXPECT_CLOSE(step(full({64, 8}, i)), {512.0 * i});
+    }
   }
   EXPECT_EQ(memory_stats(device()).allocated, before);
+}
+
+TEST_P(Capturing, TakesEachCallsInputs) {
+  const Tensor data = to(reshape(arange(20), {20, 1}), {DType::f32, device()});
+  int runs = 0;
+  CapturedStep step(device(), [&](const Tensor& x, const Tensor& y) {
+    ++runs;
+    x += 1;
+    return sum(x * y);
+  });
+  for (int i = 0; i < 20; ++i) EXPECT_CLOSE(step(data[i], tensor({2.0F})), {2.0 * i + 2});
+  EXPECT_EQ(runs, device().is_cuda() ? 6 : 20);
+  EXPECT_CLOSE(data[3], {3});
+  EXPECT_REFUSED(step(data[0]), "takes 2 tensors, but was given 1");
+  EXPECT_REFUSED(step(data[0], Tensor()), "undefined");
+  EXPECT_REFUSED(step(data[0], learnable({1})), "requires a gradient");
+}
+
+TEST_P(Capturing, AVariableThatTheStepAssignsSeesEachReplay) {
+  Tensor doubled;
+  CapturedStep step(device(), [&](const Tensor& x) { return sum(doubled = x * 2); });
+  for (int i = 0; i < 12; ++i) {
+    step(full({i == 9 ? 2 : 1}, i));
+    EXPECT_CLOSE(doubled[0], {2.0 * i});
+  }
+}
+
+TEST_P(Capturing, TakesNoMoreMemoryAsItIsCapturedAgain) {
+  nn::MLP model(64, 256, 64);
+  model.to(device());
+  nn::AdamW optimizer(model.parameters());
+  CapturedStep step(device(), [&](const Tensor& x) {
+    optimizer.zero_grad();
+    backward(mean(model(x)));
+    optimizer.step();
+    return Tensor();
+  });
+  const Tensor x = randn({128, 64}, device());
+  step(x), step(x);
+  const int64_t before = memory_stats(device()).allocated;
+  for (int i = 0; i < 70; ++i) step(x);
+  EXPECT_LE(memory_stats(device()).allocated, before + before / 10);
 }
 
 TEST_P(Capturing, AReplayCountsAsAWrite) {

@@ -1,7 +1,6 @@
 // Causal layers see no later token, and their caches never change a result.
 
 #include <algorithm>
-#include <cmath>
 
 #include "lacuna/nn/detail/cache_update.h"
 #include "lacuna/sparse/attention/route_control.h"
@@ -79,7 +78,6 @@ TEST_P(Decoding, LaterTokensChangeNothing) {
       SCOPED_TRACE(printed("trial ", trial, ": ", past, " of ", count, " tokens, then others times ", factor));
       const Tokens changed = all.part(0, past).then(others.map([&](const Tensor& x) { return x * factor; }));
       EXPECT_TRUE(equal(methods.choices(changed, past), methods.choices(all, past)));
-      if (options.dtype != DType::f64 && !std::isfinite(factor)) continue;  // Only f64 always takes the row kernel.
       EXPECT_CLOSE(slice(methods.whole(changed), -2, 0, past), expected);
     }
   }

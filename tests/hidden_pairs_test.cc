@@ -182,6 +182,28 @@ TEST_P(HiddenPairs, HaveNoEffectOnTheWeightsOrTheEvoformer) {
   for (std::size_t i = 0; i < expected.size(); ++i) EXPECT_CLOSE(found[i], expected[i]) << "result " << i;
 }
 
+TEST_P(HiddenPairs, HaveNoEffectOnTheEvoformersLayers) {
+  const Tensor is_real = arange(7, {DType::i64, device()}) < 5;
+  const Tensor mask = unsqueeze(unsqueeze(is_real, 1) & is_real, 0), clean = randn({1, 7, 7, 8}, device());
+  const auto expect_no_effect = [&](auto&& layer, const auto& call) {
+    layer.to(device());
+    Tensors weights;
+    for (const auto& [name, weight] : layer.parameters()) weights.push_back(weight);
+    const auto results = [&](const Tensor& x) {
+      const Tensor out = call(layer, x);
+      return Tensors{out, grad(sum(out * out), weights)[0]};
+    };
+    const Tensors expected = results(clean), found = results(spoiled(clean, ~unsqueeze(mask, -1)));
+    for (int i = 0; i < 2; ++i) EXPECT_CLOSE(found[i], expected[i]) << layer;
+  };
+  const auto plainly = [&](const auto& layer, const Tensor& x) { return layer(x, mask); };
+  expect_no_effect(nn::MSARowAttention(8, 8, 2, 4), [&](const auto& layer, const Tensor& x) { return layer(x, x, mask); });
+  expect_no_effect(nn::MSAColumnAttention(8, 2, 4), plainly);
+  expect_no_effect(nn::TriangleAttention(8, 2, 4, nn::TriangleNode::ending), plainly);
+  expect_no_effect(nn::TriangleMultiplication(8, 4, nn::TriangleEdges::outgoing), plainly);
+  expect_no_effect(nn::OuterProductMean(8, 8, 4), plainly);
+}
+
 TEST_P(HiddenPairs, HaveNoEffectOnProducts) {
   for (int number = 0; number < 12; ++number) {
     const TensorOptions type(kFloats.at(number % 4), device());

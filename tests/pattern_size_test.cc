@@ -55,15 +55,15 @@ TEST_F(PatternSize, EvenlySpacedColumnsTakeOneRun) {
   EXPECT_EQ(patterns::axial({400, 400}).nnz(), 160000 * 799);
   EXPECT_EQ(patterns::axial({40, 40, 40}).nnz(), 64000 * 118);
   allow(8);
-  EXPECT_EQ(layouts::fixed(10000).nnz(), 10000 * 2503);
-  EXPECT_EQ(layouts::fixed(10000, {.horizontal = true}).nnz(), 7500 * 2503 + 2500 * 10000);
+  EXPECT_EQ(layouts::fixed(10000).blocks.nnz(), 10000 * 2503);
+  EXPECT_EQ(layouts::fixed(10000, {.horizontal = true}).blocks.nnz(), 7500 * 2503 + 2500 * 10000);
   EXPECT_EQ(BlockPattern::from_layout(layouts::fixed(1000), 1).nnz(), 1000 * 253);
   EXPECT_EQ(patterns::global(10000, multiples(10, 10000)).nnz(), 9000 * 1000 + 1000 * 10000);
   allow(2);
   const Pattern global = patterns::global(2000, multiples(10, 2000));
   EXPECT_TRUE(equal(transpose(global), global));
   allow(100);
-  const Pattern fixed = layouts::fixed(200000);
+  const Pattern fixed = layouts::fixed(200000).blocks;
   EXPECT_EQ(transpose(fixed).nnz(), fixed.nnz());
 }
 
@@ -78,7 +78,7 @@ TEST_F(PatternSize, StridesChangeNoEntry) {
   EXPECT_TRUE(equal(
       global, patterns::from_predicate(80, 80, [&](int64_t i, int64_t j) { return is_token(i) || is_token(j); })));
   for (const Pattern& pattern : {global, global & patterns::causal(80), global | patterns::dilated(80, 9, 4), ~global,
-                                 layouts::fixed(80, {.horizontal = true}), patterns::axial({8, 10})}) {
+                                 layouts::fixed(80, {.horizontal = true}).blocks, patterns::axial({8, 10})}) {
     EXPECT_TRUE(equal(to_dense(transpose(pattern)), transpose(to_dense(pattern), 0, 1)));
   }
 }
@@ -88,7 +88,7 @@ TEST_F(PatternSize, MixturesOfStridesAreTransposedExactly) {
   const auto below = [&](int64_t end) { return randint(0, end, {1}, generator).item<int64_t>(); };
   const auto any_pattern = [&] {
     const std::vector<Pattern> kinds{patterns::global(60, multiples(2 + below(6), 60)),
-                                     layouts::fixed(60, {.local = 2 + below(6), .causal = below(2) == 0}),
+                                     layouts::fixed(60, {.local = 2 + below(6), .causal = below(2) == 0}).blocks,
                                      patterns::dilated(60, below(30), 1 + below(6)), patterns::axial({12, 5}),
                                      patterns::random(60, 60, 0.01, generator)};
     return kinds[below(std::ssize(kinds))];

@@ -116,6 +116,56 @@ TEST_F(ReplayingOnAGpu, RefusesTensorsThatAreReplacedOrOnTheCpu_cuda) {
   EXPECT_REFUSED(run([&] { x *= on_cpu.item<double>(); }, [&] { on_cpu += 1; }), "on the CPU that the step reads");
 }
 
+TEST_F(ReplayingOnAGpu, NeverGoesOnWithAnOldBatchPatternOrNumber_cuda) {
+  const Tensor data = randn({2, 8, 4}, Device::cuda());
+  const Tensors batches{clone(data[0]), clone(data[1])};
+  const std::array pairs{patterns::causal(8), patterns::window(8, 1)};
+  Tensor batch;
+  Pattern pattern = pairs[0];
+  int i = 0;
+  // The call that is refused, when `i` becomes 1 and `change` runs just before this one.
+  const auto refused_at = [&](int call, const std::function<void()>& change, const std::function<Tensor()>& work) {
+    i = 0, batch = clone(data[0]), pattern = pairs[0];
+    change();
+    CapturedStep step(Device::cuda(), work);
+    for (int calls = 1; calls < 20; ++calls) {
+      if (calls == call) i = 1, change();
+      if (refuses([&] { step(); }, {"has been replaced", "as an argument"})) return calls;
+    }
+    return 0;
+  };
+  const auto attend = [&] { return attention(batch, batch, batch, pattern); };
+  for (const int call : {3, 6, 11}) {
+    EXPECT_EQ(refused_at(call, [&] { batch = data[i]; }, attend), call);
+    EXPECT_EQ(refused_at(call, [&] { batch = batches[i]; }, attend), call);
+    EXPECT_EQ(refused_at(call, [&] { pattern = pairs.at(i); }, attend), call);
+    EXPECT_EQ(refused_at(call, [&] { pattern = patterns::causal(8); }, attend), 0);
+  }
+  const std::vector<std::function<Tensor()>> by_number{
+      [&] { return sum(data[i]); },
+      [&] { return sum(batches[i]); },
+      [&] { return sum((data * 2)[i]); },
+      [&] { return batch / (i + 1); },
+      [&] { return i == 0 ? relu(batch) : tanh(batch); },
+      [&] { return dropout(batch, 0.1 * (i + 1)); },
+      [&] { return tensor({i, 7}, Device::cuda()); },
+      [&] { return arange(i, i + 3, 1, {DType::i64, Device::cuda()}); },
+      [&] { return attention(batch, batch, batch, patterns::window(8, i + 1)); },
+      [&] { return attention(batch, batch, batch, {.scale = i + 1}); }};
+  for (const auto& work : by_number) {
+    EXPECT_EQ(refused_at(3, [] {}, work), 3);
+    EXPECT_EQ(refused_at(6, [] {}, work), 8);
+    EXPECT_EQ(refused_at(0, [] {}, work), 0);
+  }
+}
+
+TEST_F(ReplayingOnAGpu, RefusesToAppendToACacheAtOnePlaceForEver_cuda) {
+  const NoGrad no_grad;
+  nn::KVCache cache;
+  cache.append(ones({100, 4}, Device::cuda()));
+  EXPECT_REFUSED(run([&] { cache.append(ones({1, 4}, Device::cuda())); }), "CapturedStep");
+}
+
 TEST_F(ReplayingOnAGpu, RefusesAModelThatHasChanged_cuda) {
   const Tensor x = ones({2}, Device::cuda());
   const auto after = [&](const std::function<void(nn::Linear&, nn::Dropout&)>& change) {

@@ -3,23 +3,10 @@
 #include <algorithm>
 
 #include "lacuna/sparse/pattern/pattern_impl.h"
-#include "lacuna/tensor/detail/random_stream.h"
 
 namespace lacuna::detail {
 
 using std::int64_t;
-using std::uint64_t;
-
-uint64_t fingerprint_of(const Pattern& pattern) {
-  const RunRows& rows = pattern.impl().runs();
-  uint64_t fingerprint = 0;
-  for (int64_t row = 0; row < rows.size(); ++row) {
-    uint64_t sum_of_columns = 0;
-    for (const Run run : rows[row]) sum_of_columns += (run.first + run.last()) * run.count / 2;
-    fingerprint = split_mix(split_mix(fingerprint, entry_count(rows[row])), sum_of_columns);
-  }
-  return fingerprint;
-}
 
 Shares shares_by_entries(const Pattern& pattern, int ranks) {
   const PatternImpl& whole = pattern.impl();

@@ -12,9 +12,6 @@ namespace lacuna::detail {
 
 using Columns = HostVector<std::int64_t>;
 
-/// A number that follows the entries, however they are stored.
-std::uint64_t fingerprint_of(const Pattern& pattern);
-
 /// Numbers of rows that hold about as many entries each.
 Shares shares_by_entries(const Pattern& pattern, int ranks);
 

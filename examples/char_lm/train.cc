@@ -3,6 +3,8 @@
 #include <atomic>
 #include <cmath>
 #include <csignal>
+#include <stdexcept>
+#include <string>
 #include <utility>
 
 #include "examples/char_lm/progress.h"
@@ -75,6 +77,8 @@ void Trainer::train(int64_t last_step, const std::optional<std::filesystem::path
     // Reading a loss waits for the GPU, so it is done only now and then.
     if (step % kReportEvery != 0 && step != recipe_.steps) continue;
     CurvePoint point{step, mean(stack(std::exchange(recent_losses_, {}))).item<double>(), {}};
+    if (crew_.for_any(!std::isfinite(point.loss)))
+      throw std::runtime_error("training has diverged: the loss at step " + std::to_string(step) + " is not finite");
     bar.reached(step);
     if (step % kValidateEvery == 0 || step == recipe_.steps) point.validation_loss = validate();
     curve_.push_back(point);

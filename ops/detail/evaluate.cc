@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/portable.h"
@@ -84,6 +85,7 @@ void evaluate_one(const TensorImpl& out, Formula formula, std::initializer_list<
 
 void run(const Tensor& out, Formula formula, std::initializer_list<Operand> operands, DType dtype) {
   if (exceeds_float32(operands)) dtype = DType::f64;
+  mark_numbers({static_cast<double>(formula), static_cast<double>(dtype)});
   if (impl(out).numel > 0)
     kernels<FormulaKernels>(impl(out).options.device).evaluate(formula, MapLayout(out, operands), dtype);
 }

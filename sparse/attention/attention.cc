@@ -7,6 +7,7 @@
 #include "lacuna/sparse/attention/definition.h"
 #include "lacuna/sparse/attention/node.h"
 #include "lacuna/sparse/elementwise.h"
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -113,6 +114,7 @@ AttentionCall call_for(const AttentionInputs& inputs, const Pairs& pairs, const 
   check_pairs(inputs.q, inputs.k, pairs, options);
   check_score_options(inputs.q, inputs.k, options);
   const int64_t offset = options.query_offset.value_or(inputs.k.size(-2) - inputs.q.size(-2));
+  mark_numbers({options.scale.value_or(0), options.softcap, static_cast<double>(offset)});
   return {
       pairs, options.kernel, {inputs, options.scale.value_or(default_scale(inputs.q)), options.softcap, offset}, {}};
 }

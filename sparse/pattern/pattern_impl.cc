@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <span>
 
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/random_stream.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
@@ -75,6 +77,40 @@ const Csr& PatternImpl::csr(Device on) const {
     const Csr source = born_as_csr_ ? csr(device) : csr_of(runs(), nnz);
     return Csr{packed(source.offsets, {DType::i64, on}), packed(source.columns, {DType::i32, on})};
   });
+}
+
+std::uint64_t PatternImpl::fingerprint() const {
+  return plan<std::uint64_t>(Device::cpu(), 0, [&] {
+    std::uint64_t hash = width;
+    const auto add = [&](const auto& row, const auto& as_run) {
+      std::uint64_t sum = 0, count = 0, last = 0;
+      for (const auto& each : row) {
+        const Run run = as_run(each);
+        sum += (run.first + run.last()) * run.count / 2, count += run.count, last = run.last();
+      }
+      hash = split_mix(split_mix(split_mix(hash, count), sum), last);
+    };
+    if (!born_as_csr_) {
+      const RunRows& rows = runs();
+      for (int64_t row = 0; row < rows.size(); ++row) add(rows[row], std::identity());
+      return hash;
+    }
+    const std::vector<int64_t> offsets = csr(device).offsets.to_vector<int64_t>();
+    const std::vector<std::int32_t> columns = csr(device).columns.to_vector<std::int32_t>();
+    for (int64_t row = 0; row < row_count(); ++row) {
+      add(std::span(columns).subspan(offsets[row], offsets[row + 1] - offsets[row]),
+          [](std::int32_t column) { return Run::of(column, 1); });
+    }
+    return hash;
+  });
+}
+
+void PatternImpl::show_to(Capture& capture) const {
+  const auto self = weak_from_this().lock();
+  if (self == nullptr) return;  // It is still being made.
+  capture.keep(self);
+  const Override outside(current_capture(), nullptr);
+  capture.mark(fingerprint());
 }
 
 int64_t checked_pattern_shape(const Shape& shape) {

@@ -36,13 +36,16 @@ class PatternImpl : public std::enable_shared_from_this<PatternImpl> {
   template <class Plan, class Build>
   const Plan& plan(Device on, int variant, const Build& build) const {
     // A graph holds the addresses of plans. They are built outside it, and live as long as it does.
-    if (Capture* capture = current_capture()) capture->keep(weak_from_this().lock());
+    if (Capture* capture = current_capture()) show_to(*capture);
     const Override outside(current_capture(), nullptr);
     const std::scoped_lock lock(mutex_);
     std::shared_ptr<const void>& kept = plans_[{typeid(Plan), on.is_cpu() ? -1 : on.index(), variant}];
     if (kept == nullptr) kept = std::make_shared<const Plan>(build());
     return *static_cast<const Plan*>(kept.get());
   }
+
+  /// A hash of the entries, whichever form they are in.
+  std::uint64_t fingerprint() const;
 
   std::int64_t row_count() const { return matrices * height; }
 
@@ -53,6 +56,8 @@ class PatternImpl : public std::enable_shared_from_this<PatternImpl> {
 
  private:
   using PlanKey = std::tuple<std::type_index, int, int>;
+
+  void show_to(Capture& capture) const;
 
   bool born_as_csr_ = false;
   bool structured_ = false;

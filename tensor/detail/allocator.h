@@ -25,7 +25,7 @@ class Allocation {
   ~Allocation();
 
   void* data() const { return data_; }
-  bool is_from(const Arena& arena) const { return owner_.get() == &arena; }
+  bool is_in_an_arena() const { return bytes_ > 0 && owner_ != nullptr; }
 
  private:
   Device device_ = Device::cpu();

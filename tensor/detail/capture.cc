@@ -1,6 +1,7 @@
 #include "lacuna/tensor/detail/capture.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "lacuna/tensor/detail/gpu.h"
 #include "lacuna/tensor/detail/random_stream.h"
@@ -22,26 +23,53 @@ void require_no_capture(const char* what) {
   require(capturing == nullptr, what, " cannot be part of a CapturedStep; do it between the calls");
 }
 
-Capture::Capture(Device on, std::uint64_t first_epoch)
-    : device(on),
-      arena(make_arena()),
-      keys(empty({kMostDraws}, {DType::i64, on})),
-      first_epoch_(first_epoch),
-      epoch_(begin_epoch()) {}
+void mark_numbers(std::initializer_list<double> numbers) {
+  if (capturing == nullptr) return;
+  std::uint64_t hash = 0;
+  for (const double number : numbers) hash = split_mix(hash, std::bit_cast<std::uint64_t>(number));
+  capturing->mark(hash);
+}
 
-void Capture::uses(const std::shared_ptr<Storage>& storage) {
-  if (!storage->is_from(*arena)) is_written_.try_emplace(storage, false);
+Capture::Capture(CaptureHistory& history)
+    : device(history.device), arena(history.arena), history_(history), epoch_(begin_epoch()) {
+  keys = empty({kMostDraws}, {DType::i64, device});
+  if (!history.marks) history.first_capture = epoch_;
+}
+
+bool Capture::has_made(const Storage& storage) const { return storage.is_in_an_arena() && storage.made_in >= epoch_; }
+
+void Capture::keep(std::shared_ptr<const void> owner) {
+  watched_.try_emplace(owner, 0);
+  kept_.insert(std::move(owner));
+}
+
+void Capture::watch(const Tensor& x) {
+  if (impl(x).storage->made_in >= epoch_) return;
+  watched_.try_emplace(TensorAccess::owner(x), 0);
+  watched_.try_emplace(impl(x).storage, 0);
+}
+
+void Capture::uses(const Tensor& x) {
+  const TensorImpl& self = impl(x);
+  if (!has_made(*self.storage)) is_written_.try_emplace(self.storage, false);
+  watch(x);
+  // Memory that a capture has made, this step's or another's, moves when that is captured again.
+  const bool stays = self.storage->made_in < history_.first_capture && !self.storage->is_in_an_arena();
+  std::uint64_t hash = split_mix(stays ? reinterpret_cast<std::uintptr_t>(self.storage->data()) : 0, self.offset);
+  for (const std::int64_t size : self.shape) hash = split_mix(hash, size);
+  mark(hash);
 }
 
 void Capture::writes(const Tensor& x) {
   const std::shared_ptr<Storage>& storage = impl(x).storage;
-  if (storage->made_in >= epoch_ && (x.device().is_cpu() || storage->is_from(*arena))) return;
+  if (x.device().is_cpu() ? storage->made_in >= epoch_ : has_made(*storage)) return;
   is_written_[storage] = true;
   writes_on_the_cpu_ = writes_on_the_cpu_ || x.device().is_cpu();
 }
 
 void Capture::reads(const Tensor& x) {
   const TensorImpl& self = impl(x);
+  watch(x);
   if (const auto& slot = self.own_slot(); slot != nullptr && slot->producer == nullptr) {
     reads(
         &slot->state, [slot, state = slot->state] { return slot->state == state; },
@@ -67,9 +95,16 @@ void Capture::sets(const void* variable, std::function<void()> set_again) {
 void Capture::reads_gradient(const std::shared_ptr<GradSlot>& slot) {
   if (variables_.contains(&slot->grad)) return;
   const Tensor found = slot->gradient();
-  if (found.defined()) uses(impl(found).storage);  // So that no other storage takes its address.
+  if (found.defined()) uses(found);  // So that no other storage takes its address.
+  found_gradients_.emplace_back(slot, storage_of(found));
+  // One that another CapturedStep makes may move, and this one then follows.
+  const auto is_from_a_graph = [](const Storage* storage) { return storage != nullptr && storage->is_in_an_arena(); };
   reads(
-      &slot->grad, [slot, storage = storage_of(found)] { return storage_of(slot->gradient()) == storage; },
+      &slot->grad,
+      [=, before = storage_of(found)] {
+        const Storage* now = storage_of(slot->gradient());
+        return now == before || (is_from_a_graph(now) && is_from_a_graph(before));
+      },
       "a grad() is not the one that the captured call began with; put zero_grad(), backward() and the optimizer's "
       "step() all inside the step");
 }
@@ -84,30 +119,32 @@ void Capture::finish() {
           "CapturedStep: the step drew from a Generator that it then destroyed; make that outside the step");
   require(!writes_on_the_cpu_,
           "CapturedStep: the step changes a tensor on the CPU, but a replay repeats only the work of the GPU");
-  require_tensors_in_use();
+  require(marks_ == history_.marks.value_or(marks_),
+          "CapturedStep: a tensor, a pattern or a number that the step uses has been replaced since it was captured, "
+          "but replays go on with the old one; pass whatever changes as an argument");
+  history_.marks = std::move(marks_);
   for (auto& [slot, gradient] : gradients_) {
     gradient = slot->gradient();
     if (gradient.defined()) gradient = owning(alias(gradient));  // The step's own handle goes on to see each replay.
     slot->set_gradient(gradient);
   }
+  for (auto& [thing, owners] : watched_) owners = thing.use_count();
+  std::erase_if(watched_, [](const auto& each) { return each.second == 0; });
 }
 
 void Capture::abandon() {
   for (const auto& [slot, gradient] : gradients_) slot->set_gradient(gradient);
 }
 
-/// A tensor that is younger than the step, and that the program has dropped, was replaced by another.
-void Capture::require_tensors_in_use() const {
-  for (const auto& [storage, is_written] : is_written_) {
-    require(storage.use_count() > 1 || !is_since_first_call(storage->made_in),
-            "CapturedStep: a tensor that the step reads has been replaced, but a replay would read the old one; make "
-            "it inside the step, or copy_ new values into it");
-  }
-}
-
 void Capture::require_same_start() const {
   for (const auto& [holds, complaint] : conditions_) require(holds(), "CapturedStep: ", complaint);
-  require_tensors_in_use();
+}
+
+bool Capture::is_in_doubt() const {
+  const auto has_moved = [](const auto& found) { return storage_of(found.first->gradient()) != found.second; };
+  const auto is_dropped = [](const auto& each) { return each.first.use_count() < each.second; };
+  return std::ranges::any_of(found_gradients_, has_moved) ||
+         (!is_collective && std::ranges::any_of(watched_, is_dropped));
 }
 
 void Capture::before_replay() {

@@ -2,7 +2,10 @@
 
 #include <cstdint>
 #include <functional>
+#include <initializer_list>
+#include <map>
 #include <memory>
+#include <optional>
 #include <unordered_map>
 #include <unordered_set>
 #include <utility>
@@ -16,21 +19,35 @@ namespace lacuna::detail {
 class Storage;
 struct GradSlot;
 
+/// What the captures of one step have in common.
+struct CaptureHistory {
+  Device device;
+  std::uint64_t first_call;  ///< An epoch, as is the next.
+  std::uint64_t first_capture = 0;
+  std::shared_ptr<Arena> arena = make_arena();
+  /// Hashes of the arrays, patterns and numbers that the first capture used. The others must use the same.
+  std::optional<std::unordered_set<std::uint64_t>> marks = {};
+};
+
 /// What a CUDA graph needs beside its kernels: their memory, and the work that the host did for them. What the step
 /// found on the host must be there before each replay, and what it left there is put back after each.
 class Capture {
  public:
   static constexpr std::int64_t kMostDraws = 4096;
 
-  /// The step was first called in `first_epoch`.
-  Capture(Device on, std::uint64_t first_epoch);
+  explicit Capture(CaptureHistory& history);
 
   /// Whether something from that epoch is younger than the step, but older than the capture.
-  bool is_since_first_call(std::uint64_t epoch) const { return epoch >= first_epoch_ && epoch < epoch_; }
+  bool is_since_first_call(std::uint64_t epoch) const { return epoch >= history_.first_call && epoch < epoch_; }
+  /// Whether it lies in this graph's own memory.
+  bool has_made(const Storage& storage) const;
 
   /// For memory from before the capture, which must stay where it is.
-  void keep(std::shared_ptr<const void> owner) { kept_.insert(std::move(owner)); }
-  void uses(const std::shared_ptr<Storage>& storage);
+  void keep(std::shared_ptr<const void> owner);
+  /// For a tensor whose address a kernel is given.
+  void uses(const Tensor& x);
+  /// Takes the hash of something else that is built into the graph.
+  void mark(std::uint64_t hash) { marks_.insert(hash); }
   void writes(const Tensor& x);
   /// An op's input: whether it is frozen, and on the CPU its values, are built into the graph.
   void reads(const Tensor& x);
@@ -48,19 +65,28 @@ class Capture {
   void abandon();
   /// Throws if the step would now do something else.
   void require_same_start() const;
+  /// Whether the program has let go of something that the step uses, and so may have put another in its place.
+  bool is_in_doubt() const;
   void before_replay();
   void after_replay();
 
   const Device device;
   const std::shared_ptr<Arena> arena;
+  /// Set if other processes capture the same step. They must all do so at the same calls, so it is never in doubt.
+  bool is_collective = false;
   /// One for each random op, or null if it has been destroyed. Before a replay, each draws a key for `keys`.
   std::vector<Generator*> generators;
-  const Tensor keys;
+  Tensor keys;
 
  private:
-  void require_tensors_in_use() const;
+  void watch(const Tensor& x);
 
-  const std::uint64_t first_epoch_, epoch_;
+  CaptureHistory& history_;
+  const std::uint64_t epoch_;
+  std::unordered_set<std::uint64_t> marks_;
+  /// The things from outside that the step uses, each with the number of its owners when the capture finished.
+  std::map<std::weak_ptr<const void>, std::int64_t, std::owner_less<>> watched_;
+  std::vector<std::pair<std::shared_ptr<GradSlot>, const Storage*>> found_gradients_;
   std::unordered_set<std::shared_ptr<const void>> kept_;
   std::unordered_map<std::shared_ptr<Storage>, bool> is_written_;
   bool writes_on_the_cpu_ = false;
@@ -73,6 +99,9 @@ class Capture {
 
 /// The capture that this thread is making, or null.
 Capture*& current_capture();
+
+/// For the arguments of an op that a graph holds by value. It does nothing outside a capture.
+void mark_numbers(std::initializer_list<double> numbers);
 
 /// Refuses work that a replay could not repeat.
 void require_no_capture(const char* what);

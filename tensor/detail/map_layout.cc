@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
 namespace lacuna::detail {
@@ -21,7 +22,7 @@ MapLayout::MapLayout(const Tensor& output, std::initializer_list<Operand> operan
   describe(output);
   for (const Operand& operand : operands) {
     arrays[++input_count].number = operand.number;
-    if (operand.tensor != nullptr) describe(*operand.tensor);
+    operand.tensor != nullptr ? describe(*operand.tensor) : mark_numbers({operand.number});
   }
 
   // Dimensions count from the end, as broadcasting aligns them.

@@ -32,7 +32,7 @@ class Storage {
 
   std::byte* data() { return in_place_ ? small_.data() : static_cast<std::byte*>(allocation_.data()); }
 
-  bool is_from(const Arena& arena) const { return allocation_.is_from(arena); }
+  bool is_in_an_arena() const { return allocation_.is_in_an_arena(); }
 
   void count_write() {
     ++version;
@@ -129,6 +129,7 @@ struct TensorAccess {
   }
   static Tensor wrap(const TensorImpl& impl) { return wrap(make_recycled<TensorImpl>(impl)); }
   static Tensor wrap(TensorImpl&& impl) { return wrap(make_recycled<TensorImpl>(std::move(impl))); }
+  static std::weak_ptr<const void> owner(const Tensor& tensor) { return tensor.impl_; }
   static std::int64_t handles(const Tensor& tensor) { return tensor.impl_.use_count(); }
   static bool is_only_handle(const Tensor& tensor) { return handles(tensor) == 1; }
 };
