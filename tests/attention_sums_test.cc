@@ -1,5 +1,6 @@
 // Gradients that add up over all the rows do not collect the rounding of a 16-bit output.
 
+#include "lacuna/sparse/attention/route_control.h"
 #include "tests/support/checks.h"
 
 namespace lacuna::test {
@@ -12,6 +13,7 @@ double error_in_norm(const Tensor& found, const Tensor& expected) {
 }
 
 /// The gradient of the leaf behind some options, with q, k and v in a 16-bit dtype, against that in float64.
+/// It is the worse of two routes.
 double error_of_gradient(const Tensor& leaf, const Pattern& pattern, DType dtype,
                          const std::function<AttentionOptions(const Tensor&)>& options_of) {
   const Tensor x = randn({4, 2, pattern.shape()[0], 32}, {dtype, leaf.device()});
@@ -19,7 +21,10 @@ double error_of_gradient(const Tensor& leaf, const Pattern& pattern, DType dtype
     const Tensor own = to(leaf, wide).requires_grad(true), inputs = to(x, narrow);
     return grad(attention(inputs[0], inputs[1], inputs[2], pattern, options_of(own)), {own}, {.seed = inputs[3]})[0];
   };
-  return error_in_norm(gradient(dtype, DType::f32), gradient(DType::f64, DType::f64));
+  const Tensor expected = gradient(DType::f64, DType::f64);
+  const double usual = error_in_norm(gradient(dtype, DType::f32), expected);
+  const detail::RouteControl by_rows{detail::Route()};
+  return std::max(usual, error_in_norm(gradient(dtype, DType::f32), expected));
 }
 
 TEST_P(AttentionSums, GatesBehindABiasByKey) {

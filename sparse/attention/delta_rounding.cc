@@ -10,13 +10,21 @@
 
 namespace lacuna::detail {
 
-Tensor with_rounding_of_deltas(const Tensor& lse_grad, const AttentionCall& call, const AttentionInputs& inputs,
-                               const Tensor& out, const Tensor& out_grad, const AttentionInputs& wanted) {
+bool needs_exact_deltas(const AttentionInputs& inputs, const AttentionInputs& wanted) {
   const Tensor& bias = wanted.bias;
-  const bool is_by_key =
-      bias.defined() && bias.dim() > 0 && bias.size(-1) > 1 && (bias.dim() < 2 || bias.size(-2) == 1);
-  if (element_size(out.dtype()) > 2 || !(is_by_key || wanted.alibi_slopes.defined())) return lse_grad;
+  const bool is_by_key = bias.defined() && bias.dim() > 0 && bias.size(-1) > 1 && (bias.dim() < 2 || bias.size(-2) == 1);
+  return element_size(inputs.q.dtype()) == 2 && (is_by_key || wanted.alibi_slopes.defined());
+}
 
+std::optional<Route> summing_deltas(Route route, Device device) {
+  if (device.is_cpu() || route.tile == 0 || route.is_mixed || route.is_gathered) return {};
+  route.variant = route.key_variant = Variant::general;
+  route.one_pass = false, route.splits = 1, route.sums_deltas = true;
+  return route;
+}
+
+Tensor with_rounding_of_deltas(const Tensor& lse_grad, const AttentionCall& call, const AttentionInputs& inputs,
+                               const Tensor& out, const Tensor& out_grad) {
   std::vector<Tensor> listed = inputs.listed();
   for (Tensor& x : listed) x = x.defined() && is_floating_point(x.dtype()) ? widened(x) : x;
   const AttentionInputs wide(listed);

@@ -271,11 +271,13 @@ AttentionInputs attention_gradients(const AttentionCall& call, const AttentionIn
 
   Arrangement arranged(call, inputs);
   AttentionProblem& p = arranged.problem;
-  arranged.take(route_for_backward(attended.route, q.device()));
+  const Route usual = route_for_backward(attended.route, q.device());
+  const bool is_exact = needs_exact_deltas(inputs, wanted);
+  arranged.take(is_exact ? summing_deltas(usual, q.device()).value_or(usual) : usual);
   p.out = arranged.read(attended.out);
   p.out_grad = arranged.read(upstream.out);
   p.statistics = attended.statistics.data_ptr();
-  const Tensor with_rounding = with_rounding_of_deltas(lse_grad, call, inputs, attended.out, upstream.out, wanted);
+  const Tensor with_rounding = is_exact && !p.route.sums_deltas ? with_rounding_of_deltas(lse_grad, call, inputs, attended.out, upstream.out) : lse_grad;
   p.lse_grad = elements<void>(with_rounding);
   const bool keeps_deltas =
       (q.device().is_cpu() && (p.route.tile == 0 || p.route.is_mixed || p.route.is_gathered)) || inputs.sinks.defined();

@@ -87,6 +87,15 @@ class TileWorker {
     });
     store_rows<T>(p_.q_grad, head_of_part(), band_.row(0), q_grad, {p_.rule.scale.narrow, p_.rule.scale.narrow});
     watch(p_, q_grad.values);
+    if (!maths_.sums_deltas()) return;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      QueryRecord record = records.own[half];
+      const float product = maths_.out_grad_dot_out(half, record.delta);
+      if (threadIdx.x % 4 != 0 || band_.row(half) >= p_.q.rows) continue;
+      record.delta = p_.delta_of(band_.head.flat * p_.q.rows + band_.row(half), product);
+      write_record(p_, launch_, band_.head, band_.row(half), record);
+    }
   }
 
   /// Here a tile of scores is [keys, queries].

@@ -102,10 +102,16 @@ class TileScores {
       });
     }
     for (int half = 0; half < 2 && (kIsStaged || kIsGeneral) && p_.queries_share_a_gradient(); ++half) {
-      const float total = across_lanes(key_sums_[half], Plus(), 4);
+      const float total = across_lanes(row_sums_[half], Plus(), 4);
       if (threadIdx.x % 4 == 0 && band_.row(half) < p_.k.rows)
         add_to_key_biases(p_.rule, band_.head, band_.row(half), total);
     }
+  }
+
+  __device__ bool sums_deltas() const { return kIsGeneral && !kOwnsKeys && p_.route.sums_deltas; }
+  /// The row's sum of weights times their gradients, from the delta that its scores' gradients were found with.
+  __device__ float out_grad_dot_out(int half, float delta) const {
+    return across_lanes(fmaf(delta, weight_sums_[half], row_sums_[half]), Plus(), 4);
   }
 
   __device__ bool drops() const { return kMayDrop && p_.dropout.drops_any(); }
@@ -160,7 +166,12 @@ class TileScores {
     weights = score.value;
     exclude_absent(weights, pairs.column, pairs.mask);
     weights.for_each([&](float& x, int half, int offset, int) { x = record_of(half, offset).weight(x, to_log2); });
+    if (sums_deltas()) weights.for_each([&](float x, int half, int, int) { weight_sums_[half] += x; });
     differentiate_softmax(weights, slopes, kIsGeneral && drops(), record_of, key_of);
+    if (sums_deltas()) {
+      exclude_absent(slopes, pairs.column, pairs.mask, 0);
+      slopes.for_each([&](float x, int half, int, int) { row_sums_[half] += x; });
+    }
     if constexpr (kIsGeneral && kOwnsKeys) {
       exclude_absent(slopes, pairs.column, pairs.mask, 0);
       pairs.add_to_bias_gradient(slopes);
@@ -173,7 +184,7 @@ class TileScores {
   /// Each key's share of the scores' gradient, for the biases that all the queries share.
   template <int kColumns>
   __device__ void add_to_key_sums(Fragment<kColumns>& score_grads) {
-    if (p_.queries_share_a_gradient()) score_grads.for_each([&](float x, int half, int, int) { key_sums_[half] += x; });
+    if (p_.queries_share_a_gradient()) score_grads.for_each([&](float x, int half, int, int) { row_sums_[half] += x; });
   }
 
   __device__ bool computes(Terms term) const { return (kTerm == Terms::any ? p_.rule.terms : kTerm) == term; }
@@ -190,7 +201,8 @@ class TileScores {
   std::conditional_t<kIsStaged, FetchedBiases<T, kTile, kOwnsKeys>, Unused> fetched_;
   const BiasStarts starts_;
   TermSums<float> term_sums_;
-  float key_sums_[2] = {};
+  /// Of the scores' gradients and of the weights, along a thread's two rows.
+  float row_sums_[2] = {}, weight_sums_[2] = {};
 };
 
 template <class Body>
