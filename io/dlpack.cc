@@ -88,7 +88,7 @@ TensorImpl layout_of(const DLTensor& given) {
 int64_t bytes_spanned(const TensorImpl& x) {
   int64_t last = 0;
   for (int dim = 0; dim < std::ssize(x.shape); ++dim) last += (x.shape[dim] - 1) * x.strides[dim];
-  return x.numel == 0 ? 0 : (last + 1) * element_size(x.options.dtype);
+  return (last + 1) * element_size(x.options.dtype);
 }
 
 template <class Managed>
@@ -103,7 +103,7 @@ Tensor imported(Managed* managed, bool must_copy) {
     if (device.is_cuda()) gpu::wait(device.index());  // Our kernels may still be using the memory.
     give_back();
   };
-  if (must_copy) {
+  if (must_copy || data == nullptr) {
     layout.storage = std::make_shared<Storage>(data, nullptr);
     Tensor copy = cloned(TensorAccess::wrap(std::move(layout)));
     release();

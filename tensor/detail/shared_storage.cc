@@ -55,7 +55,6 @@ void note_lent(const std::shared_ptr<Storage>& storage) {
 }
 
 std::shared_ptr<Storage> storage_for(std::byte* data, std::int64_t bytes) {
-  if (bytes == 0) return std::make_shared<Storage>(data, nullptr);
   const std::scoped_lock lock(known().mutex);
   std::shared_ptr<Storage> storage;
   Ranges::Range whole{data, data + bytes, {}};
