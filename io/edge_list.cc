@@ -1,6 +1,8 @@
 #include "lacuna/io/edge_list.h"
 
 #include <algorithm>
+#include <array>
+#include <functional>
 #include <unordered_map>
 
 #include "lacuna/io/detail/edge_layout.h"
@@ -66,23 +68,31 @@ class EdgeReader {
         has_names_ ? kNone : std::max({layout_.source + 1, layout_.target + 1, layout_.weight + 1, layout_.type + 1});
     std::optional<Lines> doubtful;
     while (lines_.next()) {
+      if (lines_.line() == layout_.repeated_line) continue;
       fields_.split(layout_.has_header ? lines_.whole_line() : lines_.line(), layout_.separator, plain);
       if (fields_.size() == 0 || (is_comment(lines_.line()) && !is_marked_edge())) continue;
       if (has_names_ && edges_.empty() && may_be_header()) doubtful = lines_;
       read_edge();
+      std::erase_if(layout_.other_separators, [&](char other) { return !may_separate(other); });
     }
     require(!edges_.empty() || options_.nodes || (has_names_ && layout_.has_header),
             "no line holds an edge; give `nodes` for a graph with no edges");
-    const auto touches_first = [&](const Edge& edge) { return std::min(edge.source, edge.target) <= edges_[0].target; };
+    if (!edges_.empty() && !layout_.other_separators.empty())
+      fail("'", layout_.separator, "' or '", layout_.other_separators[0], "' may separate the names; set `separator`");
+    const auto touches_first = [&](const Edge& edge) {
+      const bool repeats_it = edge.source == edges_[0].source && edge.target == edges_[0].target;
+      return !repeats_it && std::min(edge.source, edge.target) <= edges_[0].target;
+    };
     if (doubtful) {
-      doubtful->require(std::any_of(edges_.begin() + 1, edges_.end(), touches_first),
-                        "it may be a header or an edge, since its names are on no other line; set `header`");
+      doubtful->require(std::ranges::any_of(edges_, touches_first),
+                        "it may be a header or an edge, since its names are in no other edge; set `header`");
     }
     std::vector<std::string> names(numbers_.size());
     for (const auto& [name, number] : numbers_) {
       for (std::size_t at = 0; at < name.size(); at += name.substr(at).starts_with("\"\"") ? 2 : 1)
         names[number] += name[at];
     }
+    if (layout_.direction < EdgeLayout::Direction::multiple) settle_ways_back(names);
     return {matrix(), std::move(names)};
   }
 
@@ -110,6 +120,14 @@ class EdgeReader {
            !looks_numeric(fields_[layout_.source]) && !looks_numeric(fields_[layout_.target]);
   }
 
+  /// Whether this letter stands in the line's names, and would also cut the line into an edge.
+  bool may_separate(char letter) const {
+    const auto holds_it = [&](std::size_t column) { return fields_[column].find(letter) != std::string_view::npos; };
+    Fields other;
+    if (holds_it(layout_.source) || holds_it(layout_.target)) other.split(lines_.line(), letter, kNone);
+    return other.size() == 2 || (other.size() > 2 && (looks_numeric(other[2]) || !options_.columns.empty()));
+  }
+
   std::int32_t node(std::size_t column, const char* what) {
     const std::string_view word = fields_[column];
     if (has_names_) {
@@ -119,9 +137,10 @@ class EdgeReader {
     }
     lines_.require(!may_group_thousands(word, '.'), what, " is ambiguous: write the id without a point");
     if (!word.empty() && !looks_numeric(word) && (word[0] < '0' || word[0] > '9'))
-      lines_.require(false, what, " cannot be ", excerpt(word), "; if nodes have names, call load_named_edge_list");
-    const int64_t last = options_.first_id + options_.nodes.value_or(INT32_MAX) - 1;
-    return static_cast<std::int32_t>(lines_.number_within(word, what, options_.first_id, last) - options_.first_id);
+      lines_.require(false, what, " cannot be ", excerpt(word),
+                     "; make a title a comment, or if nodes have names, call load_named_edge_list");
+    const int64_t first = layout_.first_id, last = first + options_.nodes.value_or(INT32_MAX) - 1;
+    return static_cast<std::int32_t>(lines_.number_within(word, what, first, last) - first);
   }
 
   void require_no_number(std::string_view value, std::string_view name) const {
@@ -161,27 +180,48 @@ class EdgeReader {
       require_no_number(fields_[column.first], column.second);
       return !fields_[column.first].empty();
     });
+    lines_.require(!has_names_ || fields_.separator == layout_.separator, "it has no tab between its names");
     const std::string type = lower_case(fields_[layout_.type]);
-    edges_.push_back({node(layout_.source, "the source"), node(layout_.target, "the target"), weight(),
-                      options_.undirected || type == "undirected" || type == "mutual"});
+    const std::size_t known = numbers_.size();
+    const std::int32_t source = node(layout_.source, "the source"), target = node(layout_.target, "the target");
+    lines_.require(numbers_.size() < known + 2 || !options_.columns.empty() || options_.header == false ||
+                       !are_headings(fields_[layout_.source], fields_[layout_.target]),
+                   "it may be an edge, or the header of another file; delete it, or give `columns`");
+    edges_.push_back({source, target, weight(),
+                      options_.undirected || layout_.direction != EdgeLayout::Direction::as_listed ||
+                          type == "undirected" || type == "mutual"});
+  }
+
+  /// Undirected edges that the file lists both ways need no way back, but the two ways must agree.
+  void settle_ways_back(const std::vector<std::string>& names) {
+    const auto ends = [](const Edge& edge) { return std::pair<int, int>(std::minmax(edge.source, edge.target)); };
+    const auto name = [&](int node) { return has_names_ ? excerpt(names[node]) : text(node + layout_.first_id); };
+    const auto undirected = std::ranges::partition(edges_, std::logical_not(), &Edge::is_undirected);
+    std::ranges::sort(undirected, {}, ends);
+    for (auto first = undirected.begin(), last = first; first != undirected.end(); first = last) {
+      std::array<std::optional<double>, 2> sums;
+      for (; last != undirected.end() && ends(*last) == ends(*first); ++last) {
+        std::optional<double>& sum = sums[last->source == first->source ? 0 : 1];
+        sum = sum.value_or(0) + last->weight;
+      }
+      if (!sums[0] || !sums[1]) continue;
+      if (*sums[0] != *sums[1]) {
+        fail("the edges from ", name(first->source), " to ", name(first->target), " weigh ", *sums[0],
+             ", and those back weigh ", *sums[1], "; to add the two, load it as directed and add its transpose");
+      }
+      std::for_each(first, last, [](Edge& edge) { edge.is_undirected = false; });
+    }
   }
 
   CsrTensor matrix() {
-    using enum EdgeLayout::Direction;
-    const auto ends = [](const Edge& edge) { return std::pair(edge.source, edge.target); };
-    if (layout_.direction == pairs) std::ranges::stable_sort(edges_, {}, ends);
-    const int64_t shift =
-        layout_.direction == bipartite && !edges_.empty() ? std::ranges::max(edges_, {}, &Edge::source).source + 1 : 0;
+    const bool has_two_sets = layout_.direction == EdgeLayout::Direction::bipartite && !edges_.empty();
+    const int64_t shift = has_two_sets ? std::ranges::max(edges_, {}, &Edge::source).source + 1 : 0;
     EntryList<double> entries;
     int64_t nodes = 0;
     for (const Edge& edge : edges_) {
       const int64_t source = edge.source, target = edge.target + shift;
-      const bool lacks_way_back =
-          layout_.direction == pairs
-              ? !std::ranges::binary_search(edges_, std::pair(edge.target, edge.source), {}, ends)
-              : layout_.direction != as_listed;
       entries.add(target, source, edge.weight);
-      if (source != target && (edge.is_undirected || lacks_way_back)) entries.add(source, target, edge.weight);
+      if (source != target && edge.is_undirected) entries.add(source, target, edge.weight);
       nodes = std::max({nodes, source + 1, target + 1});
     }
     edges_ = HostVector<Edge>();
@@ -203,7 +243,7 @@ class EdgeReader {
 };
 
 NamedGraph load(const std::filesystem::path& path, const EdgeListOptions& options, bool has_names) {
-  for (const int64_t number : {options.nodes.value_or(0), options.first_id}) {
+  for (const int64_t number : {options.nodes.value_or(0), options.first_id.value_or(0)}) {
     require(number >= 0 && number <= INT32_MAX, "nodes and first_id must be from 0 to ", INT32_MAX, ", not ", number);
   }
   const auto count = [&](const char* name) { return std::ranges::count(options.columns, name); };
@@ -222,7 +262,7 @@ CsrTensor load_edge_list(const std::filesystem::path& path, const EdgeListOption
 
 NamedGraph load_named_edge_list(const std::filesystem::path& path, const EdgeListOptions& options) {
   const OpScope scope("load_named_edge_list");
-  require(!options.nodes && options.first_id == 0, "nodes and first_id do not apply to nodes with names");
+  require(!options.nodes && options.first_id.value_or(0) == 0, "nodes and first_id do not apply to nodes with names");
   return load(path, options, true);
 }
 

@@ -11,13 +11,14 @@
 namespace lacuna {
 
 struct EdgeListOptions {
-  std::optional<std::int64_t> nodes = {};  ///< Enough for the highest id if absent.
-  std::int64_t first_id = 0;               ///< 1 for a file that counts from 1.
-  bool undirected = false;                 ///< Each line also stands for the edge the other way.
+  std::optional<std::int64_t> nodes = {};     ///< Enough for the highest id if absent.
+  std::optional<std::int64_t> first_id = {};  ///< The id of row 0. If absent it is 0, or 1 in a file of KONECT's.
+  bool undirected = false;                    ///< Adds the way back, wherever the file does not list it.
   TensorOptions values = {};
   /// What the first columns hold, whatever a header says: "source", "target", "weight", or "" for one to leave out.
   std::vector<std::string> columns = {};
-  std::optional<bool> header = {};  ///< Whether the first line that is no comment is a header; found out if absent.
+  std::optional<bool> header = {};     ///< Whether the first line that is no comment is a header; found out if absent.
+  std::optional<char> separator = {};  ///< Between the fields, where ' ' stands for any blanks; found out if absent.
 };
 
 /// Reads lines of "source target" or "source target weight" as a square matrix whose row is the target and whose column

@@ -78,13 +78,15 @@ TEST(EdgeListsOfOtherTools, NoLineIsDropped) {
   EXPECT_EQ(edges("label\tsource\ttarget\tyear\n\t0\t1\t2\n"), "0>1=1");
   EXPECT_EQ(edges(",source,target\n0,0,1\n#1,7,8\n"), "0>1=1");
   EXPECT_EQ(edges("source,target\n0,1\n#7,8\n"), "0>1=1");
-  for (const char* title : {"Exported 2024\n", "Edges from A to B\n", "My graph\nExported 2024\nsource target\n",
+  for (const char* title : {"Exported in May 2024\n", "Edges from A to B\n", "My graph\nsource target\n",
                             " source | target\n--------+-------\n"}) {
     EXPECT_EQ(edges(title + "0 1\n"s), "0>1=1") << title;
   }
   EXPECT_REFUSED(edges("a1,b2\nb2,c3\n1,2\n"), "line 1", "an edge or a title");
   EXPECT_REFUSED(edges("alice,bob,3\n1,2,3\n"), "line 1", "load_named_edge_list");
   EXPECT_REFUSED(edges("NA,NA\n1,2\n"), "line 1", "the source cannot be");
+  EXPECT_EQ(edges("Exported 2024\n0,1\n"), "0>1=1");
+  EXPECT_REFUSED(edges("alice 2019\n1 2020\n"), "line 1", "make a title a comment");
   EXPECT_REFUSED(edges("x 0\n1 2\n"), "line 1", "the source cannot be");
   EXPECT_REFUSED(edges("source,target\nalice\n1,2\n"), "line 2", "alice");
   EXPECT_REFUSED(edges("source,target,label\n0,1,\"two\n2,3,lines\"\n"), "line 2", "quote");
@@ -117,6 +119,72 @@ TEST(EdgeListsOfOtherTools, Konect) {
   EXPECT_EQ(edges("% sym positive\n" + rows, {.first_id = 1, .undirected = true}), "0>1=5 1>0=5 1>1=3");
   EXPECT_EQ(edges("% bip positive\n" + rows, {.first_id = 1}), "0>3=5 1>3=3 3>0=5 3>1=3");
   EXPECT_REFUSED(edges("% bip positive\n" + rows, {.nodes = 2, .first_id = 1}), "both sets");
+}
+
+TEST(EdgeListsOfOtherTools, KonectCountsFromOne) {
+  for (const char* text :
+       {"% asym unweighted\n1 2\n3 4\n", "% sym unweighted\n1 2\n3 4\n", "% bip unweighted\n1 1\n2 2\n"})
+    EXPECT_EQ(load_edge_list(file_holding(text)).shape(), Shape(4, 4)) << text;
+  EXPECT_EQ(edges("% asym unweighted\n1 2\n"), "0>1=1");
+  EXPECT_EQ(edges("% asym unweighted\n0 2\n", {.first_id = 0}), "0>2=1");
+  EXPECT_REFUSED(edges("% asym unweighted\n0 2\n"), "line 2", "must be from 1");
+}
+
+TEST(EdgeListsOfOtherTools, AnUndirectedEdgeThatIsListedBothWaysCountsOnce) {
+  const std::string once = "0>1=2 1>0=2 1>2=3 2>1=3 2>2=4";
+  EXPECT_EQ(edges("0 1 2\n1 2 3\n2 2 4\n1 0 2\n", {.undirected = true}), once);
+  EXPECT_EQ(edges("0 1 1\n2 1 3\n2 2 4\n1 0 2\n0 1 1\n", {.undirected = true}), once);
+  EXPECT_EQ(edges("% sym posweighted\n1 2 2\n2 3 3\n3 3 4\n2 1 2\n"), once);
+  EXPECT_EQ(listed(named("a b 2\nb c 3\nc c 4\nb a 2\n", {.undirected = true}).edges), once);
+  EXPECT_EQ(edges("Source,Target,Type\n0,1,Undirected\n1,0,Undirected\n1,0,Directed\n"), "0>1=1 1>0=2");
+  EXPECT_EQ(edges("% sym positive\n1 2\n2 1\n"), "0>1=2 1>0=2");  // Two events.
+  EXPECT_REFUSED(edges("1 2 5\n2 1 7\n", {.first_id = 1, .undirected = true}), "from 1 to 2 weigh 5", "weigh 7");
+  EXPECT_REFUSED(named("a b 5\nb a 7\n", {.undirected = true}), "from \"a\" to \"b\"");
+  const CsrTensor directed = load_edge_list(file_holding("0 1 5\n1 0 7\n"));
+  EXPECT_EQ(listed(directed + transpose(directed, 0, 1)), "0>1=12 1>0=12");
+}
+
+TEST(EdgeListsOfOtherTools, ASeparatorInsideNamesIsNotGuessedAt) {
+  for (const char* text : {"gi|123 gi|456\n", "gi|123 gi|456\ngi|456 gi|789\n", "gi|123,gi|456\n", "1,2 3,4\n3,4 5,6\n",
+                           "a;1 b;2\n", "gi|a gi|b\ngi|1 gi|2\n", "sp|P1|X sp|P2|Y\n"})
+    EXPECT_REFUSED(named(text), "`separator`");
+  EXPECT_REFUSED(named("gi|1 gi|2 x\ngi|2 gi|3 y\n", {.columns = {"source", "target"}}), "`separator`");
+  const auto chain = ElementsAre("gi|1", "gi|2", "gi|3");
+  EXPECT_THAT(named("gi|1 gi|2\ngi|2 gi|3\n", {.separator = ' '}).names, chain);
+  EXPECT_THAT(named("gi|1\tgi|2\ngi|2\tgi|3\n").names, chain);
+  EXPECT_THAT(named("source target\ngi|1 gi|2\ngi|2 gi|3\n").names, chain);
+  EXPECT_THAT(named("source,target\ngi|1,gi|2\ngi|2,gi|3\n").names, chain);
+  for (const char* text : {"New York,San Jose\nSan Jose,Rome\n", "New York, San Jose\nSan Jose, Rome\n",
+                           "New York;San Jose;0,5\nSan Jose;Rome;1,5\n"})
+    EXPECT_THAT(named(text).names, ElementsAre("New York", "San Jose", "Rome")) << text;
+  EXPECT_REFUSED(named("Rome\tOslo\nOslo\tRome\nNew York\t\n"), "line 3", "no tab");
+}
+
+TEST(EdgeListsOfOtherTools, ColumnNumbersAreNoEdge) {
+  for (const char* text : {"0,1\nann,bob\n", "0 1\nann bob\n", "0,1,2\nann,bob,3\n", "0\t1\n5000\t9000\n"}) {
+    EXPECT_REFUSED(named(text), "line 1", "pandas", "`header`");
+    EXPECT_EQ(named(text, {.header = true}).names.size(), 2) << text;
+    EXPECT_EQ(named(text, {.header = false}).names.size(), 4) << text;
+  }
+  EXPECT_REFUSED(edges("0,1,2\n5,6,0.5\n"), "line 1", "pandas");
+  EXPECT_REFUSED(edges("0,1\n5.0,6.0\n"), "line 1", "pandas");
+  EXPECT_EQ(edges("0,1\n1,2\n"), "0>1=1 1>2=1");
+  EXPECT_EQ(edges("0 1 2\n1 2 0.5\n"), "0>1=2 1>2=0.5");
+  EXPECT_EQ(edges("0,1\n0,1\n1,2\n", {.header = true}), "0>1=1 1>2=1");
+}
+
+TEST(EdgeListsOfOtherTools, FilesMayBeJoined) {
+  const auto chain = ElementsAre("ann", "bob", "eve");
+  const auto joined = [](const std::string& top) { return top + "ann,bob\n" + top + "bob,eve\n"; };
+  for (const char* top : {"source,target\n", "\xef\xbb\xbfsource,target\r\n", "\xef\xbb\xbf", "# from,to\n"})
+    EXPECT_THAT(named(joined(top)).names, chain) << top;
+  for (const char* top : {"person,friend\n", "0,1\n"}) {
+    EXPECT_REFUSED(named(joined(top)), "line 1", "`header`");
+    EXPECT_THAT(named(joined(top), {.header = true}).names, chain) << top;
+  }
+  EXPECT_REFUSED(named("source,target\nann,bob\nTo,From\neve,bob\n"), "line 3", "another file");
+  EXPECT_EQ(edges("u,v\n5,6\nu,v\n6,7\n"), "5>6=1 6>7=1");
+  EXPECT_EQ(edges(",0,1\n0,5,6\n,0,1\n0,6,7\n"), "5>6=1 6>7=1");
 }
 
 TEST(EdgeListsOfOtherTools, NodesWithNames) {

@@ -43,18 +43,12 @@ std::size_t later_end(const Fields& header) {
 
 bool has_any(std::string_view words, const char* letters) { return words.find_first_of(letters) != words.npos; }
 
-/// Such as "Exported 2024".
-bool is_dated_title(const Fields& line) {
-  return line.separator == ' ' && line[0].size() > 2 && !has_any(line[0], "0123456789") && line[1].size() == 4 &&
-         (line[1].starts_with("19") || line[1].starts_with("20"));
-}
-
-/// pandas numbers the columns of an array: ",0,1".
-bool is_numbered_header(const Fields& line, const Fields& next) {
-  for (std::size_t column = 1; column < line.size(); ++column) {
-    if (line[column] != text(column - 1)) return false;
+/// pandas numbers the columns of an array: "0,1", or ",0,1" above its row numbers.
+bool counts_columns(const Fields& line, std::size_t first) {
+  for (std::size_t column = first; column < line.size(); ++column) {
+    if (line[column] != text(column - first)) return false;
   }
-  return line.size() >= 3 && line[0].empty() && !next[0].empty();
+  return line.size() >= first + 2;
 }
 
 /// R's write.table gives its quoted row names no heading.
@@ -98,10 +92,10 @@ class Survey {
     char separator = has_names_ && has_any(trimmed(line), "\t") ? '\t' : separator_of(trimmed(line));
     if (header_ && !is_comment(header_->line())) {
       const char above = separator_of(header_->line());
-      if (above != ' ' && line.find(above) != line.npos) separator = above;
+      if ((above != ' ' || (has_names_ && separator != '\t')) && line.find(above) != line.npos) separator = above;
     }
     Fields fields;
-    fields.split(line, separator, has_names_ || header_ ? kNone : 1);
+    fields.split(line, options_.separator.value_or(separator), has_names_ || header_ ? kNone : 1);
     return fields;
   }
 
@@ -121,11 +115,14 @@ class Survey {
     at.require(lower_case(mark) != "%%matrixmarket", "it begins a Matrix Market file; call load_matrix_market");
     if (mark == "%" && rest.empty() && (kind == "asym" || kind == "sym" || kind == "bip")) {
       is_konect_ = true;
-      layout_.direction = kind == "sym" ? both : kind == "bip" ? bipartite : as_listed;
+      layout_.first_id = 1;
+      if (kind == "sym")
+        layout_.direction = second == "positive" || second.starts_with("multi") ? multiple : undirected;
+      if (kind == "bip") layout_.direction = bipartite;
       at.require(kind != "bip" || !has_names_, "its two sets of nodes share their numbers; call load_edge_list");
     }
     if (mark == "#" && kind == "Undirected" && (second == "graph:" || (second == "graph" && rest.starts_with(" ("))))
-      layout_.direction = pairs;
+      layout_.direction = undirected;
   }
 
   /// A line that may be an edge is one, right or wrong, so that a broken edge is an error.
@@ -134,7 +131,12 @@ class Survey {
     if (later_end(line) != kNone && !(has_names_ && header_)) return false;
     if (at.line().find_first_not_of("-=+|:, \t") == std::string_view::npos) return false;  // A rule under a header.
     if (header_) return true;
-    if (is_numbered_header(line, next)) return false;
+    if (line[0].empty() && !next[0].empty() && counts_columns(line, 1)) return false;
+    // Many graphs do begin with 0,1. It takes two more signs of a header to cast doubt on that.
+    const auto is_unlike = [](std::string_view word) { return !looks_numeric(word) || has_any(word, "."); };
+    at.require(!counts_columns(line, 0) ||
+                   has_names_ + (line.separator != ' ') + std::ranges::any_of(next.words, is_unlike) < 2,
+               "it may be an edge, or the numbers that pandas gives its columns; set `header`");
     if (has_names_) {
       const bool is_title = line.size() < 2 || (line.separator == ' ' && next.separator != ' ');
       const bool heads_weights = line.size() == 3 && !looks_numeric(line[2]) && looks_numeric(next[2]);
@@ -144,7 +146,7 @@ class Survey {
     bare.split(at.line(), line.separator);
     if (looks_numeric(bare[0])) return true;
     if (line.separator != ' ') return std::ranges::any_of(bare.words, looks_numeric);
-    return looks_numeric(bare[1]) && bare.size() <= 3 && next.separator == ' ' && !is_dated_title(bare);
+    return looks_numeric(bare[1]) && bare.size() <= 3 && next.separator == ' ';
   }
 
   /// The last line of text that is cut as the edges are. One before it is more likely an edge than a title.
@@ -152,7 +154,7 @@ class Survey {
     std::optional<Lines> found;
     for (auto at = texts_.rbegin(); at != texts_.rend(); ++at) {
       const Fields line = fields_of(*at);
-      const bool is_alike = line.separator == edge_.separator && line.size() >= 2 && !is_dated_title(line);
+      const bool is_alike = line.separator == edge_.separator && line.size() >= 2;
       const bool fits = is_alike && (line.size() == edge_.size() || line.size() == edge_.size() + edge_.empty_at_end ||
                                      has_row_names(line, edge_));
       const bool is_prose = std::ranges::any_of(line.words, [](std::string_view word) { return has_any(word, " "); });
@@ -183,6 +185,14 @@ class Survey {
     if (has_row_names(header, edge_)) header.words.insert(header.words.begin(), "");
     layout_.has_header = header_ && !is_comment(header_->line());
     layout_.separator = (first_ ? edge_ : header).separator;
+    if (layout_.has_header && !(std::ranges::all_of(header.words, looks_numeric) && looks_numeric(edge_[0])))
+      layout_.repeated_line = header_->line();
+    for (const char other : std::string_view(has_names_ && !options_.separator ? " ,;|" : "")) {
+      if (layout_.separator != other && layout_.separator != '\t' &&
+          (!layout_.has_header || header_->line().find(other) != std::string_view::npos))
+        layout_.other_separators += other;
+    }
+    layout_.first_id = options_.first_id.value_or(layout_.first_id);
     layout_.type = column_of(header, Role::type);
     layout_.width = header.size();
     if (const std::vector<std::string>& given = options_.columns; !given.empty()) {
@@ -249,7 +259,7 @@ class Survey {
     // KONECT's fourth column is a time.
     at.require(edge_.size() <= (is_konect_ ? 4 : 3), "it has ", edge_.size(),
                " fields; keep two or three, add a header that names the source, the target and any weight, or give "
-               "`columns`");
+               "`columns` or `separator`");
     at.require(has_names_ || edge_.size() < 3 || std::ranges::count(at.line(), '"') != 2 || !edge_.begins_quoted,
                "its first field may be the name of the row", kSayColumns);
     if (edge_.size() >= 3) layout_.weight = 2;
@@ -268,6 +278,11 @@ class Survey {
 
 EdgeLayout read_edge_layout(Lines& lines, const EdgeListOptions& options, bool has_names) {
   return Survey(options, has_names).run(lines);
+}
+
+bool are_headings(std::string_view first, std::string_view second) {
+  const Role role = role_of(first);
+  return role <= Role::target && role_of(second) == (role == Role::source ? Role::target : Role::source);
 }
 
 bool is_incidental(std::string_view name) {

@@ -76,6 +76,8 @@ bool Lines::next() {
   while (!rest_.empty()) {
     const auto* end = std::ranges::find_if(rest_, [](char letter) { return letter == '\n' || letter == '\r'; });
     whole_line_ = {rest_.begin(), end};
+    // A byte-order mark begins each of several files that were joined.
+    if (whole_line_.starts_with("\xef\xbb\xbf")) whole_line_.remove_prefix(3);
     line_ = trimmed(whole_line_);
     rest_ = {end, rest_.end()};
     rest_.remove_prefix(std::min<std::size_t>(rest_.size(), rest_.starts_with("\r\n") ? 2 : 1));

@@ -51,7 +51,6 @@ HostVector<char> read_text(const std::filesystem::path& path) {
   const bool is_binary = start.substr(0, start.find_first_of("\r\n")).find('\0') != start.npos;
   require(!is_binary && !start.starts_with("PK\x03\x04") && !start.starts_with("BZh"),
           "it is not text in UTF-8; if it is an archive, or compressed by other than gzip, unpack it first");
-  if (start.starts_with("\xef\xbb\xbf")) bytes.erase(bytes.begin(), bytes.begin() + 3);
   return bytes;
 }
 
