@@ -50,11 +50,15 @@ cc_library(
 cc_library(
     name = "pretrained",
     srcs = [
+        "common/expression.cc",
         "common/model_folder.cc",
         "common/tokenizer.cc",
+        "common/tokenizer_files.cc",
     ],
     hdrs = [
+        "common/expression.h",
         "common/fine_tuning.h",
+        "common/json_fields.h",
         "common/json_file.h",
         "common/model_folder.h",
         "common/tokenizer.h",
@@ -64,7 +68,7 @@ cc_library(
         ":command_line",
         "//:headers",
         "@lacuna_env//:json",
-        "@lacuna_env//:pcre2",
+        "@lacuna_env//:oniguruma",
     ],
 )
 

@@ -11,7 +11,6 @@ filegroup(
             "lib/libbenchmark*",
             "lib/libgmock*",
             "lib/libgtest*",
-            "lib/libpcre2*",
             "lib/libpng*",
             "lib/libstdc++*",
         ],
@@ -133,8 +132,8 @@ cc_library(
 )
 
 cc_library(
-    name = "pcre2",
-    srcs = glob(["lib/libpcre2*"]),
-    hdrs = ["include/pcre2.h"],
+    name = "oniguruma",
+    srcs = ["lib/libonig.a"],
+    hdrs = ["include/oniguruma.h"],
     includes = ["include"],
 )

@@ -20,7 +20,7 @@ def _environment(ctx):
     root = ctx.os.environ.get("LACUNA_ENV") or _run(ctx, Label("//tools:environment.sh"), "build")
 
     # Only what Lacuna uses is linked, so that the environment's other headers never shadow the system's.
-    headers = ["CLI", "benchmark", "cblas.h", "cute", "cutlass", "dlpack", "gmock", "gtest", "hwy", "nlohmann", "openblas_config.h", "pcre2.h", "png.h", "pngconf.h", "pnglibconf.h", "zconf.h", "zip.h", "zipconf.h", "zlib.h"]
+    headers = ["CLI", "benchmark", "cblas.h", "cute", "cutlass", "dlpack", "gmock", "gtest", "hwy", "nlohmann", "oniguruma.h", "openblas_config.h", "png.h", "pngconf.h", "pnglibconf.h", "zconf.h", "zip.h", "zipconf.h", "zlib.h"]
     _link_existing(ctx, root, ["include/" + name for name in headers])
     _link_existing(ctx, root, ["lib/" + name for name in [
         "libbenchmark.so.1",
@@ -28,8 +28,8 @@ def _environment(ctx):
         "libgmock.so.1.18.0",
         "libgtest.so.1.18.0",
         "libhwy.so.1",
+        "libonig.a",
         "libopenblas.a",
-        "libpcre2-8.so.0",
         "libpng16.so.16",
         "libstdc++.so.6",
         "libz.so.1",
