@@ -13,7 +13,7 @@ baseline() { sed -n "s/^$1_test_accuracy=//p" log; }
 awk -v common="$(baseline commonest_class)" -v spread="$(baseline label_propagation)" \
   'BEGIN { exit !(common > 0.15 && common < 0.25 && spread > 0.4) }' || fail "the baselines are wrong: $(cat log)"
 
-short_run() { "$program" --epochs 1 --device cpu --seed "$1"; }
+short_run() { "$program" --epochs 1 --device cpu --seed "$1" | grep -v ^Kept; }
 [[ $(short_run 1) == "$(short_run 1)" && $(short_run 1) != "$(short_run 2)" ]] || fail "--seed does not decide the run"
 
 mkdir graph
@@ -33,6 +33,8 @@ without_answers() {
   [[ $(cut -d , -f 1,2 results/predicted_classes.csv | xargs) == 'node,class 0,0 1,1 2,0 3,1 4,0 5,1' ]] || fail "the predictions are wrong"
 }
 without_answers
+cp results/predicted_classes.csv earlier.csv
 list test 2 '\4\5' && without_answers
+cmp earlier.csv results/predicted_classes.1.csv || fail "a second run destroyed the first one's results"
 list val 2 '\2\4'
 refuses 'has no label' --data graph

@@ -20,6 +20,11 @@ refuses 'sequence 2 is not as long' --data family
 printf '>a\r\nACDEFG\r\nHIKLMNP\r\n>b\r\nACDEFGaaHIKLM-X\r\n' >family/msa.fasta
 "$program" --data family --steps 1 >log
 [[ $(wc -l <predicted_contacts.csv) == 29 && $(<log) != *precision* ]] || fail "without the answers: $(cat log)"
+cp -r results earlier
+"$program" --data family --steps 1 --out results >log
+for name in predicted_contacts.csv contacts.png; do
+  cmp "earlier/$name" "results/${name/./.1.}" || fail "a second run destroyed $name"
+done
 
 # 12 x 12 bytes, with this value at (11, 0) and that at (0, 11).
 contacts() {
@@ -28,7 +33,7 @@ contacts() {
 }
 result_for() {
   printf '%b' "$1" >family/msa.fasta
-  "$program" --data family --steps 1 --device cpu
+  "$program" --data family --steps 1 --device cpu | grep -v ^Kept
 }
 contacts '\1' '\1'
 clean=$(result_for '>a\nACDEFGHIKLMN\n>b\nAC-EFGHIKWMN\n')

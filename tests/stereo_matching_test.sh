@@ -17,13 +17,17 @@ for name in left right disparity; do cp results/predicted_disparity.png "scenes/
 refuses 'at least two folders' --data scenes
 cp -r scenes/one scenes/two
 refuses 'no scene named three' --data scenes --test three
-"$program" --data scenes --steps 1 | grep 'testing on two' || fail "pictures that it wrote cannot be read"
+cp -r results earlier
+"$program" --data scenes --steps 1 --out results | grep 'testing on two' || fail "pictures that it wrote cannot be read"
+for name in predicted_disparity.npy predicted_disparity.png; do
+  cmp "earlier/$name" "results/${name/./.1.}" || fail "a second run destroyed $name"
+done
 
 # These pictures hold the levels 16, 64 and 128: as they are, with a gamma of 1.0, and as half-transparent RGB.
 for scene in one two; do cp -f "$data/plain.png" "scenes/$scene/left.png" && cp -f "$data/plain.png" "scenes/$scene/right.png"; done
 result_for() {
   for scene in one two; do cp -f "$data/$1.png" "scenes/$scene/disparity.png"; done
-  "$program" --data scenes --steps 1 --device cpu 2>warnings | sed 's/(.* s)//'
+  "$program" --data scenes --steps 1 --device cpu 2>warnings | sed '/^Kept/d; s/(.* s)//'
 }
 plain=$(result_for plain)
 grep -q 'scenes/one has no scale.txt' warnings || fail "the scale was guessed in silence"

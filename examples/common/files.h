@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <cmath>
 #include <cstdlib>
 #include <filesystem>
 #include <iostream>
@@ -12,6 +13,13 @@ namespace examples {
 
 inline void require(bool holds, const std::string& message) {
   if (!holds) throw std::runtime_error(message);
+}
+
+/// Hands on a loss, or a sum of results. One that is not finite ends the run before anything is written.
+inline double unless_diverged(double value) {
+  require(std::isfinite(value),
+          "the model has diverged: it gives " + std::to_string(value) + ", so nothing was written");
+  return value;
 }
 
 /// `bazel run` changes directory, and says here where the user was.

@@ -46,7 +46,7 @@ Tensor train(NodeClassifier& model, const Dataset& data, int epochs) {
     const NoGrad no_grad;
     model.eval();
     const Tensor scores = model(data.features, data.edges);
-    const auto validation_loss = loss_on(data.validation, scores, data).item<double>();
+    const double validation_loss = examples::unless_diverged(loss_on(data.validation, scores, data).item<double>());
     if (epoch == 1 || validation_loss < best_loss) {
       best_scores = scores;
       best_loss = validation_loss;
@@ -75,6 +75,7 @@ Tensor propagate_labels(const Dataset& data) {
 void write_predictions(const std::filesystem::path& path, const Tensor& scores) {
   const TopK best = topk(softmax(scores), 1);
   const std::vector<float> probabilities = best.values.to_vector<float>();
+  examples::set_aside(path);
   std::ofstream file(path);
   file << "node,class,probability\n";
   for (std::size_t node = 0; const int label : best.indices.to_vector<int>()) {

@@ -59,6 +59,7 @@ Tensor ranked(const Tensor& scores, const Tensor& mask) {
 void write_pairs(const std::filesystem::path& path, const Tensor& maps, const Tensor& pairs) {
   const int64_t length = maps.size(1);
   const std::vector<float> scores = maps.to_vector<float>();
+  examples::set_aside(path);
   std::ofstream file(path);
   file << "i,j,score,covariance,inverse_covariance\n";
   for (const int64_t pair : pairs.to_vector<int64_t>()) {
@@ -90,6 +91,7 @@ void run(const Flags& flags) {
   const Baselines baselines = find_baselines(alignment, weights);
   const Tensor maps = stack({corrected(learn_map(alignment, weights, flags.steps)), corrected(baselines.covariance),
                              corrected(baselines.inverse_covariance)});
+  examples::unless_diverged(sum(maps[0]).item<double>());
 
   const Tensor pairs = ranked(maps[0], triu(far)),
                touching = has_answers ? to(eq(family.contacts, 1), DType::f32) : Tensor();
@@ -98,6 +100,7 @@ void run(const Flags& flags) {
   std::vector<Tensor> panels{
       enlarged(where(far, maps[0] / abs(flatten(maps[0])[pairs[wanted - 1].item<int64_t>()]), 0))};
   if (has_answers) panels.push_back(enlarged(touching));
+  examples::set_aside(folder / "contacts.png");
   examples::save_png(folder / "contacts.png", panels);
   std::cout << "Wrote predicted_contacts.csv and contacts.png in " << folder.string() << '\n';
   if (!has_answers) return;

@@ -108,10 +108,12 @@ void run(const Flags& flags) {
     if (search == Search::quadtree && has_answers) report("untrained", test, find);
     train(model, scenes, flags.steps, device);
     found = report(search == Search::dense ? "dense" : "quadtree", test, find)[0];
+    examples::unless_diverged(sum(found).item<double>());
   }
   const Tensor white = has_answers ? amax(test.disparity) : sort(flatten(found)).values[found.numel() * 49 / 50];
   std::vector<Tensor> panels{mean(test.left, 0) / 255, found / white};
   if (has_answers) panels.push_back(test.disparity[0] / white);
+  for (const char* name : {"predicted_disparity.png", "predicted_disparity.npy"}) examples::set_aside(folder / name);
   examples::save_png(folder / "predicted_disparity.png", panels);
   save_npy(folder / "predicted_disparity.npy", found);
   std::cout << "Wrote QuadTree's predicted_disparity.npy and predicted_disparity.png in " << folder.string() << '\n';
