@@ -40,6 +40,17 @@ grep -q '"dtype": "float32"' tuned/config.json || fail "the exported dtype is no
 cmp earlier tuned/model.1.safetensors || fail "exporting destroyed the earlier model"
 [[ ! -e tuned/tokenizer.json && -e tuned/tokenizer.1.json ]] || fail "another model's tokenizer was left in place"
 
+cp tuned/model.safetensors earlier
+refuses 'diverged' --model "$data" --data "$data/text.txt" --batch 1 --steps 3 --learning-rate 1e38 --out tuned
+copy damaged
+printf '\xff\xff\xff\xff' | dd of=damaged/model.safetensors bs=1 seek=$((8 + size)) conv=notrunc status=none
+refuses 'holds a NaN' --model damaged --out tuned
+cmp earlier tuned/model.safetensors || fail "a model that is not finite replaced the earlier one"
+for field in '"is_causal": false' '"sliding_window": 4' '"num_attention_heads": 4'; do
+  sed "s/\"use_cache\"/$field, &/" "$data/config.json" >damaged/config.json
+  refuses "$(cut -d '"' -f 2 <<<"$field")" --model damaged
+done
+
 # The ids are those of transformers. The last merge makes way for an added token.
 prompt=$'Hi<|endoftext|>caf <pad>x \xc2\xa0<m>\n y'
 ids_with() {
@@ -57,6 +68,8 @@ ids_with tokenizer_config.json '{"add_prefix_space": true}' '221 40 73 0 221 299
 ids_with tokenizer_config.json '{"add_bos_token": true}' '0 40 73 0 299 221 28 80 65 68 30 88 221 127 255 28 77 30 199 221 89'
 ids_with tokenizer_config.json '{"added_tokens_decoder": {"319": {"content": "<m>", "lstrip": true, "rstrip": true}}}' \
   '40 73 0 299 221 28 80 65 68 30 88 319 89'
+ids_with special_tokens_map.json '{"sep_token": {"content": "y", "lstrip": true}}' \
+  '40 73 0 299 221 28 80 65 68 30 88 221 127 255 28 77 30 89'
 echo '{"pad_token": "<pad>"}' >changed/special_tokens_map.json
 refuses 'gives <pad> no id' --model changed --prompt "$prompt"
 { printf '{"model_type":' && printf '%200000s' '' | tr ' ' '[' && printf '%200000s}' '' | tr ' ' ']'; } >changed/config.json

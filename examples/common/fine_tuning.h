@@ -88,8 +88,9 @@ double fine_tune(Model& model, const TuningJob& job, const TuningFlags& flags) {
   using namespace lacuna;
   const std::vector<Tensor> parts =
       split_with_sizes(tensor(job.text, model.device()), {std::ssize(job.text) - job.held_out, job.held_out});
-  std::cout << std::fixed << std::setprecision(4) << job.text.size()
-            << " tokens\nval_loss_before=" << evaluate(model, parts[1], flags.batch) << '\n'
+  const auto held_out_loss = [&] { return unless_diverged(evaluate(model, parts[1], flags.batch)); };
+  const double before = held_out_loss();
+  std::cout << std::fixed << std::setprecision(4) << job.text.size() << " tokens\nval_loss_before=" << before << '\n'
             << std::flush;
   nn::AdamW optimizer(decay_groups(model));
   const nn::CosineSchedule schedule{flags.learning_rate, flags.steps / 10, flags.steps, flags.learning_rate / 10};
@@ -100,10 +101,11 @@ double fine_tune(Model& model, const TuningJob& job, const TuningFlags& flags) {
     nn::clip_grad_norm_(model.parameters(), 1);
     optimizer.set_learning_rate(schedule(step - 1));
     optimizer.step();
-    if (step % 10 == 0)
-      std::cout << "step " << step << '/' << flags.steps << "  loss " << loss.item<double>() << '\n' << std::flush;
+    if (step % 10 != 0) continue;
+    const double shown = unless_diverged(loss.item<double>());
+    std::cout << "step " << step << '/' << flags.steps << "  loss " << shown << '\n' << std::flush;
   }
-  return evaluate(model, parts[1], flags.batch);
+  return held_out_loss();
 }
 
 /// The prompt's tokens and their logits, for checking the model against another implementation.

@@ -27,19 +27,22 @@ void put(const fs::path& path, const std::string& bytes) {
 
 }  // namespace
 
-void ConfigFile::expect(const char* key, const json& usual) const {
-  require(root.value(key, usual) == usual, path + ": " + key + " must be " + usual.dump());
-}
-
-std::int64_t ConfigFile::size(const char* key) const {
-  const json& value = root.at(key);
-  require(value.is_number() && value > 0 && value <= INT32_MAX && value == value.get<std::int64_t>(),
-          path + ": " + key + " cannot be " + value.dump());
-  return value.get<std::int64_t>();
-}
-
-std::int64_t ConfigFile::size(const char* key, std::int64_t if_absent) const {
-  return root.value(key, json()).is_null() ? if_absent : size(key);
+void refuse_unread(JsonFields& config) {
+  config.expect("is_causal", true);
+  config.expect("is_encoder_decoder", false);
+  config.expect("pruned_heads", json::object());
+  // Where the model came from, and how to run it.
+  config.ignore({"_*", "*_version", "architectures", "tokenizer_class", "transformers.js_config", "unsloth_*", "*dtype",
+                 "use_bfloat16", "use_cache", "torchscript", "output_*", "return_dict*", "is_decoder", "tf_legacy_loss",
+                 "tie_encoder_decoder", "chunk_size_feed_forward"});
+  // Training, and heads for other tasks.
+  config.ignore({"initializer_range", "gradient_checkpointing", "id2label", "label2id", "num_labels", "problem_type",
+                 "finetuning_task", "task_specific_params"});
+  // Sampling, which the flags decide.
+  config.ignore({"*_token_id", "*_penalty", "max_length", "min_length", "do_sample", "temperature", "top_k", "top_p",
+                 "typical_p", "num_beam*", "early_stopping", "*no_repeat_ngram_size", "num_return_sequences",
+                 "remove_invalid_values", "bad_words_ids", "*suppress_tokens"});
+  config.refuse_the_rest();
 }
 
 TensorMap read_weights(const fs::path& folder) {
@@ -64,6 +67,8 @@ TensorMap read_weights(const fs::path& folder) {
 }
 
 void write_folder(const TensorMap& weights, const fs::path& original, const fs::path& folder) {
+  for (const auto& [name, weight] : weights)
+    require(all(isfinite(weight)).item<bool>(), name + " holds a NaN or an infinity, so the model was not written");
   set_aside(folder / kWeights);
   save_safetensors(folder / kWeights, weights, {{"format", "pt"}});
   json config = with_json(original / "config.json", [](const json& root) { return root; });

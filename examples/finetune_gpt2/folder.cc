@@ -7,7 +7,6 @@ namespace {
 
 namespace fs = std::filesystem;
 using examples::require;
-using nlohmann::json;
 
 constexpr const char* kPrefix = "transformer.";
 
@@ -32,22 +31,23 @@ Tensor in_other_layout(const std::string& name, const Tensor& x) {
 }  // namespace
 
 Config read_config(const fs::path& folder) {
-  return examples::with_config(folder, [&](const examples::ConfigFile& file) {
-    const json& root = file.root;
+  return examples::with_config(folder, [](examples::JsonFields& file) {
     file.expect("model_type", "gpt2");
     for (const char* key : {"scale_attn_weights", "tie_word_embeddings"}) file.expect(key, true);
     for (const char* key : {"scale_attn_by_inverse_layer_idx", "add_cross_attention"}) file.expect(key, false);
-    const std::string activation = root.value("activation_function", "gelu_new");
+    const std::string activation = file.value<std::string>("activation_function", "gelu_new");
     if (activation != "gelu" && activation != "gelu_pytorch_tanh") file.expect("activation_function", "gelu_new");
+    file.expect("n_special", 0);
+    file.ignore({"n_ctx", "summary_*", "predict_special_tokens", "reorder_and_upcast_attn", "attn_pdrop"});
     return Config{.vocabulary = file.size("vocab_size"),
                   .positions = file.size("n_positions"),
                   .layers = file.size("n_layer"),
                   .heads = file.size("n_head"),
                   .width = file.size("n_embd"),
                   .hidden = file.size("n_inner", 4 * file.size("n_embd")),
-                  .eps = root.value("layer_norm_epsilon", 1e-5),
-                  .embedding_dropout = root.value("embd_pdrop", 0.1),
-                  .dropout = root.value("resid_pdrop", 0.1),
+                  .eps = file.value("layer_norm_epsilon", 1e-5),
+                  .embedding_dropout = file.value("embd_pdrop", 0.1),
+                  .dropout = file.value("resid_pdrop", 0.1),
                   .has_exact_gelu = activation == "gelu"};
   });
 }

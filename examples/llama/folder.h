@@ -9,7 +9,7 @@ namespace llama {
 
 struct Config {
   std::int64_t vocabulary, positions, layers, heads, kv_heads, head_width, width, hidden;
-  double eps;
+  double eps, attention_dropout;
   bool is_tied;
   lacuna::Tensor frequencies;       // Of the rotary positions.
   std::vector<std::int64_t> stops;  // The tokens that end a text.
@@ -17,6 +17,7 @@ struct Config {
 
 /// Refuses a variant that Model would not compute correctly.
 Config read_config(const std::filesystem::path& folder);
-void load_weights(lacuna::nn::Module& model, const std::filesystem::path& folder);
+/// As they are stored, under the names of Model's parameters.
+lacuna::TensorMap read_weights(const Config& config, const std::filesystem::path& folder);
 
 }  // namespace llama

@@ -27,19 +27,17 @@ class AdaptableLinear : public nn::Linear {
   Tensor down_, up_;
 };
 
-/// A model's weights in float32, each with its correction added in.
-inline TensorMap merged_weights(const nn::Module& model) {
+/// The stored weights in float32, each with the model's correction added in. The model's own copies may be rounded.
+inline TensorMap with_corrections(TensorMap stored, const nn::Module& model) {
   const NoGrad no_grad;
   const TensorMap all = model.parameters();
-  TensorMap merged;
-  for (const auto& [name, weight] : all) {
-    if (name.find(".lora_") != std::string::npos) continue;
+  for (auto& [name, weight] : stored) {
     const std::string stem = name.substr(0, name.rfind('.')) + ".lora_";
-    const Tensor wide = to(weight, DType::f32);
-    merged[name] =
-        all.contains(stem + "A.weight") ? wide + matmul(all.at(stem + "B.weight"), all.at(stem + "A.weight")) : wide;
+    weight = to(weight, DType::f32);
+    if (all.contains(stem + "A.weight"))
+      weight = weight + to(matmul(all.at(stem + "B.weight"), all.at(stem + "A.weight")), weight.device());
   }
-  return merged;
+  return stored;
 }
 
 }  // namespace llama

@@ -49,7 +49,7 @@ void run(const Flags& flags) {
   const nn::SkipInit all_will_be_loaded;
   Model model(config, pattern_for(flags, job.context));
   if (flags.dtype == "bf16") model.to(DType::bf16);
-  load_weights(model, original);
+  model.load(read_weights(config, original));
   model.to(device);
   manual_seed(flags.seed);
   std::cerr << model.parameter_count() << " parameters in " << flags.dtype << ", " << flags.pattern << " attention on "
@@ -57,7 +57,7 @@ void run(const Flags& flags) {
 
   if (flags.data) model.adapt(flags.rank);
   const double loss = flags.data ? fine_tune(model, job, flags) : 0;
-  if (flags.out) examples::write_folder(merged_weights(model), original, job.out);
+  if (flags.out) examples::write_folder(with_corrections(read_weights(config, original), model), original, job.out);
   continue_prompt(model, config, job, flags);
   if (flags.data) std::cout << "val_loss=" << loss << '\n';
 }

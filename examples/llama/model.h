@@ -10,6 +10,7 @@ namespace llama {
 struct Layer : nn::Module {
   explicit Layer(const Config& c)
       : head_width(c.head_width),
+        dropout(c.attention_dropout),
         attention_norm(c.width, {c.eps}),
         mlp_norm(c.width, {c.eps}),
         q(c.width, c.heads * head_width),
@@ -33,12 +34,14 @@ struct Layer : nn::Module {
     };
     Tensor keys_and_values = stack({rotary(heads(k)), heads(v)});
     if (cache != nullptr) keys_and_values = cache->append(keys_and_values);
-    const Tensor mixed = attention(rotary(heads(q)), keys_and_values[0], keys_and_values[1], pattern);
+    const Tensor mixed = attention(rotary(heads(q)), keys_and_values[0], keys_and_values[1], pattern,
+                                   {.dropout = is_training() ? dropout : 0});
     const Tensor attended = x + out(flatten(transpose(mixed, 1, 2), 2));
     return attended + mlp(mlp_norm(attended));
   }
 
   std::int64_t head_width;
+  double dropout;
   nn::RMSNorm attention_norm, mlp_norm;
   AdaptableLinear q, k, v, out;
   nn::GatedMLP mlp;
