@@ -1,7 +1,6 @@
 #include "lacuna/io/edge_list.h"
 
 #include <algorithm>
-#include <array>
 #include <functional>
 #include <unordered_map>
 
@@ -199,15 +198,16 @@ class EdgeReader {
     const auto undirected = std::ranges::partition(edges_, std::logical_not(), &Edge::is_undirected);
     std::ranges::sort(undirected, {}, ends);
     for (auto first = undirected.begin(), last = first; first != undirected.end(); first = last) {
-      std::array<std::optional<double>, 2> sums;
+      double forth = 0, back = 0;
+      bool lists_way_back = false;
       for (; last != undirected.end() && ends(*last) == ends(*first); ++last) {
-        std::optional<double>& sum = sums[last->source == first->source ? 0 : 1];
-        sum = sum.value_or(0) + last->weight;
+        lists_way_back = lists_way_back || last->source != first->source;
+        (last->source == first->source ? forth : back) += last->weight;
       }
-      if (!sums[0] || !sums[1]) continue;
-      if (*sums[0] != *sums[1]) {
-        fail("the edges from ", name(first->source), " to ", name(first->target), " weigh ", *sums[0],
-             ", and those back weigh ", *sums[1], "; to add the two, load it as directed and add its transpose");
+      if (!lists_way_back) continue;
+      if (forth != back) {
+        fail("the edges from ", name(first->source), " to ", name(first->target), " weigh ", forth,
+             ", and those back weigh ", back, "; to add the two, load it as directed and add its transpose");
       }
       std::for_each(first, last, [](Edge& edge) { edge.is_undirected = false; });
     }

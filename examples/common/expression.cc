@@ -1,5 +1,6 @@
 #include "examples/common/expression.h"
 
+#define re_registers onig_registers  // The C library's <regex.h> has a struct of that name.
 #include <oniguruma.h>
 
 #include <array>

@@ -27,7 +27,7 @@ class JsonFields {
   }
 
   template <class T>
-  T value(const std::string& key, T if_absent) {
+  T value(const std::string& key, const T& if_absent) {
     return (*this)[key].is_null() ? if_absent : object_.at(key).get<T>();
   }
 
