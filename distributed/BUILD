@@ -22,6 +22,7 @@ cc_library(
     linkopts = ["-lnccl"],
     linkstatic = True,
     tags = ["manual"],
+    visibility = ["//tests/distributed:__pkg__"],
     deps = [
         ":headers",
         "@lacuna_cuda//:runtime",

@@ -11,18 +11,9 @@ namespace lacuna::distributed {
 
 using namespace detail;
 
-namespace {
-
-void require_summable(const Tensor& x) {
-  require(x.dtype() != DType::boolean, "booleans cannot be added; convert them, or take the max or the min");
-}
-
-}  // namespace
-
 Tensor all_reduce(const TensorArg& x, const World& world, ReduceOp op) {
   const OpScope scope("all_reduce", x);
   require_defined(x, "x");
-  if (op == ReduceOp::sum) require_summable(x);
   if (op == ReduceOp::mean) require_float(x, "x");
   constexpr std::array kNames{"sum", "mean", "max", "min"};
   const char* how = kNames.at(static_cast<int>(op));
@@ -40,7 +31,6 @@ Tensor all_gather(const TensorArg& x, const World& world, int dim) {
 Tensor reduce_scatter(const TensorArg& x, const World& world, int dim) {
   const OpScope scope("reduce_scatter", x);
   require_defined(x, "x");
-  require_summable(x);
   dim = wrap_dim(dim, x.shape());
   const Turn turn(world.impl(), "reduce_scatter", text("along dim ", dim, " of ", outline(x)));
   return turn.sum_and_scatter(x, dim, even_shares(x.size(dim), world.size()));

@@ -11,13 +11,14 @@ namespace lacuna::distributed {
 
 enum class ReduceOp { sum, mean, max, min };
 
-/// Combines the ranks' tensors, which have one shape, element by element. max and min have no gradient.
+/// Combines the ranks' tensors, which have one shape, element by element. Whole numbers and booleans add up to i64.
+/// In max and min NaN wins, and they have no gradient.
 Tensor all_reduce(const TensorArg& x, const World& world, ReduceOp op = ReduceOp::sum);
 
 /// Joins the ranks' tensors along `dim`, where their sizes may differ.
 Tensor all_gather(const TensorArg& x, const World& world, int dim = 0);
 
-/// Adds up the ranks' tensors, and returns the part of the sum along `dim` that World::share gives to this rank.
+/// The part along `dim` that World::share gives to this rank, of the sum that all_reduce would find.
 Tensor reduce_scatter(const TensorArg& x, const World& world, int dim = 0);
 
 /// A copy of the root's tensor. The others give one of the same shape, whose values are not read.

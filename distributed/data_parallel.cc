@@ -1,5 +1,8 @@
 #include "lacuna/distributed/data_parallel.h"
 
+#include <algorithm>
+#include <functional>
+
 #include "lacuna/distributed/detail/generators.h"
 #include "lacuna/distributed/detail/gradient_buckets.h"
 #include "lacuna/distributed/detail/turn.h"
@@ -22,11 +25,15 @@ DataParallel::DataParallel(nn::Module& model, const World& world, DataParallelOp
                      " and overlap ", options.overlap ? "on" : "off"));
 
   const NoGrad no_grad;
-  for (const auto& [name, x] : state) copy_(x, Turn(ranks_, "broadcast", name).broadcast(x, 0));
-  default_generator() = generator_for(ranks_->rank, default_generators(*ranks_).front());
+  for (const auto& [name, x] : state) {
+    const Tensor first = Turn(ranks_, "broadcast", name).broadcast(x, 0);
+    if (std::ranges::none_of(ranks_->restored_buffers, std::bind_front(&Tensor::is_same, &x))) copy_(x, first);
+  }
+  separate_seeds(*ranks_);
+  ++ranks_->data_parallel_models;
 }
 
-DataParallel::~DataParallel() = default;
+DataParallel::~DataParallel() { --ranks_->data_parallel_models; }
 
 void DataParallel::backward(const TensorArg& loss, const BackwardOptions& options) {
   const OpScope scope("DataParallel::backward", loss);
@@ -37,6 +44,7 @@ void DataParallel::backward(const TensorArg& loss, const BackwardOptions& option
   const std::size_t fingerprint = std::hash<std::string>()(outlines);
   ranks_->agree(
       text("DataParallel::backward for ", parameters.size(), " learnable parameters with fingerprint ", fingerprint));
+  require_separate_seeds(*ranks_);
 
   // Freezing or converting a parameter calls for other buckets.
   if (buckets_ == nullptr || buckets_->fingerprint != fingerprint)

@@ -24,8 +24,9 @@ struct DataParallelOptions {
 /// Trains one copy of a model on each rank, and keeps the copies the same. The model must outlive it.
 class DataParallel {
  public:
-  /// Collective. Gives every rank the parameters and buffers of rank 0. Each other rank's default generator gets a seed
-  /// of its own, made from that of rank 0, so that their dropout differs.
+  /// Collective. Gives every rank the parameters and buffers of rank 0, except buffers that load_checkpoint has given
+  /// back to it. Ranks whose default generators have one seed get seeds of their own, so that their dropout differs.
+  /// From then on, a seed that they share is an Error.
   DataParallel(nn::Module& model, const World& world, DataParallelOptions options = {},
                SourceLocation location = SourceLocation::current());
   DataParallel(const DataParallel&) = delete;

@@ -24,6 +24,7 @@ struct Range {
 ///
 /// Make one at the top of main(), and use it from one thread at a time. It starts and ends MPI, unless the program has
 /// started that already. If an exception destroys it, the whole job is ended when this process exits.
+/// It is an Error if a launcher has started several tasks that MPI has not joined.
 ///
 /// A call is collective if every rank must make it, in the same order. Ranks that differ all get an Error.
 class World {

@@ -7,6 +7,7 @@
 #include <set>
 
 #include "lacuna/distributed/detail/mpi_transport.h"
+#include "lacuna/distributed/detail/watchdog.h"
 #include "lacuna/tensor/detail/check.h"
 
 namespace lacuna::detail {
@@ -16,8 +17,20 @@ using distributed::ReduceOp;
 
 void check(cudaError_t status) { require(status == cudaSuccess, "CUDA error: ", cudaGetErrorString(status)); }
 
+std::string complaint_about(ncclResult_t status) {
+  return text("NCCL error: ", ncclGetErrorString(status), "; NCCL_DEBUG=WARN tells more");
+}
+
 void check(ncclResult_t status) {
-  require(status == ncclSuccess, "NCCL error: ", ncclGetErrorString(status), "; NCCL_DEBUG=WARN tells more");
+  if (status != ncclSuccess) fail(complaint_about(status));
+}
+
+/// Empty if no transfer has failed in the background, as when a link is lost. Its kernel would then wait for ever.
+std::string failure_of(ncclComm_t ranks) {
+  ncclResult_t status = ncclSuccess;
+  if (const ncclResult_t asking = ncclCommGetAsyncError(ranks, &status); asking != ncclSuccess) status = asking;
+  if (status == ncclSuccess || status == ncclInProgress) return {};
+  return "a transfer has failed, so the latest results on the GPU are void: " + complaint_about(status);
 }
 
 ncclDataType_t type_of(const Tensor& x) {
@@ -57,11 +70,13 @@ class NcclTransport final : public Transport {
     check(cudaStreamCreateWithPriority(&stream_, cudaStreamNonBlocking, highest));
     check(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming));
     check(ncclCommInitRank(&ranks_, mpi.size(), id, mpi.rank()));
+    watchdog_ = std::make_unique<Watchdog>([ranks = ranks_] { return failure_of(ranks); },
+                                           [ranks = ranks_] { ncclCommAbort(ranks); });
   }
 
   ~NcclTransport() override {
     cudaStreamSynchronize(stream_);
-    ncclCommDestroy(ranks_);
+    if (watchdog_->stop()) ncclCommDestroy(ranks_);
     cudaEventDestroy(event_);
     cudaStreamDestroy(stream_);
   }
@@ -118,6 +133,8 @@ class NcclTransport final : public Transport {
     in_use_.clear();
   }
 
+  void require_working() override { watchdog_->require_working(); }
+
  private:
   void order(cudaStream_t first, cudaStream_t second) {
     check(cudaEventRecord(event_, first));
@@ -127,6 +144,7 @@ class NcclTransport final : public Transport {
   void join() { order(stream_, cuda_stream(device_)); }
 
   void start_reduction(const Tensor& in, const Tensor& out, ncclRedOp_t op) {
+    const auto working = watchdog_->require_working();
     fork();
     check(ncclAllReduce(in.data_ptr(), out.data_ptr(), in.numel(), type_of(in), op, ranks_, stream_));
   }
@@ -134,9 +152,15 @@ class NcclTransport final : public Transport {
   /// As one group, so that sends and receives do not wait for each other.
   template <class Calls>
   void run(const Calls& calls) {
+    const auto working = watchdog_->require_working();
     fork();
     check(ncclGroupStart());
-    calls();
+    try {
+      calls();
+    } catch (...) {
+      ncclGroupEnd();  // An open group would hold back all of this thread's later calls to NCCL.
+      throw;
+    }
     check(ncclGroupEnd());
     join();
   }
@@ -145,6 +169,7 @@ class NcclTransport final : public Transport {
   cudaStream_t stream_ = nullptr;
   cudaEvent_t event_ = nullptr;
   ncclComm_t ranks_ = nullptr;
+  std::unique_ptr<Watchdog> watchdog_;
   /// The allocator knows only the ops' stream, so these must not be freed before that has waited for this one.
   std::vector<Tensor> in_use_;
 };

@@ -13,6 +13,8 @@ void Communicator::end(bool has_failed) noexcept {
   has_ended_ = true;
   try {
     if (size == 1 || !(has_failed || is_broken_)) {
+      mpi_.require_allowed_thread();
+      if (size > 1) require_working();
       // A rank that is still at a collective gets an Error from this, and then ends or aborts the job.
       while (!disagreement("the end of its World").empty()) continue;
       nccl_.reset();
@@ -27,13 +29,22 @@ void Communicator::end(bool has_failed) noexcept {
 }
 
 std::vector<std::string> Communicator::gathered_words(const std::string& own) {
-  const std::size_t longest = std::ranges::max(mpi_.gathered(std::vector{own.size()}));
-  std::vector<char> padded(longest + 1);
+  const std::vector<std::size_t> lengths = mpi_.gathered(std::vector{own.size()});
+  const std::size_t longest = std::ranges::max(lengths);
+  std::vector<std::string> words(size);
+  if (longest == 0) return words;
+  std::vector<char> padded(longest);
   std::ranges::copy(own, padded.begin());
   const std::vector<char> all = mpi_.gathered(padded);
-  std::vector<std::string> words;
-  for (std::size_t at = 0; at < all.size(); at += padded.size()) words.emplace_back(&all[at]);
+  for (int other = 0; other < size; ++other) words[other].assign(&all[other * longest], lengths[other]);
   return words;
+}
+
+void Communicator::require_working() {
+  require(!is_broken_, "an earlier collective failed halfway, so the ranks cannot meet again");
+  is_broken_ = true;
+  if (nccl_ != nullptr) nccl_->require_working();
+  is_broken_ = false;
 }
 
 std::string Communicator::disagreement(const std::string& action) {
@@ -47,7 +58,8 @@ std::string Communicator::disagreement(const std::string& action) {
 
 int64_t Communicator::agree(const std::string& action) {
   require(!has_ended_, "the World has been destroyed; it must outlive all that uses it, backward() too");
-  require(!is_broken_, "an earlier collective failed halfway, so the ranks cannot meet again");
+  mpi_.require_allowed_thread();
+  require_working();
   const std::string complaint = disagreement(action);
   require(complaint.empty(), complaint);
   if (Capture* capture = current_capture()) {
@@ -65,6 +77,7 @@ void Communicator::share_failure(const std::function<void()>& work) {
   std::string own;
   try {
     work();
+    require_working();  // The work may have waited for the GPU, and read what a failed transfer left.
   } catch (const std::exception& error) {
     own = text("rank ", rank, " failed: ", error.what());
   }
@@ -96,10 +109,6 @@ void Communicator::carry(Device device, int64_t incoming_bytes, const std::funct
   capture->keep(nccl_);  // Destroying it waits for every graph that holds its work.
   capture->sets(&bytes_received_,
                 [self = shared_from_this(), incoming_bytes] { self->bytes_received_ += incoming_bytes; });
-}
-
-int64_t Communicator::ring_bytes(const Tensor& x) const {
-  return 2 * x.numel() * element_size(x.dtype()) * (size - 1) / size;
 }
 
 std::string outline(const Tensor& x, int free_dim) {

@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "lacuna/distributed/detail/mpi_transport.h"
 
@@ -24,25 +25,32 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// Runs work that may fail on some ranks alone. Then all throw.
   void share_failure(const std::function<void()>& work);
 
+  /// Each rank's, in order.
+  std::vector<std::string> gathered_words(const std::string& own);
+
   /// Collective the first time that it is given a GPU.
   bool uses_nccl(Device device);
   /// Runs the transfer that the ranks have agreed on.
   void carry(Device device, std::int64_t incoming_bytes, const std::function<void(Transport&)>& transfer);
   /// Whether a transfer has failed halfway, so that the other ranks may still be inside it.
   bool is_broken() const { return is_broken_; }
-  /// What an all-reduce of x brings to each rank of a ring.
-  std::int64_t ring_bytes(const Tensor& x) const;
+  /// What an all-reduce of that many bytes brings to each rank of a ring.
+  std::int64_t ring_bytes(std::int64_t bytes) const { return 2 * bytes * (size - 1) / size; }
   std::int64_t bytes_received() const { return bytes_received_; }
 
   /// For small lists that the host needs, even in a capture.
   MpiTransport& host() { return mpi_; }
 
   const int rank = mpi_.rank(), size = mpi_.size(), local_rank = mpi_.local_rank();
+  /// While a DataParallel lives, the ranks' seeds must differ.
+  int data_parallel_models = 0;
+  /// Those that the last load_checkpoint set to this rank's own values, which a later DataParallel leaves alone.
+  std::vector<Tensor> restored_buffers;
 
  private:
   /// Empty if the ranks agree.
   std::string disagreement(const std::string& action);
-  std::vector<std::string> gathered_words(const std::string& own);
+  void require_working();
 
   std::shared_ptr<Transport> nccl_;
   std::optional<Device> gpu_;

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <vector>
 
 #include "lacuna/distributed/detail/communicator.h"
+#include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/random_stream.h"
 #include "lacuna/tensor/random.h"
 
@@ -22,6 +24,23 @@ inline std::vector<Generator> default_generators(Communicator& ranks) {
 /// or rank 1 with seed 0 would repeat rank 0 with seed 1.
 inline Generator generator_for(int rank, const Generator& first) {
   return rank == 0 ? first : Generator(split_mix(first.seed(), rank), first.draws());
+}
+
+/// Collective: a rank whose default generator has the seed of an earlier rank's gets another.
+inline void separate_seeds(Communicator& ranks) {
+  const std::vector<Generator> all = default_generators(ranks);
+  if (std::ranges::find(all, default_generator().seed(), &Generator::seed) - all.begin() < ranks.rank)
+    default_generator() = generator_for(ranks.rank, all.front());
+}
+
+/// Collective.
+inline void require_separate_seeds(Communicator& ranks) {
+  std::vector<std::uint64_t> seeds = ranks.host().gathered(std::vector{default_generator().seed()});
+  std::ranges::sort(seeds);
+  if (const auto shared = std::ranges::adjacent_find(seeds); shared != seeds.end())
+    fail("several ranks have the seed ", *shared,
+         ", so they would draw the same dropout masks; call manual_seed before making the DataParallel, and give "
+         "load_checkpoint the World");
 }
 
 }  // namespace lacuna::detail

@@ -100,7 +100,7 @@ void GradientBuckets::arrive(Member& member, const Tensor& fresh) {
     next.total = empty_like(next.own);
     ranks_->agree(
         text("DataParallel's bucket ", sent_ + 1, " of ", buckets_.size(), overlaps_ ? ", with overlap" : ""));
-    ranks_->carry(next.options.device, ranks_->ring_bytes(next.own),
+    ranks_->carry(next.options.device, ranks_->ring_bytes(next.size * element_size(next.options.dtype)),
                   [&](Transport& transport) { transport.start_sum(next.own, next.total); });
   }
   ranks_->host().advance_sums();

@@ -3,6 +3,7 @@
 #define OMPI_SKIP_MPICXX
 #include <mpi.h>
 
+#include <algorithm>
 #include <array>
 #include <climits>
 #include <cstdio>
@@ -26,7 +27,7 @@ void check(int status) {
 }
 
 int as_count(std::int64_t count) {
-  require(count <= INT_MAX, "MPI takes fewer than 2^31 elements at once, not ", count, "; send the tensor in parts");
+  require(count <= INT_MAX, "MPI takes fewer than 2^31 items at once, not ", count);
   return static_cast<int>(count);
 }
 
@@ -37,6 +38,29 @@ MPI_Datatype type_of(const Tensor& x) {
     case DType::i64: return MPI_INT64_T;
     case DType::i32: return MPI_INT32_T;
     default: return element_size(x.dtype()) == 2 ? MPI_UINT16_T : MPI_UINT8_T;
+  }
+}
+
+/// The address of an element of a contiguous tensor.
+void* at(const Tensor& x, std::int64_t element) { return elements<std::byte>(x) + element * element_size(x.dtype()); }
+
+/// Checks call(first, count) for each part of that many elements.
+template <class Call>
+void in_parts(std::int64_t total, int part_size, const Call& call) {
+  for (std::int64_t first = 0; first < total; first += part_size)
+    check(call(first, static_cast<int>(std::min<std::int64_t>(part_size, total - first))));
+}
+
+/// Without a way to reach its launcher, MPI takes each task for a job of its own.
+void require_joined_tasks() {
+  int size = 0;
+  check(MPI_Comm_size(MPI_COMM_WORLD, &size));
+  for (const char* name : {"SLURM_STEP_NUM_TASKS", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE"}) {
+    const char* tasks = std::getenv(name);
+    if (size == 1 && tasks != nullptr && std::strtol(tasks, nullptr, 10) > 1)
+      fail(name, " says that ", tasks,
+           " tasks were started, but MPI has not joined them, so each would train alone; give srun --mpi=pmix, or use "
+           "the mpirun of the MPI that is linked, or unset the variable if the tasks are meant to be apart");
   }
 }
 
@@ -71,6 +95,7 @@ struct Staged {
 
 struct MpiTransport::State {
   bool started_mpi = false;
+  int threading = MPI_THREAD_SINGLE;
   MPI_Comm ranks = MPI_COMM_NULL;
   int rank = 0, size = 1, local_rank = 0;
   std::vector<Staged> sums;
@@ -78,12 +103,20 @@ struct MpiTransport::State {
 };
 
 MpiTransport::MpiTransport() : state_(std::make_unique<State>()) {
-  int has_started = 0, has_ended = 0, threading = 0;
+  int has_started = 0, has_ended = 0;
   check(MPI_Initialized(&has_started));
   check(MPI_Finalized(&has_ended));
   require(has_ended == 0, "MPI has ended, and cannot start twice in a process; keep one World for the whole program");
   state_->started_mpi = has_started == 0;
-  if (state_->started_mpi) check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &threading));
+  if (state_->started_mpi) {
+    check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &state_->threading));
+    require(state_->threading >= MPI_THREAD_FUNNELED,
+            "this MPI grants only MPI_THREAD_SINGLE, but Lacuna runs threads; link an MPI that was built for them");
+  } else {
+    check(MPI_Query_thread(&state_->threading));
+  }
+  require_allowed_thread();
+  require_joined_tasks();
 
   // A copy, so that these calls and this error handler never meet the program's own.
   check(MPI_Comm_dup(MPI_COMM_WORLD, &state_->ranks));
@@ -118,6 +151,13 @@ int MpiTransport::rank() const { return state_->rank; }
 int MpiTransport::size() const { return state_->size; }
 int MpiTransport::local_rank() const { return state_->local_rank; }
 
+void MpiTransport::require_allowed_thread() const {
+  if (state_->threading >= MPI_THREAD_SERIALIZED) return;
+  int is_main = 0;
+  check(MPI_Is_thread_main(&is_main));
+  require(is_main != 0, "MPI was started without MPI_THREAD_SERIALIZED, so only the thread that started it may use it");
+}
+
 void MpiTransport::gather_bytes(std::span<const std::byte> own, void* all) {
   const int count = as_count(std::ssize(own));
   check(MPI_Allgather(own.data(), count, MPI_BYTE, all, count, MPI_BYTE, state_->ranks));
@@ -129,48 +169,88 @@ Shares MpiTransport::answering(const Shares& sent) {
   return received;
 }
 
+void MpiTransport::pass(const Tensor& x, int from, int to) {
+  Shares sent(size()), received(size());
+  (rank() == from ? sent[to] : received[from]) = x.numel();
+  const Tensor nothing = empty({0}, x.dtype());
+  all_to_all(rank() == from ? x : nothing, sent, rank() == from ? nothing : x, received);
+}
+
 void MpiTransport::all_reduce(const Tensor& in, const Tensor& out, ReduceOp op) {
   const Staged host(in, out);
   MPI_Op how = op == ReduceOp::max ? MPI_MAX : op == ReduceOp::min ? MPI_MIN : MPI_SUM;
-  check(MPI_Allreduce(host.in.data_ptr(), host.out.data_ptr(), as_count(in.numel()), type_of(in), how, state_->ranks));
+  in_parts(in.numel(), part_size, [&](std::int64_t first, int count) {
+    return MPI_Allreduce(at(host.in, first), at(host.out, first), count, type_of(in), how, state_->ranks);
+  });
   host.deliver();
 }
 
 void MpiTransport::all_gather(const Tensor& in, const Tensor& out, const Shares& shares) {
   const Staged host(in, out);
-  const Layout layout(shares);
-  check(MPI_Allgatherv(host.in.data_ptr(), layout.counts[rank()], type_of(in), host.out.data_ptr(),
-                       layout.counts.data(), layout.offsets.data(), type_of(in), state_->ranks));
+  if (out.numel() <= part_size) {
+    const Layout layout(shares);
+    check(MPI_Allgatherv(host.in.data_ptr(), layout.counts[rank()], type_of(in), host.out.data_ptr(),
+                         layout.counts.data(), layout.offsets.data(), type_of(in), state_->ranks));
+  } else {
+    for (int root = 0; root < size(); ++root) {
+      const Tensor piece = view(host.out, {shares[root]}, {1}, range_of(shares, root).begin);
+      if (root == rank()) copy(piece, reshaped(host.in, piece.shape()));
+      broadcast(piece, root);
+    }
+  }
   host.deliver();
 }
 
 void MpiTransport::reduce_scatter(const Tensor& in, const Tensor& out, const Shares& shares) {
-  as_count(in.numel());
   const Staged host(in, out);
-  check(MPI_Reduce_scatter(host.in.data_ptr(), host.out.data_ptr(), Layout(shares).counts.data(), type_of(in), MPI_SUM,
-                           state_->ranks));
+  if (in.numel() <= part_size) {
+    check(MPI_Reduce_scatter(host.in.data_ptr(), host.out.data_ptr(), Layout(shares).counts.data(), type_of(in),
+                             MPI_SUM, state_->ranks));
+  } else {
+    for (int root = 0; root < size(); ++root) {
+      in_parts(shares[root], part_size, [&](std::int64_t first, int count) {
+        return MPI_Reduce(at(host.in, range_of(shares, root).begin + first),
+                          root == rank() ? at(host.out, first) : nullptr, count, type_of(in), MPI_SUM, root,
+                          state_->ranks);
+      });
+    }
+  }
   host.deliver();
 }
 
 void MpiTransport::broadcast(const Tensor& in_out, int root) {
   const Staged host(rank() == root ? in_out : empty({0}), in_out);
   const Tensor& buffer = rank() == root ? host.in : host.out;
-  check(MPI_Bcast(buffer.data_ptr(), as_count(buffer.numel()), type_of(buffer), root, state_->ranks));
+  in_parts(buffer.numel(), part_size, [&](std::int64_t first, int count) {
+    return MPI_Bcast(at(buffer, first), count, type_of(buffer), root, state_->ranks);
+  });
   if (rank() != root) host.deliver();
 }
 
+/// Between pairs, since no rank knows whether the pieces of two others need parts.
 void MpiTransport::all_to_all(const Tensor& in, const Shares& sent, const Tensor& out, const Shares& received) {
   const Staged host(in, out);
-  const Layout from(sent), to(received);
-  check(MPI_Alltoallv(host.in.data_ptr(), from.counts.data(), from.offsets.data(), type_of(in), host.out.data_ptr(),
-                      to.counts.data(), to.offsets.data(), type_of(in), state_->ranks));
+  std::vector<MPI_Request> requests;
+  const auto post = [&](const auto& start, const Tensor& x, const Shares& shares) {
+    std::int64_t begin = 0;
+    for (int peer = 0; peer < size(); begin += shares[peer++]) {
+      in_parts(shares[peer], part_size, [&](std::int64_t first, int count) {
+        return start(at(x, begin + first), count, type_of(x), peer, 0, state_->ranks, &requests.emplace_back());
+      });
+    }
+  };
+  post(MPI_Irecv, host.out, received);
+  post(MPI_Isend, host.in, sent);
+  check(MPI_Waitall(as_count(std::ssize(requests)), requests.data(), MPI_STATUSES_IGNORE));
   host.deliver();
 }
 
 void MpiTransport::start_sum(const Tensor& in, const Tensor& out) {
   const Staged& host = state_->sums.emplace_back(in, out);
-  check(MPI_Iallreduce(host.in.data_ptr(), host.out.data_ptr(), as_count(in.numel()), type_of(in), MPI_SUM,
-                       state_->ranks, &state_->requests.emplace_back(MPI_REQUEST_NULL)));
+  in_parts(in.numel(), part_size, [&](std::int64_t first, int count) {
+    return MPI_Iallreduce(at(host.in, first), at(host.out, first), count, type_of(in), MPI_SUM, state_->ranks,
+                          &state_->requests.emplace_back(MPI_REQUEST_NULL));
+  });
 }
 
 void MpiTransport::advance_sums() {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <limits>
 #include <memory>
 #include <span>
 #include <vector>
@@ -25,6 +26,9 @@ class MpiTransport final : public Transport {
   int size() const;
   int local_rank() const;
 
+  /// MPI may have been started for its first thread alone.
+  void require_allowed_thread() const;
+
   /// Every rank's values, one rank after another. All give as many.
   template <class T>
   std::vector<T> gathered(const std::vector<T>& own) {
@@ -34,6 +38,8 @@ class MpiTransport final : public Transport {
   }
   /// From what this rank will send to each, what it will receive from each.
   Shares answering(const Shares& sent);
+  /// Only these two ranks call it. Fills x on rank `to`, where it is contiguous, with x of rank `from`.
+  void pass(const Tensor& x, int from, int to);
 
   void all_reduce(const Tensor& in, const Tensor& out, distributed::ReduceOp op) override;
   void all_gather(const Tensor& in, const Tensor& out, const Shares& shares) override;
@@ -44,6 +50,9 @@ class MpiTransport final : public Transport {
   void finish_sums() override;
   /// MPI moves data only inside its calls, so the sums that have begun want this one now and then.
   void advance_sums();
+
+  /// MPI counts in ints, so more elements than this go in parts. All ranks have the same.
+  int part_size = std::numeric_limits<int>::max();
 
  private:
   struct State;

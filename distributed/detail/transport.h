@@ -8,7 +8,7 @@
 namespace lacuna::detail {
 
 /// What MPI and NCCL both do. Tensors are contiguous, shares count elements, and the ranks have agreed on the call.
-/// Reductions are never given a 16-bit dtype or ReduceOp::mean.
+/// Reductions are never given a 16-bit dtype or ReduceOp::mean, and max and min may drop a NaN.
 class Transport {
  public:
   Transport() = default;
@@ -25,6 +25,9 @@ class Transport {
   /// An all_reduce that goes on beside other work. `out` may be read after finish_sums().
   virtual void start_sum(const Tensor& in, const Tensor& out) = 0;
   virtual void finish_sums() = 0;
+
+  /// Throws if a transfer has failed after its call returned.
+  virtual void require_working() {}
 };
 
 class MpiTransport;

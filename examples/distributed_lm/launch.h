@@ -20,6 +20,8 @@ namespace distributed_lm {
 
 /// Whether mpirun or srun has started this process.
 inline bool is_a_rank() {
+  const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");  // One task may be a shell, from which to launch ranks.
+  if (tasks != nullptr && std::string(tasks) != "1") return true;
   return std::ranges::any_of(std::array{"OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK"},
                              [](const char* name) { return std::getenv(name) != nullptr; });
 }

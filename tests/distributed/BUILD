@@ -19,6 +19,7 @@ lacuna_program(
         "ranks.h",
     ],
     copts = COPTS + ["-O0"],
+    data = glob(["data/*"]),
     tags = ["manual"],
     deps = [
         "//distributed:code",
@@ -31,6 +32,22 @@ lacuna_program(
     srcs = ["faulty.cc"],
     tags = ["manual"],
     deps = ["//distributed:code"],
+)
+
+# It needs the CUDA toolkit, so the suite above leaves it out. Its own definitions come first, and so win.
+cc_binary(
+    name = "nccl_mock",
+    testonly = True,
+    srcs = ["nccl_mock.cc"],
+    copts = COPTS,
+    linkopts = ["-Wl,--allow-multiple-definition"],
+    tags = ["manual"],
+    deps = [
+        # do not sort: without CUDA, the second has a stand-in for the first
+        "//distributed:nccl",
+        "//distributed",
+        "//tests:checks",
+    ],
 )
 
 [
@@ -57,6 +74,10 @@ lacuna_program(
         (
             "faults_test",
             [":faulty"],
+        ),
+        (
+            "nccl_mock_test",
+            [":nccl_mock"],
         ),
         (
             "distributed_lm_test",

@@ -1,3 +1,5 @@
+#include "lacuna/distributed/detail/communicator.h"
+#include "lacuna/tensor/detail/override.h"
 #include "tests/distributed/ranks.h"
 
 namespace lacuna::test {
@@ -6,6 +8,9 @@ namespace {
 using distributed::ReduceOp;
 
 LACUNA_DEVICE_SUITE(Collectives);
+
+/// MPI's limit, and one that makes these tests' tensors go in parts.
+constexpr std::array kPartSizes{std::numeric_limits<int>::max(), 4};
 
 /// `definition` gives any rank's result from all the inputs. Checks the values, and the first and second derivatives
 /// of the sum of the ranks' losses.
@@ -26,11 +31,15 @@ void expect_as_defined(const Tensors& inputs, Device device, const std::function
     along = along + sum(gradient * directions.back());
   }
 
-  const Tensor x = leaf(inputs[rank], {DType::f64, device}), out = collective(x);
-  EXPECT_CLOSE(out, results[rank]);
-  const Tensor own_first = grad(sum(out * out * to(upstream[rank], device)), {x}, {.create_graph = true})[0];
-  EXPECT_CLOSE(own_first, first[rank]);
-  EXPECT_CLOSE(grad(sum(own_first * to(directions[rank], device)), {x})[0], grad(along, all)[rank]);
+  const Tensor second = grad(along, all)[rank];
+  for (const int part_size : kPartSizes) {
+    const detail::Override parts(world().impl()->host().part_size, part_size);
+    const Tensor x = leaf(inputs[rank], {DType::f64, device}), out = collective(x);
+    EXPECT_CLOSE(out, results[rank]);
+    const Tensor own_first = grad(sum(out * out * to(upstream[rank], device)), {x}, {.create_graph = true})[0];
+    EXPECT_CLOSE(own_first, first[rank]);
+    EXPECT_CLOSE(grad(sum(own_first * to(directions[rank], device)), {x})[0], second);
+  }
 }
 
 TEST_P(Collectives, AllReduce) {
@@ -88,7 +97,7 @@ TEST_P(Collectives, UnevenAllToAll) {
     return result;
   };
   expect_as_defined(
-      one_for_each_rank({2, world().size() + 2}), device(),
+      one_for_each_rank({5, world().size() + 2}), device(),
       [&](const Tensor& x) { return cat(all_to_all(pieces(x, world().rank()), world(), 1), 1); },
       [&](const Tensors& all, int rank) {
         Tensors received;
@@ -97,12 +106,12 @@ TEST_P(Collectives, UnevenAllToAll) {
       });
 }
 
-TEST_P(Collectives, KeepEveryDType) {
+TEST_P(Collectives, TakeEveryDType) {
   const int64_t ranks = world().size();
   for (const DType dtype : {DType::f32, DType::f16, DType::bf16, DType::i64, DType::i32, DType::u8}) {
     const Tensor own = full({ranks}, world().rank() + 1, {dtype, device()});
     const Tensor total = all_reduce(own, world()), first = slice(own, 0, 0, 1);
-    EXPECT_EQ(total.dtype(), dtype);
+    EXPECT_EQ(total.dtype(), sum(own).dtype());
     EXPECT_EQ(total.to_vector<int64_t>(), std::vector(ranks, ranks * (ranks + 1) / 2));
     EXPECT_EQ(reduce_scatter(own, world()).item<int64_t>(), ranks * (ranks + 1) / 2);
     EXPECT_EQ(all_gather(first, world()).to_vector<int64_t>(), arange(1, ranks + 1).to_vector<int64_t>());
@@ -113,10 +122,63 @@ TEST_P(Collectives, KeepEveryDType) {
   EXPECT_EQ(all_reduce(full({}, 60000, {DType::f16, device()}), world(), ReduceOp::mean).item<double>(), 60000);
 }
 
+TEST_P(Collectives, AddWholeNumbersAsSumDoes) {
+  const int64_t ranks = world().size(), length = 67;  // Both vector code and its remainder.
+  for (const auto& [dtype, value] : {std::pair(DType::u8, 200), {DType::i32, INT32_MAX}, {DType::boolean, 1}}) {
+    const Tensor x = full({length}, value, {dtype, device()});
+    EXPECT_EQ(all_reduce(x, world()).to_vector<int64_t>(), std::vector(length, ranks * value));
+    EXPECT_EQ(reduce_scatter(x, world()).to_vector<int64_t>(),
+              std::vector(world().share(length).size(), ranks * value));
+  }
+  const Tensor odd = tensor((int64_t{1} << 53) + 1, device());
+  EXPECT_EQ(all_reduce(odd, world()).item<int64_t>(), ranks * odd.item<int64_t>());
+  const Tensor bytes = full({length}, world().rank() == 0 ? 200 : 100, {DType::u8, device()});
+  EXPECT_EQ(all_reduce(bytes, world(), ReduceOp::max).to_vector<int>(), std::vector(length, 200));
+  EXPECT_EQ(all_reduce(bytes, world(), ReduceOp::min).to_vector<int>(), std::vector(length, ranks == 1 ? 200 : 100));
+}
+
+TEST_P(Collectives, LetNaNWinWhicheverRankHasIt) {
+  constexpr int kLength = 67;
+  Tensors all;
+  for (int rank = 0; rank < world().size(); ++rank) {
+    std::vector<double> values(kLength, rank);
+    for (int at = rank; at < kLength; at += 7) values[at] = kNaN;
+    if (rank == 0) values[5] = kInf, values[6] = -kInf;
+    all.push_back(tensor(values));
+  }
+  for (const DType dtype : kFloats) {
+    const Tensor x = to(all[world().rank()], {dtype, device()});
+    EXPECT_CLOSE(all_reduce(x, world(), ReduceOp::max), amax(stack(all), 0));
+    EXPECT_CLOSE(all_reduce(x, world(), ReduceOp::min), amin(stack(all), 0));
+  }
+}
+
+TEST(Buckets, GoInParts) {
+  const detail::Override parts(world().impl()->host().part_size, 4);
+  nn::Linear layer(11, 1, {.bias = false});
+  const Tensors all = one_for_each_rank({1, 11});
+  distributed::DataParallel parallel(layer, world());
+  parallel.backward(sum(layer(to(all[world().rank()], DType::f32))));
+  EXPECT_CLOSE(layer.weight.grad(), mean(stack(all), 0));
+}
+
+TEST(BadCollectives, ThatDoNotFitOnOneRankLeaveTheWorldUsable) {
+  const Tensor x = ones({1 << 20});
+  const int64_t limit = memory_limit();
+  const int last = world().size() - 1;
+  const std::string complaint = printed("rank ", last, " failed");
+  if (world().rank() == last) set_memory_limit(memory_stats().allocated + (1 << 16));
+  EXPECT_REFUSED(all_reduce(x, world()), complaint);
+  EXPECT_REFUSED(all_gather(x, world()), complaint);
+  EXPECT_REFUSED(reduce_scatter(x, world()), complaint);
+  EXPECT_REFUSED(broadcast(x, world()), complaint);
+  set_memory_limit(limit);
+  EXPECT_EQ(all_reduce(tensor(1), world()).item<int>(), world().size());
+}
+
 TEST(BadCollectives, AreRefused) {
   const Tensor x = ones({2, 3});
   EXPECT_REFUSED(all_reduce(Tensor(), world()), "all_reduce", "x");
-  EXPECT_REFUSED(all_reduce(x > 0, world()), "booleans");
   EXPECT_REFUSED(all_reduce(arange(3), world(), ReduceOp::mean), "i64");
   EXPECT_REFUSED(all_gather(x, world(), 2), "all_gather", "[2, 3]");
   EXPECT_REFUSED(broadcast(x, world(), world().size()), "root must be a rank");

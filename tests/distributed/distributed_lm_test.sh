@@ -36,6 +36,7 @@ expected=$("$program" "${flags[@]}" --batch 1 | tail -n 1)
 expect_same_loss "$program" "${flags[@]}" --batch 1 --processes 2
 
 refuses 'another --batch, 12' "${flags[@]}" --resume alone --batch 1
+SLURM_STEP_NUM_TASKS=2 refuses --mpi=pmix --processes 2
 refuses --split --split heads
 refuses --processes --processes 0
 refuses 'missing.txt does not exist' --data missing.txt --processes 2

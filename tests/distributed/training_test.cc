@@ -293,7 +293,7 @@ TEST_P(Training, IsCapturedWithNcclAndRefusedWithout) {
     const Tensors copies = all_to_all(Tensors(world().size(), broadcast(mean, world())), world());
     return reduce_scatter(all_gather(copies[0], world()), world()) / world().size();
   });
-  for (int call = 0; call < (uses_nccl ? 4 : 1); ++call) {
+  for (int call = 0; call < (uses_nccl ? 9 : 1); ++call) {
     copy_(batch.tokens, Batch(4, options, data).tokens);
     alone.zero_grad();
     const Tensor expected = batch.loss(alone);
