@@ -78,6 +78,71 @@ TEST_F(FormatVersions, Checkpoints) {
   }
 }
 
+/// A small run, whose gradients do not depend on its weights.
+struct Training {
+  Training(const std::string& kind, DType dtype) {
+    model.to(dtype);
+    const TensorMap parameters = model.parameters();
+    const auto rule = [](const nn::ParameterUpdate& update) {
+      const Tensor& total = update.moments.at("total");
+      total += update.grad;
+      update.parameter -= update.learning_rate * total / update.step;
+    };
+    if (kind == "adamw") {
+      optimizer = std::make_unique<nn::AdamW>(parameters, nn::AdamWOptions{.learning_rate = 0.25, .beta2 = 0.99});
+    } else if (kind == "sgd") {
+      optimizer = std::make_unique<nn::SGD>(parameters, nn::SGDOptions{.learning_rate = 0.125, .momentum = 0.9});
+    } else {
+      optimizer = std::make_unique<nn::CustomOptimizer>(
+          parameters, rule, nn::CustomOptimizerOptions{.learning_rate = 0.25, .moments = {"total"}});
+    }
+  }
+
+  void steps(int first, int last) const {
+    for (int step = first; step < last; ++step) {
+      const Tensor x = to(tensor({1.0, 8.0, 3.0, -4.0}, {2, 2}) * (step + 1), model.weight.dtype());
+      optimizer->zero_grad();
+      backward(model(x), {.seed = to(tensor({1.0, 2.0 - step, 0.5, -3.0}, {2, 2}), x.dtype())});
+      optimizer->step();
+    }
+  }
+
+  nn::BatchNorm model{2};
+  std::unique_ptr<nn::Optimizer> optimizer;
+};
+
+void expect_loaded_whole(const fs::path& path, const Training& run) {
+  const TensorMap model = run.model.state_dict(), optimizer = run.optimizer->state();
+  for (const auto& [name, stored] : load_safetensors(path)) {
+    const std::string own = name.substr(name.find('.') + 1);
+    if (!name.starts_with("model.") && !name.starts_with("optimizer.")) continue;
+    const Tensor loaded = (name.starts_with("model.") ? model : optimizer).at(own);
+    EXPECT_EQ(loaded.to_vector<double>(), stored.to_vector<double>()) << name;
+  }
+}
+
+TEST_F(FormatVersions, RunsLoadWholeAndTrainOn) {
+  for (const std::string kind : {"adamw", "sgd", "custom"}) {
+    for (const DType dtype : {DType::f32, DType::bf16}) {
+      const Training whole(kind, dtype);
+      whole.steps(0, 3);
+      const auto paths = kept_and_fresh(printed(kind, "_", dtype), [&](const fs::path& to) {
+        save_checkpoint(to, whole.model, *whole.optimizer, {.step = 3});
+      });
+      whole.steps(3, 6);
+      for (const fs::path& path : paths) {
+        SCOPED_TRACE(path);
+        Training resumed(kind, dtype);
+        EXPECT_EQ(load_checkpoint(path, resumed.model, *resumed.optimizer).step, 3);
+        expect_loaded_whole(path, resumed);
+        resumed.steps(3, 6);
+        for (const auto& [name, x] : whole.model.state_dict())
+          EXPECT_CLOSE(resumed.model.state_dict().at(name), x.to_vector<double>(), dtype == DType::f32 ? 1e-5 : 0.02);
+      }
+    }
+  }
+}
+
 TEST(PatternFiles, KeepTheirShapeAndStaySmall) {
   const fs::path path = fresh_folder() / "pattern.safetensors";
   for (const Pattern& pattern :
