@@ -2,7 +2,7 @@
 
 #include "lacuna/io/detail/document.h"
 #include "lacuna/io/detail/files.h"
-#include "lacuna/nn/detail/loading.h"
+#include "lacuna/nn/detail/state_checks.h"
 #include "lacuna/tensor/create.h"
 
 namespace lacuna {
@@ -80,7 +80,7 @@ TrainingState load(const std::filesystem::path& path, nn::Module* model, nn::Opt
     TrainingState state = state_in(document);
     const Generator generator = generator_at(document, "default_generator");
     const TensorMap weights = below(document.tensors, "model.");
-    if (model != nullptr) require_loadable(saved_part(*model, options), weights);
+    if (model != nullptr) ModuleChecks::require_loadable(*model, saved_part(*model, options), weights);
     if (optimizer != nullptr) {
       optimizer->load(below(document.tensors, "optimizer."));
       default_generator() = generator;
@@ -95,11 +95,16 @@ TrainingState load(const std::filesystem::path& path, nn::Module* model, nn::Opt
 void save_checkpoint(const std::filesystem::path& path, const nn::Module& model, const nn::Optimizer& optimizer,
                      const TrainingState& state, CheckpointOptions options) {
   const OpScope scope("save_checkpoint");
+  const TensorMap weights = saved_part(model, options), moments = optimizer.state();
+  blaming(path, [&] {
+    ModuleChecks::require_savable(model, weights);
+    for (const auto& [name, x] : moments) require_not_diverged("the optimizer's " + name, x);
+  });
   Document document{{{"step", tensor({state.step})},
                      {"data_position", tensor({state.data_position})},
                      {"default_generator", stored(default_generator())}}};
-  put_below(document.tensors, "model.", saved_part(model, options));
-  put_below(document.tensors, "optimizer.", optimizer.state());
+  put_below(document.tensors, "model.", weights);
+  put_below(document.tensors, "optimizer.", moments);
   put_below(document.tensors, "tensors.", state.tensors);
   put_below(document.metadata, "user.", state.metadata);
   put_schedule(document.tensors, state);

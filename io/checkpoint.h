@@ -32,7 +32,8 @@ struct CheckpointOptions {
 };
 
 /// Writes one safetensors file, which every later release opens. It also holds the default generator's state.
-/// If saving fails or the process is killed, a file already at `path` stays whole.
+/// If saving fails or the process is killed, a file already at `path` stays whole. NaN or an infinity in the
+/// learnable parameters, the running statistics or the optimizer's state is such a failure, and so is NaN in the rest.
 void save_checkpoint(const std::filesystem::path& path, const nn::Module& model, const nn::Optimizer& optimizer,
                      const TrainingState& state = {}, CheckpointOptions options = {});
 

@@ -66,8 +66,8 @@ Tensor RMSNorm::operator()(const TensorArg& x) const { return rms_norm(x, {.weig
 BatchNorm::BatchNorm(int64_t channels, BatchNormOptions options)
     : weight(add_parameter("weight", ones({channels}))),
       bias(add_parameter("bias", zeros({channels}))),
-      running_mean(add_buffer("running_mean", zeros({channels}))),
-      running_var(add_buffer("running_var", ones({channels}))),
+      running_mean(add_statistic("running_mean", zeros({channels}))),
+      running_var(add_statistic("running_var", ones({channels}))),
       num_batches_tracked(add_buffer("num_batches_tracked", zeros({}, DType::i64))),
       options_(options) {
   const OpScope scope("BatchNorm");
@@ -92,14 +92,13 @@ Tensor BatchNorm::operator()(const TensorArg& x) const {
     // A checkpoint's second call must not count the batch again.
     if (Rerun::current() == nullptr) {
       const NoGrad no_grad;
-      copy_(running_mean, widened(running_mean) * (1 - options_.momentum) + centre * options_.momentum);
-      copy_(running_var,
-            widened(running_var) * (1 - options_.momentum) + variance * (options_.momentum * count / (count - 1)));
+      copy_(running_mean, running_mean * (1 - options_.momentum) + centre * options_.momentum);
+      copy_(running_var, running_var * (1 - options_.momentum) + variance * (options_.momentum * count / (count - 1)));
       num_batches_tracked += 1;
     }
   } else {
-    centred = wide - widened(running_mean);
-    variance = widened(running_var);
+    centred = wide - running_mean;
+    variance = running_var;
   }
   const Tensor out = centred * (rsqrt(variance + options_.eps) * widened(weight)) + widened(bias);
   return owning(transpose(to(out, x.dtype()), 1, -1));

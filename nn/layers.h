@@ -83,7 +83,8 @@ class BatchNorm : public Module {
   Tensor operator()(const TensorArg& x) const;
 
   const Tensor weight, bias;
-  const Tensor running_mean, running_var, num_batches_tracked;
+  const Tensor running_mean, running_var;  ///< Float32 beside 16-bit weights.
+  const Tensor num_batches_tracked;
 
  private:
   BatchNormOptions options_;

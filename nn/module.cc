@@ -8,26 +8,12 @@
 #include <ranges>
 #include <unordered_set>
 
-#include "lacuna/nn/detail/loading.h"
+#include "lacuna/nn/detail/state_checks.h"
 #include "lacuna/tensor/detail/capture.h"
+#include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/rerun.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
-
-void lacuna::detail::require_loadable(const TensorMap& targets, const TensorMap& values) {
-  for (const auto& [name, target] : targets) require(values.contains(name), "there is no value for ", name);
-  for (const auto& [name, value] : values) {
-    require(targets.contains(name), "the module has no parameter ", name);
-    const Tensor& target = targets.at(name);
-    require_defined(value, name.c_str());
-    if (is_floating_point(target.dtype()))
-      require_float(value, name.c_str());
-    else
-      require(value.dtype() == target.dtype(), name, " is ", target.dtype(), ", but the value is ", value.dtype());
-    require(value.shape() == target.shape(), name, " has shape ", target.shape(), ", but the value has ",
-            value.shape());
-  }
-}
 
 namespace lacuna::nn {
 
@@ -42,6 +28,7 @@ void convert_all(const TensorMap& parameters, const OptionsFor& options_for) {
   for (const auto& [name, parameter] : parameters) {
     const TensorOptions options = options_for(parameter);
     if (options.dtype == parameter.dtype() && options.device == parameter.device()) continue;
+    require_in_range(name, parameter, options.dtype);
     const Tensor fresh = cloned(parameter, options);
     if (impl(parameter).own_slot() == nullptr) {  // A buffer.
       converted.emplace_back(parameter, fresh);
@@ -49,7 +36,10 @@ void convert_all(const TensorMap& parameters, const OptionsFor& options_for) {
     }
     fresh.requires_grad(true);
     impl(fresh).slot->hooks = impl(parameter).own_slot()->hooks;
-    if (parameter.grad().defined()) impl(fresh).slot->grad = cloned(parameter.grad(), options);
+    if (const Tensor grad = parameter.grad(); grad.defined()) {
+      require_in_range("the gradient of " + name, grad, options.dtype);
+      impl(fresh).slot->grad = cloned(grad, options);
+    }
     converted.emplace_back(parameter, fresh.requires_grad(parameter.requires_grad()));
   }
   for (const auto& [parameter, fresh] : converted) {
@@ -90,8 +80,11 @@ std::vector<std::pair<std::string, const Module*>> Module::descendants() const {
     waiting.pop_back();
     if (!seen.insert(module).second) continue;
     found.emplace_back(prefix, module);
-    for (const auto& [name, child] : std::views::reverse(module->children_))
-      waiting.emplace_back(prefix + name + ".", child);
+    for (const auto& [name, child] : std::views::reverse(module->children_)) {
+      require(!child.expired(), "the module ", prefix, name, " was destroyed after add_module() was given it; ",
+              "make it a member of its parent, or keep layers that a loop makes in a ModuleList");
+      waiting.emplace_back(prefix + name + ".", child.lock().get());
+    }
   }
   return found;
 }
@@ -105,9 +98,17 @@ TensorMap Module::listed(bool with_parameters, bool with_buffers) const {
       if (own == nullptr) continue;
       for (const auto& [name, x] : *own) {
         if (seen.insert(&impl(x)).second)
-          require(found.emplace(prefix + name, x).second, "two of a module's tensors are named ", prefix, name);
+          require(found.try_emplace(prefix + name, x).second, "two of a module's tensors are named ", prefix, name);
       }
     }
+  }
+  return found;
+}
+
+std::unordered_set<const TensorImpl*> Module::statistics() const {
+  std::unordered_set<const TensorImpl*> found;
+  for (const auto& [prefix, module] : descendants()) {
+    for (const Tensor& x : module->statistics_) found.insert(&impl(x));
   }
   return found;
 }
@@ -137,7 +138,7 @@ LoadResult Module::load(const TensorMap& values, LoadOptions options) {
   TensorMap own = state_dict(), used = values;
   LoadResult passed_over;
   if (!options.strict) passed_over = {keep_shared(own, used), keep_shared(used, own)};
-  require_loadable(own, used);
+  ModuleChecks::require_loadable(*this, own, used);
   std::unordered_set<const Storage*> changing;
   for (const auto& [name, parameter] : own) changing.insert(impl(parameter).storage.get());
   TensorMap staged;
@@ -163,16 +164,20 @@ void Module::to(Device device) {
 void Module::to(DType dtype) {
   const OpScope scope("Module::to");
   require(is_floating_point(dtype), "parameters must have a floating-point dtype, not ", dtype);
+  const std::unordered_set<const TensorImpl*> wide = statistics();
   convert_all(state_dict(), [&](const Tensor& x) {
-    return TensorOptions(is_floating_point(x.dtype()) ? dtype : x.dtype(), x.device());
+    if (!is_floating_point(x.dtype())) return x.options();
+    return TensorOptions(wide.contains(&impl(x)) ? compute_dtype(dtype) : dtype, x.device());
   });
 }
 
 void Module::train(bool on) {
-  if (Rerun* rerun = Rerun::current()) rerun->undo.emplace_back([flag = training_, was = *training_] { *flag = was; });
-  *training_ = on;
-  if (Capture* capture = current_capture()) capture->sets(training_.get(), [flag = training_, on] { *flag = on; });
-  for (const auto& [name, child] : children_) child->train(on);
+  for (const auto& [prefix, module] : descendants()) {
+    const std::shared_ptr<bool>& flag = module->training_;
+    if (Rerun* rerun = Rerun::current()) rerun->undo.emplace_back([flag, was = *flag] { *flag = was; });
+    *flag = on;
+    if (Capture* capture = current_capture()) capture->sets(flag.get(), [flag, on] { *flag = on; });
+  }
 }
 
 bool Module::is_training() const {
@@ -213,11 +218,17 @@ Tensor Module::add_buffer(const std::string& name, const Tensor& value) {
   return value;
 }
 
+Tensor Module::add_statistic(const std::string& name, const Tensor& value) {
+  const OpScope scope("Module::add_statistic");
+  require_float(value, name.c_str());
+  return statistics_.emplace_back(add_buffer(name, to(value, compute_dtype(value.dtype()))));
+}
+
 void Module::add_module(const std::string& name, Module& child) {
   const OpScope scope("Module::add_module");
   require_new_name(name);
   for (const auto& [prefix, below] : child.descendants()) require(below != this, name, " would contain itself");
-  children_.emplace_back(name, &child);
+  children_.emplace_back(name, child.self_);
 }
 
 std::ostream& operator<<(std::ostream& stream, const Module& module) {

@@ -7,10 +7,15 @@
 #include <iosfwd>
 #include <memory>
 #include <string>
+#include <unordered_set>
 #include <utility>
 #include <vector>
 
 #include "lacuna/ops/copies.h"
+
+namespace lacuna::detail {
+struct ModuleChecks;
+}  // namespace lacuna::detail
 
 namespace lacuna::nn {
 
@@ -43,11 +48,12 @@ class Module {
   std::int64_t parameter_count() const;
   void zero_grad() const;
 
-  /// Copies values in. The names and shapes must be just those of state_dict(), or nothing changes.
+  /// Copies values in. The names and shapes must be just those of state_dict(), and no value may be too large for its
+  /// new dtype, or nothing changes.
   LoadResult load(const TensorMap& values, LoadOptions options = {});
 
   /// Converts the parameters, their gradients and the buffers. Every handle to one, such as an optimizer's, follows.
-  /// A buffer that is not floating-point keeps its dtype.
+  /// A buffer that is not floating-point keeps its dtype. A value that is too large for the dtype is an Error.
   void to(Device device);
   void to(DType dtype);
 
@@ -66,8 +72,13 @@ class Module {
   Tensor add_parameter(const std::string& name, const Tensor& value);
   /// For a tensor of any dtype that is saved and converted with the module, but not learned. Change it in place.
   Tensor add_buffer(const std::string& name, const Tensor& value);
-  /// The child must live as long as this module.
+  /// A buffer that gathers small changes, such as a running mean. 16 bits would lose them, so it has at least float32.
+  Tensor add_statistic(const std::string& name, const Tensor& value);
+  /// The child must live as long as this module, as a member does. Using a module that has lost one is an Error.
   void add_module(const std::string& name, Module& child);
+
+  /// Before a load changes anything, this is given what the module's own buffers would hold. It throws to refuse them.
+  virtual void check_buffers(const TensorMap& /*values*/) const {}
 
   /// The member above would otherwise hide the op inside derived classes.
   template <class Target>
@@ -76,15 +87,21 @@ class Module {
   }
 
  private:
+  friend struct detail::ModuleChecks;
+
   void require_new_name(const std::string& name) const;
   /// This module and all below it, each once and with the prefix of its names.
   std::vector<std::pair<std::string, const Module*>> descendants() const;
 
   TensorMap listed(bool with_parameters, bool with_buffers) const;
+  /// Its own and its children's.
+  std::unordered_set<const detail::TensorImpl*> statistics() const;
 
   std::vector<std::pair<std::string, Tensor>> parameters_, buffers_;
-  std::vector<std::pair<std::string, Module*>> children_;
-  const std::shared_ptr<bool> training_ = std::make_shared<bool>(true);  // A CapturedStep may watch it.
+  std::vector<Tensor> statistics_;
+  std::vector<std::pair<std::string, std::weak_ptr<const Module>>> children_;
+  const std::shared_ptr<const Module> self_{this, [](const Module* /*not_owned*/) {}};  // Its parents see it expire.
+  const std::shared_ptr<bool> training_ = std::make_shared<bool>(true);                 // A CapturedStep may watch it.
 };
 
 /// Modules of one type, named 0, 1, 2 and so on.

@@ -59,6 +59,10 @@ SparseLinear::SparseLinear(const CsrTensor& initial_weight, const Tensor& initia
 SparseLinear::SparseLinear(const Linear& dense, double density)
     : SparseLinear(pruned(detach(dense.weight), density), dense.bias) {}
 
+void SparseLinear::check_buffers(const TensorMap& buffers) const {
+  Pattern::from_csr(to(buffers.at("row_offsets"), Device::cpu()), to(buffers.at("columns"), Device::cpu()), shape_);
+}
+
 CsrTensor SparseLinear::weight() const {
   const OpScope scope("SparseLinear");
   const auto stamps = [first = row_offsets, second = columns] { return std::pair(stamp_of(first), stamp_of(second)); };

@@ -25,6 +25,8 @@ class SparseLinear : public Module {
  private:
   struct Built;
 
+  void check_buffers(const TensorMap& buffers) const override;
+
   Shape shape_;
   std::shared_ptr<Built> built_;
 };

@@ -88,6 +88,31 @@ TEST_P(Checkpoints, OneThatDoesNotFitChangesNothing) {
   EXPECT_REFUSED(load_checkpoint(path), "version \"99\"", "upgrade");
 }
 
+TEST_P(Checkpoints, ARunThatHasDivergedLeavesTheGoodFile) {
+  struct Masked : nn::BatchNorm {
+    Masked() : BatchNorm(2) {}
+    const Tensor mask = add_buffer("mask", full({2}, -kInf));
+  } model;
+  model.to(device());
+  nn::AdamW optimizer(model.parameters());
+  backward(sum(model.weight));
+  optimizer.step();
+  const fs::path path = fresh_folder() / "run.safetensors";
+  save_checkpoint(path, model, optimizer, {.step = 1, .tensors = {{"best_loss", tensor(kInf)}}});
+  const NoGrad no_grad;
+  const auto expect_refused = [&](const std::string& name, const Tensor& x, double bad) {
+    fill_(x[1], bad);
+    EXPECT_REFUSED(save_checkpoint(path, model, optimizer, {.step = 2}), "run.safetensors", name, "diverged");
+    EXPECT_EQ(load_checkpoint(path, model, optimizer).step, 1);
+  };
+  for (const double bad : {kNaN, kInf, -kInf}) {
+    for (const char* name : {"weight", "bias", "running_var"}) expect_refused(name, model.state_dict().at(name), bad);
+    for (const char* name : {"0.weight.first_moment", "0.weight.second_moment"})
+      expect_refused(name, optimizer.state().at(name), bad);
+  }
+  expect_refused("mask", model.mask, kNaN);
+}
+
 TEST_P(Checkpoints, MemoryIsFlatOverTenThousandSteps) {
   set_memory_checks(false);
   Training<nn::AdamW> run(device(), nn::AdamWOptions{});

@@ -62,7 +62,7 @@ TEST_P(ModuleState, ARunGoesOnWithItsBuffersItsPatternAndAnOptimizerOfItsOwn) {
   set_deterministic(false);
 
   first.to(DType::bf16);
-  EXPECT_EQ(first.buffers().at("1.running_var").dtype(), DType::bf16);
+  EXPECT_EQ(first.buffers().at("1.running_var").dtype(), DType::f32);
   EXPECT_EQ(first.seen.dtype(), DType::boolean);
   EXPECT_EQ(first.seen.device(), device());
 }
@@ -160,6 +160,101 @@ TEST_P(ModuleState, BatchNormCountsEachBatchOnce) {
   EXPECT_REFUSED(norm(x[{0, 1}]), "more than one value");
   norm.eval();
   EXPECT_CLOSE(norm(x), {-0.25, 0.25, 2.25});
+}
+
+TEST_P(ModuleState, RunningStatisticsKeepFloat32Beside16Bits) {
+  for (const DType dtype : {DType::f16, DType::bf16}) {
+    nn::BatchNorm norm(1, {.momentum = 0.001});
+    norm.to(device());
+    fill_(norm.running_mean, 256);
+    fill_(norm.running_var, 90000);
+    norm.to(DType::f64);
+    EXPECT_EQ(norm.running_var.dtype(), DType::f64);
+    norm.to(dtype);
+    EXPECT_EQ(norm.weight.dtype(), dtype);
+    norm.eval();
+    EXPECT_CLOSE(norm(constant({856}, {1, 1}, dtype)), {2});
+    // Each batch moves the mean by less than 16 bits can show.
+    norm.train();
+    for (int batch = 0; batch < 50; ++batch) norm(constant({0, 600}, {2, 1}, dtype));
+    const double kept = std::pow(0.999, 50);
+    EXPECT_CLOSE(norm.running_mean, {300 - 44 * kept}, 1e-5);
+    EXPECT_CLOSE(norm.running_var, {180000 - 90000 * kept}, 1e-5);
+  }
+}
+
+struct Holder : nn::Module {
+  const Tensor mask = add_buffer("mask", zeros({3})), weight = add_parameter("weight", zeros({3}));
+};
+
+TEST_P(ModuleState, NoFiniteValueBecomesInfinite) {
+  struct Case {
+    DType from, to;
+    double large;
+  };
+  for (const Case each : {Case{DType::f32, DType::f16, 1e5}, Case{DType::bf16, DType::f16, -65536},
+                          Case{DType::f32, DType::bf16, 3.4e38}, Case{DType::f64, DType::f32, -1e39}}) {
+    const Tensor fits = constant({-kInf, 2, kNaN}, {3}, each.from),
+                 large = constant({-kInf, each.large, kNaN}, {3}, each.from);
+    Holder wide, narrow;
+    wide.to(each.from), wide.to(device());
+    narrow.to(each.to), narrow.to(device());
+    for (const char* name : {"mask", "weight"}) {
+      TensorMap values{{"mask", fits}, {"weight", fits}};
+      values[name] = large;
+      EXPECT_REFUSED(narrow.load(values), name, "too large", printed(each.to));
+      EXPECT_CLOSE(cat({narrow.mask, narrow.weight}), std::vector(6, 0.0), 0);
+      wide.load(values);
+      EXPECT_REFUSED(wide.to(each.to), name, "too large");
+      EXPECT_TRUE(wide.mask.dtype() == each.from && wide.weight.dtype() == each.from);
+    }
+    wide.load({{"mask", fits}, {"weight", fits}});
+    wide.weight.set_grad(full_like(wide.weight, each.large));
+    EXPECT_REFUSED(wide.to(each.to), "the gradient of weight");
+    wide.zero_grad();
+    wide.to(each.to);
+    narrow.load({{"mask", fits}, {"weight", fits}});
+    EXPECT_CLOSE(cat({wide.mask, narrow.mask}), {-kInf, 2, kNaN, -kInf, 2, kNaN}, 0);
+    EXPECT_EQ(wide.mask.dtype(), each.to);
+  }
+}
+
+TEST_P(ModuleState, ABadPatternIsRefusedWhenLoaded) {
+  nn::Sequential net;
+  const auto& layer = net.emplace_back<nn::SparseLinear>(nn::Linear(eye(8)), 0.125);
+  net.to(device());
+  nn::SGD optimizer(net.parameters(), {.learning_rate = 0.5});
+  const auto path = fresh_folder() / "run.safetensors";
+  save_checkpoint(path, net, optimizer);
+  optimizer.set_learning_rate(0.25);
+  TensorMap file = load_safetensors(path);
+  fill_(file.at("model.0.columns")[3], 99);
+  fill_(file.at("model.0.values"), 5);
+  save_safetensors(path, file, load_safetensors_metadata(path));
+  EXPECT_REFUSED(load_checkpoint(path, net, optimizer), "run.safetensors", "99", "module 0");
+  EXPECT_REFUSED(net.load({{"0.columns", file.at("model.0.columns")}}, {.strict = false}), "columns", "99");
+  EXPECT_REFUSED(net.load({{"0.row_offsets", zeros({9}, DType::i64)}}, {.strict = false}), "row_offsets");
+  EXPECT_EQ(optimizer.learning_rate(), 0.25);
+  EXPECT_CLOSE(to_dense(layer.weight()), eye(8));
+}
+
+TEST(Modules, AChildThatDiesFirstIsAnError) {
+  struct Looped : nn::Module {
+    Looped() {
+      for (const char* name : {"first", "second"}) {
+        nn::Linear layer(2, 2);
+        add_module(name, layer);
+      }
+    }
+  };
+  Looped model;
+  EXPECT_REFUSED(model.parameters(), "second", "destroyed", "ModuleList");
+  EXPECT_REFUSED(model.eval(), "ModuleList");
+  EXPECT_TRUE(model.is_training());
+  EXPECT_REFUSED(model.to(DType::f64), "ModuleList");
+  EXPECT_REFUSED(model.load({}), "ModuleList");
+  EXPECT_REFUSED(printed(model), "ModuleList");
+  EXPECT_REFUSED(nn::ModuleList<Looped>().emplace_back(), "ModuleList");
 }
 
 TEST(Modules, PruningKeepsTheLargestWeights) {
