@@ -4,6 +4,7 @@
 
 #include "lacuna/engine/modes.h"
 #include "lacuna/nn/detail/optimizer_kernels.h"
+#include "lacuna/nn/detail/state_checks.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
@@ -28,6 +29,7 @@ struct OptimizerState {
     double weight_decay;
     TensorMap moments = {};  ///< Undefined until the first step.
     Tensor progress = {};
+    Tensor master = {};  ///< Of a 16-bit parameter. See Slot::master.
   };
 
   UpdateRule rule;
@@ -64,14 +66,14 @@ TensorMap numbered(const std::vector<Tensor>& parameters) {
 /// Sorts tensors into slots by dtype. One that a kernel cannot take as it is goes by way of a copy.
 class SlotLists {
  public:
-  void* readable(const Tensor& x) {
+  void* readable(const Tensor& x, DType dtype) {
     if (!first_.defined()) first_ = x;
     require_same_device(first_, "one parameter", x, "another");
-    return kept_.emplace_back(packed(x, kernel_dtype(x))).data_ptr();
+    return kept_.emplace_back(packed(x, dtype)).data_ptr();
   }
 
-  void* writable(const Tensor& x) {
-    void* data = readable(x);
+  void* writable(const Tensor& x, DType dtype) {
+    void* data = readable(x, dtype);
     written_.emplace_back(x, kept_.back());
     return data;
   }
@@ -100,10 +102,28 @@ class StagedState {
   void* ready(Tensor& state, const Shape& shape, TensorOptions options, double value = 0) {
     const Tensor usable = [&] {
       const Override outside(current_capture(), nullptr);  // Or each replay would start it again.
-      return state.defined() ? packed(state, options) : full(shape, value, options);
+      if (!state.defined()) return full(shape, value, options);
+      require_in_range("a moment", state, options.dtype);
+      return packed(state, options);
     }();
     if (!usable.is_same(state)) changes_.emplace_back(&state, usable);
     return usable.data_ptr();
+  }
+
+  /// All of one parameter's state. The slot lacks the parameter and its gradient.
+  Slot ready(OptimizerState::Entry& entry) {
+    const Tensor& parameter = entry.parameter;
+    const TensorOptions wide(compute_dtype(parameter.dtype()), parameter.device());
+    Slot slot{.count = parameter.numel(), .rate_scale = entry.rate_scale, .weight_decay = entry.weight_decay};
+    for (auto& [name, moment] : entry.moments)
+      (name == "second_moment" ? slot.second_moment : slot.first_moment) = ready(moment, parameter.shape(), wide);
+    if (wide.dtype != parameter.dtype()) {
+      slot.master = static_cast<float*>(ready(entry.master, parameter.shape(), wide));
+    } else if (entry.master.defined()) {
+      changes_.emplace_back(&entry.master, Tensor());
+    }
+    slot.progress = static_cast<Progress*>(ready(entry.progress, {kProgressSize}, {DType::f64, wide.device}));
+    return slot;
   }
 
   void commit() const {
@@ -120,22 +140,66 @@ Tensor gradient_to_use(const Tensor& parameter) {
   return parameter.requires_grad() && grad.defined() && grad.numel() > 0 ? grad : Tensor();
 }
 
+/// Undoes a custom rule's work in a step that a GPU skips, which the host cannot know of without waiting. In any other
+/// step nothing is copied.
+class Undo {
+ public:
+  Undo(const Tensor& value, const TensorMap& moments, Progress* progress) : options_(value.options()) {
+    if (options_.device.is_cpu()) return;
+    const auto add = [&](const Tensor& x) {
+      const Tensor& spare = spares_.emplace_back(empty(x.shape(), options_));
+      slots_.push_back({.count = x.numel(), .grad = x.data_ptr(), .parameter = spare.data_ptr(), .progress = progress});
+    };
+    add(value);
+    for (const auto& [name, moment] : moments) add(moment);
+    copy_and_turn();
+  }
+
+  void if_skipped() {
+    if (!slots_.empty()) copy_and_turn();
+  }
+
+ private:
+  void copy_and_turn() {
+    kernels<OptimizerKernels>(options_.device).copy_if_skipped(slots_, options_.dtype);
+    for (Slot& slot : slots_) std::swap(slot.grad, slot.parameter);
+  }
+
+  TensorOptions options_;
+  std::vector<Tensor> spares_;
+  std::vector<Slot> slots_;
+};
+
+/// The parameter in its compute dtype and contiguous, with what its master copy adds.
+Tensor exact_value(const OptimizerState::Entry& entry) {
+  const Tensor &parameter = entry.parameter, &master = entry.master;
+  if (!master.defined()) return packed(parameter);
+  return packed(where(eq(to(master, parameter.dtype()), parameter), master, widened(parameter)));
+}
+
 void step_by_custom_rule(OptimizerState& state) {
   const NoGrad no_grad;
   for (OptimizerState::Entry& entry : state.entries) {
     const Tensor &parameter = entry.parameter, grad = gradient_to_use(parameter);
     if (!grad.defined()) continue;
-    const TensorOptions wide(compute_dtype(grad.dtype()), grad.device()), exact(DType::f64, grad.device());
     StagedState staged;
-    for (auto& [name, moment] : entry.moments) staged.ready(moment, grad.shape(), wide);
-    staged.ready(entry.progress, {kProgressSize}, exact);
-    staged.ready(state.rate_on_device, {}, exact, state.learning_rate);
+    const Slot slot = staged.ready(entry);
+    staged.ready(state.rate_on_device, {}, {DType::f64, grad.device()}, state.learning_rate);
     staged.commit();
-    const Tensor steps = view(entry.progress, {}, {}), value = widened(parameter);
-    state.custom_rule({value, widened(grad), entry.moments, to(state.rate_on_device * entry.rate_scale, wide),
-                       to(steps + 1, wide), entry.weight_decay});
+    const Tensor value = exact_value(entry), wide_grad = widened(grad),
+                 rate = entry.rate_scale == 1 ? state.rate_on_device : state.rate_on_device * entry.rate_scale;
+    kernels<OptimizerKernels>(grad.device()).advance({&slot, 1}, state.rule);
+    Undo undo(value, entry.moments, slot.progress);
+    try {
+      state.custom_rule({value, wide_grad, entry.moments, cloned(rate, value.options()),
+                         cloned(view(entry.progress, {}, {}), value.options()), entry.weight_decay});
+    } catch (...) {
+      undo.if_skipped();  // A rule that reads a value is thrown the bad index.
+      throw;
+    }
+    undo.if_skipped();
+    if (entry.master.defined()) copy(entry.master, value);
     if (!value.is_same(parameter)) copy_(parameter, value);
-    steps += 1;
   }
 }
 
@@ -188,21 +252,18 @@ void Optimizer::step() {
   for (OptimizerState::Entry& entry : state_->entries) {
     const Tensor &parameter = entry.parameter, grad = gradient_to_use(parameter);
     if (!grad.defined()) continue;
-    const TensorOptions wide(compute_dtype(grad.dtype()), grad.device());
-    const auto moment = [&](const char* name) {
-      const auto found = entry.moments.find(name);
-      return found == entry.moments.end() ? nullptr : staged.ready(found->second, grad.shape(), wide);
-    };
-    lists.by_dtype[kernel_dtype(grad)].push_back(
-        {grad.numel(), lists.readable(grad), lists.writable(parameter), moment("first_moment"), moment("second_moment"),
-         static_cast<Progress*>(staged.ready(entry.progress, {kProgressSize}, {DType::f64, wide.device})),
-         entry.rate_scale, entry.weight_decay});
+    Slot& slot = lists.by_dtype[grad.dtype()].emplace_back(staged.ready(entry));
+    slot.grad = lists.readable(grad, grad.dtype());
+    slot.parameter = lists.writable(parameter, grad.dtype());
   }
   if (lists.by_dtype.empty()) return;
   const void* rate = staged.ready(state_->rate_on_device, {}, {DType::f64, lists.device()}, state_->learning_rate);
   staged.commit();
-  for (const auto& [dtype, slots] : lists.by_dtype)
-    kernels<OptimizerKernels>(lists.device()).update(slots, dtype, rule, static_cast<const double*>(rate));
+  const auto& family = kernels<OptimizerKernels>(lists.device());
+  for (const auto& [dtype, slots] : lists.by_dtype) {
+    family.advance(slots, rule);
+    family.update(slots, dtype, rule, static_cast<const double*>(rate));
+  }
   lists.write_back();
 }
 
@@ -239,6 +300,7 @@ void Optimizer::load(const TensorMap& state) {
     const Tensor value = unused.extract(name).mapped();
     require_float(value, name.c_str());
     require(value.shape() == shape, name, " must have shape ", shape, ", not ", value.shape());
+    require_in_range(name, value, options.dtype);
     return cloned(value, options);
   };
   const auto rate = take("learning_rate", {}, DType::f64).item<double>();
@@ -254,6 +316,7 @@ void Optimizer::load(const TensorMap& state) {
       progress = full({kProgressSize}, steps, {DType::f64, wide.device});  // Each step finds the corrections anew.
     }
     staged.emplace_back(&entry.progress, progress);
+    staged.emplace_back(&entry.master, Tensor());
     for (auto& [name, moment] : entry.moments)
       staged.emplace_back(&moment,
                           has_stepped ? take(entry.name + "." + name, entry.parameter.shape(), wide) : Tensor());
@@ -318,7 +381,7 @@ Tensor clip_grad_norm_(const TensorMap& parameters, double max_norm) {
     require_defined(parameter, name.c_str());
     const Tensor grad = gradient_to_use(parameter);
     if (!grad.defined() || std::exchange(seen[grad.data_ptr()], true)) continue;
-    lists.by_dtype[kernel_dtype(grad)].push_back({grad.numel(), lists.writable(grad)});
+    lists.by_dtype[kernel_dtype(grad)].push_back({grad.numel(), lists.writable(grad, kernel_dtype(grad))});
     chunks[kernel_dtype(grad)] += ceil_div(grad.numel(), kSlotChunk);
   }
 

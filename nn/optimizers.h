@@ -35,7 +35,8 @@ struct ParameterUpdate {
   double weight_decay;
 };
 
-/// Parameters are leaves on one device. One that is listed twice in a group is updated once.
+/// Parameters are leaves on one device. One that is listed twice in a group is updated once. One of 16 bits has its
+/// moments and a master copy in float32, so that small steps add up; what you write to the parameter overrides that.
 class Optimizer {
  public:
   Optimizer(const Optimizer&) = delete;
@@ -43,7 +44,7 @@ class Optimizer {
   virtual ~Optimizer();
 
   /// Updates each parameter that has a gradient and is not frozen. SGD and AdamW take one kernel for that, and if they
-  /// throw, nothing has changed.
+  /// throw, nothing has changed. Nor does anything change while a GPU has a bad index to report.
   void step();
   void zero_grad() const;
 

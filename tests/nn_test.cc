@@ -222,6 +222,154 @@ TEST_P(Optimizers, AdamWFollowsItsRule) {
       });
 }
 
+void momentum_rule(const nn::ParameterUpdate& update) {
+  const Tensor& velocity = update.moments.at("velocity");
+  copy_(velocity, 0.5 * velocity + update.grad);
+  update.parameter -= update.learning_rate * velocity;
+}
+
+/// Each kind, with a learning rate of 0.001.
+std::vector<std::function<std::unique_ptr<nn::Optimizer>(const TensorMap&)>> optimizer_makers() {
+  return {[](const TensorMap& all) { return std::make_unique<nn::AdamW>(all); },
+          [](const TensorMap& all) { return std::make_unique<nn::SGD>(all); },
+          [](const TensorMap& all) { return std::make_unique<nn::SGD>(all, nn::SGDOptions{.momentum = 0.5}); },
+          [](const TensorMap& all) {
+            return std::make_unique<nn::CustomOptimizer>(all, momentum_rule,
+                                                         nn::CustomOptimizerOptions{.moments = {"velocity"}});
+          }};
+}
+
+TEST_P(Optimizers, SmallStepsAddUpIn16Bits) {
+  const Tensor weight = learnable({1}, {1}, DType::bf16);
+  nn::AdamW optimizer({weight});
+  weight.set_grad(ones_like(weight));
+  for (int step = 0; step < 100; ++step) optimizer.step();
+  EXPECT_NEAR(weight.item<double>(), 0.899, 0.002);
+}
+
+TEST_P(Optimizers, A16BitWeightIsTheFloat32OneRounded) {
+  for (const auto& make : optimizer_makers()) {
+    for (const DType dtype : {DType::bf16, DType::f16}) {
+      // Longer than a chunk, and strided.
+      const Tensor narrow = transpose(randn({2, 2100}, {dtype, device()}), 0, 1), wide = to(narrow, DType::f32);
+      const auto optimizer = make({{"narrow", narrow.requires_grad(true)}, {"wide", wide.requires_grad(true)}});
+      narrow.set_grad(randn_like(narrow));
+      wide.set_grad(to(narrow.grad(), DType::f32));
+      for (int step = 0; step < 20; ++step) optimizer->step();
+      // The two kernels may differ in float32's last digit, and so now and then round to different sides.
+      EXPECT_LT(sum(ne(narrow, to(wide, dtype))).item<int>(), 20);
+    }
+  }
+}
+
+TEST_P(Optimizers, AMasterCopyFollowsWhatIsWrittenToItsWeight) {
+  for (const auto& make : optimizer_makers()) {
+    nn::RMSNorm layer(2);
+    layer.to(DType::bf16), layer.to(device());
+    const auto optimizer = make(layer.parameters());
+    CapturedStep step(device(), [&] {
+      optimizer->zero_grad();
+      backward(sum(layer.weight));
+      optimizer->step();
+      return detach(layer.weight);
+    });
+    for (int i = 0; i < 3; ++i) step();
+    layer.load({{"weight", tensor({5.0, 1.0})}});
+    EXPECT_EQ(step()[0].item<double>(), 5);
+    // The second element is given the value that it has, which must not cost it its small steps.
+    for (int i = 2; i < 42; ++i) {
+      copy_(detach(layer.weight), cat({full({1}, -i, layer.weight.options()), detach(layer.weight)[{1, 2}]}));
+      EXPECT_EQ(step()[0].item<double>(), -i);
+    }
+    EXPECT_LT(layer.weight[1].item<double>(), 0.97);
+  }
+}
+
+TEST_P(Optimizers, AMasterCopyDoesNotOutliveAConversion) {
+  for (const auto& make : optimizer_makers()) {
+    nn::RMSNorm layer(1);
+    layer.to(device());
+    const auto optimizer = make(layer.parameters());
+    backward(sum(layer.weight));
+    for (const DType dtype : {DType::bf16, DType::f32, DType::f16, DType::f64, DType::bf16}) {
+      layer.to(dtype);
+      const auto before = layer.weight.item<double>();
+      for (int step = 0; step < 20; ++step) optimizer->step();
+      EXPECT_NEAR(layer.weight.item<double>(), before - 0.03, 0.015) << dtype;
+    }
+  }
+}
+
+TEST_P(Optimizers, AMomentThatIsTooLargeForANewDtypeIsRefused) {
+  nn::RMSNorm wide(1), narrow(1);
+  wide.to(DType::f64), wide.to(device());
+  nn::AdamW optimizer(wide.parameters()), other(narrow.parameters());
+  backward(sum(wide.weight) * 1e30);
+  optimizer.step();
+  EXPECT_REFUSED(other.load(optimizer.state()), "second_moment", "too large");
+  wide.to(DType::f32);
+  EXPECT_REFUSED(optimizer.step(), "moment", "too large");
+}
+
+/// Copies, made without waiting for a GPU.
+TensorMap snapshot(const nn::Module& model, const nn::Optimizer& optimizer) {
+  TensorMap all = optimizer.state();
+  for (const auto& [name, x] : model.parameters()) all[name] = x;
+  for (auto& [name, x] : all) x = clone(detach(x));
+  return all;
+}
+
+TEST_P(Optimizers, NothingChangesAfterABadIndex) {
+  for (const auto& make : optimizer_makers()) {
+    // More parameters than one kernel takes, in two dtypes.
+    nn::ModuleList<nn::Embedding> tables;
+    for (int i = 0; i < 60; ++i) tables.emplace_back(3, i == 1 ? 2000 : 2);
+    tables[0].to(DType::bf16), tables.to(device());
+    const auto optimizer = make(tables.parameters());
+    const Tensor tokens = indices({0, 2}), factor = constant({1});
+    const auto train = [&] {
+      optimizer->zero_grad();
+      for (const nn::Embedding& table : tables) backward(sum(to(table(tokens), DType::f32) * factor));
+      nn::clip_grad_norm_(tables.parameters(), 1);
+      optimizer->step();
+      return Tensor();
+    };
+    CapturedStep captured(device(), train);
+    for (int i = 0; i < 3; ++i) captured();
+    for (const bool is_replayed : {false, true}) {
+      for (const double bad_factor : {1.0, kNaN}) {
+        const TensorMap before = snapshot(tables, *optimizer);
+        fill_(factor, bad_factor), fill_(tokens[1], 3);
+        const auto bad_step_then_good = [&] {
+          is_replayed ? captured() : train();
+          fill_(tokens[1], 2);
+          is_replayed ? captured() : train();
+          synchronize(device());
+        };
+        EXPECT_REFUSED(bad_step_then_good(), "index 3");
+        for (const auto& [name, x] : snapshot(tables, *optimizer)) EXPECT_TRUE(equal(x, before.at(name))) << name;
+
+        fill_(factor, 1), fill_(tokens[1], 2);
+        is_replayed ? captured() : train();
+        EXPECT_FALSE(equal(tables[59].weight, before.at("59.weight")));
+        EXPECT_TRUE(equal(optimizer->state().at("0.0.weight.steps"), before.at("0.0.weight.steps") + 1));
+      }
+    }
+  }
+}
+
+TEST_P(Optimizers, ARuleThatIsThrownTheBadIndexIsUndone) {
+  const Tensor table = learnable({1, 2}, {2, 1});
+  const auto rule = [](const nn::ParameterUpdate& update) {
+    update.parameter -= 1;
+    update.parameter /= amax(update.grad).item<double>();
+  };
+  nn::CustomOptimizer optimizer(TensorMap{{"table", table}}, rule);
+  const Tensor tokens = indices({0, 2});
+  EXPECT_REFUSED((backward(sum(embedding(tokens, table))), optimizer.step()), "index 2");
+  EXPECT_CLOSE(table, {1, 2}, 0);
+}
+
 TEST_P(Optimizers, GroupsHaveTheirOwnSettingsAndAnUnusedParameterRests) {
   const Tensor a = learnable({1}), b = learnable({1}), unused = learnable({1});
   nn::SGD optimizer({nn::ParameterGroup{{{"a", a}, {"unused", unused}}}, nn::ParameterGroup{{{"b", b}}, 0, 0.5}},

@@ -35,20 +35,42 @@ void run_adam(const Update<T> update, T* __restrict values, const T* __restrict 
   for (; i < count; ++i) values[i] = update.adam(values[i], grads[i], first[i], second[i]);
 }
 
+/// `values` and `grads` point to the chunk's first elements.
+template <class T>
+void update_reals(const Update<T> update, const Slot& slot, T* values, const T* grads, int64_t begin, int64_t count) {
+  T *first = static_cast<T*>(slot.first_moment), *second = static_cast<T*>(slot.second_moment);
+  if (second != nullptr) {
+    run_adam(update, values, grads, first + begin, second + begin, count);
+  } else if (first != nullptr) {
+    for (int64_t i = 0; i < count; ++i) values[i] = update.with_momentum(values[i], grads[i], first[begin + i]);
+  } else {
+    for (int64_t i = 0; i < count; ++i) values[i] = update.plain(values[i], grads[i]);
+  }
+}
+
+template <class Half>
+void update_halves(const Update<float> update, const Slot& slot, int64_t begin, int64_t count) {
+  using hwy::ConvertScalarTo;
+  Half* stored = static_cast<Half*>(slot.parameter) + begin;
+  const Half* narrow_grads = static_cast<const Half*>(slot.grad) + begin;
+  float* master = slot.master + begin;
+  std::array<float, kSlotChunk> grads{};
+  for (int64_t i = 0; i < count; ++i) {
+    const float value = ConvertScalarTo<float>(stored[i]), exact = master[i];
+    master[i] = ConvertScalarTo<float>(ConvertScalarTo<Half>(exact)) == value ? exact : value;
+    grads[i] = ConvertScalarTo<float>(narrow_grads[i]);
+  }
+  update_reals(update, slot, master, grads.data(), begin, count);
+  for (int64_t i = 0; i < count; ++i) stored[i] = ConvertScalarTo<Half>(master[i]);
+}
+
 void update_chunk(const Slot& slot, DType dtype, const UpdateRule& rule, double learning_rate, int64_t begin,
                   int64_t count) {
+  if (dtype == DType::f16) return update_halves<hwy::float16_t>({rule, slot, learning_rate}, slot, begin, count);
+  if (dtype == DType::bf16) return update_halves<hwy::bfloat16_t>({rule, slot, learning_rate}, slot, begin, count);
   with_real_type(dtype, [&]<class T>() HWY_ATTR {
-    const Update<T> update(rule, slot, learning_rate);
-    T *values = static_cast<T*>(slot.parameter), *first = static_cast<T*>(slot.first_moment),
-      *second = static_cast<T*>(slot.second_moment);
-    const T* grads = static_cast<const T*>(slot.grad);
-    if (second != nullptr) {
-      run_adam(update, values + begin, grads + begin, first + begin, second + begin, count);
-    } else if (first != nullptr) {
-      for (int64_t i = begin; i < begin + count; ++i) values[i] = update.with_momentum(values[i], grads[i], first[i]);
-    } else {
-      for (int64_t i = begin; i < begin + count; ++i) values[i] = update.plain(values[i], grads[i]);
-    }
+    update_reals<T>({rule, slot, learning_rate}, slot, static_cast<T*>(slot.parameter) + begin,
+                    static_cast<const T*>(slot.grad) + begin, begin, count);
   });
 }
 
@@ -80,8 +102,11 @@ void for_chunks(std::span<const Slot> slots, DType dtype, const Body& body) {
   });
 }
 
-void update_parameters(std::span<const Slot> slots, DType dtype, const UpdateRule& rule, const double* learning_rate) {
+void advance_steps(std::span<const Slot> slots, const UpdateRule& rule) {
   for (const Slot& slot : slots) slot.progress->advance(rule);
+}
+
+void update_parameters(std::span<const Slot> slots, DType dtype, const UpdateRule& rule, const double* learning_rate) {
   for_chunks(slots, dtype, [&]<class T>(const Slot& slot, int64_t begin, int64_t count, int64_t /*chunk*/) {
     HWY_DYNAMIC_DISPATCH(update_chunk)(slot, dtype, rule, *learning_rate, begin, count);
   });
@@ -115,7 +140,8 @@ void scale_gradients(std::span<const Slot> slots, DType dtype, const double* fac
 
 }  // namespace
 
-constinit const OptimizerKernels OptimizerKernels::cpu{update_parameters, sum_squared_gradients, scale_gradients};
+constinit const OptimizerKernels OptimizerKernels::cpu{advance_steps, update_parameters, sum_squared_gradients,
+                                                       scale_gradients};
 
 }  // namespace lacuna::detail
 #endif

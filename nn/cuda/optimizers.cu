@@ -8,7 +8,7 @@ using namespace cuda;
 
 /// As many slots as fit among a kernel's arguments. A block takes one chunk.
 struct SlotTable {
-  static constexpr int kCapacity = 56;
+  static constexpr int kCapacity = 53;
 
   /// `prepare(slot)` returns what to call for each of this thread's elements.
   template <class Prepare>
@@ -22,6 +22,9 @@ struct SlotTable {
 #pragma unroll 4
     for (int64_t i = begin + threadIdx.x; i < end; i += kThreads) body(i);
   }
+
+  /// All the slots were advanced by one kernel, so they agree.
+  __device__ bool is_skipped() const { return slots[0].progress->is_skipped != 0; }
 
   Grid grid() const { return Grid(ends[count - 1]); }
 
@@ -43,23 +46,35 @@ void for_tables(std::span<const Slot> slots, DType dtype, const Body& body) {
   }
 }
 
-__global__ void advance_kernel(const __grid_constant__ SlotTable table, UpdateRule rule) {
-  table.slots[threadIdx.x].progress->advance(rule);
+__global__ void advance_kernel(const __grid_constant__ SlotTable table, UpdateRule rule, const BadIndex* report) {
+  const bool is_skipped = report->op != nullptr;  // The report is in the host's memory, so only this kernel reads it.
+  Progress& progress = *table.slots[threadIdx.x].progress;
+  Progress next = progress;
+  next.advance(rule);
+  if (!is_skipped) progress = next;
+  progress.is_skipped = is_skipped ? 1 : 0;
 }
 
 /// The bounds keep Adam's rare branch from taking registers, and so blocks, from the usual one.
 template <class T, class Real = Compute<T>>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 5 : 8)
     update_kernel(const __grid_constant__ SlotTable table, UpdateRule rule, const double* learning_rate) {
+  if (table.is_skipped()) return;
   table.for_elements([&](const Slot& slot) {
     return [&slot, update = Update<Real>(rule, slot, *learning_rate)](int64_t i) {
       T& stored = static_cast<T*>(slot.parameter)[i];
-      const Real value = convert_element<Real>(stored),
-                 grad = convert_element<Real>(static_cast<const T*>(slot.grad)[i]);
+      Real value = convert_element<Real>(stored);
+      const Real grad = convert_element<Real>(static_cast<const T*>(slot.grad)[i]);
+      if constexpr (kIsHalf<T>) {
+        const float exact = slot.master[i];
+        value = convert_element<Real>(convert_element<T>(exact)) == value ? exact : value;
+      }
       Real *first = static_cast<Real*>(slot.first_moment), *second = static_cast<Real*>(slot.second_moment);
-      stored = convert_element<T>(second != nullptr  ? update.adam(value, grad, first[i], second[i])
-                                  : first != nullptr ? update.with_momentum(value, grad, first[i])
-                                                     : update.plain(value, grad));
+      value = second != nullptr  ? update.adam(value, grad, first[i], second[i])
+              : first != nullptr ? update.with_momentum(value, grad, first[i])
+                                 : update.plain(value, grad);
+      if constexpr (kIsHalf<T>) slot.master[i] = value;
+      stored = convert_element<T>(value);
     };
   });
 }
@@ -87,9 +102,22 @@ __global__ void scale_kernel(const __grid_constant__ SlotTable table, const doub
   });
 }
 
+template <class T>
+__global__ void copy_kernel(const __grid_constant__ SlotTable table) {
+  if (!table.is_skipped()) return;
+  table.for_elements([](const Slot& slot) {
+    return [&slot](int64_t i) { static_cast<T*>(slot.parameter)[i] = static_cast<const T*>(slot.grad)[i]; };
+  });
+}
+
+void advance_steps(std::span<const Slot> slots, const UpdateRule& rule) {
+  for_tables(slots, DType::f64, [&]<class>(const SlotTable& table) {
+    launch(advance_kernel, Grid(1, table.count), table, rule, bad_index_report());
+  });
+}
+
 void update_parameters(std::span<const Slot> slots, DType dtype, const UpdateRule& rule, const double* learning_rate) {
   for_tables(slots, dtype, [&]<class T>(const SlotTable& table) {
-    launch(advance_kernel, Grid(1, table.count), table, rule);
     launch(update_kernel<T>, table.grid(), table, rule, learning_rate);
   });
 }
@@ -106,8 +134,13 @@ void scale_gradients(std::span<const Slot> slots, DType dtype, const double* fac
              [&]<class T>(const SlotTable& table) { launch(scale_kernel<T>, table.grid(), table, factor); });
 }
 
+void copy_skipped(std::span<const Slot> slots, DType dtype) {
+  for_tables(slots, dtype, [&]<class T>(const SlotTable& table) { launch(copy_kernel<T>, table.grid(), table); });
+}
+
 }  // namespace
 
-const OptimizerKernels OptimizerKernels::cuda{update_parameters, sum_squared_gradients, scale_gradients};
+const OptimizerKernels OptimizerKernels::cuda{advance_steps, update_parameters, sum_squared_gradients, scale_gradients,
+                                              copy_skipped};
 
 }  // namespace lacuna::detail

@@ -25,6 +25,7 @@ struct UpdateRule {
 /// How many steps a parameter has taken, and Adam's corrections for that.
 struct Progress {
   double steps, first_correction, second_correction;
+  double is_skipped;  ///< Not 0 if the GPU had met a bad index before this step, which must then change nothing.
 
   LACUNA_HOST_DEVICE void advance(const UpdateRule& rule) {
     steps += 1;
@@ -36,10 +37,13 @@ struct Progress {
 /// One tensor's arrays, all contiguous. The moments are in the compute dtype, and null where the rule has none.
 struct Slot {
   std::int64_t count;
-  void* grad;
+  void* grad = nullptr;
   void* parameter = nullptr;
   void* first_moment = nullptr;
   void* second_moment = nullptr;
+  /// A 16-bit parameter's values before rounding. One that does not round to the parameter's is passed over, since
+  /// someone else has written that. So a master copy can start as zeros, and cannot go stale.
+  float* master = nullptr;
   Progress* progress = nullptr;
   double rate_scale = 1;
   double weight_decay = 0;
@@ -104,12 +108,16 @@ struct Update {
 /// Kernels share out a slot in chunks of this many elements.
 inline constexpr std::int64_t kSlotChunk = 4096;
 
-/// The slots of one call have one dtype, a kernel_dtype, and none is empty.
+/// The slots of one call have one dtype, which but for `update` is a kernel_dtype, and none is empty.
 struct OptimizerKernels {
+  /// Begins a step, in each slot's Progress.
+  void (*advance)(std::span<const Slot> slots, const UpdateRule& rule);
   void (*update)(std::span<const Slot> slots, DType dtype, const UpdateRule& rule, const double* learning_rate);
   /// Writes the sum of each chunk's squared gradients. Those in float64 are first multiplied by `unit`.
   void (*sum_squares)(std::span<const Slot> slots, DType dtype, double unit, double* sums);
   void (*scale)(std::span<const Slot> slots, DType dtype, const double* factor);
+  /// Copies `grad` to `parameter` if the step is skipped, which it never is on the CPU.
+  void (*copy_if_skipped)(std::span<const Slot> slots, DType dtype) = nullptr;
 
   static const OptimizerKernels cpu, cuda;
 };

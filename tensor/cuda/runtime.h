@@ -24,7 +24,8 @@ void allow_shared_memory(const void* kernel, int bytes);
 /// One kernel of the library's, for asking whether a GPU can run them.
 const void* any_kernel();
 
-/// Where a kernel leaves an index that was out of range; the next synchronisation throws it.
+/// Where a kernel leaves an index that was out of range; the next synchronisation throws it. Until then, optimizers
+/// skip their steps.
 struct BadIndex {
   std::int64_t index;
   std::int64_t size;
