@@ -82,7 +82,10 @@ TrainingState load(const std::filesystem::path& path, nn::Module* model, nn::Opt
     const TensorMap weights = below(document.tensors, "model.");
     if (model != nullptr) ModuleChecks::require_loadable(*model, saved_part(*model, options), weights);
     if (optimizer != nullptr) {
-      optimizer->load(below(document.tensors, "optimizer."));
+      TensorMap saved = below(document.tensors, "optimizer.");
+      if (options.allow_other_settings)
+        std::erase_if(saved, [](const auto& named) { return named.first.starts_with(kSettings); });
+      optimizer->load(saved);
       default_generator() = generator;
     }
     if (model != nullptr) model->load(weights, {.strict = false});

@@ -29,6 +29,8 @@ struct TrainingState {
 struct CheckpointOptions {
   /// Leaves out the frozen parameters, as after fine-tuning a small part of a large model. Give it for loading too.
   bool learnable_only = false;
+  /// Loads into an optimizer whose betas, weight decay or other settings you have changed on purpose. It keeps its own.
+  bool allow_other_settings = false;
 };
 
 /// Writes one safetensors file, which every later release opens. It also holds the default generator's state.

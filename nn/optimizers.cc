@@ -35,6 +35,7 @@ struct OptimizerState {
   UpdateRule rule;
   nn::CustomOptimizer::Rule custom_rule;
   double learning_rate = 0;
+  std::map<std::string, double> settings;  ///< The others that a run depends on, by their names in state().
   std::vector<Entry> entries;
   Tensor rate_on_device;
 };
@@ -42,6 +43,7 @@ struct OptimizerState {
 namespace {
 
 constexpr std::int64_t kProgressSize = sizeof(Progress) / sizeof(double);
+constexpr const char* kMaster = "master.";
 
 void require_not_negative(double value, const char* name) {
   require(value >= 0 && std::isfinite(value), name, " must be finite and not negative, but is ", value);
@@ -55,6 +57,11 @@ UpdateRule checked(const char* optimizer, const UpdateRule& rule) {
   require(!rule.is_adam || (rule.beta1 >= 0 && rule.beta1 < 1 && rule.beta2 >= 0 && rule.beta2 < 1),
           "the betas must be at least 0 and below 1, not ", rule.beta1, " and ", rule.beta2);
   return rule;
+}
+
+std::map<std::string, double> settings_of(const UpdateRule& rule) {
+  if (rule.is_adam) return {{"beta1", rule.beta1}, {"beta2", rule.beta2}, {"eps", rule.eps}};
+  return {{"momentum", rule.beta1}, {"nesterov", rule.nesterov ? 1 : 0}};
 }
 
 TensorMap numbered(const std::vector<Tensor>& parameters) {
@@ -215,11 +222,15 @@ Optimizer::Optimizer(const std::vector<ParameterGroup>& groups, const UpdateRule
     : state_(std::make_unique<OptimizerState>()) {
   const OpScope scope(rule.is_adam ? "AdamW" : "Optimizer");
   state_->rule = rule;
+  for (const auto& [name, value] : settings_of(rule)) state_->settings[kSettings + name] = value;
   set_learning_rate(rate);
   std::map<const TensorImpl*, const ParameterGroup*> group_of;
   for (const ParameterGroup& group : groups) {
     require_not_negative(group.weight_decay.value_or(weight_decay), "weight_decay");
     require_not_negative(group.learning_rate_scale, "learning_rate_scale");
+    const std::string number = text(&group - groups.data(), ".");
+    state_->settings[kSettings + number + "weight_decay"] = group.weight_decay.value_or(weight_decay);
+    state_->settings[kSettings + number + "learning_rate_scale"] = group.learning_rate_scale;
     for (const auto& [name, parameter] : group.parameters) {
       require_float(parameter, name.c_str());
       require(parameter.is_leaf(), name, " is the result of an op, not a leaf");
@@ -230,8 +241,8 @@ Optimizer::Optimizer(const std::vector<ParameterGroup>& groups, const UpdateRule
       const auto [known, is_new] = group_of.emplace(&impl(parameter), &group);
       require(known->second == &group, name, " is in two groups");
       if (is_new)
-        state_->entries.push_back({text(&group - groups.data(), ".", name), parameter, group.learning_rate_scale,
-                                   group.weight_decay.value_or(weight_decay)});
+        state_->entries.push_back(
+            {number + name, parameter, group.learning_rate_scale, group.weight_decay.value_or(weight_decay)});
     }
   }
   require(!state_->entries.empty(), "there are no parameters");
@@ -288,6 +299,10 @@ TensorMap Optimizer::state() const {
     for (const auto& [name, moment] : entry.moments) {
       if (moment.defined()) all[entry.name + "." + name] = moment;
     }
+    if (entry.master.defined()) all[kMaster + entry.name] = entry.master;
+  }
+  if (const bool has_stepped = all.size() > 1; has_stepped) {
+    for (const auto& [name, value] : state_->settings) all[name] = tensor(value);
   }
   return all;
 }
@@ -316,14 +331,27 @@ void Optimizer::load(const TensorMap& state) {
       progress = full({kProgressSize}, steps, {DType::f64, wide.device});  // Each step finds the corrections anew.
     }
     staged.emplace_back(&entry.progress, progress);
-    staged.emplace_back(&entry.master, Tensor());
+    const std::string master = kMaster + entry.name;
+    staged.emplace_back(&entry.master, state.contains(master)
+                                           ? take(master, entry.parameter.shape(), {DType::f32, wide.device})
+                                           : Tensor());
     for (auto& [name, moment] : entry.moments)
       staged.emplace_back(&moment,
                           has_stepped ? take(entry.name + "." + name, entry.parameter.shape(), wide) : Tensor());
   }
+  std::map<std::string, double> settings = state_->settings;
+  for (auto& [name, saved] : settings) {
+    if (state.contains(name)) saved = take(name, {}, DType::f64).item<double>();
+  }
   if (!unused.empty())
     fail("this optimizer has no use for ", unused.begin()->first,
          "; it may be of another kind, or over other parameters");
+  for (const auto& [name, own] : state_->settings) {
+    // A setting that has been through a float is the same one.
+    require(std::abs(settings[name] - own) <= 1e-7 * own, "the optimizer was saved with ", name, " = ", settings[name],
+            ", but this one has ", own,
+            "; to change that on purpose, give load_checkpoint {.allow_other_settings = true}");
+  }
 
   // In place where possible, since a CapturedStep holds the addresses.
   for (const auto& [own, value] : staged) {
@@ -364,6 +392,7 @@ CustomOptimizer::CustomOptimizer(const std::vector<ParameterGroup>& groups, cons
   const OpScope scope("CustomOptimizer");
   require(rule != nullptr, "the rule is empty");
   state_->custom_rule = rule;
+  for (const auto& [name, value] : settings_of({})) state_->settings.erase(kSettings + name);
   for (const std::string& name : options.moments) {
     require(!name.empty() && name != "steps" && name.find('.') == std::string::npos, "a moment cannot be named \"",
             name, '"');

@@ -51,10 +51,12 @@ class Optimizer {
   double learning_rate() const;
   void set_learning_rate(double rate);
 
-  /// "learning_rate", and for each parameter that has been updated "GROUP.NAME.steps" and its moments. These are the
-  /// tensors that step() changes, not copies. The other settings are not among them.
+  /// "learning_rate", and for each parameter that has been updated "GROUP.NAME.steps", its moments, and with 16 bits
+  /// "master.GROUP.NAME". These are the tensors that step() changes, not copies. After the first step, the other
+  /// settings are there too, as "settings.NAME".
   TensorMap state() const;
-  /// Copies in what state() gave for the same kind of optimizer over the same names, or else changes nothing.
+  /// Copies in what state() gave for the same kind of optimizer over the same names, or else changes nothing. The
+  /// settings that are among them must be this optimizer's.
   void load(const TensorMap& state);
 
  protected:

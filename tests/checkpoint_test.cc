@@ -17,14 +17,15 @@ LACUNA_DEVICE_SUITE(Checkpoints);
 template <class Optimizer>
 struct Training {
   template <class Options>
-  Training(Device device, const Options& options) : optimizer(model.parameters(), options) {
+  Training(Device device, const Options& options, DType dtype = DType::f32) : optimizer(model.parameters(), options) {
+    model.to(dtype);
     model.to(device);
   }
 
   void steps(int count) {
     for (int i = 0; i < count; ++i) {
       optimizer.zero_grad();
-      backward(mean(pow(model(randn({4, 8}, model.norm1.weight.device()), pattern), 2)));
+      backward(mean(pow(model(randn({4, 8}, model.norm1.weight.options()), pattern), 2)));
       nn::clip_grad_norm_(model.parameters(), 1);
       optimizer.step();
       optimizer.set_learning_rate(optimizer.learning_rate() * 0.99);
@@ -42,9 +43,9 @@ bool same(const TensorMap& a, const TensorMap& b) {
 }
 
 template <class Optimizer, class Options>
-void expect_exact_resumption(Device device, const Options& options) {
+void expect_exact_resumption(Device device, DType dtype, const Options& options) {
   const fs::path path = fresh_folder() / "run.safetensors";
-  Training<Optimizer> whole(device, options), resumed(device, options);
+  Training<Optimizer> whole(device, options, dtype), resumed(device, options, dtype);
   whole.steps(10);
   save_checkpoint(path, whole.model, whole.optimizer);
   whole.steps(10);
@@ -57,9 +58,62 @@ void expect_exact_resumption(Device device, const Options& options) {
 
 TEST_P(Checkpoints, ResumeBitForBit) {
   set_deterministic(true);
-  expect_exact_resumption<nn::AdamW>(device(), nn::AdamWOptions{});
-  expect_exact_resumption<nn::SGD>(device(), nn::SGDOptions{.momentum = 0.9});
-  expect_exact_resumption<nn::SGD>(device(), nn::SGDOptions{});
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    expect_exact_resumption<nn::AdamW>(device(), dtype, nn::AdamWOptions{});
+    expect_exact_resumption<nn::SGD>(device(), dtype, nn::SGDOptions{.momentum = 0.9});
+    expect_exact_resumption<nn::SGD>(device(), dtype, nn::SGDOptions{});
+  }
+}
+
+TEST_P(Checkpoints, MasterCopiesAreRestoredUnderAReplayAndSuitAnyDtype) {
+  const fs::path path = fresh_folder() / "run.safetensors";
+  const auto rule = [](const nn::ParameterUpdate& update) { update.parameter -= update.learning_rate; };
+  nn::RMSNorm model(1);
+  model.to(DType::bf16), model.to(device());
+  nn::CustomOptimizer optimizer(model.parameters(), rule, {.learning_rate = 0x1p-12});
+  CapturedStep step(device(), [&] {
+    optimizer.zero_grad();
+    backward(sum(model.weight));
+    optimizer.step();
+    return Tensor();
+  });
+  for (int i = 0; i < 3; ++i) step();
+  save_checkpoint(path, model, optimizer);
+  for (int i = 0; i < 3; ++i) step();
+  load_checkpoint(path, model, optimizer);
+  step();
+  EXPECT_EQ(optimizer.state().at("master.0.weight").item<double>(), 1 - 4 * 0x1p-12);
+
+  model.to(DType::f32);
+  load_checkpoint(path, model, optimizer);
+  optimizer.step();
+  EXPECT_EQ(model.weight.item<double>(), 1 - 0x1p-12);
+  EXPECT_FALSE(optimizer.state().contains("master.0.weight"));
+}
+
+TEST(CheckpointFiles, RefuseOtherSettingsUnlessTheyAreAllowed) {
+  const fs::path path = fresh_folder() / "run.safetensors";
+  nn::RMSNorm model(1);
+  const TensorMap all = model.parameters();
+  backward(sum(model.weight));
+  const auto expect = [&](nn::Optimizer&& saved, nn::Optimizer&& other, const std::string& setting) {
+    saved.step();
+    save_checkpoint(path, model, saved);
+    EXPECT_REFUSED(load_checkpoint(path, model, other), "run.safetensors", setting, "allow_other_settings");
+    EXPECT_REFUSED(other.load(saved.state()), setting);
+    EXPECT_FALSE(other.state().contains("0.weight.steps"));
+    load_checkpoint(path, model, other, {.allow_other_settings = true});
+    EXPECT_CLOSE(other.state().at("0.weight.steps"), {1});
+  };
+  expect(nn::AdamW(all), nn::AdamW(all, {.beta1 = 0.8}), "beta1 = 0.9, but this one has 0.8");
+  expect(nn::AdamW(all), nn::AdamW(all, {.beta2 = 0.99}), "beta2");
+  expect(nn::AdamW(all), nn::AdamW(all, {.eps = 0}), "eps");
+  expect(nn::AdamW(all), nn::AdamW(all, {.weight_decay = 0}), "0.weight_decay");
+  expect(nn::AdamW(all), nn::AdamW({nn::ParameterGroup{all, {}, 2}}), "0.learning_rate_scale");
+  expect(nn::SGD(all, {.momentum = 0.9}), nn::SGD(all, {.momentum = 0.5}), "momentum");
+  expect(nn::SGD(all, {.momentum = 0.9}), nn::SGD(all, {.momentum = 0.9, .nesterov = true}), "nesterov");
+  const auto rule = [](const nn::ParameterUpdate& update) { update.parameter *= 1 - update.weight_decay; };
+  expect(nn::CustomOptimizer(all, rule), nn::CustomOptimizer(all, rule, {.weight_decay = 0.5}), "0.weight_decay");
 }
 
 TEST_P(Checkpoints, OneThatDoesNotFitChangesNothing) {

@@ -1,5 +1,5 @@
-// The files in tests/data/version1 were written by the release that brought that version, and must never change.
-// Each check runs on one of them, and on the same thing saved now.
+// The files in tests/data/versionN were written by a release with that version of the format, and must never change.
+// Each check runs on one of each version, and on the same thing saved now.
 
 #include "tests/support/checks.h"
 
@@ -23,7 +23,7 @@ class FormatVersions : public testing::Test {
                                               const std::function<void(const fs::path&)>& save) {
     const fs::path fresh = fresh_folder() / (name + ".safetensors");
     save(fresh);
-    return {"tests/data/version1" / fresh.filename(), fresh};
+    return {"tests/data/version1" / fresh.filename(), "tests/data/version2" / fresh.filename(), fresh};
   }
 };
 
@@ -60,7 +60,7 @@ TEST_F(FormatVersions, Checkpoints) {
   };
   for (const fs::path& path : kept_and_fresh("checkpoint", save)) {
     nn::Linear model(2, 1, {.bias = false});
-    nn::AdamW optimizer(model.parameters());
+    nn::AdamW optimizer(model.parameters(), {.weight_decay = 0});
     const TrainingState state = load_checkpoint(path, model, optimizer);
     EXPECT_CLOSE(model.weight, {0.5, 2.5});
     EXPECT_EQ(optimizer.learning_rate(), 0.5);

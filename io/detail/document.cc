@@ -39,8 +39,10 @@ Document Document::load(const std::filesystem::path& path, const std::string& ki
   const std::string &found = document.metadata[kKindKey], &version = document.metadata[kVersionKey];
   require(!found.empty(), path, ": it holds plain tensors, not a ", kind, "; read it with load_safetensors");
   require(found == kind, path, ": it holds a ", excerpt(found), ", not a ", kind);
-  require(version == text(kVersion), path, ": it has format version ", excerpt(version),
-          ", and this release reads up to ", kVersion, "; upgrade Lacuna");
+  bool is_known = false;
+  for (int known = 1; known <= kVersion; ++known) is_known = is_known || version == text(known);
+  require(is_known, path, ": it has format version ", excerpt(version), ", and this release reads up to ", kVersion,
+          "; upgrade Lacuna");
   return document;
 }
 

@@ -11,7 +11,7 @@ namespace lacuna::detail {
 /// A safetensors file of Lacuna's own. Its metadata says what kind it is, and in which version of the format.
 struct Document {
   /// A change to what is written needs a new version, which must still read every earlier one.
-  static constexpr int kVersion = 1;
+  static constexpr int kVersion = 2;
 
   /// Refuses another kind, or a later version.
   static Document load(const std::filesystem::path& path, const std::string& kind);

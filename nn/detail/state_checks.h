@@ -8,6 +8,9 @@
 
 namespace lacuna::detail {
 
+/// How the names of an optimizer's settings begin in its state().
+inline constexpr const char* kSettings = "settings.";
+
 /// Refuses a conversion that would make a finite value infinite.
 void require_in_range(const std::string& name, const Tensor& x, DType dtype);
 
