@@ -4,8 +4,7 @@
 #include "lacuna/distributed/detail/inventory.h"
 #include "lacuna/distributed/detail/rank_state.h"
 #include "lacuna/io/detail/document.h"
-#include "lacuna/ops/compare.h"
-#include "lacuna/ops/reduce.h"
+#include "lacuna/nn/detail/state_checks.h"
 #include "lacuna/tensor/create.h"
 #include "lacuna/tensor/detail/check.h"
 
@@ -50,15 +49,6 @@ void require_same_copies(Communicator& ranks, const nn::Module& model, const nn:
   }
 }
 
-/// Saving looks only at rank 0's. A buffer may be a mask, which holds infinities.
-void require_sound_buffers(const TensorMap& changes, int rank) {
-  for (const auto& [name, x] : changes) {
-    if (!name.starts_with("buffers.") || !is_floating_point(x.dtype())) continue;
-    require(!any(is_batch_statistic(name) ? ~isfinite(x) : isnan(x)).item<bool>(), "on rank ", rank, ", ", name,
-            " is not finite, so the run has diverged; nothing was written");
-  }
-}
-
 /// This rank's part of what the file holds.
 RankState own_part(const TrainingState& whole, const Communicator& ranks) {
   int saved_by = 1;
@@ -91,10 +81,12 @@ void save_checkpoint(const std::filesystem::path& path, const World& world, cons
   const std::vector<Generator> generators = default_generators(ranks);
   const std::vector<TensorMap> changes = gather_changes(ranks, own);
   ranks.share_failure([&] {
+    if (ranks.rank != 0) ModuleChecks::require_savable(model, own.buffers);  // Saving looks only at rank 0's.
+  });
+  ranks.share_failure([&] {
     if (ranks.rank != 0) return;
     TrainingState& whole = own.state;
     for (int rank = 1; rank < ranks.size; ++rank) {
-      require_sound_buffers(changes[rank], rank);
       whole.generators[text(kRank, rank)] = generators[rank];
       put_below(whole.tensors, text(kRank, rank, "."), changes[rank]);
     }

@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/ops/detail/dropout_mask.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/widen.h"
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {

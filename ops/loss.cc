@@ -2,7 +2,6 @@
 
 #include <span>
 
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/engine/detail/fused.h"
 #include "lacuna/ops/activations.h"
 #include "lacuna/ops/arithmetic.h"
@@ -19,6 +18,7 @@
 #include "lacuna/ops/select.h"
 #include "lacuna/ops/softmax.h"
 #include "lacuna/ops/views.h"
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {

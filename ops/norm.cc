@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/engine/detail/fused.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/copies.h"
@@ -11,6 +10,7 @@
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
 #include "lacuna/ops/reduce.h"
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {

@@ -197,7 +197,8 @@ TEST_P(HiddenPairs, HaveNoEffectOnTheEvoformersLayers) {
     for (int i = 0; i < 2; ++i) EXPECT_CLOSE(found[i], expected[i]) << layer;
   };
   const auto plainly = [&](const auto& layer, const Tensor& x) { return layer(x, mask); };
-  expect_no_effect(nn::MSARowAttention(8, 8, 2, 4), [&](const auto& layer, const Tensor& x) { return layer(x, x, mask); });
+  expect_no_effect(nn::MSARowAttention(8, 8, 2, 4),
+                   [&](const auto& layer, const Tensor& x) { return layer(x, x, mask); });
   expect_no_effect(nn::MSAColumnAttention(8, 2, 4), plainly);
   expect_no_effect(nn::TriangleAttention(8, 2, 4, nn::TriangleNode::ending), plainly);
   expect_no_effect(nn::TriangleMultiplication(8, 4, nn::TriangleEdges::outgoing), plainly);

@@ -4,9 +4,9 @@
 #include <array>
 #include <cmath>
 
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/views.h"
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"

@@ -12,7 +12,8 @@ namespace lacuna::detail {
 
 bool needs_exact_deltas(const AttentionInputs& inputs, const AttentionInputs& wanted) {
   const Tensor& bias = wanted.bias;
-  const bool is_by_key = bias.defined() && bias.dim() > 0 && bias.size(-1) > 1 && (bias.dim() < 2 || bias.size(-2) == 1);
+  const bool is_by_key =
+      bias.defined() && bias.dim() > 0 && bias.size(-1) > 1 && (bias.dim() < 2 || bias.size(-2) == 1);
   return element_size(inputs.q.dtype()) == 2 && (is_by_key || wanted.alibi_slopes.defined());
 }
 

@@ -277,7 +277,9 @@ AttentionInputs attention_gradients(const AttentionCall& call, const AttentionIn
   p.out = arranged.read(attended.out);
   p.out_grad = arranged.read(upstream.out);
   p.statistics = attended.statistics.data_ptr();
-  const Tensor with_rounding = is_exact && !p.route.sums_deltas ? with_rounding_of_deltas(lse_grad, call, inputs, attended.out, upstream.out) : lse_grad;
+  const Tensor with_rounding = is_exact && !p.route.sums_deltas
+                                   ? with_rounding_of_deltas(lse_grad, call, inputs, attended.out, upstream.out)
+                                   : lse_grad;
   p.lse_grad = elements<void>(with_rounding);
   const bool keeps_deltas =
       (q.device().is_cpu() && (p.route.tile == 0 || p.route.is_mixed || p.route.is_gathered)) || inputs.sinks.defined();

@@ -31,7 +31,7 @@ struct Route {
   /// So many of the query heads that share a key head add up their gradients of k and v inside the tile kernel.
   int folds = 1;
   bool rounds_to_tf32 = false;  ///< A GPU's tiles take one product in float32, where they would take three.
-  bool sums_deltas = false;  ///< In backward: see delta_rounding.h.
+  bool sums_deltas = false;     ///< In backward: see delta_rounding.h.
   // For too few queries to fill a GPU.
   int splits = 1;            ///< So many blocks share the keys of each band of queries.
   bool packs_heads = false;  ///< In forward, the query heads that share a key head become the rows of one.

@@ -143,9 +143,9 @@ TEST_P(RankCheckpoints, AreNotReplacedByCopiesThatDiffer) {
   expect_refused(other, printed("rank ", last, " differs"));
 
   if (rank == last) fill_(model.memory, kNaN);
-  expect_refused(optimizer, "memory is not finite");
+  expect_refused(optimizer, "memory holds NaN");
   if (rank == last) fill_(model.norm.running_var, kInf);
-  expect_refused(optimizer, "running_var is not finite");
+  expect_refused(optimizer, "running_var holds NaN or an infinity");
 
   manual_seed(3);
   EXPECT_REFUSED(parallel.backward(model.loss()), "several ranks have the seed 3", "manual_seed");
