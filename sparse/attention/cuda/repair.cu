@@ -166,7 +166,7 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-void repair(const AttentionProblem& p, const RepairedPairs& pairs, bool is_backward) {
+void launch_repair(const AttentionProblem& p, const RepairedPairs& pairs, bool is_backward) {
   with_float_type(p.dtype, [&]<class T>() {
     if constexpr (sizeof(T) < 8) launch_early(repair_kernel<T>, Grid(multiprocessor_count()), p, pairs, is_backward);
   });
@@ -174,6 +174,6 @@ void repair(const AttentionProblem& p, const RepairedPairs& pairs, bool is_backw
 
 }  // namespace
 
-const RepairKernels RepairKernels::cuda{repair};
+const RepairKernels RepairKernels::cuda{launch_repair};
 
 }  // namespace lacuna::detail
