@@ -1,3 +1,5 @@
+#include <hwy/targets.h>
+
 #include <cmath>
 
 #include "tests/support/checks.h"
@@ -247,11 +249,11 @@ TEST_P(Optimizers, SmallStepsAddUpIn16Bits) {
   EXPECT_NEAR(weight.item<double>(), 0.899, 0.002);
 }
 
-TEST_P(Optimizers, A16BitWeightIsTheFloat32OneRounded) {
+void expect_float32_weights_rounded(Device device) {
   for (const auto& make : optimizer_makers()) {
     for (const DType dtype : {DType::bf16, DType::f16}) {
       // Longer than a chunk, and strided.
-      const Tensor narrow = transpose(randn({2, 2100}, {dtype, device()}), 0, 1), wide = to(narrow, DType::f32);
+      const Tensor narrow = transpose(randn({2, 2100}, {dtype, device}), 0, 1), wide = to(narrow, DType::f32);
       const auto optimizer = make({{"narrow", narrow.requires_grad(true)}, {"wide", wide.requires_grad(true)}});
       narrow.set_grad(randn_like(narrow));
       wide.set_grad(to(narrow.grad(), DType::f32));
@@ -259,6 +261,14 @@ TEST_P(Optimizers, A16BitWeightIsTheFloat32OneRounded) {
       // The two kernels may differ in float32's last digit, and so now and then round to different sides.
       EXPECT_LT(sum(ne(narrow, to(wide, dtype))).item<int>(), 20);
     }
+  }
+}
+
+TEST_P(Optimizers, A16BitWeightIsTheFloat32OneRounded) {
+  for (const int64_t target : {HWY_AVX3, HWY_AVX2, HWY_SSE2}) {
+    hwy::SetSupportedTargetsForTest(target & hwy::SupportedTargets());  // 0 is the machine's best.
+    expect_float32_weights_rounded(device());
+    hwy::SetSupportedTargetsForTest(0);
   }
 }
 

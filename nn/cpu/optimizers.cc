@@ -50,18 +50,25 @@ void update_reals(const Update<T> update, const Slot& slot, T* values, const T* 
 
 template <class Half>
 void update_halves(const Update<float> update, const Slot& slot, int64_t begin, int64_t count) {
-  using hwy::ConvertScalarTo;
-  Half* stored = static_cast<Half*>(slot.parameter) + begin;
-  const Half* narrow_grads = static_cast<const Half*>(slot.grad) + begin;
+  using Narrow = hn::Rebind<Half, Tag<float>>;
+  using Bits = hn::RebindToUnsigned<Narrow>;
+  const auto widened = [begin](auto span, const void* halves) HWY_ATTR {
+    const auto bits = hn::LoadN(Bits(), static_cast<const std::uint16_t*>(halves) + begin + span.begin, span.count);
+    return hn::PromoteTo(Tag<float>(), hn::BitCast(Narrow(), bits));
+  };
   float* master = slot.master + begin;
   std::array<float, kSlotChunk> grads{};
-  for (int64_t i = 0; i < count; ++i) {
-    const float value = ConvertScalarTo<float>(stored[i]), exact = master[i];
-    master[i] = ConvertScalarTo<float>(ConvertScalarTo<Half>(exact)) == value ? exact : value;
-    grads[i] = ConvertScalarTo<float>(narrow_grads[i]);
-  }
+  for_spans<float>(count, [&](auto span) HWY_ATTR {
+    const Vec<float> value = widened(span, slot.parameter), exact = span.load(master);
+    span.store(master,
+               hn::IfThenElse(hn::PromoteTo(Tag<float>(), hn::DemoteTo(Narrow(), exact)) == value, exact, value));
+    span.store(grads.data(), widened(span, slot.grad));
+  });
   update_reals(update, slot, master, grads.data(), begin, count);
-  for (int64_t i = 0; i < count; ++i) stored[i] = ConvertScalarTo<Half>(master[i]);
+  auto* stored = static_cast<std::uint16_t*>(slot.parameter) + begin;
+  for_spans<float>(count, [&](auto span) HWY_ATTR {
+    hn::StoreN(hn::BitCast(Bits(), hn::DemoteTo(Narrow(), span.load(master))), Bits(), stored + span.begin, span.count);
+  });
 }
 
 void update_chunk(const Slot& slot, DType dtype, const UpdateRule& rule, double learning_rate, int64_t begin,
