@@ -30,7 +30,8 @@ double median_of(double seconds, const std::function<double()>& timed_call) {
 
 void dump(const char* path, const Work& work, const Tensor& out, const Tensor& upstream) {
   TensorMap all = work.constants ? work.constants() : TensorMap();
-  all.insert({{"out", out}, {"upstream", upstream}});
+  all.try_emplace("out", out);
+  all.try_emplace("upstream", upstream);
   const std::vector<Tensor> gradients = work.inputs.empty() ? work.inputs : grad(out, work.inputs, {.seed = upstream});
   for (std::size_t i = 0; i < gradients.size(); ++i)
     all.insert({{joined("input", i), work.inputs[i]}, {joined("gradient", i), gradients[i]}});

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
+#include <initializer_list>
 #include <iosfwd>
 #include <map>
 #include <memory>
@@ -142,7 +144,34 @@ class Tensor {
   std::shared_ptr<detail::TensorImpl> impl_;
 };
 
-using TensorMap = std::map<std::string, Tensor>;
+/// Tensors by name. Where a std::map would drop a tensor because another has its name, as when two modules'
+/// parameters() are merged, this throws an Error. `[]` still replaces a tensor, and try_emplace keeps the first.
+class TensorMap : public std::map<std::string, Tensor> {
+ public:
+  TensorMap() = default;
+  TensorMap(std::initializer_list<value_type> named) : TensorMap(named.begin(), named.end()) {}
+  TensorMap(std::same_as<map> auto other) : map(std::move(other)) {}
+  template <class Iterator>
+  TensorMap(Iterator first, Iterator last) {
+    for (; first != last; ++first) insert(*first);
+  }
+
+  /// Adds all of the other's tensors, with the prefix before their names, or else none.
+  void merge(const TensorMap& other, const std::string& prefix = "");
+
+  std::pair<iterator, bool> insert(const value_type& named);
+  iterator insert(const_iterator /*hint*/, const value_type& named) { return insert(named).first; }
+  void insert(node_type&& node) { emplace(node.key(), node.mapped()); }
+  void insert(std::initializer_list<value_type> named) { merge(named); }
+  template <class Iterator>
+  void insert(Iterator first, Iterator last) {
+    merge(TensorMap(first, last));
+  }
+  template <class... Parts>
+  std::pair<iterator, bool> emplace(const Parts&... parts) {
+    return insert(value_type(parts...));
+  }
+};
 
 /// Prints the values, shortened in the middle when there are many, then the shape, dtype and device.
 std::ostream& operator<<(std::ostream& stream, const Tensor& tensor);

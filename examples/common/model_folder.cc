@@ -61,7 +61,8 @@ TensorMap read_weights(const fs::path& folder) {
   for (const std::string& shard : shards) {
     require(shard.find('/') == std::string::npos, (folder / kIndex).string() + " points out of its folder: " + shard);
     for (const auto& named : load_safetensors(folder / shard))
-      require(weights.insert(named).second, folder.string() + " has " + named.first + " in two shards");
+      require(weights.try_emplace(named.first, named.second).second,
+              folder.string() + " has " + named.first + " in two shards");
   }
   return weights;
 }

@@ -56,7 +56,7 @@ void load_weights(Model& model, const fs::path& folder) {
   TensorMap stored = examples::read_weights(folder), weights;
   const std::string prefix = stored.contains("wpe.weight") ? "" : kPrefix;
   // Of the two names of the tied weight, a file may keep either.
-  if (stored.contains("lm_head.weight")) stored.emplace(prefix + "wte.weight", stored.at("lm_head.weight"));
+  if (stored.contains("lm_head.weight")) stored.try_emplace(prefix + "wte.weight", stored.at("lm_head.weight"));
   for (const auto& [name, parameter] : model.parameters()) {
     const auto found = stored.extract(prefix + their_name(name));
     require(!found.empty(), "the weights in " + folder.string() + " lack " + their_name(name));

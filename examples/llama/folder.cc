@@ -86,7 +86,7 @@ TensorMap read_weights(const Config& config, const fs::path& folder) {
   // Of the two names of a tied weight, a file may keep either or both.
   if (config.is_tied && weights.contains(kHead)) {
     const Tensor head = weights.extract(kHead).mapped();
-    require(equal(weights.emplace(kTable, head).first->second, head),
+    require(equal(weights.try_emplace(kTable, head).first->second, head),
             folder.string() + " has two different weights that config.json ties");
   }
   return weights;
