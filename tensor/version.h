@@ -2,5 +2,5 @@
 
 // The package's files for CMake and pkg-config take the version from here.
 #define LACUNA_VERSION_MAJOR 0
-#define LACUNA_VERSION_MINOR 2
+#define LACUNA_VERSION_MINOR 3
 #define LACUNA_VERSION_PATCH 0

@@ -2,7 +2,7 @@
 # Fails if a public op that can pass a gradient is missing from the table of cases, or a dense op from the special values.
 set -euo pipefail
 
-constants='all any argmax argmin detach eq ne isfinite isnan alibi_slopes degrees grid_distances grid_gaussian top_blocks'
+constants='all any argmax argmin detach eq ne isfinite isnan alibi_slopes degrees grid_distances grid_gaussian'
 declared_in() { sed -nE 's/^(Tensor|AttentionResult|CsrTensor|BlockSparseTensor|TopK|Unique|Coo|std::vector<[A-Za-z]+>) ([a-z0-9_]+)\(.*/\2/p' "$@" | sort -u; }
 ops=$(declared_in ops/*.h sparse/*.h)
 (($(wc -w <<<"$ops") > 90)) || { echo "the headers were not read: $ops" && exit 1; }
