@@ -6,6 +6,7 @@
 #include "lacuna/tensor/detail/call_observer.h"
 #include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/detail/trial.h"
 
 namespace lacuna::detail {
 namespace {
@@ -32,6 +33,9 @@ void observe_op(std::span<Tensor> outs, TensorList inputs, Node* node) {
   if (modes.keep_values_scopes > 0 && node != nullptr) keep_values(*node, outs, inputs);
   if (modes.checkpoint != nullptr) modes.checkpoint->note(outs, inputs, node);
   if (Capture* capture = current_capture()) show_inputs(*capture, inputs);
+  if (Trial::is_running()) {
+    for (const Tensor& input : inputs) Trial::reads(input, node != nullptr);
+  }
 }
 
 std::vector<Tensor> run_observed(const Node& node, const RuleContext& context) {
