@@ -30,7 +30,10 @@ CheckResult allclose(const Tensor& actual, const Tensor& expected, const CloseOp
   require_defined(expected, "the expected tensor");
   if (!actual.defined()) return {false, "the tensor is undefined"};
   const double usual = std::max(tolerance_for(actual.dtype()), tolerance_for(expected.dtype()));
-  const double rtol = options.rtol.value_or(usual), atol = options.atol.value_or(usual);
+  // Below 2^-14 the numbers of f16 come no closer together.
+  const double least_size = actual.dtype() == DType::f16 || expected.dtype() == DType::f16 ? 0x1p-14 : 0;
+  const double rtol = options.rtol.value_or(usual);
+  const double atol = options.atol.value_or(rtol * std::max(least_size, usual_size(expected.to_vector<double>())));
   require(rtol >= 0 && atol >= 0, "rtol and atol must not be negative, but are ", rtol, " and ", atol);
   if (actual.shape() != expected.shape())
     return {false, text("the shape is ", actual.shape(), ", not ", expected.shape())};

@@ -1,12 +1,19 @@
 #include "lacuna/inspect/dependencies.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
+#include <deque>
+#include <set>
 
+#include "lacuna/inspect/detail/numbers.h"
+#include "lacuna/inspect/detail/positions.h"
+#include "lacuna/ops/arithmetic.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/override.h"
-#include "lacuna/tensor/detail/random_replay.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/detail/tensor_impl.h"
+#include "lacuna/tensor/detail/trial.h"
 
 namespace lacuna {
 
@@ -17,61 +24,135 @@ namespace {
 
 using Function = std::function<Tensor(const Tensor&)>;
 
-constexpr int kTrials = 4;
+constexpr int kChanges = 4, kChangesInDoubt = 20;
 
-/// Other values for all of x. The first stay inside most domains, and the last two pass any maximum or minimum.
-Tensor other_floats(const Tensor& x, int trial) {
+/// Other values for all of x. The first stay inside most domains, and changes 2 and 3 pass any maximum or minimum. Of
+/// the later ones, every second is larger than the last, to magnify a slight dependency.
+Tensor other_floats(const Tensor& x, int change) {
   std::vector<double> values = x.to_vector<double>();
   double size = 0;
   for (const double value : values) size = std::isfinite(value) ? std::max(size, std::abs(value)) : size;
   if (size == 0) size = 1;
-  const RandomStream stream{split_mix(trial, 0)};
+  const RandomStream stream{split_mix(change, 0)};
   for (int64_t i = 0; i < std::ssize(values); ++i) {
     const double uniform = stream.uniform(i), own = std::isfinite(values[i]) ? values[i] : 0;
-    values[i] = trial == 0   ? (own == 0 ? size : own) * (0.25 + uniform / 2)
-                : trial == 1 ? own + size * (2 * uniform - 1)
-                             : size * (trial == 2 ? 1 : -1) * (2 + 4 * uniform);
+    if (change == 0) {
+      values[i] = (own == 0 ? size : own) * (0.25 + uniform / 2);
+    } else if (change == 2 || change == 3) {
+      values[i] = size * (change == 2 ? 1 : -1) * (2 + 4 * uniform);
+    } else {
+      values[i] = own + std::ldexp(size, change % 2 == 0 ? change - 2 : 0) * (2 * uniform - 1);
+    }
   }
   return cloned(tensor(values, x.shape()), x.options());
 }
 
 /// These stay between x's least and greatest, where an index is valid.
-Tensor other_whole_numbers(const Tensor& x, int trial) {
+Tensor other_whole_numbers(const Tensor& x, int change) {
   std::vector<int64_t> values = x.to_vector<int64_t>();
   const auto [least, greatest] = std::ranges::minmax(values);
   require(least < greatest, "all of x is ", least, ", so there is no other valid value to try");
-  const RandomStream stream{split_mix(trial, 0)};
+  const RandomStream stream{split_mix(change, 0)};
   for (int64_t i = 0; i < std::ssize(values); ++i) {
     const int64_t drawn = values[static_cast<std::size_t>(stream.uniform(i) * static_cast<double>(values.size()))];
-    values[i] = trial < 2 && drawn != values[i] ? drawn : trial % 2 == 0 ? greatest : least;
+    values[i] = (change < 2 || change > 3) && drawn != values[i] ? drawn : change % 2 == 0 ? greatest : least;
   }
   return cloned(tensor(values, x.shape()), x.options());
+}
+
+Tensor call_on_copy(Trial& trial, const Function& f, const Tensor& x) {
+  const Override own_errors(current_call(), Call{});
+  return trial.call([&] { return f(cloned(x)); });
+}
+
+/// A weight of zeros hides all that lies behind it. While this lives, those that f captures hold random numbers.
+class RandomWeights {
+ public:
+  RandomWeights(const Function& f, const Tensor& x) : zeros_(captured_zeros(f, x)) {
+    Generator generator;
+    for (const Tensor& y : zeros_) {
+      if (impl(y).own_slot() == nullptr) continue;  // A constant may be a mask.
+      const double size = 1 / std::sqrt(y.dim() == 0 ? 1 : y.size(-1));
+      const Tensor values = (0.25 + rand(y.shape(), generator, y.options()) / 2) * size;
+      originals_.emplace_back(impl(y), impl(values.requires_grad(y.requires_grad())));
+    }
+    try {
+      Trial trial;
+      if (!originals_.empty()) call_on_copy(trial, f, x);
+    } catch (const Error&) {
+      originals_.clear();  // A layer refuses other weights than those with which it has filled a cache.
+    }
+  }
+
+  bool leaves_zeros() const { return originals_.size() < zeros_.size(); }
+
+ private:
+  static std::vector<Tensor> captured_zeros(const Function& f, const Tensor& x) {
+    std::vector<Trial::Captured> captured;
+    {
+      Trial trial;
+      call_on_copy(trial, f, x);
+      captured = trial.captured();
+    }
+    std::vector<Tensor> found;
+    for (const auto& [y, location, is_on_tape] : captured) {
+      if (is_floating_point(y.dtype()) && y.numel() > 0 && norm_of(y) == 0) found.push_back(y);
+    }
+    return found;
+  }
+
+  const std::vector<Tensor> zeros_;
+  std::deque<Override<TensorImpl>> originals_;
+};
+
+/// How one position of the output has answered the changes to one position of the input.
+///
+/// A change may make an op pick another kernel, or add in another order, which moves the last digits of results that do
+/// not depend on it. But there are only a few ways to round, so those results keep coming back to the same few values,
+/// whereas a dependency, however slight, gives new ones for each change.
+struct Response {
+  static constexpr std::size_t kMostRoundings = 6;
+
+  bool depends() const { return is_large || slight_results.size() > kMostRoundings; }
+  bool is_in_doubt() const { return !depends() && !slight_results.empty(); }
+
+  bool is_large = false;
+  std::set<std::uint64_t> slight_results;  ///< Their hashes.
+};
+
+/// The most that another order of rounding moves a result by, as a share of its size. 16 bits are summed in float32.
+double rounding_of(DType dtype) {
+  if (!is_floating_point(dtype)) return 0;
+  return std::ldexp(element_size(dtype) == 2 ? 4 : 128, -mantissa_digits(dtype));
 }
 
 /// f's result at x, and how it changes with x.
 class Experiment {
  public:
-  Experiment(const Function& f, const Tensor& x, const DependencyOptions& options)
+  Experiment(const Function& f, const Tensor& x, int input_dim, const DependencyOptions& options)
       : f_(f), tolerance_(options.tolerance) {
-    const Tensor out = call(cloned(x));
+    const Tensor out = call_on_copy(trial_, f, x);
     shape_ = out.shape();
-    const int dim = wrap_dim(options.output_dim, shape_);
+    const int dim = wrap_dim(options.output_dim.value_or(usual_output_dim(out, x, input_dim)), shape_);
     positions = shape_[dim];
     inner_ = product(shape_, dim + 1, out.dim());
     values_ = out.to_vector<double>();
     require(std::ranges::none_of(values_, [](double value) { return std::isnan(value); }),
             "f(x) holds a NaN, which would hide any change");
-    std::vector<bool> changed(positions);
-    require(mark_changes(cloned(x), changed) && std::ranges::count(changed, true) == 0,
+    size_ = usual_size(values_);
+    if (is_floating_point(out.dtype())) rounding_ = std::max(rounding_of(x.dtype()), rounding_of(out.dtype()));
+    std::vector<Response> responses(positions);
+    require(note_responses(x, responses) && std::ranges::none_of(responses, &Response::depends) &&
+                std::ranges::none_of(responses, &Response::is_in_doubt),
             "the function gives different results for the same input; on a GPU, call set_deterministic(true)");
   }
 
   /// False if the input is outside the function's domain, where a NaN could spread past a mask.
-  bool mark_changes(const Tensor& input, std::vector<bool>& changed) {
+  bool note_responses(const Tensor& input, std::vector<Response>& responses) {
     std::vector<double> found;
     Tensor out;
     try {
-      out = call(input);
+      out = call_on_copy(trial_, f_, input);
       found = out.to_vector<double>();
     } catch (const Error&) {
       return false;
@@ -79,8 +160,16 @@ class Experiment {
     require(out.shape() == shape_, "the output's shape changes with the input's values");
     if (!std::ranges::equal(found, values_, [](double now, double was) { return std::isfinite(now) || now == was; }))
       return false;
+    std::vector<std::uint64_t> hashes(positions);
     for (int64_t i = 0; i < std::ssize(found); ++i) {
-      if (std::abs(found[i] - values_[i]) > tolerance_) changed[i / inner_ % positions] = true;
+      const double change = std::abs(found[i] - values_[i]);
+      if (found[i] == values_[i] || change <= tolerance_) continue;
+      const int64_t row = i / inner_ % positions;
+      if (change >= rounding_ * std::max(size_, std::abs(values_[i]))) responses[row].is_large = true;
+      hashes[row] = split_mix(split_mix(hashes[row], i), std::bit_cast<std::uint64_t>(found[i]));
+    }
+    for (int64_t row = 0; row < positions; ++row) {
+      if (hashes[row] != 0) responses[row].slight_results.insert(hashes[row]);
     }
     return true;
   }
@@ -88,19 +177,53 @@ class Experiment {
   int64_t positions = 0;
 
  private:
-  Tensor call(const Tensor& input) {
-    const RandomReplay replay(random_log_);
-    const Override own_errors(current_call(), Call{});
-    return f_(input);
-  }
-
   const Function& f_;
   const double tolerance_;
-  std::vector<RandomStream> random_log_;
+  Trial trial_;
   Shape shape_;
   int64_t inner_ = 1;
   std::vector<double> values_;
+  double size_ = 0, rounding_ = 0;
 };
+
+struct Measurement {
+  Pattern dependencies;
+  Pattern roundings;  ///< The other pairs whose output has changed.
+  bool reads_zeros;
+};
+
+Measurement measure(const Function& f, const Tensor& x, const DependencyOptions& options) {
+  require(f != nullptr, "the function is empty");
+  require_defined(x, "x");
+  require(options.tolerance >= 0, "the tolerance must not be negative, but is ", options.tolerance);
+  const int dim = wrap_dim(options.input_dim.value_or(usual_input_dim(x)), x.shape());
+  const RandomWeights weights(f, x);
+  Experiment experiment(f, x, dim, options);
+  std::vector<Tensor> others;
+  std::vector<int64_t> rows, columns, rounded_rows, rounded_columns;
+  for (int64_t column = 0; column < x.size(dim) && x.numel() > 0; ++column) {
+    std::vector<Response> responses(experiment.positions);
+    bool is_measured = false;
+    for (int change = 0; change < kChangesInDoubt; ++change) {
+      if (change >= kChanges && std::ranges::none_of(responses, &Response::is_in_doubt)) break;
+      if (change == std::ssize(others))
+        others.push_back(is_floating_point(x.dtype()) ? other_floats(x, change) : other_whole_numbers(x, change));
+      const Tensor moved = cloned(x);
+      copy(narrowed(moved, dim, column, 1), narrowed(others[change], dim, column, 1));
+      is_measured = experiment.note_responses(moved, responses) || is_measured;
+    }
+    require(is_measured, "every change to position ", column, " of x makes the function fail or give NaN or infinity");
+    for (int64_t row = 0; row < experiment.positions; ++row) {
+      if (responses[row].depends()) rows.push_back(row);
+      if (responses[row].is_in_doubt()) rounded_rows.push_back(row);
+    }
+    columns.resize(rows.size(), column);
+    rounded_columns.resize(rounded_rows.size(), column);
+  }
+  const Shape shape{experiment.positions, x.size(dim)};
+  return {Pattern::from_coo(tensor(rows), tensor(columns), shape),
+          Pattern::from_coo(tensor(rounded_rows), tensor(rounded_columns), shape), weights.leaves_zeros()};
+}
 
 /// The first of some pairs, and how many they are.
 std::string first_pair(const Pattern& pairs, const char* relation, const char* objection) {
@@ -109,57 +232,41 @@ std::string first_pair(const Pattern& pairs, const char* relation, const char* o
               objection, pairs.nnz() > 1 ? text("; there are ", pairs.nnz(), " such pairs") : "");
 }
 
-CheckResult compare(const Pattern& measured, const Pattern& given, bool is_exact) {
+bool mixes_positions(const Pattern& pattern) {
+  return pattern.rows().to_vector<int64_t>() != pattern.columns().to_vector<int64_t>();
+}
+
+CheckResult compare(const Measurement& measurement, const Pattern& given, bool is_exact) {
+  const auto& [measured, roundings, reads_zeros] = measurement;
   require(given.shape() == measured.shape(), "the pattern is ", given.shape(), ", but the output and the input have ",
           measured.shape(), " positions; input_dim and output_dim say where those run");
-  const Pattern intended = to(given, Device::cpu()), leaks = measured & ~intended, missing = intended & ~measured;
+  const Pattern intended = to(given, Device::cpu()), leaks = measured & ~intended;
+  const Pattern missing = intended & ~(measured | roundings), excused = roundings & ~intended;
   if (leaks.nnz() > 0) return {false, first_pair(leaks, " depends on", "does not allow")};
   if (is_exact && missing.nnz() > 0) return {false, first_pair(missing, " does not depend on", "expects")};
-  if (measured.nnz() == 0 && intended.nnz() > 0) return {false, "the output does not depend on the input at all"};
-  return {true};
+  if (measured.nnz() == 0) return {false, "the output does not depend on the input at all"};
+  if (reads_zeros && mixes_positions(intended) && !mixes_positions(measured))
+    return {false, "each output depends only on its own input, but the function reads zeros that may hide the rest"};
+  return {true, excused.nnz() == 0 ? "" : first_pair(excused, " is only rounded differently with", "does not allow")};
 }
 
 }  // namespace
 
 Pattern dependencies(const Function& f, const Tensor& x, const DependencyOptions& options) {
   const OpScope scope("dependencies");
-  require(f != nullptr, "the function is empty");
-  require_defined(x, "x");
-  require(options.tolerance >= 0, "the tolerance must not be negative, but is ", options.tolerance);
-  const int dim = wrap_dim(options.input_dim, x.shape());
-  Experiment experiment(f, x, options);
-  std::vector<Tensor> others;
-  for (int trial = 0; trial < kTrials && x.numel() > 0; ++trial)
-    others.push_back(is_floating_point(x.dtype()) ? other_floats(x, trial) : other_whole_numbers(x, trial));
-
-  std::vector<int64_t> rows, columns;
-  for (int64_t column = 0; column < x.size(dim) && x.numel() > 0; ++column) {
-    std::vector<bool> changed(experiment.positions);
-    bool is_measured = false;
-    for (const Tensor& other : others) {
-      const Tensor moved = cloned(x);
-      copy(narrowed(moved, dim, column, 1), narrowed(other, dim, column, 1));
-      is_measured = experiment.mark_changes(moved, changed) || is_measured;
-    }
-    require(is_measured, "every change to position ", column, " of x makes the function fail or give NaN or infinity");
-    for (int64_t row = 0; row < experiment.positions; ++row) {
-      if (changed[row]) rows.push_back(row);
-    }
-    columns.resize(rows.size(), column);
-  }
-  return Pattern::from_coo(tensor(rows), tensor(columns), {experiment.positions, x.size(dim)});
+  return measure(f, x, options).dependencies;
 }
 
 CheckResult depends_only_on(const Function& f, const Pattern& allowed, const Tensor& x,
                             const DependencyOptions& options) {
   const OpScope scope("depends_only_on");
-  return compare(dependencies(f, x, options), allowed, false);
+  return compare(measure(f, x, options), allowed, false);
 }
 
 CheckResult depends_exactly_on(const Function& f, const Pattern& expected, const Tensor& x,
                                const DependencyOptions& options) {
   const OpScope scope("depends_exactly_on");
-  return compare(dependencies(f, x, options), expected, true);
+  return compare(measure(f, x, options), expected, true);
 }
 
 }  // namespace lacuna

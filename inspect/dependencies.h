@@ -1,23 +1,28 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 
 #include "lacuna/inspect/check_result.h"
 #include "lacuna/sparse/pattern.h"
 
 // Which positions of a function's input its output depends on. These change values and use no gradient, so they also
-// see a leak through a detach(). Every call of the function gets the same random numbers.
+// see a leak through a detach(). Every call of the function gets the same random numbers, and what it changes in
+// tensors, generators and caches is put back. Parameters that are all zeros are given random values meanwhile.
 
 namespace lacuna {
 
 struct DependencyOptions {
-  int input_dim = -2;    ///< Where the positions run in x. For token ids [..., tokens], it is -1.
-  int output_dim = -2;   ///< Likewise in f(x).
-  double tolerance = 0;  ///< An output counts as changed if it moves by more than this.
+  /// Where the positions run in x. By default it is -2 for floats, and -1 for a vector or whole numbers such as ids.
+  std::optional<int> input_dim = {};
+  /// Likewise in f(x). By default it is -2, or -1 for a vector or where f(x) is one number for each position of x.
+  std::optional<int> output_dim = {};
+  double tolerance = 0;  ///< An output that moves by no more than this has not changed.
 };
 
 /// The measured receptive field: it has the entry (i, j) if output i changes with input j. x should be random, since
-/// zeros and repeats can hide a dependency. It calls the function four times for each position of x.
+/// zeros and repeats can hide a dependency. It calls the function four times for each position of x, and 16 times more
+/// where it has to tell a slight dependency from a change of rounding.
 Pattern dependencies(const std::function<Tensor(const Tensor&)>& f, const Tensor& x,
                      const DependencyOptions& options = {});
 

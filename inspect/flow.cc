@@ -9,6 +9,7 @@
 #include "lacuna/engine/detail/tape_state.h"
 #include "lacuna/inspect/detail/jitter.h"
 #include "lacuna/inspect/detail/numbers.h"
+#include "lacuna/inspect/detail/positions.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -24,7 +25,7 @@ Tensor part_of(const Tensor& x, int dim, std::optional<std::int64_t> position) {
   return position && x.defined() ? select(alias(x), dim, *position) : x;
 }
 
-Tensor random_seed(const Tensor& out, int dim = 0, std::optional<std::int64_t> from = {}) {
+Tensor random_seed(const Tensor& out, int dim, std::optional<std::int64_t> from) {
   const Tensor seed = zeros_like(out), chosen = part_of(seed, dim, from);
   Generator generator;
   if (out.requires_grad()) copy(chosen, randn(chosen.shape(), generator, chosen.options()));
@@ -144,6 +145,11 @@ std::string unlisted_leaves(const Tape& tape, std::unordered_set<const GradSlot*
   return faults;
 }
 
+/// `shaken` is the same gradient under a Jitter.
+bool is_rounding_error(const Tensor& gradient, const Tensor& shaken) {
+  return norm_of(shaken - gradient) > norm_of(gradient) / 2;
+}
+
 CheckResult verdict_on(std::string faults) {
   if (faults.empty()) return {true};
   faults.pop_back();
@@ -157,28 +163,22 @@ CheckResult flows_to(const Tensor& out, const Tensor& x, const FlowOptions& opti
   require_defined(out, "out");
   require(x.requires_grad(),
           "x does not require a gradient, so none could reach it; call requires_grad(true) before the forward pass");
-  part_of(x, options.dim, options.to);  // A bad position is an Error even where nothing arrives.
-  const Flow flow(out, random_seed(out, options.dim, options.from));
-  const double norm = norm_of(part_of(flow.gradient(x), options.dim, options.to));
-  if (!std::isfinite(norm)) return {true, "a gradient arrives, but " + flow.why_not_finite(x)};
-  if (norm != 0) return {true, "a gradient of norm " + spelled(norm) + " arrives"};
+  const int dim = options.dim.value_or(usual_input_dim(x));
+  part_of(x, dim, options.to);  // A bad position is an Error even where nothing arrives.
+  const Tensor seed = random_seed(out, options.dim.value_or(usual_output_dim(out, x, dim)), options.from);
+  const Flow flow(out, seed);
+  const Tensor arrived = part_of(flow.gradient(x), dim, options.to);
+  const double norm = norm_of(arrived);
+  // Zero times infinity is NaN, so this says neither that a gradient flows nor that none does.
+  if (!std::isfinite(norm)) fail("the gradient of x is not finite: ", flow.why_not_finite(x));
+  if (norm != 0) {
+    const Jitter jitter(flow.tape());
+    if (is_rounding_error(arrived, part_of(Flow(out, seed).gradient(x), dim, options.to)))
+      return {false, text("only rounding error arrives, of norm ", spelled(norm, 2), flow.where_it_shrinks(x))};
+    return {true, "a gradient of norm " + spelled(norm) + " arrives"};
+  }
   if (norm_of(flow.gradient(x)) != 0) return {false, "no gradient arrives at that position, though one does at others"};
   return {false, "no gradient arrives: " + flow.why_zero(x)};
-}
-
-CheckResult trains_all(const Tensor& loss, const TensorMap& parameters) {
-  const OpScope scope("trains_all");
-  require_defined(loss, "the loss");
-  const Flow flow(loss, random_seed(loss));
-  std::string faults;
-  bool has_learnable = false;
-  for (const auto& [name, parameter] : parameters) {
-    if (!parameter.requires_grad() || parameter.numel() == 0) continue;
-    has_learnable = true;
-    faults += flow.fault(name, parameter);
-  }
-  require(has_learnable, "none of the parameters requires a gradient");
-  return verdict_on(faults);
 }
 
 CheckResult trains_exactly(const Tensor& loss, const TensorMap& parameters, const TrainingCheckOptions& options) {
@@ -205,16 +205,20 @@ CheckResult trains_exactly(const Tensor& loss, const TensorMap& parameters, cons
     if (std::string fault = flow.fault(name, parameter); !fault.empty()) return fault;
     const Tensor gradient = flow.gradient(parameter);
     const double norm = norm_of(gradient);
-    const bool is_noise = norm_of(shaken.gradient(parameter) - gradient) > norm / 2;
+    const bool is_noise = is_rounding_error(gradient, shaken.gradient(parameter));
     if (!is_noise && norm >= options.least_norm) return std::string();
     return text(name, " gets a gradient of norm ", spelled(norm, 2),
                 is_noise ? ", which is only rounding error, so the loss does not depend on it" : ", which has vanished",
                 flow.where_it_shrinks(parameter), "\n");
   };
+  bool has_checked = false;
   for (const auto& [name, parameter] : parameters) {
     known.insert(impl(parameter).slot.get());
-    if (parameter.numel() > 0 && !frozen.contains(&impl(parameter))) faults += fault_of(name, parameter);
+    if (parameter.numel() == 0 || frozen.contains(&impl(parameter))) continue;
+    has_checked = true;
+    faults += fault_of(name, parameter);
   }
+  if (!has_checked) faults += "every parameter is empty or listed as frozen, so the loss trains nothing\n";
   return verdict_on(faults + unlisted_leaves(flow.tape(), known));
 }
 

@@ -7,23 +7,22 @@
 #include "lacuna/inspect/check_result.h"
 #include "lacuna/tensor/tensor.h"
 
-// Whether gradients arrive, and if not, where they stop. The walks start from a random upstream gradient, free nothing
-// and change no grad(), so make them before backward().
+// Whether gradients arrive, and if not, where they stop. The walks free nothing and change no grad(), so make them
+// before backward().
 
 namespace lacuna {
 
-/// Narrows the question to one position of each tensor. The tokens of [batch, tokens, width] need dim = -2.
+/// Narrows the question to one position of each tensor.
 struct FlowOptions {
-  int dim = 0;                            ///< Of both tensors; a negative one counts from the last.
+  /// Of both tensors. By default the positions are the tokens of [..., tokens, width], as for dependencies().
+  std::optional<int> dim = {};
   std::optional<std::int64_t> from = {};  ///< The position in `out`; all if absent.
   std::optional<std::int64_t> to = {};    ///< The position in x; all if absent.
 };
 
-/// Whether any gradient other than zero reaches x from `out`. It is an Error if x does not require one.
+/// Whether a gradient that is more than rounding error reaches x from `out`. It is an Error if x does not require one,
+/// or if what arrives is not finite.
 CheckResult flows_to(const Tensor& out, const Tensor& x, const FlowOptions& options = {});
-
-/// Whether each of the parameters that is learnable gets a finite gradient that is not all zeros.
-CheckResult trains_all(const Tensor& loss, const TensorMap& parameters);
 
 struct TrainingCheckOptions {
   TensorMap frozen = {};            ///< What is meant to be frozen. It may be among the parameters.
@@ -31,8 +30,8 @@ struct TrainingCheckOptions {
   double least_norm = 1e-12;        ///< A gradient below this has vanished.
 };
 
-/// The strict form, for a loss with one element. It also fails if a parameter is frozen by accident, if a learnable
-/// leaf behind the loss is not among the parameters, and if a gradient has vanished or is only rounding error.
+/// Whether a loss with one element gives each parameter a finite gradient that has not vanished and is more than
+/// rounding error. It also fails if one is frozen by accident, or if a learnable leaf is not among them.
 CheckResult trains_exactly(const Tensor& loss, const TensorMap& parameters, const TrainingCheckOptions& options = {});
 
 /// Whether none of them requires a gradient, so that no optimizer changes them.

@@ -1,18 +1,16 @@
 #include "lacuna/inspect/gradcheck.h"
 
 #include <algorithm>
-#include <cmath>
 #include <deque>
-#include <unordered_set>
 
 #include "lacuna/engine/backward.h"
 #include "lacuna/engine/modes.h"
 #include "lacuna/inspect/detail/seeded.h"
 #include "lacuna/inspect/detail/slope_check.h"
 #include "lacuna/tensor/detail/override.h"
-#include "lacuna/tensor/detail/random_replay.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
+#include "lacuna/tensor/detail/trial.h"
 
 namespace lacuna {
 
@@ -25,24 +23,81 @@ using Function = SlopeProbe::Function;
 
 bool is_float(const Tensor& x) { return x.defined() && is_floating_point(x.dtype()); }
 
-Tensors converted(Tensors inputs, DType dtype) {
-  const bool checks_all = std::ranges::none_of(inputs, [](const Tensor& x) { return x.requires_grad(); });
-  for (Tensor& x : inputs) {
-    if (is_float(x)) x = cloned(x, {dtype, x.device()}).requires_grad(checks_all || x.requires_grad());
-  }
-  return inputs;
+/// A copy that is a leaf, in `dtype` if x is floating-point.
+Tensor leaf_like(const Tensor& x, DType dtype, bool is_learnable) {
+  if (!is_float(x)) return x.defined() ? cloned(x) : x;
+  return cloned(x, {dtype, x.device()}).requires_grad(is_learnable);
 }
 
-SlopeNames numbered(std::size_t count) {
+/// A function whose inputs go on with tensors that it captures. Their own handles stand for those inputs meanwhile, and
+/// get their contents back at the end.
+class OpenedFunction {
+ public:
+  OpenedFunction(const Function& function, const Tensors& arguments, DType dtype)
+      : function_(function), count_(std::ssize(arguments)), given_(arguments) {
+    for (const Tensor& x : arguments) {
+      names.inputs.push_back(text("input ", inputs.size()));
+      inputs.push_back(leaf_like(x, dtype, true));
+    }
+  }
+
+  void add(const std::string& name, const Tensor& x, DType dtype, bool is_checked) {
+    if (!is_float(x) || std::ranges::any_of(held_, [&](const Tensor& other) { return other.is_same(x); })) return;
+    names.inputs.push_back(name);
+    inputs.push_back(leaf_like(x, dtype, is_checked));
+    given_.push_back(TensorAccess::wrap(impl(x)));
+    held_.push_back(x);
+    originals_.emplace_back(impl(x), impl(x));
+  }
+
+  /// Adds what the function puts on the tape. A function that is written for a narrower dtype shows that only when it
+  /// is given that dtype, and then needs its constants widened too.
+  void add_captured(DType dtype) {
+    std::vector<Trial::Captured> captured;
+    const auto runs_at = [&](const Tensors& at) {
+      Trial trial;
+      try {
+        trial.call([&] { (*this)(copies_of(at)); });
+      } catch (const Error&) {
+        return false;  // Unless widening mends it, the check will meet it again.
+      }
+      captured = trial.captured();
+      return true;
+    };
+    const bool widens_constants = !runs_at(inputs) && runs_at(given_);
+    for (const auto& [x, location, is_on_tape] : captured) {
+      const bool is_narrow = element_size(x.dtype()) < element_size(dtype);
+      if (!is_on_tape && !(is_narrow && widens_constants)) continue;
+      add(text("the tensor of shape ", x.shape(), " captured at ", location), x, is_narrow ? dtype : x.dtype(),
+          is_on_tape);
+    }
+  }
+
+  Tensors operator()(const Tensors& at) const {
+    for (std::size_t i = 0; i < held_.size(); ++i) impl(held_[i]) = impl(at[count_ + i]);
+    return function_({at.begin(), at.begin() + count_});
+  }
+
+  Tensors inputs;
   SlopeNames names;
-  for (std::size_t i = 0; i < count; ++i) names.inputs.push_back(text("input ", i));
-  return names;
-}
+
+ private:
+  static Tensors copies_of(Tensors tensors) {
+    for (Tensor& x : tensors) x = x.defined() ? leaf_like(x, x.dtype(), x.requires_grad()) : x;
+    return tensors;
+  }
+
+  const Function& function_;
+  const std::ptrdiff_t count_;
+  Tensors given_, held_;
+  std::deque<Override<TensorImpl>> originals_;
+};
 
 /// Checks the gradients as a function of the inputs and of the upstream gradients.
 CheckResult check_second_order(const Function& function, Tensors inputs, SlopeNames names,
                                const GradcheckOptions& options) {
   const auto count = std::ssize(inputs);
+  names.notes_zero_slopes = false;
   const auto float_outputs = [&](const Tensors& at) {
     Tensors outs = function({at.begin(), at.begin() + count});
     std::erase_if(outs, std::not_fn(is_float));
@@ -67,85 +122,55 @@ CheckResult check_second_order(const Function& function, Tensors inputs, SlopeNa
   return check_slopes(gradients, inputs, names, options);
 }
 
-GradcheckOptions with_defaults_of_dtype(GradcheckOptions options) {
+CheckResult check(const Function& function, const Tensors& inputs, const TensorMap& state,
+                  const GradcheckOptions& options) {
   require(options.dtype == DType::f64 || options.dtype == DType::f32, "gradcheck: dtype must be f64 or f32, not ",
           options.dtype);
-  if (options.dtype == DType::f64) return options;
-  const GradcheckOptions usual;
-  if (options.step == usual.step) options.step = 4e-3;
-  if (options.rtol == usual.rtol) options.rtol = 1e-3;
-  if (options.atol == usual.atol) options.atol = 1e-5;
-  return options;
-}
-
-CheckResult check(const Function& function, const Tensors& given, const SlopeNames& names,
-                  const GradcheckOptions& options) {
-  require(options.step > 0 && std::isfinite(options.step) && options.rtol >= 0 && options.atol >= 0,
-          "gradcheck: step must be positive and the tolerances not negative, but they are ", options.step, ", ",
-          options.rtol, " and ", options.atol);
-  require(std::ranges::any_of(given, is_float), "gradcheck: there is no floating-point input to check");
   const GradMode recording(true);
-  std::vector<RandomStream> random_log;
-  const Function repeatable = [&](const Tensors& at) {
-    const RandomReplay replay(random_log);
-    return function(at);
-  };
-  const Tensors inputs = converted(given, options.dtype);
-  CheckResult first = check_slopes(repeatable, inputs, names, options);
+  OpenedFunction opened(function, inputs, options.dtype);
+  for (const auto& [name, x] : state) opened.add(name, x, options.dtype, x.requires_grad());
+  opened.add_captured(options.dtype);
+  require(std::ranges::any_of(opened.inputs, [](const Tensor& x) { return x.requires_grad(); }),
+          "gradcheck: there is no floating-point input to check");
+
+  Trial trial;
+  const Function repeatable = [&](const Tensors& at) { return trial.call([&] { return opened(at); }); };
+  CheckResult first = check_slopes(repeatable, opened.inputs, opened.names, options);
   if (!first || !options.second_order) return first;
-  const CheckResult second = check_second_order(repeatable, inputs, names, options);
+  const CheckResult second = check_second_order(repeatable, opened.inputs, opened.names, options);
   if (!second) return {false, "in the second derivatives, " + second.message};
   return first.message.empty() ? second : first;
 }
 
-CheckResult check_with_parameters(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
-                                  const TensorMap& named, const GradcheckOptions& options) {
+Function with_listed_result(const std::function<Tensor(const Tensors&)>& function) {
   require(function != nullptr, "gradcheck: the function is empty");
-  Tensors all = converted(inputs, options.dtype), parameters;
-  SlopeNames names = numbered(inputs.size());
-  // The modules' own handles stand for the probe's tensors meanwhile, and get their contents back at the end.
-  std::deque<Override<TensorImpl>> originals;
-  std::unordered_set<const TensorImpl*> seen;
-  for (const auto& [name, parameter] : named) {
-    if (!seen.insert(&impl(parameter)).second) continue;
-    names.inputs.push_back(name);
-    all.push_back(cloned(parameter).requires_grad(parameter.requires_grad()));
-    parameters.push_back(parameter);
-    originals.emplace_back(impl(parameter), impl(parameter));
-  }
-  const auto with_parameters = [&](const Tensors& at) {
-    for (std::size_t i = 0; i < parameters.size(); ++i) impl(parameters[i]) = impl(at[inputs.size() + i]);
-    return Tensors{function({at.begin(), at.begin() + std::ssize(inputs)})};
-  };
-  return check(with_parameters, all, names, options);
+  return [&function](const Tensors& at) { return Tensors{function(at)}; };
 }
 
 }  // namespace
 
-GradcheckResult gradcheck(const Function& function, const Tensors& inputs, const GradcheckOptions& options) {
+CheckResult gradcheck(const Function& function, const Tensors& inputs, const GradcheckOptions& options) {
   require(function != nullptr, "gradcheck: the function is empty");
-  return check(function, inputs, numbered(inputs.size()), with_defaults_of_dtype(options));
+  return check(function, inputs, {}, options);
 }
 
-GradcheckResult gradcheck(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
-                          const GradcheckOptions& options) {
-  require(function != nullptr, "gradcheck: the function is empty");
-  return gradcheck([&](const Tensors& at) { return Tensors{function(at)}; }, inputs, options);
+CheckResult gradcheck(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
+                      const GradcheckOptions& options) {
+  return check(with_listed_result(function), inputs, {}, options);
 }
 
-GradcheckResult gradcheck(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
-                          const nn::Module& module, const GradcheckOptions& options) {
-  return check_with_parameters(function, inputs, module.parameters(), with_defaults_of_dtype(options));
+CheckResult gradcheck(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
+                      const nn::Module& module, const GradcheckOptions& options) {
+  return check(with_listed_result(function), inputs, module.state_dict(), options);
 }
 
-GradcheckResult gradcheck(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
-                          const Modules& modules, const GradcheckOptions& options) {
-  TensorMap parameters;
+CheckResult gradcheck(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
+                      const Modules& modules, const GradcheckOptions& options) {
+  TensorMap state;
   for (std::size_t i = 0; i < modules.list.size(); ++i) {
-    for (const auto& [name, parameter] : modules.list[i]->parameters())
-      parameters[text(name, " of module ", i)] = parameter;
+    for (const auto& [name, x] : modules.list[i]->state_dict()) state[text(name, " of module ", i)] = x;
   }
-  return check_with_parameters(function, inputs, parameters, with_defaults_of_dtype(options));
+  return check(with_listed_result(function), inputs, state, options);
 }
 
 }  // namespace lacuna

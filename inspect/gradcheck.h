@@ -3,6 +3,7 @@
 #include <concepts>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <tuple>
 #include <utility>
 #include <vector>
@@ -12,8 +13,9 @@
 #include "lacuna/sparse/tensors.h"
 
 // Compares gradients with finite differences, in float64, on the inputs' devices, with a random upstream gradient.
-// Every call of the function gets the same random numbers. The inputs that require a gradient are checked, or if none
-// does, all the floating-point ones. No input, parameter or grad() is changed.
+// It checks every floating-point input, and every tensor that the function captures and that requires a gradient. It
+// fails if all the slopes are zero. Every call of the function gets the same random numbers, and what the function
+// changes in tensors, generators and caches is put back.
 
 namespace lacuna {
 
@@ -22,12 +24,12 @@ struct GradcheckOptions {
   bool fast = false;
   /// Also checks the gradients of the gradients.
   bool second_order = false;
-  double step = 1e-6;  ///< Times the element's size, if that is above 1.
-  double rtol = 1e-5;
-  double atol = 1e-7;  ///< The rounding error of the differences is allowed on top.
+  std::optional<double> step = {};  ///< 1e-6, or 4e-3 in f32. Times the element's size, if that is above 1.
+  std::optional<double> rtol = {};  ///< 1e-5, or 1e-3 in f32.
+  /// By default it follows the size of the outputs and slopes. The differences' rounding error is allowed on top.
+  std::optional<double> atol = {};
   std::uint64_t seed = 0;
-  /// f32 is for a kernel that has no f64. The defaults of step, rtol and atol are then 4e-3, 1e-3 and 1e-5.
-  DType dtype = DType::f64;
+  DType dtype = DType::f64;  ///< f32 is for a kernel that has no f64.
 };
 
 /// Two or more modules, written as {encoder, decoder}. They must outlive it.
@@ -39,22 +41,20 @@ struct Modules {
   std::vector<const nn::Module*> list;
 };
 
-using GradcheckResult = CheckResult;
-
 /// Where the function has a kink or a jump, as relu has at 0 and topk at a tie, the rule is checked on either side, and
 /// the message notes it. So it does where a point is too near the edge of the domain for its slope to be measured.
-GradcheckResult gradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& function,
-                          const std::vector<Tensor>& inputs, const GradcheckOptions& options = {});
-GradcheckResult gradcheck(const std::function<std::vector<Tensor>(const std::vector<Tensor>&)>& function,
-                          const std::vector<Tensor>& inputs, const GradcheckOptions& options = {});
+CheckResult gradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& function,
+                      const std::vector<Tensor>& inputs, const GradcheckOptions& options = {});
+CheckResult gradcheck(const std::function<std::vector<Tensor>(const std::vector<Tensor>&)>& function,
+                      const std::vector<Tensor>& inputs, const GradcheckOptions& options = {});
 
-/// For a function that uses a module: its learnable parameters are checked too.
-GradcheckResult gradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& function,
-                          const std::vector<Tensor>& inputs, const nn::Module& module,
-                          const GradcheckOptions& options = {});
-GradcheckResult gradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& function,
-                          const std::vector<Tensor>& inputs, const Modules& modules,
-                          const GradcheckOptions& options = {});
+/// For a function that uses a module. Messages name its parameters, and a learnable one is checked even if a detach()
+/// keeps it off the tape.
+CheckResult gradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& function,
+                      const std::vector<Tensor>& inputs, const nn::Module& module,
+                      const GradcheckOptions& options = {});
+CheckResult gradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& function,
+                      const std::vector<Tensor>& inputs, const Modules& modules, const GradcheckOptions& options = {});
 
 namespace detail {
 
@@ -72,8 +72,8 @@ inline BlockSparseTensor rebuilt(const BlockSparseTensor& like, const Tensor& va
 /// For a function that takes its inputs one by one. They and its result may be dense, CSR or block-sparse, and the
 /// elements of a sparse one are those of its values().
 template <class Function, class... Inputs>
-GradcheckResult gradcheck(const Function& function, const std::tuple<Inputs...>& inputs,
-                          const GradcheckOptions& options = {}) {
+CheckResult gradcheck(const Function& function, const std::tuple<Inputs...>& inputs,
+                      const GradcheckOptions& options = {}) {
   return [&]<std::size_t... kAt>(std::index_sequence<kAt...>) {
     const auto on_values = [&](const std::vector<Tensor>& values) {
       return detail::dense_part(function(detail::rebuilt(std::get<kAt>(inputs), values[kAt])...));

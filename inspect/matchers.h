@@ -82,15 +82,9 @@ inline auto FlowsTo(const Tensor& x, const FlowOptions& options = {}) {
   const std::string way = (options.from ? " from position " + std::to_string(*options.from) : std::string()) +
                           (options.to ? " to position " + std::to_string(*options.to) + " of" : " to") +
                           " the given tensor" +
-                          (options.from || options.to ? ", along dimension " + std::to_string(options.dim) : "");
+                          (options.dim ? ", along dimension " + std::to_string(*options.dim) : "");
   return detail::CheckMatcher("sends a gradient" + way, "sends no gradient" + way,
                               [=](const Tensor& out) { return flows_to(out, x, options); });
-}
-
-/// For a loss; see trains_all().
-inline auto TrainsAll(const TensorMap& parameters) {
-  return detail::CheckMatcher("gives every parameter a finite gradient that is not zero", "fails to train a parameter",
-                              [=](const Tensor& loss) { return trains_all(loss, parameters); });
 }
 
 /// For a loss; see trains_exactly().

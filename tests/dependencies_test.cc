@@ -59,11 +59,7 @@ TEST_P(Dependencies, OfEvoformerAndQuadTreeAttention) {
   nn::MSAColumnAttention columns(4, 2, 4);
   nn::TriangleAttention triangle(4, 2, 4, nn::TriangleNode::starting);
   nn::QuadTreeAttention quadtree(4, 2, {2});
-  for (nn::Module* module : std::array<nn::Module*, 4>{&rows, &columns, &triangle, &quadtree}) {
-    module->to(device());
-    const NoGrad no_grad;  // Some weights start at zero, which hides everything behind them.
-    for (const auto& [name, parameter] : module->parameters()) copy_(parameter, randn_like(parameter) / 2);
-  }
+  for (nn::Module* module : std::array<nn::Module*, 4>{&rows, &columns, &triangle, &quadtree}) module->to(device());
   const auto expect = [&](const Function& layer, bool (*sees)(int64_t, int64_t)) {
     const auto on_grid = [&](const Tensor& in) { return reshape(layer(reshape(in, {1, 4, 4, 4})), {16, 4}); };
     expect_one_and_two_layers(on_grid, patterns::from_predicate(16, 16, sees), randn({16, 4}, device()));
@@ -81,7 +77,6 @@ TEST_P(Dependencies, NameTheFirstPairThatLeaksOrIsMissing) {
   const Tensor x = randn({8, 8, 4}, device()).requires_grad(true);
   const Pattern causal = patterns::causal(8);
   const auto full = [](const Tensor& in) { return attention(in, in, in); };
-  EXPECT_THAT(full(x), Not(FlowsTo(x, {.from = 5, .to = 6})));  // This asks about the batch.
   EXPECT_EQ(depends_only_on(full, causal, x).message,
             "output 0 depends on input 1, which the pattern does not allow; there are 28 such pairs");
 
@@ -111,13 +106,74 @@ TEST_P(Dependencies, TakeTokensNarrowDomainsAndEmptyInputs) {
   EXPECT_EQ(dependencies(relu, zeros({0, 3, 2}, device())).nnz(), 0);
 }
 
+TEST_P(Dependencies, FindTheTokensWhenThereAreAsManySamples) {
+  const Tensor table = randn({9, 4}, device()), ids = randint(0, 9, {6, 6}, {DType::i64, device()});
+  const Pattern causal = patterns::causal(6);
+  const auto layer = [&](const Tensor& h) { return attention(h, h, h, causal); };
+  EXPECT_THAT([&](const Tensor& in) { return layer(embedding(in, table)); }, DependsExactlyOn(causal, ids));
+  EXPECT_THAT([&](const Tensor& in) { return sum(layer(embedding(in, table)), -1); }, DependsExactlyOn(causal, ids));
+  EXPECT_THAT([&](const Tensor& in) { return sum(layer(in), -1); }, DependsExactlyOn(causal, embedding(ids, table)));
+}
+
+TEST_P(Dependencies, SeePastWeightsThatStartAtZero) {
+  const Tensor x = randn({2, 6, 4}, device()), nothing = zeros({4, 4}, device());
+  const Pattern causal = patterns::causal(6);
+  const auto block = [](const Pattern& pattern, const Tensor& weight) {
+    return [=](const Tensor& in) { return in + linear(attention(in, in, in, pattern), weight); };
+  };
+  const Tensor learned = clone(nothing).requires_grad(true);
+  const Tensor frozen = clone(nothing).requires_grad(true).requires_grad(false);
+  for (const Tensor& weight : {learned, frozen}) {
+    EXPECT_THAT(depends_only_on(block(patterns::full(6, 6), weight), causal, x).message,
+                testing::StartsWith("output 0 depends on input 1"));
+    EXPECT_THAT(block(causal, weight), DependsExactlyOn(causal, x));
+    EXPECT_TRUE(equal(weight, nothing));
+  }
+  EXPECT_THAT(depends_only_on(block(patterns::full(6, 6), nothing), causal, x).message,
+              testing::HasSubstr("zeros that may hide"));
+}
+
+TEST_P(Dependencies, AnotherKernelsRoundingIsNoLeak) {
+  set_deterministic(true);
+  const nn::MoBA moba({2, 5});
+  const Pattern causal = patterns::causal(33);
+  manual_seed(0);
+  const Tensor x = randn({1, 2, 33, 8}, device());
+  EXPECT_THAT([&](const Tensor& in) { return moba(in, in, in); }, DependsOnlyOn(causal, x));
+
+  // The same on purpose: the last position picks the order of a sum.
+  const auto reordered = [](const Tensor& in) {
+    return select(flatten(in), 0, -1).item<double>() > 0 ? (in + 0.7) + 0.1 : in + (0.7 + 0.1);
+  };
+  const CheckResult result = depends_only_on(reordered, causal, x);
+  EXPECT_TRUE(result);
+  EXPECT_THAT(result.message, testing::HasSubstr("only rounded differently with input 32"));
+}
+
+TEST_P(Dependencies, ALeakAsSmallAsRoundingIsFound) {
+  for (const DType dtype : kFloats) {
+    const Tensor x = randn({2, 6, 8}, {dtype, device()});
+    const double last_digit = dtype == DType::f64   ? 2e-16
+                              : dtype == DType::f32 ? 1e-7
+                              : dtype == DType::f16 ? 1e-3
+                                                    : 8e-3;
+    for (const Function& leak : {Function([](const Tensor& in) { return mean(in); }),
+                                 Function([](const Tensor& in) { return tanh(slice(in, -2, 5, 6)); }),
+                                 Function([](const Tensor& in) { return sign(slice(in, -2, 5, 6)); })}) {
+      EXPECT_THAT([&](const Tensor& in) { return in + last_digit * detach(leak(in)); },
+                  Not(DependsOnlyOn(patterns::causal(6), x)))
+          << dtype;
+    }
+  }
+}
+
 TEST_P(Dependencies, RefuseWhatTheyCannotMeasure) {
   const Tensor x = rand({4, 3}, device());
   int calls = 0;
   EXPECT_REFUSED(dependencies([&](const Tensor& in) { return in * ++calls; }, x), "different results");
   EXPECT_REFUSED(dependencies(lacuna::log, -x), "holds a NaN");
   EXPECT_REFUSED(dependencies([&](const Tensor& in) { return sqrt(-abs(in - x)); }, x), "every change to position 0");
-  EXPECT_REFUSED(dependencies(relu, constant({1})), "dependencies", "out of range");
+  EXPECT_REFUSED(dependencies(relu, x, {.input_dim = 2}), "dependencies", "out of range");
   EXPECT_REFUSED(dependencies(lacuna::abs, ones({2, 2}, DType::i64)), "no other valid value");
   EXPECT_REFUSED(depends_only_on(relu, patterns::causal(3), x), "the pattern is [3, 3]", "[4, 4]");
 }

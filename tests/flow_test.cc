@@ -18,13 +18,32 @@ std::string at(int line) { return printed(" at ", __FILE__, ":", line); }
 TEST_P(Flow, GoesByPosition) {
   const Tensor x = randn({2, 8, 4}, device()).requires_grad(true);
   const Tensor y = attention(x, x, x, patterns::causal(8) & patterns::window(8, 2));
-  for (int64_t to = 0; to < 8; ++to)
-    EXPECT_EQ(flows_to(y, x, {.dim = -2, .from = 5, .to = to}).passed, to >= 3 && to <= 5);
+  for (int64_t to = 0; to < 8; ++to) EXPECT_EQ(flows_to(y, x, {.from = 5, .to = to}).passed, to >= 3 && to <= 5);
   EXPECT_THAT(y, Not(FlowsTo(x, {.dim = 1, .from = 5, .to = 6})));
   EXPECT_THAT(softmax(x), FlowsTo(x));
   EXPECT_FALSE(x.grad().defined());
   EXPECT_REFUSED(flows_to(y, x, {.dim = 1, .to = 8}), "index 8 is out of range");
   EXPECT_REFUSED(flows_to(y, detach(x)), "x does not require a gradient");
+}
+
+TEST_P(Flow, PositionsAreTokensUnlessADimIsGiven) {
+  const Tensor x = randn({8, 8, 4}, device()).requires_grad(true), y = attention(x, x, x);
+  EXPECT_THAT(y, FlowsTo(x, {.from = 2, .to = 5}));
+  EXPECT_THAT(sum(y, -1), FlowsTo(x, {.from = 2, .to = 5}));
+  EXPECT_THAT(sum(x * x, -1), Not(FlowsTo(x, {.from = 2, .to = 5})));
+  EXPECT_THAT(y, Not(FlowsTo(x, {.dim = 0, .from = 2, .to = 5})));
+  const Tensor v = learnable({1, 2});
+  EXPECT_THAT(v * v, AllOf(FlowsTo(v, {.from = 1, .to = 1}), Not(FlowsTo(v, {.from = 0, .to = 1}))));
+}
+
+TEST_P(Flow, RoundingErrorAndNanAreNoGradient) {
+  for (const DType dtype : kFloats) {
+    const Tensor x = randn({6, 8}, {dtype, device()}).requires_grad(true);
+    EXPECT_THAT(mean(softmax(x)), Not(FlowsTo(x))) << dtype;
+    EXPECT_THAT(1e-3 * softmax(x), FlowsTo(x)) << dtype;
+  }
+  const Tensor zero = learnable({0});
+  EXPECT_REFUSED(flows_to(0 * sqrt(zero), zero), "not finite", "sqrt");
 }
 
 TEST_P(Flow, NamesTheDetachThatCutIt) {
@@ -55,21 +74,23 @@ TEST_P(Flow, NamesADeadActivationAndTheParametersBehindIt) {
   mlp.to(device());
   const Tensor x = randn({5, 2}, device());
   const auto hidden = [&] { return mlp.fc1(x); };
-  EXPECT_THAT(sum(mlp.fc2(tanh(hidden()))), TrainsAll(mlp.parameters()));
+  EXPECT_THAT(sum(mlp.fc2(tanh(hidden()))), TrainsExactly(mlp.parameters()));
   const int line = __LINE__ + 1;
   const Tensor loss = sum(mlp.fc2(relu(hidden() - 100)));
-  EXPECT_THAT(trains_all(loss, mlp.parameters()).message,
+  EXPECT_THAT(trains_exactly(loss, mlp.parameters()).message,
               AllOf(HasSubstr("fc1.weight gets no gradient: relu" + at(line)),
                     HasSubstr("fc2.weight gets no gradient: linear"), Not(HasSubstr("fc2.bias"))));
 }
 
 TEST_P(Flow, NamesWhereAGradientStopsBeingFiniteOrCancels) {
   const Tensor w = learnable({0, 1});
-  EXPECT_THAT(trains_all(sum(sqrt(w * 2)), {{"w", w}}).message, HasSubstr("stops being finite in sqrt" + at(__LINE__)));
+  const int line = __LINE__ + 1;
+  const Tensor loss = sum(sqrt(w * 2));
+  EXPECT_THAT(trains_exactly(loss, {{"w", w}}).message, HasSubstr("stops being finite in sqrt" + at(line)));
   EXPECT_THAT(flows_to(w * 2 - w * 2, w).message, HasSubstr("add up to zero"));
 }
 
-TEST_P(Flow, TheStrictFormKnowsWhatIsMeantToBeFrozen) {
+TEST_P(Flow, TrainsExactlyKnowsWhatIsMeantToBeFrozen) {
   nn::MLP mlp(2, 3, 1);
   mlp.to(device());
   const auto loss = [&] { return sum(mlp(randn({5, 2}, device()))); };
@@ -77,18 +98,18 @@ TEST_P(Flow, TheStrictFormKnowsWhatIsMeantToBeFrozen) {
   EXPECT_THAT(trains_exactly(loss(), mlp.parameters(), on_purpose).message,
               HasSubstr("weight is meant to be frozen, but is learnable"));
   mlp.fc1.weight.requires_grad(false);
-  EXPECT_THAT(loss(), TrainsAll(mlp.parameters()));
   EXPECT_EQ(trains_exactly(loss(), mlp.parameters()).message,
             "fc1.weight is frozen; if it is meant to be, list it in .frozen");
   EXPECT_THAT(mlp.fc1.weight, IsFrozen());
   EXPECT_EQ(is_frozen(mlp.fc1.parameters()).message, "bias is learnable");
   mlp.fc1.bias.requires_grad(false);
   EXPECT_THAT(loss(), TrainsExactly(mlp.parameters(), on_purpose));
+  EXPECT_THAT(trains_exactly(loss(), mlp.fc1.parameters(), on_purpose).message, HasSubstr("trains nothing"));
   EXPECT_REFUSED(is_frozen(TensorMap()), "no parameters");
   EXPECT_REFUSED(trains_exactly(mlp.fc2.weight, mlp.parameters()), "one element");
 }
 
-TEST_P(Flow, TheStrictFormFindsALeafThatIsNotAParameter) {
+TEST_P(Flow, TrainsExactlyFindsALeafThatIsNotAParameter) {
   const Tensor w = learnable({1, 2}), gain = learnable({3});
   const int line = __LINE__ + 1;
   const Tensor loss = sum(w * gain);
@@ -99,17 +120,16 @@ TEST_P(Flow, TheStrictFormFindsALeafThatIsNotAParameter) {
   EXPECT_EQ(gain.grad().item<double>(), 3);  // Nothing of the check stays on the tape.
 }
 
-TEST_P(Flow, TheStrictFormFindsAVanishedGradient) {
+TEST_P(Flow, TrainsExactlyFindsAVanishedGradient) {
   const Tensor w = learnable({-62.5});
   const int line = __LINE__ + 1;
   const Tensor loss = sum(exp(w) / 2 * 2);
-  EXPECT_THAT(loss, TrainsAll({{"w", w}}));
   EXPECT_THAT(trains_exactly(loss, {{"w", w}}).message,
               HasSubstr("w gets a gradient of norm 7.2e-28, which has vanished; it shrinks most in exp" + at(line)));
   EXPECT_THAT(loss, TrainsExactly({{"w", w}}, {.least_norm = 1e-30}));
 }
 
-TEST_P(Flow, TheStrictFormTellsRoundingErrorFromAGradientInEveryDtype) {
+TEST_P(Flow, TrainsExactlyTellsRoundingErrorFromAGradientInEveryDtype) {
   int noisy = 0;
   for (int round = 0; round < 20; ++round) {
     const TensorOptions options(kFloats[round % 4], device());

@@ -25,7 +25,7 @@ Function op_with(const Function& forward, const Rule& rule) {
 
 void expect_caught(const Function& op, const Tensors& inputs, const testing::Matcher<std::string>& message) {
   for (const bool fast : {false, true}) {
-    const GradcheckResult result = gradcheck(op, inputs, {.fast = fast});
+    const CheckResult result = gradcheck(op, inputs, {.fast = fast});
     EXPECT_FALSE(result) << "fast: " << fast;
     EXPECT_THAT(result.message, message) << "fast: " << fast;
   }
@@ -94,7 +94,7 @@ TEST_P(Gradcheck, PassesKinksAndSwitchesWithANote) {
        constant({2, 2})}};
   for (const auto& [function, input] : cases) {
     for (const bool fast : {false, true}) {
-      const GradcheckResult result = gradcheck(function, {input}, {.fast = fast, .second_order = true});
+      const CheckResult result = gradcheck(function, {input}, {.fast = fast, .second_order = true});
       EXPECT_TRUE(result) << result.message;
       EXPECT_THAT(result.message, HasSubstr("a kink or a jump at input 0")) << input;
     }
@@ -109,14 +109,14 @@ TEST_P(Gradcheck, AKinkDoesNotHideAWrongRule) {
 
 TEST_P(Gradcheck, CopesWithScaleInfinityAndEmptiness) {
   const auto passes = [](const Function& function, const Tensor& x) {
-    const GradcheckResult result = gradcheck(function, {x});
+    const CheckResult result = gradcheck(function, {x});
     EXPECT_TRUE(result) << result.message;
     EXPECT_EQ(result.message, "");
   };
   passes([](const Tensors& x) { return log(x[0]); }, constant({1e-5, 1e12}));
   passes([](const Tensors& x) { return x[0] + 1e7; }, constant({0.25}));
   passes([](const Tensors& x) { return log_softmax(x[0]); }, constant({1, -kInf, 2}));
-  passes(square, constant({}));
+  EXPECT_TRUE(gradcheck([](const Tensors& x) { return cat(x); }, {constant({}), constant({1})}));
   passes(square, constant({1.5, 2}, {2}, DType::bf16));
 }
 
@@ -268,14 +268,71 @@ TEST_P(Gradcheck, TakesSparseInputsAndOutputs) {
   EXPECT_THAT([](const CsrTensor& s) { return s * detach(s); }, Not(HasCorrectGradients(std::tuple(csr))));
 }
 
-TEST_P(Gradcheck, ChecksOnlyTheLearnableInputsIfThereAreAny) {
-  const auto function = [](const Tensors& x) {
-    return Tensors{x[0] * detach(x[1]), argmax(x[0]), gather(x[0], 0, x[2])};
-  };
+TEST_P(Gradcheck, ChecksEveryFloatInput) {
+  const auto function = [](const Tensors& x) { return Tensors{x[0] * x[1], argmax(x[0]), gather(x[0], 0, x[2])}; };
   const Tensor x = learnable({1, 2});
   EXPECT_TRUE(gradcheck(function, {x, constant({3, 4}), indices({1})}));
-  EXPECT_FALSE(gradcheck(function, {detach(x), constant({3, 4}), indices({1})}));
   EXPECT_FALSE(x.grad().defined());
+  expect_caught(op_with(sum_of_two, [](auto& g, auto& /*x*/) { return Tensors{g, -g}; }), {x, constant({3, 4})},
+                HasSubstr("in input 1"));
+}
+
+TEST_P(Gradcheck, ChecksWhatTheFunctionCaptures) {
+  const Function wrong = op_with(square, [](auto& g, auto& x) { return Tensors{x[0] * g}; });
+  for (const DType dtype : kFloats) {
+    const Tensor x = constant({1, 2}, {2}, dtype), w = learnable({3, 4}, {2}, dtype), gain = x + 1;
+    for (const Tensor& captured : {w, w * 2}) {
+      expect_caught([&](const Tensors& in) { return in[0] * gain * wrong({unsqueeze(captured, 0)}); }, {x},
+                    HasSubstr("in the tensor of shape [2] captured at " __FILE__));
+      EXPECT_TRUE(
+          gradcheck([&](const Tensors& in) { return in[0] * gain * square({captured}); }, {x}, {.second_order = true}));
+      EXPECT_EQ(captured.dtype(), dtype);
+    }
+    EXPECT_EQ(gain.dtype(), dtype);
+    EXPECT_FALSE(w.grad().defined());
+    EXPECT_TRUE(gradcheck([&](const Tensors& in) { return gather(w, 0, in[0]); }, {indices({1})}));
+    w.requires_grad(false);
+    EXPECT_TRUE(gradcheck([&](const Tensors& in) { return in[0] * wrong({w}); }, {x}));
+  }
+}
+
+TEST_P(Gradcheck, TolerancesFollowTheSizeOfTheSlopes) {
+  for (const DType dtype : {DType::f64, DType::f32}) {
+    for (const double size : {1e-20, 1e-8, 1.0, 1e8}) {
+      const auto op = [&](double factor) {
+        return op_with([=](const Tensors& x) { return size * sin(x[0]); },
+                       [=](auto& g, auto& x) { return Tensors{factor * size * g * cos(x[0])}; });
+      };
+      for (const double factor : {1.0, -1.0, 0.0, 1.05}) {
+        const GradcheckOptions options{.fast = size < 1e-10, .dtype = dtype};
+        EXPECT_EQ(gradcheck(op(factor), {constant({0.3, -1, 2})}, options).passed, factor == 1)
+            << printed(dtype, ", size ", size, ", factor ", factor);
+      }
+    }
+  }
+  const Function wrong = op_with(square, [](auto& g, auto& x) { return Tensors{-2 * x[0] * g}; });
+  expect_caught([&](const Tensors& x) { return x[0] + 1e-8 * wrong({x[1]}); }, {constant({1}), constant({2})},
+                HasSubstr("in input 1"));
+}
+
+TEST_P(Gradcheck, HonoursAnOptionThatEqualsAnotherDtypesDefault) {
+  const Function op =
+      op_with([](const Tensors& x) { return x[0] * 1; }, [](auto& g, auto& /*x*/) { return Tensors{1.0005 * g}; });
+  const auto passes = [&](GradcheckOptions options) {
+    options.dtype = DType::f32;
+    return gradcheck(op, {constant({0})}, options).passed;
+  };
+  EXPECT_TRUE(passes({}));
+  EXPECT_FALSE(passes({.rtol = 2e-5}));
+  EXPECT_FALSE(passes({.rtol = 1e-5}));
+}
+
+TEST_P(Gradcheck, FailsWhereThereIsNoSlopeToCheck) {
+  expect_caught([](const Tensors& x) { return 0 * x[0]; }, {constant({1})}, HasSubstr("no slope to check"));
+  expect_caught(square, {constant({})}, HasSubstr("no slope to check"));
+  expect_caught([](const Tensors& x) { return sum(softmax(x[0])); }, {randn({5}, device())}, HasSubstr(" slope"));
+  EXPECT_THAT(gradcheck([](const Tensors& x) { return x[0] + 0 * x[1]; }, {constant({1}), constant({2})}).message,
+              HasSubstr("every slope in input 1 is about zero"));
 }
 
 TEST_P(Gradcheck, ChecksAModuleAndLeavesItAsItWas) {
@@ -334,6 +391,37 @@ TEST_P(Gradcheck, ProductsAgreeWithTheWholeMatrices) {
   EXPECT_REFUSED(hvp(y, x, v), "one element");
   EXPECT_REFUSED(jvp(op_with(square, [](auto& g, auto& in) { return Tensors{detach(2 * g * in[0])}; })({x}), x, v),
                  "not written in recorded ops");
+}
+
+TEST(AllCloseMatcher, TolerancesFollowTheSizeOfTheExpectedValues) {
+  const Tensor exact = softmax(randn({4096}, DType::f64));
+  for (const DType dtype : kFloats) {
+    for (const double size : {1e-20, 1e-2, 1.0, 1e4}) {
+      if (dtype == DType::f16 && size < 1e-10) continue;
+      const Tensor expected = to(size * exact, dtype);
+      EXPECT_THAT(expected, AllClose(size * exact)) << printed(dtype, ", size ", size);
+      EXPECT_THAT(zeros_like(expected), Not(AllClose(expected)));
+      EXPECT_THAT(1.1 * expected, Not(AllClose(expected)));
+    }
+  }
+  EXPECT_THAT(tensor({1e-12, 1e-3}), AllClose(tensor({0.0, 1e-3})));
+  EXPECT_THAT(tensor({1e-12}), Not(AllClose(tensor({0.0}))));
+  EXPECT_THAT(tensor({0.0F, -1e9F}), Not(AllClose(tensor({0.5F, -1e9F}))));
+  EXPECT_THAT(tensor({1.000001F}), Not(AllClose(tensor({1.0F}), {.rtol = 1e-8})));
+}
+
+TEST(TestSupport, SmallValuesDoNotPassAsZeros) {
+  for (const DType dtype : kFloats) {
+    for (const int64_t count : {3, 100}) {
+      const Tensor small = 1e-4 * randn({count}, DType::f64), nothing = zeros({count}, dtype);
+      const std::vector<double> expected = small.to_vector<double>();
+      EXPECT_TRUE(is_close(to(small, dtype), expected));
+      EXPECT_TRUE(is_close_in_norm(to(small, dtype), expected));
+      EXPECT_FALSE(is_close(nothing, expected));
+      EXPECT_FALSE(is_close_in_norm(nothing, expected));
+      EXPECT_FALSE(is_close_in_norm(to(small, dtype), std::vector<double>(count)));
+    }
+  }
 }
 
 TEST(AllCloseMatcher, NamesTheWorstElement) {

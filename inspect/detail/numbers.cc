@@ -54,6 +54,16 @@ std::vector<std::string> grid_of(const Tensor& x) {
   return rows;
 }
 
+double usual_size(const std::vector<double>& values) {
+  long double squares = 0, count = 0;  // Its range holds the square of any double.
+  for (const long double value : values) {
+    if (!std::isfinite(value)) continue;
+    squares += value * value;
+    ++count;
+  }
+  return count == 0 ? 0 : static_cast<double>(std::min(1.0L, std::sqrt(squares / count)));
+}
+
 double norm_of(const Tensor& x) {
   if (!x.defined() || x.numel() == 0) return 0;
   const Tensor wide = packed(alias(x), DType::f64);

@@ -21,6 +21,10 @@ bool is_small(const Tensor& x);
 /// The rows of such a tensor, in brackets and with their columns aligned.
 std::vector<std::string> grid_of(const Tensor& x);
 
+/// The root mean square of the finite values, which sets the error allowed in those near zero. It is at most 1, so that
+/// a few huge values, such as a mask's, cannot excuse errors in the rest.
+double usual_size(const std::vector<double>& values);
+
 /// The Euclidean norm; 0 for an undefined tensor.
 double norm_of(const Tensor& x);
 

@@ -23,6 +23,22 @@ using std::int64_t;
 /// A power of two near the element's size, if that is above 1.
 double speed_for(double value) { return std::exp2(std::ilogb(std::max(1.0, std::abs(value)))); }
 
+SlopeLimits limits_for(const GradcheckOptions& options) {
+  const bool is_wide = options.dtype == DType::f64;
+  const SlopeLimits limits{options.step.value_or(is_wide ? 1e-6 : 4e-3), options.rtol.value_or(is_wide ? 1e-5 : 1e-3),
+                           options.atol.value_or(is_wide ? 1e-7 : 1e-5)};
+  require(limits.step > 0 && std::isfinite(limits.step) && limits.rtol >= 0 && limits.atol >= 0,
+          "gradcheck: step must be positive and the tolerances not negative, but they are ", limits.step, ", ",
+          limits.rtol, " and ", limits.atol);
+  return limits;
+}
+
+double largest_finite(const Numbers& values) {
+  double largest = 0;
+  for (const double value : values) largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : largest;
+  return largest;
+}
+
 class SlopeCheck {
  public:
   SlopeCheck(const SlopeProbe::Function& function, const std::vector<Tensor>& inputs, const SlopeNames& names,
@@ -31,8 +47,9 @@ class SlopeCheck {
         inputs_(inputs),
         names_(names),
         options_(options),
+        limits_(limits_for(options)),
         stream_{split_mix(options.seed, 0)},
-        judge_(probe_, weights_, gradients_, options) {}
+        judge_(probe_, weights_, gradients_, limits_) {}
 
   CheckResult run() {
     const Numbers outputs = probe_.outputs_at({}, 0);
@@ -40,25 +57,37 @@ class SlopeCheck {
       if (std::isnan(outputs[i])) return {false, output_name(i) + " is NaN"};
       weights_.push_back(std::isinf(outputs[i]) ? 0 : random_factor());
     }
-    if (!judge_.agree(0, probe_.difference({}, -options_.step, options_.step, weights_))) {
-      return {false, "the function gives different results for the same inputs"};
-    }
     try {
       gradients_ = probe_.gradients_at({}, 0, weights_);
     } catch (const Error& error) {
       return {false, error.what()};
+    }
+    if (!options_.atol) {
+      // A slope of zero comes out as the rounding error of terms, which are about as large as the outputs or slopes.
+      const double share = options_.dtype == DType::f64 ? 2e-9 : 1e-5;
+      limits_.atol = std::min(limits_.atol, share * std::max(largest_finite(outputs), largest_slope()));
+    }
+    if (!judge_.agree(0, probe_.difference({}, -limits_.step, limits_.step, weights_))) {
+      return {false, "the function gives different results for the same inputs"};
     }
     for (std::size_t input = 0; input < inputs_.size(); ++input) {
       if (const Failure failure = check_input(input)) return {false, *failure};
     }
     if (const Failure failure = check_ties()) return {false, *failure};
     if (const Failure failure = check_strided_upstream()) return {false, *failure};
-    if (options_.dtype == DType::f32 && judge_.is_blinded())
-      return {false, "the outputs' rounding errors hide every slope; use smaller outputs, or a longer step"};
-    return {true, notes_};
+    if (judge_.has_seen_slope()) return {true, notes_};
+    return {false, judge_.has_seen_rounding()
+                       ? "the outputs' rounding errors hide every slope; use smaller outputs, or a longer step"
+                       : "the outputs do not change with any input, so there is no slope to check"};
   }
 
  private:
+  double largest_slope() const {
+    double largest = 0;
+    for (const Numbers& gradient : gradients_) largest = std::max(largest, largest_finite(gradient));
+    return largest;
+  }
+
   /// From 0.5 to 1.5 in size, so that no element counts for little.
   double random_factor() {
     const double uniform = 2 * stream_.uniform(drawn_++) - 1;
@@ -104,9 +133,9 @@ class SlopeCheck {
     for (int64_t i = 0; i < std::ssize(values); ++i) {
       if (!std::isfinite(values[i])) continue;
       constexpr int kBitsInABatch = 6;
-      const int64_t batch = !options_.fast                ? i
-                            : size_of(i) <= options_.atol ? -1
-                                                          : std::ilogb(largest / size_of(i)) / kBitsInABatch;
+      const int64_t batch = !options_.fast               ? i
+                            : size_of(i) <= limits_.atol ? -1
+                                                         : std::ilogb(largest / size_of(i)) / kBitsInABatch;
       batches[batch].push_back({{input, i, speed_for(values[i])}});
     }
     return batches;
@@ -118,18 +147,24 @@ class SlopeCheck {
         return text("the gradient of ", element_name({input, i, 0}), " is ", spelled(gradients_[input][i]));
     }
     split_kinks_ = 0;
+    bool has_slope = false;
     for (const auto& [number, lines] : batches_of(input)) {
       if (const Line* wrong = find_wrong(lines)) return explain(*wrong);
+      has_slope = has_slope || std::abs(slope_along(lines[0], gradients_)) > limits_.atol;
     }
+    if (names_.notes_zero_slopes && !has_slope && !gradients_[input].empty() && kinks_.empty() && edges_.empty())
+      add_note(text("every slope in ", names_.inputs[input], " is about zero, which says little about its rules"));
     note(kinks_, "the function has a kink or a jump at ", "; the rule is right on both sides");
     note(edges_, "the slope cannot be measured closely at ", "; the rule is right nearby");
     return std::nullopt;
   }
 
+  void add_note(const std::string& line) { notes_ += (notes_.empty() ? "" : "\n") + line; }
+
   void note(std::vector<Move>& places, const char* before, const char* after) {
     if (places.empty()) return;
-    notes_ += text(notes_.empty() ? "" : "\n", before, element_name(places[0]),
-                   places.size() > 1 ? text(" and at ", places.size() - 1, " more") : "", after);
+    add_note(text(before, element_name(places[0]),
+                  places.size() > 1 ? text(" and at ", places.size() - 1, " more") : "", after));
     places.clear();
   }
 
@@ -162,13 +197,10 @@ class SlopeCheck {
     } catch (const Error& error) {
       return text(kFault, error.what());
     }
-    double largest = 0;
-    for (const Numbers& gradient : gradients_) {
-      for (const double slope : gradient) largest = std::max(largest, std::abs(slope));
-    }
+    const double largest = largest_slope();
     for (std::size_t input = 0; input < found.size(); ++input) {
       for (int64_t i = 0; i < std::ssize(found[input]); ++i) {
-        if (judge_.agree(found[input][i], {gradients_[input][i], options_.rtol * largest})) continue;
+        if (judge_.agree(found[input][i], {gradients_[input][i], limits_.rtol * largest})) continue;
         return text(kFault, "the gradient of ", element_name({input, i, 0}), " is ", spelled(found[input][i], 7),
                     ", not ", spelled(gradients_[input][i], 7));
       }
@@ -179,7 +211,7 @@ class SlopeCheck {
   /// Halves the weighted outputs, to show one entry of the Jacobian.
   std::string explain(const Line& line) const {
     const std::optional<SlopeJudge::Measurement> best = judge_.measure(line);
-    const double step = best ? best->step : options_.step, speed = std::abs(line[0].speed);
+    const double step = best ? best->step : limits_.step, speed = std::abs(line[0].speed);
     const auto slopes = [&](const Numbers& weights) {
       return std::pair(slope_along(line, probe_.gradients_at(line, 0, weights)),
                        probe_.difference(line, -step, step, weights));
@@ -239,6 +271,7 @@ class SlopeCheck {
   const std::vector<Tensor>& inputs_;
   const SlopeNames& names_;
   const GradcheckOptions& options_;
+  SlopeLimits limits_;
   const RandomStream stream_;
   int64_t drawn_ = 0;
   Numbers weights_;

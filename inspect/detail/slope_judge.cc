@@ -16,13 +16,13 @@ double slope_along(const SlopeProbe::Line& line, const std::vector<Numbers>& gra
 bool SlopeJudge::agree(double by_rule, const Difference& measured) const {
   return std::isfinite(measured.slope) && std::isfinite(measured.rounding) &&
          std::abs(by_rule - measured.slope) <=
-             options_.atol + measured.rounding + options_.rtol * std::abs(measured.slope);
+             limits_.atol + measured.rounding + limits_.rtol * std::abs(measured.slope);
 }
 
 /// Shorter steps get past a sharp bend, or a kink nearby. Their greater rounding errors excuse nothing.
 bool SlopeJudge::holds(const Line& line, double at, double by_rule) {
   std::optional<double> rounding;
-  for (const double step : {options_.step, options_.step / 16, options_.step / 256}) {
+  for (const double step : {limits_.step, limits_.step / 16, limits_.step / 256}) {
     const Difference measured = probe_.difference(line, at - step, at + step, weights_);
     if (!rounding) rounding = measured.rounding;
     has_seen_rounding_ = has_seen_rounding_ || measured.rounding > 0;
@@ -34,7 +34,7 @@ bool SlopeJudge::holds(const Line& line, double at, double by_rule) {
 
 std::optional<SlopeJudge::Measurement> SlopeJudge::measure(const Line& line) const {
   // An edge at 0 is as far away as an element is small, and a step below its last digit would not move it.
-  double room = options_.step, shortest = 0;
+  double room = limits_.step, shortest = 0;
   for (const SlopeProbe::Move& move : line) {
     const double size = std::abs(probe_.value(move) / move.speed);
     if (size > 0) room = std::min(room, size);
@@ -53,7 +53,7 @@ std::optional<SlopeJudge::Measurement> SlopeJudge::measure(const Line& line) con
       best = {slope, error, step};
       best_share = error / std::abs(slope);
     }
-    if (best && (best_share <= options_.rtol / 4 || rounding > best->error)) break;
+    if (best && (best_share <= limits_.rtol / 4 || rounding > best->error)) break;
   }
   return best;
 }
@@ -71,12 +71,13 @@ bool SlopeJudge::is_smooth(const Line& line, double step, double by_rule) const 
 }
 
 SlopeJudge::Verdict SlopeJudge::judge(const Line& line) {
-  const double by_rule = slope_along(line, gradients_), step = options_.step;
+  const double by_rule = slope_along(line, gradients_), step = limits_.step;
   if (holds(line, 0, by_rule)) return Verdict::right;
 
   const std::optional<Measurement> measured = measure(line);
+  has_seen_slope_ = has_seen_slope_ || measured;
   const bool is_near = measured && agree(by_rule, {measured->slope, 4 * measured->error});
-  if (is_near && measured->error <= 10 * options_.rtol * std::abs(measured->slope)) return Verdict::right;
+  if (is_near && measured->error <= 10 * limits_.rtol * std::abs(measured->slope)) return Verdict::right;
   if (!is_near && is_smooth(line, measured ? measured->step : step, by_rule)) return Verdict::wrong;
 
   const auto is_inside = [&](double at) { return std::isfinite(probe_.difference(line, 0, at, weights_).slope); };

@@ -6,6 +6,10 @@
 
 namespace lacuna::detail {
 
+struct SlopeLimits {
+  double step, rtol, atol;
+};
+
 /// Says whether the gradient rules give the right slope along one line.
 class SlopeJudge {
  public:
@@ -24,15 +28,16 @@ class SlopeJudge {
 
   /// The gradients are those of the outputs times the weights. All four must outlive it.
   SlopeJudge(const SlopeProbe& probe, const Numbers& weights, const std::vector<Numbers>& gradients,
-             const GradcheckOptions& options)
-      : probe_(probe), weights_(weights), gradients_(gradients), options_(options) {}
+             const SlopeLimits& limits)
+      : probe_(probe), weights_(weights), gradients_(gradients), limits_(limits) {}
 
   Verdict judge(const Line& line);
   bool agree(double by_rule, const SlopeProbe::Difference& measured) const;
   /// The slope by whichever step gives it best, without a look at the rules. Empty if none gives it within 1%.
   std::optional<Measurement> measure(const Line& line) const;
-  /// Whether the outputs have moved, but never by clearly more than their rounding errors.
-  bool is_blinded() const { return has_seen_rounding_ && !has_seen_slope_; }
+  bool has_seen_rounding() const { return has_seen_rounding_; }
+  /// Whether the outputs have ever moved by clearly more than their rounding errors.
+  bool has_seen_slope() const { return has_seen_slope_; }
 
  private:
   bool holds(const Line& line, double at, double by_rule);
@@ -41,7 +46,7 @@ class SlopeJudge {
   const SlopeProbe& probe_;
   const Numbers& weights_;
   const std::vector<Numbers>& gradients_;
-  const GradcheckOptions& options_;
+  const SlopeLimits& limits_;
   bool has_seen_rounding_ = false, has_seen_slope_ = false;
 };
 

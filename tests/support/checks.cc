@@ -5,6 +5,12 @@
 #include <fstream>
 
 namespace lacuna::test {
+namespace {
+
+/// The size below which a dtype loses digits, or a kernel may give zero.
+double least_size(DType dtype) { return dtype == DType::f64 ? 0x1p-1000 : dtype == DType::f16 ? 0x1p-14 : 0x1p-110; }
+
+}  // namespace
 
 double tolerance_of(DType dtype) {
   if (dtype == DType::f64) return 1e-10;
@@ -13,12 +19,13 @@ double tolerance_of(DType dtype) {
   return dtype == DType::bf16 ? 5e-2 : 0;
 }
 
-testing::AssertionResult is_close(const Tensor& actual, const std::vector<double>& expected, double tolerance) {
+testing::AssertionResult is_close(const Tensor& actual, const std::vector<double>& expected, double tolerance,
+                                  double terms) {
   if (!actual.defined()) return testing::AssertionFailure() << "the tensor is undefined";
   const std::vector<double> values = actual.to_vector<double>();
   if (values.size() != expected.size())
     return testing::AssertionFailure() << values.size() << " elements, not " << expected.size();
-  double floor = 0.1;
+  double floor = std::max(terms, least_size(actual.dtype()));
   for (const double value : expected) floor = std::isfinite(value) ? std::max(floor, std::abs(value) / 4) : floor;
   for (std::size_t i = 0; i < values.size(); ++i) {
     if (values[i] == expected[i] || (std::isnan(values[i]) && std::isnan(expected[i]))) continue;
@@ -41,15 +48,19 @@ testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected) 
   return is_close(actual, expected.to_vector<double>());
 }
 
-testing::AssertionResult is_close_in_norm(const Tensor& actual, const std::vector<double>& expected) {
+testing::AssertionResult is_close_in_norm(const Tensor& actual, const std::vector<double>& expected, double terms) {
   const std::vector<double> values = actual.to_vector<double>();
-  double errors = 0, squares = 0;
+  if (values.size() != expected.size())
+    return testing::AssertionFailure() << values.size() << " elements, not " << expected.size();
+  double error = 0, norm = 0;
   for (std::size_t i = 0; i < values.size(); ++i) {
-    errors += (values[i] - expected.at(i)) * (values[i] - expected[i]);
-    squares += expected[i] * expected[i];
+    if (values[i] != expected[i]) error = std::hypot(error, values[i] - expected[i]);
+    if (std::isfinite(expected[i])) norm = std::hypot(norm, expected[i]);
   }
-  const double share = std::sqrt(errors / squares), most = tolerance_of(actual.dtype()) / 5;
-  if (values.size() < 64 || squares < 1e-20 || share <= most) return testing::AssertionSuccess();
+  const double least_norm = std::max(terms, least_size(actual.dtype())) * std::sqrt(values.size());
+  const double share = error / std::max(norm, least_norm);
+  const double most = tolerance_of(actual.dtype()) / (values.size() < 64 ? 1 : 5);
+  if (error == 0 || share <= most) return testing::AssertionSuccess();
   return testing::AssertionFailure() << "the error is " << share << " of the norm, which is over " << most;
 }
 

@@ -30,14 +30,16 @@ std::string printed(const Parts&... parts) {
 /// The error allowed in a dtype, as a share of an element's size or of a quarter of the largest's.
 double tolerance_of(DType dtype);
 
-/// NaNs and infinities must match.
-testing::AssertionResult is_close(const Tensor& actual, const std::vector<double>& expected, double tolerance);
+/// NaNs and infinities must match, and so must values that are all zeros. Where the values are sums that may cancel,
+/// `terms` is their usual size when they do not, and an error may be a share of that too.
+testing::AssertionResult is_close(const Tensor& actual, const std::vector<double>& expected, double tolerance,
+                                  double terms = 0);
 testing::AssertionResult is_close(const Tensor& actual, const std::vector<double>& expected);
 testing::AssertionResult is_close(const Tensor& actual, const Tensor& expected);
 
-/// Whether the error's norm is within a few roundings of the values' own. Values that are very few, or that cancel to
-/// nothing, have no norm to speak of, and pass.
-testing::AssertionResult is_close_in_norm(const Tensor& actual, const std::vector<double>& expected);
+/// Whether the error's norm is within a few roundings of the values' own, or of `terms` for each. The errors of very
+/// few values do not average out, so they may be five times as large.
+testing::AssertionResult is_close_in_norm(const Tensor& actual, const std::vector<double>& expected, double terms = 0);
 
 /// Whether the call throws an Error whose message holds all these parts.
 testing::AssertionResult refuses(const std::function<void()>& call, const std::vector<std::string>& parts);

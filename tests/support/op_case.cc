@@ -2,6 +2,7 @@
 
 #include <hwy/targets.h>
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
@@ -36,6 +37,45 @@ double dot(const std::vector<double>& a, const Tensor& b) {
   return std::inner_product(a.begin(), a.end(), b.to_vector<double>().begin(), 0.0);
 }
 
+double root_mean_square(const Tensor& x) {
+  double norm = 0;
+  for (const double value : x.to_vector<double>()) norm = std::isfinite(value) ? std::hypot(norm, value) : norm;
+  return x.numel() == 0 ? 0 : norm / std::sqrt(x.numel());
+}
+
+/// The usual size of each input's gradient, and last of the output. A sum may happen to cancel, but its rounding error
+/// stays that of its terms, whose size shows in the median over other draws.
+std::vector<double> sizes_of_terms(const OpCase& op_case) {
+  constexpr int kDraws = 5;
+  Generator generator(9);
+  std::vector<std::vector<double>> draws(op_case.inputs.size() + 1);
+  for (int draw = 0; draw < kDraws; ++draw) {
+    const Tensors inputs = fresh_leaves(draw_inputs(op_case, generator));
+    const Tensor out = call(op_case, inputs);
+    Tensors results = grad(out, inputs, {.seed = randn(out.shape(), generator, DType::f64)});
+    results.push_back(out);
+    for (std::size_t i = 0; i < results.size(); ++i) draws[i].push_back(root_mean_square(results[i]));
+  }
+  std::vector<double> sizes;
+  for (std::vector<double>& each : draws) {
+    std::ranges::sort(each);
+    sizes.push_back(each[kDraws / 2]);
+  }
+  // What cancels in every draw, as the gradient of a bias that a softmax ignores, is made of terms like the others'.
+  const double largest = std::ranges::max(sizes);
+  for (double& size : sizes) size = size < 1e-12 * largest ? largest : size;
+  return sizes;
+}
+
+testing::AssertionResult agrees(const OpCase& op_case, const Tensor& actual, const std::vector<double>& expected,
+                                double terms) {
+  if (!actual.defined()) return testing::AssertionFailure() << "the tensor is undefined";
+  // A tenth of the inputs' size covers what cancels, and more would excuse errors in the small ones of large values.
+  const testing::AssertionResult result =
+      is_close(actual, expected, tolerance_of(actual.dtype()), std::min(terms, 0.1));
+  return result && op_case.has_routes ? is_close_in_norm(actual, expected, terms) : result;
+}
+
 /// Compares the slope of a function along a random direction of each input with a central difference.
 void expect_slopes(const Tensors& inputs, const Tensors& gradients, Generator& generator,
                    const std::function<double(const Tensors&)>& function) {
@@ -48,7 +88,9 @@ void expect_slopes(const Tensors& inputs, const Tensors& gradients, Generator& g
       return function(shifted);
     };
     const double slope = (moved(kStep) - moved(-kStep)) / (2 * kStep);
-    EXPECT_NEAR(dot(gradients[i].to_vector<double>(), direction), slope, 1e-5 * (1 + std::abs(slope))) << "input " << i;
+    const double size = std::abs(slope) + std::min(1.0, root_mean_square(gradients[i]));
+    constexpr double kRounding = 1e-7;  // A few hundred roundings of float64, over the step.
+    EXPECT_NEAR(dot(gradients[i].to_vector<double>(), direction), slope, 1e-5 * size + kRounding) << "input " << i;
   }
 }
 
@@ -69,16 +111,18 @@ void check_derivatives(const OpCase& op_case) {
   Generator generator(3);
   const Tensors inputs = fresh_leaves(draw_inputs(op_case, generator));
   // The checker that users have must agree with the checks below, which do not rely on it.
-  const GradcheckResult verdict = gradcheck(op_case.op, inputs, {.fast = true, .second_order = true});
-  EXPECT_TRUE(verdict) << verdict.message;
+  const CheckResult verdict = gradcheck(op_case.op, inputs, {.fast = true, .second_order = true});
+  const std::vector<double> terms = sizes_of_terms(op_case);
   const DetectAnomaly no_false_alarms;
   const Tensor out = call(op_case, inputs);
   const Array expected = reference_at(op_case, inputs);
   ASSERT_EQ(out.shape(), Shape(expected.shape));
-  EXPECT_CLOSE(out, expected.values);
+  EXPECT_TRUE(agrees(op_case, out, expected.values, terms.back()));
 
   const Tensor upstream = randn(out.shape(), generator, DType::f64);
   const Tensors gradients = grad(out, inputs, {.seed = upstream, .retain_graph = true});
+  const bool has_slope = std::ranges::any_of(gradients, [](const Tensor& x) { return root_mean_square(x) > 1e-12; });
+  EXPECT_EQ(verdict.passed, has_slope) << verdict.message;
   expect_slopes(inputs, gradients, generator,
                 [&](const Tensors& at) { return dot(reference_at(op_case, at).values, upstream); });
   expect_same_under_checkpoint(op_case, inputs, upstream);
@@ -93,7 +137,8 @@ void check_derivatives(const OpCase& op_case) {
     Tensor mixed = 0 * sum(at.back());
     for (std::size_t i = 0; i < found.size(); ++i) {
       if (differentiable) {
-        EXPECT_CLOSE(found[i], gradients[i]) << "the recorded gradient of input " << i;
+        EXPECT_TRUE(agrees(op_case, found[i], gradients[i].to_vector<double>(), terms[i]))
+            << "the recorded gradient of input " << i;
       }
       mixed = mixed + sum(found[i] * weights[i]);
     }
@@ -114,7 +159,7 @@ Tensor strided(const Tensor& x) {
 
 /// What the float64 CPU path gives on inputs that a dtype holds exactly.
 struct Expectation {
-  Expectation(const OpCase& op_case, DType dtype) {
+  Expectation(const OpCase& op_case, DType dtype, std::vector<double> sizes) : terms(std::move(sizes)) {
     Generator generator(5);
     const auto rounded = [&](const Tensor& x) { return to(to(x, dtype), DType::f64); };
     for (const Tensor& input : draw_inputs(op_case, generator)) inputs.push_back(rounded(input));
@@ -152,26 +197,24 @@ struct Expectation {
     const Tensor out = call(op_case, leaves);
     ASSERT_EQ(out.dtype(), options.dtype);
     ASSERT_EQ(out.device(), options.device);
-    EXPECT_CLOSE(out, values);
-    EXPECT_TRUE(!op_case.has_routes ? testing::AssertionSuccess() : is_close_in_norm(out, values));
+    EXPECT_TRUE(agrees(op_case, out, values, terms.back()));
     backward(out, {.seed = placed(upstream)});
     for (std::size_t i = 0; i < leaves.size(); ++i) {
       if (!leaves[i].requires_grad()) continue;
-      EXPECT_CLOSE(leaves[i].grad(), gradients[i]) << "the gradient of input " << i;
-      if (!op_case.has_routes) continue;
-      EXPECT_TRUE(is_close_in_norm(leaves[i].grad(), gradients[i].to_vector<double>()))
+      EXPECT_TRUE(agrees(op_case, leaves[i].grad(), gradients[i].to_vector<double>(), terms[i]))
           << "the gradient of input " << i;
     }
   }
 
   Tensors inputs, gradients;
   Tensor upstream;
-  std::vector<double> values;
+  std::vector<double> values, terms;
 };
 
 void check_device(const OpCase& op_case, Device device) {
+  const std::vector<double> terms = sizes_of_terms(op_case);
   for (const DType dtype : kFloats) {
-    const Expectation expected(op_case, dtype);
+    const Expectation expected(op_case, dtype, terms);
     expected.check(op_case, {dtype, device}, false);
     expected.check(op_case, {dtype, device}, true);
     for (int only = 0; dtype == DType::bf16 && op_case.inputs.size() > 1 && only < std::ssize(op_case.inputs); ++only) {
