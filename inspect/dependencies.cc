@@ -111,12 +111,11 @@ class RandomWeights {
 /// not depend on it. But there are only a few ways to round, so those results keep coming back to the same few values,
 /// whereas a dependency, however slight, gives new ones for each change.
 struct Response {
-  static constexpr std::size_t kMostRoundings = 6;
-
-  bool depends() const { return is_large || slight_results.size() > kMostRoundings; }
+  bool depends() const { return is_large || slight_results.size() > most_roundings; }
   bool is_in_doubt() const { return !depends() && !slight_results.empty(); }
 
   bool is_large = false;
+  std::size_t most_roundings = 6;
   std::set<std::uint64_t> slight_results;  ///< Their hashes.
 };
 
@@ -203,17 +202,21 @@ Measurement measure(const Function& f, const Tensor& x, const DependencyOptions&
   std::vector<int64_t> rows, columns, rounded_rows, rounded_columns;
   for (int64_t column = 0; column < x.size(dim) && x.numel() > 0; ++column) {
     std::vector<Response> responses(experiment.positions);
-    bool is_measured = false;
+    std::set<std::vector<double>> tried;
     for (int change = 0; change < kChangesInDoubt; ++change) {
       if (change >= kChanges && std::ranges::none_of(responses, &Response::is_in_doubt)) break;
       if (change == std::ssize(others))
         others.push_back(is_floating_point(x.dtype()) ? other_floats(x, change) : other_whole_numbers(x, change));
       const Tensor moved = cloned(x);
       copy(narrowed(moved, dim, column, 1), narrowed(others[change], dim, column, 1));
-      is_measured = experiment.note_responses(moved, responses) || is_measured;
+      if (experiment.note_responses(moved, responses))
+        tried.insert(narrowed(moved, dim, column, 1).to_vector<double>());
     }
-    require(is_measured, "every change to position ", column, " of x makes the function fail or give NaN or infinity");
+    require(!tried.empty(), "every change to position ", column,
+            " of x makes the function fail or give NaN or infinity");
     for (int64_t row = 0; row < experiment.positions; ++row) {
+      // Token ids may have few other values to try, and then even a dependency gives few results.
+      responses[row].most_roundings = std::min(responses[row].most_roundings, (tried.size() - 1) / 2);
       if (responses[row].depends()) rows.push_back(row);
       if (responses[row].is_in_doubt()) rounded_rows.push_back(row);
     }
@@ -247,7 +250,8 @@ CheckResult compare(const Measurement& measurement, const Pattern& given, bool i
   if (measured.nnz() == 0) return {false, "the output does not depend on the input at all"};
   if (reads_zeros && mixes_positions(intended) && !mixes_positions(measured))
     return {false, "each output depends only on its own input, but the function reads zeros that may hide the rest"};
-  return {true, excused.nnz() == 0 ? "" : first_pair(excused, " is only rounded differently with", "does not allow")};
+  if (excused.nnz() == 0) return {true};
+  return {true, text("only the rounding changes in ", excused.nnz(), " pairs outside the pattern")};
 }
 
 }  // namespace

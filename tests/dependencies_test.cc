@@ -147,7 +147,7 @@ TEST_P(Dependencies, AnotherKernelsRoundingIsNoLeak) {
   };
   const CheckResult result = depends_only_on(reordered, causal, x);
   EXPECT_TRUE(result);
-  EXPECT_THAT(result.message, testing::HasSubstr("only rounded differently with input 32"));
+  EXPECT_THAT(result.message, testing::HasSubstr("only the rounding changes"));
 }
 
 TEST_P(Dependencies, ALeakAsSmallAsRoundingIsFound) {
@@ -165,6 +165,15 @@ TEST_P(Dependencies, ALeakAsSmallAsRoundingIsFound) {
           << dtype;
     }
   }
+}
+
+TEST_P(Dependencies, ASlightLeakIsFoundAmongFewTokens) {
+  const Tensor table = randn({3, 8}, device()), ids = reshape(indices({0, 1, 2, 1}), {1, 4});
+  const auto leaky = [&](const Tensor& in) {
+    const Tensor h = embedding(in, table);
+    return h + 1e-6 * slice(h, 1, 3, 4);
+  };
+  EXPECT_THAT(leaky, Not(DependsOnlyOn(patterns::causal(4), ids)));
 }
 
 TEST_P(Dependencies, RefuseWhatTheyCannotMeasure) {

@@ -315,6 +315,15 @@ TEST_P(Gradcheck, TolerancesFollowTheSizeOfTheSlopes) {
                 HasSubstr("in input 1"));
 }
 
+TEST_P(Gradcheck, RoundingInsideTheFunctionIsNoFault) {
+  // The loss of a sure prediction is the logarithm of 1 plus very little.
+  const auto loss = [](const Tensors& x) { return cross_entropy(x[0], argmax(x[0], -1)); };
+  for (int round = 0; round < 20; ++round) {
+    const Tensor lead = where(arange(4, {DType::i64, device()}) == 0, round, zeros({4}, device()));
+    EXPECT_TRUE(gradcheck(loss, {randn({3, 4}, device()) * 3 + lead}, {.fast = round % 2 == 1})) << round;
+  }
+}
+
 TEST_P(Gradcheck, HonoursAnOptionThatEqualsAnotherDtypesDefault) {
   const Function op =
       op_with([](const Tensors& x) { return x[0] * 1; }, [](auto& g, auto& /*x*/) { return Tensors{1.0005 * g}; });
@@ -329,6 +338,7 @@ TEST_P(Gradcheck, HonoursAnOptionThatEqualsAnotherDtypesDefault) {
 
 TEST_P(Gradcheck, FailsWhereThereIsNoSlopeToCheck) {
   expect_caught([](const Tensors& x) { return 0 * x[0]; }, {constant({1})}, HasSubstr("no slope to check"));
+  expect_caught([](const Tensors& x) { return pow(x[0], 3); }, {constant({0})}, HasSubstr("no slope to check"));
   expect_caught(square, {constant({})}, HasSubstr("no slope to check"));
   expect_caught([](const Tensors& x) { return sum(softmax(x[0])); }, {randn({5}, device())}, HasSubstr(" slope"));
   EXPECT_THAT(gradcheck([](const Tensors& x) { return x[0] + 0 * x[1]; }, {constant({1}), constant({2})}).message,

@@ -65,6 +65,8 @@ class SlopeCheck {
     if (!options_.atol) {
       // A slope of zero comes out as the rounding error of terms, which are about as large as the outputs or slopes.
       const double share = options_.dtype == DType::f64 ? 2e-9 : 1e-5;
+      limits_.most_noise = limits_.atol;
+      limits_.most_hidden = 1e-3 * largest_slope();
       limits_.atol = std::min(limits_.atol, share * std::max(largest_finite(outputs), largest_slope()));
     }
     if (!judge_.agree(0, probe_.difference({}, -limits_.step, limits_.step, weights_))) {
@@ -75,10 +77,11 @@ class SlopeCheck {
     }
     if (const Failure failure = check_ties()) return {false, *failure};
     if (const Failure failure = check_strided_upstream()) return {false, *failure};
-    if (judge_.has_seen_slope()) return {true, notes_};
-    return {false, judge_.has_seen_rounding()
-                       ? "the outputs' rounding errors hide every slope; use smaller outputs, or a longer step"
-                       : "the outputs do not change with any input, so there is no slope to check"};
+    if (judge_.has_seen_rounding() && !judge_.has_seen_slope())
+      return {false, "the outputs' rounding errors hide every slope; use smaller outputs, or a longer step"};
+    if (!judge_.has_seen_slope() || (largest_slope() == 0 && !has_checked_nearby_))
+      return {false, "every slope is zero at this point, so there is no slope to check"};
+    return {true, notes_};
   }
 
  private:
@@ -163,6 +166,7 @@ class SlopeCheck {
 
   void note(std::vector<Move>& places, const char* before, const char* after) {
     if (places.empty()) return;
+    has_checked_nearby_ = true;
     add_note(text(before, element_name(places[0]),
                   places.size() > 1 ? text(" and at ", places.size() - 1, " more") : "", after));
     places.clear();
@@ -278,6 +282,7 @@ class SlopeCheck {
   std::vector<Numbers> gradients_;
   SlopeJudge judge_;
   int split_kinks_ = 0;
+  bool has_checked_nearby_ = false;
   std::vector<Move> kinks_, edges_;
   std::string notes_;
 };

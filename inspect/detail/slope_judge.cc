@@ -19,17 +19,35 @@ bool SlopeJudge::agree(double by_rule, const Difference& measured) const {
              limits_.atol + measured.rounding + limits_.rtol * std::abs(measured.slope);
 }
 
+/// The error that rounding inside the function gives a slope. Where terms cancel, as in the loss of a sure prediction,
+/// that is far more than the outputs' own. It shows in how the slopes by longer steps differ.
+double SlopeJudge::noise(const Line& line, double at) const {
+  constexpr double kLongestStep = 0.5, kGrowth = 2.1;  // With a whole number, two steps would often round alike.
+  const auto slope_by = [&](double step) { return probe_.difference(line, at - step, at + step, weights_).slope; };
+  double step = limits_.step, spread = 0;
+  const double first = slope_by(step);
+  for (int moves = 0; moves < 3 && step * kGrowth < kLongestStep;) {
+    step *= kGrowth;
+    const double slope = slope_by(step);
+    if (!std::isfinite(slope)) break;
+    spread = std::max(spread, std::abs(slope - first));
+    if (slope != 0) ++moves;
+  }
+  return first == 0 && spread == 0 ? limits_.most_hidden : 4 * spread;
+}
+
 /// Shorter steps get past a sharp bend, or a kink nearby. Their greater rounding errors excuse nothing.
 bool SlopeJudge::holds(const Line& line, double at, double by_rule) {
-  std::optional<double> rounding;
+  Difference first;
   for (const double step : {limits_.step, limits_.step / 16, limits_.step / 256}) {
     const Difference measured = probe_.difference(line, at - step, at + step, weights_);
-    if (!rounding) rounding = measured.rounding;
+    if (step == limits_.step) first = measured;
     has_seen_rounding_ = has_seen_rounding_ || measured.rounding > 0;
     has_seen_slope_ = has_seen_slope_ || std::abs(measured.slope) > 20 * measured.rounding;
-    if (agree(by_rule, {measured.slope, *rounding})) return true;
+    if (agree(by_rule, {measured.slope, first.rounding})) return true;
   }
-  return false;
+  const auto holds_within = [&](double error) { return agree(by_rule, {first.slope, first.rounding + error}); };
+  return holds_within(limits_.most_noise) && holds_within(noise(line, at));
 }
 
 std::optional<SlopeJudge::Measurement> SlopeJudge::measure(const Line& line) const {

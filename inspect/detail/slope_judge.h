@@ -8,6 +8,8 @@ namespace lacuna::detail {
 
 struct SlopeLimits {
   double step, rtol, atol;
+  /// The largest error that rounding inside the function can excuse, and the largest slope that it can hide wholly.
+  double most_noise = 0, most_hidden = 0;
 };
 
 /// Says whether the gradient rules give the right slope along one line.
@@ -41,6 +43,7 @@ class SlopeJudge {
 
  private:
   bool holds(const Line& line, double at, double by_rule);
+  double noise(const Line& line, double at) const;
   bool is_smooth(const Line& line, double step, double by_rule) const;
 
   const SlopeProbe& probe_;
