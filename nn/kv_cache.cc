@@ -11,6 +11,7 @@
 #include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
+#include "lacuna/tensor/detail/trial.h"
 
 namespace lacuna {
 
@@ -165,6 +166,15 @@ Tensor CacheUpdate::summaries(Tensors inputs, Tensors weights, Spans spans,
 
 namespace nn {
 
+KVCache::~KVCache() { Trial::forget(&store_), Trial::forget(&size_), Trial::forget(&sources_); }
+
+void KVCache::before_change() { Trial::keep(store_), Trial::keep(size_), Trial::keep(sources_); }
+
+void KVCache::clear() {
+  before_change();
+  store_ = {};
+}
+
 Tensor KVCache::append(const Tensor& fresh) {
   const OpScope scope("KVCache::append");
   require(fresh.defined() && fresh.dim() >= 2, "the new tokens must be [..., tokens, width]");
@@ -176,7 +186,8 @@ Tensor KVCache::append(const Tensor& fresh) {
     shape[-2] = store_.size(-2);
     require(shape == store_.shape(), "the cache was filled by a batch or a layer of another shape; clear() it first");
   }
-  if (kept == 0 || total > store_.size(-2)) {
+  before_change();
+  if (kept == 0 || total > store_.size(-2) || Trial::guards(store_)) {  // A check works on a copy.
     shape[-2] = 2 * total;
     const Tensor larger = Overwrites::new_store(shape, fresh.options());
     if (kept > 0) copy(narrowed(larger, -2, 0, kept), narrowed(store_, -2, 0, kept));
@@ -194,6 +205,7 @@ Tensor KVCache::append(const Tensor& fresh) {
 void KVCache::truncate(int64_t size) {
   const OpScope scope("KVCache::truncate");
   require(size >= 0 && size <= this->size(), "the cache holds ", this->size(), " tokens, so it cannot keep ", size);
+  before_change();
   size_ = size;
 }
 

@@ -24,11 +24,11 @@ class KVCache {
   KVCache() = default;
   KVCache(KVCache&&) = default;
   KVCache& operator=(KVCache&&) = default;
-  ~KVCache() = default;
+  ~KVCache();
 
   /// The number of tokens.
   std::int64_t size() const { return store_.defined() ? size_ : 0; }
-  void clear() { store_ = {}; }
+  void clear();
 
   /// Appends `fresh` [..., tokens, width] along dimension -2, and returns a view of all the tokens so far. Needs
   /// NoGrad.
@@ -38,6 +38,8 @@ class KVCache {
 
  private:
   friend detail::CacheUpdate;
+
+  void before_change();
 
   Tensor store_;  // [..., capacity, width]
   std::int64_t size_ = 0;

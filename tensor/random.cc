@@ -9,6 +9,7 @@
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/rerun.h"
 #include "lacuna/tensor/detail/tensor_kernels.h"
+#include "lacuna/tensor/detail/trial.h"
 
 namespace lacuna {
 namespace {
@@ -30,12 +31,14 @@ Tensor sample(const Shape& shape, TensorOptions options, Generator& generator, D
 Generator& Generator::operator=(const Generator& other) {
   detail::require_no_capture("seeding a generator");
   if (this == &other || detail::Rerun::current() != nullptr) return *this;  // A rerun repeats the first call's draws.
+  detail::Trial::keep(*this);
   seed_ = other.seed();
   draws_ = other.draws();
   return *this;
 }
 
 Generator::~Generator() {
+  detail::Trial::forget(this);
   if (detail::Capture* capture = detail::current_capture()) std::ranges::replace(capture->generators, this, nullptr);
 }
 
@@ -47,6 +50,7 @@ thread_local RandomReplay* current_replay = nullptr;
 }  // namespace
 
 RandomStream RandomStream::fresh(Generator& generator) {
+  Trial::keep(generator);
   return {split_mix(split_mix(generator.seed(), 0), generator.draws_++)};
 }
 

@@ -115,8 +115,11 @@ TEST_P(Selections, AgreeWithTheirPatternsAtRandomSizes) {
     const Tensors found = grad(actual, {q, k, v}, {.seed = seed}),
                   wanted = grad(expected, {q, k, v}, {.seed = to(seed, DType::f64)});
     EXPECT_TRUE(is_close_in_norm(actual, expected.to_vector<double>()));
-    for (int i = keys == 1 ? 2 : 0; i < 3; ++i)
-      EXPECT_TRUE(is_close_in_norm(found[i], wanted[i].to_vector<double>())) << i;
+    for (int i = keys == 1 ? 2 : 0; i < 3; ++i) {
+      // Where no row has two keys, the gradients of q and k are sums of terms of about 1 that cancel.
+      const double terms = amax(abs(wanted[i])).item<double>() < 1e-12 ? 1 : 0;
+      EXPECT_TRUE(is_close_in_norm(found[i], wanted[i].to_vector<double>(), terms)) << i;
+    }
   }
 }
 

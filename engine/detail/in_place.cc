@@ -5,6 +5,7 @@
 #include "lacuna/engine/detail/thread_modes.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
+#include "lacuna/tensor/detail/trial.h"
 
 namespace lacuna::detail {
 
@@ -16,6 +17,7 @@ bool check_write(const Tensor& target, const Tensor& source) {
   }
   if (const Lent* lent = thread_modes().lent)
     require(std::ranges::count(lent->storages, self.storage.get()) == 0, lent->complaint);
+  Trial::writes(target);
   if (!is_grad_enabled() || !is_floating_point(target.dtype())) return false;
   require_current_history(target);
   require_current_history(source);
