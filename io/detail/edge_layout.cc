@@ -17,7 +17,7 @@ Role role_of(std::string_view heading) {
   if (name.empty() || name.starts_with("unnamed: ")) return Role::index;
   std::erase_if(name, [](char letter) { return letter == '_' || letter == ' ' || letter == '-' || letter == '.'; });
   for (const std::string_view suffix : {"id", "node"}) {
-    if (name.ends_with(suffix) && name != suffix) name.resize(name.size() - suffix.size());
+    if (name.ends_with(suffix) && name != suffix) name.erase(name.size() - suffix.size());
   }
   const auto is = [&](std::initializer_list<std::string_view> names) { return std::ranges::count(names, name) > 0; };
   if (is({"source", "src", "from"})) return Role::source;
