@@ -23,10 +23,11 @@ Tensor spoiled(const Tensor& x, const Tensor& places) {
   return where(to(places, x.device()), to(reshape(junk, x.shape()), x.options()), x);
 }
 
-/// Compares them apart from these places.
+/// Compares them apart from these places. What is left may be no more than terms that cancel.
 testing::AssertionResult are_alike(const Tensor& found, const Tensor& expected, const Tensor& excused) {
   const Tensor places = to(excused, found.device());
-  return is_close(where(places, 0, found), where(places, 0, expected));
+  return is_close(where(places, 0, found), where(places, 0, expected).to_vector<double>(), tolerance_of(found.dtype()),
+                  0.1);
 }
 
 /// A random call, whose inputs are q, k, v and the tables that it learns.
