@@ -45,6 +45,7 @@
 #include "lacuna/ops/dropout.h"
 #include "lacuna/ops/einsum.h"
 #include "lacuna/ops/functions.h"
+#include "lacuna/ops/fuse.h"
 #include "lacuna/ops/image.h"
 #include "lacuna/ops/in_place.h"
 #include "lacuna/ops/index.h"

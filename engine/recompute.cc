@@ -127,7 +127,8 @@ void drop_saved(const CheckpointRun& run, const std::shared_ptr<Recipe>& recipe)
     const Saved* saved = run.places[at].saved();
     if (saved == nullptr || !is_made(saved->tensor) || saved->tensor.storage->version != saved->version) continue;
     recipe->dropped.push_back(at);
-    if (!run.places[at].is_scratch && is_unseen(saved->tensor)) recipe->compared.push_back(at);
+    if (!run.places[at].is_scratch && !saved->tensor.storage->is_pending() && is_unseen(saved->tensor))
+      recipe->compared.push_back(at);
   }
   if (recipe->dropped.empty()) return;
   for (std::size_t at = 0; at < run.outs.size(); ++at) {

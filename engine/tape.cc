@@ -14,6 +14,12 @@ using namespace detail;
 
 namespace {
 
+/// The call to checkpoint() or fuse() whose ops are listed as one, if the node is among them.
+const SourceLocation* group_of(const Node& node) {
+  if (node.checkpoint != nullptr) return node.checkpoint.get();
+  return node.region != nullptr ? &node.region->location : nullptr;
+}
+
 class Lister {
  public:
   Lister(const Tensor& out, const TensorMap& names) {
@@ -26,7 +32,7 @@ class Lister {
     }
     for (auto first = listing.nodes.begin(), last = first; first != listing.nodes.end(); first = last) {
       const auto is_outside = [&](const Node* node) {
-        return node->checkpoint == nullptr || node->checkpoint != (*first)->checkpoint;
+        return group_of(*node) == nullptr || group_of(*node) != group_of(**first);
       };
       last = std::find_if(first + 1, listing.nodes.end(), is_outside);
       add_entry({first, last});
@@ -46,10 +52,11 @@ class Lister {
   void add_entry(std::span<Node* const> nodes) {
     listing.nodes_of.push_back(nodes);
     listing.entries.emplace_back();
-    nodes[0]->checkpoint == nullptr ? describe_op(*nodes[0]) : describe_checkpoint(nodes);
+    group_of(*nodes[0]) == nullptr ? describe_op(*nodes[0]) : describe_group(nodes);
     for (Node* node : nodes) {
       for (const Tensor& x : node->read_saved()) {
-        if (x.defined()) listing.entries.back().saved_bytes += x.numel() * element_size(x.dtype());
+        if (!x.defined() || impl(x).storage->is_pending()) continue;
+        listing.entries.back().saved_bytes += x.numel() * element_size(x.dtype());
         note_value(x);
       }
     }
@@ -69,12 +76,12 @@ class Lister {
   }
 
   /// Its outputs are added as they turn out to be used.
-  void describe_checkpoint(std::span<Node* const> nodes) {
+  void describe_group(std::span<Node* const> nodes) {
     TapeEntry& entry = listing.entries.back();
-    entry = {.name = "checkpoint", .location = *nodes[0]->checkpoint};
+    entry = {.name = nodes[0]->checkpoint != nullptr ? "checkpoint" : "fuse", .location = *group_of(*nodes[0])};
     std::unordered_set<const GradSlot*> seen;
     for (Node* node : nodes) {
-      checkpoint_entries_[node] = listing.entries.size() - 1;
+      group_entries_[node] = listing.entries.size() - 1;
       for (const auto& input : node->inputs) {
         if (input != nullptr && seen.insert(input.get()).second) entry.inputs.push_back(number_of(*input));
       }
@@ -102,7 +109,7 @@ class Lister {
   std::size_t number_of(GradSlot& slot) {
     if (const auto found = numbers_.find(&slot); found != numbers_.end()) return found->second;
     if (slot.producer == nullptr) return add(slot, text("leaf", leaves_++));
-    const std::size_t index = checkpoint_entries_.at(slot.producer);
+    const std::size_t index = group_entries_.at(slot.producer);
     return add_output(index, slot, !listing.entries[index].outputs.empty());
   }
 
@@ -124,7 +131,7 @@ class Lister {
   }
 
   std::unordered_map<std::string, std::string> constant_names_;
-  std::unordered_map<const Node*, std::size_t> checkpoint_entries_;
+  std::unordered_map<const Node*, std::size_t> group_entries_;
   std::unordered_map<const GradSlot*, std::size_t> numbers_;
   std::unordered_map<std::string, std::size_t> constants_;
   int leaves_ = 0;
@@ -144,8 +151,8 @@ std::vector<Tensor> step_over_op(Walk& walk, const Node& node) {
   return listed;
 }
 
-/// Likewise for all the ops of a checkpoint.
-std::vector<Tensor> step_over_checkpoint(Walk& walk, const TapeListing& listing, std::size_t entry) {
+/// Likewise for all the ops of a group.
+std::vector<Tensor> step_over_group(Walk& walk, const TapeListing& listing, std::size_t entry) {
   std::unordered_map<const GradSlot*, Tensor> totals;
   for (const std::size_t input : listing.entries[entry].inputs) totals[listing.slots[input]];
   for (const Node* node : std::views::reverse(listing.nodes_of[entry])) {
@@ -213,8 +220,8 @@ std::optional<TapeStep> Tape::step() {
   TapeStep taken{size() - 1 - state_->steps++};
   const Node& first = *state_->listing->nodes_of[taken.entry][0];
   try {
-    taken.passed = first.checkpoint == nullptr ? step_over_op(*state_->walk, first)
-                                               : step_over_checkpoint(*state_->walk, *state_->listing, taken.entry);
+    taken.passed = group_of(first) == nullptr ? step_over_op(*state_->walk, first)
+                                              : step_over_group(*state_->walk, *state_->listing, taken.entry);
   } catch (...) {
     *state_ = {state_->listing};  // The pass has lost a gradient, so the next step starts a new one.
     throw;

@@ -2,12 +2,18 @@ load("//tools:rules.bzl", "lacuna_folder")
 
 lacuna_folder(
     name = "ops",
-    # Whole numbers wrap round when they overflow, as they do on the GPU.
-    kernel_copts = ["-fwrapv"],
+    kernel_copts = [
+        "-fopenmp-simd",
+        "-fwrapv",  # Whole numbers wrap round when they overflow, as they do on the GPU.
+    ],
     layers = [
         "engine",
         "tensor",
     ],
+    rooms = {
+        "": [],
+        "fuse": [],
+    },
     users = [
         "inspect",
         "io",

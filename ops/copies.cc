@@ -5,6 +5,7 @@
 
 #include "lacuna/engine/detail/anomaly.h"
 #include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/op_tracer.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -21,11 +22,23 @@ int64_t checked_sum(int64_t a, int64_t b) {
   return total;
 }
 
+Tensor joined(const std::vector<Tensor>& pieces, int dim, const Shape& shape) {
+  if (OpTracer* tracer = pieces.size() <= OpTracer::kMostPieces ? tracer_for(shape.numel()) : nullptr)
+    return tracer->join(pieces, dim, 0, shape);
+  Tensor out = empty(shape, pieces[0].options());
+  int64_t begin = 0;
+  for (const Tensor& piece : pieces) {
+    copy(narrowed(out, dim, begin, piece.size(dim)), piece);
+    begin += piece.size(dim);
+  }
+  return out;
+}
+
 }  // namespace
 
 Tensor clone(const TensorArg& x) {
   const OpScope scope("clone", x);
-  return record("clone", cloned(x), {x}, {}, [](const RuleContext& c) { return Gradients{c.grad}; });
+  return record("clone", converted(x, x.options()), {x}, {}, [](const RuleContext& c) { return Gradients{c.grad}; });
 }
 
 Tensor contiguous(const TensorArg& x) {
@@ -46,7 +59,7 @@ Tensor to(const TensorArg& x, Device device) {
 Tensor to(const TensorArg& x, TensorOptions options) {
   const OpScope scope("to", x);
   if (x.dtype() == options.dtype && x.device() == options.device) return x;
-  return record("to", cloned(x, options), {x}, {},
+  return record("to", converted(x, options), {x}, {},
                 [original = x.options()](const RuleContext& c) { return Gradients{to(c.grad, original)}; });
 }
 
@@ -65,13 +78,7 @@ Tensor cat(const std::vector<Tensor>& tensors, int dim, SourceLocation location)
     total = checked_sum(total, piece.size(dim));
   }
   shape[dim] = total;
-  const Tensor out = empty(shape, tensors[0].options());
-  int64_t begin = 0;
-  for (const Tensor& piece : tensors) {
-    copy(narrowed(out, dim, begin, piece.size(dim)), piece);
-    begin += piece.size(dim);
-  }
-  return record("cat", out, tensors, {},
+  return record("cat", joined(tensors, dim, shape), tensors, {},
                 [sizes, dim](const RuleContext& c) { return split_with_sizes(c.grad, sizes, dim); });
 }
 

@@ -1,10 +1,13 @@
 #include "lacuna/ops/index.h"
 
 #include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/index_kernels.h"
+#include "lacuna/ops/detail/op_tracer.h"
 #include "lacuna/ops/detail/positions.h"
+#include "lacuna/ops/select.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -31,11 +34,17 @@ struct Pairing {
             inner,    from.dtype()};
   }
 
-  Tensor read(const Tensor& x, const Tensor& index) const {
+  Tensor elements_at(const Tensor& x, const Tensor& index) const {
+    if (OpTracer* tracer = by_slice && x.numel() > 0 ? tracer_for(picked.numel()) : nullptr)
+      return tracer->look_up(op, x, dim, index);
     const Tensor positions = checked_positions(index, table[dim]);
-    const Tensor out = empty(picked, x.options());
+    Tensor out = empty(picked, x.options());
     if (out.numel() > 0) kernels<IndexKernels>(x.device()).gather(lookup(packed(x), out, positions));
-    return record(op, out, {x}, {index},
+    return out;
+  }
+
+  Tensor read(const Tensor& x, const Tensor& index) const {
+    return record(op, elements_at(x, index), {x}, {index},
                   [*this](const RuleContext& c) { return Gradients{add({}, c.saved[0], c.grad)}; });
   }
 
@@ -123,6 +132,33 @@ Tensor embedding(const TensorArg& index, const Tensor& weight) {
   require_index_for(weight, index);
   require(weight.dim() == 2, "weight must be [count, width], but its shape is ", weight.shape());
   return Pairing{"embedding", 0, true, weight.shape(), concatenated(index.shape(), weight.size(1))}.read(weight, index);
+}
+
+Tensor take(const TensorArg& x, const std::vector<Tensor>& indices) {
+  const OpScope scope("take", x);
+  const auto count = static_cast<int>(indices.size());
+  require(count > 0 && count <= x.dim(), "there are ", count, " indices, but shape ", x.shape(), " takes from 1 to ",
+          x.dim());
+  // Several indices become one, into those dimensions laid end to end. It is -1 where one of them is out of range.
+  Tensor position = indices[0];
+  require_index_for(x, position);
+  if (count > 1) {
+    Tensor fits;
+    for (int dim = 0; dim < count; ++dim) {
+      require_index_for(x, indices[dim]);
+      require_positions(indices[dim], x.size(dim));
+      const Tensor index = to(indices[dim], DType::i64);
+      const auto size = static_cast<double>(x.size(dim));
+      const Tensor is_inside = (index >= 0) & (index < size);
+      position = dim == 0 ? index : position * size + index;
+      fits = dim == 0 ? is_inside : fits & is_inside;
+    }
+    position = where(fits, position, -1);
+  }
+  const Tensor table = count == 1 ? Tensor(x) : flatten(x, 0, count - 1);
+  Shape slice = table.shape();
+  slice.erase(0);
+  return Pairing{"take", 0, true, table.shape(), concatenated(position.shape(), slice)}.read(table, position);
 }
 
 TopK topk(const TensorArg& x, int64_t k, TopKOptions options) {

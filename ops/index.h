@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "lacuna/tensor/call.h"
 
@@ -21,6 +22,9 @@ Tensor index_add(const TensorArg& x, int dim, const Tensor& index, const Tensor&
 
 /// The rows of `weight` [count, width] for an index of any shape [...]: [..., width].
 Tensor embedding(const TensorArg& index, const Tensor& weight);
+
+/// NumPy's x[i, j, ...]. The indices broadcast, and their shape takes the place of as many of x's first dimensions.
+Tensor take(const TensorArg& x, const std::vector<Tensor>& indices);
 
 struct TopKOptions {
   int dim = -1;

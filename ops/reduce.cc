@@ -1,13 +1,14 @@
 #include "lacuna/ops/reduce.h"
 
 #include <algorithm>
-#include <array>
+#include <bit>
 #include <cmath>
 
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/op_tracer.h"
 #include "lacuna/ops/detail/reduce_kernels.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
@@ -31,11 +32,16 @@ bool is_known_finite(const Tensor& x) {
   return with_real_type(x.dtype(), [&]<class T>() { return std::isfinite(*elements<T>(x)); });
 }
 
+Tensor in_dtype_of(const Tensor& x, const Tensor& result) {
+  return result.dtype() == x.dtype() ? result : converted(result, x.options());
+}
+
 /// The shapes of one reduction.
 struct Reducing {
   Reducing(const Tensor& x, const Dims& dims, bool keepdim) : input(x.shape()), kept(input) {
     for (const int64_t dim : dims) {
-      require(!std::exchange(reduces[wrap_dim(dim, input)], true), "dims ", dims, " list a dimension twice");
+      require(!reduces[wrap_dim(dim, input)], "dims ", dims, " list a dimension twice");
+      reduces.set(wrap_dim(dim, input));
     }
     for (int dim = 0; dim < x.dim(); ++dim) {
       reduces[dim] = reduces[dim] || dims.empty();
@@ -46,7 +52,7 @@ struct Reducing {
 
   /// x as [outer, count, inner]. Reduced dimensions that are not neighbours are first moved behind the others.
   Tensor three_dimensional(const Tensor& x) const {
-    const auto first = static_cast<int>(std::ranges::find(reduces, true) - reduces.begin());
+    const int first = std::countr_zero(reduces.to_ulong());
     const int64_t outer = product(input, 0, std::min(first, x.dim()));
     int last = x.dim();
     while (last > first && !reduces[last - 1]) --last;
@@ -67,6 +73,7 @@ struct Reducing {
   Tensor apply(Combine how, const Tensor& x) const {
     require(how == Combine::sum || count > 0, "shape ", input, " has no elements along a reduced dimension");
     if (x.numel() == 0) return zeros(output, {compute_dtype(x.dtype()), x.device()});
+    if (OpTracer* tracer = tracer_for(x.numel())) return tracer->reduce(how, x, reduces, output);
     const DType dtype = is_floating_point(x.dtype()) ? kernel_dtype(x) : DType::i64;
     const Buffer reduced = kernels<ReduceKernels>(x.device()).reduce(how, packed(three_dimensional(x), dtype));
     return owning(reshaped(reduced.tensor(), output));
@@ -75,6 +82,11 @@ struct Reducing {
   /// The sum of floats divided by a number, in their dtype. It overflows only if that quotient does.
   Tensor divided_sum(const Tensor& x, double divisor) const {
     if (x.numel() == 0) return full(output, divisor == 0 ? NAN : 0, x.options());
+    if (is_tracing()) {
+      const double unit = 1 / static_cast<double>(std::bit_ceil(static_cast<std::uint64_t>(count)));
+      const Tensor total = apply(Combine::sum, evaluate(Formula::multiply, {x, unit}, compute_dtype(x.dtype())));
+      return evaluate(Formula::divide, {total, divisor * unit}, x.dtype());
+    }
     const auto quotient = [&](const Tensor& terms, double by) {
       const Buffer result =
           kernels<ReduceKernels>(x.device()).divided_sum(packed(three_dimensional(terms), kernel_dtype(x)), by);
@@ -89,14 +101,14 @@ struct Reducing {
   Tensor spread(const Tensor& result) const { return expand(reshape(result, kept), input); }
 
   Shape input, kept, output;
-  std::array<bool, kMaxRank> reduces{};
+  DimSet reduces;
   int64_t count = 1;
 };
 
 Tensor extreme(std::string_view name, const TensorArg& x, const Dims& dims, ReduceOptions options, Combine how) {
   const OpScope scope(name, x);
   const Reducing shapes(x, dims, options.keepdim);
-  const Tensor out = packed(shapes.apply(how, x), x.dtype());
+  const Tensor out = in_dtype_of(x, shapes.apply(how, x));
   return record(name, out, {x}, {x, out}, [shapes, dims](const RuleContext& c) {
     const Tensor winners = eq(c.saved[0], reshape(c.saved[1], shapes.kept)) | isnan(c.saved[0]);
     const DType wide = compute_dtype(c.grad.dtype());
@@ -109,7 +121,7 @@ Tensor position_of_extreme(std::string_view name, const TensorArg& x, const Dims
                            Combine how) {
   const OpScope scope(name, x);
   const Reducing shapes(x, dims, options.keepdim);
-  const Tensor best = reshaped(packed(shapes.apply(how, x), x.dtype()), shapes.kept);
+  const Tensor best = reshaped(in_dtype_of(x, shapes.apply(how, x)), shapes.kept);
   Shape reduced_only = shapes.input;
   for (int dim = 0; dim < x.dim(); ++dim) reduced_only[dim] = shapes.reduces[dim] ? x.size(dim) : 1;
   const Tensor positions = reshaped(arange(shapes.count, {DType::i64, x.device()}), reduced_only);
@@ -136,7 +148,8 @@ Tensor sum(const TensorArg& x, const Dims& dims, ReduceOptions options) {
   Tensor out = shapes.apply(Combine::sum, x);
   if (is_floating_point(x.dtype())) {
     // The CPU can see without waiting whether a part of the sum may have overflowed.
-    out = x.device().is_cpu() && !is_known_finite(out) ? shapes.divided_sum(x, 1) : packed(out, x.dtype());
+    const bool has_doubt = x.device().is_cpu() && !is_tracing() && !is_known_finite(out);
+    out = has_doubt ? shapes.divided_sum(x, 1) : in_dtype_of(x, out);
   }
   return record("sum", out, {x}, {}, [shapes](const RuleContext& c) { return Gradients{shapes.spread(c.grad)}; });
 }

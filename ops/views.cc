@@ -6,6 +6,7 @@
 #include "lacuna/engine/modes.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/op_tracer.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
@@ -62,8 +63,9 @@ Tensor take_steps(const Tensor& x, const Steps& steps);
 
 /// The adjoint of take_steps: x's elements at those steps of a tensor of zeros.
 Tensor put_steps(const Tensor& x, const Steps& steps, const Shape& shape) {
-  const Tensor out = zeros(shape, x.options());
-  copy(steps.view_of(out), x);
+  OpTracer* tracer = steps.step == 1 ? tracer_for(x.numel()) : nullptr;
+  const Tensor out = tracer != nullptr ? tracer->join({x}, steps.dim, steps.begin, shape) : zeros(shape, x.options());
+  if (tracer == nullptr) copy(steps.view_of(out), x);
   return record("slice_backward", out, {x}, {},
                 [steps](const RuleContext& c) { return Gradients{take_steps(c.grad, steps)}; });
 }

@@ -15,10 +15,29 @@ namespace lacuna {
 
 using detail::require;
 
-Tensor detail::allocate(const Shape& shape, std::int64_t numel, TensorOptions options) {
+namespace {
+
+inline std::int64_t bytes_of(const Shape& shape, std::int64_t numel, DType dtype) {
   std::int64_t bytes = 0;
-  require(!__builtin_mul_overflow(numel, element_size(options.dtype), &bytes), "shape ", shape,
-          " takes more than 2^63 bytes");
+  require(!__builtin_mul_overflow(numel, element_size(dtype), &bytes), "shape ", shape, " takes more than 2^63 bytes");
+  return bytes;
+}
+
+}  // namespace
+
+Tensor detail::deferred_tensor(const Shape& shape, TensorOptions options, std::unique_ptr<Deferred> result) {
+  const std::int64_t numel = shape.numel();
+  return TensorAccess::wrap(
+      {.storage = make_recycled<Storage>(bytes_of(shape, numel, options.dtype), std::move(result)),
+       .shape = shape,
+       .strides = contiguous_strides(shape),
+       .numel = numel,
+       .options = options,
+       .slot = nullptr});
+}
+
+Tensor detail::allocate(const Shape& shape, std::int64_t numel, TensorOptions options) {
+  const std::int64_t bytes = bytes_of(shape, numel, options.dtype);
   static const TensorImpl& blank = *new TensorImpl;  // Copying it is faster than clearing.
   auto impl = make_recycled<TensorImpl>(blank);
   impl->storage = make_recycled<Storage>(options.device, bytes);

@@ -115,6 +115,7 @@ void Tensor::retain_grad() const {
 /// Every kernel learns its addresses here, so this is where the use of memory is seen.
 void* Tensor::data_ptr() const {
   const detail::TensorImpl& self = impl();
+  if (detail::Tracer* tracer = detail::current_tracer()) tracer->before_access(*this);
   if (detail::Capture* capture = self.options.device.is_cuda() ? detail::current_capture() : nullptr)
     capture->uses(*this);
   if (const detail::Rerun* rerun = self.storage->written_in > 0 ? detail::Rerun::current() : nullptr)

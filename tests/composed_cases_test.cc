@@ -36,6 +36,8 @@ std::vector<OpCase> cases() {
          const Array scores = causal_scores(x[0], x[1], 0.5, -kInf);
          return Array(scores.shape, [&](const Index& i) { return softmax_of(scores.line(i, -1))[i[2]]; });
        }},
+      {"fuse", square, [](const Tensors& x) { return fuse([&] { return tril(x[0] + x[0]) * 1.5; }); },
+       [](const Arrays& x) { return lower_triangle(x[0], 3); }},
       {"coo_and_back", square,
        [](const Tensors& x) {
          const Coo coo = to_coo(to_csr(x[0], patterns::causal(5)));

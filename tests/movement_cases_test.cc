@@ -123,6 +123,10 @@ std::vector<OpCase> indexing() {
       moved(
           "index_select_nothing", [](auto& x) { return index_select(x, 0, positions({0}, x)); }, {0, 5, 6},
           [](const Index& i) { return i; }),
+      moved(
+          "take",
+          [](auto& x) { return take(permute(x, {1, 2, 0}), {positions({7, 1}, x), positions({3}, x, DType::i32)}); },
+          {7, 3, 4}, [](const Index& i) { return Index{i[2], position({i[0], 0}), position({i[1]})}; }),
       {"embedding",
        {{{5, 72}}},
        [](const Tensors& x) { return embedding(positions({3, 7}, x[0]), x[0]); },

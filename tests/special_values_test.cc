@@ -388,6 +388,8 @@ Tensor moved_about(const Tensor& x) {
                 select(turned, 2, 1),
                 index_select(table, 1, picks),
                 embedding(picks, transpose(table, 0, 1)),
+                take(transpose(table, 0, 1), {picks}),
+                fuse([&] { return clone(turned); }),
                 gather(table, 1, expand(picks, table.shape())),
                 index_select_cat({transpose(table, 0, 1)}, {picks}),
                 upsample_nearest2d(as_channels(x), 2),

@@ -173,7 +173,7 @@ def lacuna_folder(name, users, layers = [], rooms = {}, deps = [], cuda_deps = [
       users: the folders that may use it.
       layers: the folders that it uses.
       rooms: its subjects, lowest first, each with the public headers that it implements. A room is a subfolder that
-        is laid out as a folder is, and can include only from itself and the rooms below.
+        is laid out as a folder is, and can include only from itself and the rooms below. "" is the folder itself.
       deps: the third-party libraries of its C++ files.
       cuda_deps: those of its CUDA files.
       kernel_copts: further compiler options for cpu/*.cc.
@@ -186,14 +186,14 @@ def lacuna_folder(name, users, layers = [], rooms = {}, deps = [], cuda_deps = [
         _part("", "", [], below, visibility, deps, cuda_deps, kernel_copts)
         return
     for room, public in rooms.items():
-        _part(room + "_", room + "/", public, below, None, deps, cuda_deps, kernel_copts)
+        _part(room + "_", room + "/" if room else "", public, below, None, deps, cuda_deps, kernel_copts)
         below = [":%s_" % room]
     for target in ["headers", "cpu_headers", "cuda_headers", "gpu", name]:
         native.cc_library(
             name = target,
             deps = [":%s_%s" % (room, target) for room in rooms],
             tags = ["manual"],
-            visibility = visibility,
+            visibility = visibility + ["//tests/nvrtc:__pkg__"],
         )
 
 def lacuna_program(name, srcs = [], deps = [], copts = COPTS, is_test = False, **kwargs):

@@ -29,8 +29,9 @@ void add_in_place(const Tensor& total, const Tensor& part) {
 /// It reuses the memory of an operand that nothing else holds.
 Tensor added(Tensor a, Tensor b, DType dtype) {
   const auto is_reusable = [&](const Tensor& x) { return impl(x).options.dtype == dtype && is_exclusive(x); };
-  // A sum in place would be hidden from the tape and from the anomaly check.
-  if (!is_grad_enabled() && !is_detecting_anomalies()) {
+  // A sum in place would be hidden from the tape, the anomaly check and fuse().
+  const bool is_traced = is_tracing() && impl(a).numel > 0;
+  if (!is_grad_enabled() && !is_detecting_anomalies() && !is_traced) {
     if (is_reusable(a)) {
       add_in_place(a, b);
       return a;
@@ -40,8 +41,8 @@ Tensor added(Tensor a, Tensor b, DType dtype) {
       return b;
     }
   }
-  Tensor total = empty(a.shape(), {dtype, a.device()});
-  add_into(total, a, b);
+  Tensor total = is_traced ? current_tracer()->add(a, b, dtype) : empty(a.shape(), {dtype, a.device()});
+  if (!is_traced) add_into(total, a, b);
   return record("accumulate", std::move(total), {a, b}, {}, [of_a = a.dtype(), of_b = b.dtype()](const RuleContext& c) {
     return std::vector{converted(c.grad, of_a), converted(c.grad, of_b)};
   });

@@ -56,6 +56,8 @@ void annotate(const Tensor& out, std::shared_ptr<const Annotation> annotation) {
   impl(out).slot->producer->annotation = std::move(annotation);
 }
 
+std::uint64_t next_node_order() { return node_count; }
+
 std::vector<Node*> nodes_behind(const GradSlot& root, std::uint64_t earliest) {
   // Taking the latest first, all the users of a node come before it, so its repeats leave the queue together.
   std::priority_queue<std::pair<std::uint64_t, Node*>> waiting;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <vector>
@@ -30,6 +31,16 @@ struct KeptValues {
   std::vector<Tensor> inputs, outputs;
 };
 
+/// Shared by the nodes of one call to fuse().
+struct Region {
+  explicit Region(SourceLocation called_at) : location(called_at) {}
+  virtual ~Region() = default;
+  /// Calls `steps`, in which a walk visits those nodes.
+  virtual void run(const std::function<void()>& steps) = 0;
+
+  const SourceLocation location;
+};
+
 /// One recorded op. The tensors that it produced own it, and it owns the nodes of its inputs.
 struct Node : Link, std::enable_shared_from_this<Node> {
   Node(std::string_view op, SourceLocation called_at, GradientRule&& gradient_rule);
@@ -53,6 +64,7 @@ struct Node : Link, std::enable_shared_from_this<Node> {
   RecycledVector<Saved> saved;
   GradientRule rule;
   bool freed = false;
+  std::shared_ptr<Region> region;
 
   // No walk depends on these.
   const std::uint64_t epoch = current_epoch;
@@ -60,6 +72,9 @@ struct Node : Link, std::enable_shared_from_this<Node> {
   std::unique_ptr<KeptValues> values;
   std::shared_ptr<const SourceLocation> checkpoint;  ///< Shared by the nodes of one outermost checkpoint.
 };
+
+/// No node that is recorded from now on has a lower order.
+std::uint64_t next_node_order();
 
 /// The nodes that `root` depends on, latest first, leaving out those before `earliest`.
 std::vector<Node*> nodes_behind(const GradSlot& root, std::uint64_t earliest = 0);

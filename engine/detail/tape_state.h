@@ -14,7 +14,7 @@ struct TapeListing {
   std::vector<TapeEntry> entries;
   std::vector<TapeTensor> tensors;
   std::vector<Node*> nodes;
-  std::vector<std::span<Node* const>> nodes_of;  ///< For each entry: one, or those of a checkpoint.
+  std::vector<std::span<Node* const>> nodes_of;  ///< For each entry: one, or those of a checkpoint or a fuse().
   std::vector<GradSlot*> slots;                  ///< For each tensor; null for a constant.
 };
 

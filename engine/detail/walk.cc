@@ -111,7 +111,15 @@ Walk::Walk(const Tensor& out, const GradOptions& options, const Targets& targets
 }
 
 void Walk::run() {
-  while (next_node_ < nodes_.size()) step();
+  while (next_node_ < nodes_.size()) {
+    if (Region* region = nodes_[next_node_]->region.get()) {
+      region->run([&] {
+        while (next_node_ < nodes_.size() && nodes_[next_node_]->region.get() == region) step();
+      });
+    } else {
+      step();
+    }
+  }
 }
 
 void Walk::step(std::vector<Tensor>* passed) {

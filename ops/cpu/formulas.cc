@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "lacuna/tensor/cpu/map.h"
+#include "lacuna/ops/cpu/formula_blocks.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/formulas.cc"
@@ -112,6 +112,11 @@ cpu::BlockFunction<T> block_function(Formula formula) {
 #undef LACUNA_ADDRESS
 }
 
+cpu::AnyBlockFunction any_block_function(Formula formula, DType dtype) {
+  return with_compute_type(
+      dtype, [&]<class T>() { return reinterpret_cast<cpu::AnyBlockFunction>(block_function<T>(formula)); });
+}
+
 void evaluate_formula(Formula formula, const MapLayout& layout, DType dtype) {
   with_compute_type(dtype, [&]<class T>() { cpu::map<T>(layout, block_function<T>(formula)); });
 }
@@ -122,6 +127,11 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace lacuna::detail {
+
+HWY_EXPORT(any_block_function);
+cpu::AnyBlockFunction cpu::formula_block(Formula formula, DType dtype) {
+  return HWY_DYNAMIC_DISPATCH(any_block_function)(formula, dtype);
+}
 
 HWY_EXPORT(evaluate_formula);
 constinit const FormulaKernels FormulaKernels::cpu{LACUNA_BEST_TARGET(evaluate_formula)};

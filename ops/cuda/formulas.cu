@@ -6,21 +6,7 @@ namespace {
 
 using namespace cuda;
 
-template <class T>
-__device__ T pick(bool test, T yes, T no) {
-  return test ? yes : no;
-}
-
-template <class T>
-__device__ T bell(T x) {
-  return exp(T{-0.5} * x * x);
-}
-
-__device__ float normal_cdf(float x) { return 0.5F + 0.5F * erff(x * 0.70710678F); }
-__device__ double normal_cdf(double x) { return normcdf(x); }
-
-__device__ float logistic(float x) { return __fdividef(1, 1 + __expf(-x)); }
-__device__ double logistic(double x) { return 1 / (1 + exp(-x)); }
+LACUNA_GPU_FUNCTIONS
 
 struct Evaluate {
   Formula formula;

@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "lacuna/ops/detail/op_tracer.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/capture.h"
@@ -93,7 +94,7 @@ void run(const Tensor& out, Formula formula, std::initializer_list<Operand> oper
 }  // namespace
 
 Tensor evaluate(Formula formula, std::initializer_list<Operand> operands, std::optional<DType> result) {
-  if (const TensorImpl* like = common_layout(operands)) {
+  if (const TensorImpl* like = is_tracing() ? nullptr : common_layout(operands)) {
     Tensor out = allocate(like->shape, like->numel, {result.value_or(like->options.dtype), like->options.device});
     const DType dtype = like->options.dtype;
     if (like->numel == 1 && like->options.device.is_cpu() && dtype == compute_dtype(dtype) && !result &&
@@ -104,7 +105,10 @@ Tensor evaluate(Formula formula, std::initializer_list<Operand> operands, std::o
     return out;
   }
   const auto [shape, options] = agree(formula, operands);
-  Tensor out = empty(shape, {result.value_or(options.dtype), options.device});
+  const TensorOptions of_result(result.value_or(options.dtype), options.device);
+  if (OpTracer* tracer = tracer_for(shape.numel()))
+    return tracer->apply(formula, operands, exceeds_float32(operands) ? DType::f64 : options.dtype, shape, of_result);
+  Tensor out = empty(shape, of_result);
   run(out, formula, operands, options.dtype);
   return out;
 }

@@ -87,6 +87,21 @@
 // GELU's tanh form is x times this sigmoid of sqrt(8 / pi) (x + 0.044715 x^3).
 #define LACUNA_GELU_GATE(x) logistic((x) * (N(1.5957691216057308) + N(0.07135481627260025) * (x) * (x)))
 
+// What CUDA lacks of those functions. It is a macro so that fused kernels can have it as text.
+#define LACUNA_GPU_FUNCTIONS                                                           \
+  template <class T>                                                                   \
+  __device__ T pick(bool test, T yes, T no) {                                          \
+    return test ? yes : no;                                                            \
+  }                                                                                    \
+  template <class T>                                                                   \
+  __device__ T bell(T x) {                                                             \
+    return exp(T{-0.5} * x * x);                                                       \
+  }                                                                                    \
+  __device__ float normal_cdf(float x) { return 0.5F + 0.5F * erff(x * 0.70710678F); } \
+  __device__ double normal_cdf(double x) { return normcdf(x); }                        \
+  __device__ float logistic(float x) { return __fdividef(1, 1 + __expf(-x)); }         \
+  __device__ double logistic(double x) { return 1 / (1 + exp(-x)); }
+
 namespace lacuna::detail {
 
 #define LACUNA_ENUMERATOR(name, expression) name,

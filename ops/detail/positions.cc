@@ -6,8 +6,10 @@
 
 #include "lacuna/ops/detail/piles.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/detail/tracer.h"
 
 namespace lacuna::detail {
 
@@ -19,6 +21,11 @@ Tensor checked_positions(const Tensor& index, std::int64_t size, std::optional<s
       fail("index ", int64_t{position}, " is out of range for size ", size);
   }
   return positions;
+}
+
+void require_positions(const Tensor& index, std::int64_t size) {
+  const Override untraced(current_tracer(), nullptr);
+  if (index.device().is_cpu()) checked_positions(index, size);
 }
 
 bool piles_up(const Tensor& index, std::int64_t count, DType dtype) {

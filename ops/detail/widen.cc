@@ -2,6 +2,7 @@
 
 #include "lacuna/engine/modes.h"
 #include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/op_tracer.h"
 #include "lacuna/ops/detail/reduce_kernels.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/tensor/detail/check.h"
@@ -14,6 +15,11 @@ void require_parameter_for(const Tensor& x, const Tensor& parameter, const char*
   require_same_device(x, "the input", parameter, name);
   if (parameter.dtype() != compute_dtype(x.dtype())) require_alike(x, "the input", parameter, name);
   require(parameter.shape() == shape, name, " must have shape ", shape, ", not ", parameter.shape());
+}
+
+Tensor converted(const Tensor& x, TensorOptions options) {
+  OpTracer* tracer = x.device() == options.device ? tracer_for(x.numel()) : nullptr;
+  return tracer != nullptr ? tracer->convert(x, options.dtype) : cloned(x, options);
 }
 
 Tensor widened(const Tensor& x) { return x.defined() ? to(x, compute_dtype(x.dtype())) : x; }

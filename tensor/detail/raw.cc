@@ -171,6 +171,7 @@ bool is_exclusive(const Tensor& x) {
 }
 
 void note_write(const Tensor& x) {
+  if (Tracer* tracer = current_tracer()) tracer->before_access(x);
   const std::shared_ptr<Storage>& storage = impl(x).storage;
   storage->count_write();
   if (Capture* capture = current_capture()) capture->writes(x);

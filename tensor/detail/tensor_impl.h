@@ -10,6 +10,7 @@
 #include "lacuna/tensor/detail/allocator.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/recycling.h"
+#include "lacuna/tensor/detail/tracer.h"
 #include "lacuna/tensor/tensor.h"
 
 namespace lacuna::detail {
@@ -30,9 +31,19 @@ class Storage {
   /// Memory that belongs to someone else, and stays valid while `owner` lives. None of its bytes count as ours.
   Storage(void* data, std::shared_ptr<void> owner) : bytes(0), in_place_(false), allocation_(data, std::move(owner)) {}
 
-  std::byte* data() { return in_place_ ? small_.data() : static_cast<std::byte*>(allocation_.data()); }
+  Storage(std::int64_t size, std::unique_ptr<Deferred> result)
+      : bytes(size), deferred(std::move(result)), in_place_(false) {}
 
-  bool is_in_an_arena() const { return allocation_.is_in_an_arena(); }
+  std::byte* data() {
+    Storage& own = deferred == nullptr ? *this : deferred->memory();
+    return own.in_place_ ? own.small_.data() : static_cast<std::byte*>(own.allocation_.data());
+  }
+
+  bool is_in_an_arena() const {
+    return (deferred == nullptr ? *this : deferred->memory()).allocation_.is_in_an_arena();
+  }
+  /// Whether an op inside fuse() has yet to compute it.
+  bool is_pending() const { return deferred != nullptr && deferred->is_pending(); }
 
   void count_write() {
     ++version;
@@ -40,6 +51,7 @@ class Storage {
   }
 
   const std::int64_t bytes;
+  const std::unique_ptr<Deferred> deferred;
   /// Counts writes in place, so that a node can tell that a tensor it saved has changed.
   std::atomic<std::uint64_t> version{0};
   /// Counts those that the tape should know of, and gives the number of the last that it recorded. They leave older
@@ -144,5 +156,7 @@ inline TensorImpl& unshared(Tensor& x) {
 
 /// empty(), for a shape whose count of elements is known.
 Tensor allocate(const Shape& shape, std::int64_t numel, TensorOptions options);
+/// A contiguous tensor that gets its memory when someone asks for the address.
+Tensor deferred_tensor(const Shape& shape, TensorOptions options, std::unique_ptr<Deferred> result);
 
 }  // namespace lacuna::detail

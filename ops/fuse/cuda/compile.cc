@@ -1,0 +1,103 @@
+#include "lacuna/ops/fuse/cuda/compile.h"
+
+#include <nvrtc.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <memory>
+#include <random>
+#include <sstream>
+#include <vector>
+
+#include "lacuna/ops/fuse/source.h"
+#include "lacuna/tensor/detail/check.h"
+
+namespace lacuna::detail::fusion {
+namespace {
+
+namespace fs = std::filesystem;
+
+void check(nvrtcResult status) { require(status == NVRTC_SUCCESS, "NVRTC error: ", nvrtcGetErrorString(status)); }
+
+int newest_architecture() {
+  int count = 0;
+  check(nvrtcGetNumSupportedArchs(&count));
+  std::vector<int> known(count);
+  check(nvrtcGetSupportedArchs(known.data()));
+  return known.back();
+}
+
+// Joining a product and a sum would make a value depend on the kernel that computes it.
+constexpr const char* kUnjoined = "--fmad=false";
+
+std::string run_nvrtc(const std::string& source, int architecture) {
+  const char *header = prelude(), *header_name = "prelude.cuh";
+  nvrtcProgram program = nullptr;
+  check(nvrtcCreateProgram(&program, source.c_str(), "fused.cu", 1, &header, &header_name));
+  const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(&program, nvrtcDestroyProgram);
+  const auto fetch = [&](auto get_size, auto get) {
+    std::size_t size = 0;
+    check(get_size(program, &size));
+    std::string bytes(size, '\0');
+    check(get(program, bytes.data()));
+    return bytes;
+  };
+  // For a GPU that is newer than NVRTC, the driver finishes the work.
+  const bool is_known = architecture <= newest_architecture();
+  const std::string target = is_known ? "-arch=sm_" + std::to_string(architecture) : "-arch=compute_80";
+  const std::array options{target.c_str(), "-std=c++17", kUnjoined};
+  if (nvrtcCompileProgram(program, options.size(), options.data()) != NVRTC_SUCCESS)
+    fail("NVRTC could not compile a fused kernel:\n", fetch(nvrtcGetProgramLogSize, nvrtcGetProgramLog).c_str());
+  return is_known ? fetch(nvrtcGetCUBINSize, nvrtcGetCUBIN) : fetch(nvrtcGetPTXSize, nvrtcGetPTX);
+}
+
+/// Empty if there is none.
+fs::path cache_folder() {
+  for (const auto& [variable, rest] :
+       {std::pair{"LACUNA_CACHE", ""}, {"XDG_CACHE_HOME", "lacuna/kernels"}, {"HOME", ".cache/lacuna/kernels"}}) {
+    const char* folder = std::getenv(variable);
+    if (folder != nullptr && *folder != '\0') return fs::path(folder) / rest;
+  }
+  return {};
+}
+
+std::string digest(const std::string& bytes) { return std::to_string(std::hash<std::string>()(bytes)); }
+
+// A file holds a line with the digest of the key and the code, and then the code. So one that is damaged, or is another
+// key's, is never taken.
+
+std::string read_code(const fs::path& file, const std::string& key) {
+  std::ifstream stream(file, std::ios::binary);
+  std::string expected;
+  std::ostringstream code;
+  std::getline(stream, expected);
+  code << stream.rdbuf();
+  return digest(key + code.str()) == expected ? code.str() : "";
+}
+
+/// Other processes see the whole file or none of it.
+void write_code(const fs::path& file, const std::string& key, const std::string& code) {
+  std::error_code ignored;
+  fs::create_directories(file.parent_path(), ignored);
+  const fs::path draft = file.string() + '.' + std::to_string(std::random_device()());
+  std::ofstream(draft, std::ios::binary) << digest(key + code) << '\n' << code;
+  fs::rename(draft, file, ignored);
+  fs::remove(draft, ignored);
+}
+
+}  // namespace
+
+std::string compile(const std::string& source, int architecture) {
+  const fs::path folder = cache_folder();
+  if (folder.empty()) return run_nvrtc(source, architecture);
+  int major = 0, minor = 0;
+  check(nvrtcVersion(&major, &minor));
+  const std::string key = text(major, '.', minor, ' ', architecture, kUnjoined, prelude(), source);
+  const fs::path file = folder / (digest(key) + ".kernel");
+  std::string code = read_code(file, key);
+  if (code.empty()) write_code(file, key, code = run_nvrtc(source, architecture));
+  return code;
+}
+
+}  // namespace lacuna::detail::fusion

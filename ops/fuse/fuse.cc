@@ -1,0 +1,85 @@
+#include "lacuna/ops/fuse.h"
+
+#include <unordered_map>
+
+#include "lacuna/engine/detail/node.h"
+#include "lacuna/ops/fuse/schedule.h"
+#include "lacuna/ops/fuse/trace.h"
+#include "lacuna/tensor/detail/call_observer.h"
+#include "lacuna/tensor/detail/override.h"
+
+// The function's ops are recorded like any others, so its gradients and hooks are those of the plain call. But what
+// their nodes save has no memory: it is a value, which the kernel of the backward pass computes again from the inputs.
+
+namespace lacuna {
+
+using namespace detail;
+using namespace detail::fusion;
+
+namespace {
+
+/// A walk runs the rules of these nodes under a trace of their own, which makes one kernel of them.
+class FusedRegion : public Region {
+ public:
+  using Region::Region;
+
+  void run(const std::function<void()>& steps) override {
+    const std::scoped_lock lock(mutex_);
+    if (is_tracing()) return steps();
+    Trace trace;
+    trace.run(steps);
+    const Override caller(current_call(), Call{"fuse", location});
+    const ObservedRule timed("fuse");
+    compute(trace.pending());
+  }
+
+ private:
+  std::recursive_mutex mutex_;  ///< Two walks would compute the same saved values.
+};
+
+/// Makes one region of the nodes from `first` on, and counts how often they have saved each storage.
+std::unordered_map<const Storage*, int64_t> enclose(const std::vector<Tensor>& results, std::uint64_t first,
+                                                    SourceLocation location) {
+  const auto region = std::make_shared<FusedRegion>(location);
+  std::unordered_map<const Storage*, int64_t> saves;
+  for (const Tensor& result : results) {
+    if (!result.requires_grad()) continue;
+    for (Node* node : nodes_behind(*impl(result).slot, first)) {
+      if (std::exchange(node->region, region) == region) continue;
+      for (const Saved& saved : node->saved) ++saves[saved.tensor.storage.get()];
+    }
+  }
+  return saves;
+}
+
+}  // namespace
+
+std::vector<Tensor> fuse(const std::function<std::vector<Tensor>()>& f, SourceLocation location) {
+  require(f != nullptr, "fuse: the function is empty (at ", location, ")");
+  if (is_tracing()) return f();
+  const std::uint64_t first = next_node_order();
+  std::vector<Tensor> results;
+  Trace trace;
+  trace.run([&] { results = f(); });
+
+  // What anything but those nodes holds is a result, or has left the function in some other way.
+  const OpScope scope("fuse", location);
+  auto saves = enclose(results, first, location);
+  std::vector<ValuePtr> wanted = trace.pending();
+  std::erase_if(wanted, [&](const ValuePtr& value) {
+    const int64_t holders = value->home.use_count();
+    return holders == saves[value->home.lock().get()];
+  });
+  compute(std::move(wanted));
+  return results;
+}
+
+Tensor fuse(const std::function<Tensor()>& f, SourceLocation location) {
+  using Function = std::function<std::vector<Tensor>()>;
+  return fuse(f == nullptr ? Function() : Function([&] { return std::vector{f()}; }), location)[0];
+}
+
+PrintKernels::PrintKernels(std::ostream& stream) : previous_(std::exchange(kernel_printer(), &stream)) {}
+PrintKernels::~PrintKernels() { kernel_printer() = previous_; }
+
+}  // namespace lacuna

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+#include "lacuna/ops/detail/formulas.h"
+#include "lacuna/ops/detail/reduce_kernels.h"
+
+// What the two back ends are given: a loop over rows and columns, and the list of instructions that is its body.
+
+namespace lacuna::detail::fusion {
+
+using std::int64_t;
+
+/// offset + strides[0] i + strides[1] j + ..., at the point (i, j, ...) of a loop.
+struct Affine {
+  bool operator==(const Affine&) const = default;
+
+  int64_t offset = 0;
+  Shape strides = {};
+};
+
+/// The type of the variable that holds a value of this dtype. Booleans mostly come from floats and choose among them.
+constexpr DType held_as(DType dtype) { return dtype == DType::boolean ? DType::f32 : compute_dtype(dtype); }
+
+/// A longer row would not fit a GPU's registers or a CPU's cache, so it is reduced by a kernel of its own.
+inline constexpr int64_t kLongestRow = 16384;
+
+inline constexpr int kNone = -1;
+
+struct Instruction {
+  enum class Kind {
+    number,
+    inside,   ///< Whether 0 <= at < size, and the mask holds.
+    load,     ///< data[at] where the mask holds, else 0.
+    look_up,  ///< Likewise data[at + input * step], for an input below `size`.
+    apply,    ///< The formula.
+    convert,  ///< The input, rounded to the dtype.
+    spread,   ///< A row's one value, in each of its columns.
+    reduce,   ///< Combines the columns of each row.
+    store,    ///< Converts the input into data[at].
+    /// Combines the rows of each part into data [outer, parts, columns]. If it is per_row, it combines the columns of
+    /// each chunk too, into data [outer, parts, chunks].
+    accumulate,
+  };
+
+  bool operator==(const Instruction&) const = default;
+
+  Kind kind;
+  DType dtype;
+  bool per_row = false;  ///< It has one value for each row, not one for each column.
+  std::array<int, 3> inputs = {kNone, kNone, kNone};
+  int mask = kNone;  ///< An `inside`.
+  Formula formula = {};
+  Combine how = {};
+  std::uint64_t bits = 0;  ///< Of a number, in its dtype.
+  void* data = nullptr;
+  Affine at = {};  ///< Without strides if the instruction has no position.
+  int64_t size = 0, step = 0;
+  const char* op = nullptr;
+};
+
+struct Kernel {
+  bool has(Instruction::Kind kind) const {
+    for (const Instruction& instruction : body) {
+      if (instruction.kind == kind) return true;
+    }
+    return false;
+  }
+
+  std::vector<Instruction> body;
+  /// The last size counts the columns. The others count outer x inner rows, and `accumulate` runs over the inner ones.
+  Shape sizes = {};
+  int64_t outer = 1, inner = 1, columns = 1;
+};
+
+/// How a back end shares out a kernel: the inner rows in parts, and the columns in chunks. It follows from the sizes
+/// alone, so sums are always taken in the same order.
+struct Split {
+  int64_t parts, chunks;
+};
+
+struct FusedKernels {
+  Split (*split)(const Kernel& kernel);
+  void (*run)(const Kernel& kernel);
+
+  static const FusedKernels cpu, cuda;
+};
+
+}  // namespace lacuna::detail::fusion
