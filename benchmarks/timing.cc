@@ -104,6 +104,7 @@ void add_benchmarks(const std::string& device, const std::string& name, const st
 int main(int argc, char** argv) try {
   lacuna::benchmarks::add_attention_benchmarks();
   lacuna::benchmarks::add_everyday_benchmarks();
+  lacuna::benchmarks::add_fused_benchmarks();
   lacuna::benchmarks::add_graph_benchmarks();
   lacuna::benchmarks::add_selection_benchmarks();
   lacuna::benchmarks::add_structured_benchmarks();

@@ -52,6 +52,7 @@ inline DType usual_dtype(Device device) { return device.is_cuda() ? DType::bf16 
 
 void add_attention_benchmarks();
 void add_everyday_benchmarks();
+void add_fused_benchmarks();
 void add_graph_benchmarks();
 void add_selection_benchmarks();
 void add_structured_benchmarks();
