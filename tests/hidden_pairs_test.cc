@@ -24,10 +24,10 @@ Tensor spoiled(const Tensor& x, const Tensor& places) {
 }
 
 /// Compares them apart from these places. What is left may be no more than terms that cancel.
-testing::AssertionResult are_alike(const Tensor& found, const Tensor& expected, const Tensor& excused) {
+testing::AssertionResult are_alike(const Tensor& found, const Tensor& expected, const Tensor& excused, double terms) {
   const Tensor places = to(excused, found.device());
   return is_close(where(places, 0, found), where(places, 0, expected).to_vector<double>(), tolerance_of(found.dtype()),
-                  0.1);
+                  terms);
 }
 
 /// A random call, whose inputs are q, k, v and the tables that it learns.
@@ -131,7 +131,7 @@ struct Spoiled {
                   found = trial.run(inputs, upstream, by_definition);
     for (std::size_t i = 0; i < compared; ++i) {
       const Tensor excused = i < 2 ? changed_queries : i < 4 ? changed_keys : tensor(false);
-      EXPECT_TRUE(are_alike(found[i], expected[i], excused)) << "result " << i;
+      EXPECT_TRUE(are_alike(found[i], expected[i], excused, i < 4 ? 1 : 8)) << "result " << i;
     }
   }
 

@@ -299,7 +299,7 @@ TEST_P(ModuleState, TrianglesAndOuterProductsFollowTheirFormulas) {
     nn::TriangleMultiplication layer(4, 3, edges);
     layer.to(device());
     for (const auto& [name, parameter] : layer.parameters()) nn::init::normal_(parameter);
-    const Tensor normed = layer.norm(x);
+    const Tensor normed = layer.norm(where(unsqueeze(mask, -1), x, 0));
     const Array sides(layer.proj(normed) * sigmoid(layer.proj_gate(normed)));
     const Array sums({1, 3, 3, 3}, [&](const Index& i) {
       return products(sides, edges == nn::TriangleEdges::incoming, i, i[3], i[3]);

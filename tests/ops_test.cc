@@ -89,7 +89,10 @@ TEST_P(OpEdges, ScattersAreRepeatable) {
   set_deterministic(true);
   const Tensor values = flatten(expand(constant({1e8, 1, -1e8, 1}), {1024, 4})),
                index = zeros({4096}, {DType::i64, device()});
-  for (int run = 0; run < 100; ++run) ASSERT_EQ(index_add(constant({0}), 0, index, values).item<float>(), 1);
+  const auto total = [&] { return index_add(constant({0}), 0, index, values).item<float>(); };
+  const float first = total();
+  EXPECT_THAT(first, testing::AnyOf(1, 2048));  // Added in order in float32, or exactly.
+  for (int run = 0; run < 100; ++run) ASSERT_EQ(total(), first);
 }
 
 TEST_P(OpEdges, WholeNumbersStayExact) {

@@ -7,7 +7,7 @@
 namespace lacuna::test {
 namespace {
 
-LACUNA_DEVICE_SUITE(WholeNumbers);
+LACUNA_DEVICE_SUITE(ExactIntegers);
 
 struct Row {
   const char* name;
@@ -122,12 +122,12 @@ void check_values(int64_t n, TensorOptions options) {
   EXPECT_THAT(printed(a), testing::HasSubstr(std::to_string(n + 1)));
 }
 
-TEST_P(WholeNumbers, LargeValuesStayExact) {
+TEST_P(ExactIntegers, LargeValuesStayExact) {
   check_values(int64_t{1} << 24, {DType::i32, device()});
   for (const int bits : {24, 53, 60}) check_values(int64_t{1} << bits, {DType::i64, device()});
 }
 
-TEST_P(WholeNumbers, NumbersAndTheEndsOfTheRangeStayExact) {
+TEST_P(ExactIntegers, NumbersAndTheEndsOfTheRangeStayExact) {
   constexpr int64_t kOdd = (1 << 24) + 1;
   const Tensor x = tensor({kOdd - 1, kOdd}, device()), narrow = to(x, DType::i32);
   const Tensor ends = indices({INT64_MAX, INT64_MIN, INT64_MAX - 1}), flags = eq(x, kOdd);
@@ -148,7 +148,7 @@ TEST_P(WholeNumbers, NumbersAndTheEndsOfTheRangeStayExact) {
   });
 }
 
-TEST_P(WholeNumbers, CountsAndPositionsPast2To24StayExact) {
+TEST_P(ExactIntegers, CountsAndPositionsPast2To24StayExact) {
   constexpr int64_t kLast = (1 << 24) + 1, kSize = kLast + 1;
   const TensorOptions bytes(DType::u8, device()), wide(DType::i64, device());
   const Tensor last = indices({kLast}), one = ones({1}, bytes), zero = indices({0});
@@ -179,7 +179,7 @@ TEST_P(WholeNumbers, CountsAndPositionsPast2To24StayExact) {
   });
 }
 
-TEST_P(WholeNumbers, ASortPast2To24StaysExact) {
+TEST_P(ExactIntegers, ASortPast2To24StaysExact) {
   constexpr int64_t kLast = (1 << 24) + 1;
   const Unique found = unique(arange(kLast, -1, -1, {DType::i32, device()}));
   check({ROW(found.values[-1], kLast), ROW(found.inverse[0], kLast), ROW(amax(found.counts), 1)});
