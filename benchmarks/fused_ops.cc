@@ -16,14 +16,12 @@ Work swiglu(Device device) {
   return {.forward = [=] { return silu(gate) * up; }, .inputs = {gate, up}, .bytes = 8 * bytes_of(gate)};
 }
 
+template <Tensor (*kNorm)(const TensorArg&, const NormOptions&)>
 Work residual_norm(Device device) {
   const Tensor x = leaf({tokens_on(device), 768}, usual_dtype(device), device),
                branch = leaf(x.shape(), x.dtype(), device), weight = leaf({768}, DType::f32, device);
-  const auto forward = [=] {
-    const Tensor wide = to(x + branch, DType::f32);
-    return to(wide * rsqrt(mean(wide * wide, -1, {.keepdim = true}) + 1e-6) * weight, x.dtype());
-  };
-  return {.forward = forward, .inputs = {x, branch, weight}, .bytes = 7 * bytes_of(x)};
+  return {
+      .forward = [=] { return kNorm(x + branch, {weight}); }, .inputs = {x, branch, weight}, .bytes = 7 * bytes_of(x)};
 }
 
 Work rotary(Device device) {
@@ -50,7 +48,8 @@ void add_plain_and_fused(const std::string& device, const std::string& name, Wor
 void add_fused_benchmarks() {
   for (const char* device : {"cpu", "cuda"}) {
     add_plain_and_fused(device, "swiglu", swiglu);
-    add_plain_and_fused(device, "residual_norm", residual_norm);
+    add_plain_and_fused(device, "residual_rms_norm", residual_norm<rms_norm>);
+    add_plain_and_fused(device, "residual_layer_norm", residual_norm<layer_norm>);
     add_plain_and_fused(device, "rotary", rotary);
   }
 }

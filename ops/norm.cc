@@ -1,15 +1,19 @@
 #include "lacuna/ops/norm.h"
 
+#include <algorithm>
+#include <cfloat>
 #include <cmath>
 
 #include "lacuna/engine/detail/fused.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/op_tracer.h"
 #include "lacuna/ops/detail/row_kernels.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
 #include "lacuna/ops/reduce.h"
+#include "lacuna/ops/select.h"
 #include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -19,16 +23,32 @@ using namespace detail;
 
 namespace {
 
+/// x has been multiplied by a unit for each row, in which `root_eps` is given too.
+Tensor normalised(Tensor x, const Tensor& root_eps, const NormOptions& options, bool centred) {
+  if (centred) x = x - mean(x, -1, {.keepdim = true});
+  x = x * rsqrt(mean(x * x, -1, {.keepdim = true}) + root_eps * root_eps);
+  if (options.weight.defined()) x = x * widened(options.weight);
+  return options.bias.defined() ? x + widened(options.bias) : x;
+}
+
 /// The result does not depend on the kernel's unit and rounded mean, so they serve as constants.
 Tensor norm_definition(const Tensor& input, const NormOptions& options, const Tensor& statistics, bool centred) {
   const Tensor by_row = reshaped(statistics, concatenated(leading(input.shape(), 1), 4)),
                unit = narrowed(by_row, -1, 0, 1);
-  Tensor x = widened(input) * unit - narrowed(by_row, -1, 1, 1);
-  if (centred) x = x - mean(x, -1, {.keepdim = true});
-  x = x * rsqrt(mean(x * x, -1, {.keepdim = true}) + pow(unit * std::sqrt(options.eps), 2));
-  if (options.weight.defined()) x = x * widened(options.weight);
-  if (options.bias.defined()) x = x + widened(options.bias);
-  return to(x, input.dtype());
+  const Tensor x = widened(input) * unit - narrowed(by_row, -1, 1, 1);
+  return to(normalised(x, unit * std::sqrt(options.eps), options, centred), input.dtype());
+}
+
+/// The form that fuse() joins with its neighbours. It measures a row from its first element and in units of its
+/// largest, so that, as in the kernels, no square overflows and a constant row gives zeros.
+Tensor traced_norm(const Tensor& input, const NormOptions& options, bool centred) {
+  Tensor x = widened(input);
+  double root_eps = std::sqrt(options.eps);
+  if (centred) x = x * 0.5 - narrowed(x, -1, 0, 1) * 0.5, root_eps /= 2;
+  const Tensor largest = amax(abs(alias(x)), -1, {.keepdim = true});
+  const double least = x.dtype() == DType::f64 ? DBL_MIN : FLT_MIN;
+  const Tensor unit = 1 / clamp(largest, std::max(root_eps, least), kInfinity<double>);
+  return to(normalised(x * unit, unit * root_eps, options, centred), input.dtype());
 }
 
 Tensor weight_or_ones(const Tensor& x, const Tensor& weight) {
@@ -58,6 +78,7 @@ Tensor norm(std::string_view name, const TensorArg& x, const NormOptions& option
   require_parameter_for(x, options.weight, "weight", {x.size(-1)});
   require_parameter_for(x, options.bias, "bias", {x.size(-1)});
   require(options.eps >= 0, "eps must not be negative, but is ", options.eps);
+  if (tracer_for(x.numel()) != nullptr && x.size(-1) > 1) return traced_norm(x, options, centred);
   mark_numbers({options.eps});
 
   const Tensor statistics = empty({leading(x.shape(), 1).numel(), 4}, {compute_dtype(x.dtype()), x.device()});

@@ -123,6 +123,22 @@ TEST_P(Fuse, KeepsOnlyItsInputsAndSumsAWeightsGradientInLittleMemory) {
   EXPECT_CLOSE(gradient, grad(tanh(normalised(gelu(x), weight)) * 3, {weight}, {.seed = seed})[0]);
 }
 
+TEST_P(Fuse, NormsJoinTheirNeighboursAndKeepTheirRange) {
+  for (const DType dtype : kFloats) {
+    const TensorOptions options(dtype, device());
+    const Tensor x = randn({5, 3, 40}, options).requires_grad(true), y = randn_like(x).requires_grad(true);
+    const Tensor weight = randn({40}, options).requires_grad(true), bias = randn_like(weight).requires_grad(true);
+    for (const auto norm : {rms_norm, layer_norm}) {
+      const Function f = [&] { return Tensors{norm(x + y, {weight, bias})}; };
+      expect_equal_when_fused(f, {x, y, weight, bias});
+      EXPECT_EQ(kernels_in([&] { backward(sum(fuse(f)[0])); }), 2);
+      const double largest = dtype == DType::f16 ? 1e4 : dtype == DType::f64 ? 1e300 : 3e37;
+      for (const Tensor& far : {x * largest, x + 1000, x * (1 / largest), full_like(x, largest)})
+        EXPECT_CLOSE(fuse([&] { return norm(far, {}); }), norm(far, {}));
+    }
+  }
+}
+
 TEST_P(Fuse, ManyRowsAreSummedInParts) {
   const Tensor x = leaf({3, 9000, 40}, device()), scale = leaf({3, 1, 40}, device()), bias = leaf({40}, device());
   const Tensor gain = leaf({}, device());
