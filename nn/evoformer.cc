@@ -1,8 +1,13 @@
 #include "lacuna/nn/evoformer.h"
 
+#include "lacuna/engine/record.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
+#include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/einsum.h"
+#include "lacuna/ops/fuse.h"
+#include "lacuna/ops/matmul.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/select.h"
 #include "lacuna/ops/views.h"
@@ -57,9 +62,14 @@ void open_gate(const Linear& gate) {
   fill(gate.bias, 1);
 }
 
-/// The two halves of x's channels, with zeros where the mask is false.
-std::vector<Tensor> masked_halves(const Tensor& x, const Tensor& mask) {
-  return split_with_sizes(without_padding(x, mask), {x.size(-1) / 2, x.size(-1) / 2}, -1);
+Tensor gated(const Tensor& gate, const Tensor& x) {
+  return fuse([&] { return sigmoid(gate) * x; });
+}
+
+/// The transpose of a matrix, as a copy. So is its gradient, which two products then read where it is.
+Tensor turned_over(const Tensor& x) {
+  return record("transpose", cloned(transposed(x, 0, 1)), {x}, {},
+                [](const RuleContext& c) { return std::vector{turned_over(c.grad)}; });
 }
 
 }  // namespace
@@ -89,7 +99,8 @@ Tensor GatedAttention::attend(const Tensor& x, const Tensor& pair_bias, const Te
         unsqueeze(unsqueeze(where(mask, zeros({}, {compute_dtype(x.dtype()), x.device()}), -kInfinity<double>), 2), 2);
   const std::vector<Tensor> parts = split(
       reshape(qkv(x), concatenated(leading(x.shape(), 1), {3 * heads_, gate.weight.size(0) / heads_})), heads_, 3);
-  return out_proj(sigmoid(gate(x)) * flatten(evoformer_attention(parts[0], parts[1], parts[2], biases), 3));
+  const Tensor mixed = flatten(evoformer_attention(parts[0], parts[1], parts[2], biases), 3);
+  return out_proj(gated(gate(x), mixed));
 }
 
 MSARowAttention::MSARowAttention(int64_t width, int64_t pair_width, int64_t heads, int64_t head_width)
@@ -157,9 +168,24 @@ Tensor TriangleMultiplication::operator()(const TensorArg& pair, const Tensor& m
   const OpScope scope("TriangleMultiplication", pair);
   check_pair(pair, mask);
   const Tensor x = norm(without_padding(pair, mask));
-  const Tensor products = einsum(edges_ == TriangleEdges::outgoing ? "bikc,bjkc->bijc" : "bkic,bkjc->bijc",
-                                 masked_halves(sigmoid(proj_gate(x)) * proj(x), mask));
-  return sigmoid(gate(x)) * out_proj(out_norm(products));
+  // Each channel takes a product of matrices, so the projections put the channels first: [2 * hidden, B, L, L].
+  const Shape edges = leading(x.shape(), 1);
+  const int64_t hidden = proj.weight.size(0) / 2;
+  const auto by_channel = [&](const Linear& map) {
+    return reshape(linear(to(map.weight, x.dtype()), flatten(x, 0, 2)), concatenated({2 * hidden}, edges));
+  };
+  const Tensor values = by_channel(proj), gates = by_channel(proj_gate);
+  const std::vector<Tensor> sides = fuse([&] {
+    const auto biased = [](const Tensor& y, const Linear& map) {
+      return widened(y) + reshape(widened(map.bias), {map.bias.numel(), 1, 1, 1});
+    };
+    const Tensor both = to(sigmoid(biased(gates, proj_gate)) * biased(values, proj), x.dtype());
+    return split_with_sizes(mask.defined() ? where(mask, both, 0) : both, {hidden, hidden});
+  });
+  const Tensor products = edges_ == TriangleEdges::outgoing ? matmul(sides[0], transpose(sides[1], 2, 3))
+                                                            : matmul(transpose(sides[0], 2, 3), sides[1]);
+  const Tensor update = out_proj(out_norm(reshape(turned_over(flatten(products, 1)), concatenated(edges, hidden))));
+  return gated(gate(x), update);
 }
 
 OuterProductMean::OuterProductMean(int64_t width, int64_t pair_width, int64_t hidden_features)
@@ -174,7 +200,9 @@ OuterProductMean::OuterProductMean(int64_t width, int64_t pair_width, int64_t hi
 Tensor OuterProductMean::operator()(const TensorArg& msa, const Tensor& mask) const {
   const OpScope scope("OuterProductMean", msa);
   const Tensor x = norm(without_padding(msa, mask));
-  const Tensor sums = flatten(einsum("bsic,bsjd->bijcd", masked_halves(proj(x), mask)), 3);
+  const int64_t hidden = proj.weight.size(0) / 2;
+  const std::vector<Tensor> sides = split_with_sizes(without_padding(proj(x), mask), {hidden, hidden}, -1);
+  const Tensor sums = flatten(einsum("bsic,bsjd->bijcd", sides), 3);
   if (!mask.defined()) return out_proj(sums / static_cast<double>(std::max<int64_t>(msa.size(1), 1)));
   const Tensor valid = to(mask, compute_dtype(msa.dtype()));
   const Tensor counts = clamp(einsum("bsi,bsj->bij", {valid, valid}), 1, kInfinity<double>);

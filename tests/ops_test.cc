@@ -85,6 +85,16 @@ TEST_P(OpEdges, LongSumsLoseNothing) {
   EXPECT_EQ(table.grad().item<int>(), 4096);
 }
 
+TEST_P(OpEdges, TransposingCopiesAreExact) {
+  for (const DType dtype : {DType::bf16, DType::f32, DType::i64}) {
+    const Tensor x = to(randint(0, 256, {3, 70, 2, 131}), dtype), here = to(x, device());
+    for (const Dims& order : {Dims{0, 3, 2, 1}, Dims{3, 0, 2, 1}, Dims{2, 0, 3, 1}}) {
+      const auto copy_of = [&](const Tensor& y) { return contiguous(permute(slice(y, 3, 1, 130), order)); };
+      EXPECT_TRUE(equal(to(copy_of(here), Device::cpu()), copy_of(x))) << printed(dtype, order);
+    }
+  }
+}
+
 TEST_P(OpEdges, ScattersAreRepeatable) {
   set_deterministic(true);
   const Tensor values = flatten(expand(constant({1e8, 1, -1e8, 1}), {1024, 4})),

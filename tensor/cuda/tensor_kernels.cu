@@ -31,7 +31,66 @@ __global__ void sample_kernel(T* out, int64_t count, Distribution distribution) 
   for (int64_t i = thread_index(); i < count; i += thread_count()) out[i] = distribution.sample<T>(i);
 }
 
+constexpr int kSide = 64;
+
+/// A copy whose source is contiguous along dimension `along`, and its target along 0. Squares pass through shared
+/// memory, so that both move in whole lines.
+template <class Word>
+__global__ void transpose_kernel(const __grid_constant__ MapLayout layout, int along, int64_t squares) {
+  wait_for_earlier_kernels();
+  constexpr int kApart = kThreads / kSide;
+  __shared__ Word square[kSide][kSide + (sizeof(Word) == 2 ? 2 : 1)];
+  const MapLayout::Array &to = layout.arrays[0], &from = layout.arrays[1];
+  const int lane = threadIdx.x % kSide, first = threadIdx.x / kSide;
+  for (int64_t task = blockIdx.x; task < squares; task += gridDim.x) {
+    Word* target = static_cast<Word*>(to.data);
+    const Word* source = static_cast<const Word*>(from.data);
+    int64_t rest = task, columns = 0, rows = 0;
+    for (int dim = 0; dim < layout.rank; ++dim) {
+      const int step = dim == 0 || dim == along ? kSide : 1;
+      const int64_t index = take_digit(rest, ceil_div(layout.sizes[dim], step)) * step;
+      target += index * to.strides[dim], source += index * from.strides[dim];
+      if (dim == 0) columns = layout.sizes[dim] - index;
+      if (dim == along) rows = layout.sizes[dim] - index;
+    }
+    Word words[kSide / kApart];
+#pragma unroll
+    for (int i = 0; i < kSide / kApart; ++i) {
+      const int column = first + i * kApart;
+      words[i] = column < columns && lane < rows ? source[column * from.strides[0] + lane] : 0;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int i = 0; i < kSide / kApart; ++i) square[first + i * kApart][lane] = words[i];
+    __syncthreads();
+#pragma unroll
+    for (int row = first; row < kSide; row += kApart) {
+      if (row < rows && lane < columns) target[row * to.strides[along] + lane] = square[lane][row];
+    }
+  }
+}
+
+/// Returns false if the copy does not suit that kernel.
+bool copy_transposed(const MapLayout& layout) {
+  constexpr int64_t kLeastSide = 16;
+  const MapLayout::Array &to = layout.arrays[0], &from = layout.arrays[1];
+  const int64_t* strides = from.strides.data();
+  const auto along = static_cast<int>(std::find(strides + 1, strides + layout.rank, 1) - strides);
+  const auto bytes = element_size(to.dtype);
+  if (along == layout.rank || to.dtype != from.dtype || to.strides[0] != 1 || from.strides[0] <= 1 || bytes == 1 ||
+      std::min(layout.sizes[0], layout.sizes[along]) < kLeastSide)
+    return false;
+  const int64_t squares = layout.numel / (layout.sizes[0] * layout.sizes[along]) * ceil_div(layout.sizes[0], kSide) *
+                          ceil_div(layout.sizes[along], kSide);
+  launch_early(bytes == 2   ? transpose_kernel<std::uint16_t>
+               : bytes == 4 ? transpose_kernel<std::uint32_t>
+                            : transpose_kernel<std::uint64_t>,
+               Grid(squares), layout, along, squares);
+  return true;
+}
+
 void copy_elements(const MapLayout& layout, DType dtype) {
+  if (layout.rank > 1 && copy_transposed(layout)) return;
   with_compute_type(dtype, [&]<class T>() { map<T, true>(layout, First{}); });
 }
 
