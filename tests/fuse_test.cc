@@ -127,7 +127,8 @@ TEST_P(Fuse, NormsJoinTheirNeighboursAndKeepTheirRange) {
   for (const DType dtype : kFloats) {
     const TensorOptions options(dtype, device());
     const Tensor x = randn({5, 3, 40}, options).requires_grad(true), y = randn_like(x).requires_grad(true);
-    const Tensor weight = randn({40}, options).requires_grad(true), bias = randn_like(weight).requires_grad(true);
+    const Tensor weight = randn({40}, {dtype == DType::f64 ? dtype : DType::f32, device()}).requires_grad(true),
+                 bias = randn_like(weight).requires_grad(true);
     for (const auto norm : {rms_norm, layer_norm}) {
       const Function f = [&] { return Tensors{norm(x + y, {weight, bias})}; };
       expect_equal_when_fused(f, {x, y, weight, bias});

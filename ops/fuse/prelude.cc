@@ -123,6 +123,13 @@ template <class How, class N> __device__ __forceinline__ N reduce(const N (&term
   return x;
 }
 
+// A kernel is set up while the one before it still runs. No pointer is __restrict__, or a load could move above this.
+__device__ __forceinline__ void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 // Sets `rest` to the quotient and returns the remainder. A 64-bit division takes five times the instructions.
 __device__ __forceinline__ i64 take_digit(i64& rest, i64 base) {
   const i64 whole = rest;

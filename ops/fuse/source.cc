@@ -61,6 +61,7 @@ class Writer {
     const auto [parts, chunks] = teams_.split;
     parameter(teams_.count, "i64 teams"), parameter(parts, "i64 parts"), parameter(chunks, "i64 chunks");
     parameter(kernel_.inner, "i64 inner"), parameter(kernel_.columns, "i64 columns");
+    write(before_, "  wait_for_earlier_kernels();\n");
     write(before_, "  const i64 team = (i64)blockIdx.x * (kBlock / kTeam) + threadIdx.x / kTeam;\n  i64 rest = team;\n",
           "  const i64 chunk = ", chunks == 1 ? "0" : "take_digit(rest, chunks)", ", slot = rest;\n",
           "  const i64 column = (chunk * kTeam + threadIdx.x % kTeam) * kLanes;\n",
@@ -91,8 +92,8 @@ class Writer {
     if (instruction.kind == Kind::inside) {
       parameter(at.offset, "i64 base", i);
     } else {
-      parameter(address_of(instruction), instruction.kind == Kind::store ? "" : "const ", instruction.dtype,
-                "* __restrict__ base", i);
+      parameter(address_of(instruction), instruction.kind == Kind::store ? "" : "const ", instruction.dtype, "* base",
+                i);
     }
     std::string sum = "base" + name, stride;
     for (int dim = 0; dim < std::ssize(at.strides); ++dim) {
@@ -176,7 +177,7 @@ class Writer {
   void write_accumulate(int i) {
     const Instruction& sums = kernel_.body[i];
     const char* how = name_of(sums.how);
-    parameter(sums.data, sums.dtype, "* __restrict__ base", i);
+    parameter(sums.data, sums.dtype, "* base", i);
     write(before_, "  ", sums.dtype, " v", i, "[kLanes]; EACH v", i, "[j] = ", how, "::start<", sums.dtype, ">();\n");
     line("EACH if (live[j]) v", i, "[j] = ", how, "::of(v", i, "[j], ", value(sums.inputs[0]), ");");
     write(after_, "  {\n    bool live[kLanes]; EACH live[j] = team < teams && column + j < columns;\n");

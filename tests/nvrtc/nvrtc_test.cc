@@ -39,7 +39,7 @@ class Nvrtc : public testing::Test {
     EXPECT_THAT(compile(source, architecture), testing::StartsWith("\177ELF")) << source;
   }
   fs::path only_file() const {
-    const std::vector<fs::path> files(fs::directory_iterator(folder), {});
+    const std::vector<fs::path> files(fs::directory_iterator(folder / "kernels"), {});
     EXPECT_EQ(files.size(), 1);
     return files.at(0);
   }

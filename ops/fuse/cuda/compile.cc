@@ -54,8 +54,9 @@ std::string run_nvrtc(const std::string& source, int architecture) {
 
 /// Empty if there is none.
 fs::path cache_folder() {
-  for (const auto& [variable, rest] :
-       {std::pair{"LACUNA_CACHE", ""}, {"XDG_CACHE_HOME", "lacuna/kernels"}, {"HOME", ".cache/lacuna/kernels"}}) {
+  for (const auto& [variable, rest] : {std::pair{"LACUNA_CACHE", "kernels"},
+                                       {"XDG_CACHE_HOME", "lacuna/kernels"},
+                                       {"HOME", ".cache/lacuna/kernels"}}) {
     const char* folder = std::getenv(variable);
     if (folder != nullptr && *folder != '\0') return fs::path(folder) / rest;
   }

@@ -45,8 +45,11 @@ void launch(const Kernel& kernel) {
   std::vector<void*> arguments;
   arguments.reserve(source.arguments.size());
   for (std::uint64_t& word : source.arguments) arguments.push_back(&word);
-  cuda::check(cudaLaunchKernel(loaded(std::move(source.text)), dim3(blocks), dim3(teams.block), arguments.data(), 0,
-                               cuda::stream()));
+  cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization, {}, {}};
+  early.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{
+      dim3(blocks), dim3(teams.block), 0, cuda::stream(), &early, cuda::can_launch_early() ? 1U : 0U};
+  cuda::check(cudaLaunchKernelExC(&config, loaded(std::move(source.text)), arguments.data()));
 }
 
 }  // namespace
