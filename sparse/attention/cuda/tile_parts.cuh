@@ -139,10 +139,10 @@ struct Fragment {
 /// Raises the problem's alarm unless all of these results are finite. A branch would cost the one-pass kernel 5%.
 template <int kCount>
 __device__ void watch(const AttentionProblem& p, const float (&results)[kCount]) {
-  float sums[4] = {results[0], results[1], results[2], results[3]};
+  float sums[2] = {results[0], results[1]};
 #pragma unroll
-  for (int i = 4; i < kCount; ++i) sums[i % 4] += results[i];
-  const bool rings = !isfinite(sums[0] + sums[1] + (sums[2] + sums[3])) & (p.alarm != nullptr);
+  for (int i = 2; i < kCount; ++i) sums[i % 2] += results[i];
+  const bool rings = !isfinite(sums[0] + sums[1]) & (p.alarm != nullptr);
   asm volatile("{ .reg .pred rings; setp.ne.u32 rings, %2, 0; @rings st.relaxed.gpu.global.u64 [%0], %1; }"
                :
                : "l"(p.alarm), "l"(kAlarm), "r"(unsigned{rings}));

@@ -218,6 +218,9 @@ template <class Engine, Variant kVariant, Terms kTerm = Terms::any>
 __global__ void __maxnreg__(Engine::most_registers(kVariant))
     tile_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ TileLaunch launch,
                 const __grid_constant__ typename Engine::Sources sources) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");  // The repair is then set up while the last blocks run.
+#endif
   TileWorker<Engine, kVariant, kTerm> worker(problem, launch, sources);
   if constexpr (Engine::kPass == TilePass::forward) worker.forward();
   if constexpr (Engine::kPass == TilePass::queries) worker.differentiate_queries();

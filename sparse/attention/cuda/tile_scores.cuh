@@ -73,17 +73,16 @@ class TileScores {
       });
     }
     differentiate_softmax(weights, slopes, drops(), record_of, key_of);
-    if constexpr (kOwnsKeys && (kIsStaged || (kIsComputed && kTerm != Terms::none && kTerm != Terms::cap))) {
-      if (kIsStaged || p_.rule.alibi_slopes.grad != nullptr || p_.rule.relative_bias.grad != nullptr)
-        exclude_absent(slopes, 0, mask, 0);
-    }
+    // As clear_hidden does, but here the weights are what registers are short for.
+    if constexpr (kIsStaged && kOwnsKeys) exclude_absent(slopes, 0, mask, 0);
     if constexpr (kIsComputed && kOwnsKeys) {
       const auto add = [&](int column, const auto& pairs) {
         add_to_term_gradients(p_.rule, square_in(slopes, column), pairs, term_sums_);
       };
-      if (computes(Terms::alibi) && p_.rule.alibi_slopes.grad != nullptr) for_squares<Terms::alibi>(left, mask, add);
+      if (computes(Terms::alibi) && p_.rule.alibi_slopes.grad != nullptr)
+        clear_hidden(slopes, weights, mask), for_squares<Terms::alibi>(left, mask, add);
       if (computes(Terms::relative) && p_.rule.relative_bias.grad != nullptr)
-        for_squares<Terms::relative>(left, mask, add);
+        clear_hidden(slopes, weights, mask), for_squares<Terms::relative>(left, mask, add);
     }
   }
 
@@ -134,12 +133,19 @@ class TileScores {
       body(column, SquarePairs<T, kTile, kOwnsKeys, kTerms>{p_.rule, band_, starts_, mask, left, column});
   }
 
-  /// The scores' gradients need it too where a table adds them up, since no repair could take a NaN out of that sum.
   template <int kColumns>
   __device__ static void exclude_absent(Fragment<kColumns>& scores, int column, const TileMask<kTile>& mask,
                                         float absent = -kInfinity<float>) {
     if (mask.is_full) return;
     scores.for_each([&](float& x, int half, int offset, int) { x = mask.has(half, column + offset) ? x : absent; });
+  }
+
+  /// Comes before any sum of the scores' gradients, since no repair could take a NaN out of that. It goes by the
+  /// weights, because keeping the mask's words for so long would take registers.
+  template <class Part>
+  __device__ static void clear_hidden(Part& score_grads, Part& weights, const TileMask<kTile>& mask) {
+    if (mask.is_full) return;
+    score_grads.for_each([&](float& x, int, int, int i) { x = weights[i] == 0 && isnan(x) ? 0 : x; });
   }
 
   /// Turns the weights' gradient into the scores', and applies dropout.
@@ -169,11 +175,11 @@ class TileScores {
     if (sums_deltas()) weights.for_each([&](float x, int half, int, int) { weight_sums_[half] += x; });
     differentiate_softmax(weights, slopes, kIsGeneral && drops(), record_of, key_of);
     if (sums_deltas()) {
-      exclude_absent(slopes, pairs.column, pairs.mask, 0);
+      clear_hidden(slopes, weights, pairs.mask);
       slopes.for_each([&](float x, int half, int, int) { row_sums_[half] += x; });
     }
     if constexpr (kIsGeneral && kOwnsKeys) {
-      exclude_absent(slopes, pairs.column, pairs.mask, 0);
+      clear_hidden(slopes, weights, pairs.mask);
       pairs.add_to_bias_gradient(slopes);
       add_to_key_sums(slopes);
       add_to_term_gradients(p_.rule, slopes, pairs, term_sums_);
