@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <concepts>
 #include <functional>
 #include <memory>
@@ -18,7 +19,7 @@ using StepFunction = std::function<Tensor(const std::vector<Tensor>&)>;
 template <class Step, std::size_t... kIndices>
 StepFunction on_a_list(Step step, std::index_sequence<kIndices...> /*indices*/) {
   constexpr std::size_t kCount = sizeof...(kIndices);
-  if constexpr (std::is_invocable_r_v<Tensor, Step&, decltype(static_cast<void>(kIndices), Tensor())...>) {
+  if constexpr (std::is_invocable_r_v<Tensor, Step&, std::tuple_element_t<kIndices, std::array<Tensor, kCount>>...>) {
     return [own = std::move(step)](const std::vector<Tensor>& inputs) mutable -> Tensor {
       if (inputs.size() == kCount) return own(Tensor(inputs[kIndices])...);
       throw Error("CapturedStep: the step takes " + std::to_string(kCount) + " tensors, but was given " +
