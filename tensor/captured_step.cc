@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <optional>
 
 #include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/gpu.h"
@@ -31,10 +30,11 @@ class CapturedStep::Replay {
   void note_plain_call() { is_due_ = true; }
 
   Tensor run(const StepFunction& step, const std::vector<Tensor>& given) {
-    if (capture_) capture_->require_same_start();
+    if (capture_ != nullptr) capture_->require_same_start();
     for (std::size_t i = 0; i < given.size(); ++i) copy(inputs_[i], given[i]), note_write(inputs_[i]);
     ++calls_;
-    if (is_due_ || calls_ == 3 || std::has_single_bit(calls_) || capture_->is_in_doubt()) capture(step);
+    if (capture_ == nullptr || is_due_ || calls_ == 3 || std::has_single_bit(calls_) || capture_->is_in_doubt())
+      capture(step);
     capture_->before_replay();
     gpu::replay(history_.device.index(), kernels_.get());
     capture_->after_replay();
@@ -44,27 +44,25 @@ class CapturedStep::Replay {
  private:
   /// The new graph takes over the memory of the old.
   void capture(const StepFunction& step) {
-    is_due_ = true;
-    kernels_ = nullptr, result_ = {};
-    Capture& capture = capture_.emplace(history_);
+    kernels_ = nullptr, result_ = {}, capture_ = nullptr;
+    auto fresh = std::make_unique<Capture>(history_);
     try {
-      const Override capturing(current_capture(), &capture);
+      const Override capturing(current_capture(), fresh.get());
       kernels_ = gpu::capture(history_.device.index(), [&] { result_ = step(inputs_); });
       if (result_.defined()) result_ = alias(result_);
-      capture.finish();
+      fresh->finish();
     } catch (...) {
-      capture.abandon();
-      capture_.reset();
+      fresh->abandon();
       throw;
     }
-    is_due_ = false;
+    capture_ = std::move(fresh), is_due_ = false;
   }
 
   const std::vector<Tensor> inputs_;
   CaptureHistory history_;
   std::uint64_t calls_ = 1;
-  bool is_due_ = true;
-  std::optional<Capture> capture_;
+  bool is_due_ = false;
+  std::unique_ptr<Capture> capture_;
   std::shared_ptr<void> kernels_;
   Tensor result_;
 };

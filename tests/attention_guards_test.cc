@@ -27,7 +27,7 @@ TEST(AttentionGuards, SamplesAreNeverTakenForHeads) {
 
 TEST(AttentionGuards, APartMustBeToldItsPositions) {
   const Tensor x = randn({2, 8, 4}), slopes = tensor({0.5F, 0.25F}), table = randn({2, 5});
-  const auto part = [&](int64_t begin, AttentionOptions options) {
+  const auto part = [&](int64_t begin, const AttentionOptions& options) {
     return attention_with_lse(x, slice(x, 1, begin, begin + 4), slice(x, 1, begin, begin + 4), options);
   };
   EXPECT_REFUSED(part(0, {.alibi_slopes = slopes}), "query_offset");
