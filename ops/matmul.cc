@@ -3,7 +3,7 @@
 #include "lacuna/engine/modes.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
-#include "lacuna/ops/detail/matmul_kernels.h"
+#include "lacuna/ops/detail/products.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -11,55 +11,8 @@
 namespace lacuna {
 
 using namespace detail;
-using std::int64_t;
 
 namespace {
-
-/// x [batch, rows, columns] as BLAS can read it. It is replaced by a copy if its strides or its dtype do not suit.
-Matrices for_blas(Tensor& x, DType dtype) {
-  if (x.dtype() != dtype) x = cloned(x, {dtype, x.device()});
-  for (const int along : {2, 1}) {
-    const int across = 3 - along;
-    const int64_t pitch = x.size(across) == 1 ? x.size(along) : x.strides()[across];
-    if ((x.strides()[along] == 1 || x.size(along) == 1) && pitch >= x.size(along) && pitch <= INT32_MAX) {
-      return {x.data_ptr(), along == 1, pitch, x.strides()[0]};
-    }
-  }
-  x = cloned(x);
-  return {x.data_ptr(), false, x.size(2), x.strides()[0]};
-}
-
-/// BLAS first copies the right operand, and 16 bits must be widened before that. Only many rows repay this. The kernel
-/// for few rows keeps plain sums, which bounds their length.
-bool has_few_rows(const Tensor& left) {
-  constexpr int64_t kLongestSum = 1 << 16;
-  return left.device().is_cpu() && left.dtype() != DType::f64 && left.size(2) <= kLongestSum &&
-         left.size(1) <= (left.dtype() == DType::f32 ? 8 : 32);
-}
-
-/// a [..., M, K] times b [..., K, N], rounded to `dtype`. A bias [N] needs b to be one matrix.
-Tensor product_of(const Tensor& a, const Tensor& b, DType dtype, const Tensor& bias = {}) {
-  const Shape batch = broadcast_shapes(leading(a.shape(), 2), leading(b.shape(), 2));
-  const int64_t k = a.size(-1), n = b.size(-1);
-  const DType working = kernel_dtype(a);
-  const Tensor out = empty(concatenated(batch, {a.size(-2), n}), {dtype == a.dtype() ? working : dtype, a.device()});
-  if (k == 0) bias.defined() ? copy(out, bias) : fill(out, 0);
-  if (out.numel() == 0 || k == 0) return packed(out, dtype);
-
-  // Against a single matrix, the whole batch is one tall matrix.
-  const bool folds = leading(b.shape(), 2).numel() == 1;
-  const int64_t count = folds ? 1 : batch.numel(), m = out.numel() / n / count;
-  require(m <= INT32_MAX && n <= INT32_MAX && k <= INT32_MAX, "BLAS takes sizes of up to ", INT32_MAX, ", not ",
-          Shape(m, n, k));
-  Tensor left = reshaped(broadcast(a, concatenated(batch, {a.size(-2), k})), {count, m, k});
-  Tensor right = reshaped(folds ? b : broadcast(b, concatenated(batch, {k, n})), {count, k, n});
-  const bool is_few = has_few_rows(left);
-  if (is_few) left = packed(left, working);
-  const DType of_right = is_few ? b.dtype() : working;
-  (is_few ? multiply_few_rows : kernels<MatmulKernels>(a.device()).multiply)(
-      {out, for_blas(left, working), for_blas(right, of_right), count, m, n, k, of_right, packed(bias, working)});
-  return packed(out, dtype);
-}
 
 Tensor as_rows(const Tensor& x) { return x.dim() == 2 ? x : reshape(x, {leading(x.shape(), 1).numel(), x.size(-1)}); }
 Tensor turned(const Tensor& x) { return transpose(x, -2, -1); }
@@ -114,11 +67,7 @@ Tensor matmul(const TensorArg& a, const Tensor& b) {
 
 Tensor linear(const TensorArg& x, const Tensor& weight, const Tensor& bias) {
   const OpScope scope("linear", x);
-  require_float(x, "x");
-  require_parameter_for(x, weight, "weight", weight.shape());
-  require(weight.dim() == 2 && x.dim() > 0 && x.size(-1) == weight.size(1), "x has shape ", x.shape(),
-          ", which does not suit a weight [out, in] of shape ", weight.shape());
-  require_parameter_for(x, bias, "bias", {weight.size(0)});
+  require_linear(x, weight, bias);
 
   const Tensor rounded = weight.dtype() == x.dtype() ? weight : cloned(weight, x.options());
   const Tensor rows =

@@ -6,6 +6,7 @@
 #include <cublasLt.h>
 #include <algorithm>
 #include <bit>
+#include "lacuna/ops/detail/formulas.h"
 #include "lacuna/ops/detail/matmul_kernels.h"
 #include "lacuna/tensor/create.h"
 #include "lacuna/tensor/cuda/runtime.h"
@@ -52,7 +53,8 @@ cublasOperation_t operation(const Matrices& x) { return x.column_major ? CUBLAS_
 
 // cuBLAS is column-major, so it is asked for the transpose: b^T a^T.
 
-/// Adds the bias as the result leaves the registers. Returns false if cuBLASLt has no kernel for that.
+/// Adds the bias, and takes the GELU, as the result leaves the registers. Returns false if cuBLASLt has no kernel for
+/// that.
 template <class Scalar>
 bool multiply_and_add_bias(const Product& p, cublasComputeType_t compute) {
   constexpr std::size_t kWorkspaceBytes = 1 << 20;
@@ -62,7 +64,8 @@ bool multiply_and_add_bias(const Product& p, cublasComputeType_t compute) {
     check(cublasLtMatrixLayoutInit(&described, data_type(p.dtype), columns, rows, x.pitch));
     return described;
   };
-  const Matrices out{p.out.data_ptr(), false, p.n, 0};
+  void* const last = (p.gelu.defined() ? p.gelu : p.out).data_ptr();
+  const Matrices out{last, false, p.n, 0};
   auto first = layout(p.b, p.k, p.n), second = layout(p.a, p.m, p.k), result = layout(out, p.m, p.n);
 
   cublasLtMatmulDescOpaque_t work;
@@ -74,7 +77,11 @@ bool multiply_and_add_bias(const Product& p, cublasComputeType_t compute) {
   const Tensor bias = alignment(p.bias.data_ptr()) < 16 ? cloned(p.bias) : p.bias;
   set(CUBLASLT_MATMUL_DESC_TRANSA, operation(p.b));
   set(CUBLASLT_MATMUL_DESC_TRANSB, operation(p.a));
-  set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+  set(CUBLASLT_MATMUL_DESC_EPILOGUE, p.gelu.defined() ? CUBLASLT_EPILOGUE_GELU_AUX_BIAS : CUBLASLT_EPILOGUE_BIAS);
+  if (p.gelu.defined()) {
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_POINTER, p.out.data_ptr());
+    set(CUBLASLT_MATMUL_DESC_EPILOGUE_AUX_LD, p.n);
+  }
   set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias.data_ptr());
 
   cublasLtMatmulPreferenceOpaque_t wishes;
@@ -96,26 +103,27 @@ bool multiply_and_add_bias(const Product& p, cublasComputeType_t compute) {
   if (found == 0) return false;
   const Tensor workspace = empty({best.workspaceSize}, {DType::u8, p.out.device()});
   const Scalar one = 1, zero = 0;
-  return cublasLtMatmul(library, &work, &one, p.b.data, &first, p.a.data, &second, &zero, out.data, &result,
-                        p.out.data_ptr(), &result, &best.algo, workspace.data_ptr(), best.workspaceSize,
+  return cublasLtMatmul(library, &work, &one, p.b.data, &first, p.a.data, &second, &zero, out.data, &result, last,
+                        &result, &best.algo, workspace.data_ptr(), best.workspaceSize,
                         cuda::stream()) == CUBLAS_STATUS_SUCCESS;
 }
 
 template <class Scalar>
 void multiply_with(const Product& p, cublasComputeType_t compute) {
   if (p.bias.defined() && multiply_and_add_bias<Scalar>(p, compute)) return;
-  const Scalar one = 1, zero = 0;
+  const Scalar one = 1, kept = p.adds ? 1 : 0;
   const cudaDataType type = data_type(p.dtype), out_type = data_type(p.out.dtype());
   void* out = p.out.data_ptr();
   if (p.batch == 1) {
     check(cublasGemmEx_64(handle(), operation(p.b), operation(p.a), p.n, p.m, p.k, &one, p.b.data, type, p.b.pitch,
-                          p.a.data, type, p.a.pitch, &zero, out, out_type, p.n, compute, CUBLAS_GEMM_DEFAULT));
+                          p.a.data, type, p.a.pitch, &kept, out, out_type, p.n, compute, CUBLAS_GEMM_DEFAULT));
   } else {
     check(cublasGemmStridedBatchedEx_64(handle(), operation(p.b), operation(p.a), p.n, p.m, p.k, &one, p.b.data, type,
-                                        p.b.pitch, p.b.batch_stride, p.a.data, type, p.a.pitch, p.a.batch_stride, &zero,
+                                        p.b.pitch, p.b.batch_stride, p.a.data, type, p.a.pitch, p.a.batch_stride, &kept,
                                         out, out_type, p.n, p.m * p.n, p.batch, compute, CUBLAS_GEMM_DEFAULT));
   }
   if (p.bias.defined()) add_into(p.out, p.out, p.bias);
+  if (p.gelu.defined()) FormulaKernels::cuda.evaluate(Formula::gelu_tanh, MapLayout(p.gelu, {p.out}), p.dtype);
 }
 
 void multiply_matrices(const Product& p) {

@@ -1,0 +1,25 @@
+#pragma once
+
+#include "lacuna/tensor/tensor.h"
+
+// Matrix products that the tape does not see, for the ops that are built on them.
+
+namespace lacuna::detail {
+
+/// Checks the arguments of `linear`.
+void require_linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
+
+/// What a product does as it writes its result. See Product.
+struct Epilogue {
+  Tensor bias = {};  ///< [N]. It needs b to be one matrix.
+  bool adds = false;
+  Tensor gelu = {};
+};
+
+/// a [..., M, K] times b [..., K, N] into `out`, which is contiguous and has a's kernel dtype or its compute dtype.
+void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, const Epilogue& epilogue = {});
+
+/// That product, rounded to `dtype`.
+Tensor product_of(const Tensor& a, const Tensor& b, DType dtype, const Tensor& bias = {});
+
+}  // namespace lacuna::detail
