@@ -9,11 +9,14 @@
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/positions.h"
+#include "lacuna/ops/detail/products.h"
 #include "lacuna/ops/detail/range_kernels.h"
 #include "lacuna/ops/detail/row_kernels.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
+#include "lacuna/ops/fuse.h"
 #include "lacuna/ops/index.h"
+#include "lacuna/ops/matmul.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/select.h"
 #include "lacuna/ops/softmax.h"
@@ -24,6 +27,7 @@
 namespace lacuna {
 
 using namespace detail;
+using std::int64_t;
 
 namespace {
 
@@ -31,17 +35,27 @@ Tensor counted(const Tensor& targets, const CrossEntropyOptions& options) {
   return ne(to(targets, DType::i64), static_cast<double>(options.ignore_index));
 }
 
-/// What the sum of the rows' losses is divided by; undefined unless the reduction is the mean.
-Tensor denominator(const Tensor& targets, const CrossEntropyOptions& options, DType dtype) {
-  if (options.reduction != Reduction::mean) return {};
-  const Tensor count = sum(counted(targets, options));
-  return evaluate(Formula::maximum, {count, 1.0}, dtype);
+Tensor reduce_rows(const Tensor& losses, Reduction reduction, const Tensor& count) {
+  if (reduction == Reduction::none) return losses;
+  return reduction == Reduction::sum ? sum(losses) : sum(losses / count);
 }
 
-Tensor reduce_rows(const Tensor& losses, Reduction reduction, const Tensor& count, DType dtype) {
-  if (reduction == Reduction::none) return to(losses, dtype);
-  return to(reduction == Reduction::sum ? sum(losses) : sum(losses / count), dtype);
+/// The loss, and what the sum of the rows' losses was divided by, which is undefined unless the reduction is the mean.
+std::pair<Tensor, Tensor> loss_and_count(const Tensor& losses, const Tensor& targets,
+                                         const CrossEntropyOptions& options) {
+  if (options.reduction != Reduction::mean) return {reduce_rows(losses, options.reduction, {}), {}};
+  const auto as_line = [](const Tensor& x) { return reshaped(x, {x.numel()}); };
+  const auto both = [&] {
+    const Tensor count = evaluate(Formula::maximum, {sum(counted(as_line(targets), options)), 1.0}, losses.dtype());
+    return std::vector{reduce_rows(as_line(losses), options.reduction, count), count};
+  };
+  // Tracing so few numbers would cost the CPU more than it saves.
+  const std::vector<Tensor> found = losses.device().is_cpu() ? both() : fuse(both);
+  return {found[0], found[1]};
 }
+
+/// The gradient of each row's loss, or one for all.
+Tensor row_weights(const Tensor& grad, const Tensor& count) { return count.defined() ? grad / count : grad; }
 
 Tensor row_losses(const Tensor& logits, const Tensor& targets, const CrossEntropyOptions& options) {
   const Tensor counts = counted(targets, options);
@@ -53,18 +67,119 @@ Tensor row_losses(const Tensor& logits, const Tensor& targets, const CrossEntrop
   return where(counts, -picked, 0);
 }
 
-Tensor run_rows(SoftmaxResult result, const Tensor& logits, const Tensor& targets, const CrossEntropyOptions& options,
-                const Tensor& row_weights = {}) {
+void require_classes(const Tensor& targets, const Shape& logits, const CrossEntropyOptions& options) {
+  require_index(targets, "targets");
+  require(!logits.empty() && logits[-1] > 0 && leading(logits, 1) == targets.shape(), "logits has shape ", logits,
+          " and targets ", targets.shape(), ", but they must be [..., classes] and [...]");
+  constexpr int64_t kExact = int64_t{1} << 53;
+  require(options.ignore_index > -kExact && options.ignore_index < kExact,
+          "ignore_index must be within 2^53 of 0, not ", options.ignore_index);
+}
+
+/// Each row's loss or, given the gradients of those, that of the logits.
+Tensor run_rows(const Tensor& logits, const Tensor& targets, const CrossEntropyOptions& options,
+                const Tensor& weights = {}) {
   const Tensor positions = checked_positions(targets, logits.size(-1), options.ignore_index);
-  Tensor out = result == SoftmaxResult::target_loss
-                   ? empty(targets.shape(), {compute_dtype(logits.dtype()), logits.device()})
-                   : empty(logits.shape(), {kernel_dtype(logits), logits.device()});
+  Tensor out = weights.defined() ? empty(logits.shape(), {kernel_dtype(logits), logits.device()})
+                                 : empty(targets.shape(), {compute_dtype(logits.dtype()), logits.device()});
   if (out.numel() == 0) return out;
   kernels<SoftmaxKernels>(out.device())
-      .forward({result, out, packed(logits, kernel_dtype(logits)), positions, options.ignore_index, row_weights,
-                options.label_smoothing});
+      .cross_entropy({packed(logits, kernel_dtype(logits)), logits.size(-1), positions, options.ignore_index,
+                      options.label_smoothing, 0, only_if(!weights.defined(), out), only_if(weights.defined(), out), 1,
+                      packed(weights)});
   return out;
 }
+
+/// An output layer and its loss, on the tokens of one chunk after another. Nothing is recorded.
+struct Head {
+  /// The gradients are those of the sum of the losses, in the compute dtype, and `gain` times too large.
+  struct Pass {
+    Tensor losses, x_grad, weight_grad;
+  };
+
+  /// The logits' gradient lies within 1 of 0, and most of it would underflow in f16.
+  static double gain(const Tensor& x) { return kernel_dtype(x) == DType::f16 ? 0x1p15 : 1; }
+
+  /// So many that adding to the weight's gradient takes little time beside the products.
+  static int64_t chunk_length(int64_t tokens, int64_t classes, Device device) {
+    constexpr int64_t kMultiple = 128;
+    const int64_t most =
+        device.is_cpu() ? std::max<int64_t>(1024, (1 << 22) / classes) : std::max<int64_t>(4096, (1 << 26) / classes);
+    return std::min(tokens, round_up(ceil_div(tokens, ceil_div(tokens, most)), kMultiple));
+  }
+
+  /// The weight, rounded as `linear` does it. A GPU's fast products need rows of logits that start on 16 bytes.
+  static Tensor padded(const Tensor& weight, const Tensor& x) {
+    const int64_t extra = x.device().is_cpu() ? 0 : -weight.size(0) & 7;
+    const Tensor rounded = packed(weight, x.dtype());
+    return extra == 0 ? packed(rounded, kernel_dtype(x)) : pad(alias(rounded), {0, 0, 0, extra});
+  }
+
+  /// If `shares` [..., 1] is defined, it weighs each token in the weight's gradient.
+  Pass run(const Tensor& x, const Tensor& weight, const Tensor& targets, bool for_x, bool for_weight,
+           const Tensor& shares = {}) const {
+    const int64_t tokens = targets.numel(), classes = weight.size(0), width = weight.size(1);
+    const TensorOptions wide(compute_dtype(x.dtype()), x.device());
+    const Tensor positions = reshaped(checked_positions(targets, classes, options.ignore_index), {tokens});
+    const Tensor table = padded(weight, x), losses = empty({tokens}, wide);
+    const auto as_rows = [&](const Tensor& of) { return packed(reshaped(of, {tokens, width}), table.dtype()); };
+    // An ignored token may hold anything, and a gradient of 0 times its NaN would not be 0.
+    const auto weighed = [&] {
+      const Tensor kept = shares.defined() ? widened(alias(x)) * shares : alias(x);
+      return to(where(unsqueeze(counted(targets, options), -1), kept, 0), table.dtype());
+    };
+    const Tensor rows = as_rows(x), terms = for_weight ? as_rows(fuse(weighed)) : Tensor();
+    const Tensor x_grad = for_x ? empty({tokens, width}, wide) : Tensor();
+    const Tensor weight_grad = for_weight ? empty(table.shape(), wide) : Tensor();
+    if (for_weight && tokens == 0) fill(weight_grad, 0);
+
+    const int64_t length = tokens == 0 ? 0 : chunk_length(tokens, table.size(0), x.device());
+    const Tensor buffer = empty({length, table.size(0)}, table.options());
+    for (int64_t begin = 0; begin < tokens; begin += length) {
+      const int64_t count = std::min(length, tokens - begin);
+      const auto chunk = [&](const Tensor& of) { return narrowed(of, 0, begin, count); };
+      const Tensor logits = narrowed(buffer, 0, 0, count);
+      multiply_into(logits, chunk(rows), transposed(table, 0, 1));
+      kernels<SoftmaxKernels>(x.device())
+          .cross_entropy({logits, classes, chunk(positions), options.ignore_index, options.label_smoothing, softcap,
+                          chunk(losses), only_if(for_x || for_weight, logits), gain(x)});
+      if (for_x) multiply_into(chunk(x_grad), logits, table);
+      if (for_weight) multiply_into(weight_grad, transposed(logits, 0, 1), chunk(terms), {.adds = begin > 0});
+    }
+    return {owning(reshaped(losses, targets.shape())), for_x ? reshaped(x_grad, x.shape()) : Tensor(),
+            for_weight ? narrowed(weight_grad, 0, 0, classes) : Tensor()};
+  }
+
+  /// The rule. It has saved x, the weight, the targets, the count, and the gradients of a pass if the loss is one
+  /// number.
+  Gradients operator()(const RuleContext& c) const {
+    const Tensor &x = c.saved[0], &weight = c.saved[1], &targets = c.saved[2], &count = c.saved[3];
+    if (is_grad_enabled()) {
+      return differentiate_definition(c, 2, [&](const auto& in) {
+        const Tensor logits =
+            linear(where(unsqueeze(counted(targets, options), -1), widened(in[0]), 0), widened(in[1]));
+        const Tensor scores = softcap > 0 ? softcap * tanh(logits / softcap) : logits;
+        return reduce_rows(row_losses(scores, targets, options), options.reduction, count);
+      });
+    }
+    Pass pass{{}, c.saved[4], c.saved[5]};
+    Tensor of_x = c.grad, of_weight = c.grad;
+    if (options.reduction == Reduction::none) {
+      // Shares of the largest keep x within the range of its dtype.
+      of_x = unsqueeze(where(counted(targets, options), c.grad, 0), -1);
+      of_weight = of_x.numel() == 0 ? sum(of_x) : amax(abs(of_x));
+      pass = run(x, weight, targets, c.needs(0), c.needs(1), of_x / where(eq(of_weight, 0), 1, of_weight));
+    }
+    const auto scaled = [&](const Tensor& gradient, const Tensor& factor, DType dtype) {
+      return fuse([&] { return to(gradient * (1 / gain(x)) * row_weights(factor, count), dtype); });
+    };
+    return {c.needs(0) ? scaled(pass.x_grad, of_x, x.dtype()) : Tensor(),
+            c.needs(1) ? scaled(pass.weight_grad, of_weight, weight.dtype()) : Tensor()};
+  }
+
+  CrossEntropyOptions options;
+  double softcap;
+};
 
 void require_pair(const Tensor& input, const Tensor& targets) {
   require_float(input, "the input");
@@ -111,7 +226,7 @@ Tensor soft_cross_entropy(const Tensor& logits, const Tensor& targets, const Cro
   const Tensor logs = log_softmax(widened(logits));
   // A class that is not wanted costs nothing, even if it is impossible.
   const Tensor terms = wanted * where(eq(wanted, 0) & eq(logs, -kInfinity<double>), 0, logs);
-  return reduce_elements(-sum(terms, -1), options.reduction, logits.dtype());
+  return reduce_elements(-sum(terms, -1), options.reduction, logs.dtype());
 }
 
 }  // namespace
@@ -123,29 +238,39 @@ Tensor cross_entropy(const TensorArg& logits, const Tensor& targets, CrossEntrop
   mark_numbers({options.label_smoothing});
   if (targets.defined() && is_floating_point(targets.dtype()) && targets.dim() == logits.dim())
     return soft_cross_entropy(logits, targets, options);
-  require_index(targets, "targets");
+  require_classes(targets, logits.shape(), options);
   require_same_device(logits, "logits", targets, "targets");
-  require(logits.dim() > 0 && logits.size(-1) > 0 && leading(logits.shape(), 1) == targets.shape(), "logits has shape ",
-          logits.shape(), " and targets ", targets.shape(), ", but they must be [..., classes] and [...]");
-  constexpr std::int64_t kExact = std::int64_t{1} << 53;
-  require(options.ignore_index > -kExact && options.ignore_index < kExact,
-          "ignore_index must be within 2^53 of 0, not ", options.ignore_index);
 
-  const Tensor losses = options.label_smoothing > 0 ? row_losses(alias(logits), targets, options)
-                                                    : run_rows(SoftmaxResult::target_loss, logits, targets, options);
-  const Tensor count = denominator(targets, options, losses.dtype());
-  const Tensor out = reduce_rows(losses, options.reduction, count, logits.dtype());
-
+  const auto [out, count] = loss_and_count(run_rows(logits, targets, options), targets, options);
   return record("cross_entropy", out, {logits}, {logits, targets, count}, [options](const RuleContext& c) {
     const Tensor& x = c.saved[0];
     if (is_grad_enabled()) {
       return differentiate_definition(c, 1, [&](const auto& in) {
-        return reduce_rows(row_losses(in[0], c.saved[1], options), options.reduction, c.saved[2], x.dtype());
+        return reduce_rows(row_losses(in[0], c.saved[1], options), options.reduction, c.saved[2]);
       });
     }
-    const Tensor weights = packed(c.saved[2].defined() ? widened(c.grad) / c.saved[2] : widened(c.grad));
-    return Gradients{packed(run_rows(SoftmaxResult::target_gradient, x, c.saved[1], options, weights), x.dtype())};
+    return Gradients{packed(run_rows(x, c.saved[1], options, row_weights(c.grad, c.saved[2])), x.dtype())};
   });
+}
+
+Tensor linear_cross_entropy(const TensorArg& x, const Tensor& weight, const Tensor& targets,
+                            LinearCrossEntropyOptions options) {
+  const OpScope scope("linear_cross_entropy", x);
+  const Head head{{options.ignore_index, options.reduction, options.label_smoothing}, options.softcap};
+  require_linear(x, weight);
+  require_classes(targets, concatenated(leading(x.shape(), 1), {weight.size(0)}), head.options);
+  require_same_device(x, "x", targets, "targets");
+  require_probability(options.label_smoothing, "label_smoothing");
+  require(options.softcap == 0 || (options.softcap >= 0x1p-60 && options.softcap <= 0x1p60),
+          "softcap must be 0 for none, or from 2^-60 to 2^60, not ", options.softcap);
+  mark_numbers({options.label_smoothing, options.softcap});
+
+  // The gradients of one number are known but for a factor, so they are found now, while the logits are at hand.
+  const bool looks_ahead = is_grad_enabled() && options.reduction != Reduction::none;
+  const auto [losses, x_grad, weight_grad] =
+      head.run(x, weight, targets, looks_ahead && x.requires_grad(), looks_ahead && weight.requires_grad());
+  const auto [out, count] = loss_and_count(losses, targets, head.options);
+  return record("linear_cross_entropy", out, {x, weight}, {x, weight, targets, count, x_grad, weight_grad}, head);
 }
 
 Tensor mse_loss(const TensorArg& input, const Tensor& targets, LossOptions options) {

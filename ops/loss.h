@@ -17,8 +17,20 @@ struct CrossEntropyOptions {
 };
 
 /// -log softmax(logits)[target], for logits [..., classes] and i64 or i32 targets [...]. The classes come last.
-/// Floating-point targets [..., classes] are the classes' probabilities instead.
+/// Floating-point targets [..., classes] are the classes' probabilities instead. The loss of 16-bit logits is float32.
 Tensor cross_entropy(const TensorArg& logits, const Tensor& targets, CrossEntropyOptions options = {});
+
+struct LinearCrossEntropyOptions {
+  std::int64_t ignore_index = -100;  ///< These three are cross_entropy's.
+  Reduction reduction = Reduction::mean;
+  double label_smoothing = 0;
+  double softcap = 0;  ///< Each logit becomes softcap * tanh(logit / softcap); 0 for no cap.
+};
+
+/// cross_entropy(linear(x, weight), targets) for i64 or i32 targets, holding the logits of only some tokens at a time.
+/// If a mean or a sum is recorded, the call also does most of the backward pass's work, so evaluate under NoGrad.
+Tensor linear_cross_entropy(const TensorArg& x, const Tensor& weight, const Tensor& targets,
+                            LinearCrossEntropyOptions options = {});
 
 struct LossOptions {
   Reduction reduction = Reduction::mean;

@@ -52,7 +52,8 @@ std::vector<Hiding> hidings(int64_t rows, int64_t columns, TensorOptions options
     for (const double smoothing : {0.0, 0.1, 1.0}) {
       const Tensor targets = masked_fill(classes, row_mask, -100);
       all.push_back({name("cross_entropy, smoothing ", smoothing), rows_hidden, [=](const Tensor& x) {
-                       return cross_entropy(x, targets, {.reduction = reduction, .label_smoothing = smoothing});
+                       return to(cross_entropy(x, targets, {.reduction = reduction, .label_smoothing = smoothing}),
+                                 x.dtype());
                      }});
     }
     for (const bool is_log : {false, true}) {

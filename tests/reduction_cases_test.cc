@@ -159,8 +159,9 @@ OpCase classified(const std::string& name, int64_t classes, Reduction reduction)
   return {name,
           {{{2, 3, classes}}},
           [=](const Tensors& x) {
-            return cross_entropy(x[0], tensor(targets, {2, 3}, x[0].device()),
-                                 {.ignore_index = -1, .reduction = reduction});
+            return to(cross_entropy(x[0], tensor(targets, {2, 3}, x[0].device()),
+                                    {.ignore_index = -1, .reduction = reduction}),
+                      x[0].dtype());
           },
           [=](const Arrays& x) {
             const Array losses({2, 3}, [&](const Index& i) {

@@ -259,6 +259,7 @@ struct Row {
   Real a, b;
 
   bool has_nan() const { return std::isnan(a) || std::isnan(b); }
+  bool has_infinity() const { return std::isinf(a) || std::isinf(b); }
   Real mean() const { return a == b ? a : (a + 3 * b) / 4; }
   Real variance() const { return (a - b) * (a - b) * 3 / 16 + 0 * mean(); }
   Real top() const { return has_nan() ? kNaN : std::max(a, b); }
@@ -288,6 +289,11 @@ Tensor first_class(const Tensor& x) { return zeros({x.size(0)}, {DType::i64, x.d
 Tensor both_values(const Tensor& x) { return slice(x, 1, kFirst - 1, kFirst + 1); }
 CsrTensor as_sparse(const Tensor& x) { return {to(patterns::full(x.size(0), kWidth), x.device()), flatten(x)}; }
 
+/// The logits are x itself, unless a weight of 0 meets an infinity.
+Tensor through_output_layer(const Tensor& x) {
+  const Tensor identity = to(one_hot(arange(kWidth), kWidth), x.options());
+  return to(linear_cross_entropy(x, identity, first_class(x), {.reduction = Reduction::none}), x.dtype());
+}
 Tensor through_unique(const Tensor& x) {
   const Unique found = unique(x);
   return index_select(found.values, 0, flatten(found.inverse));
@@ -315,7 +321,8 @@ std::vector<RowCase> row_cases() {
       ROW_CASE(transpose(softmax(contiguous(transpose(x, 0, 1)), 0), 0, 1), std::exp(row.log_share(x))),
       ROW_CASE(softmax(as_sparse(x)).values(), std::exp(row.log_share(x))),
       ROW_CASE(log_softmax(x), row.log_share(x)),
-      ROW_CASE(cross_entropy(x, first_class(x), {.reduction = Reduction::none}), -row.log_share(row.a)),
+      ROW_CASE(to(cross_entropy(x, first_class(x), {.reduction = Reduction::none}), x.dtype()), -row.log_share(row.a)),
+      ROW_CASE(through_output_layer(x), row.has_infinity() ? kNaN : -row.log_share(row.a)),
       ROW_CASE(layer_norm(x), (x - row.mean()) / std::sqrt(row.variance() + 1e-5)),
       ROW_CASE(rms_norm(x), x / std::sqrt((row.a * row.a + 3 * row.b * row.b) / 4 + 1e-5)),
       ROW_CASE(linear(x, full({1, kWidth}, 1.0 / 32, x.options())), row.mean() * kWidth / 32),

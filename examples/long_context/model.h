@@ -107,7 +107,7 @@ class Model : public nn::Module {
   Tensor operator()(const Tensor& tokens, int64_t asked, bool warms_up = false, Tensor* extra_loss = nullptr) const {
     Tensor x = embed(tokens);
     for (const Layer& layer : layers_) x = layer(x, warms_up, extra_loss);
-    return to(head_(norm_(slice(x, 1, -asked, x.size(1)))), DType::f32);
+    return head_(norm_(slice(x, 1, -asked, x.size(1))));
   }
 
   Pattern selected_by_first_layer(const Tensor& tokens) const { return layers_[0].selected(embed(tokens)); }

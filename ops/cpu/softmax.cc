@@ -14,73 +14,83 @@ HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
 namespace {
 
+/// The row's largest element, or 0 in place of minus infinity.
 template <class T>
-struct RowSoftmax {
-  /// Leaves exp(x - shift) in `exponentials`, unless that is null.
-  RowSoftmax(const T* x, int64_t width, T* exponentials) {
-    Vec<T> top = splat(-kInfinity<T>);
-    for_spans<T>(width, [&](auto span) HWY_ATTR { top = larger(top, span.load(x, -kInfinity<T>)); });
-    shift = hn::ReduceMax(Tag<T>(), top);
-    if (shift == -kInfinity<T>) shift = 0;
-    total = row_sum<T>(width, [&](auto span, Vec<T>& sum) HWY_ATTR {
-      const Vec<T> value = exp_nonpositive(span.load(x, -kInfinity<T>) - splat(shift));
-      if (exponentials != nullptr) span.store(exponentials, value);
-      sum += value;
-    });
-    if (total == 0) total = 1;
+T shift_of(const T* x, int64_t width) {
+  Vec<T> top = splat(-kInfinity<T>);
+  for_spans<T>(width, [&](auto span) HWY_ATTR { top = larger(top, span.load(x, -kInfinity<T>)); });
+  const T largest = hn::ReduceMax(Tag<T>(), top);
+  return largest == -kInfinity<T> ? 0 : largest;
+}
+
+/// The sum of exp(x - shift), or 1 in place of 0. It leaves the terms in `exponentials`, unless that is null.
+template <class T>
+T total_of(const T* x, int64_t width, T shift, T* exponentials = nullptr) {
+  const T total = row_sum<T>(width, [&](auto span, Vec<T>& sum) HWY_ATTR {
+    const Vec<T> value = exp_nonpositive(span.load(x, -kInfinity<T>) - splat(shift));
+    if (exponentials != nullptr) span.store(exponentials, value);
+    sum += value;
+  });
+  return total == 0 ? 1 : total;
+}
+
+template <class T>
+void softmax_row(SoftmaxResult result, T* out, const T* x, int64_t width) {
+  const T shift = shift_of(x, width);
+  if (result == SoftmaxResult::probabilities) {
+    const Vec<T> factor = splat(1 / total_of(x, width, shift, out));
+    for_spans<T>(width, [&](auto span) HWY_ATTR { span.store(out, span.load(out) * factor); });
+  } else {
+    const Vec<T> log_total = splat(std::log(total_of(x, width, shift)));
+    for_spans<T>(width, [&](auto span) HWY_ATTR { span.store(out, span.load(x) - splat(shift) - log_total); });
   }
-
-  T shift;
-  T total;
-};
-
-template <class T>
-void write_scaled_softmax(T* out, const T* x, int64_t width, T weight, T less = 0) {
-  const Vec<T> factor = splat(weight / RowSoftmax<T>(x, width, out).total);
-  for_spans<T>(width, [&](auto span) HWY_ATTR { span.store(out, hn::MulSub(span.load(out), factor, splat(less))); });
 }
 
+/// Returns the loss. `gradient` may be x, or null.
 template <class T>
-void write_log_softmax(T* out, const T* x, int64_t width) {
-  const RowSoftmax<T> row(x, width, nullptr);
-  const Vec<T> shift = splat(row.shift), log_total = splat(std::log(row.total));
-  for_spans<T>(width, [&](auto span) HWY_ATTR { span.store(out, span.load(x) - shift - log_total); });
+T cross_entropy_row(const CrossEntropyRows& rows, T* x, int64_t target, T* gradient, T weight) {
+  const int64_t width = rows.classes;
+  const auto cap = static_cast<T>(rows.softcap), smoothing = static_cast<T>(rows.smoothing);
+  const T per_class = 1 / static_cast<T>(width);
+  for_spans<T>(cap > 0 ? width : 0, [&](auto span) HWY_ATTR {
+    const Vec<T> logits = span.load(x);
+    span.store(x, hn::IfThenElse(hn::IsNaN(logits), logits, splat(cap) * hn::Tanh(Tag<T>(), logits / splat(cap))));
+  });
+  const T shift = shift_of(x, width), at_target = x[target];
+  const T mean_gap = row_sum<T>(smoothing > 0 ? width : 0, [&](auto span, Vec<T>& sum) HWY_ATTR {
+    sum = hn::MulAdd(splat(shift) - span.load(x, shift), splat(per_class), sum);
+  });
+  // The cap's slope needs the scores, which the exponentials might overwrite.
+  const T total = total_of(x, width, shift, cap > 0 ? nullptr : gradient);
+  if (gradient != nullptr) {
+    const Vec<T> factor = splat(weight / total), spread = splat(smoothing > 0 ? weight * smoothing * per_class : 0);
+    for_spans<T>(width, [&](auto span) HWY_ATTR {
+      if (cap == 0) return span.store(gradient, hn::MulSub(span.load(gradient), factor, spread));
+      const Vec<T> scores = span.load(x, shift), share = scores / splat(cap);
+      span.store(gradient, hn::MulSub(exp_nonpositive(scores - splat(shift)), factor, spread) *
+                               hn::NegMulAdd(share, share, splat<T>(1)));
+    });
+    gradient[target] -= weight * (1 - smoothing) * (cap > 0 ? 1 - at_target / cap * (at_target / cap) : 1);
+  }
+  return std::log(total) + (smoothing < 1 ? (1 - smoothing) * (shift - at_target) : 0) + smoothing * mean_gap;
 }
 
-template <class T>
-T target_loss(const T* x, int64_t width, int64_t target) {
-  const RowSoftmax<T> row(x, width, nullptr);
-  return std::log(row.total) - (x[target] - row.shift);
-}
-
-template <class T>
-void softmax_rows(const SoftmaxRows& rows) {
-  const int64_t width = rows.x.size(-1);
-  const T *inputs = elements<T>(rows.x), *weights = elements<T>(rows.row_weights);
-  const int64_t weight_stride = weights != nullptr && rows.row_weights.numel() > 1 ? 1 : 0;
+void cross_entropy_rows(const CrossEntropyRows& rows) {
+  const int64_t width = rows.classes, weight_stride = rows.row_weights.numel() > 1 ? 1 : 0;
   const auto* targets = elements<int64_t>(rows.targets);
-  const auto spread = static_cast<T>(rows.smoothing / static_cast<double>(width));
-  T* outputs = elements<T>(rows.out);
-  cpu::parallel_for(rows.x.numel() / width, 4 * width, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) {
-      const T* x = inputs + row * width;
-      if (rows.result == SoftmaxResult::target_loss) {
-        outputs[row] = targets[row] == rows.ignored ? 0 : target_loss(x, width, targets[row]);
-        continue;
+  with_real_type(rows.logits.dtype(), [&]<class T>() {
+    cpu::parallel_for(rows.targets.numel(), 4 * width, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin; row < end; ++row) {
+        T* gradient = rows.gradient.defined() ? elements<T>(rows.gradient) + row * width : nullptr;
+        T weight = static_cast<T>(rows.scale), loss = 0;
+        if (rows.row_weights.defined()) weight *= elements<T>(rows.row_weights)[row * weight_stride];
+        if (targets[row] != rows.ignored)
+          loss = cross_entropy_row(rows, elements<T>(rows.logits) + row * width, targets[row], gradient, weight);
+        else if (gradient != nullptr)
+          std::fill_n(gradient, width, 0);
+        if (rows.losses.defined()) elements<T>(rows.losses)[row] = loss;
       }
-      T* out = outputs + row * width;
-      if (rows.result == SoftmaxResult::probabilities) {
-        write_scaled_softmax<T>(out, x, width, 1);
-      } else if (rows.result == SoftmaxResult::logarithms) {
-        write_log_softmax(out, x, width);
-      } else if (targets[row] == rows.ignored) {
-        std::fill_n(out, width, 0);
-      } else {
-        const T weight = weights[row * weight_stride];
-        write_scaled_softmax<T>(out, x, width, weight, spread == 0 ? 0 : weight * spread);
-        out[targets[row]] -= weight * static_cast<T>(1 - rows.smoothing);
-      }
-    }
+    });
   });
 }
 
@@ -92,7 +102,13 @@ void softmax_row_gradient(T* out, const T* y, const T* grad, int64_t width) {
 }
 
 void softmax_forward(const SoftmaxRows& rows) {
-  with_real_type(rows.x.dtype(), [&]<class T>() { softmax_rows<T>(rows); });
+  const int64_t width = rows.x.size(-1);
+  with_real_type(rows.x.dtype(), [&]<class T>() {
+    cpu::parallel_for(rows.x.numel() / width, 4 * width, [&](int64_t begin, int64_t end) {
+      for (int64_t at = begin * width; at < end * width; at += width)
+        softmax_row(rows.result, elements<T>(rows.out) + at, elements<T>(rows.x) + at, width);
+    });
+  });
 }
 
 void softmax_backward(const RawArray& out, const RawArray& y, const RawArray& grad) {
@@ -115,8 +131,9 @@ namespace lacuna::detail {
 
 HWY_EXPORT(softmax_forward);
 HWY_EXPORT(softmax_backward);
-constinit const SoftmaxKernels SoftmaxKernels::cpu{LACUNA_BEST_TARGET(softmax_forward),
-                                                   LACUNA_BEST_TARGET(softmax_backward)};
+HWY_EXPORT(cross_entropy_rows);
+constinit const SoftmaxKernels SoftmaxKernels::cpu{
+    LACUNA_BEST_TARGET(softmax_forward), LACUNA_BEST_TARGET(softmax_backward), LACUNA_BEST_TARGET(cross_entropy_rows)};
 
 }  // namespace lacuna::detail
 #endif

@@ -12,26 +12,35 @@ namespace lacuna::detail {
 
 /// What to write once a row's softmax p is known.
 enum class SoftmaxResult {
-  probabilities,    ///< p
-  logarithms,       ///< log p
-  target_loss,      ///< -log p[target], one for each row
-  target_gradient,  ///< (p - smoothed one_hot(target)) * row_weight
+  probabilities,  ///< p
+  logarithms,     ///< log p
 };
 
 struct SoftmaxRows {
   SoftmaxResult result;
   RawArray out;
   RawArray x;
-  RawArray targets = {};  ///< i64. An ignored row gives zeros.
-  std::int64_t ignored = 0;
-  RawArray row_weights = {};  ///< One for each row, or one for all.
-  double smoothing = 0;       ///< For target_gradient: the share of the target that is spread over the row.
+};
+
+/// An ignored row gives zeros, and is not read.
+struct CrossEntropyRows {
+  RawArray logits;
+  std::int64_t classes;  ///< On a GPU, rows may be longer. The rest takes no part, and its gradient is 0.
+  RawArray targets;      ///< i64
+  std::int64_t ignored;
+  double smoothing;
+  double softcap;             ///< On the CPU, it overwrites the logits.
+  RawArray losses = {};       ///< If defined, it gets each row's.
+  RawArray gradient = {};     ///< Likewise. It may be the logits.
+  double scale = 1;           ///< A factor on the gradient.
+  RawArray row_weights = {};  ///< If defined, another: one for each row, or one for all.
 };
 
 struct SoftmaxKernels {
   void (*forward)(const SoftmaxRows& rows);
   /// out = y * (grad - sum(grad * y))
   void (*backward)(const RawArray& out, const RawArray& y, const RawArray& grad);
+  void (*cross_entropy)(const CrossEntropyRows& rows);
 
   static const SoftmaxKernels cpu, cuda;
 };
