@@ -4,9 +4,11 @@
 
 #include "lacuna/engine/modes.h"
 #include "lacuna/nn/detail/weights.h"
+#include "lacuna/ops/detail/feed_forward.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/dropout.h"
 #include "lacuna/ops/functions.h"
+#include "lacuna/ops/fuse.h"
 #include "lacuna/ops/in_place.h"
 #include "lacuna/ops/index.h"
 #include "lacuna/ops/matmul.h"
@@ -28,6 +30,12 @@ namespace {
 Tensor initial_linear(const Shape& shape, int64_t in_features) {
   const OpScope scope("Linear");
   return uniform_within(shape, in_features > 0 ? 1 / std::sqrt(static_cast<double>(in_features)) : 0);
+}
+
+/// A GPU's 16-bit products are so fast that the passes between them count. Master weights are copied anyway.
+bool trains_as_one_op(const Tensor& x, const Activation& activation) {
+  require_float(x, "x");
+  return is_grad_enabled() && x.device().is_cuda() && x.dtype() != compute_dtype(x.dtype()) && is_known(activation);
 }
 
 }  // namespace
@@ -122,6 +130,8 @@ MLP::MLP(int64_t in_features, int64_t hidden_features, int64_t out_features, con
 
 Tensor MLP::operator()(const TensorArg& x) const {
   const OpScope scope("MLP", x);
+  if (trains_as_one_op(x, activation_))
+    return feed_forward(x, {fc1.weight, fc1.bias, fc2.weight, fc2.bias}, activation_);
   return fc2(activation_(fc1(x)));
 }
 
@@ -138,7 +148,13 @@ GatedMLP::GatedMLP(int64_t width, int64_t hidden_features, const GatedMLPOptions
 
 Tensor GatedMLP::operator()(const TensorArg& x) const {
   const OpScope scope("GatedMLP", x);
-  return down_proj(activation_(gate_proj(x)) * up_proj(x));
+  if (trains_as_one_op(x, activation_)) {
+    return feed_forward(
+        x, {gate_proj.weight, gate_proj.bias, up_proj.weight, up_proj.bias, down_proj.weight, down_proj.bias},
+        activation_);
+  }
+  const Tensor gate = gate_proj(x), up = up_proj(x);
+  return down_proj(fuse([&] { return activation_(gate) * up; }));
 }
 
 }  // namespace lacuna::nn

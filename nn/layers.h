@@ -106,7 +106,8 @@ struct MLPOptions {
   std::function<Tensor(const Tensor&)> activation = gelu;
 };
 
-/// fc2(activation(fc1(x)))
+/// fc2(activation(fc1(x))). Recorded on a GPU in 16 bits, with gelu, gelu_tanh or silu, it is one op, which keeps only
+/// x and fc1(x).
 class MLP : public Module {
  public:
   MLP(std::int64_t in_features, std::int64_t hidden_features, std::int64_t out_features,
@@ -126,7 +127,7 @@ struct GatedMLPOptions {
   std::function<Tensor(const Tensor&)> activation = silu;
 };
 
-/// down_proj(activation(gate_proj(x)) * up_proj(x)), which with silu is SwiGLU.
+/// down_proj(activation(gate_proj(x)) * up_proj(x)), which with silu is SwiGLU. It becomes one op when MLP does.
 class GatedMLP : public Module {
  public:
   GatedMLP(std::int64_t width, std::int64_t hidden_features, const GatedMLPOptions& options = {});

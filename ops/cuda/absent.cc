@@ -3,6 +3,7 @@
 #include "lacuna/ops/detail/dropout_mask.h"
 #include "lacuna/ops/detail/extreme_kernels.h"
 #include "lacuna/ops/detail/formulas.h"
+#include "lacuna/ops/detail/gate_kernels.h"
 #include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/ops/detail/matmul_kernels.h"
 #include "lacuna/ops/detail/range_kernels.h"
@@ -15,6 +16,7 @@ namespace lacuna::detail {
 const DropoutKernels DropoutKernels::cuda{};
 const ExtremeKernels ExtremeKernels::cuda{};
 const FormulaKernels FormulaKernels::cuda{};
+const GateKernels GateKernels::cuda{};
 const IndexKernels IndexKernels::cuda{};
 const MatmulKernels MatmulKernels::cuda{};
 const ColumnSoftmaxKernels ColumnSoftmaxKernels::cuda{};
