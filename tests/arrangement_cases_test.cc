@@ -199,15 +199,18 @@ std::vector<OpCase> losses() {
   return {
       by_element(
           "label_smoothing", {scores},
-          [](auto& x) { return cross_entropy(x[0], beside(x, {4, -100, 1}), {.label_smoothing = 0.25}); }, {},
+          [](auto& x) {
+            return to(cross_entropy(x[0], beside(x, {4, -100, 1}), {.label_smoothing = 0.25}), x[0].dtype());
+          },
+          {},
           [](auto& x, auto& /*i*/) {
             return over({2, 5}, [&](auto& i) {
               return ((i[1] == 4 - 3 * i[0] ? 0.75 : 0) + 0.05) * surprise(x[0], {2 * i[0], i[1]}) / 2;
             });
           }),
       by_element(
-          "soft_targets", {scores, shares}, [](auto& x) { return cross_entropy(x[0], x[1], {.label_smoothing = 0.5}); },
-          {},
+          "soft_targets", {scores, shares},
+          [](auto& x) { return to(cross_entropy(x[0], x[1], {.label_smoothing = 0.5}), x[0].dtype()); }, {},
           [](auto& x, auto& /*i*/) {
             return over({3, 5}, [&](auto& i) { return (x[1](i) / 2 + 0.1) * surprise(x[0], i) / 3; });
           }),
