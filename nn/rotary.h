@@ -10,7 +10,9 @@ struct RotaryOptions {
   double base = 10000;
   /// Pairs neighbouring channels, as GPT-J does, and not those half the width apart, as Hugging Face's Llama does.
   bool interleaved = false;
-  Tensor frequencies = {};  ///< [width / 2], in radians for each position, in place of base^(-2 i / width).
+  /// [width / 2], in radians for each position, in place of base^(-2 i / width). In a CapturedStep, they must be on its
+  /// device.
+  Tensor frequencies = {};
 };
 
 /// Rotary positions (Su and others, 2021): it turns pairs of a query's or a key's channels by angles that grow with
@@ -26,8 +28,15 @@ class Rotary {
   Tensor operator()(const TensorArg& x) const;
 
  private:
-  int pair_dim_;
-  Tensor cosines_, sines_;  // f64 [..., width]. The first of each pair has its sine negated.
+  /// [..., width]. The first of each pair has its sine negated.
+  struct Table {
+    Tensor cosines, sines;
+  };
+
+  Tensor turned(const Tensor& x, const Tensor& cosines, const Tensor& sines) const;
+
+  Table f64_, f32_;
+  Tensor is_first_;  // Of its pair, for each channel, if pairs are interleaved.
 };
 
 }  // namespace lacuna::nn
