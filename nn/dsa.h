@@ -3,7 +3,8 @@
 #include <cstdint>
 #include <optional>
 
-#include "lacuna/nn/transformer.h"
+#include "lacuna/nn/kv_cache.h"
+#include "lacuna/nn/layers.h"
 #include "lacuna/ops/loss.h"
 
 namespace lacuna::nn {

@@ -1,5 +1,7 @@
 // KVCache, and how modules tell which of its contents still hold.
 
+#include "lacuna/nn/kv_cache.h"
+
 #include <algorithm>
 #include <exception>
 #include <tuple>
@@ -7,6 +9,9 @@
 
 #include "lacuna/engine/modes.h"
 #include "lacuna/nn/detail/cache_update.h"
+#include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/copies.h"
+#include "lacuna/sparse/attention/decoding.h"
 #include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -111,6 +116,9 @@ class Stamp {
   View view_;
 };
 
+constexpr const char* kOtherWeights =
+    "the cache was filled by another layer, or the weights have changed since; clear() it first";
+
 std::vector<Stamp> stamps_of(CacheUpdate::Tensors tensors) { return {tensors.begin(), tensors.end()}; }
 
 }  // namespace
@@ -126,39 +134,143 @@ struct CacheSources {
   Spans spans = {};
 };
 
+struct CacheState : std::enable_shared_from_this<CacheState> {
+  CacheState() = default;
+  CacheState(const CacheState&) = delete;
+  CacheState& operator=(const CacheState&) = delete;
+  ~CacheState() { Trial::forget(&store), Trial::forget(&size), Trial::forget(&sources); }
+
+  bool is_fixed() const { return capacity > 0; }
+  bool came_from(CacheUpdate::Tensors weights) const {
+    return size == 0 || sources == nullptr || sources->has_weights(weights);
+  }
+  void note_sources(CacheUpdate::Tensors weights) {
+    if (sources == nullptr) sources = std::make_shared<CacheSources>(CacheSources{stamps_of(weights)});
+  }
+
+  void before_change() {
+    Trial::keep(store), Trial::keep(size), Trial::keep(sources);
+    if (is_fixed()) Trial::writes(counters), note_write(counters);
+  }
+
+  void resize(int64_t tokens) {
+    if (is_fixed()) require_no_capture("a change to a KVCache of fixed capacity, other than by attend(),");
+    before_change();
+    if (is_fixed() && tokens != size) fill(narrowed(counters, 0, 0, 1), static_cast<double>(tokens));
+    size = tokens;
+    if (size == 0) sources = nullptr;
+  }
+
+  /// Checks the shape [..., tokens, width] of new tokens, and makes the store suit them.
+  void make_room(Shape shape, TensorOptions options) {
+    require(!is_grad_enabled(), "a KVCache keeps no gradients, so use it inside a NoGrad scope");
+    const int64_t total = size + shape[-2];
+    if (is_fixed()) {
+      require(options.device == counters.device(), "the cache is on ", counters.device(), ", but the input is on ",
+              options.device);
+      require(total <= capacity, "the cache holds ", size, " tokens and has a capacity of ", capacity, ", so ",
+              shape[-2], " more do not fit");
+    }
+    if (store.defined()) shape[-2] = store.size(-2);
+    const bool is_alike = store.defined() && store.dtype() == options.dtype && store.device() == options.device;
+    if (size > 0) {
+      require(is_alike, "the cache is ", store.dtype(), " on ", store.device(), ", but the input is ", options.dtype,
+              " on ", options.device);
+      require(shape == store.shape(), "the cache was filled by a batch or a layer of another shape; clear() it first");
+    }
+    before_change();
+    // A fixed store stays where a graph can find it. A check works on a copy.
+    const bool stays = is_fixed() ? is_alike && shape == store.shape() : size > 0 && total <= store.size(-2);
+    if (stays && !Trial::guards(store)) return;
+    if (is_fixed()) require_no_capture("the first use of a KVCache of fixed capacity");
+    shape[-2] = is_fixed() ? capacity : 2 * total;
+    const Tensor larger = Overwrites::new_store(shape, options);
+    if (size > 0) copy(narrowed(larger, -2, 0, size), narrowed(store, -2, 0, size));
+    store = larger;
+  }
+
+  /// Has each replay refuse to run past the capacity, and count the tokens that its kernels append.
+  void append_in_replays(Capture& capture, int64_t tokens) {
+    const auto count = std::make_shared<int64_t>(0);
+    capture.reads(
+        &size,
+        [weak = weak_from_this(), count] {
+          const auto self = weak.lock();
+          return self == nullptr || self->size + *count <= self->capacity;
+        },
+        "a KVCache is full: the step would run past its capacity");
+    if (count.use_count() > 1) appended_by_capture = count;  // This is the capture's first.
+    require(size + (*appended_by_capture.lock() += tokens) <= capacity, "the step would run past the cache's capacity");
+    capture.reads(
+        &store,
+        [weak = weak_from_this(), storage = impl(store).storage.get()] {
+          const auto self = weak.lock();
+          return self != nullptr && impl(self->store).storage.get() == storage;
+        },
+        "a KVCache has been replaced, or filled by a batch of another shape; make a new CapturedStep");
+    capture.sets(&size, [weak = weak_from_this(), tokens] { weak.lock()->size += tokens; });
+  }
+
+  Tensor store;  ///< [..., capacity, width]
+  int64_t size = 0;
+  std::shared_ptr<const CacheSources> sources;  ///< What a module computed the contents from.
+  // Of a fixed cache alone.
+  int64_t capacity = 0;
+  Tensor counters;  ///< From decoding_counters().
+  std::weak_ptr<int64_t> appended_by_capture;
+};
+
 CacheUpdate::CacheUpdate(nn::KVCache* cache) : cache_(cache), exceptions_(std::uncaught_exceptions()) {
   if (cache == nullptr) return;
-  before_.store_ = cache->store_, before_.size_ = cache->size_, before_.sources_ = cache->sources_;
+  store_ = cache->state_->store, size_ = cache->state_->size, sources_ = cache->state_->sources;
 }
 
 // Summaries that the call overwrote were out of date, which the old sources still show.
 CacheUpdate::~CacheUpdate() {
-  if (cache_ != nullptr && std::uncaught_exceptions() > exceptions_) *cache_ = std::move(before_);
+  if (cache_ == nullptr || std::uncaught_exceptions() <= exceptions_) return;
+  CacheState& state = *cache_->state_;
+  if (state.size != size_) state.resize(size_);
+  state.store = store_, state.sources = sources_;
 }
 
 Tensor CacheUpdate::tokens(const Tensor& fresh, Tensors weights) const {
   if (cache_ == nullptr) return fresh;
-  require(cache_->size() == 0 || cache_->sources_ == nullptr || cache_->sources_->has_weights(weights),
-          "the cache was filled by another layer, or the weights have changed since; clear() it first");
+  require(cache_->state_->came_from(weights), kOtherWeights);
   const Tensor all = cache_->append(fresh);
-  if (cache_->sources_ == nullptr) cache_->sources_ = std::make_shared<CacheSources>(CacheSources{stamps_of(weights)});
+  cache_->state_->note_sources(weights);
   return all;
+}
+
+Tensor CacheUpdate::attend(const Tensor& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
+                           const AttentionOptions& options, Tensors weights) const {
+  CacheState& state = *cache_->state_;
+  require(state.came_from(weights), kOtherWeights);
+  const Tensor out = cache_->attend(q, k, v, pattern, options);
+  if (Capture* capture = current_capture()) {
+    const std::weak_ptr<CacheState> weak = cache_->state_;
+    capture->reads(
+        &state.sources, [weak, weights] { return weak.expired() || weak.lock()->came_from(weights); }, kOtherWeights);
+    capture->sets(&state.sources, [weak, weights] { weak.lock()->note_sources(weights); });
+  } else {
+    state.note_sources(weights);
+  }
+  return out;
 }
 
 Tensor CacheUpdate::summaries(Tensors inputs, Tensors weights, Spans spans,
                               const std::function<Tensor(int64_t)>& summarise) const {
   if (cache_ == nullptr) return summarise(0);
-  const CacheSources* old = cache_->sources_.get();
+  const CacheSources* old = cache_->state_->sources.get();
   int64_t kept = cache_->size();
   require(kept == 0 || (old != nullptr && !old->inputs.empty()),
           "the cache holds tokens, not summaries; give this module a cache of its own");
   // A replay may meet other tokens, so a captured call summarises all of them.
   if (kept > 0 && (old->spans != spans || !old->has_weights(weights) || current_capture() != nullptr)) kept = 0;
   for (std::size_t i = 0; kept > 0 && i < inputs.size(); ++i)
-    kept = std::min(kept, spans.count_in(old->inputs.at(i).same_tokens(std::data(inputs)[i])));
+    kept = std::min(kept, spans.count_in(old->inputs.at(i).same_tokens(inputs[i])));
   cache_->truncate(kept);
   const Tensor all = cache_->append(summarise(kept));
-  cache_->sources_ = std::make_shared<CacheSources>(CacheSources{stamps_of(weights), stamps_of(inputs), spans});
+  cache_->state_->sources = std::make_shared<CacheSources>(CacheSources{stamps_of(weights), stamps_of(inputs), spans});
   return all;
 }
 
@@ -166,47 +278,99 @@ Tensor CacheUpdate::summaries(Tensors inputs, Tensors weights, Spans spans,
 
 namespace nn {
 
-KVCache::~KVCache() { Trial::forget(&store_), Trial::forget(&size_), Trial::forget(&sources_); }
+KVCache::KVCache() : state_(std::make_shared<CacheState>()) {}
 
-void KVCache::before_change() { Trial::keep(store_), Trial::keep(size_), Trial::keep(sources_); }
+KVCache::KVCache(int64_t capacity, Device device) : KVCache() {
+  const OpScope scope("KVCache");
+  require(capacity > 0 && capacity <= INT32_MAX, "the capacity must be from 1 to 2^31 - 1, not ", capacity);
+  require_no_capture("making a KVCache of fixed capacity");
+  state_->capacity = capacity;
+  state_->counters = decoding_counters(device);
+}
+
+KVCache::KVCache(KVCache&& other) noexcept : KVCache() { state_.swap(other.state_); }
+
+KVCache& KVCache::operator=(KVCache&& other) noexcept {
+  state_ = KVCache(std::move(other)).state_;
+  return *this;
+}
+
+KVCache::~KVCache() = default;
+
+int64_t KVCache::size() const {
+  if (state_->is_fixed()) require_no_capture("the size() of a KVCache of fixed capacity");
+  return state_->size;
+}
+
+int64_t KVCache::capacity() const { return state_->capacity; }
 
 void KVCache::clear() {
-  before_change();
-  store_ = {};
+  state_->resize(0);
+  if (!state_->is_fixed()) state_->store = {};
 }
 
 Tensor KVCache::append(const Tensor& fresh) {
   const OpScope scope("KVCache::append");
   require(fresh.defined() && fresh.dim() >= 2, "the new tokens must be [..., tokens, width]");
-  require(!is_grad_enabled(), "a KVCache keeps no gradients, so use it inside a NoGrad scope");
   const int64_t kept = size(), total = kept + fresh.size(-2);
-  Shape shape = fresh.shape();
-  if (kept > 0) {
-    require_alike(store_, "the cache", fresh, "the input");
-    shape[-2] = store_.size(-2);
-    require(shape == store_.shape(), "the cache was filled by a batch or a layer of another shape; clear() it first");
-  }
-  before_change();
-  if (kept == 0 || total > store_.size(-2) || Trial::guards(store_)) {  // A check works on a copy.
-    shape[-2] = 2 * total;
-    const Tensor larger = Overwrites::new_store(shape, fresh.options());
-    if (kept > 0) copy(narrowed(larger, -2, 0, kept), narrowed(store_, -2, 0, kept));
-    store_ = larger;
-    size_ = kept;
-  }
-  if (kept == 0) sources_ = nullptr;
-  Overwrites::of(store_)->note(store_, kept, total);
+  state_->make_room(fresh.shape(), fresh.options());
+  const Tensor& store = state_->store;
+  Overwrites::of(store)->note(store, kept, total);
   // After truncate(), the new tokens may be a view of those that they overwrite.
-  copy(narrowed(store_, -2, kept, fresh.size(-2)), impl(fresh).storage == impl(store_).storage ? cloned(fresh) : fresh);
-  size_ = total;
-  return narrowed(store_, -2, 0, total);
+  copy(narrowed(store, -2, kept, fresh.size(-2)), impl(fresh).storage == impl(store).storage ? cloned(fresh) : fresh);
+  state_->resize(total);
+  return narrowed(store, -2, 0, total);
 }
 
 void KVCache::truncate(int64_t size) {
   const OpScope scope("KVCache::truncate");
   require(size >= 0 && size <= this->size(), "the cache holds ", this->size(), " tokens, so it cannot keep ", size);
-  before_change();
-  size_ = size;
+  state_->resize(size);
+}
+
+Tensor KVCache::positions(int64_t count) const {
+  const OpScope scope("KVCache::positions");
+  require(state_->is_fixed(), "this needs a cache of fixed capacity");
+  require(count >= 0, "count must not be negative, but is ", count);
+  return arange(count, state_->counters.options()) + narrowed(state_->counters, 0, 0, 1);
+}
+
+Tensor KVCache::attend(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
+                       const AttentionOptions& options) {
+  const OpScope scope("KVCache::attend", q);
+  CacheState& state = *state_;
+  require(state.is_fixed(), "this needs a cache of fixed capacity");
+  check_decoding({q, k, v, options}, state.capacity, pattern, options);
+  const CacheUpdate undone_if_attention_throws(this);
+  // A token's key and value lie side by side, each padded as the kernels need it.
+  const auto padded = [](const Tensor& x) { return round_up(std::max<int64_t>(x.size(-1), 1), 8); };
+  const auto keys_in = [&](const Tensor& all, int64_t width) { return narrowed(all, -1, 0, width); };
+  const auto values_in = [&](const Tensor& all, int64_t width) { return narrowed(all, -1, padded(k), width); };
+  const int64_t begin = state.size, end = begin + q.size(-2);
+
+  // Many queries are better served by the tile kernels, which need to know where they stand.
+  constexpr int64_t kFewTokens = 16;
+  Capture* capture = current_capture();
+  if (q.device().is_cpu() || q.numel() == 0 || (capture == nullptr && q.size(-2) > kFewTokens)) {
+    const auto widen = [&](const Tensor& x) {
+      return padded(x) == x.size(-1) ? x : pad(x, {0, padded(x) - x.size(-1)});
+    };
+    const Tensor all = append(cat({widen(k), widen(v)}, -1));
+    AttentionOptions so_far = options;
+    for (Tensor* table : {&so_far.mask, &so_far.bias}) {
+      if (table->defined() && table->dim() > 0 && table->size(-1) > end) *table = narrowed(*table, -1, 0, end);
+    }
+    return attention(q, keys_in(all, k.size(-1)), values_in(all, v.size(-1)),
+                     slice(slice(pattern, -2, begin, end), -1, 0, end), so_far);
+  }
+
+  state.make_room(concatenated(leading(k.shape(), 1), padded(k) + padded(v)), k.options());
+  if (capture != nullptr) state.append_in_replays(*capture, q.size(-2));
+  note_write(state.store);
+  const Tensor out = attend_and_append({q, k, v, options}, keys_in(state.store, padded(k)),
+                                       values_in(state.store, padded(v)), state.counters, pattern, options);
+  if (capture == nullptr) state.size = end;
+  return out;
 }
 
 }  // namespace nn

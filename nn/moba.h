@@ -1,6 +1,7 @@
 #pragma once
 
-#include "lacuna/nn/transformer.h"
+#include "lacuna/nn/kv_cache.h"
+#include "lacuna/nn/module.h"
 
 namespace lacuna::nn {
 

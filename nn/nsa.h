@@ -2,7 +2,8 @@
 
 #include <cstdint>
 
-#include "lacuna/nn/transformer.h"
+#include "lacuna/nn/kv_cache.h"
+#include "lacuna/nn/layers.h"
 
 namespace lacuna::nn {
 

@@ -3,8 +3,10 @@
 #include <cmath>
 
 #include "lacuna/nn/detail/cache_update.h"
+#include "lacuna/nn/detail/fusing.h"
 #include "lacuna/nn/detail/weights.h"
 #include "lacuna/ops/matmul.h"
+#include "lacuna/ops/norm.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -16,16 +18,20 @@ using std::int64_t;
 
 namespace {
 
+int64_t or_else(int64_t option, int64_t usual) { return option == 0 ? usual : option; }
+
 /// The width of q, k and v together.
 int64_t projected_width(int64_t width, int64_t heads, const MultiheadAttentionOptions& options) {
   const OpScope scope("MultiheadAttention");
-  require(width > 0 && width <= INT32_MAX && heads > 0 && width % heads == 0, "width ", width, " does not divide into ",
-          heads, " heads");
-  const int64_t kv_heads = options.kv_heads == 0 ? heads : options.kv_heads;
+  require(width > 0 && width <= INT32_MAX && heads > 0 && (options.head_width != 0 || width % heads == 0), "width ",
+          width, " does not divide into ", heads, " heads");
+  require(options.head_width >= 0 && options.head_width <= INT32_MAX / heads, heads, " heads cannot have a width of ",
+          options.head_width);
+  const int64_t kv_heads = or_else(options.kv_heads, heads);
   require(kv_heads > 0 && heads % kv_heads == 0, "kv_heads is ", kv_heads, ", which does not divide the ", heads,
           " heads");
   require_probability(options.dropout, "dropout");
-  return width + 2 * kv_heads * (width / heads);
+  return (heads + 2 * kv_heads) * or_else(options.head_width, width / heads);
 }
 
 /// Glorot's uniform.
@@ -38,49 +44,126 @@ void require_tokens(const Tensor& x, const char* name, int64_t width) {
   require(x.dim() >= 2 && x.size(-1) == width, name, " must be [..., tokens, ", width, "], not ", x.shape());
 }
 
+/// Between [..., tokens, heads, width] and attention's [..., heads, tokens, width].
+Tensor swapped(const Tensor& x) { return transpose(x, -3, -2); }
+
+/// `projected` is the part of a projection of x that begins at that column.
+Tensor adapted(const Tensor& projected, const std::function<Tensor(const Tensor&)>& adapter, const Tensor& x,
+               int64_t whole_width, int64_t begin = 0) {
+  if (adapter == nullptr) return projected;
+  const Tensor correction = adapter(x);
+  const Shape whole = concatenated(leading(x.shape(), 1), whole_width);
+  require(correction.shape() == whole, "the adapter returned shape ", correction.shape(), ", not ", whole);
+  return projected +
+         (projected.shape() == whole ? correction : slice(correction, -1, begin, begin + projected.size(-1)));
+}
+
+bool is_fixed(const KVCache* cache) { return cache != nullptr && cache->capacity() > 0; }
+
+/// Norms take long to trace, and on the CPU their own kernels are faster. A fused one rounds otherwise, so a capture
+/// does not count here: it must give the results of a plain call. But a cache of fixed capacity is there to be
+/// replayed.
+bool fuses_norms(const Tensor& x, int64_t least, const KVCache* cache) {
+  return x.device().is_cuda() && (x.numel() >= least || is_fixed(cache));
+}
+
+// The elements from which each saves more than its tracing costs a step that is not captured.
+constexpr int64_t kLeastBesideRotary = 1 << 21, kLeastBesideSum = 1 << 23;
+
+int64_t hidden_features(int64_t width, const TransformerBlockOptions& options) {
+  require(width <= INT32_MAX && options.hidden_features >= 0 && options.hidden_features <= INT32_MAX,
+          "TransformerBlock: hidden_features cannot be ", options.hidden_features);
+  return or_else(options.hidden_features, 4 * width);
+}
+
 }  // namespace
 
 MultiheadAttention::MultiheadAttention(int64_t width, int64_t heads, MultiheadAttentionOptions options)
     : in_proj_weight(
           add_parameter("in_proj_weight", initial_projection(projected_width(width, heads, options), width))),
       in_proj_bias(add_parameter("in_proj_bias", options.bias ? zeros({in_proj_weight.size(0)}) : Tensor())),
-      out_proj(width, width, {.bias = options.bias}),
-      width_(width),
-      head_width_(width / heads),
-      kv_width_((in_proj_weight.size(0) - width) / 2),
+      out_proj(heads * or_else(options.head_width, width / heads), width,
+               {.bias = options.out_bias.value_or(options.bias)}),
+      heads_(heads),
+      kv_heads_(or_else(options.kv_heads, heads)),
+      head_width_(out_proj.weight.size(1) / heads),
       dropout_(options.dropout) {
   add_module("out_proj", out_proj);
-  if (options.bias) fill(out_proj.bias, 0);
+  if (out_proj.bias.defined()) fill(out_proj.bias, 0);
+  if (options.qk_norm == QKNorm::none) return;
+  const bool spans_heads = options.qk_norm == QKNorm::all_heads;
+  add_module("q_norm", q_norm.emplace((spans_heads ? heads_ : 1) * head_width_, RMSNormOptions{options.eps}));
+  add_module("k_norm", k_norm.emplace((spans_heads ? kv_heads_ : 1) * head_width_, RMSNormOptions{options.eps}));
 }
 
-Tensor MultiheadAttention::attend(const Tensor& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
-                                  AttentionOptions options) const {
+Tensor MultiheadAttention::split_heads(const Tensor& x) const {
+  return reshape(x, concatenated(leading(x.shape(), 1), {x.size(-1) / head_width_, head_width_}));
+}
+
+/// Queries or keys [..., tokens, heads, width], as attention takes them.
+Tensor MultiheadAttention::prepared(const Tensor& heads, const std::optional<RMSNorm>& norm,
+                                    const Rotary* rotary) const {
+  Tensor x = heads;
+  if (norm) x = norm->weight.numel() == head_width_ ? (*norm)(x) : split_heads((*norm)(flatten(x, -2)));
+  return rotary != nullptr ? (*rotary)(swapped(x)) : swapped(x);
+}
+
+AttentionOptions MultiheadAttention::with_dropout(AttentionOptions options) const {
   require(options.dropout == 0, "give the dropout to the module's constructor, so that eval() can turn it off");
   options.dropout = is_training() ? dropout_ : 0;
-  const auto heads = [&](const Tensor& x) {
-    return transpose(reshape(x, concatenated(leading(x.shape(), 1), {x.size(-1) / head_width_, head_width_})), -3, -2);
-  };
-  const Tensor mixed = attention(heads(q), heads(k), heads(v), pattern, options);
-  return out_proj(flatten(transpose(mixed, -3, -2), -2));
+  return options;
+}
+
+Tensor MultiheadAttention::project_out(const Tensor& mixed) const {
+  const Tensor joined = flatten(swapped(mixed), -2);
+  return adapted(out_proj(joined), out_proj_adapter, joined, out_proj.weight.size(0));
+}
+
+Tensor MultiheadAttention::attend_to_itself(const TensorArg& x, const Pattern& pattern, const Rotary* rotary,
+                                            const AttentionOptions& given, KVCache* cache) const {
+  const OpScope scope("MultiheadAttention", x);
+  require_tokens(x, "x", in_proj_weight.size(1));
+  const AttentionOptions options = with_dropout(given);
+  const Tensor heads =
+      split_heads(adapted(linear(x, in_proj_weight, in_proj_bias), in_proj_adapter, x, in_proj_weight.size(0)));
+  const bool is_plain = rotary == nullptr && !q_norm;
+  const bool fuses = !is_plain && fuses_norms(x, kLeastBesideRotary, cache);
+  // One backward kernel joins the three gradients. It would be slower if it also had to compute them.
+  const std::vector<Tensor> parts =
+      fuse_if(fuses, [&] { return split_with_sizes(heads, {heads_, kv_heads_, kv_heads_}, -2); });
+  const std::vector<Tensor> qk = fuse_if(fuses, [&] {
+    const std::vector<Tensor> both{prepared(parts[0], q_norm, rotary), prepared(parts[1], k_norm, rotary)};
+    // As one result, they take one kernel, and a step of decoding is bound by the number of those.
+    return fuses && is_fixed(cache) ? split_with_sizes(cat(both, -3), {heads_, kv_heads_}, -3) : both;
+  });
+  const Tensor &q = qk[0], &k = qk[1], v = swapped(parts[2]);
+  if (cache == nullptr) return project_out(attention(q, k, v, pattern, options));
+
+  const CacheUpdate update(cache);
+  const std::vector<Tensor> weights{in_proj_weight, in_proj_bias, k_norm ? k_norm->weight : Tensor()};
+  if (is_fixed(cache)) return project_out(update.attend(q, k, v, pattern, options, weights));
+  const Tensor fresh = is_plain ? transposed(narrowed(heads, -2, heads_, 2 * kv_heads_), -3, -2) : cat({k, v}, -3);
+  const std::vector<Tensor> kv = split(update.tokens(fresh, weights), kv_heads_, -3);
+  return project_out(attention(q, kv[0], kv[1], pattern, options));
 }
 
 Tensor MultiheadAttention::operator()(const TensorArg& x, const Pattern& pattern, KVCache* cache) const {
-  return (*this)(x, pattern, AttentionOptions(), cache);
+  return attend_to_itself(x, pattern, nullptr, {}, cache);
+}
+
+Tensor MultiheadAttention::operator()(const TensorArg& x, const Pattern& pattern, const Rotary& rotary,
+                                      KVCache* cache) const {
+  return attend_to_itself(x, pattern, &rotary, {}, cache);
 }
 
 Tensor MultiheadAttention::operator()(const TensorArg& x, const Pattern& pattern, const AttentionOptions& options,
                                       KVCache* cache) const {
-  const OpScope scope("MultiheadAttention", x);
-  require_tokens(x, "x", width_);
-  const Tensor projected = linear(x, in_proj_weight, in_proj_bias);
-  if (cache == nullptr) {
-    const std::vector<Tensor> qkv = split_with_sizes(projected, {width_, kv_width_, kv_width_}, -1);
-    return attend(qkv[0], qkv[1], qkv[2], pattern, options);
-  }
-  const CacheUpdate update(cache);
-  const std::vector<Tensor> kv = split(
-      update.tokens(narrowed(projected, -1, width_, 2 * kv_width_), {in_proj_weight, in_proj_bias}), kv_width_, -1);
-  return attend(narrowed(projected, -1, 0, width_), kv[0], kv[1], pattern, options);
+  return attend_to_itself(x, pattern, nullptr, options, cache);
+}
+
+Tensor MultiheadAttention::operator()(const TensorArg& x, const Pattern& pattern, const Rotary& rotary,
+                                      const AttentionOptions& options, KVCache* cache) const {
+  return attend_to_itself(x, pattern, &rotary, options, cache);
 }
 
 Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context, const Pattern& pattern) const {
@@ -90,40 +173,122 @@ Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context,
 Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context, const Pattern& pattern,
                                       const AttentionOptions& options) const {
   const OpScope scope("MultiheadAttention", x);
-  require_tokens(x, "x", width_);
-  require_tokens(context, "context", width_);
-  const std::vector<int64_t> sizes{width_, 2 * kv_width_};
+  require_tokens(x, "x", in_proj_weight.size(1));
+  require_tokens(context, "context", in_proj_weight.size(1));
+  const std::vector<int64_t> sizes{heads_ * head_width_, 2 * kv_heads_ * head_width_};
   const std::vector<Tensor> weights = split_with_sizes(in_proj_weight, sizes);
   const std::vector<Tensor> biases =
       in_proj_bias.defined() ? split_with_sizes(in_proj_bias, sizes) : std::vector<Tensor>(2);
-  const std::vector<Tensor> kv = split(linear(context, weights[1], biases[1]), kv_width_, -1);
-  return attend(linear(x, weights[0], biases[0]), kv[0], kv[1], pattern, options);
+  const auto heads_of = [&](const Tensor& tokens, int part) {
+    return split_heads(adapted(linear(tokens, weights[part], biases[part]), in_proj_adapter, tokens,
+                               in_proj_weight.size(0), part * sizes[0]));
+  };
+  const std::vector<Tensor> kv = split(heads_of(context, 1), kv_heads_, -2);
+  const Tensor q = prepared(heads_of(x, 0), q_norm, nullptr), k = prepared(kv[0], k_norm, nullptr);
+  return project_out(attention(q, k, swapped(kv[1]), pattern, with_dropout(options)));
+}
+
+TransformerBlock::Norm::Norm(int64_t width, const TransformerBlockOptions& options)
+    : weight(add_parameter("weight", ones({width}))),
+      bias(add_parameter("bias", options.bias && options.norm == NormKind::layer ? zeros({width}) : Tensor())),
+      kind_(options.norm),
+      eps_(options.eps) {}
+
+Tensor TransformerBlock::Norm::operator()(const TensorArg& x) const {
+  return (kind_ == NormKind::layer ? layer_norm : rms_norm)(x, {weight, bias, eps_});
+}
+
+TransformerBlock::FeedForward::FeedForward(int64_t width, const TransformerBlockOptions& options)
+    : fc1(width, (options.gated ? 2 : 1) * hidden_features(width, options), {.bias = options.bias}),
+      fc2(hidden_features(width, options), width, {.bias = options.bias}),
+      activation_(options.activation) {
+  require(activation_ != nullptr, "TransformerBlock: the activation is empty");
+  add_module("fc1", fc1);
+  add_module("fc2", fc2);
+}
+
+Tensor TransformerBlock::FeedForward::operator()(const TensorArg& x) const {
+  const OpScope scope("MLP", x);
+  const int64_t hidden = fc2.weight.size(1);
+  if (fc1.weight.size(0) == hidden) return fc2(activation_(fc1(x)));
+  const Tensor both = fc1(x);
+  return fc2(fuse_if(pays_to_fuse(both), [&] {
+    const std::vector<Tensor> halves = split(both, hidden, -1);
+    return activation_(halves[0]) * halves[1];
+  }));
 }
 
 TransformerBlock::TransformerBlock(int64_t width, int64_t heads, const TransformerBlockOptions& options)
-    : norm1(width, {options.eps, options.bias}),
-      self_attn(width, heads, {options.bias, options.dropout, options.kv_heads}),
-      norm2(width, {options.eps, options.bias}),
-      mlp(width, options.hidden_features == 0 ? 4 * width : options.hidden_features, width,
-          {options.bias, options.activation}),
-      dropout_(options.dropout) {
+    : norm1(width, options),
+      self_attn(width, heads,
+                {.bias = options.qkv_bias.value_or(options.bias),
+                 .dropout = options.attention_dropout.value_or(options.dropout),
+                 .kv_heads = options.kv_heads,
+                 .head_width = options.head_width,
+                 .out_bias = options.out_bias.value_or(options.bias),
+                 .qk_norm = options.qk_norm,
+                 .eps = options.eps}),
+      norm2(width, options),
+      mlp(width, options),
+      dropout_(options.dropout),
+      place_(options.norm_place) {
   add_module("norm1", norm1);
   add_module("self_attn", self_attn);
   add_module("norm2", norm2);
   add_module("mlp", mlp);
   add_module("dropout", dropout_);
+  if (place_ != NormPlace::around_branch) return;
+  add_module("post_norm1", post_norm1.emplace(width, options));
+  add_module("post_norm2", post_norm2.emplace(width, options));
+}
+
+/// x plus a branch's output, with the norms that come after the branch.
+Tensor TransformerBlock::added(const Tensor& x, Tensor branch, const Norm& norm,
+                               const std::optional<Norm>& post_norm) const {
+  if (place_ == NormPlace::after_branch) branch = norm(branch);
+  if (post_norm) branch = (*post_norm)(branch);
+  const Tensor sum = x + dropout_(branch);
+  return place_ == NormPlace::after_sum ? norm(sum) : sum;
+}
+
+Tensor TransformerBlock::run(const TensorArg& x, const Pattern& pattern, const Rotary* rotary,
+                             const AttentionOptions& options, KVCache* cache) const {
+  const OpScope scope("TransformerBlock", x);
+  require_tokens(x, "x", norm1.weight.numel());
+  const CacheUpdate undone_if_the_mlp_throws(cache);
+  const bool norms_first = place_ == NormPlace::before_branch || place_ == NormPlace::around_branch;
+  const bool fuses = fuses_norms(x, kLeastBesideSum, cache);
+  // Each is the residual stream, and then a branch's input. The view of x lets one kernel add up its two gradients.
+  const std::vector<Tensor> first = fuse_if(fuses && norms_first, [&] {
+    return std::vector{fuses ? reshape(x, x.shape()) : Tensor(x), norms_first ? norm1(x) : Tensor(x)};
+  });
+  const Tensor attended = self_attn.attend_to_itself(first[1], pattern, rotary, options, cache);
+  const std::vector<Tensor> second = fuse_if(fuses, [&] {
+    const Tensor stream = added(first[0], attended, norm1, post_norm1);
+    return std::vector{stream, norms_first ? norm2(stream) : stream};
+  });
+  const Tensor transformed = mlp(second[1]);
+  return fuse_if(fuses && place_ != NormPlace::before_branch,
+                 [&] { return added(second[0], transformed, norm2, post_norm2); });
 }
 
 Tensor TransformerBlock::operator()(const TensorArg& x, const Pattern& pattern, KVCache* cache) const {
-  return (*this)(x, pattern, AttentionOptions(), cache);
+  return run(x, pattern, nullptr, {}, cache);
+}
+
+Tensor TransformerBlock::operator()(const TensorArg& x, const Pattern& pattern, const Rotary& rotary,
+                                    KVCache* cache) const {
+  return run(x, pattern, &rotary, {}, cache);
 }
 
 Tensor TransformerBlock::operator()(const TensorArg& x, const Pattern& pattern, const AttentionOptions& options,
                                     KVCache* cache) const {
-  const OpScope scope("TransformerBlock", x);
-  const CacheUpdate undone_if_the_mlp_throws(cache);
-  const Tensor attended = x + dropout_(self_attn(norm1(x), pattern, options, cache));
-  return attended + dropout_(mlp(norm2(attended)));
+  return run(x, pattern, nullptr, options, cache);
+}
+
+Tensor TransformerBlock::operator()(const TensorArg& x, const Pattern& pattern, const Rotary& rotary,
+                                    const AttentionOptions& options, KVCache* cache) const {
+  return run(x, pattern, &rotary, options, cache);
 }
 
 }  // namespace lacuna::nn

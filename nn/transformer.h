@@ -1,55 +1,32 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
+#include <functional>
+#include <optional>
 
+#include "lacuna/nn/kv_cache.h"
 #include "lacuna/nn/layers.h"
+#include "lacuna/nn/rotary.h"
 #include "lacuna/sparse/attention.h"
 #include "lacuna/sparse/pattern.h"
 
-namespace lacuna::detail {
-class CacheUpdate;
-struct CacheSources;
-}  // namespace lacuna::detail
-
 namespace lacuna::nn {
 
-/// The keys and values of the tokens that one attention layer has seen, so that decoding computes only the new ones.
-/// A layer of your own may keep one for its keys and one for its values.
-///
-/// A module that throws leaves the cache that it was given as it was. One that keeps tokens there refuses the cache if
-/// another layer filled it, or if the weights that projected them have changed.
-class KVCache {
- public:
-  KVCache() = default;
-  KVCache(KVCache&&) = default;
-  KVCache& operator=(KVCache&&) = default;
-  ~KVCache();
-
-  /// The number of tokens.
-  std::int64_t size() const { return store_.defined() ? size_ : 0; }
-  void clear();
-
-  /// Appends `fresh` [..., tokens, width] along dimension -2, and returns a view of all the tokens so far. Needs
-  /// NoGrad.
-  Tensor append(const Tensor& fresh);
-  /// Keeps only the first tokens. Later ones overwrite the rest, in the views that append() has returned too.
-  void truncate(std::int64_t size);
-
- private:
-  friend detail::CacheUpdate;
-
-  void before_change();
-
-  Tensor store_;  // [..., capacity, width]
-  std::int64_t size_ = 0;
-  std::shared_ptr<const detail::CacheSources> sources_;  // What a module computed the contents from.
+/// An RMSNorm of the queries, and one of the keys, before they are turned.
+enum class QKNorm {
+  none,
+  each_head,  ///< The heads share its weight, as in Qwen 3 and Gemma 3.
+  all_heads,  ///< Over a token's heads together, as in OLMo 2.
 };
 
 struct MultiheadAttentionOptions {
   bool bias = true;
-  double dropout = 0;         ///< Of the attention weights.
-  std::int64_t kv_heads = 0;  ///< Fewer heads for keys and values (grouped-query attention); 0 for as many.
+  double dropout = 0;                 ///< Of the attention weights.
+  std::int64_t kv_heads = 0;          ///< Fewer heads for keys and values (grouped-query attention); 0 for as many.
+  std::int64_t head_width = 0;        ///< 0 for width / heads.
+  std::optional<bool> out_bias = {};  ///< In place of `bias`, for out_proj.
+  QKNorm qk_norm = QKNorm::none;
+  double eps = 1e-5;  ///< Of those norms.
 };
 
 /// Inputs are [..., tokens, width]. A pattern for each head or sample has the rank of [..., H, M, N].
@@ -57,13 +34,18 @@ class MultiheadAttention : public Module {
  public:
   MultiheadAttention(std::int64_t width, std::int64_t heads, MultiheadAttentionOptions options = {});
 
-  /// Self-attention. With a cache, which needs NoGrad, the pattern is [tokens, cache->size() + tokens].
+  /// Self-attention. A cache needs NoGrad. With one that grows, the pattern is [tokens, cache->size() + tokens]. With
+  /// one of fixed capacity it is that of the whole text, as for KVCache::attend().
   Tensor operator()(const TensorArg& x, const Pattern& pattern, KVCache* cache = nullptr) const;
+  /// Likewise, with the queries and keys turned by the positions of x's tokens.
+  Tensor operator()(const TensorArg& x, const Pattern& pattern, const Rotary& rotary, KVCache* cache = nullptr) const;
   /// Queries come from x, and keys and values from the context.
   Tensor operator()(const TensorArg& x, const Tensor& context, const Pattern& pattern) const;
 
   /// These pass a mask and the other options on to attention(). The dropout stays the module's own.
   Tensor operator()(const TensorArg& x, const Pattern& pattern, const AttentionOptions& options,
+                    KVCache* cache = nullptr) const;
+  Tensor operator()(const TensorArg& x, const Pattern& pattern, const Rotary& rotary, const AttentionOptions& options,
                     KVCache* cache = nullptr) const;
   Tensor operator()(const TensorArg& x, const Tensor& context, const Pattern& pattern,
                     const AttentionOptions& options) const;
@@ -71,40 +53,105 @@ class MultiheadAttention : public Module {
   const Tensor in_proj_weight;  ///< The rows for q, then k, then v.
   const Tensor in_proj_bias;
   Linear out_proj;
+  std::optional<RMSNorm> q_norm, k_norm;
+  /// If set, each is given the input of its projection, and what it returns is added to the output, as LoRA needs.
+  std::function<Tensor(const Tensor&)> in_proj_adapter, out_proj_adapter;
 
  private:
-  Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
-                AttentionOptions options) const;
+  friend class TransformerBlock;
 
-  std::int64_t width_, head_width_, kv_width_;
+  Tensor attend_to_itself(const TensorArg& x, const Pattern& pattern, const Rotary* rotary,
+                          const AttentionOptions& options, KVCache* cache) const;
+  Tensor split_heads(const Tensor& x) const;
+  Tensor prepared(const Tensor& heads, const std::optional<RMSNorm>& norm, const Rotary* rotary) const;
+  AttentionOptions with_dropout(AttentionOptions options) const;
+  Tensor project_out(const Tensor& mixed) const;
+
+  std::int64_t heads_, kv_heads_, head_width_;
   double dropout_;
 };
 
+enum class NormKind { layer, rms };
+
+/// Where a block has its norms, for each of its two branches f.
+enum class NormPlace {
+  before_branch,  ///< x + f(norm(x)), as in GPT-2 and Llama.
+  after_branch,   ///< x + norm(f(x)), as in OLMo 2.
+  around_branch,  ///< x + post_norm(f(norm(x))), as in Gemma 2.
+  after_sum,      ///< norm(x + f(x)), as in BERT.
+};
+
 struct TransformerBlockOptions {
-  bool bias = true;
+  bool bias = true;    ///< Of every projection, and of LayerNorm.
   double dropout = 0;  ///< Of the attention weights, and of both branches' outputs.
   std::int64_t kv_heads = 0;
   std::int64_t hidden_features = 0;  ///< Of the MLP; 0 for 4 * width.
   std::function<Tensor(const Tensor&)> activation = gelu;
   double eps = 1e-5;
+  bool gated = false;  ///< Of the MLP, which with silu is then SwiGLU.
+  NormKind norm = NormKind::layer;
+  NormPlace norm_place = NormPlace::before_branch;
+  QKNorm qk_norm = QKNorm::none;
+  std::int64_t head_width = 0;                       ///< 0 for width / heads.
+  std::optional<bool> qkv_bias = {}, out_bias = {};  ///< In place of `bias`, for attention's two projections.
+  std::optional<double> attention_dropout = {};      ///< In place of `dropout`, for the attention weights.
 };
 
-/// x += self_attn(norm1(x)), then x += mlp(norm2(x)).
+/// Attention, then an MLP, each added to x. By default, x += self_attn(norm1(x)), then x += mlp(norm2(x)).
 class TransformerBlock : public Module {
  public:
+  /// A LayerNorm or an RMSNorm.
+  class Norm : public Module {
+   public:
+    Norm(std::int64_t width, const TransformerBlockOptions& options);
+
+    Tensor operator()(const TensorArg& x) const;
+
+    const Tensor weight;
+    const Tensor bias;  ///< Or undefined.
+
+   private:
+    NormKind kind_;
+    double eps_;
+  };
+
+  /// fc2(activation(fc1(x))). If it is gated, fc1 has the rows of a gate and then those of a value, and this is
+  /// fc2(activation(gate) * value).
+  class FeedForward : public Module {
+   public:
+    FeedForward(std::int64_t width, const TransformerBlockOptions& options);
+
+    Tensor operator()(const TensorArg& x) const;
+
+    Linear fc1, fc2;
+
+   private:
+    std::function<Tensor(const Tensor&)> activation_;
+  };
+
   TransformerBlock(std::int64_t width, std::int64_t heads, const TransformerBlockOptions& options = {});
 
+  /// The arguments after x are those of self_attn.
   Tensor operator()(const TensorArg& x, const Pattern& pattern, KVCache* cache = nullptr) const;
+  Tensor operator()(const TensorArg& x, const Pattern& pattern, const Rotary& rotary, KVCache* cache = nullptr) const;
   Tensor operator()(const TensorArg& x, const Pattern& pattern, const AttentionOptions& options,
                     KVCache* cache = nullptr) const;
+  Tensor operator()(const TensorArg& x, const Pattern& pattern, const Rotary& rotary, const AttentionOptions& options,
+                    KVCache* cache = nullptr) const;
 
-  LayerNorm norm1;
+  Norm norm1;
   MultiheadAttention self_attn;
-  LayerNorm norm2;
-  MLP mlp;
+  Norm norm2;
+  FeedForward mlp;
+  std::optional<Norm> post_norm1, post_norm2;  ///< For NormPlace::around_branch.
 
  private:
+  Tensor run(const TensorArg& x, const Pattern& pattern, const Rotary* rotary, const AttentionOptions& options,
+             KVCache* cache) const;
+  Tensor added(const Tensor& x, Tensor branch, const Norm& norm, const std::optional<Norm>& post_norm) const;
+
   Dropout dropout_;
+  NormPlace place_;
 };
 
 }  // namespace lacuna::nn

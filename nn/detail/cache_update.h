@@ -2,11 +2,13 @@
 
 #include <cstdint>
 #include <functional>
-#include <initializer_list>
+#include <vector>
 
-#include "lacuna/nn/transformer.h"
+#include "lacuna/nn/kv_cache.h"
 
 namespace lacuna::detail {
+
+struct CacheSources;
 
 /// Summary i stands for the `length` tokens from i * stride on.
 struct Spans {
@@ -19,7 +21,7 @@ struct Spans {
 /// What one call of a module does to its cache, which may be null. If an exception ends the scope, it is undone.
 class CacheUpdate {
  public:
-  using Tensors = std::initializer_list<Tensor>;
+  using Tensors = const std::vector<Tensor>&;
 
   explicit CacheUpdate(nn::KVCache* cache);
   CacheUpdate(const CacheUpdate&) = delete;
@@ -29,6 +31,9 @@ class CacheUpdate {
   /// Appends tokens that these weights projected, and returns all so far. The earlier ones cannot be projected again,
   /// so it is an Error if they came from other weights.
   Tensor tokens(const Tensor& fresh, Tensors weights) const;
+  /// Likewise for KVCache::attend().
+  Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
+                const AttentionOptions& options, Tensors weights) const;
 
   /// All the summaries [..., count, width] of some inputs [..., tokens, width]. The cache gives those whose tokens and
   /// weights are still the same, and summarise(first) gives the rest.
@@ -37,7 +42,10 @@ class CacheUpdate {
 
  private:
   nn::KVCache* cache_;
-  nn::KVCache before_;
+  // What it held before.
+  Tensor store_;
+  std::int64_t size_ = 0;
+  std::shared_ptr<const CacheSources> sources_;
   int exceptions_;
 };
 
