@@ -49,10 +49,16 @@ double evaluate(Model& model, const lacuna::Tensor& text, std::int64_t batch) {
   return total.item<double>() / static_cast<double>(predicted);
 }
 
-/// Continues the tokens by `count` more, or up to one of the `stops`. A temperature of 0 takes the likeliest each time.
+/// A token for scores [1, vocabulary]. A temperature of 0 takes the likeliest.
+inline lacuna::Tensor draw(const lacuna::Tensor& scores, double temperature) {
+  // The largest of the scores plus Gumbel noise is a draw from their softmax.
+  return argmax(temperature == 0 ? scores : scores - temperature * log(-log(rand_like(scores))));
+}
+
+/// Continues the tokens by `count` more.
 template <class Model>
 std::vector<std::int64_t> sample(Model& model, std::vector<std::int64_t> tokens, std::int64_t count,
-                                 double temperature = 0.8, const std::vector<std::int64_t>& stops = {}) {
+                                 double temperature = 0.8) {
   using namespace lacuna;
   const NoGrad no_grad;
   model.eval();
@@ -65,10 +71,7 @@ std::vector<std::int64_t> sample(Model& model, std::vector<std::int64_t> tokens,
     }
     const Tensor fresh = tensor(std::vector(tokens.end() - unseen, tokens.end()), {1, unseen}, model.device());
     const Tensor scores = select(model(fresh, &caches), 1, -1);
-    // The largest of the scores plus Gumbel noise is a draw from their softmax.
-    const Tensor noisy = temperature == 0 ? scores : scores - temperature * log(-log(rand_like(scores)));
-    tokens.push_back(argmax(noisy).item<std::int64_t>());
-    if (std::ranges::count(stops, tokens.back()) > 0) break;
+    tokens.push_back(draw(scores, temperature).item<std::int64_t>());
   }
   return tokens;
 }

@@ -92,4 +92,33 @@ TensorMap read_weights(const Config& config, const fs::path& folder) {
   return weights;
 }
 
+TensorMap for_blocks(const Config& config, TensorMap weights) {
+  const int64_t kv_width = config.kv_heads * config.head_width;
+  for (int64_t layer = 0; layer < config.layers; ++layer) {
+    const std::string prefix = "model.layers." + std::to_string(layer) + ".";
+    const auto join = [&](const char* ours, std::initializer_list<std::pair<const char*, int64_t>> theirs) {
+      std::vector<Tensor> parts;
+      for (const auto& [part, rows] : theirs) {
+        const std::string name = prefix + part + ".weight";
+        const auto found = weights.extract(name);
+        require(!found.empty(), "the weights have no value for " + name);
+        require(found.mapped().dim() > 0 && found.mapped().size(0) == rows,
+                name + " lacks the " + std::to_string(rows) + " rows that config.json gives it");
+        parts.push_back(found.mapped());
+      }
+      require(weights.try_emplace(prefix + ours, parts.size() == 1 ? parts[0] : cat(parts)).second,
+              "the weights have " + prefix + ours + ", which Llama lacks");
+    };
+    join("norm1.weight", {{"input_layernorm", config.width}});
+    join("self_attn.in_proj_weight", {{"self_attn.q_proj", config.heads * config.head_width},
+                                      {"self_attn.k_proj", kv_width},
+                                      {"self_attn.v_proj", kv_width}});
+    join("self_attn.out_proj.weight", {{"self_attn.o_proj", config.width}});
+    join("norm2.weight", {{"post_attention_layernorm", config.width}});
+    join("mlp.fc1.weight", {{"mlp.gate_proj", config.hidden}, {"mlp.up_proj", config.hidden}});
+    join("mlp.fc2.weight", {{"mlp.down_proj", config.width}});
+  }
+  return weights;
+}
+
 }  // namespace llama

@@ -17,7 +17,9 @@ struct Config {
 
 /// Refuses a variant that Model would not compute correctly.
 Config read_config(const std::filesystem::path& folder);
-/// As they are stored, under the names of Model's parameters.
+/// As they are stored.
 lacuna::TensorMap read_weights(const Config& config, const std::filesystem::path& folder);
+/// The same weights as Model's parameters, in which the projections of one input are the rows of one matrix.
+lacuna::TensorMap for_blocks(const Config& config, lacuna::TensorMap weights);
 
 }  // namespace llama

@@ -1,30 +1,39 @@
 #pragma once
 
-#include <lacuna/lacuna.h>
+#include "examples/llama/folder.h"
 
 namespace llama {
 
 using namespace lacuna;
 
-/// A Linear that can be given a learned correction of low rank: LoRA (Hu and others, 2021).
-class AdaptableLinear : public nn::Linear {
- public:
-  AdaptableLinear(std::int64_t in, std::int64_t out) : Linear(in, out, {.bias = false}) {}
+/// A learned correction of low rank to a projection: LoRA (Hu and others, 2021). It starts as zero, and is float32
+/// whatever the weight is.
+struct Correction : nn::Module {
+  Correction(std::int64_t in, std::int64_t out, std::int64_t rank, Device device)
+      : down(add_parameter("down", nn::init::kaiming_uniform_(empty({rank, in}, device), 1))),
+        up(add_parameter("up", zeros({out, rank}, device))) {}
 
-  /// The correction starts as zero. It is float32, whatever the weight is.
-  void adapt(std::int64_t rank) {
-    down_ =
-        add_parameter("lora_A.weight", nn::init::kaiming_uniform_(empty({rank, weight.size(1)}, weight.device()), 1));
-    up_ = add_parameter("lora_B.weight", zeros({weight.size(0), rank}, weight.device()));
+  Tensor operator()(const Tensor& x) const { return linear(linear(x, down), up); }
+
+  const Tensor down, up;
+};
+
+/// Those of one layer's attention, under the names that Hugging Face's files give its projections.
+struct Corrections : nn::Module {
+  Corrections(const Config& c, std::int64_t rank, nn::MultiheadAttention& layer)
+      : q(c.width, c.heads * c.head_width, rank, layer.in_proj_weight.device()),
+        k(c.width, c.kv_heads * c.head_width, rank, q.up.device()),
+        v(c.width, c.kv_heads * c.head_width, rank, q.up.device()),
+        out(c.heads * c.head_width, c.width, rank, q.up.device()) {
+    add_module("self_attn.q_proj", q);
+    add_module("self_attn.k_proj", k);
+    add_module("self_attn.v_proj", v);
+    add_module("self_attn.o_proj", out);
+    layer.in_proj_adapter = [this](const Tensor& x) { return cat({q(x), k(x), v(x)}, -1); };
+    layer.out_proj_adapter = [this](const Tensor& x) { return out(x); };
   }
 
-  Tensor operator()(const Tensor& x) const {
-    const Tensor plain = Linear::operator()(x);
-    return up_.defined() ? plain + linear(linear(x, down_), up_) : plain;
-  }
-
- private:
-  Tensor down_, up_;
+  Correction q, k, v, out;
 };
 
 /// The stored weights in float32, each with the model's correction added in. The model's own copies may be rounded.
@@ -32,10 +41,10 @@ inline TensorMap with_corrections(TensorMap stored, const nn::Module& model) {
   const NoGrad no_grad;
   const TensorMap all = model.parameters();
   for (auto& [name, weight] : stored) {
-    const std::string stem = name.substr(0, name.rfind('.')) + ".lora_";
+    const std::string stem = "lora." + name.substr(0, name.rfind('.'));
     weight = to(weight, DType::f32);
-    if (all.contains(stem + "A.weight"))
-      weight = weight + to(matmul(all.at(stem + "B.weight"), all.at(stem + "A.weight")), weight.device());
+    if (all.contains(stem + ".up"))
+      weight = weight + to(matmul(all.at(stem + ".up"), all.at(stem + ".down")), weight.device());
   }
   return stored;
 }

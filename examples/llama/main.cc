@@ -19,13 +19,31 @@ struct Flags : examples::TuningFlags {
   int64_t rank = 8;
 };
 
+/// The tokens that follow the prompt, up to the model's context or one of the stops. On a GPU, each is one CUDA graph.
+std::vector<int64_t> sample(Model& model, const std::vector<int64_t>& prompt, double temperature,
+                            const std::vector<int64_t>& stops) {
+  const NoGrad no_grad;
+  model.eval();
+  std::vector<nn::KVCache> caches;
+  caches.reserve(model.layers());
+  while (caches.size() < model.layers()) caches.emplace_back(model.context(), model.device());
+  CapturedStep next(model.device(), [&](const Tensor& fresh) {
+    return examples::draw(select(model(fresh, &caches), 1, -1), temperature);
+  });
+  std::vector<int64_t> tokens;
+  for (Tensor fresh = tensor(prompt); std::ssize(prompt) + std::ssize(tokens) < model.context();) {
+    fresh = next(reshape(fresh, {1, -1}));
+    tokens.push_back(fresh.item<int64_t>());
+    if (std::ranges::count(stops, tokens.back()) > 0) break;
+  }
+  return tokens;
+}
+
 void continue_prompt(Model& model, const Config& config, const examples::TuningJob& job, const Flags& flags) {
-  const int64_t given = std::ssize(job.prompt);
-  model.pattern = pattern_for(flags, given + flags.sample);
+  model.pattern = pattern_for(flags, std::ssize(job.prompt) + flags.sample);
   const auto start = std::chrono::steady_clock::now();
-  std::vector<int64_t> tokens = examples::sample(model, job.prompt, flags.sample, flags.temperature, config.stops);
+  std::vector<int64_t> tokens = sample(model, job.prompt, flags.temperature, config.stops);
   const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-  tokens.erase(tokens.begin(), tokens.begin() + given);
   std::cerr << tokens.size() << " tokens in " << taken.count() << " s\n";
   if (flags.logits) {
     TensorMap found = examples::logits_of(model, job.prompt);
@@ -39,7 +57,8 @@ void continue_prompt(Model& model, const Config& config, const examples::TuningJ
 void run(const Flags& flags) {
   const Device device = Device::parse(flags.device);
   const std::filesystem::path original = users_path(flags.model);
-  const Config config = read_config(original);
+  Config config = read_config(original);
+  config.frequencies = to(config.frequencies, device);
   const examples::TuningJob job(flags, config.positions, config.vocabulary);
   examples::require(std::ssize(job.prompt) + flags.sample <= config.positions,
                     "the prompt's " + std::to_string(job.prompt.size()) +
@@ -49,7 +68,7 @@ void run(const Flags& flags) {
   const nn::SkipInit all_will_be_loaded;
   Model model(config, pattern_for(flags, job.context));
   if (flags.dtype == "bf16") model.to(DType::bf16);
-  model.load(read_weights(config, original));
+  model.load(for_blocks(config, read_weights(config, original)));
   model.to(device);
   manual_seed(flags.seed);
   std::cerr << model.parameter_count() << " parameters in " << flags.dtype << ", " << flags.pattern << " attention on "
