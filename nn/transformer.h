@@ -61,7 +61,7 @@ class MultiheadAttention : public Module {
   friend class TransformerBlock;
 
   Tensor attend_to_itself(const TensorArg& x, const Pattern& pattern, const Rotary* rotary,
-                          const AttentionOptions& options, KVCache* cache) const;
+                          const AttentionOptions& given, KVCache* cache) const;
   Tensor split_heads(const Tensor& x) const;
   Tensor prepared(const Tensor& heads, const std::optional<RMSNorm>& norm, const Rotary* rotary) const;
   AttentionOptions with_dropout(AttentionOptions options) const;
