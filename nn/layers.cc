@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "lacuna/engine/modes.h"
+#include "lacuna/nn/detail/fusing.h"
 #include "lacuna/nn/detail/weights.h"
 #include "lacuna/ops/detail/feed_forward.h"
 #include "lacuna/ops/detail/widen.h"
@@ -120,7 +121,7 @@ Dropout::Dropout(double p) : p_(p) {
 Tensor Dropout::operator()(const TensorArg& x) const { return dropout(x, is_training() ? p_ : 0); }
 
 MLP::MLP(int64_t in_features, int64_t hidden_features, int64_t out_features, const MLPOptions& options)
-    : fc1(in_features, hidden_features, {.bias = options.bias}),
+    : fc1(in_features, options.gated ? Shape(2, hidden_features).numel() : hidden_features, {.bias = options.bias}),
       fc2(hidden_features, out_features, {.bias = options.bias}),
       activation_(options.activation) {
   require(activation_ != nullptr, "MLP: the activation is empty");
@@ -132,7 +133,13 @@ Tensor MLP::operator()(const TensorArg& x) const {
   const OpScope scope("MLP", x);
   if (trains_as_one_op(x, activation_))
     return feed_forward(x, {fc1.weight, fc1.bias, fc2.weight, fc2.bias}, activation_);
-  return fc2(activation_(fc1(x)));
+  const int64_t hidden = fc2.weight.size(1);
+  if (fc1.weight.size(0) == hidden) return fc2(activation_(fc1(x)));
+  const Tensor both = fc1(x);
+  return fc2(fuse_if(pays_to_fuse(both), [&] {
+    const std::vector<Tensor> halves = split(both, hidden, -1);
+    return activation_(halves[0]) * halves[1];
+  }));
 }
 
 GatedMLP::GatedMLP(int64_t width, int64_t hidden_features, const GatedMLPOptions& options)

@@ -104,6 +104,8 @@ class Dropout : public Module {
 struct MLPOptions {
   bool bias = true;
   std::function<Tensor(const Tensor&)> activation = gelu;
+  bool gated =
+      false;  ///< fc1 has the rows of a gate and then those of a value, and fc2 takes activation(gate) * value.
 };
 
 /// fc2(activation(fc1(x))). Recorded on a GPU in 16 bits, with gelu, gelu_tanh or silu, it is one op, which keeps only

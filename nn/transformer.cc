@@ -198,26 +198,6 @@ Tensor TransformerBlock::Norm::operator()(const TensorArg& x) const {
   return (kind_ == NormKind::layer ? layer_norm : rms_norm)(x, {weight, bias, eps_});
 }
 
-TransformerBlock::FeedForward::FeedForward(int64_t width, const TransformerBlockOptions& options)
-    : fc1(width, (options.gated ? 2 : 1) * hidden_features(width, options), {.bias = options.bias}),
-      fc2(hidden_features(width, options), width, {.bias = options.bias}),
-      activation_(options.activation) {
-  require(activation_ != nullptr, "TransformerBlock: the activation is empty");
-  add_module("fc1", fc1);
-  add_module("fc2", fc2);
-}
-
-Tensor TransformerBlock::FeedForward::operator()(const TensorArg& x) const {
-  const OpScope scope("MLP", x);
-  const int64_t hidden = fc2.weight.size(1);
-  if (fc1.weight.size(0) == hidden) return fc2(activation_(fc1(x)));
-  const Tensor both = fc1(x);
-  return fc2(fuse_if(pays_to_fuse(both), [&] {
-    const std::vector<Tensor> halves = split(both, hidden, -1);
-    return activation_(halves[0]) * halves[1];
-  }));
-}
-
 TransformerBlock::TransformerBlock(int64_t width, int64_t heads, const TransformerBlockOptions& options)
     : norm1(width, options),
       self_attn(width, heads,
@@ -229,7 +209,7 @@ TransformerBlock::TransformerBlock(int64_t width, int64_t heads, const Transform
                  .qk_norm = options.qk_norm,
                  .eps = options.eps}),
       norm2(width, options),
-      mlp(width, options),
+      mlp(width, hidden_features(width, options), width, {options.bias, options.activation, options.gated}),
       dropout_(options.dropout),
       place_(options.norm_place) {
   add_module("norm1", norm1);

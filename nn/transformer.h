@@ -115,20 +115,6 @@ class TransformerBlock : public Module {
     double eps_;
   };
 
-  /// fc2(activation(fc1(x))). If it is gated, fc1 has the rows of a gate and then those of a value, and this is
-  /// fc2(activation(gate) * value).
-  class FeedForward : public Module {
-   public:
-    FeedForward(std::int64_t width, const TransformerBlockOptions& options);
-
-    Tensor operator()(const TensorArg& x) const;
-
-    Linear fc1, fc2;
-
-   private:
-    std::function<Tensor(const Tensor&)> activation_;
-  };
-
   TransformerBlock(std::int64_t width, std::int64_t heads, const TransformerBlockOptions& options = {});
 
   /// The arguments after x are those of self_attn.
@@ -142,7 +128,7 @@ class TransformerBlock : public Module {
   Norm norm1;
   MultiheadAttention self_attn;
   Norm norm2;
-  FeedForward mlp;
+  MLP mlp;
   std::optional<Norm> post_norm1, post_norm2;  ///< For NormPlace::around_branch.
 
  private:

@@ -258,6 +258,34 @@ TEST_P(Transformer, AdaptersActAsChangesToTheWeights) {
   EXPECT_REFUSED(adapted(x, causal), "the adapter returned shape []", "[2, 3, 6]");
 }
 
+TEST_P(Transformer, AGatedMLPIsTheSameWithItsProjectionsInOneMatrix) {
+  for (const DType dtype : {DType::f32, DType::bf16}) {
+    nn::MLP packed(8, 16, 8, {.activation = silu, .gated = true});
+    nn::GatedMLP apart(8, 16, {.bias = true});
+    const Tensors weights = split(packed.fc1.weight, 16), biases = split(packed.fc1.bias, 16);
+    apart.load({{"gate_proj.weight", weights[0]},
+                {"gate_proj.bias", biases[0]},
+                {"up_proj.weight", weights[1]},
+                {"up_proj.bias", biases[1]},
+                {"down_proj.weight", packed.fc2.weight},
+                {"down_proj.bias", packed.fc2.bias}});
+    packed.to(device()), apart.to(device());
+    const Tensor x = randn({3, 8}, {dtype, device()}).requires_grad(true);
+    const auto results = [&](const Tensor& out, const Tensors& parameters) {
+      const Tensor slope = grad(sum(out), {x}, {.create_graph = true})[0];
+      Tensors found{flatten(out), flatten(slope)};
+      for (const Tensor& loss : {sum(out), sum(slope)}) {
+        for (const Tensor& gradient : grad(loss, parameters, {.retain_graph = true}))
+          found.push_back(to(flatten(gradient), dtype));
+      }
+      return cat(found);
+    };
+    EXPECT_CLOSE(results(packed(x), {packed.fc1.weight, packed.fc1.bias, packed.fc2.weight}),
+                 results(apart(x), {apart.gate_proj.weight, apart.up_proj.weight, apart.gate_proj.bias,
+                                    apart.up_proj.bias, apart.down_proj.weight}));
+  }
+}
+
 TEST(TransformerOptions, AreChecked) {
   EXPECT_REFUSED(nn::TransformerBlock(8, 2, {.head_width = -1}), "width of -1");
   EXPECT_REFUSED(nn::TransformerBlock(8, 2, {.hidden_features = -1}), "hidden_features");

@@ -18,6 +18,7 @@ LIBRARY_COPTS = COPTS + ["-fno-semantic-interposition"]
 
 # These test __CUDA_ARCH__.
 _HAVE_HOPPER_CODE = [
+    "decoding.cu",
     "formulas.cu",
     "listed_products.cu",
     "norm.cu",

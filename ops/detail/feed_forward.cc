@@ -44,14 +44,14 @@ Tensor turned(const Tensor& x) { return transposed(x, 0, 1); }
 struct FeedForward {
   /// The weights of the projections as one, from input 1, or their biases, from input 2.
   Tensor joined(const Tensors& in, int first, DType dtype) const {
-    if (!is_gated() || !in[first].defined()) return packed(in[first], dtype);
+    if (projections == 1 || !in[first].defined()) return packed(in[first], dtype);
     return fuse([&] { return cat({to(alias(in[first]), dtype), to(alias(in[first + 2]), dtype)}); });
   }
 
   Tensor half(const Tensor& hidden, int which) const { return narrowed(hidden, 1, which * width, width); }
 
   Tensor activated(const Tensor& hidden) const {
-    return is_gated() ? bend.op(half(hidden, 0)) * half(hidden, 1) : bend.op(hidden);
+    return is_gated ? bend.op(half(hidden, 0)) * half(hidden, 1) : bend.op(hidden);
   }
 
   /// From the gradient of activated(hidden), which it may overwrite: that of `hidden`, activated(hidden) again, and the
@@ -61,7 +61,7 @@ struct FeedForward {
       if (for_bias) results.push_back(sum(widened(results[0]), 0));
       return results;
     };
-    if (!is_gated()) return fuse([&] { return with_bias({evaluate(bend.backward, {grad, hidden}), bend.op(hidden)}); });
+    if (!is_gated) return fuse([&] { return with_bias({evaluate(bend.backward, {grad, hidden}), bend.op(hidden)}); });
     Tensors results;
     if (hidden.device().is_cuda() && hidden.numel() > 0) {
       results = {empty_like(hidden), grad};
@@ -83,18 +83,20 @@ struct FeedForward {
     const int last = 1 + 2 * projections;
     if (is_grad_enabled()) {
       return differentiate_definition(c, last + 2, [&](const Tensors& in) {
-        const Tensor bent = bend.op(linear(in[0], in[1], in[2]));
-        return linear(is_gated() ? bent * linear(in[0], in[3], in[4]) : bent, in[last], in[last + 1]);
+        Tensors parts = split(linear(in[0], in[1], in[2]), std::max<int64_t>(width, 1), -1);
+        if (projections == 2) parts.push_back(linear(in[0], in[3], in[4]));
+        return linear(is_gated ? bend.op(parts[0]) * parts.back() : bend.op(parts[0]), in[last], in[last + 1]);
       });
     }
     const Tensor &x = c.saved[0], &hidden = c.saved[last + 2], grad = as_rows(c.grad);
-    const auto needs_either = [&](int first) { return c.needs(first) || (is_gated() && c.needs(first + 2)); };
+    const auto needs_either = [&](int first) { return c.needs(first) || (projections == 2 && c.needs(first + 2)); };
     const Tensors found = through_bend(hidden, product_of(grad, c.saved[last + 4], x.dtype()), needs_either(2));
     Gradients gradients(last + 2);
     const auto share_out = [&](const Tensor& gradient, int first) {
+      const int64_t rows = gradient.size(0) / projections;
       for (int i = 0; i < projections; ++i) {
         if (const int at = first + 2 * i; c.needs(at))
-          gradients[at] = packed(narrowed(gradient, 0, i * width, width), c.saved[at].dtype());
+          gradients[at] = packed(narrowed(gradient, 0, i * rows, rows), c.saved[at].dtype());
       }
     };
     if (c.needs(0)) gradients[0] = reshaped(product_of(found[0], c.saved[last + 3], x.dtype()), x.shape());
@@ -106,11 +108,10 @@ struct FeedForward {
     return gradients;
   }
 
-  bool is_gated() const { return projections == 2; }
-
   Bend bend;
   int projections;
-  int64_t width;  ///< Of each projection.
+  bool is_gated;
+  int64_t width;  ///< Of what the last layer is given.
 };
 
 }  // namespace
@@ -119,8 +120,11 @@ bool is_known(const Activation& activation) { return find_bend(activation) != nu
 
 Tensor feed_forward(const Tensor& x, const Tensors& layers, const Activation& activation) {
   const OpScope scope("feed_forward");
-  const FeedForward op{*find_bend(activation), static_cast<int>(layers.size() / 2 - 1), layers[0].size(0)};
   const Tensor &last_weight = layers.end()[-2], &last_bias = layers.back();
+  const int projections = static_cast<int>(layers.size() / 2 - 1);
+  const bool is_packed = projections == 1 && layers[0].size(0) > 0 && layers[0].size(0) == 2 * last_weight.size(1);
+  const FeedForward op{*find_bend(activation), projections, projections == 2 || is_packed,
+                       layers[0].size(0) / (is_packed ? 2 : 1)};
   for (std::size_t i = 0; i + 2 < layers.size(); i += 2) require_linear(x, layers[i], layers[i + 1]);
   require_linear(empty({0, op.width}, x.options()), last_weight, last_bias);
   Tensors inputs{x};
@@ -130,12 +134,12 @@ Tensor feed_forward(const Tensor& x, const Tensors& layers, const Activation& ac
   const Tensor bias = op.joined(inputs, 2, kernel_dtype(x));
   Tensor hidden, bent;
   // cuBLASLt's GELU has only as many digits as bf16 needs. Its epilogues for gradients are slower than a second kernel.
-  if (op.bend.op == gelu_tanh && !op.is_gated() && kernel_dtype(x) == DType::bf16 && bias.defined() && x.numel() > 0) {
+  if (op.bend.op == gelu_tanh && !op.is_gated && kernel_dtype(x) == DType::bf16 && bias.defined() && x.numel() > 0) {
     hidden = empty({rows.size(0), op.width}, x.options()), bent = empty_like(hidden);
     multiply_into(hidden, rows, turned(first), {.bias = bias, .gelu = bent});
   } else {
     hidden = product_of(rows, turned(first), x.dtype(), bias);
-    bent = op.is_gated() ? fuse([&] { return op.activated(hidden); }) : op.activated(hidden);
+    bent = op.is_gated ? fuse([&] { return op.activated(hidden); }) : op.activated(hidden);
   }
   const Tensor out = product_of(bent, turned(last), x.dtype(), last_bias);
   Tensors saved = inputs;

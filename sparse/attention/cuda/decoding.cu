@@ -5,7 +5,7 @@
 
 #include "lacuna/sparse/attention/cuda/entry_pair.cuh"
 #include "lacuna/sparse/attention/decoding_kernels.h"
-#include "lacuna/tensor/cuda/launch.cuh"
+#include "lacuna/tensor/cuda/early_launch.cuh"
 
 namespace lacuna::detail {
 namespace {
@@ -69,9 +69,6 @@ __global__ void __launch_bounds__(kBlock) decoding_kernel(const __grid_constant_
                                                           Real* parts, const __grid_constant__ AttentionProblem p) {
   constexpr int kInFlight = 8 / sizeof(T);
   const ScoreRule& rule = p.rule;
-  __shared__ int earlier_tokens;
-  if (threadIdx.x == 0) earlier_tokens = static_cast<int>(step.counters[0]);
-
   const unsigned task = blockIdx.x, part = blockIdx.y, tokens = p.q.rows, heads = p.q.heads,
                  group = heads / static_cast<unsigned>(p.k.heads), slices = kIsPlain ? 1 : ceil_div(p.v.width, kSlice);
   const unsigned slice = task % slices, query = task / slices % tokens, flat = task / slices / tokens;
@@ -81,9 +78,12 @@ __global__ void __launch_bounds__(kBlock) decoding_kernel(const __grid_constant_
   const auto* nothing = reinterpret_cast<const T*>(zeros);
   const T* q = p.q.row<T>(head, query) + channel;
   const bool has_channels = channel < p.q.width, has_columns = channel < columns;
-  const Pack<T, kPack> first_channels = load_raw<kPack>(has_channels ? q : nothing);
   const int64_t first_row = step.height == 0 ? 0 : p.pattern_matrix(flat) * step.height;
 
+  wait_for_earlier_kernels();
+  __shared__ int earlier_tokens;
+  if (threadIdx.x == 0) earlier_tokens = static_cast<int>(step.counters[0]);
+  const Pack<T, kPack> first_channels = load_raw<kPack>(has_channels ? q : nothing);
   __syncthreads();
   const int begin = earlier_tokens, end = begin + tokens, position = begin + query;
   const Tokens<T> all_keys(step.keys, p.k, head, channel, begin);
@@ -213,8 +213,8 @@ void launch_decoding(const AttentionProblem& p, const DecodingStep& step) {
   const int team = static_cast<int>(std::bit_ceil<std::uint64_t>(std::min<int64_t>(width, kSlice) / kPack));
   const bool is_plain = p.rule.is_plain && !p.rule.mask.defined() && !p.rule.sinks.defined() && width <= kSlice;
   with_float_type(p.dtype, [&]<class T>() {
-    launch(is_plain ? decoding_kernel<T, true> : decoding_kernel<T, false>, grid, step, team,
-           elements<Compute<T>>(parts), p);
+    launch_early(is_plain ? decoding_kernel<T, true> : decoding_kernel<T, false>, grid, step, team,
+                 elements<Compute<T>>(parts), p);
   });
 }
 
