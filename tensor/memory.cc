@@ -13,6 +13,7 @@
 
 #include <sys/mman.h>
 #include "lacuna/tensor/detail/allocator.h"
+#include "lacuna/tensor/detail/arena.h"
 #include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/gpu.h"
@@ -199,34 +200,6 @@ int64_t memory_limit(Device device) { return pool(device).limit(); }
 void set_memory_checks(bool on) { memory_checks = on; }
 
 namespace detail {
-
-class Arena {
- public:
-  void* take(Device device, int64_t bytes) {
-    const std::scoped_lock lock(mutex_);
-    // A block may serve a somewhat smaller tensor, since the arena can never give one back.
-    if (const auto fit = free_.lower_bound(bytes); fit != free_.end() && fit->first <= bytes + bytes / 2 + kAlignment) {
-      return free_.extract(fit).mapped();
-    }
-    const Override from_the_device(current_capture(), nullptr);
-    void* data = blocks_.emplace_back(device, bytes).data();
-    sizes_[data] = bytes;
-    return data;
-  }
-
-  void give_back(void* data) {
-    const std::scoped_lock lock(mutex_);
-    free_.emplace(sizes_.at(data), data);
-  }
-
- private:
-  std::mutex mutex_;
-  std::deque<Allocation> blocks_;
-  std::map<void*, int64_t> sizes_;
-  std::multimap<int64_t, void*> free_;
-};
-
-std::shared_ptr<Arena> make_arena() { return std::make_shared<Arena>(); }
 
 Allocation::Allocation(Device device, int64_t bytes) : device_(device), bytes_(bytes), cacheable_(!memory_checks) {
   if (bytes == 0) return;

@@ -23,7 +23,8 @@ class ResidueModel : public nn::Module {
     const Tensor v =
         reshape(embedding(tokens, flatten(votes_, 1)), {1, tokens.size(0), tokens.size(1), kHeads, kLetters});
     const Tensor nothing = slice(detach(v), -1, 0, 0);  // Queries and keys of width 0 leave the bias alone to decide.
-    return sum(evoformer_attention(nothing, nothing, v, {.pair = bias_on_others()})[0], 2) + preferences_;
+    const Tensor pair = unsqueeze(unsqueeze(bias_on_others(), 0), 0);
+    return sum(evoformer_attention(nothing, nothing, v, {.pair = pair})[0], 2) + preferences_;
   }
 
   /// The sum of the squares of all that a letter at one position adds to a score at another. Keeping it small stops

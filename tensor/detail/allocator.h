@@ -10,10 +10,6 @@
 
 namespace lacuna::detail {
 
-/// The memory of one CUDA graph. Its kernels hold the addresses, so no block goes back to the device while it lives.
-class Arena;
-std::shared_ptr<Arena> make_arena();
-
 /// Memory from a device's caching allocator, aligned to 64 bytes.
 class Allocation {
  public:

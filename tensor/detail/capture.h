@@ -11,7 +11,7 @@
 #include <utility>
 #include <vector>
 
-#include "lacuna/tensor/detail/allocator.h"
+#include "lacuna/tensor/detail/arena.h"
 #include "lacuna/tensor/random.h"
 
 namespace lacuna::detail {
@@ -24,7 +24,7 @@ struct CaptureHistory {
   Device device;
   std::uint64_t first_call;  ///< An epoch, as is the next.
   std::uint64_t first_capture = 0;
-  std::shared_ptr<Arena> arena = make_arena();
+  std::shared_ptr<Arena> arena = std::make_shared<Arena>();
   /// Hashes of the arrays, patterns and numbers that the first capture used. The others must use the same.
   std::optional<std::unordered_set<std::uint64_t>> marks = {};
 };

@@ -77,7 +77,8 @@ TEST_P(SplitAttention, OptionsKeepTheWholePatternsPositions) {
   for (const Pattern& pattern : {window, window | patterns::global(40, {2}), patterns::rectangular::causal(11, 40)}) {
     const Tensor bias = randn({4, pattern.shape()[0], 40}, DType::f64), mask = rand({2, 1, 1, 40}) < 0.7;
     expect_as_one_process(
-        pattern, kind, {.bias = bias, .entry_bias = randn({4, pattern.nnz()}, DType::f64), .mask = mask, .softcap = 2});
+        pattern, kind,
+        {.bias = bias, .entry_bias = randn({1, 4, pattern.nnz()}, DType::f64), .mask = mask, .softcap = 2});
     expect_as_one_process(pattern, kind, {.bias = bias, .alibi_slopes = patterns::alibi_slopes(4)});
     expect_as_one_process(pattern, kind, {.relative_bias = leaf(randn({4, 9}), DType::f64), .query_offset = 2});
   }

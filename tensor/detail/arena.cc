@@ -1,0 +1,42 @@
+#include "lacuna/tensor/detail/arena.h"
+
+#include <algorithm>
+
+#include "lacuna/tensor/detail/capture.h"
+#include "lacuna/tensor/detail/override.h"
+#include "lacuna/tensor/detail/portable.h"
+
+namespace lacuna::detail {
+
+void* Arena::take(Device device, std::int64_t bytes) {
+  constexpr std::int64_t kAlignment = 256;  // As cuBLAS prefers.
+  bytes = round_up(bytes, kAlignment);
+  const std::scoped_lock lock(mutex_);
+  auto gap = std::ranges::find_if(gaps_, [&](const auto& each) { return each.second >= bytes; });
+  if (gap == gaps_.end()) {
+    const Override from_the_device(current_capture(), nullptr);
+    segments_.emplace_back(device, bytes);
+    gap = gaps_.emplace(Place{segments_.size() - 1, 0}, bytes).first;
+  }
+  const auto [place, size] = *gap;
+  gaps_.erase(gap);
+  if (size > bytes) gaps_.emplace(Place{place.first, place.second + bytes}, size - bytes);
+  void* data = static_cast<char*>(segments_[place.first].data()) + place.second;
+  taken_.emplace(data, std::pair{place, bytes});
+  return data;
+}
+
+void Arena::give_back(void* data) {
+  const std::scoped_lock lock(mutex_);
+  const auto gap = gaps_.insert(taken_.extract(data).mapped()).first;
+  const auto join_the_next = [&](auto left) {
+    const auto right = gaps_.find({left->first.first, left->first.second + left->second});
+    if (right == gaps_.end()) return;
+    left->second += right->second;
+    gaps_.erase(right);
+  };
+  join_the_next(gap);
+  if (gap != gaps_.begin()) join_the_next(std::prev(gap));
+}
+
+}  // namespace lacuna::detail
