@@ -74,6 +74,7 @@ sh_binary(
         ":liblacuna.so",
         "//benchmarks:benchmarks.bundled",
         "//benchmarks:scripts",
+        "//benchmarks/models:models.bundled",
         "//examples:char_lm.bundled",
         "//examples:finetune_gpt2.bundled",
         "//examples:graph_attention.bundled",

@@ -26,6 +26,7 @@
 #include "lacuna/nn/dsa.h"
 #include "lacuna/nn/evoformer.h"
 #include "lacuna/nn/init.h"
+#include "lacuna/nn/kv_cache.h"
 #include "lacuna/nn/layers.h"
 #include "lacuna/nn/moba.h"
 #include "lacuna/nn/module.h"

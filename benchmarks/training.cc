@@ -30,7 +30,7 @@ struct Gpt : nn::Module {
   Tensor loss(const Tensor& tokens, const Tensor& targets) const {
     Tensor x = to(symbols(tokens), usual_dtype(tokens.device()));
     for (const nn::TransformerBlock& block : blocks) x = block(x, pattern);
-    return cross_entropy(to(head(norm(x)), DType::f32), targets);
+    return cross_entropy(head(norm(x)), targets);
   }
 
   nn::Embedding symbols;

@@ -1,0 +1,10 @@
+load("//tools:rules.bzl", "COPTS", "lacuna_program")
+
+lacuna_program(
+    name = "models",
+    srcs = [
+        "main.cc",
+        "models.h",
+    ],
+    copts = COPTS + ["-O1"],
+)
