@@ -88,7 +88,7 @@ class Timer {
   void decode() const {
     constexpr int64_t kCapacity = 1280;
     Llama model(device_.is_cuda() ? LlamaShape{30, 576, 3, 1536, 49152} : LlamaShape{4, 256, 2, 704, 8192});
-    model.to(device_), model.to(dtype());
+    model.to(dtype()), model.to(device_);
     const NoGrad no_grad;
     const Pattern causal = patterns::causal(kCapacity);
     std::vector<nn::KVCache> caches;

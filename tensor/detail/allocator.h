@@ -21,6 +21,7 @@ class Allocation {
   ~Allocation();
 
   void* data() const { return data_; }
+  std::int64_t bytes() const { return bytes_; }
   bool is_in_an_arena() const { return bytes_ > 0 && owner_ != nullptr; }
 
  private:

@@ -12,13 +12,21 @@ void* Arena::take(Device device, std::int64_t bytes) {
   constexpr std::int64_t kAlignment = 256;  // As cuBLAS prefers.
   bytes = round_up(bytes, kAlignment);
   const std::scoped_lock lock(mutex_);
-  auto gap = std::ranges::find_if(gaps_, [&](const auto& each) { return each.second >= bytes; });
+  auto gap = gaps_.end();
+  for (auto each = gaps_.begin(); each != gaps_.end(); ++each) {
+    const auto [place, size] = *each;
+    if (gap != gaps_.end() && place.first >= opened_) break;
+    // A much smaller tensor would keep a large one out of the segment.
+    const bool fits = size >= bytes && segments_[place.first].bytes() <= 4 * bytes;
+    if (fits && (gap == gaps_.end() || size < gap->second)) gap = each;
+  }
   if (gap == gaps_.end()) {
     const Override from_the_device(current_capture(), nullptr);
     segments_.emplace_back(device, bytes);
     gap = gaps_.emplace(Place{segments_.size() - 1, 0}, bytes).first;
   }
   const auto [place, size] = *gap;
+  opened_ = std::max(opened_, place.first + 1);
   gaps_.erase(gap);
   if (size > bytes) gaps_.emplace(Place{place.first, place.second + bytes}, size - bytes);
   void* data = static_cast<char*>(segments_[place.first].data()) + place.second;
@@ -37,6 +45,11 @@ void Arena::give_back(void* data) {
   };
   join_the_next(gap);
   if (gap != gaps_.begin()) join_the_next(std::prev(gap));
+}
+
+void Arena::rewind() {
+  const std::scoped_lock lock(mutex_);
+  opened_ = 0;
 }
 
 }  // namespace lacuna::detail

@@ -32,6 +32,7 @@ void mark_numbers(std::initializer_list<double> numbers) {
 
 Capture::Capture(CaptureHistory& history)
     : device(history.device), arena(history.arena), history_(history), epoch_(begin_epoch()) {
+  arena->rewind();
   keys = empty({kMostDraws}, {DType::i64, device});
   if (!history.marks) history.first_capture = epoch_;
 }

@@ -75,7 +75,7 @@ TEST_P(SplitAttention, OptionsKeepTheWholePatternsPositions) {
   const Pattern window = patterns::window(40, 3);
   const TensorOptions kind(DType::f64, device());
   for (const Pattern& pattern : {window, window | patterns::global(40, {2}), patterns::rectangular::causal(11, 40)}) {
-    const Tensor bias = randn({4, pattern.shape()[0], 40}, DType::f64), mask = rand({2, 1, 1, 40}) < 0.7;
+    const Tensor bias = randn({1, 4, pattern.shape()[0], 40}, DType::f64), mask = rand({2, 1, 1, 40}) < 0.7;
     expect_as_one_process(
         pattern, kind,
         {.bias = bias, .entry_bias = randn({1, 4, pattern.nnz()}, DType::f64), .mask = mask, .softcap = 2});
