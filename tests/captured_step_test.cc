@@ -99,7 +99,7 @@ TEST_P(Capturing, TakesNoMoreMemoryAsItIsCapturedAgain) {
   step(x), step(x);
   const int64_t before = memory_stats(device()).allocated;
   for (int i = 0; i < 70; ++i) step(x);
-  EXPECT_LE(memory_stats(device()).allocated, before + before / 10);
+  EXPECT_LE(memory_stats(device()).allocated, before);
 }
 
 TEST_P(Capturing, AReplayCountsAsAWrite) {

@@ -111,8 +111,9 @@ void Capture::reads_gradient(const std::shared_ptr<GradSlot>& slot) {
 }
 
 void Capture::sets_gradient(const std::shared_ptr<GradSlot>& slot) {
-  variables_.insert(&slot->grad);
-  gradients_.try_emplace(slot, slot->gradient());
+  // One that the step discards unread is not kept for abandon(), or the graph would need room for two.
+  const bool is_unread = variables_.insert(&slot->grad).second;
+  gradients_.try_emplace(slot, is_unread ? Tensor() : slot->gradient());
 }
 
 void Capture::finish() {

@@ -61,7 +61,7 @@ class Capture {
 
   /// After the step has returned. Throws if no replay could repeat it.
   void finish();
-  /// After a failure: no kernel has run, so the gradients that were there before come back.
+  /// After a failure: no kernel has run, so the gradients that the step made go, and those that it read come back.
   void abandon();
   /// Throws if the step would now do something else.
   void require_same_start() const;
