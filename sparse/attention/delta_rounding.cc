@@ -17,10 +17,11 @@ bool needs_exact_deltas(const AttentionInputs& inputs, const AttentionInputs& wa
   return element_size(inputs.q.dtype()) == 2 && (is_by_key || wanted.alibi_slopes.defined());
 }
 
-std::optional<Route> summing_deltas(Route route, Device device) {
-  if (device.is_cpu() || route.tile == 0 || route.is_mixed || route.is_gathered) return {};
+Route summing_deltas(Route route, Device device) {
+  if (device.is_cpu() || route.tile == 0 || route.is_gathered) return route;
+  if (route.is_mixed && route.variant != Variant::computed) return route;
   route.variant = route.key_variant = Variant::general;
-  route.one_pass = false, route.splits = 1, route.sums_deltas = true;
+  route.one_pass = false, route.splits = 1, route.sums_deltas = !route.is_mixed;
   return route;
 }
 

@@ -11,8 +11,9 @@ namespace lacuna::detail {
 /// Whether the gradient of one of those is wanted.
 bool needs_exact_deltas(const AttentionInputs& inputs, const AttentionInputs& wanted);
 
-/// The route on which a GPU's tiles add up each delta for themselves, if this one can be turned into it.
-std::optional<Route> summing_deltas(Route route, Device device);
+/// The route on which a GPU's tiles add up each delta for themselves, if this one can be turned into it. The result
+/// never has the computed variant, which finds no gradient for ALiBi's slopes.
+Route summing_deltas(Route route, Device device);
 
 /// For the other routes. It attends again in float32, and adds the deltas' errors to `lse_grad`, which kernels subtract
 /// from them.

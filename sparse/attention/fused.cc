@@ -273,7 +273,7 @@ AttentionInputs attention_gradients(const AttentionCall& call, const AttentionIn
   AttentionProblem& p = arranged.problem;
   const Route usual = route_for_backward(attended.route, q.device());
   const bool is_exact = needs_exact_deltas(inputs, wanted);
-  arranged.take(is_exact ? summing_deltas(usual, q.device()).value_or(usual) : usual);
+  arranged.take(is_exact ? summing_deltas(usual, q.device()) : usual);
   p.out = arranged.read(attended.out);
   p.out_grad = arranged.read(upstream.out);
   p.statistics = attended.statistics.data_ptr();

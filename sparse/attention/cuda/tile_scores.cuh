@@ -75,14 +75,12 @@ class TileScores {
     differentiate_softmax(weights, slopes, drops(), record_of, key_of);
     // As clear_hidden does, but here the weights are what registers are short for.
     if constexpr (kIsStaged && kOwnsKeys) exclude_absent(slopes, 0, mask, 0);
-    if constexpr (kIsComputed && kOwnsKeys) {
-      const auto add = [&](int column, const auto& pairs) {
+    // Learned slopes of ALiBi take the general variant.
+    if (kIsComputed && kOwnsKeys && computes(Terms::relative) && p_.rule.relative_bias.grad != nullptr) {
+      clear_hidden(slopes, weights, mask);
+      for_squares<Terms::relative>(left, mask, [&](int column, const auto& pairs) {
         add_to_term_gradients(p_.rule, square_in(slopes, column), pairs, term_sums_);
-      };
-      if (computes(Terms::alibi) && p_.rule.alibi_slopes.grad != nullptr)
-        clear_hidden(slopes, weights, mask), for_squares<Terms::alibi>(left, mask, add);
-      if (computes(Terms::relative) && p_.rule.relative_bias.grad != nullptr)
-        clear_hidden(slopes, weights, mask), for_squares<Terms::relative>(left, mask, add);
+      });
     }
   }
 
@@ -94,7 +92,7 @@ class TileScores {
   }
 
   __device__ void hand_in_sums() {
-    if constexpr ((kIsComputed || kIsGeneral) && kTerm != Terms::none && kTerm != Terms::cap) {
+    if constexpr (kIsGeneral || (kIsComputed && (kTerm == Terms::any || kTerm == Terms::relative))) {
       term_sums_.hand_in(p_.rule, band_.head, [](float x) {
         x = across_lanes(x, Plus());
         return threadIdx.x % kWarp == 0 ? x : 0;

@@ -110,17 +110,26 @@ struct SquarePairs {
   /// Near the middle of the table, each lane first gathers one of the square's 31 diagonals.
   __device__ void add_by_distance(const HeadTable& table, Square x, TermSums<float>& sums) const {
     const int radius = static_cast<int>(table.radius()), middle = near_distance(radius);
-    const int gathered = threadIdx.x % kWarp - 15;
-    float sum = total(x);
-    if (abs(middle) < radius + 15) {
-      sum = 0;
-#pragma unroll 1
-      for (int quarter = 0; quarter < 4; ++quarter) {
-        x.for_each([&](float value, int, int, int i) {
-          const int row = 2 * quarter + diagonal(i) - gathered;
-          const float found = __shfl_sync(kWholeWarp, value, 4 * row + quarter);
-          sum += static_cast<unsigned>(row) < 8 ? found : 0;
-        });
+    const int lane = threadIdx.x % kWarp, gathered = lane - 15;
+    if (abs(middle) >= radius + 15) {
+      const float sum = total(x);
+      sums.far_before += middle < 0 ? sum : 0, sums.far_after += middle < 0 ? 0 : sum;
+      return;
+    }
+    float sum = 0;
+#pragma unroll 2
+    for (int turn = 0; turn < 4; ++turn) {
+      // Each eight lanes read other columns, so every lane has one reader, and knows which diagonal that gathers.
+      const int quarter = (lane / 8 + turn) % 4, readers = (lane - turn) & 3;
+#pragma unroll
+      for (int odd = 0; odd < 2; ++odd) {
+        const int apart = readers - ((own_diagonal() + odd + 15) >> 3);
+        float offered = x[odd] + x[odd + 6];
+        const float before = x[odd + 2], after = x[odd + 4];
+        offered = apart == -1 ? before : offered;
+        offered = apart == 1 ? after : offered;
+        offered = abs(apart) > 1 ? 0 : offered;
+        sum += __shfl_sync(kWholeWarp, offered, 4 * ((2 * quarter + odd - gathered) & 7) + quarter);
       }
     }
     sums.add_by_distance(table, band.head, middle + kSign * min(gathered, 15), sum);
