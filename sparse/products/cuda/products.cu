@@ -51,6 +51,14 @@ __global__ void __launch_bounds__(Lanes::kBlock) sddmm_kernel(ProductArrays<T> p
   });
 }
 
+/// Where a chunk of spmm begins. It leaves the rest of a short row to the chunk before, so only long ones are cut.
+__device__ int64_t start_of_chunk(const Entries& entries, const Shares& shares, int64_t chunk) {
+  const int64_t even = chunk * shares.chunk;
+  if (even >= entries.nnz) return entries.nnz;
+  const int64_t row = shares.rows[even], begin = entries.offsets[row], end = entries.offsets[row + 1];
+  return begin < even && end - begin <= shares.chunk ? end : even;
+}
+
 /// `carries` is [batch, chunks, 2, width]: a chunk's part of a row that began before it, and of one that goes on after.
 template <class T, bool kByRows, class Real = Compute<T>>
 __global__ void __launch_bounds__(Lanes::kBlock) spmm_kernel(ProductArrays<T> p, Shares shares, Real* carries) {
@@ -60,10 +68,12 @@ __global__ void __launch_bounds__(Lanes::kBlock) spmm_kernel(ProductArrays<T> p,
     const int64_t column = (take_digit(member, shares.slices) * shares.team.size + shares.team.lane()) * kPack;
     const int64_t task = take_digit(member, shares.count);
     if (column >= p.width) return;
-    int64_t row = kByRows ? shares.order[task] : shares.rows[task * shares.chunk];
-    const int64_t first = kByRows ? entries.offsets[row] : task * shares.chunk;
+    int64_t row = kByRows ? shares.order[task] : 0;
+    const int64_t first = kByRows ? entries.offsets[row] : start_of_chunk(entries, shares, task);
     const int count =
-        static_cast<int>((kByRows ? entries.offsets[row + 1] : min(entries.nnz, first + shares.chunk)) - first);
+        static_cast<int>((kByRows ? entries.offsets[row + 1] : start_of_chunk(entries, shares, task + 1)) - first);
+    if (!kByRows && count == 0) return;
+    if (!kByRows) row = shares.rows[first];
     const T *values = p.values(member) + first,
             *others = p.by_column(member, kByRows ? entries.first_column(row) : 0) + column;
     const std::int32_t* columns = entries.columns + first;
@@ -103,21 +113,27 @@ __global__ void __launch_bounds__(Lanes::kBlock) spmm_kernel(ProductArrays<T> p,
   });
 }
 
-/// Finishes each row that crosses chunks, from the chunk where it begins. The order of the sum is fixed.
-/// With the bounds ptxas keeps more of a hub's loads in flight. Fewer blocks would slow the other rows down.
+/// Finishes each row that was cut, from the chunk where it begins. The order of the sum is fixed.
 template <class T, class Real = Compute<T>>
-__global__ void __launch_bounds__(kThreads, 6) carry_kernel(ProductArrays<T> p, Shares shares, const Real* carries) {
-  for (int64_t task = thread_index(); task < p.batch * shares.count * p.width; task += thread_count()) {
+__global__ void __launch_bounds__(kThreads, 4) carry_kernel(ProductArrays<T> p, Shares shares, const Real* carries) {
+  constexpr int kPack = kPerLane<Real>;
+  const int64_t packs = p.width / kPack;
+  for (int64_t task = thread_index(); task < p.batch * shares.count * packs; task += thread_count()) {
     int64_t member = task;
-    const int64_t column = take_digit(member, p.width), chunk = take_digit(member, shares.count);
+    const int64_t column = take_digit(member, packs) * kPack, chunk = take_digit(member, shares.count);
     const int64_t end = min(p.entries.nnz, (chunk + 1) * shares.chunk), row = shares.rows[end - 1];
-    if (p.entries.offsets[row] < chunk * shares.chunk || p.entries.offsets[row + 1] == end) continue;
+    const int64_t row_begin = p.entries.offsets[row], row_end = p.entries.offsets[row + 1];
+    if (row_begin < chunk * shares.chunk || row_end == end || row_end - row_begin <= shares.chunk) continue;
     const Real* own = carries + 2 * (member * shares.count + chunk) * p.width + column;
-    const int later = static_cast<int>(ceil_div(p.entries.offsets[row + 1] - end, shares.chunk));
-    double total = own[p.width];  // A hub has so many parts that float32 would drift.
-#pragma unroll 16
-    for (int i = 1; i <= later; ++i) total += own[2 * i * p.width];
-    p.by_row(member, row)[column] = convert_element<T>(static_cast<Real>(total));
+    const int later = static_cast<int>(ceil_div(row_end - end, shares.chunk));
+    // A hub has so many parts that float32 would drift.
+    auto total = load_raw<kPack>(own + p.width).template as<double>();
+#pragma unroll 8
+    for (int i = 1; i <= later; ++i) {
+      const auto part = load_raw<kPack>(own + 2 * i * p.width);
+      for (int j = 0; j < kPack; ++j) total[j] += part[j];
+    }
+    store_pack(p.by_row(member, row) + column, total.template as<Real>());
   }
 }
 
@@ -148,7 +164,8 @@ void multiply_csr(const SparseProduct& problem, bool by_rows) {
   if (by_rows) return launch(spmm_kernel<T, true>, grid, p, shares, nullptr);
   const Buffer carries({p.batch, shares.count, 2, p.width}, compute_dtype(problem.dtype), device());
   launch(spmm_kernel<T, false>, grid, p, shares, elements<Compute<T>>(carries));
-  launch(carry_kernel<T>, Grid::of_threads(carries.numel() / 2), p, shares, elements<Compute<T>>(carries));
+  launch(carry_kernel<T>, Grid::of_threads(carries.numel() / 2 / kPerLane<Compute<T>>), p, shares,
+         elements<Compute<T>>(carries));
 }
 
 template <bool kByRows>
