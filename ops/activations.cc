@@ -7,6 +7,7 @@
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/functions.h"
 #include "lacuna/ops/select.h"
+#include "lacuna/tensor/detail/tracer.h"
 
 namespace lacuna {
 
@@ -22,6 +23,11 @@ Tensor near_zero(const Tensor& x) { return clamp(x, -1000, 1000); }
 // In each rule, g is the gradient of the output, `in` the input and y the output.
 
 Tensor relu(const TensorArg& x) {
+  if (const OpScope scope("relu", x); is_tracing()) {  // fuse() can then keep the signs in place of x.
+    const Tensor out = evaluate(Formula::relu, {x});
+    return record("relu", out, {x}, {out > 0},
+                  [](const RuleContext& c) { return Gradients{where(c.saved[0], c.grad, 0)}; });
+  }
   const auto rule = [](auto& g, auto& y) { return where(y > 0, g, 0); };
   return unary_op("relu", x, Formula::relu, Keep::output, rule, Formula::relu_backward);
 }

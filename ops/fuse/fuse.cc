@@ -1,5 +1,6 @@
 #include "lacuna/ops/fuse.h"
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "lacuna/engine/detail/node.h"
@@ -65,11 +66,23 @@ std::vector<Tensor> fuse(const std::function<std::vector<Tensor>()>& f, SourceLo
   // What anything but those nodes holds is a result, or has left the function in some other way.
   const OpScope scope("fuse", location);
   auto saves = enclose(results, first, location);
-  std::vector<ValuePtr> wanted = trace.pending();
-  std::erase_if(wanted, [&](const ValuePtr& value) {
+  std::vector<ValuePtr> wanted, saved_tests, other_saved;
+  for (const ValuePtr& value : trace.pending()) {
     const int64_t holders = value->home.use_count();
-    return holders == saves[value->home.lock().get()];
-  });
+    const bool is_only_saved = holders == saves[value->home.lock().get()];
+    (!is_only_saved ? wanted : value->options.dtype == DType::boolean ? saved_tests : other_saved).push_back(value);
+  }
+  // The outcome of a test is kept in place of a larger input that nothing else in backward needs.
+  for (const ValuePtr& test : saved_tests) {
+    const std::vector<ValuePtr> needed = values_behind(other_saved);
+    const auto is_spared = [&](const ValuePtr& input) {
+      const auto is_same = [&](const ValuePtr& other) { return other->home.lock() == input->home.lock(); };
+      return input->stored.defined() && input->stored.numel() >= test->shape.numel() &&
+             is_floating_point(input->options.dtype) && !saves.contains(input->home.lock().get()) &&
+             std::ranges::none_of(needed, is_same);
+    };
+    if (std::ranges::any_of(values_behind({test}), is_spared)) wanted.push_back(test);
+  }
   compute(std::move(wanted));
   return results;
 }
