@@ -48,7 +48,15 @@ class CapturedStep::Replay {
     auto fresh = std::make_unique<Capture>(history_);
     try {
       const Override capturing(current_capture(), fresh.get());
-      kernels_ = gpu::capture(history_.device.index(), [&] { result_ = step(inputs_); });
+      kernels_ = gpu::capture(history_.device.index(), [&] {
+        try {
+          result_ = step(inputs_);
+        } catch (...) {
+          fresh->branches.join_all();
+          throw;
+        }
+        fresh->branches.join_all();
+      });
       if (result_.defined()) result_ = alias(result_);
       fresh->finish();
     } catch (...) {

@@ -3,6 +3,7 @@
 #include <charconv>
 #include <iostream>
 
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/gpu.h"
 
@@ -56,7 +57,9 @@ int cuda_device_count() { return detail::gpu::device_count(); }
 
 CUstream_st* cuda_stream(Device device) {
   require(device.is_cuda(), "cuda_stream: the device is ", device, ", not a GPU");
-  return detail::gpu::stream(device.index());
+  CUstream_st* stream = detail::gpu::stream(device.index());
+  if (detail::Capture* capture = detail::current_capture()) capture->lend_stream();
+  return stream;
 }
 
 void synchronize(Device device) {

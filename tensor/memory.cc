@@ -203,10 +203,11 @@ namespace detail {
 
 Allocation::Allocation(Device device, int64_t bytes) : device_(device), bytes_(bytes), cacheable_(!memory_checks) {
   if (bytes == 0) return;
-  if (const Capture* capture = device.is_cuda() ? current_capture() : nullptr) {
+  if (Capture* capture = device.is_cuda() ? current_capture() : nullptr) {
     require(device == capture->device, "a CapturedStep on ", capture->device, " cannot repeat work on ", device);
-    data_ = capture->arena->take(device, bytes);
+    data_ = capture->arena->take(device, bytes, capture->wants_untouched_memory);
     owner_ = capture->arena;
+    capture->branches.touch(data_, true);
     return;
   }
   data_ = pool(device).allocate(bytes, cacheable_);

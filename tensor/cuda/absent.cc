@@ -1,5 +1,7 @@
 // The GPU back end of a build without CUDA. No Device can name a GPU there, so only the first three are ever called.
 
+#include "lacuna/tensor/detail/branches.h"
+#include "lacuna/tensor/detail/cast_kernels.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/gpu.h"
 #include "lacuna/tensor/detail/tensor_kernels.h"
@@ -27,12 +29,15 @@ void wait(int /*device*/) noexcept {}
 void release_when_idle(int /*device*/, std::shared_ptr<void> /*owner*/) noexcept {}
 CUstream_st* stream(int /*device*/) { fail(why_absent()); }
 std::shared_ptr<void> capture(int /*device*/, const std::function<void()>& /*work*/) { fail(why_absent()); }
+std::shared_ptr<void> branch(const Work& /*work*/) { fail(why_absent()); }
+void join(void* /*end*/) { fail(why_absent()); }
 void replay(int /*device*/, void* /*graph*/) { fail(why_absent()); }
 void begin_range(const char* /*name*/) { fail(why_absent()); }
 void end_range() { fail(why_absent()); }
 
 }  // namespace gpu
 
+const CastKernels CastKernels::cuda{};
 const TensorKernels TensorKernels::cuda{};
 
 }  // namespace lacuna::detail

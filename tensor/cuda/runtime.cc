@@ -2,6 +2,7 @@
 
 #include <nvtx3/nvToolsExt.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <deque>
@@ -23,6 +24,27 @@ using cuda::check;
 thread_local int selected = 0;
 /// A capture has a stream of its own, so that other threads' work stays out of the graph.
 thread_local cudaStream_t capturing = nullptr;
+
+using OwnedStream = std::unique_ptr<CUstream_st, decltype(&cudaStreamDestroy)>;
+
+/// A lower number is a higher priority.
+OwnedStream new_stream(int priority) {
+  cudaStream_t created = nullptr;
+  check(cudaStreamCreateWithPriority(&created, cudaStreamNonBlocking, priority));
+  return {created, cudaStreamDestroy};
+}
+
+/// An event after the work that the stream has so far.
+std::shared_ptr<void> end_of(cudaStream_t stream) {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming));
+  std::shared_ptr<void> owner(event, cudaEventDestroy);
+  check(cudaEventRecord(event, stream));
+  return owner;
+}
+
+/// The streams that the branches of this thread's capture take in turn.
+thread_local std::vector<OwnedStream>* side_streams = nullptr;
 
 struct Context {
   std::atomic<bool> is_started = false;
@@ -263,10 +285,11 @@ CUstream_st* stream(int device) {
 std::shared_ptr<void> capture(int device, const std::function<void()>& work) {
   select(device);
   const CountedCapture counted(device);
-  cudaStream_t created = nullptr;
-  check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking));
-  const std::shared_ptr<void> stream_owner(created, cudaStreamDestroy);
+  const OwnedStream trunk = new_stream(-1);
+  cudaStream_t created = trunk.get();
+  std::vector<OwnedStream> sides;
   const Override own_stream(capturing, created);
+  const Override own_sides(side_streams, &sides);
   // Relaxed, because memory for the graph is allocated on the device's stream meanwhile.
   check(cudaStreamBeginCapture(created, cudaStreamCaptureModeRelaxed));
   std::exception_ptr failure;
@@ -282,9 +305,30 @@ std::shared_ptr<void> capture(int device, const std::function<void()>& work) {
   if (failure != nullptr) std::rethrow_exception(failure);
   check(ended);
   cudaGraphExec_t runnable = nullptr;
-  check(cudaGraphInstantiate(&runnable, graph));
+  check(cudaGraphInstantiate(&runnable, graph, cudaGraphInstantiateFlagUseNodePriority));
   return {runnable, cudaGraphExecDestroy};
 }
+
+std::shared_ptr<void> branch(const Work& work) {
+  constexpr std::size_t kSideStreams = 3;
+  select(selected);
+  std::vector<OwnedStream>& sides = *side_streams;
+  if (sides.size() < kSideStreams) sides.push_back(new_stream(0));
+  std::rotate(sides.begin(), sides.end() - 1, sides.end());
+  cudaStream_t side = sides[0].get();
+  const std::shared_ptr<void> start = end_of(capturing);
+  try {
+    const Override on_the_side(capturing, side);
+    join(start.get());
+    work();
+  } catch (...) {
+    join(end_of(side).get());
+    throw;
+  }
+  return end_of(side);
+}
+
+void join(void* end) { check(cudaStreamWaitEvent(capturing, static_cast<cudaEvent_t>(end))); }
 
 void replay(int device, void* graph) { check(cudaGraphLaunch(static_cast<cudaGraphExec_t>(graph), stream(device))); }
 

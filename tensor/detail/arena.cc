@@ -8,12 +8,12 @@
 
 namespace lacuna::detail {
 
-void* Arena::take(Device device, std::int64_t bytes) {
+void* Arena::take(Device device, std::int64_t bytes, bool is_untouched) {
   constexpr std::int64_t kAlignment = 256;  // As cuBLAS prefers.
   bytes = round_up(bytes, kAlignment);
   const std::scoped_lock lock(mutex_);
   auto gap = gaps_.end();
-  for (auto each = gaps_.begin(); each != gaps_.end(); ++each) {
+  for (auto each = gaps_.lower_bound({is_untouched ? opened_ : 0, 0}); each != gaps_.end(); ++each) {
     const auto [place, size] = *each;
     if (gap != gaps_.end() && place.first >= opened_) break;
     // A much smaller tensor would keep a large one out of the segment.
@@ -30,13 +30,24 @@ void* Arena::take(Device device, std::int64_t bytes) {
   gaps_.erase(gap);
   if (size > bytes) gaps_.emplace(Place{place.first, place.second + bytes}, size - bytes);
   void* data = static_cast<char*>(segments_[place.first].data()) + place.second;
-  taken_.emplace(data, std::pair{place, bytes});
+  taken_.emplace(data, Block{place, bytes});
   return data;
+}
+
+std::int64_t Arena::hold(void* data) {
+  const std::scoped_lock lock(mutex_);
+  const auto block = taken_.find(data);
+  if (block == taken_.end()) return 0;
+  ++block->second.holders;
+  return block->second.bytes;
 }
 
 void Arena::give_back(void* data) {
   const std::scoped_lock lock(mutex_);
-  const auto gap = gaps_.insert(taken_.extract(data).mapped()).first;
+  const auto block = taken_.find(data);
+  if (block == taken_.end() || --block->second.holders > 0) return;
+  const auto gap = gaps_.emplace(block->second.place, block->second.bytes).first;
+  taken_.erase(block);
   const auto join_the_next = [&](auto left) {
     const auto right = gaps_.find({left->first.first, left->first.second + left->second});
     if (right == gaps_.end()) return;

@@ -39,6 +39,15 @@ Capture::Capture(CaptureHistory& history)
 
 bool Capture::has_made(const Storage& storage) const { return storage.is_in_an_arena() && storage.made_in >= epoch_; }
 
+bool Capture::is_untouched(const std::shared_ptr<Storage>& storage) const {
+  return storage->made_in < epoch_ && !storage->is_pending() && !is_written_.contains(storage) && !has_lent_stream_;
+}
+
+void Capture::lend_stream() {
+  has_lent_stream_ = true;
+  branches.join_all();
+}
+
 void Capture::keep(std::shared_ptr<const void> owner) {
   watched_.try_emplace(owner, 0);
   kept_.insert(std::move(owner));
@@ -54,6 +63,7 @@ void Capture::uses(const Tensor& x) {
   const TensorImpl& self = impl(x);
   if (!has_made(*self.storage)) is_written_.try_emplace(self.storage, false);
   watch(x);
+  if (self.numel > 0) branches.touch(self.storage->data());
   // Memory that a capture has made, this step's or another's, moves when that is captured again.
   const bool stays = self.storage->made_in < history_.first_capture && !self.storage->is_in_an_arena();
   std::uint64_t hash = split_mix(stays ? reinterpret_cast<std::uintptr_t>(self.storage->data()) : 0, self.offset);
@@ -125,6 +135,7 @@ void Capture::finish() {
           "CapturedStep: a tensor, a pattern or a number that the step uses has been replaced since it was captured, "
           "but replays go on with the old one; pass whatever changes as an argument");
   history_.marks = std::move(marks_);
+  casts.upload(device);
   for (auto& [slot, gradient] : gradients_) {
     gradient = slot->gradient();
     if (gradient.defined()) gradient = owning(alias(gradient));  // The step's own handle goes on to see each replay.
@@ -162,6 +173,7 @@ void Capture::before_replay() {
   fresh.reserve(generators.size());
   for (Generator* generator : generators) fresh.push_back(RandomStream::fresh(*generator).key);
   if (!fresh.empty()) gpu::upload(device.index(), keys.data_ptr(), fresh.data(), fresh.size() * sizeof(fresh[0]));
+  casts.run(device);
 }
 
 void Capture::after_replay() {

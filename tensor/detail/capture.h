@@ -11,7 +11,8 @@
 #include <utility>
 #include <vector>
 
-#include "lacuna/tensor/detail/arena.h"
+#include "lacuna/tensor/detail/branches.h"
+#include "lacuna/tensor/detail/early_casts.h"
 #include "lacuna/tensor/random.h"
 
 namespace lacuna::detail {
@@ -41,6 +42,10 @@ class Capture {
   bool is_since_first_call(std::uint64_t epoch) const { return epoch >= history_.first_call && epoch < epoch_; }
   /// Whether it lies in this graph's own memory.
   bool has_made(const Storage& storage) const;
+  /// Whether it is older than the graph, and no kernel of that can have changed it so far.
+  bool is_untouched(const std::shared_ptr<Storage>& storage) const;
+  /// For kernels that the library does not see.
+  void lend_stream();
 
   /// For memory from before the capture, which must stay where it is.
   void keep(std::shared_ptr<const void> owner);
@@ -77,6 +82,9 @@ class Capture {
   /// One for each random op, or null if it has been destroyed. Before a replay, each draws a key for `keys`.
   std::vector<Generator*> generators;
   Tensor keys;
+  Branches branches{arena};
+  EarlyCasts casts;
+  bool wants_untouched_memory = false;
 
  private:
   void watch(const Tensor& x);
@@ -89,7 +97,7 @@ class Capture {
   std::vector<std::pair<std::shared_ptr<GradSlot>, const Storage*>> found_gradients_;
   std::unordered_set<std::shared_ptr<const void>> kept_;
   std::unordered_map<std::shared_ptr<Storage>, bool> is_written_;
-  bool writes_on_the_cpu_ = false;
+  bool writes_on_the_cpu_ = false, has_lent_stream_ = false;
   std::unordered_set<const void*> variables_;
   std::vector<std::pair<std::function<bool()>, const char*>> conditions_;
   std::vector<std::function<void()>> effects_;
