@@ -6,6 +6,7 @@
 #include "lacuna/nn/detail/fusing.h"
 #include "lacuna/nn/detail/weights.h"
 #include "lacuna/ops/detail/feed_forward.h"
+#include "lacuna/ops/detail/linear_plus.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/dropout.h"
 #include "lacuna/ops/functions.h"
@@ -129,17 +130,21 @@ MLP::MLP(int64_t in_features, int64_t hidden_features, int64_t out_features, con
   add_module("fc2", fc2);
 }
 
-Tensor MLP::operator()(const TensorArg& x) const {
+Tensor MLP::operator()(const TensorArg& x) const { return added_to({}, x); }
+
+Tensor MLP::added_to(const Tensor& residual, const TensorArg& x) const {
   const OpScope scope("MLP", x);
   if (trains_as_one_op(x, activation_))
-    return feed_forward(x, {fc1.weight, fc1.bias, fc2.weight, fc2.bias}, activation_);
+    return feed_forward(x, {fc1.weight, fc1.bias, fc2.weight, fc2.bias}, activation_, residual);
   const int64_t hidden = fc2.weight.size(1);
-  if (fc1.weight.size(0) == hidden) return fc2(activation_(fc1(x)));
-  const Tensor both = fc1(x);
-  return fc2(fuse_if(pays_to_fuse(both), [&] {
-    const std::vector<Tensor> halves = split(both, hidden, -1);
-    return activation_(halves[0]) * halves[1];
-  }));
+  const auto gated = [&](const Tensor& both) {
+    return fuse_if(pays_to_fuse(both), [&] {
+      const std::vector<Tensor> halves = split(both, hidden, -1);
+      return activation_(halves[0]) * halves[1];
+    });
+  };
+  const Tensor bent = fc1.weight.size(0) == hidden ? activation_(fc1(x)) : gated(fc1(x));
+  return linear_plus(residual, bent, fc2.weight, fc2.bias);
 }
 
 GatedMLP::GatedMLP(int64_t width, int64_t hidden_features, const GatedMLPOptions& options)

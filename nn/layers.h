@@ -67,6 +67,8 @@ class RMSNorm : public Module {
   const Tensor weight;
 
  private:
+  friend class MultiheadAttention;
+
   double eps_;
 };
 
@@ -121,6 +123,10 @@ class MLP : public Module {
   Linear fc2;
 
  private:
+  friend class TransformerBlock;
+
+  Tensor added_to(const Tensor& residual, const TensorArg& x) const;
+
   std::function<Tensor(const Tensor&)> activation_;
 };
 

@@ -28,6 +28,8 @@ class Rotary {
   Tensor operator()(const TensorArg& x) const;
 
  private:
+  friend class MultiheadAttention;
+
   /// [..., width]. The first of each pair has its sine negated.
   struct Table {
     Tensor cosines, sines;

@@ -4,7 +4,9 @@
 
 #include "lacuna/nn/detail/cache_update.h"
 #include "lacuna/nn/detail/fusing.h"
+#include "lacuna/nn/detail/prepare_heads.h"
 #include "lacuna/nn/detail/weights.h"
+#include "lacuna/ops/detail/linear_plus.h"
 #include "lacuna/ops/matmul.h"
 #include "lacuna/ops/norm.h"
 #include "lacuna/ops/views.h"
@@ -60,16 +62,6 @@ Tensor adapted(const Tensor& projected, const std::function<Tensor(const Tensor&
 
 bool is_fixed(const KVCache* cache) { return cache != nullptr && cache->capacity() > 0; }
 
-/// Norms take long to trace, and on the CPU their own kernels are faster. A fused one rounds otherwise, so a capture
-/// does not count here: it must give the results of a plain call. But a cache of fixed capacity is there to be
-/// replayed.
-bool fuses_norms(const Tensor& x, int64_t least, const KVCache* cache) {
-  return x.device().is_cuda() && (x.numel() >= least || is_fixed(cache));
-}
-
-// The elements from which each saves more than its tracing costs a step that is not captured.
-constexpr int64_t kLeastBesideRotary = 1 << 21, kLeastBesideSum = 1 << 23;
-
 int64_t hidden_features(int64_t width, const TransformerBlockOptions& options) {
   require(width <= INT32_MAX && options.hidden_features >= 0 && options.hidden_features <= INT32_MAX,
           "TransformerBlock: hidden_features cannot be ", options.hidden_features);
@@ -108,43 +100,60 @@ Tensor MultiheadAttention::prepared(const Tensor& heads, const std::optional<RMS
   return rotary != nullptr ? (*rotary)(swapped(x)) : swapped(x);
 }
 
+/// The queries, keys and values of one projection, as attention takes them.
+std::vector<Tensor> MultiheadAttention::prepared_parts(const Tensor& heads, const Rotary* rotary) const {
+  HeadPreparation one_kernel{heads_, kv_heads_};
+  if (q_norm) one_kernel.weights[0] = q_norm->weight, one_kernel.eps[0] = q_norm->eps_;
+  if (k_norm) one_kernel.weights[1] = k_norm->weight, one_kernel.eps[1] = k_norm->eps_;
+  if (rotary != nullptr) one_kernel.cosines = rotary->f32_.cosines, one_kernel.sines = rotary->f32_.sines;
+  const bool is_plain = rotary == nullptr && !q_norm;
+  if (!is_plain && (rotary == nullptr || !rotary->is_first_.defined()) && one_kernel.suits(heads)) {
+    const std::vector<Tensor> parts = one_kernel.prepare(heads);
+    return {swapped(parts[0]), swapped(parts[1]), swapped(parts[2])};
+  }
+  // Norms take long to trace, and on the CPU their own kernels are faster. A fused one rounds otherwise, so a capture
+  // does not count here: it must give the results of a plain call.
+  constexpr int64_t kLeastToFuse = 1 << 22;
+  const bool fuses = !is_plain && heads.device().is_cuda() && heads.numel() >= kLeastToFuse;
+  // One backward kernel joins the three gradients. It would be slower if it also had to compute them.
+  const std::vector<Tensor> parts =
+      fuse_if(fuses, [&] { return split_with_sizes(heads, {heads_, kv_heads_, kv_heads_}, -2); });
+  return fuse_if(fuses, [&] {
+    return std::vector{prepared(parts[0], q_norm, rotary), prepared(parts[1], k_norm, rotary), swapped(parts[2])};
+  });
+}
+
 AttentionOptions MultiheadAttention::with_dropout(AttentionOptions options) const {
   require(options.dropout == 0, "give the dropout to the module's constructor, so that eval() can turn it off");
   options.dropout = is_training() ? dropout_ : 0;
   return options;
 }
 
-Tensor MultiheadAttention::project_out(const Tensor& mixed) const {
+Tensor MultiheadAttention::project_out(const Tensor& mixed, const Tensor& residual) const {
   const Tensor joined = flatten(swapped(mixed), -2);
-  return adapted(out_proj(joined), out_proj_adapter, joined, out_proj.weight.size(0));
+  return adapted(linear_plus(residual, joined, out_proj.weight, out_proj.bias), out_proj_adapter, joined,
+                 out_proj.weight.size(0));
 }
 
 Tensor MultiheadAttention::attend_to_itself(const TensorArg& x, const Pattern& pattern, const Rotary* rotary,
-                                            const AttentionOptions& given, KVCache* cache) const {
+                                            const AttentionOptions& given, KVCache* cache,
+                                            const Tensor& residual) const {
   const OpScope scope("MultiheadAttention", x);
   require_tokens(x, "x", in_proj_weight.size(1));
   const AttentionOptions options = with_dropout(given);
   const Tensor heads =
       split_heads(adapted(linear(x, in_proj_weight, in_proj_bias), in_proj_adapter, x, in_proj_weight.size(0)));
   const bool is_plain = rotary == nullptr && !q_norm;
-  const bool fuses = !is_plain && fuses_norms(x, kLeastBesideRotary, cache);
-  // One backward kernel joins the three gradients. It would be slower if it also had to compute them.
-  const std::vector<Tensor> parts =
-      fuse_if(fuses, [&] { return split_with_sizes(heads, {heads_, kv_heads_, kv_heads_}, -2); });
-  const std::vector<Tensor> qk = fuse_if(fuses, [&] {
-    const std::vector<Tensor> both{prepared(parts[0], q_norm, rotary), prepared(parts[1], k_norm, rotary)};
-    // As one result, they take one kernel, and a step of decoding is bound by the number of those.
-    return fuses && is_fixed(cache) ? split_with_sizes(cat(both, -3), {heads_, kv_heads_}, -3) : both;
-  });
-  const Tensor &q = qk[0], &k = qk[1], v = swapped(parts[2]);
-  if (cache == nullptr) return project_out(attention(q, k, v, pattern, options));
+  const std::vector<Tensor> parts = prepared_parts(heads, rotary);
+  const Tensor &q = parts[0], &k = parts[1], &v = parts[2];
+  if (cache == nullptr) return project_out(attention(q, k, v, pattern, options), residual);
 
   const CacheUpdate update(cache);
   const std::vector<Tensor> weights{in_proj_weight, in_proj_bias, k_norm ? k_norm->weight : Tensor()};
-  if (is_fixed(cache)) return project_out(update.attend(q, k, v, pattern, options, weights));
+  if (is_fixed(cache)) return project_out(update.attend(q, k, v, pattern, options, weights), residual);
   const Tensor fresh = is_plain ? transposed(narrowed(heads, -2, heads_, 2 * kv_heads_), -3, -2) : cat({k, v}, -3);
   const std::vector<Tensor> kv = split(update.tokens(fresh, weights), kv_heads_, -3);
-  return project_out(attention(q, kv[0], kv[1], pattern, options));
+  return project_out(attention(q, kv[0], kv[1], pattern, options), residual);
 }
 
 Tensor MultiheadAttention::operator()(const TensorArg& x, const Pattern& pattern, KVCache* cache) const {
@@ -211,6 +220,7 @@ TransformerBlock::TransformerBlock(int64_t width, int64_t heads, const Transform
       norm2(width, options),
       mlp(width, hidden_features(width, options), width, {options.bias, options.activation, options.gated}),
       dropout_(options.dropout),
+      drops_(options.dropout > 0),
       place_(options.norm_place) {
   add_module("norm1", norm1);
   add_module("self_attn", self_attn);
@@ -222,13 +232,16 @@ TransformerBlock::TransformerBlock(int64_t width, int64_t heads, const Transform
   add_module("post_norm2", post_norm2.emplace(width, options));
 }
 
-/// x plus a branch's output, with the norms that come after the branch.
-Tensor TransformerBlock::added(const Tensor& x, Tensor branch, const Norm& norm,
-                               const std::optional<Norm>& post_norm) const {
-  if (place_ == NormPlace::after_branch) branch = norm(branch);
-  if (post_norm) branch = (*post_norm)(branch);
-  const Tensor sum = x + dropout_(branch);
-  return place_ == NormPlace::after_sum ? norm(sum) : sum;
+Tensor TransformerBlock::through(const std::function<Tensor(const Tensor&, const Tensor&)>& branch, const Tensor& x,
+                                 const Norm& norm, const std::optional<Norm>& post_norm) const {
+  const bool norms_first = place_ == NormPlace::before_branch || place_ == NormPlace::around_branch;
+  // The branch's last product adds x, unless something comes between the two.
+  const bool adds = place_ != NormPlace::after_branch && !post_norm && !(drops_ && dropout_.is_training());
+  Tensor out = branch(norms_first ? norm(x) : x, adds ? x : Tensor());
+  if (place_ == NormPlace::after_branch) out = norm(out);
+  if (post_norm) out = (*post_norm)(out);
+  if (!adds) out = x + dropout_(out);
+  return place_ == NormPlace::after_sum ? norm(out) : out;
 }
 
 Tensor TransformerBlock::run(const TensorArg& x, const Pattern& pattern, const Rotary* rotary,
@@ -236,20 +249,11 @@ Tensor TransformerBlock::run(const TensorArg& x, const Pattern& pattern, const R
   const OpScope scope("TransformerBlock", x);
   require_tokens(x, "x", norm1.weight.numel());
   const CacheUpdate undone_if_the_mlp_throws(cache);
-  const bool norms_first = place_ == NormPlace::before_branch || place_ == NormPlace::around_branch;
-  const bool fuses = fuses_norms(x, kLeastBesideSum, cache);
-  // Each is the residual stream, and then a branch's input. The view of x lets one kernel add up its two gradients.
-  const std::vector<Tensor> first = fuse_if(fuses && norms_first, [&] {
-    return std::vector{fuses ? reshape(x, x.shape()) : Tensor(x), norms_first ? norm1(x) : Tensor(x)};
-  });
-  const Tensor attended = self_attn.attend_to_itself(first[1], pattern, rotary, options, cache);
-  const std::vector<Tensor> second = fuse_if(fuses, [&] {
-    const Tensor stream = added(first[0], attended, norm1, post_norm1);
-    return std::vector{stream, norms_first ? norm2(stream) : stream};
-  });
-  const Tensor transformed = mlp(second[1]);
-  return fuse_if(fuses && place_ != NormPlace::before_branch,
-                 [&] { return added(second[0], transformed, norm2, post_norm2); });
+  const auto attend = [&](const Tensor& input, const Tensor& residual) {
+    return self_attn.attend_to_itself(input, pattern, rotary, options, cache, residual);
+  };
+  const auto transform = [&](const Tensor& input, const Tensor& residual) { return mlp.added_to(residual, input); };
+  return through(transform, through(attend, x, norm1, post_norm1), norm2, post_norm2);
 }
 
 Tensor TransformerBlock::operator()(const TensorArg& x, const Pattern& pattern, KVCache* cache) const {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <vector>
 
 #include "lacuna/nn/kv_cache.h"
 #include "lacuna/nn/layers.h"
@@ -61,11 +62,12 @@ class MultiheadAttention : public Module {
   friend class TransformerBlock;
 
   Tensor attend_to_itself(const TensorArg& x, const Pattern& pattern, const Rotary* rotary,
-                          const AttentionOptions& given, KVCache* cache) const;
+                          const AttentionOptions& given, KVCache* cache, const Tensor& residual = {}) const;
   Tensor split_heads(const Tensor& x) const;
   Tensor prepared(const Tensor& heads, const std::optional<RMSNorm>& norm, const Rotary* rotary) const;
+  std::vector<Tensor> prepared_parts(const Tensor& heads, const Rotary* rotary) const;
   AttentionOptions with_dropout(AttentionOptions options) const;
-  Tensor project_out(const Tensor& mixed) const;
+  Tensor project_out(const Tensor& mixed, const Tensor& residual = {}) const;
 
   std::int64_t heads_, kv_heads_, head_width_;
   double dropout_;
@@ -134,9 +136,12 @@ class TransformerBlock : public Module {
  private:
   Tensor run(const TensorArg& x, const Pattern& pattern, const Rotary* rotary, const AttentionOptions& options,
              KVCache* cache) const;
-  Tensor added(const Tensor& x, Tensor branch, const Norm& norm, const std::optional<Norm>& post_norm) const;
+  /// A branch is given its input, and what to add to its result or an undefined tensor.
+  Tensor through(const std::function<Tensor(const Tensor&, const Tensor&)>& branch, const Tensor& x, const Norm& norm,
+                 const std::optional<Norm>& post_norm) const;
 
   Dropout dropout_;
+  bool drops_;
   NormPlace place_;
 };
 

@@ -22,6 +22,7 @@
 #include "lacuna/ops/softmax.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/capture.h"
+#include "lacuna/tensor/detail/early_casts.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {
@@ -111,7 +112,7 @@ struct Head {
   /// The weight, rounded as `linear` does it. A GPU's fast products need rows of logits that start on 16 bytes.
   static Tensor padded(const Tensor& weight, const Tensor& x) {
     const int64_t extra = x.device().is_cpu() ? 0 : -weight.size(0) & 7;
-    const Tensor rounded = packed(weight, x.dtype());
+    const Tensor rounded = cast_weights({weight}, x.dtype());
     return extra == 0 ? packed(rounded, kernel_dtype(x)) : pad(alias(rounded), {0, 0, 0, extra});
   }
 
@@ -143,8 +144,14 @@ struct Head {
       kernels<SoftmaxKernels>(x.device())
           .cross_entropy({logits, classes, chunk(positions), options.ignore_index, options.label_smoothing, softcap,
                           chunk(losses), only_if(for_x || for_weight, logits), gain(x)});
-      if (for_x) multiply_into(chunk(x_grad), logits, table);
-      if (for_weight) multiply_into(weight_grad, transposed(logits, 0, 1), chunk(terms), {.adds = begin > 0});
+      const auto add_to_weight_grad = [&] {
+        if (for_weight)
+          multiply_into(weight_grad, transposed(logits, 0, 1), chunk(terms),
+                        {.addend = only_if(begin > 0, weight_grad)});
+      };
+      beside(add_to_weight_grad, [&] {
+        if (for_x) multiply_into(chunk(x_grad), logits, table);
+      });
     }
     return {owning(reshaped(losses, targets.shape())), for_x ? reshaped(x_grad, x.shape()) : Tensor(),
             for_weight ? narrowed(weight_grad, 0, 0, classes) : Tensor()};

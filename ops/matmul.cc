@@ -1,11 +1,16 @@
 #include "lacuna/ops/matmul.h"
 
+#include "lacuna/engine/detail/running_rule.h"
 #include "lacuna/engine/modes.h"
+#include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/linear_plus.h"
 #include "lacuna/ops/detail/products.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/views.h"
+#include "lacuna/tensor/detail/branches.h"
+#include "lacuna/tensor/detail/early_casts.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {
@@ -30,15 +35,40 @@ Tensor summed_product(const Tensor& a, const Tensor& b, const Shape& shape) {
 }
 
 /// It has saved x, the weight and, if that has another dtype, the weight rounded to x's.
-Gradients linear_gradients(const RuleContext& c, DType weight_dtype, DType bias_dtype) {
+Gradients linear_gradients(const RuleContext& c, DType weight_dtype, DType bias_dtype, bool has_residual) {
   const Tensor grad_rows = as_rows(c.grad);
   Gradients gradients(3);
-  if (c.needs(0))
+  const auto for_parameters = [&] {
+    if (c.needs(1)) gradients[1] = product_in(weight_dtype, turned(grad_rows), as_rows(c.saved[0]));
+    if (c.needs(2)) gradients[2] = sum_rows(grad_rows, bias_dtype);
+  };
+  beside(for_parameters, [&] {
+    if (!c.needs(0)) return;
+    const Tensor weight = c.saved[2].defined() && !is_grad_enabled() ? c.saved[2] : to(c.saved[1], c.grad.dtype());
+    const Tensor so_far = c.grad.device().is_cuda() && c.grad.dim() > 1 ? take_gradient_so_far(c, 0) : Tensor();
     gradients[0] =
-        matmul(c.grad, c.saved[2].defined() && !is_grad_enabled() ? c.saved[2] : to(c.saved[1], c.grad.dtype()));
-  if (c.needs(1)) gradients[1] = product_in(weight_dtype, turned(grad_rows), as_rows(c.saved[0]));
-  if (c.needs(2)) gradients[2] = sum_rows(grad_rows, bias_dtype);
+        so_far.defined() ? product_of(c.grad, weight, c.grad.dtype(), {.addend = so_far}) : matmul(c.grad, weight);
+  });
+  if (has_residual) gradients.push_back(c.grad);
   return gradients;
+}
+
+Tensor linear_op(const TensorArg& x, const Tensor& weight, const Tensor& bias, const Tensor& residual) {
+  const char* name = residual.defined() ? "linear_plus" : "linear";
+  const OpScope scope(name, x);
+  require_linear(x, weight, bias);
+
+  const Tensor rounded = weight.dtype() == x.dtype() ? weight : cast_weights({weight}, x.dtype());
+  const Tensor rows = product_of(x.dim() == 1 ? reshaped(x, {1, x.size(0)}) : Tensor(x), transposed(rounded, 0, 1),
+                                 x.dtype(), {bias, residual});
+  const Tensor out = x.dim() == 1 ? owning(reshaped(rows, {weight.size(0)})) : rows;
+  const bool keeps_rounded = x.requires_grad() && weight.dtype() != x.dtype();
+  const std::initializer_list<Tensor> plain{x, weight, bias}, with_residual{x, weight, bias, residual};
+  return record(
+      name, out, residual.defined() ? with_residual : plain,
+      {only_if(weight.requires_grad(), x), only_if(x.requires_grad(), weight), only_if(keeps_rounded, rounded)},
+      [of_weight = weight.dtype(), of_bias = bias.defined() ? bias.dtype() : x.dtype(),
+       adds = residual.defined()](const RuleContext& c) { return linear_gradients(c, of_weight, of_bias, adds); });
 }
 
 }  // namespace
@@ -65,21 +95,18 @@ Tensor matmul(const TensorArg& a, const Tensor& b) {
                 });
 }
 
-Tensor linear(const TensorArg& x, const Tensor& weight, const Tensor& bias) {
-  const OpScope scope("linear", x);
-  require_linear(x, weight, bias);
+Tensor linear(const TensorArg& x, const Tensor& weight, const Tensor& bias) { return linear_op(x, weight, bias, {}); }
 
-  const Tensor rounded = weight.dtype() == x.dtype() ? weight : cloned(weight, x.options());
-  const Tensor rows =
-      product_of(x.dim() == 1 ? reshaped(x, {1, x.size(0)}) : Tensor(x), transposed(rounded, 0, 1), x.dtype(), bias);
-  const Tensor out = x.dim() == 1 ? owning(reshaped(rows, {weight.size(0)})) : rows;
-  const bool keeps_rounded = x.requires_grad() && weight.dtype() != x.dtype();
-  return record(
-      "linear", out, {x, weight, bias},
-      {only_if(weight.requires_grad(), x), only_if(x.requires_grad(), weight), only_if(keeps_rounded, rounded)},
-      [weight_dtype = weight.dtype(), bias_dtype = bias.defined() ? bias.dtype() : x.dtype()](const RuleContext& c) {
-        return linear_gradients(c, weight_dtype, bias_dtype);
-      });
+bool detail::can_add_in_product(const Tensor& residual, const Tensor& x, std::int64_t width) {
+  return residual.defined() && x.device().is_cuda() && residual.device() == x.device() &&
+         residual.dtype() == x.dtype() && residual.is_contiguous() &&
+         residual.shape() == concatenated(leading(x.shape(), 1), {width});
+}
+
+Tensor detail::linear_plus(const Tensor& residual, const TensorArg& x, const Tensor& weight, const Tensor& bias) {
+  if (!residual.defined() || can_add_in_product(residual, x, weight.size(0)))
+    return linear_op(x, weight, bias, residual);
+  return residual + linear(x, weight, bias);
 }
 
 }  // namespace lacuna

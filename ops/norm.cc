@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "lacuna/engine/detail/fused.h"
+#include "lacuna/engine/detail/running_rule.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
@@ -51,8 +52,14 @@ Tensor traced_norm(const Tensor& input, const NormOptions& options, bool centred
   return to(normalised(x * unit, unit * root_eps, options, centred), input.dtype());
 }
 
-Tensor weight_or_ones(const Tensor& x, const Tensor& weight) {
-  const TensorOptions options(compute_dtype(x.dtype()), x.device());
+/// The dtype in which the kernels read the weight and the bias.
+DType parameter_dtype(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  const auto is_wide = [&](const Tensor& parameter) { return parameter.defined() && parameter.dtype() != x.dtype(); };
+  return is_wide(weight) || is_wide(bias) ? compute_dtype(x.dtype()) : kernel_dtype(x);
+}
+
+Tensor weight_or_ones(const Tensor& x, const Tensor& weight, const Tensor& bias) {
+  const TensorOptions options(parameter_dtype(x, weight, bias), x.device());
   return weight.defined() ? packed(weight, options) : ones({x.size(-1)}, options);
 }
 
@@ -60,15 +67,19 @@ Gradients norm_gradients(const RuleContext& c, bool centred) {
   const Tensor &x = c.saved[0], &weight = c.saved[1], &bias = c.saved[2];
   if (x.numel() == 0)
     return {c.grad, c.needs(1) ? zeros_like(weight) : Tensor(), c.needs(2) ? zeros_like(bias) : Tensor()};
-  const Tensor rows = packed(x, kernel_dtype(x));
-  const Tensor x_grad = empty_like(rows);
-  const Buffer parts =
-      kernels<NormKernels>(x.device())
-          .backward({rows, weight_or_ones(x, weight), c.saved[3], centred}, x_grad, packed(c.grad, rows.dtype()));
-  const Tensor both = c.needs(1) || c.needs(2) ? sum(parts.tensor(), 0) : Tensor();
-  const std::int64_t width = x.size(-1);
-  return {packed(x_grad, x.dtype()), c.needs(1) ? packed(narrowed(both, 0, 0, width), weight.dtype()) : Tensor(),
-          c.needs(2) ? packed(narrowed(both, 0, width, width), bias.dtype()) : Tensor()};
+  const Tensor rows = packed(x, kernel_dtype(x)), x_grad = empty_like(rows);
+  const Tensor so_far = rows.dtype() == x.dtype() ? take_gradient_so_far(c, 0) : Tensor();
+  const Buffer parts = kernels<NormKernels>(x.device())
+                           .backward({rows, weight_or_ones(x, weight, bias), c.saved[3], centred}, x_grad,
+                                     packed(c.grad, rows.dtype()), so_far);
+  Gradients gradients{packed(x_grad, x.dtype()), {}, {}};
+  beside([&] {
+    for (const int input : {1, 2}) {
+      const Tensor own = reshaped(narrowed(parts.tensor(), 0, input - 1, 1), {parts.size(1), parts.size(2)});
+      if (c.needs(input)) gradients[input] = sum_rows(own, c.saved[input].dtype());
+    }
+  });
+  return gradients;
 }
 
 Tensor norm(std::string_view name, const TensorArg& x, const NormOptions& options, bool centred) {
@@ -86,8 +97,8 @@ Tensor norm(std::string_view name, const TensorArg& x, const NormOptions& option
   const Tensor out = empty_like(rows);
   if (x.numel() > 0)
     kernels<NormKernels>(x.device())
-        .forward({rows, weight_or_ones(x, options.weight), statistics, centred}, out,
-                 packed(options.bias, statistics.dtype()), options.eps);
+        .forward({rows, weight_or_ones(x, options.weight, options.bias), statistics, centred}, out,
+                 packed(options.bias, parameter_dtype(x, options.weight, options.bias)), options.eps);
 
   return record(name, packed(out, x.dtype()), {x, options.weight, options.bias},
                 {x, options.weight, options.bias, statistics}, [eps = options.eps, centred](const RuleContext& c) {

@@ -196,7 +196,7 @@ TEST_P(Transformer, GradientsMatchDifferences) {
 }
 
 TEST_P(Transformer, ALargeBatchIsFusedAndGivesWhatItsSamplesDo) {
-  const int64_t copies = (device().is_cpu() ? 1 << 16 : 1 << 23) / (kTokens * kWidth) + 1;
+  const int64_t copies = (device().is_cpu() ? 1 << 16 : 1 << 22) / (kTokens * kWidth) + 1;
   for (const Layer& layer : layers()) {
     SCOPED_TRACE(layer.name);
     const Block block(layer, {DType::f64, device()});
@@ -205,8 +205,7 @@ TEST_P(Transformer, ALargeBatchIsFusedAndGivesWhatItsSamplesDo) {
       block.zero_grad(), x.zero_grad();
       const Tensor out = mean(block.on(expand(x, {batch, -1, -1})), 0);
       const Tape tape(out);
-      EXPECT_EQ(std::ranges::count(tape, "fuse", &TapeEntry::name) > 0,
-                batch > 1 && (device().is_cuda() || layer.turned > 0));
+      EXPECT_EQ(std::ranges::count(tape, "fuse", &TapeEntry::name) > 0, batch > 1 && layer.turned > 0);
       backward(sum(out * seed));
       Tensors found{flatten(out), flatten(x.grad())};
       for (const auto& [name, parameter] : block.parameters()) found.push_back(flatten(parameter.grad()));

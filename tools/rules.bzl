@@ -19,7 +19,9 @@ LIBRARY_COPTS = COPTS + ["-fno-semantic-interposition"]
 # These test __CUDA_ARCH__.
 _HAVE_HOPPER_CODE = [
     "decoding.cu",
+    "few_rows.cu",
     "formulas.cu",
+    "heads.cu",
     "listed_products.cu",
     "norm.cu",
     "reduce.cu",

@@ -4,14 +4,18 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "lacuna/engine/detail/anomaly.h"
 #include "lacuna/engine/detail/hook_list.h"
 #include "lacuna/engine/detail/in_place.h"
 #include "lacuna/engine/detail/observer.h"
 #include "lacuna/tensor/create.h"
 #include "lacuna/tensor/detail/override.h"
+#include "lacuna/tensor/detail/portable.h"
 
 namespace lacuna::detail {
 namespace {
+
+constinit thread_local Walk* running = nullptr;
 
 std::shared_ptr<GradSlot> checked_root(const Tensor& out) {
   require_defined(out, "out");
@@ -94,7 +98,7 @@ Walk::Walk(const Tensor& out, const GradOptions& options, const Targets& targets
       destination.is_target = selection.is_target(*slot);
       destination.is_open_end = !selection.visits(slot->producer);
     }
-    destination.sum.expect_part();
+    destination.sum.expect_part(), ++destination.parts;
     return &destination;
   };
   for (const Node* node : nodes_) {
@@ -111,6 +115,7 @@ Walk::Walk(const Tensor& out, const GradOptions& options, const Targets& targets
 }
 
 void Walk::run() {
+  const Override unstepped(running, this);
   while (next_node_ < nodes_.size()) {
     if (Region* region = nodes_[next_node_]->region.get()) {
       region->run([&] {
@@ -189,6 +194,7 @@ std::vector<Tensor> Walk::apply_rule(Node& node, std::span<Destination* const> i
   context_.needed_.clear();
   for (const Destination* input : inputs) context_.needed_.push_back(input != nullptr);
 
+  inputs_ = inputs;
   const Override lending(thread_modes().lent, &lent_);
   std::vector<Tensor> results = run_observed(node, context_);
   require(results.size() == inputs.size(), "the gradient rule returned ", results.size(), " gradients for ",
@@ -199,6 +205,28 @@ std::vector<Tensor> Walk::apply_rule(Node& node, std::span<Destination* const> i
          ", which is ", node.inputs[i]->described());
   }
   return results;
+}
+
+Walk* Walk::unwatched(const RuleContext& context) {
+  const bool is_plain = !is_grad_enabled() && !is_detecting_anomalies() && current_tracer() == nullptr;
+  return is_plain && running != nullptr && &running->context_ == &context ? running : nullptr;
+}
+
+Tensor take_gradient_so_far(const RuleContext& context, int input) {
+  constexpr int kMostRoundings = 4;  // A longer sum of 16-bit parts stays in float32.
+  const Walk* walk = Walk::unwatched(context);
+  Walk::Destination* to = walk == nullptr ? nullptr : walk->inputs_[input];
+  if (to == nullptr || !to->sum.value().defined()) return {};
+  const DType dtype = (*to->slot)->options.dtype;
+  const bool suits = to->sum.value().dtype() == dtype && to->sum.value().is_contiguous() &&
+                     (to->parts <= kMostRoundings || dtype == compute_dtype(dtype));
+  return suits ? to->sum.take() : Tensor();
+}
+
+bool is_last_use(const RuleContext& context, const Tensor& saved) {
+  const Walk* walk = Walk::unwatched(context);
+  return walk != nullptr && !walk->retain_graph_ &&
+         std::ranges::count(walk->lent_.storages, impl(saved).storage.get()) == 0;
 }
 
 const Tensor& Walk::gradient_of(const GradSlot* slot) const {

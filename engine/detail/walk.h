@@ -9,6 +9,7 @@
 #include "lacuna/engine/detail/gradient_sum.h"
 #include "lacuna/engine/detail/node.h"
 #include "lacuna/engine/detail/recomputation.h"
+#include "lacuna/engine/detail/running_rule.h"
 #include "lacuna/engine/detail/thread_modes.h"
 
 namespace lacuna::detail {
@@ -51,8 +52,14 @@ class Walk {
     const std::shared_ptr<GradSlot>* slot = nullptr;
     bool is_target = false;
     bool is_open_end = false;  ///< No node of this walk will take its gradient, and it is not yet complete.
+    int parts = 0;
     GradientSum sum = {};
   };
+
+  friend Tensor take_gradient_so_far(const RuleContext& context, int input);
+  friend bool is_last_use(const RuleContext& context, const Tensor& saved);
+  /// The walk whose rule has this context, unless someone watches what each rule is given and returns.
+  static Walk* unwatched(const RuleContext& context);
 
   Tensor take_gradient(const GradSlot& slot);
   Tensor complete(Destination& destination);
@@ -73,6 +80,7 @@ class Walk {
   Recomputed recomputed_;
   /// Reused by every step, which spares their allocations.
   RuleContext context_;
+  std::span<Destination* const> inputs_;
   Lent lent_{"a gradient rule changed a tensor in place that others share; compute a new one instead"};
 };
 

@@ -40,7 +40,7 @@ void multiply_part(const Product& p, const Part& part) {
     const auto narrow = [](int64_t size) { return static_cast<blasint>(size); };
     gemm(CblasRowMajor, p.a.column_major ? CblasTrans : CblasNoTrans, p.b.column_major ? CblasTrans : CblasNoTrans,
          narrow(part.rows), narrow(part.columns), narrow(p.k), 1, a, narrow(p.a.pitch), b, narrow(p.b.pitch),
-         p.bias.defined() || p.adds ? 1 : 0, out, narrow(p.n));
+         p.bias.defined() || p.addend.defined() ? 1 : 0, out, narrow(p.n));
   };
   if constexpr (std::is_same_v<T, float>)
     call(cblas_sgemm);

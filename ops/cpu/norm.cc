@@ -76,7 +76,7 @@ struct Norm {
   }
 
   /// With n the normalised row and h = grad * weight: x_grad = unit * scale * (h - mean(h) - n * mean(h * n)).
-  void backward(int64_t at, T* x_grad, const T* grad, T* weight_grad, T* bias_grad) const {
+  void backward(int64_t at, T* x_grad, const T* grad, const T* addend, T* weight_grad, T* bias_grad) const {
     const Row<T> row{inputs + at * width, width};
     const RowStatistics<T> found = statistics[at];
     const T* weight = weights;
@@ -90,7 +90,8 @@ struct Norm {
     const Vec<T> plain = splat<T>(centred ? row.average(sums[0]) : 0), along = splat(row.average(sums[1]));
     const Vec<T> scale = splat(found.unit * found.scale);
     for_spans<T>(width, [&](auto span) HWY_ATTR {
-      span.store(x_grad, scale * (span.load(grad) * span.load(weight) - plain - row.normalised(span, found) * along));
+      const Vec<T> own = scale * (span.load(grad) * span.load(weight) - plain - row.normalised(span, found) * along);
+      span.store(x_grad, addend == nullptr ? own : own + span.load(addend));
     });
   }
 
@@ -117,18 +118,19 @@ void norm_forward(const NormRows& rows, const RawArray& out, const RawArray& bia
   });
 }
 
-Buffer norm_backward(const NormRows& rows, const RawArray& x_grad, const RawArray& grad) {
+Buffer norm_backward(const NormRows& rows, const RawArray& x_grad, const RawArray& grad, const RawArray& addend) {
   constexpr int64_t kRowsPerPart = 128;
   const int64_t count = rows.statistics.size(0), width = rows.x.size(-1);
-  Buffer parts = Buffer::zeros({ceil_div(count, kRowsPerPart), 2 * width}, x_grad.dtype(), Device::cpu());
+  Buffer parts = Buffer::zeros({2, ceil_div(count, kRowsPerPart), width}, x_grad.dtype(), Device::cpu());
   with_real_type(grad.dtype(), [&]<class T>() {
     const Norm<T> norm(rows);
     T *outputs = elements<T>(x_grad), *sums = elements<T>(parts);
-    const T* grads = elements<T>(grad);
-    cpu::parallel_for(parts.size(0), kRowsPerPart * width, [&](int64_t begin, int64_t end) {
+    const T *grads = elements<T>(grad), *addends = elements<T>(addend);
+    cpu::parallel_for(parts.size(1), kRowsPerPart * width, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin * kRowsPerPart; row < std::min(count, end * kRowsPerPart); ++row) {
-        T* part = sums + row / kRowsPerPart * 2 * width;
-        norm.backward(row, outputs + row * width, grads + row * width, part, part + width);
+        T* part = sums + row / kRowsPerPart * width;
+        norm.backward(row, outputs + row * width, grads + row * width,
+                      addends == nullptr ? nullptr : addends + row * width, part, part + parts.numel() / 2);
       }
     });
   });

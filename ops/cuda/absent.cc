@@ -1,9 +1,9 @@
 // The GPU kernels of a build without CUDA. They are never called, since no Device can name a GPU there.
 
+#include "lacuna/ops/detail/bent_product.h"
 #include "lacuna/ops/detail/dropout_mask.h"
 #include "lacuna/ops/detail/extreme_kernels.h"
 #include "lacuna/ops/detail/formulas.h"
-#include "lacuna/ops/detail/gate_kernels.h"
 #include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/ops/detail/matmul_kernels.h"
 #include "lacuna/ops/detail/range_kernels.h"
@@ -13,10 +13,10 @@
 
 namespace lacuna::detail {
 
+const BentProductKernels BentProductKernels::cuda{};
 const DropoutKernels DropoutKernels::cuda{};
 const ExtremeKernels ExtremeKernels::cuda{};
 const FormulaKernels FormulaKernels::cuda{};
-const GateKernels GateKernels::cuda{};
 const IndexKernels IndexKernels::cuda{};
 const MatmulKernels MatmulKernels::cuda{};
 const ColumnSoftmaxKernels ColumnSoftmaxKernels::cuda{};

@@ -8,175 +8,263 @@ namespace {
 
 using namespace cuda;
 
-template <class T, int kCount>
+constexpr int kMostThreads = 768, kShift = 20;
+
+/// A team of threads takes row after row, and each thread keeps to one pack of columns, whose weights stay in its
+/// registers. A long row has more packs than a block has threads, and those further packs are read each time.
+template <class T, int kCount, bool kIsLong>
 struct Norm {
   using Real = Compute<T>;
   using Values = Pack<Real, kCount>;
+  /// A pack that is on its way. As elements, it would be unpacked, and so waited for, at once.
+  using Word = std::conditional_t<kCount == 1, T, uint4>;
 
-  explicit Norm(const NormRows& rows)
-      : teams(rows.statistics.size(0), rows.x.size(-1), kCount),
-        x(elements<T>(rows.x)),
-        weight(elements<Real>(rows.weight)),
-        statistics(elements<RowStatistics<Real>>(rows.statistics)),
-        centred(rows.centred) {}
-
-  __device__ Values load(const T* matrix, int64_t row, int64_t column) const {
-    return load_pack<kCount>(matrix + row * teams.width + column);
+  /// Calls body(row), as often in all the threads of a block. The last rows may not exist.
+  template <class Body>
+  __device__ void for_rows(const Body& body) const {
+    const int own = own_team();
+    for (int64_t row = int64_t{blockIdx.x} * teams + own; row - own < rows; row += gridDim.x * teams) body(row);
   }
 
-  __device__ Values normalised(int64_t row, int64_t column, const RowStatistics<Real>& of) const {
-    Values values = load(x, row, column);
+  template <class Body>
+  __device__ void for_further_packs(const Body& body) const {
+    for (int64_t at = column() + team * kCount; kIsLong && at < width; at += team * kCount) body(at);
+  }
+
+  /// A multiplication stands in for the division, which the compiler would repeat for each row to spare a register.
+  __device__ int own_team() const { return threadIdx.x * per_team >> kShift; }
+  __device__ int member() const { return threadIdx.x - own_team() * team; }
+  __device__ bool has_columns() const { return member() < packs; }
+  __device__ int column() const { return has_columns() ? member() * kCount : 0; }
+
+  __device__ Word load(const T* matrix, int64_t row, int64_t at) const {
+    return matrix == nullptr ? Word{} : *reinterpret_cast<const Word*>(matrix + min(row, rows - 1) * width + at);
+  }
+  __device__ static Values unpacked(const Word& word) { return load_pack<kCount>(reinterpret_cast<const T*>(&word)); }
+
+  /// A thread has few loads under way, so it sends for its next row.
+  __device__ void prefetch(const T* matrix, int64_t row) const {
+    if (const int64_t next = row + gridDim.x * teams; next < rows && matrix != nullptr)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(matrix + next * width + column()));
+  }
+
+  __device__ Values parameter(const void* data, int64_t at) const {
+    if (data == nullptr) return {};
+    if (has_wide_parameters) return load_pack<kCount>(static_cast<const Real*>(data) + at);
+    return load_pack<kCount>(static_cast<const T*>(data) + at);
+  }
+
+  __device__ static Values normalised(const Word& word, const RowStatistics<Real>& of) {
+    Values values = unpacked(word);
     for (Real& value : values.values) value = (value * of.unit - of.mean - of.residual) * of.scale;
     return values;
   }
 
-  __device__ Real average(Real sum) const { return sum / static_cast<Real>(teams.width); }
+  /// Of both numbers across a team, which is part of a warp or whole warps. Calls take the two tables in turn.
+  template <class Merge>
+  __device__ std::array<Real, 2> combine(std::array<Real, 2> both, Merge merge, int& turn) const {
+    __shared__ Pack<Real, 2> tables[2][kMostThreads / kWarp];
+    for (Real& each : both) each = across_lanes_of(team, each, merge);
+    if (team <= kWarp) return both;
+    Pack<Real, 2>* of_warps = tables[turn ^= 1];
+    if (threadIdx.x % kWarp == 0) of_warps[threadIdx.x / kWarp] = {both[0], both[1]};
+    __syncthreads();
+    of_warps += own_team() * (team / kWarp);
+    both = {of_warps[0][0], of_warps[0][1]};
+#pragma unroll 1
+    for (unsigned warp = 1; warp < team / kWarp; ++warp)
+      both = {merge(both[0], of_warps[warp][0]), merge(both[1], of_warps[warp][1])};
+    return both;
+  }
 
-  Teams teams;
+  __device__ std::array<Real, 2> averages(const std::array<Real, 2>& sums, int& turn) const {
+    const std::array<Real, 2> totals = combine(sums, Plus(), turn);
+    // The correction makes the mean of a constant row exact, in fewer instructions than a division takes.
+    const Real mean = totals[0] * per_column;
+    return {fma(fma(-mean, count, totals[0]), per_column, mean), totals[1] * per_column};
+  }
+
   const T* x;
-  const Real* weight;
+  const void* weight;
   RowStatistics<Real>* statistics;
-  bool centred;
+  int64_t rows, width;
+  Real count, per_column;                 ///< The width, and its inverse.
+  unsigned packs, team, teams, per_team;  ///< The last is 2^kShift / team.
+  bool centred, has_wide_parameters;
 };
 
 /// As `measure` takes it.
-template <class T, int kCount, class Real = Compute<T>>
+template <class T, int kCount, bool kIsLong, class Real = Compute<T>>
 struct Row {
   template <class Body>
-  __device__ void for_values(int64_t column, const Body& body) const {
-    const auto pack = norm.load(norm.x, row, column);
-    for (const Real value : pack.values) body(value);
+  __device__ void for_packs(const Body& body) const {
+    if (norm.has_columns()) body(norm.unpacked(first));
+    norm.for_further_packs([&](int64_t at) { body(norm.unpacked(norm.load(norm.x, row, at))); });
   }
 
   __device__ std::array<Real, 2> moments(Real unit, Real mean) const {
-    const auto both = norm.teams.template sums<kCount, Real, 2>([&](int64_t column, Pack<Real, 2>& sums) {
-      for_values(column, [&](Real value) {
+    std::conditional_t<kIsLong, double, Real> plain = 0, squares = 0;  // Or later terms would be lost in rounding.
+    for_packs([&](const Pack<Real, kCount>& pack) {
+      Real sums[2] = {};
+      for (const Real value : pack.values) {
         const Real d = value * unit - mean;
         sums[0] += d, sums[1] += d * d;
-      });
+      }
+      plain += sums[0], squares += sums[1];
     });
-    return {norm.average(both[0]), norm.average(both[1])};
+    return norm.averages({static_cast<Real>(plain), static_cast<Real>(squares)}, turn);
   }
 
   __device__ Real largest() const {
     Real top = 0;
-    norm.teams.template for_packs<kCount>(
-        [&](int64_t column) { for_values(column, [&](Real value) { top = fmax(top, fabs(value)); }); });
-    return norm.teams.combine(top, Larger());
+    for_packs([&](const Pack<Real, kCount>& pack) {
+      for (const Real value : pack.values) top = fmax(top, fabs(value));
+    });
+    return norm.combine({top, 0}, Larger(), turn)[0];
   }
 
-  /// The teams of one warp shuffle together. A team that fills a block agrees on the flag.
+  /// The teams of one warp shuffle together. A larger team has its block to itself, and agrees on the flag.
   __device__ static bool any(bool flag) { return __any_sync(kWholeWarp, flag); }
 
-  const Norm<T, kCount>& norm;
+  const Norm<T, kCount, kIsLong>& norm;
   int64_t row;
+  typename Norm<T, kCount, kIsLong>::Word first;
+  int& turn;
 };
 
-template <class T, int kCount, class Real = Compute<T>>
-__global__ void norm_kernel(Norm<T, kCount> norm, T* out, const Real* bias, Real root_eps) {
+template <class T, int kCount, bool kIsLong, class Real = Compute<T>>
+__global__ void __maxnreg__(sizeof(T) == 8 || kIsLong ? 80 : 64)
+    norm_kernel(const __grid_constant__ Norm<T, kCount, kIsLong> norm, T* out, const void* bias, Real root_eps) {
   wait_for_earlier_kernels();
-  const Teams& teams = norm.teams;
-  teams.for_rows([&](int64_t row, bool is_real) {
-    const RowStatistics<Real> found = measure(Row<T, kCount>{norm, row}, norm.centred, root_eps);
-    if (!is_real) return;
-    if (teams.is_leader()) norm.statistics[row] = found;
-    teams.for_packs<kCount>([&](int64_t column) {
-      auto y = norm.normalised(row, column, found);
-      const auto weight = load_pack<kCount>(norm.weight + column);
-      const auto shift = bias == nullptr ? Pack<Real, kCount>{} : load_pack<kCount>(bias + column);
+  const int column = norm.column();
+  auto next = norm.load(norm.x, int64_t{blockIdx.x} * norm.teams + norm.own_team(), column);
+  const auto own_weight = norm.parameter(norm.weight, column), own_bias = norm.parameter(bias, column);
+  int turn = 0;
+  norm.for_rows([&](int64_t row) {
+    const Row<T, kCount, kIsLong> own{norm, row, next, turn};
+    if (row + gridDim.x * norm.teams < norm.rows) next = norm.load(norm.x, row + gridDim.x * norm.teams, column);
+    norm.prefetch(norm.x, row + gridDim.x * norm.teams);
+    const RowStatistics<Real> found = measure(own, norm.centred, root_eps);
+    if (row >= norm.rows || !norm.has_columns()) return;
+    if (column == 0) norm.statistics[row] = found;
+    const auto finish = [&](const auto& x, const auto& weight, const auto& shift, int64_t at) {
+      auto y = norm.normalised(x, found);
       for (int i = 0; i < kCount; ++i) y[i] = y[i] * weight[i] + shift[i];
-      store_pack(out + row * teams.width + column, y);
+      store_pack(out + row * norm.width + at, y);
+    };
+    finish(own.first, own_weight, own_bias, column);
+    norm.for_further_packs([&](int64_t at) {
+      finish(norm.load(norm.x, row, at), norm.parameter(norm.weight, at), norm.parameter(bias, at), at);
     });
   });
 }
 
-/// With n the normalised row and h = grad * weight: x_grad = unit * scale * (h - mean(h) - n * mean(h * n)).
-template <class T, int kCount, class Real = Compute<T>>
-__device__ void differentiate_row(const Norm<T, kCount>& norm, T* x_grad, const T* grad, int64_t row, bool is_real) {
-  const Teams& teams = norm.teams;
-  const RowStatistics<Real> found = norm.statistics[row];
-  const auto weighted_grad = [&](int64_t column) {
-    auto h = norm.load(grad, row, column);
-    const auto weight = load_pack<kCount>(norm.weight + column);
-    for (int i = 0; i < kCount; ++i) h[i] *= weight[i];
-    return h;
+/// With n the normalised row and h = grad * weight: x_grad = unit * scale * (h - mean(h) - n * mean(h * n)) + addend.
+/// Each block leaves one row of sums for the weight's gradient, and one for the bias's.
+template <class T, int kCount, bool kIsLong, class Real = Compute<T>>
+__global__ void __launch_bounds__(kMostThreads)
+    gradient_kernel(const __grid_constant__ Norm<T, kCount, kIsLong> norm, T* x_grad, Real* parts, const T* grad,
+                    const T* addend) {
+  using Values = Pack<Real, kCount>;
+  struct Inputs {
+    typename Norm<T, kCount, kIsLong>::Word x, grad, addend;
   };
-  // Summing in pieces would take more registers, and so fewer blocks would fit on a multiprocessor.
-  Real plain = 0, along = 0;
-  teams.for_packs<kCount>([&](int64_t column) {
-    const auto h = weighted_grad(column), n = norm.normalised(row, column, found);
-    for (int i = 0; i < kCount; ++i) plain += h[i], along += h[i] * n[i];
-  });
-  plain = norm.centred ? norm.average(teams.combine(plain, Plus())) : 0;
-  along = norm.average(teams.combine(along, Plus()));
-  const Real scale = found.unit * found.scale;
-  if (!is_real) return;
-  teams.for_packs<kCount>([&](int64_t column) {
-    auto h = weighted_grad(column);
-    const auto n = norm.normalised(row, column, found);
-    for (int i = 0; i < kCount; ++i) h[i] = scale * (h[i] - plain - n[i] * along);
-    store_pack(x_grad + row * teams.width + column, h);
-  });
-}
-
-/// Short parts keep a small batch from waiting on a few threads, and long ones leave less to add up.
-__host__ __device__ int64_t rows_per_part(int64_t rows) { return rows <= 4096 ? 4 : 16; }
-
-/// Sums one pack of columns over the rows of one part.
-template <class T, int kCount, class Real = Compute<T>>
-__device__ void differentiate_parameters(const Norm<T, kCount>& norm, Real* parts, const T* grad, int64_t part,
-                                         int64_t column) {
-  const int64_t width = norm.teams.width, rows = rows_per_part(norm.teams.rows);
-  Pack<Real, kCount> for_weight{}, for_bias{};
-#pragma unroll 2
-  for (int64_t row = part * rows; row < min(norm.teams.rows, (part + 1) * rows); ++row) {
-    const auto g = norm.load(grad, row, column);
-    const RowStatistics<Real> found = norm.statistics[row];
-    const auto n = norm.normalised(row, column, found);
-    for (int i = 0; i < kCount; ++i) for_weight[i] += g[i] * n[i], for_bias[i] += g[i];
-  }
-  store_pack(parts + 2 * part * width + column, for_weight);
-  store_pack(parts + (2 * part + 1) * width + column, for_bias);
-}
-
-/// A block takes whole parts, so that it sums their columns while the rows are in the cache.
-template <class T, int kCount>
-__global__ void __launch_bounds__(kThreads, 4)
-    gradient_kernel(Norm<T, kCount> norm, T* x_grad, Compute<T>* parts, const T* grad, int64_t rows_per_block) {
   wait_for_earlier_kernels();
-  const Teams& teams = norm.teams;
-  const int64_t per_part = rows_per_part(teams.rows), packs = teams.width / kCount;
-  for (int64_t first = blockIdx.x * rows_per_block; first < teams.rows; first += gridDim.x * rows_per_block) {
-    for (int64_t row = first + threadIdx.x / teams.size; row < first + rows_per_block; row += kThreads / teams.size)
-      differentiate_row(norm, x_grad, grad, min(row, teams.rows - 1), row < teams.rows);
-    for (int64_t task = threadIdx.x; task < ceil_div(min(rows_per_block, teams.rows - first), per_part) * packs;
-         task += kThreads) {
-      int64_t part = task;
-      const int64_t column = take_digit(part, packs) * kCount;
-      differentiate_parameters(norm, parts, grad, first / per_part + part, column);
+  const int column = norm.column();
+  const Values own_weight = norm.parameter(norm.weight, column);
+  const auto part = [&](int which) { return parts + (int64_t{gridDim.x} * which + blockIdx.x) * norm.width; };
+  Values own_sums[2] = {};
+  int turn = 0;
+  norm.for_rows([&](int64_t row) {
+    const auto fetch = [&](int64_t at) {
+      return Inputs{norm.load(norm.x, row, at), norm.load(grad, row, at), norm.load(addend, row, at)};
+    };
+    const Inputs own = fetch(column);
+    const RowStatistics<Real> found = norm.statistics[min(row, norm.rows - 1)];
+    norm.prefetch(norm.x, row), norm.prefetch(grad, row), norm.prefetch(addend, row);
+
+    std::array<Real, 2> means{};
+    const auto add_up = [&](const Inputs& in, const Values& weight) {
+      const Values n = norm.normalised(in.x, found), g = norm.unpacked(in.grad);
+      for (int i = 0; i < kCount; ++i) means[0] += g[i] * weight[i], means[1] += g[i] * weight[i] * n[i];
+    };
+    if (norm.has_columns()) add_up(own, own_weight);
+    norm.for_further_packs([&](int64_t at) { add_up(fetch(at), norm.parameter(norm.weight, at)); });
+    means = norm.averages(means, turn);
+    if (!norm.centred) means[0] = 0;
+    if (row >= norm.rows || !norm.has_columns()) return;
+
+    const auto finish = [&](const Inputs& in, const Values& weight, int64_t at, Values(&sums)[2]) {
+      const Values n = norm.normalised(in.x, found), g = norm.unpacked(in.grad);
+      Values total = norm.unpacked(in.addend);
+      for (int i = 0; i < kCount; ++i) {
+        total[i] += found.unit * found.scale * (g[i] * weight[i] - means[0] - n[i] * means[1]);
+        sums[0][i] += g[i] * n[i], sums[1][i] += g[i];
+      }
+      store_pack(x_grad + row * norm.width + at, total);
+    };
+    finish(own, own_weight, column, own_sums);
+    norm.for_further_packs([&](int64_t at) {
+      Values sums[2] = {};
+      for (int which = 0; which < 2 && row != blockIdx.x; ++which) sums[which] = load_pack<kCount>(part(which) + at);
+      finish(fetch(at), norm.parameter(norm.weight, at), at, sums);
+      for (int which = 0; which < 2; ++which) store_pack(part(which) + at, sums[which]);
+    });
+  });
+  __shared__ Values table[kMostThreads];
+#pragma unroll
+  for (int which = 0; which < 2; ++which) {
+    __syncthreads();
+    table[threadIdx.x] = own_sums[which];
+    __syncthreads();
+    for (int at = threadIdx.x; at < min(norm.width, int64_t{norm.team} * kCount); at += blockDim.x) {
+      Real total = 0;
+      for (unsigned other = 0; other < norm.teams; ++other)
+        total += table[other * norm.team + at / kCount][at % kCount];
+      part(which)[at] = total;
     }
   }
 }
 
-void norm_forward(const NormRows& rows, const RawArray& out, const RawArray& bias, double eps) {
-  with_packs(out.dtype(), out.size(-1), {rows.x.data_ptr(), rows.weight.data_ptr(), elements<void>(bias)},
-             [&]<class T, int kCount>() {
-               const Norm<T, kCount> norm(rows);
-               launch_early(norm_kernel<T, kCount>, norm.teams.grid(), norm, elements<T>(out),
-                            elements<Compute<T>>(bias), static_cast<Compute<T>>(std::sqrt(eps)));
-             });
+/// Calls body(norm, grid). In backward, there are only as many blocks as run at once.
+template <bool kForward, class Body>
+void with_norm(const NormRows& rows, std::initializer_list<const void*> arrays, const Body& body) {
+  const int64_t width = rows.x.size(-1), count = rows.statistics.size(0);
+  with_packs(rows.x.dtype(), width, arrays, [&]<class T, int kCount>() {
+    using Real = Compute<T>;
+    const auto packs = static_cast<unsigned>(std::min<int64_t>(width / kCount, kMostThreads));
+    const auto team = static_cast<unsigned>(packs <= kWarp ? std::bit_ceil(packs) : round_up(packs, kWarp));
+    const unsigned teams = kForward ? (team > kWarp ? 1 : 4 * kWarp / team) : std::max(1U, kMostThreads / 2 / team);
+    const int resident = multiprocessor_count() * std::max(1U, (kForward ? 2048 : kMostThreads) / (teams * team));
+    const Grid grid(std::min<int64_t>(ceil_div(count, teams), resident), teams * team);
+    const auto run = [&]<bool kIsLong>() {
+      body(Norm<T, kCount, kIsLong>{elements<T>(rows.x), rows.weight.data_ptr(),
+                                    elements<RowStatistics<Real>>(rows.statistics), count, width,
+                                    static_cast<Real>(width), 1 / static_cast<Real>(width), packs, team, teams,
+                                    ((1U << kShift) + team - 1) / team, rows.centred,
+                                    rows.weight.dtype() != rows.x.dtype()},
+           grid);
+    };
+    width > team* kCount ? run.template operator()<true>() : run.template operator()<false>();
+  });
 }
 
-Buffer norm_backward(const NormRows& rows, const RawArray& x_grad, const RawArray& grad) {
-  const int64_t width = grad.size(-1), count = rows.statistics.size(0);
-  const Buffer parts({ceil_div(count, rows_per_part(count)), 2 * width}, rows.statistics.dtype(), device());
-  with_packs(grad.dtype(), width, {rows.x.data_ptr(), rows.weight.data_ptr(), grad.data_ptr()},
-             [&]<class T, int kCount>() {
-               const Norm<T, kCount> norm(rows);
-               const int64_t rows_per_block = std::max<int64_t>(rows_per_part(count), kThreads / norm.teams.size);
-               launch_early(gradient_kernel<T, kCount>, Grid(ceil_div(count, rows_per_block)), norm,
-                            elements<T>(x_grad), elements<Compute<T>>(parts), elements<T>(grad), rows_per_block);
-             });
+void norm_forward(const NormRows& rows, const RawArray& out, const RawArray& bias, double eps) {
+  with_norm<true>(rows, {rows.x.data_ptr(), rows.weight.data_ptr(), bias.data_ptr()},
+                  [&]<class T, int kCount, bool kIsLong>(const Norm<T, kCount, kIsLong>& norm, Grid grid) {
+                    launch_early(norm_kernel<T, kCount, kIsLong>, grid, norm, elements<T>(out), bias.data_ptr(),
+                                 static_cast<Compute<T>>(std::sqrt(eps)));
+                  });
+}
+
+Buffer norm_backward(const NormRows& rows, const RawArray& x_grad, const RawArray& grad, const RawArray& addend) {
+  Buffer parts;
+  with_norm<false>(rows, {rows.x.data_ptr(), rows.weight.data_ptr(), grad.data_ptr(), addend.data_ptr()},
+                   [&]<class T, int kCount, bool kIsLong>(const Norm<T, kCount, kIsLong>& norm, Grid grid) {
+                     parts = Buffer({2, grid.blocks, norm.width}, rows.statistics.dtype(), device());
+                     launch_early(gradient_kernel<T, kCount, kIsLong>, grid, norm, elements<T>(x_grad),
+                                  elements<Compute<T>>(parts), elements<T>(grad), elements<T>(addend));
+                   });
   return parts;
 }
 

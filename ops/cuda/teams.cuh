@@ -61,6 +61,18 @@ struct Teams {
   int size;
 };
 
+/// across_lanes() for a team of any size, of which it takes at most a warp. Its branches would cost more than the
+/// shuffles that a small team does not need.
+template <class T, class Merge>
+__device__ T across_lanes_of(int team, T value, Merge merge) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    const T merged = merge(value, __shfl_xor_sync(kWholeWarp, value, distance));
+    value = distance < team ? merged : value;
+  }
+  return value;
+}
+
 /// Calls `body.operator()<T, kCount>()`, with packs of 16 bytes if the rows of all these arrays allow it.
 template <class Body>
 void with_packs(DType dtype, int64_t width, std::initializer_list<const void*> arrays, const Body& body) {

@@ -22,7 +22,8 @@ struct Product {
   std::int64_t batch, m, n, k;
   DType dtype;
   Tensor bias;  ///< If defined, a contiguous [n] to add to each row. Then the batch is 1, and there is one dtype.
-  bool adds;    ///< The product is added to what `out` holds. Then there is no bias.
+  /// If defined, it is like `out`, and is added too. On the CPU it is `out` itself, and then there is no bias.
+  Tensor addend;
   Tensor gelu;  ///< If defined, it is like `out` and gets gelu_tanh of it. Only on a GPU, and with a bias.
 };
 
@@ -34,7 +35,7 @@ struct MatmulKernels {
 };
 
 /// For the CPU, when `a` has so few rows that the time goes on reading `b`. That is read in place, in `dtype`, which is
-/// not f64. The rest are float32, `a` is contiguous, and it never adds.
+/// not f64. The rest are float32, `a` is contiguous, and there is no addend.
 void multiply_few_rows(const Product& product);
 
 }  // namespace lacuna::detail

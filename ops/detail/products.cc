@@ -1,8 +1,11 @@
 #include "lacuna/ops/detail/products.h"
 
+#include <bit>
+
 #include "lacuna/ops/detail/matmul_kernels.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/early_casts.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
@@ -42,9 +45,14 @@ void require_linear(const Tensor& x, const Tensor& weight, const Tensor& bias) {
   require_parameter_for(x, bias, "bias", {weight.size(0)});
 }
 
+bool is_in_packs(const Tensor& x) {
+  return x.is_contiguous() && (std::bit_cast<int64_t>(x.data_ptr()) | x.size(-1) * element_size(x.dtype())) % 16 == 0;
+}
+
 void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, const Epilogue& epilogue) {
   const int64_t k = a.size(-1), n = b.size(-1);
-  if (k == 0 && !epilogue.adds) epilogue.bias.defined() ? copy(out, epilogue.bias) : fill(out, 0);
+  if (k == 0) epilogue.addend.defined() ? copy(out, reshaped(epilogue.addend, out.shape())) : fill(out, 0);
+  if (k == 0 && epilogue.bias.defined()) add_into(out, out, epilogue.bias);
   if (out.numel() == 0 || k == 0) return;
 
   // Against a single matrix, the whole batch is one tall matrix.
@@ -56,19 +64,19 @@ void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, const Ep
   Tensor left = reshaped(broadcast(a, concatenated(batch, {a.size(-2), k})), {count, m, k});
   Tensor right = reshaped(folds ? b : broadcast(b, concatenated(batch, {k, n})), {count, k, n});
   const DType working = kernel_dtype(a);
-  const bool is_few = !epilogue.adds && has_few_rows(left);
+  const bool is_few = !epilogue.addend.defined() && has_few_rows(left);
   if (is_few) left = packed(left, working);
   const DType of_right = is_few ? b.dtype() : working;
   (is_few ? multiply_few_rows : kernels<MatmulKernels>(a.device()).multiply)(
       {out, for_blas(left, working), for_blas(right, of_right), count, m, n, k, of_right,
-       packed(epilogue.bias, working), epilogue.adds, epilogue.gelu});
+       cast_weights({epilogue.bias}, working), epilogue.addend, epilogue.gelu});
 }
 
-Tensor product_of(const Tensor& a, const Tensor& b, DType dtype, const Tensor& bias) {
+Tensor product_of(const Tensor& a, const Tensor& b, DType dtype, const Epilogue& epilogue) {
   const Shape batch = broadcast_shapes(leading(a.shape(), 2), leading(b.shape(), 2));
   const Tensor out =
       empty(concatenated(batch, {a.size(-2), b.size(-1)}), {dtype == a.dtype() ? kernel_dtype(a) : dtype, a.device()});
-  multiply_into(out, a, b, {.bias = bias});
+  multiply_into(out, a, b, epilogue);
   return packed(out, dtype);
 }
 

@@ -9,10 +9,13 @@ namespace lacuna::detail {
 /// Checks the arguments of `linear`.
 void require_linear(const Tensor& x, const Tensor& weight, const Tensor& bias = {});
 
+/// Whether x is contiguous, and each of its rows begins on 16 bytes.
+bool is_in_packs(const Tensor& x);
+
 /// What a product does as it writes its result. See Product.
 struct Epilogue {
   Tensor bias = {};  ///< [N]. It needs b to be one matrix.
-  bool adds = false;
+  Tensor addend = {};
   Tensor gelu = {};
 };
 
@@ -20,6 +23,6 @@ struct Epilogue {
 void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, const Epilogue& epilogue = {});
 
 /// That product, rounded to `dtype`.
-Tensor product_of(const Tensor& a, const Tensor& b, DType dtype, const Tensor& bias = {});
+Tensor product_of(const Tensor& a, const Tensor& b, DType dtype, const Epilogue& epilogue = {});
 
 }  // namespace lacuna::detail

@@ -55,7 +55,7 @@ struct ColumnSoftmaxKernels {
 
 struct NormRows {
   RawArray x;
-  RawArray weight;
+  RawArray weight;      ///< On a GPU it may have the dtype of x. A bias has the dtype of this.
   RawArray statistics;  ///< [rows, 4]: a RowStatistics for each.
   bool centred;         ///< False for RMS norm, which takes the mean to be 0.
 };
@@ -63,8 +63,9 @@ struct NormRows {
 struct NormKernels {
   /// Also writes the statistics.
   void (*forward)(const NormRows& rows, const RawArray& out, const RawArray& bias, double eps);
-  /// Returns [parts, 2 * width], whose rows add up to the gradients of the weight and the bias.
-  Buffer (*backward)(const NormRows& rows, const RawArray& x_grad, const RawArray& grad);
+  /// Returns [2, parts, width], whose rows add up to the gradients of the weight and the bias. The addend, if defined,
+  /// is added to x_grad.
+  Buffer (*backward)(const NormRows& rows, const RawArray& x_grad, const RawArray& grad, const RawArray& addend);
 
   static const NormKernels cpu, cuda;
 };

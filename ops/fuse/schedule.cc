@@ -33,7 +33,10 @@ void run(Kernel kernel, const std::vector<ValuePtr>& values) {
   if (kernel_printer() != nullptr) *kernel_printer() << write_source(kernel).text;
   back_end.run(kernel);
   for (std::size_t i = 0; i < values.size(); ++i) {
-    if (results[i].size(1) > 1) results[i] = kernels<ReduceKernels>(device).reduce(values[i]->how, results[i]).tensor();
+    const auto finish = [&] {
+      results[i] = kernels<ReduceKernels>(device).reduce(values[i]->how, results[i]).tensor();
+    };
+    if (results[i].size(1) > 1) beside(finish);
     Promise::keep(*values[i], results[i]);
   }
 }
