@@ -10,7 +10,6 @@ import os
 import re
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 import warnings
@@ -26,6 +25,7 @@ import report
 import rival_peers
 import selection_peers
 import torch
+from common import keep_freed_memory, load
 from report import Row
 
 Workloads = dict[str, Callable[[peers.Saved], peers.Routes]]
@@ -49,7 +49,6 @@ WORKLOADS: dict[str, Workloads] = {
         "max_aggregation": peers.max_aggregation,
         "linear/f32": peers.one_row_linear,
         "linear/bf16": peers.one_row_linear,
-        "randn": peers.normal_numbers,
         "evoformer/64x128": peers.evoformer,
         "gpt/4x128": partial(peers.gpt_step, 4),
     },
@@ -66,19 +65,6 @@ WORKLOADS: dict[str, Workloads] = {
         "gpt/6x384": partial(peers.gpt_step, 6),
     },
 }
-
-
-def load(path: Path, device: str) -> peers.Saved:
-    """Reads safetensors, so that PyTorch is all that this script needs."""
-    dtypes = {"F32": torch.float32, "BF16": torch.bfloat16, "I64": torch.int64, "BOOL": torch.bool}
-    data = torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8)
-    start = 8 + int(data[:8].view(torch.int64))
-    saved = {}
-    for name, entry in json.loads(bytes(data[8:start].tolist())).items():
-        begin, end = (start + offset for offset in entry["data_offsets"])
-        x = data[begin:end].to(device, copy=True).view(dtypes[entry["dtype"]]).view(entry["shape"])
-        saved[name] = x.requires_grad_(name.startswith("input"))
-    return saved
 
 
 class Bench:
@@ -141,7 +127,7 @@ class Bench:
         allowed = 1e-3 if saved["out"].dtype == torch.float32 and (inputs or self.device == "cpu") else 2e-2
         if "skewed" in name and allowed > 1e-3:
             allowed = 5e-2  # The peers sum the thousands of terms of a hub in bfloat16.
-        is_random = name in ("randn", "everyday/causal_dropout")
+        is_random = name == "everyday/causal_dropout"
         for peer, route in () if is_random else routes.items():
             for key, found in zip(("out", *(f"gradient{i}" for i in range(len(inputs)))), run(route), strict=True):
                 error = float((found.float() - saved[key].float()).norm() / saved[key].float().norm())
@@ -221,10 +207,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, default=Path("results"), help="a folder, whose earlier results are kept")
     arguments = parser.parse_args()
     device = arguments.device
-    if "MALLOC_TRIM_THRESHOLD_" not in os.environ:
-        # Lacuna keeps freed memory, so PyTorch should not pay for fresh pages either.
-        keeping = {"MALLOC_TRIM_THRESHOLD_": str(1 << 40), "MALLOC_MMAP_MAX_": "0"}
-        os.execve(sys.executable, [sys.executable, *sys.argv], os.environ | keeping)
+    keep_freed_memory()
     warnings.filterwarnings("ignore")
     torch._dynamo.config.recompile_limit = 256
     if device == "cuda":

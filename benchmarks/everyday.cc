@@ -159,7 +159,6 @@ void add_everyday_benchmarks() {
     };
     add_benchmarks("cpu", joined("linear/", dtype), prepare, {Passes::forward});
   }
-  add_benchmarks("cpu", "randn", [](Device) { return Work{[] { return randn({1 << 20}); }}; }, {Passes::forward});
 }
 
 }  // namespace lacuna::benchmarks

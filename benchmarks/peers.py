@@ -237,10 +237,6 @@ def one_row_linear(saved: Saved) -> Routes:
     return {"eager": partial(F.linear, saved["x"], saved["weight"])}
 
 
-def normal_numbers(saved: Saved) -> Routes:
-    return {"eager": partial(torch.randn, saved["out"].shape)}
-
-
 def gpt_step(heads: int, saved: Saved) -> Routes:
     weights = {name: x.requires_grad_() for name, x in saved.items() if "." in name}
     tokens, targets = saved["tokens"], saved["targets"]
