@@ -56,9 +56,10 @@ Tensor Linear::operator()(const TensorArg& x) const {
   return linear(x, weight, bias);
 }
 
-Embedding::Embedding(int64_t count, int64_t width) : weight(add_parameter("weight", standard_normal({count, width}))) {}
+Embedding::Embedding(int64_t count, int64_t width, EmbeddingOptions options)
+    : weight(add_parameter("weight", standard_normal({count, width}))), options_(options) {}
 
-Tensor Embedding::operator()(const TensorArg& index) const { return embedding(index, weight); }
+Tensor Embedding::operator()(const TensorArg& index) const { return embedding(index, weight, options_); }
 
 LayerNorm::LayerNorm(int64_t width, LayerNormOptions options)
     : weight(add_parameter("weight", ones({width}))),

@@ -5,6 +5,7 @@
 
 #include "lacuna/nn/module.h"
 #include "lacuna/ops/activations.h"
+#include "lacuna/ops/index.h"
 
 // Layers start in float32 on the CPU, with PyTorch's initial weights and layouts. Given a 16-bit input, float32 weights
 // act as master copies: the layer computes in 16 bits, and their gradients stay float32.
@@ -29,11 +30,14 @@ class Linear : public Module {
 
 class Embedding : public Module {
  public:
-  Embedding(std::int64_t count, std::int64_t width);
+  Embedding(std::int64_t count, std::int64_t width, EmbeddingOptions options = {});
 
   Tensor operator()(const TensorArg& index) const;
 
   const Tensor weight;  ///< [count, width]
+
+ private:
+  EmbeddingOptions options_;
 };
 
 struct LayerNormOptions {

@@ -7,6 +7,7 @@
 #include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/ops/detail/op_tracer.h"
 #include "lacuna/ops/detail/positions.h"
+#include "lacuna/ops/detail/row_gradient.h"
 #include "lacuna/ops/select.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/portable.h"
@@ -127,11 +128,16 @@ Tensor index_add(const TensorArg& x, int dim, const Tensor& index, const Tensor&
   return pairing.add(x, index, source);
 }
 
-Tensor embedding(const TensorArg& index, const Tensor& weight) {
+Tensor embedding(const TensorArg& index, const Tensor& weight, EmbeddingOptions options) {
   const OpScope scope("embedding", index);
   require_index_for(weight, index);
   require(weight.dim() == 2, "weight must be [count, width], but its shape is ", weight.shape());
-  return Pairing{"embedding", 0, true, weight.shape(), concatenated(index.shape(), weight.size(1))}.read(weight, index);
+  const Pairing pairing{"embedding", 0, true, weight.shape(), concatenated(index.shape(), weight.size(1))};
+  if (!options.sparse) return pairing.read(weight, index);
+  return record("embedding", pairing.elements_at(weight, index), {weight}, {index}, [pairing](const RuleContext& c) {
+    return Gradients{is_grad_enabled() ? pairing.add({}, c.saved[0], c.grad)
+                                       : RowGradient::make(pairing.table, {c.saved[0], c.grad})};
+  });
 }
 
 Tensor take(const TensorArg& x, const std::vector<Tensor>& indices) {

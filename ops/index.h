@@ -20,8 +20,22 @@ Tensor index_select(const TensorArg& x, int dim, const Tensor& index);
 /// A copy of x with the slices of `source` added to those.
 Tensor index_add(const TensorArg& x, int dim, const Tensor& index, const Tensor& source);
 
+struct EmbeddingOptions {
+  /// Keeps the weight's gradient as the rows that were looked up. SGD and AdamW then leave the other rows at rest.
+  bool sparse = false;
+};
+
 /// The rows of `weight` [count, width] for an index of any shape [...]: [..., width].
-Tensor embedding(const TensorArg& index, const Tensor& weight);
+Tensor embedding(const TensorArg& index, const Tensor& weight, EmbeddingOptions options = {});
+
+struct TableRows {
+  Tensor indices = {};  ///< i64 [count]
+  Tensor values = {};   ///< [count, width]
+};
+
+/// The rows of a matrix that are not all zeros, in order, as constants. For a sparse gradient it costs only what those
+/// hold. Their number is not known before, so this waits for a GPU.
+TableRows nonzero_rows(const TensorArg& x);
 
 /// NumPy's x[i, j, ...]. The indices broadcast, and their shape takes the place of as many of x's first dimensions.
 Tensor take(const TensorArg& x, const std::vector<Tensor>& indices);

@@ -6,6 +6,7 @@
 #include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/rerun.h"
+#include "lacuna/tensor/detail/sparse_gradient.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
 namespace lacuna {
@@ -94,7 +95,7 @@ void Tensor::set_grad(const Tensor& gradient) const {
   require(slot->fits(gradient), "the tensor is ", slot->described(), ", but the gradient is ",
           detail::Described{gradient.shape(), gradient.options()});
   if (detail::Rerun::current() != nullptr) return;
-  const Tensor own = detail::cloned(gradient);
+  const Tensor own = detail::copied_gradient(gradient);
   if (detail::Capture* capture = detail::current_capture()) capture->sets_gradient(slot);
   slot->set_gradient(own);
 }
