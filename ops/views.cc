@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lacuna/engine/detail/cuts.h"
+#include "lacuna/engine/detail/gradient_sum.h"
 #include "lacuna/engine/modes.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
@@ -51,11 +52,16 @@ struct Steps {
   int64_t count;
   int64_t step;
 
-  Tensor view_of(const Tensor& x) const {
-    Shape shape = x.shape(), strides = x.strides();
-    shape[dim] = count;
+  Place place_in(const Shape& whole, Shape strides) const {
+    const int64_t offset = begin * strides[dim];
     if (count > 1) strides[dim] *= step;
-    return view(x, shape, strides, begin * x.strides()[dim]);
+    return {whole, strides, offset};
+  }
+
+  Tensor view_of(const Tensor& x) const {
+    Place place = place_in(x.shape(), x.strides());
+    place.whole[dim] = count;
+    return view(x, place.whole, place.strides, place.offset);
   }
 };
 
@@ -63,7 +69,11 @@ Tensor take_steps(const Tensor& x, const Steps& steps);
 
 /// The adjoint of take_steps: x's elements at those steps of a tensor of zeros.
 Tensor put_steps(const Tensor& x, const Steps& steps, const Shape& shape) {
-  OpTracer* tracer = steps.step == 1 ? tracer_for(x.numel()) : nullptr;
+  // A fused kernel writes the zeros too, which only a large share of the whole repays.
+  constexpr int64_t kLeastShare = 16;
+  OpTracer* tracer = steps.step == 1 && steps.count >= shape[steps.dim] / kLeastShare ? tracer_for(x.numel()) : nullptr;
+  if (tracer == nullptr && !is_grad_enabled())
+    return placed_gradient(x, steps.place_in(shape, contiguous_strides(shape)));
   const Tensor out = tracer != nullptr ? tracer->join({x}, steps.dim, steps.begin, shape) : zeros(shape, x.options());
   if (tracer == nullptr) copy(steps.view_of(out), x);
   return record("slice_backward", out, {x}, {},
@@ -192,6 +202,19 @@ std::vector<Tensor> split_with_sizes(const TensorArg& x, const std::vector<int64
   }
   require(begin == x.size(dim), "the sizes add up to ", begin, ", not to dim ", dim, " of shape ", x.shape());
   return record("split", pieces, {x}, {}, [dim](const RuleContext& c) { return Gradients{rejoined(c.grads, dim)}; });
+}
+
+std::vector<Tensor> unbind(const TensorArg& x, int dim) {
+  const OpScope scope("unbind", x);
+  dim = wrap_dim(dim, x.shape());
+  require_memory(Device::cpu(), x.size(dim), sizeof(TensorImpl));
+  Shape shape = x.shape(), strides = x.strides();
+  const int64_t step = strides[dim];
+  shape.erase(dim), strides.erase(dim);
+  std::vector<Tensor> pieces(x.size(dim));
+  for (int64_t i = 0; i < std::ssize(pieces); ++i) pieces[i] = view(x, shape, strides, i * step);
+  return record("unbind", std::move(pieces), {x}, {},
+                [dim](const RuleContext& c) { return Gradients{stack(c.grads, dim)}; });
 }
 
 Tensor detach(const TensorArg& x) {

@@ -28,6 +28,8 @@ Tensor select(const TensorArg& x, int dim, std::int64_t index);
 /// Pieces of one size; the last may be shorter.
 std::vector<Tensor> split(const TensorArg& x, std::int64_t size, int dim = 0);
 std::vector<Tensor> split_with_sizes(const TensorArg& x, const std::vector<std::int64_t>& sizes, int dim = 0);
+/// What select gives for each position along a dimension.
+std::vector<Tensor> unbind(const TensorArg& x, int dim = 0);
 
 /// The same elements as a constant: no gradient flows through it.
 Tensor detach(const TensorArg& x);

@@ -6,6 +6,15 @@
 
 namespace lacuna::detail {
 
+/// Where a view lies in a contiguous tensor of that shape.
+struct Place {
+  Shape whole, strides;
+  std::int64_t offset;
+};
+
+/// Zeros with `piece` in its place, for a rule to return. A GradientSum adds just the piece, where it belongs.
+Tensor placed_gradient(const Tensor& piece, const Place& place);
+
 /// The gradient of one tensor, which arrives in parts: one from each op that read it. An undefined tensor is zeros.
 /// 16-bit parts are summed in float32, and rounded when the last is in.
 class GradientSum {
