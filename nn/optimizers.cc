@@ -1,13 +1,16 @@
 #include "lacuna/nn/optimizers.h"
 
 #include <map>
+#include <tuple>
 
 #include "lacuna/engine/modes.h"
+#include "lacuna/nn/detail/fusing.h"
 #include "lacuna/nn/detail/optimizer_kernels.h"
 #include "lacuna/nn/detail/state_checks.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/row_gradient.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
 #include "lacuna/ops/in_place.h"
@@ -62,12 +65,6 @@ UpdateRule checked(const char* optimizer, const UpdateRule& rule) {
 std::map<std::string, double> settings_of(const UpdateRule& rule) {
   if (rule.is_adam) return {{"beta1", rule.beta1}, {"beta2", rule.beta2}, {"eps", rule.eps}};
   return {{"momentum", rule.beta1}, {"nesterov", rule.nesterov ? 1 : 0}};
-}
-
-TensorMap numbered(const std::vector<Tensor>& parameters) {
-  TensorMap named;
-  for (const Tensor& parameter : parameters) named.emplace(text(named.size()), parameter);
-  return named;
 }
 
 /// Sorts tensors into slots by dtype. One that a kernel cannot take as it is goes by way of a copy.
@@ -147,6 +144,15 @@ Tensor gradient_to_use(const Tensor& parameter) {
   return parameter.requires_grad() && grad.defined() && grad.numel() > 0 ? grad : Tensor();
 }
 
+/// The gradient, or the rows that a sparse one holds.
+Tensor numbers_to_scale(const Tensor& grad) {
+  RowGradient* sparse = RowGradient::of(grad);
+  const TableRows rows = sparse != nullptr ? sparse->rows() : TableRows();
+  if (!rows.indices.defined()) return grad;
+  impl(grad).storage->count_write();
+  return rows.values;
+}
+
 /// Undoes a custom rule's work in a step that a GPU skips, which the host cannot know of without waiting. In any other
 /// step nothing is copied.
 class Undo {
@@ -198,8 +204,16 @@ void step_by_custom_rule(OptimizerState& state) {
     kernels<OptimizerKernels>(grad.device()).advance({&slot, 1}, state.rule);
     Undo undo(value, entry.moments, slot.progress);
     try {
-      state.custom_rule({value, wide_grad, entry.moments, cloned(rate, value.options()),
-                         cloned(view(entry.progress, {}, {}), value.options()), entry.weight_decay});
+      const nn::ParameterUpdate update{value,
+                                       wide_grad,
+                                       entry.moments,
+                                       cloned(rate, value.options()),
+                                       cloned(view(entry.progress, {}, {}), value.options()),
+                                       entry.weight_decay};
+      fuse_if(pays_to_fuse(value), [&] {
+        state.custom_rule(update);
+        return std::vector<Tensor>();
+      });
     } catch (...) {
       undo.if_skipped();  // A rule that reads a value is thrown the bad index.
       throw;
@@ -211,6 +225,13 @@ void step_by_custom_rule(OptimizerState& state) {
 }
 
 }  // namespace
+
+TensorMap numbered(const std::vector<Tensor>& parameters) {
+  TensorMap named;
+  for (const Tensor& parameter : parameters) named.emplace(text(named.size()), parameter);
+  return named;
+}
+
 }  // namespace detail
 
 namespace nn {
@@ -260,20 +281,33 @@ void Optimizer::step() {
   const UpdateRule& rule = state_->rule;
   SlotLists lists;
   StagedState staged;
+  std::vector<std::tuple<Slot, SlotRows, DType>> tables;
   for (OptimizerState::Entry& entry : state_->entries) {
     const Tensor &parameter = entry.parameter, grad = gradient_to_use(parameter);
     if (!grad.defined()) continue;
-    Slot& slot = lists.by_dtype[grad.dtype()].emplace_back(staged.ready(entry));
-    slot.grad = lists.readable(grad, grad.dtype());
+    RowGradient* sparse = RowGradient::of(grad);
+    const auto [indices, values] = sparse != nullptr ? sparse->rows() : TableRows{{}, grad};
+    Slot slot = staged.ready(entry);
+    slot.grad = lists.readable(values, grad.dtype());
     slot.parameter = lists.writable(parameter, grad.dtype());
+    if (sparse == nullptr) {
+      lists.by_dtype[grad.dtype()].push_back(slot);
+    } else {
+      tables.emplace_back(slot, SlotRows{elements<std::int64_t>(indices), values.size(0), values.size(1)},
+                          grad.dtype());
+    }
   }
-  if (lists.by_dtype.empty()) return;
+  if (lists.by_dtype.empty() && tables.empty()) return;
   const void* rate = staged.ready(state_->rate_on_device, {}, {DType::f64, lists.device()}, state_->learning_rate);
   staged.commit();
   const auto& family = kernels<OptimizerKernels>(lists.device());
   for (const auto& [dtype, slots] : lists.by_dtype) {
     family.advance(slots, rule);
     family.update(slots, dtype, rule, static_cast<const double*>(rate));
+  }
+  for (const auto& [slot, rows, dtype] : tables) {
+    family.advance({&slot, 1}, rule);
+    family.update_rows(slot, rows, dtype, rule, static_cast<const double*>(rate));
   }
   lists.write_back();
 }
@@ -408,7 +442,7 @@ Tensor clip_grad_norm_(const TensorMap& parameters, double max_norm) {
   std::map<DType, std::int64_t> chunks;
   for (const auto& [name, parameter] : parameters) {
     require_defined(parameter, name.c_str());
-    const Tensor grad = gradient_to_use(parameter);
+    const Tensor grad = numbers_to_scale(gradient_to_use(parameter));
     if (!grad.defined() || std::exchange(seen[grad.data_ptr()], true)) continue;
     lists.by_dtype[kernel_dtype(grad)].push_back({grad.numel(), lists.writable(grad, kernel_dtype(grad))});
     chunks[kernel_dtype(grad)] += ceil_div(grad.numel(), kSlotChunk);

@@ -14,6 +14,8 @@ namespace lacuna {
 namespace detail {
 struct OptimizerState;
 struct UpdateRule;
+/// Names the tensors 0, 1, 2 and so on.
+TensorMap numbered(const std::vector<Tensor>& parameters);
 }  // namespace detail
 
 namespace nn {
@@ -45,6 +47,7 @@ class Optimizer {
 
   /// Updates each parameter that has a gradient and is not frozen. SGD and AdamW take one kernel for that, and if they
   /// throw, nothing has changed. Nor does anything change while a GPU has a bad index to report.
+  /// Where a gradient is sparse, those two leave each row of zeros at rest, with its moments.
   void step();
   void zero_grad() const;
 
@@ -116,7 +119,8 @@ struct CustomOptimizerOptions {
   std::vector<std::string> moments = {};  ///< The names of the tensors to keep for each parameter.
 };
 
-/// An optimizer whose rule is yours. step() calls it under NoGrad, and the rest works as for the others.
+/// An optimizer whose rule is yours. step() calls it under NoGrad, and inside fuse() where that pays. The rest works as
+/// for the others.
 class CustomOptimizer : public Optimizer {
  public:
   using Rule = std::function<void(const ParameterUpdate&)>;
@@ -132,6 +136,15 @@ class CustomOptimizer : public Optimizer {
 /// Scales the gradients so that their joint Euclidean norm is at most `max_norm`. Returns the norm that they had, as
 /// an f64 scalar on their device, without waiting for it.
 Tensor clip_grad_norm_(const TensorMap& parameters, double max_norm);
+/// Likewise for parameters without names, as in clip_grad_norm_({w, b}, 1).
+template <std::same_as<Tensor> Parameter>
+Tensor clip_grad_norm_(const std::vector<Parameter>& parameters, double max_norm) {
+  return clip_grad_norm_(detail::numbered(parameters), max_norm);
+}
+template <std::same_as<Tensor> Parameter>
+Tensor clip_grad_norm_(std::initializer_list<Parameter> parameters, double max_norm) {
+  return clip_grad_norm_(detail::numbered(parameters), max_norm);
+}
 
 }  // namespace nn
 }  // namespace lacuna

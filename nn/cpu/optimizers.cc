@@ -49,35 +49,37 @@ void update_reals(const Update<T> update, const Slot& slot, T* values, const T* 
 }
 
 template <class Half>
-void update_halves(const Update<float> update, const Slot& slot, int64_t begin, int64_t count) {
+void update_halves(const Update<float> update, const Slot& slot, const void* grad, int64_t begin, int64_t count) {
   using Narrow = hn::Rebind<Half, Tag<float>>;
   using Bits = hn::RebindToUnsigned<Narrow>;
-  const auto widened = [begin](auto span, const void* halves) HWY_ATTR {
-    const auto bits = hn::LoadN(Bits(), static_cast<const std::uint16_t*>(halves) + begin + span.begin, span.count);
+  const auto widened = [](auto span, const void* halves) HWY_ATTR {
+    const auto bits = hn::LoadN(Bits(), static_cast<const std::uint16_t*>(halves) + span.begin, span.count);
     return hn::PromoteTo(Tag<float>(), hn::BitCast(Narrow(), bits));
   };
   float* master = slot.master + begin;
+  auto* stored = static_cast<std::uint16_t*>(slot.parameter) + begin;
   std::array<float, kSlotChunk> grads{};
   for_spans<float>(count, [&](auto span) HWY_ATTR {
-    const Vec<float> value = widened(span, slot.parameter), exact = span.load(master);
+    const Vec<float> value = widened(span, stored), exact = span.load(master);
     span.store(master,
                hn::IfThenElse(hn::PromoteTo(Tag<float>(), hn::DemoteTo(Narrow(), exact)) == value, exact, value));
-    span.store(grads.data(), widened(span, slot.grad));
+    span.store(grads.data(), widened(span, grad));
   });
   update_reals(update, slot, master, grads.data(), begin, count);
-  auto* stored = static_cast<std::uint16_t*>(slot.parameter) + begin;
   for_spans<float>(count, [&](auto span) HWY_ATTR {
     hn::StoreN(hn::BitCast(Bits(), hn::DemoteTo(Narrow(), span.load(master))), Bits(), stored + span.begin, span.count);
   });
 }
 
-void update_chunk(const Slot& slot, DType dtype, const UpdateRule& rule, double learning_rate, int64_t begin,
-                  int64_t count) {
-  if (dtype == DType::f16) return update_halves<hwy::float16_t>({rule, slot, learning_rate}, slot, begin, count);
-  if (dtype == DType::bf16) return update_halves<hwy::bfloat16_t>({rule, slot, learning_rate}, slot, begin, count);
+/// The chunk begins at element `begin` of the parameter, and at `grad`.
+void update_chunk(const Slot& slot, DType dtype, const UpdateRule& rule, double learning_rate, const void* grad,
+                  int64_t begin, int64_t count) {
+  if (dtype == DType::f16) return update_halves<hwy::float16_t>({rule, slot, learning_rate}, slot, grad, begin, count);
+  if (dtype == DType::bf16)
+    return update_halves<hwy::bfloat16_t>({rule, slot, learning_rate}, slot, grad, begin, count);
   with_real_type(dtype, [&]<class T>() HWY_ATTR {
     update_reals<T>({rule, slot, learning_rate}, slot, static_cast<T*>(slot.parameter) + begin,
-                    static_cast<const T*>(slot.grad) + begin, begin, count);
+                    static_cast<const T*>(grad), begin, count);
   });
 }
 
@@ -115,8 +117,44 @@ void advance_steps(std::span<const Slot> slots, const UpdateRule& rule) {
 
 void update_parameters(std::span<const Slot> slots, DType dtype, const UpdateRule& rule, const double* learning_rate) {
   for_chunks(slots, dtype, [&]<class T>(const Slot& slot, int64_t begin, int64_t count, int64_t /*chunk*/) {
-    HWY_DYNAMIC_DISPATCH(update_chunk)(slot, dtype, rule, *learning_rate, begin, count);
+    const void* grad = static_cast<const std::byte*>(slot.grad) + begin * element_size(dtype);
+    HWY_DYNAMIC_DISPATCH(update_chunk)(slot, dtype, rule, *learning_rate, grad, begin, count);
   });
+}
+
+/// Asks for the start of a row of the table, which is seldom in any cache.
+void prefetch(const void* table, int64_t first, int64_t width, int64_t bytes) {
+  constexpr int64_t kLine = 64, kMost = 512;
+  for (int64_t at = 0; table != nullptr && at < std::min(width * bytes, kMost); at += kLine)
+    __builtin_prefetch(static_cast<const std::byte*>(table) + first * bytes + at, 1);
+}
+
+/// `Bits` is as wide as the gradient's elements.
+template <class Bits>
+void update_nonzero_rows(const Slot& slot, const SlotRows& rows, DType dtype, const UpdateRule& rule, double rate) {
+  constexpr int64_t kAhead = 4;
+  const int64_t width = rows.width;
+  cpu::parallel_for(rows.count, 4 * width, [&](int64_t begin, int64_t end) {
+    for (int64_t row = begin; row < end; ++row) {
+      const Bits* grad = static_cast<const Bits*>(slot.grad) + row * width;
+      if (std::none_of(grad, grad + width, [](Bits bits) { return static_cast<Bits>(bits << 1U) != 0; })) continue;
+      const int64_t first = rows.first_element(row), later = rows.first_element(std::min(row + kAhead, end - 1));
+      prefetch(slot.parameter, later, width, sizeof(Bits));
+      for (const void* state : {slot.first_moment, slot.second_moment, static_cast<void*>(slot.master)})
+        prefetch(state, later, width, element_size(compute_dtype(dtype)));
+      for (int64_t at = 0; at < width; at += kSlotChunk) {
+        const int64_t count = std::min(kSlotChunk, width - at);
+        HWY_DYNAMIC_DISPATCH(update_chunk)(slot, dtype, rule, rate, grad + at, first + at, count);
+      }
+    }
+  });
+}
+
+void update_table(const Slot& slot, const SlotRows& rows, DType dtype, const UpdateRule& rule, const double* rate) {
+  const auto update = dtype == DType::f64   ? update_nonzero_rows<std::uint64_t>
+                      : dtype == DType::f32 ? update_nonzero_rows<std::uint32_t>
+                                            : update_nonzero_rows<std::uint16_t>;
+  update(slot, rows, dtype, rule, *rate);
 }
 
 void sum_squared_gradients(std::span<const Slot> slots, DType dtype, double unit, double* sums) {
@@ -147,8 +185,8 @@ void scale_gradients(std::span<const Slot> slots, DType dtype, const double* fac
 
 }  // namespace
 
-constinit const OptimizerKernels OptimizerKernels::cpu{advance_steps, update_parameters, sum_squared_gradients,
-                                                       scale_gradients};
+constinit const OptimizerKernels OptimizerKernels::cpu{advance_steps, update_parameters, update_table,
+                                                       sum_squared_gradients, scale_gradients};
 
 }  // namespace lacuna::detail
 #endif

@@ -55,6 +55,22 @@ __global__ void advance_kernel(const __grid_constant__ SlotTable table, UpdateRu
   progress.is_skipped = is_skipped ? 1 : 0;
 }
 
+template <class T, class Real>
+__device__ __forceinline__ void update_element(const Update<Real>& update, const Slot& slot, int64_t i, Real grad) {
+  T& stored = static_cast<T*>(slot.parameter)[i];
+  Real value = convert_element<Real>(stored);
+  if constexpr (kIsHalf<T>) {
+    const float exact = slot.master[i];
+    value = convert_element<Real>(convert_element<T>(exact)) == value ? exact : value;
+  }
+  Real *first = static_cast<Real*>(slot.first_moment), *second = static_cast<Real*>(slot.second_moment);
+  value = second != nullptr  ? update.adam(value, grad, first[i], second[i])
+          : first != nullptr ? update.with_momentum(value, grad, first[i])
+                             : update.plain(value, grad);
+  if constexpr (kIsHalf<T>) slot.master[i] = value;
+  stored = convert_element<T>(value);
+}
+
 /// The bounds keep Adam's rare branch from taking registers, and so blocks, from the usual one.
 template <class T, class Real = Compute<T>>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 5 : 8)
@@ -62,21 +78,27 @@ __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 5 : 8)
   if (table.is_skipped()) return;
   table.for_elements([&](const Slot& slot) {
     return [&slot, update = Update<Real>(rule, slot, *learning_rate)](int64_t i) {
-      T& stored = static_cast<T*>(slot.parameter)[i];
-      Real value = convert_element<Real>(stored);
-      const Real grad = convert_element<Real>(static_cast<const T*>(slot.grad)[i]);
-      if constexpr (kIsHalf<T>) {
-        const float exact = slot.master[i];
-        value = convert_element<Real>(convert_element<T>(exact)) == value ? exact : value;
-      }
-      Real *first = static_cast<Real*>(slot.first_moment), *second = static_cast<Real*>(slot.second_moment);
-      value = second != nullptr  ? update.adam(value, grad, first[i], second[i])
-              : first != nullptr ? update.with_momentum(value, grad, first[i])
-                                 : update.plain(value, grad);
-      if constexpr (kIsHalf<T>) slot.master[i] = value;
-      stored = convert_element<T>(value);
+      update_element<T>(update, slot, i, convert_element<Real>(static_cast<const T*>(slot.grad)[i]));
     };
   });
+}
+
+/// A warp takes a row. It passes over an index that is out of range, which the lookup has reported.
+template <class T, class Real = Compute<T>>
+__global__ void update_rows_kernel(Slot slot, SlotRows rows, UpdateRule rule, const double* learning_rate) {
+  if (slot.progress->is_skipped != 0) return;
+  const Update<Real> update(rule, slot, *learning_rate);
+  const int lane = threadIdx.x % kWarp;
+  for (int64_t row = thread_index() / kWarp; row < rows.count; row += thread_count() / kWarp) {
+    const T* grad = static_cast<const T*>(slot.grad) + row * rows.width;
+    bool moves = false;
+    for (int64_t i = lane; i < rows.width; i += kWarp) moves |= convert_element<Real>(grad[i]) != 0;
+    if (!__any_sync(kWholeWarp, moves)) continue;
+    if (rows.indices != nullptr && (rows.indices[row] < 0 || rows.indices[row] >= slot.count / rows.width)) continue;
+    const int64_t first = rows.first_element(row);
+    for (int64_t i = lane; i < rows.width; i += kWarp)
+      update_element<T>(update, slot, first + i, convert_element<Real>(grad[i]));
+  }
 }
 
 template <class T>
@@ -122,6 +144,12 @@ void update_parameters(std::span<const Slot> slots, DType dtype, const UpdateRul
   });
 }
 
+void update_table(const Slot& slot, const SlotRows& rows, DType dtype, const UpdateRule& rule, const double* rate) {
+  with_float_type(dtype, [&]<class T>() {
+    launch(update_rows_kernel<T>, Grid::of_threads(rows.count * kWarp), slot, rows, rule, rate);
+  });
+}
+
 void sum_squared_gradients(std::span<const Slot> slots, DType dtype, double unit, double* sums) {
   for_tables(slots, dtype, [&]<class T>(const SlotTable& table) {
     launch(squares_kernel<T>, table.grid(), table, unit, sums);
@@ -140,7 +168,7 @@ void copy_skipped(std::span<const Slot> slots, DType dtype) {
 
 }  // namespace
 
-const OptimizerKernels OptimizerKernels::cuda{advance_steps, update_parameters, sum_squared_gradients, scale_gradients,
-                                              copy_skipped};
+const OptimizerKernels OptimizerKernels::cuda{advance_steps,         update_parameters, update_table,
+                                              sum_squared_gradients, scale_gradients,   copy_skipped};
 
 }  // namespace lacuna::detail

@@ -49,6 +49,16 @@ struct Slot {
   double weight_decay = 0;
 };
 
+/// The rows of a table that a slot's gradient holds. One that is all zeros rests, and no two others share an index.
+struct SlotRows {
+  const std::int64_t* indices;  ///< Null for all of the table's.
+  std::int64_t count, width;
+
+  LACUNA_HOST_DEVICE std::int64_t first_element(std::int64_t row) const {
+    return (indices == nullptr ? row : indices[row]) * width;
+  }
+};
+
 /// One step of one slot.
 template <class Real>
 struct Update {
@@ -108,11 +118,13 @@ struct Update {
 /// Kernels share out a slot in chunks of this many elements.
 inline constexpr std::int64_t kSlotChunk = 4096;
 
-/// The slots of one call have one dtype, which but for `update` is a kernel_dtype, and none is empty.
+/// The slots of one call have one dtype, which but for the updates is a kernel_dtype, and none is empty.
 struct OptimizerKernels {
   /// Begins a step, in each slot's Progress.
   void (*advance)(std::span<const Slot> slots, const UpdateRule& rule);
   void (*update)(std::span<const Slot> slots, DType dtype, const UpdateRule& rule, const double* learning_rate);
+  void (*update_rows)(const Slot& slot, const SlotRows& rows, DType dtype, const UpdateRule& rule,
+                      const double* learning_rate);
   /// Writes the sum of each chunk's squared gradients. Those in float64 are first multiplied by `unit`.
   void (*sum_squares)(std::span<const Slot> slots, DType dtype, double unit, double* sums);
   void (*scale)(std::span<const Slot> slots, DType dtype, const double* factor);
