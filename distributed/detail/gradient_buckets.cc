@@ -3,9 +3,14 @@
 #include <algorithm>
 #include <unordered_map>
 
+#include "lacuna/distributed/detail/turn.h"
 #include "lacuna/engine/detail/hook_list.h"
 #include "lacuna/engine/detail/node.h"
+#include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/row_gradient.h"
+#include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/in_place.h"
+#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -15,6 +20,30 @@ namespace lacuna::detail {
 using std::int64_t;
 
 namespace {
+
+constexpr int kDense = 1, kSparse = 2;
+
+/// One of those, or 0 for no gradient.
+int form_of(const Tensor& gradient) {
+  if (!gradient.defined()) return 0;
+  return RowGradient::of(gradient) != nullptr ? kSparse : kDense;
+}
+
+Tensor mean_over(const std::shared_ptr<Communicator>& ranks, const Tensor& x) {
+  return Turn(ranks, "all_reduce", text("for the mean of a table's gradient, ", outline(x)))
+      .reduce(x, distributed::ReduceOp::mean);
+}
+
+/// Outside a capture, which cannot wait, zeros are left out. Or each walk that adds to them would multiply their
+/// number.
+TableRows rows_to_send(const Tensor& parameter) {
+  const TensorOptions whole(DType::i64, parameter.device());
+  const Tensor gradient = parameter.grad();
+  if (!gradient.defined()) return {empty({0}, whole), empty({0, parameter.size(1)}, parameter.options())};
+  if (current_capture() == nullptr) return nonzero_rows(gradient);
+  const auto [indices, values] = RowGradient::of(gradient)->rows();
+  return {indices.defined() ? indices : arange(values.size(0), whole), values};
+}
 
 /// For each parameter, the step of the walk that completes its gradient. Those that it misses come last.
 std::vector<int64_t> completion_times(const TensorMap& parameters, const Tensor& loss) {
@@ -45,19 +74,31 @@ struct GradientBuckets::Arrival {
 GradientBuckets::GradientBuckets(std::shared_ptr<Communicator> ranks, const TensorMap& parameters,
                                  std::size_t of_parameters, const Tensor& loss,
                                  const distributed::DataParallelOptions& options)
-    : fingerprint(of_parameters), ranks_(std::move(ranks)), overlaps_(options.overlap) {
+    : fingerprint(of_parameters),
+      ranks_(std::move(ranks)),
+      bucket_bytes_(options.bucket_bytes),
+      overlaps_(options.overlap) {
   const std::vector<int64_t> times = ranks_->host().gathered(completion_times(parameters, loss));
   std::multimap<int64_t, Tensor> in_order;
   for (const auto& [name, parameter] : parameters) in_order.emplace(times[in_order.size()], parameter);
+  for (const auto& [time, parameter] : in_order) members_.push_back({parameter});
+  lay_out();
+}
 
-  for (const auto& [time, parameter] : in_order) {
+void GradientBuckets::lay_out() {
+  sent_ = 0;
+  buckets_.clear();
+  for (Member& member : members_) {
+    member.has_arrived = false;
+    if (member.travels_alone) continue;
+    const Tensor& parameter = member.parameter;
     const TensorOptions wide(compute_dtype(parameter.dtype()), parameter.device());
     const auto has_room = [&](const Bucket& bucket) {
       return bucket.options.dtype == wide.dtype && bucket.options.device == wide.device &&
-             (bucket.size + parameter.numel()) * element_size(wide.dtype) <= options.bucket_bytes;
+             (bucket.size + parameter.numel()) * element_size(wide.dtype) <= bucket_bytes_;
     };
     if (buckets_.empty() || !has_room(buckets_.back())) buckets_.push_back({wide});
-    members_.push_back({parameter, buckets_.size() - 1, buckets_.back().size});
+    member.bucket = buckets_.size() - 1, member.offset = buckets_.back().size;
     buckets_.back().size += parameter.numel();
     ++buckets_.back().members;
   }
@@ -83,15 +124,16 @@ Tensor GradientBuckets::place_of(const Member& member, const Tensor& flat) {
 void GradientBuckets::arrive(Member& member, const Tensor& fresh) {
   require(!std::exchange(member.has_arrived, true),
           "a gradient rule has walked to a parameter by itself, so DataParallel needs its option overlap = false");
+  if (member.travels_alone) return;
   Bucket& bucket = buckets_[member.bucket];
   if (!bucket.own.defined()) bucket.own = empty({bucket.size}, bucket.options);
   const Tensor place = place_of(member, bucket.own), stored = member.parameter.grad();
-  if (fresh.defined() && stored.defined()) {
-    add_into(place, packed(fresh, bucket.options), packed(stored, bucket.options));
-  } else if (fresh.defined() || stored.defined()) {
-    copy(place, fresh.defined() ? fresh : stored);
-  } else {
+  if (form_of(fresh) != kDense && form_of(stored) != kDense) {
     fill(place, 0);
+  } else if (fresh.defined() && stored.defined()) {
+    add_into(place, packed(fresh, bucket.options), packed(stored, bucket.options));
+  } else {
+    copy(place, fresh.defined() ? fresh : stored);
   }
   ++bucket.arrived;
 
@@ -111,13 +153,25 @@ void GradientBuckets::finish_sums() {
     ranks_->carry(buckets_[i].options.device, 0, [](Transport& transport) { transport.finish_sums(); });
 }
 
+/// The ranks agree on a place for each row, and then add up as they do for a bucket, so that all get the same bits.
+Tensor GradientBuckets::mean_of_rows(const Tensor& parameter) const {
+  const auto [own_indices, own_values] = rows_to_send(parameter);
+  const Turn turn(ranks_, "all_gather", "of the rows of a sparse gradient");
+  const Shares shares = ranks_->host().gathered(Shares{own_indices.numel()});
+  const distributed::Range own = range_of(shares, ranks_->rank);
+  TableRows all{turn.gather(own_indices, 0, shares),
+                pad(widened(own_values), {0, 0, own.begin, total_of(shares) - own.end})};
+  if (total_of(shares) > 0) all = merged(all, parameter.size(0));
+  return RowGradient::make(parameter.shape(), {all.indices, packed(mean_over(ranks_, all.values), parameter.dtype())});
+}
+
 void GradientBuckets::store_means() {
-  std::vector<char> has_gradient;
-  has_gradient.reserve(members_.size());
-  for (const Member& member : members_) has_gradient.push_back(static_cast<char>(member.parameter.grad().defined()));
+  std::vector<int> forms;
+  forms.reserve(members_.size());
+  for (const Member& member : members_) forms.push_back(form_of(member.parameter.grad()));
   ranks_->agree("the end of DataParallel::backward");
-  const std::vector<char> on_all_ranks = ranks_->host().gathered(has_gradient);
-  for (std::size_t i = 0; i < on_all_ranks.size(); ++i) has_gradient[i % members_.size()] |= on_all_ranks[i];
+  const std::vector<int> on_all_ranks = ranks_->host().gathered(forms);
+  for (std::size_t i = 0; i < on_all_ranks.size(); ++i) forms[i % members_.size()] |= on_all_ranks[i];
 
   finish_sums();
   for (Bucket& bucket : buckets_) {
@@ -125,18 +179,21 @@ void GradientBuckets::store_means() {
     bucket.total *= 1.0 / ranks_->size;
   }
   for (std::size_t i = 0; i < members_.size(); ++i) {
-    const Member& member = members_[i];
-    if (has_gradient[i] == 0) continue;
-    member.parameter.set_grad(packed(place_of(member, buckets_[member.bucket].total), member.parameter.dtype()));
+    Member& member = members_[i];
+    const Tensor& parameter = member.parameter;
+    if ((forms[i] & kSparse) != 0) member.travels_alone = true;
+    if (forms[i] == 0) continue;
+    if (forms[i] == kSparse) {
+      parameter.set_grad(mean_of_rows(parameter));
+    } else if (member.travels_alone) {
+      parameter.set_grad(mean_over(ranks_, parameter.grad().defined() ? parameter.grad() : zeros_like(parameter)));
+    } else {
+      parameter.set_grad(packed(place_of(member, buckets_[member.bucket].total), parameter.dtype()));
+    }
   }
 }
 
 void GradientBuckets::average(const std::function<void()>& walk) {
-  const auto empty_buckets = [this] {
-    sent_ = 0;
-    for (Member& member : members_) member.has_arrived = false;
-    for (Bucket& bucket : buckets_) bucket = {bucket.options, bucket.size, bucket.members};
-  };
   try {
     if (overlaps_) std::ranges::for_each(members_, [this](Member& member) { listen_last(member); });
     {
@@ -150,10 +207,10 @@ void GradientBuckets::average(const std::function<void()>& walk) {
   } catch (...) {
     // Every rank has agreed to the sums that have begun, so these end, unless a transfer itself has failed.
     if (!ranks_->is_broken()) finish_sums();
-    empty_buckets();
+    lay_out();
     throw;
   }
-  empty_buckets();
+  lay_out();
 }
 
 }  // namespace lacuna::detail

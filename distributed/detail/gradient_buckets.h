@@ -29,8 +29,9 @@ class GradientBuckets {
  private:
   struct Member {
     Tensor parameter;
-    std::size_t bucket;
-    std::int64_t offset;
+    std::size_t bucket = 0;
+    std::int64_t offset = 0;
+    bool travels_alone = false;  ///< It has had a sparse gradient, and since then no place in a bucket.
     HookHandle hook = {};
     bool has_arrived = false;
   };
@@ -42,18 +43,23 @@ class GradientBuckets {
   };
   struct Arrival;
 
+  /// Empties the buckets, and gives each member its place.
+  void lay_out();
   void listen_last(Member& member);
   /// The part of a bucket's tensor that is this member's.
   static Tensor place_of(const Member& member, const Tensor& flat);
   /// Puts the member's grad() plus `fresh` in its bucket, and sends the buckets whose turn has come.
   void arrive(Member& member, const Tensor& fresh);
   void finish_sums();
+  /// Collective. The mean of a gradient that no rank has as a dense one.
+  Tensor mean_of_rows(const Tensor& parameter) const;
   void store_means();
 
   std::shared_ptr<Communicator> ranks_;
   std::vector<Member> members_;
   std::vector<Bucket> buckets_;
   std::size_t sent_ = 0;
+  std::int64_t bucket_bytes_;
   bool overlaps_, is_listening_ = false;
 };
 

@@ -95,6 +95,35 @@ void expect_same_on_all_ranks(const Model& model) {
     EXPECT_EQ(x.to_vector<double>(), broadcast(x, world()).to_vector<double>()) << name;
 }
 
+TEST_P(Training, SendsASparseGradientAsItsRows) {
+  nn::Embedding words(5000, 8, {.sparse = true}), alone(5000, 8, {.sparse = true});
+  words.to(device()), alone.to(device());
+  DataParallel parallel(words, world());
+  alone.load(words.state_dict());
+  nn::AdamW optimizer(words.parameters()), lone_optimizer(alone.parameters());
+  for (int64_t step = 0; step < 4; ++step) {
+    // In step 1 the first rank looks nothing up, and in step 3 its gradient is dense.
+    const auto loss = [step](const nn::Embedding& table, int64_t rank) {
+      if (step == 1 && rank == 0) return sum(learnable({1}));
+      const Tensor index = rank == 1 ? indices({7}) : indices({7, rank + step, 4999});
+      return sum(sin(embedding(index, table.weight, {.sparse = step < 3 || rank > 0})));
+    };
+    optimizer.zero_grad(), lone_optimizer.zero_grad();
+    const int64_t before = memory_stats(device()).requested;
+    for (int walk = 0; walk < 2; ++walk) parallel.backward(loss(words, world().rank()));
+    if (step == 1 || step == 2) {
+      EXPECT_LT(memory_stats(device()).requested - before, words.weight.numel());
+    }
+    for (int rank = 0; rank < world().size(); ++rank) backward(loss(alone, rank) * 2 / world().size());
+    optimizer.step(), lone_optimizer.step();
+    EXPECT_CLOSE(words.weight, alone.weight);
+    if (alone.weight.grad().defined()) {
+      EXPECT_CLOSE(words.weight.grad(), alone.weight.grad());
+    }
+    EXPECT_TRUE(equal(words.weight, broadcast(detach(words.weight), world())));
+  }
+}
+
 TEST_P(Training, GivesTheLossAndGradientsOfOneProcessSplitEitherWay) {
   const TensorOptions options(DType::f64, device());
   for (const bool by_sequence : {false, true}) {
