@@ -43,6 +43,7 @@
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/counting.h"
+#include "lacuna/ops/distances.h"
 #include "lacuna/ops/dropout.h"
 #include "lacuna/ops/einsum.h"
 #include "lacuna/ops/functions.h"

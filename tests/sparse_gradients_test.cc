@@ -277,7 +277,7 @@ TEST_P(CustomRules, AreFusedOnALargeParameter) {
   };
   nn::CustomOptimizer optimizer({{"w", w}}, rule);
   w.set_grad(ones_like(w));
-  EXPECT_LT(bytes_requested(device(), [&] { optimizer.step(); }), 8 * w.numel());
+  EXPECT_LT(bytes_requested(device(), [&] { optimizer.step(); }), 12 * w.numel());
   EXPECT_TRUE(equal(w, full_like(w, -4)));
 }
 

@@ -188,6 +188,7 @@ std::vector<ElementCase> binary_cases() {
       {ELEMENT_CASE(mse_loss(a, b, kEach), {(a - b) * (a - b), 2 * (a - b), 2 * (b - a)})},
       {ELEMENT_CASE(matmul(as_matrices(a), as_matrices(b)), {a * b, b, a})},
       {ELEMENT_CASE(conv2d(as_channels(a), unsqueeze(as_matrices(b), 1), {}, {.groups = a.numel()}), {a * b, b, a})},
+      {ELEMENT_CASE(conv1d(reshape(a, {1, -1, 1}), as_matrices(b), {}, {.groups = a.numel()}), {a * b, b, a})},
       {ELEMENT_CASE(spmm(CsrTensor(diagonal(a), a), unsqueeze(b, 1)), {a * b, b, a})},
       {ELEMENT_CASE(sddmm(unsqueeze(a, 1), unsqueeze(b, 1), diagonal(a)).values(), {a * b, b, a})},
       {ELEMENT_CASE(scatter_add(a, 0, in_order(a), b), {a + b, 1, 1})},
@@ -262,6 +263,7 @@ struct Row {
   bool has_infinity() const { return std::isinf(a) || std::isinf(b); }
   Real mean() const { return a == b ? a : (a + 3 * b) / 4; }
   Real variance() const { return (a - b) * (a - b) * 3 / 16 + 0 * mean(); }
+  Real length() const { return std::sqrt(kFirst * a * a + (kWidth - kFirst) * b * b); }
   Real top() const { return has_nan() ? kNaN : std::max(a, b); }
   Real shift() const { return top() == -kInf ? 0 : top(); }
   Real log_total() const {
@@ -325,6 +327,8 @@ std::vector<RowCase> row_cases() {
       ROW_CASE(through_output_layer(x), row.has_infinity() ? kNaN : -row.log_share(row.a)),
       ROW_CASE(layer_norm(x), (x - row.mean()) / std::sqrt(row.variance() + 1e-5)),
       ROW_CASE(rms_norm(x), x / std::sqrt((row.a * row.a + 3 * row.b * row.b) / 4 + 1e-5)),
+      ROW_CASE(normalize(x), row.has_nan() ? kNaN : x / std::max(row.length(), Real{1e-12})),
+      ROW_CASE(cdist(x, ones({1, kWidth}, x.options())), Row{row.a - 1, row.b - 1}.length()),
       ROW_CASE(linear(x, full({1, kWidth}, 1.0 / 32, x.options())), row.mean() * kWidth / 32),
       ROW_CASE(avg_pool2d(reshape(slice(x, 1, kFirst - 1, kFirst + 3), {-1, 1, 2, 2}), 2), row.mean()),
   };
@@ -400,6 +404,8 @@ Tensor moved_about(const Tensor& x) {
                 gather(table, 1, expand(picks, table.shape())),
                 index_select_cat({transpose(table, 0, 1)}, {picks}),
                 upsample_nearest2d(as_channels(x), 2),
+                interpolate(as_channels(x), {2, 3}),
+                unbind(table, 1)[0],
                 flip(x, 0),
                 roll(x, 3, 0),
                 repeat_interleave(x, 2, 0),
