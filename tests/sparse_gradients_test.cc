@@ -255,7 +255,7 @@ TEST_P(SliceGradients, LeaveASeedAndWhatATapeHasShownAsTheyWere) {
   EXPECT_CLOSE(x.grad(), {10, 20, 90});
   Tape tape(x[{1, 3}]);
   tape.rewind(seed[{0, 2}]);
-  const Tensor passed = tape.step().value().passed[0];
+  const Tensor passed = tape.step().value_or(TapeStep{}).passed.at(0);
   EXPECT_CLOSE(seed, {10, 20, 30});
   fill_(seed, 0);
   EXPECT_CLOSE(passed, {0, 10, 20});
