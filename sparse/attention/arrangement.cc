@@ -67,6 +67,17 @@ void Arrangement::take(const Route& route) {
   problem.k.by_key_head = problem.v.by_key_head = true;
 }
 
+StoredKeys Arrangement::take_keys_as_stored(const Route& route) {
+  problem.route = route;
+  multiple_ = 16;
+  problem.q = read(inputs_.q);
+  const Tensor k = reshaped(inputs_.k, four_dimensional(inputs_.k.shape())),
+               v = reshaped(inputs_.v, four_dimensional(inputs_.v.shape()));
+  problem.k = describe(k), problem.v = describe(v);
+  for (Heads* x : {&problem.k, &problem.v}) x->width = padded(x->width, multiple_), x->by_key_head = true;
+  return {k.dtype(), {k.size(3), v.size(3)}, {k.strides()[3], v.strides()[3]}};
+}
+
 void Arrangement::read_tables_for(const Shape& batch) {
   const Shape given =
       call_.selection() != nullptr ? call_.selection()->matrices() : leading(call_.pattern().shape(), 2);

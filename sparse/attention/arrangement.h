@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "lacuna/sparse/attention/call.h"
-#include "lacuna/sparse/attention/problem.h"
+#include "lacuna/sparse/attention/few_keys.h"
 
 namespace lacuna::detail {
 
@@ -15,6 +15,8 @@ class Arrangement {
 
   /// Reads q, k and v as the route's kernels need them.
   void take(const Route& route);
+  /// Likewise for attend_to_stored_keys, which reads k and v where they are.
+  StoredKeys take_keys_as_stored(const Route& route);
 
   /// In place if its strides allow, else as a copy padded with zeros.
   Heads read(const Tensor& input);

@@ -90,7 +90,19 @@ AttentionKernel cheapest(const Pattern& pattern, const Costs& costs) {
   return split(pattern.impl(), costs).cost < kLeastGain * whole.cost ? AttentionKernel::mixed : whole.kernel;
 }
 
+/// Widening a key and a value for each pair takes about twice as long as doing so for each of a whole array's.
+bool are_few_of_the_keys(const AttentionInputs& inputs, double pairs_per_head) {
+  const Tensor& k = inputs.k;
+  return k.device().is_cpu() && element_size(k.dtype()) == 2 &&
+         2 * pairs_per_head * static_cast<double>(heads_of(inputs.q)) < static_cast<double>(heads_of(k) * k.size(-2));
+}
+
 }  // namespace
+
+bool reads_few_keys(const AttentionInputs& inputs, const Pattern& pattern) {
+  return are_few_of_the_keys(inputs, static_cast<double>(pattern.nnz()) /
+                                         static_cast<double>(std::max<std::int64_t>(pattern.impl().matrices, 1)));
+}
 
 Operands operands_of(const AttentionProblem& problem, Device device, const SelectionImpl* selection) {
   return {device, problem.dtype, std::max(problem.q.width, problem.v.width), problem.rule.entry_bias.defined(),
@@ -138,7 +150,7 @@ AttentionKernel choose_kernel(const AttentionInputs& inputs, const Pattern& patt
     require(why_not == nullptr, "kernel ", forced, " cannot run here: ", why_not);
     return forced;
   }
-  if (why_not != nullptr) return AttentionKernel::rows;
+  if (why_not != nullptr || reads_few_keys(inputs, pattern)) return AttentionKernel::rows;
   const int index = costs_index(operands);
   return pattern.impl().plan<AttentionKernel>(q.device(), index, [&] { return cheapest(pattern, kCosts[index]); });
 }
@@ -153,7 +165,9 @@ std::optional<AttentionKernel> choose_kernel(const AttentionInputs& inputs, cons
   constexpr int kLeastGathered = 8;
   const bool pays_to_gather = selection.options.block_size >= kLeastGathered && can_run(tiles64);
   if (q.device().is_cpu()) {
-    const bool gathers = pays_to_gather && !selection.fills_tiles(16) && (forced == automatic || forced == tiles64);
+    const double pairs = static_cast<double>(q.size(-2) * selection.given.size(-1)) * selection.options.block_size;
+    const bool gathers = pays_to_gather && !selection.fills_tiles(16) &&
+                         (forced == automatic ? !are_few_of_the_keys(inputs, pairs) : forced == tiles64);
     return gathers ? std::optional(tiles64) : std::nullopt;
   }
   if (forced != automatic) {

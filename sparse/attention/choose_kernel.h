@@ -23,6 +23,9 @@ int tile_size(AttentionKernel kernel);
 /// Why a kernel cannot run; null if it can.
 const char* obstacle(AttentionKernel kernel, const Operands& operands);
 
+/// Whether the CPU should leave 16-bit keys and values as they are stored: see few_keys.h.
+bool reads_few_keys(const AttentionInputs& inputs, const Pattern& pattern);
+
 /// The kernel that is forced, if it can run, or else the one with the least estimated cost.
 AttentionKernel choose_kernel(const AttentionInputs& inputs, const Pattern& pattern, AttentionKernel forced);
 

@@ -227,6 +227,12 @@ Attended attend(const AttentionCall& call, const AttentionInputs& inputs) {
   p.statistics = statistics.data_ptr();
   AttentionCall routed = call;
   if (route.packs_heads) routed.pairs = repeated_rows(call.pattern(), p.q.heads / p.k.heads);
+  if (route.tile == 0 && !route.is_narrow && call.selection() == nullptr && reads_few_keys(inputs, call.pattern())) {
+    const StoredKeys stored = arranged.take_keys_as_stored(route);
+    const Tensor out = arranged.write(p.out, q, shape);
+    attend_to_stored_keys(p, row_lists(call.pattern().impl(), Along::rows, false, q.device()), stored);
+    return {arranged.finished(out, q.dtype()), statistics, route};
+  }
   arranged.take(route);
   const Tensor out =
       arranged.write(p.out, q, route.packs_heads ? Shape(p.q.batch, p.q.heads, p.q.rows, shape[-1]) : shape);

@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "lacuna/sparse/attention/problem.h"
+#include "lacuna/sparse/attention/few_keys.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -31,11 +31,22 @@ enum class Pass {
   both,     ///< Goes along the rows, and adds to the other gradients on the way.
 };
 
+template <class T, class Stored>
+HWY_INLINE void widen_row(T* out, const Stored* row, int64_t step, int64_t width) {
+  int64_t at = 0;
+  if constexpr (sizeof(T) == 4) {
+    for (; step == 1 && at + kLanes<T> <= width; at += kLanes<T>)
+      hn::StoreU(hn::PromoteTo(Tag<T>(), hn::LoadU(hn::Rebind<Stored, Tag<T>>(), row + at)), Tag<T>(), out + at);
+  }
+  for (; at < width; ++at) out[at] = hwy::ConvertScalarTo<float>(row[at * step]);
+}
+
 /// One head's rows or columns, a chunk of entries at a time. "Own" is the line's query or key, and "other" an entry's.
 template <class T, Pass kPass>
 class Lines {
  public:
   static constexpr bool kByRow = kPass != Pass::columns;
+  static constexpr int kChunk = 32;
 
   Lines(const AttentionProblem& problem, const RowLists& lists, int64_t flat_head, bool prefetches = true)
       : p_(problem),
@@ -54,6 +65,9 @@ class Lines {
     dropout_factors_.fill(1);
   }
 
+  /// In forward. The scratch has room for the keys and the values of a chunk, and starts as zeros.
+  void widen_from(const StoredKeys& stored, T* scratch) { stored_ = &stored, widened_ = scratch; }
+
   void visit(int64_t begin, int64_t end) {
     for (own_ = begin; own_ < end; ++own_) {
       if (own_ + 1 < end) prefetch_own_rows(own_ + 1);
@@ -62,8 +76,6 @@ class Lines {
   }
 
  private:
-  static constexpr int kChunk = 32;
-
   void forward() {
     T* out = own_row(p_.out);
     const int64_t width = p_.v.width;
@@ -249,13 +261,26 @@ class Lines {
     return count;
   }
 
+  template <class Stored>
+  void widen_chunk(int padded) {
+    T* next = widened_;
+    for (int i = 0; i < padded; ++i) {
+      for (const int which : {0, 1}) {
+        const Heads& array = which == 0 ? p_.k : p_.v;
+        widen_row(next, array.row<Stored>(head_, others_[i]), stored_->steps[which], stored_->widths[which]);
+        (which == 0 ? firsts_ : seconds_)[i] = std::exchange(next, next + array.width);
+      }
+    }
+  }
+
   /// Finds each chunk's rows, dropout and scores, then calls `body`. It returns whether the line is a long sum, in
   /// which case it has called `carry_over` now and then, and last of all.
   template <class Body, class Carry>
   HWY_INLINE bool for_chunks(const Body& body, const Carry& carry_over) {
     const Heads &first = kByRow ? p_.k : p_.q, &second = kByRow ? p_.v : p_.out_grad;
-    const T *first_rows = first.row<T>(head_), *second_rows = second.row<T>(head_),
-            *own_first = own_row(kByRow ? p_.q : p_.k);
+    const bool widens = kPass == Pass::forward && sizeof(T) == 4 && stored_ != nullptr;
+    const T *first_rows = widens ? nullptr : first.row<T>(head_),
+            *second_rows = widens ? nullptr : second.row<T>(head_), *own_first = own_row(kByRow ? p_.q : p_.k);
     const int64_t first_stride = first.row_stride, second_stride = second.row_stride, line = first_line_ + own_;
     const auto length = static_cast<std::int32_t>(lists_.length(line));
     const bool is_long = length > kLongSum;
@@ -269,7 +294,9 @@ class Lines {
         __builtin_prefetch(lists_.columns + begin_ + next + ahead);
       const auto padded = static_cast<int>(round_up(count, kLanes<T>));
       for (int i = count; i < padded; ++i) others_[i] = others_[count - 1];
-      for (int i = 0; i < padded; ++i) {
+      if (widens)
+        stored_->dtype == DType::f16 ? widen_chunk<hwy::float16_t>(padded) : widen_chunk<hwy::bfloat16_t>(padded);
+      for (int i = 0; !widens && i < padded; ++i) {
         const std::int32_t other = others_[i];
         firsts_[i] = first_rows + other * first_stride;
         seconds_[i] = second_rows + other * second_stride;
@@ -303,6 +330,8 @@ class Lines {
   T* deltas_;
   TermSums<T> term_sums_;
   std::vector<T> earlier_;
+  const StoredKeys* stored_ = nullptr;
+  T* widened_ = nullptr;
 
   int64_t own_ = 0, begin_ = 0;
   int count_ = 0;
@@ -346,6 +375,8 @@ void copy_rows(const Heads& to, const Heads& from, const Head& head, int64_t beg
   }
 }
 
+constexpr int64_t kLinesPerTask = 64;
+
 int threads_for_lines(const AttentionProblem& problem, const RowLists& lists, int64_t heads, int64_t lines) {
   return cpu::threads_for(heads * std::max(lines, lists.offsets[lines]), problem.q.width);
 }
@@ -353,7 +384,6 @@ int threads_for_lines(const AttentionProblem& problem, const RowLists& lists, in
 /// Shares out the lines of each head.
 template <class T, Pass kPass>
 void for_lines(const AttentionProblem& problem, const RowLists& lists) {
-  constexpr int64_t kLinesPerTask = 64;
   constexpr bool kByRow = kPass != Pass::columns;
   const int64_t count = kByRow ? problem.q.rows : problem.k.rows, blocks = ceil_div(count, kLinesPerTask),
                 in_turn = kByRow ? 1 : problem.heads_in_turn;
@@ -414,6 +444,19 @@ void row_forward(const AttentionProblem& problem, const RowLists& rows) {
   with_real_type(problem.dtype, [&]<class T>() { for_lines<T, Pass::forward>(problem, rows); });
 }
 
+void forward_on_stored_keys(const AttentionProblem& problem, const RowLists& rows, const StoredKeys& stored) {
+  using Forward = Lines<float, Pass::forward>;
+  const int64_t count = problem.q.rows, room = Forward::kChunk * (problem.k.width + problem.v.width);
+  const int threads = threads_for_lines(problem, rows, problem.head_count, count);
+  const Buffer scratch = Buffer::zeros({threads, room}, DType::f32, Device::cpu());
+  const int64_t blocks = ceil_div(count, kLinesPerTask);
+  cpu::parallel_tasks(problem.head_count * blocks, threads, [&](int64_t task, int thread) {
+    Forward lines(problem, rows, task / blocks);
+    lines.widen_from(stored, elements<float>(scratch) + thread * room);
+    lines.visit(task % blocks * kLinesPerTask, std::min(count, (task % blocks + 1) * kLinesPerTask));
+  });
+}
+
 void row_backward(const AttentionProblem& problem, const RowLists& rows, const RowLists& columns) {
   with_real_type(problem.dtype, [&]<class T>() {
     if (problem.route.one_pass) return differentiate_heads<T>(problem, rows);
@@ -433,6 +476,11 @@ HWY_EXPORT(row_forward);
 HWY_EXPORT(row_backward);
 constinit const RowAttentionKernels RowAttentionKernels::cpu{LACUNA_BEST_TARGET(row_forward),
                                                              LACUNA_BEST_TARGET(row_backward)};
+
+HWY_EXPORT(forward_on_stored_keys);
+void attend_to_stored_keys(const AttentionProblem& problem, const RowLists& rows, const StoredKeys& stored) {
+  HWY_DYNAMIC_DISPATCH(forward_on_stored_keys)(problem, rows, stored);
+}
 
 }  // namespace lacuna::detail
 #endif
