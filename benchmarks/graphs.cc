@@ -1,4 +1,4 @@
-// Attention, sddmm and spmm on scattered patterns.
+// Attention, sddmm and spmm on scattered patterns, and batches of graphs.
 
 #include <cmath>
 #include <cstdlib>
@@ -136,9 +136,85 @@ void add_products(const std::string& device, const std::string& name, const Make
   }
 }
 
+/// Two layers of GraphSAGE, for 1,024 nodes with 25 neighbours each, and 10 for each of those.
+struct SageBatch {
+  SageBatch(const Pattern& edges, const Tensor& features, const Tensor& all_labels)
+      : seeds(randint(0, features.size(0), {1024}, {DType::i64, edges.device()})),
+        inner(compact_columns(sample_neighbors(edges, seeds, 25), seeds)),
+        outer(compact_columns(sample_neighbors(edges, inner.columns, 10), inner.columns)),
+        inputs(index_select(features, 0, outer.columns)),
+        labels(index_select(all_labels, 0, seeds)) {}
+
+  Tensor seeds;
+  CompactColumns inner, outer;
+  Tensor inputs, labels;
+};
+
+/// Making a batch, with its features; training on one whose plans are made; and both in turn.
+void add_sage(const std::string& device, Passes passes) {
+  constexpr int64_t kNodes = 2000000, kWidth = 128, kHidden = 256, kClasses = 48;
+  const MakePattern make = kept(graph(kNodes, 48000000, 3));
+  for (const std::string part : {"making", "training", "in_turn"}) {
+    const auto prepare = [=](Device place) {
+      const Pattern edges = make(place);
+      const Tensor features = randn({kNodes, kWidth}, place),
+                   labels = randint(0, kClasses, {kNodes}, {DType::i64, place});
+      if (part == "making") return Work{[=] { return SageBatch(edges, features, labels).inputs[0]; }};
+      const auto weight = [&](const Shape& shape) { return (randn(shape, place) / 16).requires_grad(true); };
+      const Tensor first = weight({2 * kWidth, kHidden}), second = weight({2 * kHidden, kClasses});
+      const auto train = [=,
+                          optimizer = std::make_shared<nn::AdamW>(std::vector{first, second})](const SageBatch& batch) {
+        const auto layer = [](const CompactColumns& hop, const Tensor& x, const Tensor& w) {
+          return matmul(cat({index_select(x, 0, hop.kept), spmm(hop.pattern, x, Aggregation::mean)}, 1), w);
+        };
+        const Tensor loss =
+            cross_entropy(layer(batch.inner, relu(layer(batch.outer, batch.inputs, first)), second), batch.labels);
+        optimizer->zero_grad();
+        backward(loss);
+        optimizer->step();
+        return detach(loss);
+      };
+      if (part == "in_turn") return Work{[=] { return train(SageBatch(edges, features, labels)); }};
+      return Work{[=, batch = SageBatch(edges, features, labels)] { return train(batch); }};
+    };
+    add_benchmarks(device, "batches/sage/" + part, prepare, {passes});
+  }
+}
+
+/// Neither should take longer on the graph that is ten times as large.
+void add_growth(const std::string& device, Passes passes, int64_t scale) {
+  const auto weighted = [](const Pattern& edges) { return CsrTensor(edges, ones({edges.nnz()}, edges.device())); };
+  const auto sample_hubs = [=](Device place) {
+    const CsrTensor hubs = weighted(to(patterns::full(512, 10000 * scale), place));
+    return Work{[=, nodes = arange(512, {DType::i64, place})] { return sample_neighbors(hubs, nodes, 10).values(); }};
+  };
+  add_benchmarks(device, joined("batches/sample_hubs/x", scale), sample_hubs, {passes});
+  const auto cut_subgraph = [=](Device place) {
+    const TensorOptions whole(DType::i64, place);
+    const int64_t size = 10000000 * scale;
+    const Tensor all = arange(size, whole), nodes = randint(0, size, {1000}, whole);
+    const CsrTensor edges = weighted(Pattern::from_coo(cat({all, nodes}), cat({all, roll(nodes, 1, 0)}), {size, size}));
+    return Work{[=] { return subgraph(edges, nodes).values(); }};
+  };
+  add_benchmarks(device, joined("batches/subgraph/x", scale), cut_subgraph, {passes});
+}
+
+/// One query reads the last 256 keys.
+Work few_keys(int64_t keys) {
+  const Tensor q = randn({1, 64}, DType::bf16), k = randn({keys, 64}, DType::bf16), v = clone(k);
+  return {[=, recent = patterns::rectangular::window(1, keys, 255)] { return attention(q, k, v, recent); }};
+}
+
 }  // namespace
 
 void add_graph_benchmarks() {
+  for (const auto& [device, passes] : {std::pair("cpu", Passes::forward), std::pair("cuda", Passes::launched)}) {
+    add_sage(device, passes);
+    for (const int64_t scale : {1, 10}) add_growth(device, passes, scale);
+  }
+  for (const int64_t keys : {409600, 4096000})
+    add_benchmarks("cpu", joined("few_keys/n", keys), [=](Device /*place*/) { return few_keys(keys); },
+                   {Passes::forward});
   add_benchmarks("cpu", "max_aggregation", max_aggregation);
   using enum ProductKernel;
   for (const std::string device : {"cpu", "cuda"}) {

@@ -43,6 +43,8 @@ Tensor spmm(const BlockSparseArg& sparse, const Tensor& x, ProductOptions option
 /// zeros. In max and min, NaN wins, and of equal products the first gets the gradient.
 Tensor spmm(const CsrArg& sparse, const Tensor& x, Aggregation how);
 Tensor spmm(const BlockSparseArg& sparse, const Tensor& x, Aggregation how);
+/// With 1 for each of the pattern's entries.
+Tensor spmm(const Pattern& pattern, const TensorArg& x, Aggregation how = Aggregation::sum);
 
 /// spmm, where x may also be a vector.
 Tensor matmul(const CsrArg& sparse, const Tensor& x);
@@ -50,7 +52,7 @@ Tensor matmul(const BlockSparseArg& sparse, const Tensor& x);
 /// A dense x [..., K, M], or a vector, times a sparse [..., M, N].
 Tensor matmul(const TensorArg& x, const CsrTensor& sparse);
 Tensor matmul(const TensorArg& x, const BlockSparseTensor& sparse);
-/// Each pattern is one matrix. Time and memory follow the number of pairs of entries that meet.
+/// Each pattern is one matrix. Time and memory follow the number of pairs of entries that meet. It waits for a GPU.
 CsrTensor matmul(const CsrArg& a, const CsrTensor& b);
 
 /// The dense sums of the rows, along dim -1, or of the columns, along dim -2.

@@ -67,7 +67,8 @@ using BlockSparseArg = Located<BlockSparseTensor>;
 CsrTensor transpose(const CsrArg& x, int a = -2, int b = -1);
 BlockSparseTensor transpose(const BlockSparseArg& x, int a = -2, int b = -1);
 
-// These take a pattern of one matrix, and a list of rows or columns that may repeat and may be on any device.
+// These take a pattern of one matrix, and a list of rows or columns that may repeat and may be on any device. They run
+// on the pattern's device, and wait for it to learn the result's size.
 
 /// The listed rows or columns, in that order.
 CsrTensor index_select(const CsrArg& x, int dim, const Tensor& index);
@@ -80,6 +81,15 @@ CsrTensor sample_neighbors(const CsrArg& graph, const Tensor& nodes, std::int64_
                            Generator& generator = default_generator());
 Pattern sample_neighbors(const Pattern& graph, const Tensor& nodes, std::int64_t count,
                          Generator& generator = default_generator());
+
+struct CompactColumns {
+  Pattern pattern;      ///< Its entries keep their order, so the same values fit it.
+  Tensor columns = {};  ///< The number that each of its columns had, in ascending order.
+  Tensor kept = {};     ///< The new number of each column that was listed.
+};
+
+/// Drops the columns that have no entry and are not listed in `kept`, and numbers the rest anew.
+CompactColumns compact_columns(const Pattern& pattern, const Tensor& kept = {});
 
 std::ostream& operator<<(std::ostream& stream, const CsrTensor& x);
 std::ostream& operator<<(std::ostream& stream, const BlockSparseTensor& x);

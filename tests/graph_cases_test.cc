@@ -83,6 +83,25 @@ std::vector<OpCase> cases() {
           [](auto& a, auto& x, auto& i) {
             return over(6, [&](int64_t j) { return entry(a, i[0], j) * entry(x, j, i[1]); });
           }),
+      {"batches_of_sparse_products",
+       {{{2, 1, 6, 6}}, {{3, 6, 6}}},
+       [](const Tensors& x) { return to_dense(matmul(to_csr(x[0], graph()), to_csr(x[1], transpose(graph())))); },
+       [](const Arrays& x) {
+         return Array({2, 3, 6, 6}, [&](const Index& i) {
+           return over(6, [&](int64_t j) {
+             return has_edge({i[2], j}) && has_edge({i[3], j}) ? x[0]({i[0], 0, i[2], j}) * x[1]({i[1], j, i[3]}) : 0;
+           });
+         });
+       }},
+      {"bare_pattern",
+       {{{2, 6, 3}}},
+       [](const Tensors& x) { return spmm(graph(), x[0]) + spmm(graph(), x[0], Aggregation::mean); },
+       [](const Arrays& x) {
+         return Array({2, 6, 3}, [&](const Index& i) {
+           const double degree = over(6, [&](int64_t j) { return has_edge({i[1], j}) ? 1 : 0; });
+           return over(6, [&](int64_t j) { return has_edge({i[1], j}) ? x[0](with(i, 1, j)) * (1 + 1 / degree) : 0; });
+         });
+       }},
       on_graph(
           "columns", {}, [](auto& a, auto& /*x*/) { return to_dense(index_select(a, 1, nodes(a))); }, {6, 4},
           [](auto& a, auto& /*x*/, auto& i) { return entry(a, i[0], kNodes[i[1]]); }),

@@ -1,7 +1,6 @@
 #include "lacuna/sparse/pattern/csr.h"
 
-#include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/reduce.h"
+#include "lacuna/sparse/pattern/segments.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
@@ -44,13 +43,18 @@ const Tensor& rows_by_length(const PatternImpl& pattern, Device device) {
 
 const RowLengths& row_lengths(const PatternImpl& pattern) {
   return pattern.plan<RowLengths>(Device::cpu(), 0, [&] {
-    const int64_t rows = pattern.row_count();
-    if (rows == 0) return RowLengths();
     const Tensor offsets =
         pattern.is_structured() ? entry_offsets(pattern.runs()) : pattern.csr(pattern.device).offsets;
-    const Tensor lengths = narrowed(offsets, 0, 1, rows) - narrowed(offsets, 0, 0, rows);
-    return RowLengths{amin(lengths).item<int64_t>(), amax(lengths).item<int64_t>()};
+    Entries rows{};
+    rows.offsets = elements<int64_t>(offsets), rows.rows = pattern.row_count();
+    return row_segments(offsets.device(), {rows, nullptr}, rows.rows).lengths;
   });
+}
+
+Pattern pattern_with_lengths(const Shape& shape, Csr csr, RowLengths lengths) {
+  const Pattern pattern = make_pattern(shape, std::move(csr));
+  pattern.impl().plan<RowLengths>(Device::cpu(), 0, [&] { return lengths; });
+  return pattern;
 }
 
 const TransposedCsr& transposed_csr(const PatternImpl& pattern, Device device) {

@@ -26,5 +26,7 @@ struct RowLengths {
 };
 
 const RowLengths& row_lengths(const PatternImpl& pattern);
+/// For a builder that knows them already, which spares a wait for the GPU.
+Pattern pattern_with_lengths(const Shape& shape, Csr csr, RowLengths lengths);
 
 }  // namespace lacuna::detail

@@ -4,8 +4,7 @@
 #include <numeric>
 #include <ostream>
 
-#include "lacuna/sparse/pattern/csr.h"
-#include "lacuna/sparse/pattern/pattern_impl.h"
+#include "lacuna/sparse/pattern/segments.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -32,7 +31,7 @@ struct RunStarts {
   HostVector<int64_t> entries;
 };
 
-/// Both replace each column with the number of its entry, or -1.
+/// Replaces each column with the number of its entry, or -1.
 void find_in_runs(const PatternImpl& pattern, const HostVector<int64_t>& rows, HostVector<int64_t>& columns) {
   const RunRows& runs = pattern.runs();
   const RunStarts& starts = pattern.plan<RunStarts>(Device::cpu(), 0, [&] {
@@ -50,39 +49,39 @@ void find_in_runs(const PatternImpl& pattern, const HostVector<int64_t>& rows, H
   }
 }
 
-void find_in_csr(const PatternImpl& pattern, const HostVector<int64_t>& rows, HostVector<int64_t>& columns) {
-  const Csr& csr = pattern.csr(Device::cpu());
-  const auto* offsets = elements<int64_t>(csr.offsets);
-  const auto* listed = elements<std::int32_t>(csr.columns);
-  for (std::size_t i = 0; i < rows.size(); ++i) {
-    const auto* end = listed + offsets[rows[i] + 1];
-    const auto* found = std::lower_bound(listed + offsets[rows[i]], end, columns[i]);
-    columns[i] = found != end && *found == columns[i] ? found - listed : -1;
+/// The columns have been checked to be in range.
+void require_csr(const Entries& csr) {
+  const int64_t* offsets = csr.offsets;
+  for (int64_t row = 0; row < csr.rows; ++row) {
+    require(offsets[row] <= offsets[row + 1], "row_offsets falls from ", offsets[row], " to ", offsets[row + 1],
+            " at row ", row);
+    for (int64_t entry = offsets[row] + 1; entry < offsets[row + 1]; ++entry) {
+      require(csr.columns[entry - 1] < csr.columns[entry], "row ", row, " lists column ", csr.columns[entry],
+              " after column ", csr.columns[entry - 1], "; columns must be sorted and unique, which from_coo sees to");
+    }
   }
+  require(offsets[0] == 0 && offsets[csr.rows] == csr.nnz, "row_offsets must run from 0 to the ", csr.nnz,
+          " entries, not from ", offsets[0], " to ", offsets[csr.rows]);
 }
 
 }  // namespace
 
 Pattern Pattern::from_csr(const Tensor& row_offsets, const Tensor& columns, const Shape& shape) {
   const OpScope scope("Pattern::from_csr");
-  const int64_t row_count = checked_pattern_shape(shape), nnz = columns.defined() ? columns.numel() : 0;
+  const int64_t row_count = checked_pattern_shape(shape);
   require_lists(row_offsets, "row_offsets", columns, "columns");
   require(row_offsets.numel() - 1 == row_count, "shape ", shape, " needs one more offset than its ", row_count,
           " rows, but there are ", row_offsets.numel());
-  const HostVector<int64_t> offsets = host_indices(row_offsets, "row_offsets", nnz + 1);
-  const HostVector<int64_t> listed = host_indices(columns, "columns", shape[-1]);
-  for (int64_t row = 0; row < row_count; ++row) {
-    require(offsets[row] <= offsets[row + 1], "row_offsets falls from ", offsets[row], " to ", offsets[row + 1],
-            " at row ", row);
-    for (int64_t entry = offsets[row] + 1; entry < offsets[row + 1]; ++entry) {
-      require(listed[entry - 1] < listed[entry], "row ", row, " lists column ", listed[entry], " after column ",
-              listed[entry - 1], "; columns must be sorted and unique, which from_coo sees to");
-    }
-  }
-  require(offsets.front() == 0 && offsets.back() == nnz, "row_offsets must run from 0 to the ", nnz,
-          " entries, not from ", offsets.front(), " to ", offsets.back());
-  return make_pattern(
-      shape, {cloned(row_offsets, {DType::i64, columns.device()}), cloned(columns, {DType::i32, columns.device()})});
+  const Device device = columns.device();
+  const int64_t nnz = columns.numel();
+  const Pattern pattern =
+      make_pattern(shape, {cloned(checked_indices(row_offsets, "row_offsets", nnz + 1, device)),
+                           cloned(checked_indices(columns, "columns", shape[-1], device), {DType::i32, device})});
+  // A GPU only finds whether there is a fault, and the host then names it.
+  const auto check = [&](bool* fault) { return steps::CheckCsr{entries_of(pattern.impl(), device), fault}; };
+  if (device.is_cpu() || finds_fault(device, std::max(row_count + 1, nnz), check))
+    require_csr(entries_of(pattern.impl(), Device::cpu()));
+  return pattern;
 }
 
 Pattern Pattern::from_coo(const Tensor& rows, const Tensor& columns, const Shape& shape) {
@@ -90,26 +89,14 @@ Pattern Pattern::from_coo(const Tensor& rows, const Tensor& columns, const Shape
   const int64_t row_count = checked_pattern_shape(shape);
   require_lists(rows, "rows", columns, "columns");
   require_pairs(rows, columns);
-  const HostVector<int64_t> row_of = host_indices(rows, "rows", row_count),
-                            column_of = host_indices(columns, "columns", shape[-1]);
-
-  // A counting sort by row, which leaves each row's end in `ends`; then each row is sorted by itself.
-  require_memory(Device::cpu(), row_count, 2 * sizeof(int64_t));
-  HostVector<int64_t> ends(row_count + 1), offsets(row_count + 1);
-  for (const int64_t row : row_of) ++ends[row + 1];
-  std::partial_sum(ends.begin(), ends.end(), ends.begin());
-  HostVector<std::int32_t> sorted(row_of.size());
-  for (std::size_t i = 0; i < row_of.size(); ++i) sorted[ends[row_of[i]]++] = static_cast<std::int32_t>(column_of[i]);
-  int64_t kept = 0;
-  for (int64_t row = 0, begin = 0; row < row_count; begin = ends[row++]) {
-    std::sort(sorted.begin() + begin, sorted.begin() + ends[row]);
-    for (int64_t i = begin; i < ends[row]; ++i) {
-      if (kept == offsets[row] || sorted[kept - 1] != sorted[i]) sorted[kept++] = sorted[i];
-    }
-    offsets[row + 1] = kept;
-  }
-  sorted.resize(kept);
-  return make_pattern(shape, {upload(offsets, DType::i64, rows.device()), upload(sorted, DType::i32, rows.device())});
+  const Device device = rows.device();
+  require(device.is_cpu() || row_count <= UINT32_MAX, "a GPU sorts up to ", UINT32_MAX, " rows, not ", row_count);
+  const Tensor row_of = checked_indices(rows, "rows", row_count, device),
+               column_of = checked_indices(columns, "columns", shape[-1], device);
+  if (rows.numel() == 0)
+    return make_pattern(shape, {zeros({row_count + 1}, row_of.options()), empty({0}, {DType::i32, device})});
+  const CsrBuffers merged = kernels<SegmentKernels>(device).merge_pairs(row_of, column_of, row_count, shape[-1]);
+  return make_pattern(shape, {merged.offsets.tensor(), merged.columns.tensor()});
 }
 
 Pattern Pattern::from_dense(const Tensor& mask) {
@@ -148,9 +135,13 @@ Tensor Pattern::row_offsets() const {
 Tensor Pattern::find(const Tensor& rows, const Tensor& columns) const {
   const OpScope scope("Pattern::find");
   require_pairs(rows, columns);
+  if (!impl_->is_structured()) {
+    const Tensor row_of = checked_indices(rows, "rows", impl_->row_count(), rows.device());
+    return entries_at(*impl_, row_of, checked_indices(columns, "columns", impl_->width, rows.device()));
+  }
   const HostVector<int64_t> row_of = host_indices(rows, "rows", impl_->row_count());
   HostVector<int64_t> wanted = host_indices(columns, "columns", impl_->width);
-  (impl_->is_structured() ? find_in_runs : find_in_csr)(*impl_, row_of, wanted);
+  find_in_runs(*impl_, row_of, wanted);
   return owning(reshaped(upload(wanted, DType::i64, rows.device()), rows.shape()));
 }
 

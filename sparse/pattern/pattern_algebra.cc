@@ -2,10 +2,14 @@
 
 #include <algorithm>
 
+#include "lacuna/ops/compare.h"
+#include "lacuna/ops/copies.h"
+#include "lacuna/ops/counting.h"
+#include "lacuna/ops/index.h"
+#include "lacuna/ops/views.h"
 #include "lacuna/sparse/pattern.h"
 #include "lacuna/sparse/pattern/batch_indexer.h"
-#include "lacuna/sparse/pattern/csr.h"
-#include "lacuna/sparse/pattern/pattern_impl.h"
+#include "lacuna/sparse/pattern/segments.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -34,6 +38,16 @@ class BroadcastRows {
   bool same_;
 };
 
+/// The union or the intersection of two graphs of one shape, on a GPU.
+Pattern merged_lists(const PatternImpl& a, const PatternImpl& b, bool is_union, Device device) {
+  const Override outside(current_capture(), nullptr);  // The result is a constant, as a plan is.
+  const Tensor &rows = entry_rows(a, device), &columns = a.csr(device).columns;
+  if (is_union)
+    return Pattern::from_coo(cat({rows, entry_rows(b, device)}), cat({columns, b.csr(device).columns}), a.shape);
+  const Tensor shared = flatten(nonzero(entries_at(b, rows, columns) >= 0));
+  return Pattern::from_coo(index_select(rows, 0, shared), index_select(columns, 0, shared), a.shape);
+}
+
 Pattern merge(std::string_view name, const Pattern& a, const Pattern& b, void (RunRows::*add)(RunRow, RunRow)) {
   const OpScope scope(name);
   require(a.impl().height == b.impl().height && a.impl().width == b.impl().width, "the patterns have shapes ",
@@ -41,11 +55,15 @@ Pattern merge(std::string_view name, const Pattern& a, const Pattern& b, void (R
   const Shape shape =
       concatenated(broadcast_shapes(leading(a.shape(), 2), leading(b.shape(), 2)), {a.impl().height, a.impl().width});
   checked_pattern_shape(shape);
+  const Device device = a.device().is_cuda() ? a.device() : b.device();
+  const Positions positions = a.positions().with(b.positions());
+  if ((a.impl().is_listed_on_a_gpu() || b.impl().is_listed_on_a_gpu()) && a.shape() == b.shape() &&
+      !a.impl().is_structured() && !b.impl().is_structured())
+    return merged_lists(a.impl(), b.impl(), add == &RunRows::add_union, device).at(positions);
   const BroadcastRows first(a, shape), second(b, shape);
   return sized_pattern_by_rows(
-             shape, [&](RunRows& runs, int64_t row) { (runs.*add)(first[row], second[row]); },
-             a.device().is_cuda() ? a.device() : b.device())
-      .at(a.positions().with(b.positions()));
+             shape, [&](RunRows& runs, int64_t row) { (runs.*add)(first[row], second[row]); }, device)
+      .at(positions);
 }
 
 Pattern with_same_entries(const Pattern& pattern, const Shape& shape, Device device) {

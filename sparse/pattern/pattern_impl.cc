@@ -5,6 +5,7 @@
 #include <numeric>
 #include <span>
 
+#include "lacuna/sparse/pattern/segments.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/random_stream.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -122,6 +123,10 @@ int64_t checked_pattern_shape(const Shape& shape) {
   return leading(shape, 1).numel();
 }
 
+void require_one_matrix(const Pattern& pattern) {
+  require(pattern.shape().size() == 2, "the pattern must be one matrix, but its shape is ", pattern.shape());
+}
+
 Pattern make_pattern(const Shape& shape, Csr csr) {
   return Pattern(std::make_shared<PatternImpl>(shape, std::move(csr)));
 }
@@ -172,14 +177,8 @@ Tensor entry_offsets(const RunRows& runs) {
 }
 
 HostVector<int64_t> host_indices(const Tensor& index, const char* name, int64_t size) {
-  require_index(index, name);
-  const Tensor host = packed(index, {DType::i64, Device::cpu()});
-  HostVector<int64_t> values(elements<int64_t>(host), elements<int64_t>(host) + host.numel());
-  for (std::size_t i = 0; i < values.size(); ++i) {
-    require(values[i] >= 0 && values[i] < size, name, "[", i, "] is ", values[i], ", which is out of range for size ",
-            size);
-  }
-  return values;
+  const Tensor host = checked_indices(index, name, size, Device::cpu());
+  return {elements<int64_t>(host), elements<int64_t>(host) + host.numel()};
 }
 
 }  // namespace lacuna::detail

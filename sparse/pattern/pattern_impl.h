@@ -31,6 +31,8 @@ class PatternImpl : public std::enable_shared_from_this<PatternImpl> {
   const Csr& csr(Device on) const;
   /// Whether its runs are long enough to be a better description than its columns.
   bool is_structured() const { return structured_; }
+  /// Whether it was born as CSR on a GPU, so that the host may never have seen its entries.
+  bool is_listed_on_a_gpu() const { return born_as_csr_ && device.is_cuda(); }
 
   /// The plan of this type for a device and a variant, which `build` returns the first time.
   template <class Plan, class Build>
@@ -67,6 +69,7 @@ class PatternImpl : public std::enable_shared_from_this<PatternImpl> {
 
 /// Returns the number of rows in all its matrices.
 std::int64_t checked_pattern_shape(const Shape& shape);
+void require_one_matrix(const Pattern& pattern);
 
 Pattern make_pattern(const Shape& shape, Csr csr);
 Pattern make_pattern(const Shape& shape, RunRows runs, Device device = Device::cpu());

@@ -130,7 +130,7 @@ Pattern with_self_loops(const Pattern& graph) {
 
 Tensor degrees(const Pattern& graph) {
   const OpScope scope("patterns::degrees");
-  const Tensor offsets = graph.row_offsets();
+  const Tensor offsets = graph.impl().is_structured() ? graph.row_offsets() : graph.impl().csr(graph.device()).offsets;
   const int64_t rows = graph.impl().row_count();
   return owning(reshaped(narrowed(offsets, 0, 1, rows) - narrowed(offsets, 0, 0, rows), leading(graph.shape(), 1)));
 }

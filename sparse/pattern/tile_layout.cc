@@ -4,6 +4,9 @@
 #include <bit>
 #include <utility>
 
+#include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/copies.h"
+#include "lacuna/sparse/pattern/csr.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
@@ -87,6 +90,24 @@ Shape layout_shape(const PatternImpl& pattern, int tile) {
   return concatenated(leading(pattern.shape, 2), {ceil_div(pattern.height, tile), ceil_div(pattern.width, tile)});
 }
 
+struct SmallTiles {
+  int64_t count;
+};
+
+/// A bound on its tiles of 16, 32 or 64, by which a large graph on a GPU is seen to be too scattered for them without
+/// a copy on the host. It is 0 for other patterns.
+int64_t least_tiles(const PatternImpl& pattern, int tile) {
+  constexpr int kSmall = 16;
+  constexpr int64_t kFewEntries = 1 << 14;
+  if (!pattern.is_listed_on_a_gpu() || pattern.matrices != 1 || pattern.nnz <= kFewEntries) return 0;
+  const auto tile_of = [](const Tensor& lines) { return to(to(lines, DType::f64) / kSmall, DType::i64); };
+  const auto count = [&] {
+    const Tensor &rows = entry_rows(pattern, pattern.device), &columns = pattern.csr(pattern.device).columns;
+    return SmallTiles{Pattern::from_coo(tile_of(rows), tile_of(columns), layout_shape(pattern, kSmall)).nnz()};
+  };
+  return pattern.plan<SmallTiles>(pattern.device, 0, count).count * kSmall * kSmall / tile / tile;
+}
+
 }  // namespace
 
 const Pattern& tile_layout(const PatternImpl& pattern, int tile) {
@@ -98,6 +119,7 @@ const Pattern& tile_layout(const PatternImpl& pattern, int tile) {
 }
 
 bool has_at_most_tiles(const PatternImpl& pattern, int tile, int64_t limit) {
+  if (least_tiles(pattern, tile) > limit) return false;
   TileFinder finder(pattern, tile);
   const Shape shape = layout_shape(pattern, tile);
   const int64_t count = checked_pattern_shape(shape);

@@ -2,8 +2,7 @@
 
 #include <algorithm>
 
-#include "lacuna/sparse/pattern/csr.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/sparse/pattern/segments.h"
 
 namespace lacuna::detail {
 namespace {
@@ -35,19 +34,16 @@ struct RowPlan {
   /// rows of it. Fewer rows than that are cut even if all are alike, since they could not fill the GPU.
   void cut_long_rows(int64_t nnz, Device device) {
     constexpr int64_t kShortestPiece = 256, kLongPiece = 2048, kFewRows = 4096;
-    const Tensor host = packed(memory.front(), {DType::i64, Device::cpu()});
-    const auto* offsets = host.data<int64_t>();
-    const int64_t rows = host.numel() - 1;
+    const int64_t rows = memory.front().numel() - 1;
     lists.piece_length = std::clamp(4 * ceil_div(nnz, rows), kShortestPiece,
                                     std::max(kLongPiece, 4 * ceil_div(nnz, std::max(rows, kFewRows))));
-    HostVector<Piece> pieces;
-    for (int64_t row = 0; row < rows; ++row) {
-      const int64_t length = offsets[row + 1] - offsets[row];
-      if (length <= lists.piece_length) continue;
-      for (int64_t skipped = 0; skipped < length; skipped += lists.piece_length) pieces.push_back({row, skipped});
-    }
-    lists.piece_count = std::ssize(pieces);
-    lists.pieces = keep<Piece>(upload(pieces, DType::i64, device));
+    const Segments cut(device, rows, [&](int64_t* counts) {
+      for_items(device, rows, steps::CountPieces{lists.offsets, lists.piece_length, counts});
+    });
+    const Tensor pieces = empty({cut.total, 2}, {DType::i64, device});
+    cut.for_positions(steps::ListPieces{lists.piece_length, elements<int64_t>(pieces)});
+    lists.piece_count = cut.total;
+    lists.pieces = keep<Piece>(pieces);
   }
 };
 

@@ -69,6 +69,11 @@ Tensor spmm(const BlockSparseArg& sparse, const Tensor& x, Aggregation how) {
   return how == Aggregation::sum ? spmm(sparse, x) : spmm(to_csr(sparse), x, how);
 }
 
+Tensor spmm(const Pattern& pattern, const TensorArg& x, Aggregation how) {
+  const OpScope scope("spmm", x);
+  return spmm(CsrTensor(pattern, broadcast(ones({}, x.options()), {pattern.nnz()})), x, how);
+}
+
 Tensor sum(const CsrArg& x, int dim) {
   const OpScope scope("sum", x);
   const int from_end = wrap_dim(dim, x.shape()) - static_cast<int>(x.shape().size());

@@ -5,7 +5,7 @@
 
 #include "lacuna/ops/index.h"
 #include "lacuna/ops/views.h"
-#include "lacuna/sparse/pattern/csr.h"
+#include "lacuna/sparse/pattern/segments.h"
 #include "lacuna/sparse/products/places.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -42,7 +42,7 @@ CsrTensor CsrTensor::from_coo(const Tensor& rows, const Tensor& columns, const T
   require_same_device(rows, "rows", values, "values");
   require(values.dim() > 0 && values.size(-1) == rows.numel(), "values has shape ", values.shape(), ", but there are ",
           rows.numel(), " places");
-  return {pattern, spread(values, pattern.find(rows, columns), pattern.nnz())};
+  return {pattern, spread(values, entries_at(pattern.impl(), rows, columns), pattern.nnz())};
 }
 
 BlockSparseTensor::BlockSparseTensor(const BlockPattern& pattern, const Tensor& values)

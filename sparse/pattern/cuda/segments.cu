@@ -1,0 +1,170 @@
+#include <thrust/iterator/tabulate_output_iterator.h>
+#include <thrust/iterator/transform_iterator.h>
+
+#include <bit>
+#include <cub/device/device_radix_sort.cuh>
+#include <cub/device/device_scan.cuh>
+#include <cub/device/device_select.cuh>
+
+#include "lacuna/sparse/pattern/cuda/segments.cuh"
+
+namespace lacuna::detail {
+namespace {
+
+using namespace cuda;
+using std::int32_t;
+
+template <class Call>
+void with_workspace(const Call& call) {
+  std::size_t bytes = 0;
+  check(call(nullptr, bytes));
+  check(call(Buffer({bytes}, DType::u8, device()).data_ptr(), bytes));
+}
+
+template <class Step>
+__global__ void items_kernel(int64_t count, Step step) {
+  for (int64_t i = thread_index(); i < count; i += thread_count()) step(i);
+}
+
+template <class Step>
+void for_items(int64_t count, const Step& step) {
+  launch(items_kernel<Step>, Grid::of_threads(count), count, step);
+}
+
+void run_items(int64_t count, const ItemStep& any) {
+  std::visit([&](const auto& step) { for_items(count, step); }, any);
+}
+
+void run_positions(const RawSegments& segments, const SegmentStep& any) {
+  std::visit([&](const auto& step) { for_positions(segments, step); }, any);
+}
+
+struct Summary {
+  int64_t total;
+  int32_t shortest, longest;
+};
+
+/// The three parts of a scan of lengths: reading one, joining two summaries, and writing one.
+struct Summarise {
+  __host__ __device__ Summary operator()(int64_t length) const {
+    const auto capped = static_cast<int32_t>(std::min<int64_t>(length, INT32_MAX));
+    return {length, capped, capped};
+  }
+  __host__ __device__ Summary operator()(Summary a, Summary b) const {
+    return {a.total + b.total, std::min(a.shortest, b.shortest), std::max(a.longest, b.longest)};
+  }
+  __host__ __device__ void operator()(int64_t i, Summary so_far) const {
+    offsets[i + 1] = so_far.total;
+    if (i + 1 == count)
+      offsets[0] = 0, summary[0] = so_far.total, summary[1] = so_far.shortest, summary[2] = so_far.longest;
+  }
+
+  int64_t* offsets;
+  int64_t count;
+  int64_t* summary;
+};
+
+void accumulate_lengths(int64_t* offsets, int64_t count, int64_t* summary) {
+  const Summarise scan{offsets, count, summary};
+  with_workspace([&](void* workspace, std::size_t& bytes) {
+    return cub::DeviceScan::InclusiveScan(workspace, bytes, thrust::make_transform_iterator(offsets + 1, scan),
+                                          thrust::make_tabulate_output_iterator(scan), scan, count, stream());
+  });
+}
+
+// A key has a row in its high bits, and a column in the `shift` low ones.
+
+int bits_below(int64_t size) { return std::bit_width(static_cast<std::uint64_t>(size - 1)); }
+
+struct PairKey {
+  __device__ void operator()(int64_t i) const { keys[i] = rows[i] << shift | columns[i]; }
+
+  const int64_t *rows, *columns;
+  int shift;
+  int64_t* keys;
+};
+
+/// If it is given the offsets, it sorts too, by counting the row's smaller columns.
+struct RowKey {
+  __device__ void operator()(int64_t row, int64_t k, int64_t position) const {
+    const int32_t column = columns[position], *others = columns + position - k;
+    if (offsets != nullptr) {
+      const int own = k, length = offsets[row + 1] - offsets[row];
+      int rank = 0;
+#pragma unroll 8
+      for (int j = 0; j < length; ++j) rank += __ldg(others + j) < column + (j < own);
+      position += rank - k;
+    }
+    keys[position] = row << shift | column;
+  }
+
+  const int32_t* columns;
+  const int64_t* offsets;
+  int shift;
+  int64_t* keys;
+};
+
+struct KeyColumn {
+  __device__ void operator()(int64_t i) const { columns[i] = keys[i] & ((int64_t{1} << shift) - 1); }
+
+  const int64_t* keys;
+  int shift;
+  int32_t* columns;
+};
+
+/// It overwrites the keys.
+Buffer sorted(const Buffer& keys, int64_t rows, int shift) {
+  const Buffer spare({keys.numel()}, DType::i64, device());
+  cub::DoubleBuffer both(elements<std::uint64_t>(keys), elements<std::uint64_t>(spare));
+  with_workspace([&](void* workspace, std::size_t& bytes) {
+    return cub::DeviceRadixSort::SortKeys(workspace, bytes, both, keys.numel(), 0,
+                                          std::max(1, bits_below(rows) + shift), stream());
+  });
+  return both.selector == 0 ? keys : spare;
+}
+
+Buffer sorted_keys(const RawSegments& rows, const int32_t* columns, int shift) {
+  constexpr int64_t kLongestCounted = 512;
+  const bool are_short = rows.longest <= kLongestCounted;
+  const Buffer keys({rows.total}, DType::i64, device());
+  for_positions(rows, RowKey{columns, are_short ? rows.offsets : nullptr, shift, elements<int64_t>(keys)});
+  return are_short ? keys : sorted(keys, rows.count, shift);
+}
+
+CsrBuffers csr_of(const Buffer& sorted_keys, int64_t rows, int shift) {
+  const Buffer offsets({rows + 1}, DType::i64, device()), distinct({sorted_keys.numel()}, DType::i64, device());
+  int64_t *keys = elements<int64_t>(distinct), *last_offset = elements<int64_t>(offsets) + rows, nnz = 0;
+  with_workspace([&](void* workspace, std::size_t& bytes) {
+    return cub::DeviceSelect::Unique(workspace, bytes, elements<int64_t>(sorted_keys), keys, last_offset,
+                                     sorted_keys.numel(), stream());
+  });
+  gpu::download(current_device(), &nnz, last_offset, sizeof(nnz));
+  const Buffer columns({nnz}, DType::i32, device());
+  for_items(nnz, KeyColumn{keys, shift, elements<int32_t>(columns)});
+  for_items(rows, steps::Bound{keys, nnz, int64_t{1} << shift, elements<int64_t>(offsets)});
+  return {offsets, columns};
+}
+
+void sort_segments(const RawSegments& segments, int32_t* values, int64_t size) {
+  const int shift = bits_below(size);
+  const Buffer keys = sorted_keys(segments, values, shift);
+  for_items(segments.total, KeyColumn{elements<int64_t>(keys), shift, values});
+}
+
+CsrBuffers sort_and_merge(const RawArray& rows, const RawArray& columns, int64_t row_count, int64_t width) {
+  const int shift = bits_below(width);
+  const Buffer keys({rows.numel()}, DType::i64, device());
+  for_items(rows.numel(), PairKey{elements<int64_t>(rows), elements<int64_t>(columns), shift, elements<int64_t>(keys)});
+  return csr_of(sorted(keys, row_count, shift), row_count, shift);
+}
+
+}  // namespace
+
+CsrBuffers cuda::merge_rows(const RawSegments& rows, const int32_t* columns, int64_t width) {
+  const int shift = bits_below(width);
+  return csr_of(sorted_keys(rows, columns, shift), rows.count, shift);
+}
+
+const SegmentKernels SegmentKernels::cuda{run_items, run_positions, accumulate_lengths, sort_segments, sort_and_merge};
+
+}  // namespace lacuna::detail

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <variant>
+
+#include "lacuna/sparse/pattern/steps.h"
+#include "lacuna/tensor/detail/raw_array.h"
+
+namespace lacuna::detail {
+
+/// Positions that are cut into segments, as entries are into rows.
+struct RawSegments {
+  const std::int64_t* offsets;
+  std::int64_t count, total, longest;
+};
+
+using ItemStep = std::variant<steps::RowLength, steps::GroupLength, steps::Bound, steps::Find, steps::CheckIndex,
+                              steps::CheckCsr, steps::CountPieces>;
+using SegmentStep =
+    std::variant<steps::DrawSkips, steps::CopyRows, steps::MatchColumns, steps::NumberMatches, steps::ListPieces>;
+
+/// The arrays of a Csr.
+struct CsrBuffers {
+  Buffer offsets, columns;
+};
+
+/// There is at least one item, position or pair.
+struct SegmentKernels {
+  void (*for_items)(std::int64_t count, const ItemStep& step);
+  /// Shares out the positions evenly, however long the segments are.
+  void (*for_positions)(const RawSegments& segments, const SegmentStep& step);
+  /// Turns the lengths in offsets[1] to offsets[count] into offsets. The summary is their sum, and the least and the
+  /// greatest of them, up to INT32_MAX.
+  void (*accumulate)(std::int64_t* offsets, std::int64_t count, std::int64_t* summary);
+  /// The values are from 0 to `size` - 1.
+  void (*sort_each)(const RawSegments& segments, std::int32_t* values, std::int64_t size);
+  /// Sorts pairs of i64 that are in range, and merges repeats.
+  CsrBuffers (*merge_pairs)(const RawArray& rows, const RawArray& columns, std::int64_t row_count, std::int64_t width);
+
+  static const SegmentKernels cpu, cuda;
+};
+
+}  // namespace lacuna::detail

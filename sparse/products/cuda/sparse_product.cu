@@ -1,0 +1,64 @@
+// A thread takes one pair of entries that meet, so a hub costs what its pairs do.
+
+#include "lacuna/ops/detail/index_kernels.h"
+#include "lacuna/sparse/pattern/cuda/segments.cuh"
+#include "lacuna/sparse/products/sparse_product_kernels.h"
+
+namespace lacuna::detail {
+namespace {
+
+using namespace cuda;
+using enum SparseProductSums::Matrix;
+
+struct MetColumn {
+  __device__ void operator()(int64_t entry, int64_t k, int64_t pair) const {
+    columns[pair] = b.columns[b.offsets[met[entry]] + k];
+  }
+
+  const std::int32_t* met;
+  Entries b;
+  std::int32_t* columns;
+};
+
+CsrBuffers find_product_pattern(const Meetings& m) {
+  const Buffer columns({m.by_row.total}, DType::i32, device());
+  for_positions(m.by_entry, MetColumn{m.a.columns, m.b, elements<std::int32_t>(columns)});
+  return merge_rows(m.by_row, elements<std::int32_t>(columns), m.b.width);
+}
+
+/// A pair's product, and the entry of the result that it goes to.
+template <class T>
+struct Term {
+  __device__ void operator()(int64_t in_a, int64_t k, int64_t pair) const {
+    const int64_t in_b = p.meetings.b.offsets[p.meetings.a.columns[in_a]] + k;
+    const int64_t in_c = steps::entry_at(p.c, p.a_rows[in_a], p.meetings.b.columns[in_b]);
+    const auto factor = [&](int operand, int64_t entry) {
+      return operand == p.result ? T{1} : static_cast<const T*>(p.values[operand])[entry];
+    };
+    terms[pair] = factor(kA, in_a) * factor(kB, in_b) * factor(kC, in_c);
+    targets[pair] = p.result == kA ? in_a : p.result == kB ? in_b : in_c;
+  }
+
+  SparseProductSums p;
+  T* terms;
+  int64_t* targets;
+};
+
+/// scatter_add sees to long sums, and to set_deterministic.
+void find_product_sums(const SparseProductSums& p) {
+  const int64_t pairs = p.meetings.by_entry.total;
+  const int64_t size = p.result == kA ? p.meetings.a.nnz : p.result == kB ? p.meetings.b.nnz : p.c.nnz;
+  const Buffer terms({pairs}, p.dtype, device()), targets({pairs}, DType::i64, device());
+  with_real_type(p.dtype, [&]<class T>() {
+    for_positions(p.meetings.by_entry, Term<T>{p, elements<T>(terms), elements<int64_t>(targets)});
+  });
+  gpu::fill_bytes(current_device(), p.values[p.result], 0, size * element_size(p.dtype));
+  IndexKernels::cuda.scatter_add(
+      {"matmul", p.values[p.result], terms.data_ptr(), elements<int64_t>(targets), true, 1, size, pairs, 1, p.dtype});
+}
+
+}  // namespace
+
+const SparseProductKernels SparseProductKernels::cuda{find_product_pattern, find_product_sums};
+
+}  // namespace lacuna::detail

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+
+#include "lacuna/sparse/pattern/segment_kernels.h"
+
+namespace lacuna::detail {
+
+/// In c = a b, each entry of a meets the row of b that its column names. At least one pair of entries meets.
+struct Meetings {
+  Entries a, b;
+  RawSegments by_entry, by_row;  ///< The pairs, for each entry and for each row of a.
+};
+
+/// Each pair joins an entry of a, one of b and one of c. The values of any of the three are found as sums of the
+/// products of the other two, which gives c, and the gradients of a and b.
+struct SparseProductSums {
+  enum Matrix { kA, kB, kC };
+
+  Meetings meetings;
+  Entries c;
+  const std::int64_t* a_rows;  ///< Each entry's row, on a GPU.
+  Matrix result;
+  DType dtype;  ///< A compute dtype.
+  void* values[3];
+};
+
+struct SparseProductKernels {
+  CsrBuffers (*find_pattern)(const Meetings& meetings);
+  void (*find_sums)(const SparseProductSums& sums);
+
+  static const SparseProductKernels cpu, cuda;
+};
+
+}  // namespace lacuna::detail
