@@ -165,14 +165,40 @@ TEST_P(GraphBuilding, SamplesAreEdgesAndTheSameOnEveryDevice) {
 }
 
 TEST_P(GraphBuilding, CompactColumnsKeepTheOrderOfEntries) {
-  const Pattern wide = Pattern::from_coo(indices({0, 0, 2, 2}), indices({900, 7, 7, 40}), {3, 1000});
-  const auto [pattern, columns, kept] = compact_columns(wide, tensor({40, 3, 40}));
-  EXPECT_EQ(pattern.shape(), Shape(3, 4));
-  EXPECT_EQ(pairs_of(pattern), (Pairs{{0, 1}, {0, 3}, {2, 1}, {2, 2}}));
-  EXPECT_EQ(listed(columns), (List{3, 7, 40, 900}));
-  EXPECT_EQ(listed(kept), (List{2, 0, 2}));
-  EXPECT_EQ(listed(compact_columns(wide).columns), (List{7, 40, 900}));
-  EXPECT_EQ(compact_columns(sample_neighbors(wide, indices({1}), 2)).pattern.shape(), Shape(1, 0));
+  for (const int64_t width : {901, INT32_MAX}) {
+    const Pattern wide = Pattern::from_coo(indices({0, 0, 2, 2}), indices({900, 7, 7, 63}), {3, width});
+    const auto [pattern, columns, kept] = compact_columns(wide, tensor({63, 0, 63}));
+    EXPECT_EQ(pattern.shape(), Shape(3, 4));
+    EXPECT_EQ(pairs_of(pattern), (Pairs{{0, 1}, {0, 3}, {2, 1}, {2, 2}}));
+    EXPECT_EQ(listed(columns), (List{0, 7, 63, 900}));
+    EXPECT_EQ(listed(kept), (List{2, 0, 2}));
+    EXPECT_EQ(listed(compact_columns(wide).columns), (List{7, 63, 900}));
+    EXPECT_EQ(compact_columns(sample_neighbors(wide, indices({1}), 2)).pattern.shape(), Shape(1, 0));
+    EXPECT_REFUSED(compact_columns(wide, indices({0, width})), "kept[1]", "out of range");
+  }
+}
+
+/// A GPU shares out the work in other ways when there is this much.
+TEST_P(GraphBuilding, LargeGraphsGiveWhatTheyDoOnTheCpu) {
+  if (device().is_cpu()) return;
+  for (const double skew : {1.0, 3.0}) {
+    const CsrTensor x = graph({300000, 300000}, 2500000, skew), few = graph({300000, 300000}, 600000);
+    const auto on_host = [](const CsrTensor& own) {
+      return CsrTensor(to(own.pattern(), Device::cpu()), to(own.values(), Device::cpu()));
+    };
+    const auto expect_same = [&](const CsrTensor& found, const CsrTensor& expected) {
+      EXPECT_TRUE(equal(to(found.pattern().row_offsets(), Device::cpu()), expected.pattern().row_offsets()));
+      EXPECT_TRUE(equal(to(found.pattern().columns(), Device::cpu()), expected.pattern().columns()));
+      EXPECT_TRUE(equal(to(found.values(), Device::cpu()), expected.values()));
+    };
+    const Tensor order = randperm(300000);
+    expect_same(subgraph(x, order), subgraph(on_host(x), order));
+    const CsrTensor product = matmul(on_host(few), on_host(x));
+    for (const bool in_order : {false, true}) {
+      set_deterministic(in_order);
+      expect_same(matmul(few, x), product);
+    }
+  }
 }
 
 TEST_P(GraphBuilding, ProductsOfSparseTensorsAddUpEveryPair) {
@@ -222,12 +248,17 @@ TEST_P(GraphBuilding, ABatchTakesMemoryForItselfAlone) {
 
 TEST_P(GraphBuilding, PlansStayOnTheGraphsDevice) {
   if (device().is_cpu()) return;
-  const Tensor rows = drawn(200000, 50000, 3), columns = drawn(200000, 50000);
-  const Tensor x = randn({50000, 256}, {DType::bf16, device()}).requires_grad(true);
-  const int64_t before = memory_stats().requested;
-  const Pattern pattern = patterns::symmetrize(Pattern::from_coo(rows, columns, {50000, 50000}));
-  backward(sum(spmm(pattern, x)) + sum(attention(x, x, x, pattern)));
-  EXPECT_LT(memory_stats().requested - before, 10000);
+  constexpr int64_t kNodes = 100000;
+  const Tensor x = randn({kNodes, 256}, {DType::bf16, device()}).requires_grad(true);
+  // Attention looks for well filled tiles only among long rows.
+  for (const int64_t degree : {4, 20}) {
+    const Tensor rows = drawn(degree * kNodes, kNodes, 1.5), columns = drawn(degree * kNodes, kNodes);
+    const int64_t before = memory_stats().allocated;
+    reset_peak_memory();
+    const Pattern pattern = patterns::symmetrize(Pattern::from_coo(rows, columns, {kNodes, kNodes}));
+    backward(sum(spmm(pattern, x)) + sum(attention(x, x, x, pattern)));
+    EXPECT_LT(memory_stats().peak - before, 2 * pattern.nnz());
+  }
 }
 
 }  // namespace

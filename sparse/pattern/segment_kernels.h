@@ -15,9 +15,10 @@ struct RawSegments {
 };
 
 using ItemStep = std::variant<steps::RowLength, steps::GroupLength, steps::Bound, steps::Find, steps::CheckIndex,
-                              steps::CheckCsr, steps::CountPieces>;
+                              steps::CheckCsr, steps::ListedColumns, steps::UsedColumns, steps::CountUsed,
+                              steps::NumberUsed, steps::ListUsed, steps::CountPieces>;
 using SegmentStep =
-    std::variant<steps::DrawSkips, steps::CopyRows, steps::MatchColumns, steps::NumberMatches, steps::ListPieces>;
+    std::variant<steps::DrawSkips, steps::CopyRows, steps::MatchColumns, steps::FindMatches, steps::ListPieces>;
 
 /// The arrays of a Csr.
 struct CsrBuffers {

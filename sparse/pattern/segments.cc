@@ -10,11 +10,11 @@ void for_items(Device device, int64_t count, const ItemStep& step) {
   if (count > 0) kernels<SegmentKernels>(device).for_items(count, step);
 }
 
-Segments::Segments(Device device, int64_t count, const std::function<void(int64_t*)>& measure)
+Segments::Segments(Device device, int64_t count, const std::function<void(const Tensor&)>& measure)
     : offsets(count > 0 ? empty({count + 1}, {DType::i64, device}) : zeros({1}, {DType::i64, device})) {
   if (count == 0) return;
   const Tensor summary = empty({3}, offsets.options());
-  measure(elements<int64_t>(offsets) + 1);
+  measure(narrowed(offsets, 0, 1, count));
   kernels<SegmentKernels>(device).accumulate(elements<int64_t>(offsets), count, elements<int64_t>(summary));
   const std::vector<int64_t> found = summary.to_vector<int64_t>();
   total = found[0], lengths = {found[1], found[2]};
@@ -31,8 +31,9 @@ void Segments::sort_each(const Tensor& values, int64_t size) const {
 
 Segments Segments::grouped(const Tensor& groups) const {
   const int64_t count = groups.numel() - 1;
-  return {groups.device(), count, [&](int64_t* out) {
-            for_items(groups.device(), count, steps::GroupLength{elements<int64_t>(groups), raw().offsets, out});
+  return {groups.device(), count, [&](const Tensor& out) {
+            for_items(groups.device(), count,
+                      steps::GroupLength{elements<int64_t>(groups), raw().offsets, elements<int64_t>(out)});
           }};
 }
 
@@ -41,7 +42,9 @@ Pattern Segments::pattern(const Tensor& columns, int64_t width) const {
 }
 
 Segments row_segments(Device device, const steps::ListedRows& rows, int64_t count, int64_t most) {
-  return {device, count, [&](int64_t* lengths) { for_items(device, count, steps::RowLength{rows, most, lengths}); }};
+  return {device, count, [&](const Tensor& lengths) {
+            for_items(device, count, steps::RowLength{rows, most, elements<int64_t>(lengths)});
+          }};
 }
 
 bool finds_fault(Device device, int64_t count, const std::function<ItemStep(bool*)>& check) {

@@ -14,8 +14,8 @@ void for_items(Device device, std::int64_t count, const ItemStep& step);
 
 /// Positions that are cut into segments, as entries are into rows.
 struct Segments {
-  /// `measure` is told where to write the length of each. This waits for a GPU.
-  Segments(Device device, std::int64_t count, const std::function<void(std::int64_t* lengths)>& measure);
+  /// `measure` writes the length of each to an i64 list. This waits for a GPU.
+  Segments(Device device, std::int64_t count, const std::function<void(const Tensor& lengths)>& measure);
 
   RawSegments raw() const { return {elements<std::int64_t>(offsets), offsets.numel() - 1, total, lengths.longest}; }
   /// Uninitialised, with an element for each position.

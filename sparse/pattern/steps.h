@@ -1,6 +1,8 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
+#include <bit>
 #include <cstdint>
 
 #include "lacuna/sparse/pattern/csr_kernels.h"
@@ -13,6 +15,7 @@ namespace lacuna::detail::steps {
 
 using std::int32_t;
 using std::int64_t;
+using std::uint32_t;
 
 /// The first place from `begin` to `end` whose sorted value is at least this.
 template <class T>
@@ -26,6 +29,29 @@ LACUNA_HOST_DEVICE int64_t first_at_least(const T* sorted, int64_t begin, int64_
 LACUNA_HOST_DEVICE int64_t entry_at(const Entries& csr, int64_t row, int64_t column) {
   const int64_t end = csr.offsets[row + 1], found = first_at_least(csr.columns, csr.offsets[row], end, column);
   return found < end && csr.columns[found] == column ? found : -1;
+}
+
+// These are atomic, and return the old value.
+#ifdef __CUDA_ARCH__
+__device__ inline int64_t count_one(int64_t& x) { return atomicAdd(reinterpret_cast<unsigned long long*>(&x), 1ULL); }
+__device__ inline uint32_t set_bits(uint32_t& x, uint32_t bits) { return atomicOr(&x, bits); }
+__device__ inline int32_t swap_in(int32_t& x, int32_t value) { return atomicExch(&x, value); }
+#else
+inline int64_t count_one(int64_t& x) { return std::atomic_ref(x).fetch_add(1, std::memory_order_relaxed); }
+inline uint32_t set_bits(uint32_t& x, uint32_t bits) {
+  return std::atomic_ref(x).fetch_or(bits, std::memory_order_relaxed);
+}
+inline int32_t swap_in(int32_t& x, int32_t value) {
+  return std::atomic_ref(x).exchange(value, std::memory_order_relaxed);
+}
+#endif
+
+LACUNA_HOST_DEVICE int bits_in(uint32_t word) {
+#ifdef __CUDA_ARCH__
+  return __popc(word);
+#else
+  return std::popcount(word);
+#endif
 }
 
 /// The rows that an index lists, or without one all of them.
@@ -138,41 +164,104 @@ struct CopyRows {
   int64_t* entries;
 };
 
-// Columns.
+// Listed columns.
 
-/// Finds the stretch of the wanted columns that each entry of a row matches. A row that is longer than that list is
-/// searched for each of them instead, so a hub costs no more than the list does.
+/// A hash table of a list that may repeat. Its links are places in the list plus 1, and the heads start as zeros.
+struct ListedColumns {
+  LACUNA_HOST_DEVICE int32_t& head(int64_t column) const { return heads[(column * kSplitMixStep) >> shift]; }
+  /// Enters one.
+  LACUNA_HOST_DEVICE void operator()(int64_t i) const { next[i] = swap_in(head(list[i]), static_cast<int32_t>(i + 1)); }
+
+  const int64_t* list;
+  int64_t count;
+  int32_t *heads, *next;
+  int shift;
+};
+
+/// Counts the listed columns that each row has. Given the offsets from that, it also writes their places in the list,
+/// in any order. A row that is longer than the list is searched for each, so a hub costs no more than the list does.
 struct MatchColumns {
-  LACUNA_HOST_DEVICE void operator()(int64_t i, int64_t k, int64_t position) const {
-    int64_t first = k, end = k;
-    if (rows.length(i) > count) {
-      if (entry_at(rows.csr, rows.row(i), wanted[k]) >= 0) ++end;
-    } else {
-      const int64_t column = rows.csr.columns[rows.begin(i) + k], *bucket = buckets + (column >> shift);
-      end = first = first_at_least(wanted, bucket[0], bucket[1], column);
-      while (end < bucket[1] && wanted[end] == column) ++end;
+  LACUNA_HOST_DEVICE void operator()(int64_t i, int64_t k, int64_t /*position*/) const {
+    if (rows.length(i) > wanted.count) {
+      if (entry_at(rows.csr, rows.row(i), wanted.list[k]) >= 0) add(i, k);
+      return;
     }
-    firsts[position] = static_cast<int32_t>(first), lengths[position] = end - first;
+    const int64_t column = rows.csr.columns[rows.begin(i) + k];
+    for (int32_t link = wanted.head(column); link != 0; link = wanted.next[link - 1]) {
+      if (wanted.list[link - 1] == column) add(i, link - 1);
+    }
+  }
+  LACUNA_HOST_DEVICE void add(int64_t i, int64_t place) const {
+    const int64_t before = count_one(counts[i]);
+    if (offsets != nullptr) places[offsets[i] + before] = static_cast<int32_t>(place);
   }
 
   ListedRows rows;
-  const int64_t* wanted;  ///< Sorted.
-  int64_t count;
-  const int64_t* buckets;  ///< Their Bounds, with a stride of 2^shift.
-  int shift;
-  int32_t* firsts;
-  int64_t* lengths;
+  ListedColumns wanted;
+  int64_t* counts;  ///< Zeros.
+  const int64_t* offsets = nullptr;
+  int32_t* places = nullptr;
 };
 
-/// Gives each match the place that its column had before the wanted ones were sorted.
-struct NumberMatches {
-  LACUNA_HOST_DEVICE void operator()(int64_t i, int64_t k, int64_t position) const {
-    columns[position] = static_cast<int32_t>(places[firsts[i] + k]);
+struct FindMatches {
+  LACUNA_HOST_DEVICE void operator()(int64_t i, int64_t /*k*/, int64_t position) const {
+    entries[position] = entry_at(rows.csr, rows.row(i), list[places[position]]);
   }
 
-  const int32_t* firsts;
-  const int64_t* places;
+  ListedRows rows;
+  const int64_t* list;
+  const int32_t* places;
+  int64_t* entries;
+};
+
+// Columns in use, with a bit for each. The items are a pattern's entries, and then some further columns.
+
+struct UsedColumns {
+  LACUNA_HOST_DEVICE int64_t column(int64_t i) const { return i < csr.nnz ? csr.columns[i] : further[i - csr.nnz]; }
+  /// Marks one.
+  LACUNA_HOST_DEVICE void operator()(int64_t i) const {
+    const int64_t own = column(i);
+    own >= 0 && own < csr.width ? set_bits(words[own / 32], 1U << own % 32) : set_bits(words[-1], 1);
+  }
+
+  Entries csr;
+  const int64_t* further;
+  uint32_t* words;  ///< Zeros. The one before them is set by a column that is out of range.
+};
+
+/// All the counts are -1 if there was such a column.
+struct CountUsed {
+  LACUNA_HOST_DEVICE void operator()(int64_t i) const { counts[i] = words[-1] == 0 ? bits_in(words[i]) : -1; }
+
+  const uint32_t* words;
+  int64_t* counts;
+};
+
+/// A column's new number is the count of the bits before its own.
+struct NumberUsed {
+  LACUNA_HOST_DEVICE void operator()(int64_t i) const {
+    const int64_t own = used.column(i), number = offsets[own / 32] + bits_in(used.words[own / 32] & ~(~0U << own % 32));
+    if (i < used.csr.nnz)
+      columns[i] = static_cast<int32_t>(number);
+    else
+      further[i - used.csr.nnz] = number;
+  }
+
+  UsedColumns used;
+  const int64_t* offsets;
   int32_t* columns;
+  int64_t* further;
+};
+
+struct ListUsed {
+  LACUNA_HOST_DEVICE void operator()(int64_t i) const {
+    int64_t next = offsets[i];
+    for (uint32_t rest = words[i]; rest != 0; rest &= rest - 1) columns[next++] = 32 * i + bits_in(~rest & (rest - 1));
+  }
+
+  const uint32_t* words;
+  const int64_t* offsets;
+  int64_t* columns;
 };
 
 // Pieces of long rows.

@@ -94,8 +94,8 @@ struct SmallTiles {
   int64_t count;
 };
 
-/// A bound on its tiles of 16, 32 or 64, by which a large graph on a GPU is seen to be too scattered for them without
-/// a copy on the host. It is 0 for other patterns.
+}  // namespace
+
 int64_t least_tiles(const PatternImpl& pattern, int tile) {
   constexpr int kSmall = 16;
   constexpr int64_t kFewEntries = 1 << 14;
@@ -107,8 +107,6 @@ int64_t least_tiles(const PatternImpl& pattern, int tile) {
   };
   return pattern.plan<SmallTiles>(pattern.device, 0, count).count * kSmall * kSmall / tile / tile;
 }
-
-}  // namespace
 
 const Pattern& tile_layout(const PatternImpl& pattern, int tile) {
   return pattern.plan<Pattern>(Device::cpu(), tile, [&] {

@@ -37,8 +37,8 @@ struct RowPlan {
     const int64_t rows = memory.front().numel() - 1;
     lists.piece_length = std::clamp(4 * ceil_div(nnz, rows), kShortestPiece,
                                     std::max(kLongPiece, 4 * ceil_div(nnz, std::max(rows, kFewRows))));
-    const Segments cut(device, rows, [&](int64_t* counts) {
-      for_items(device, rows, steps::CountPieces{lists.offsets, lists.piece_length, counts});
+    const Segments cut(device, rows, [&](const Tensor& counts) {
+      for_items(device, rows, steps::CountPieces{lists.offsets, lists.piece_length, elements<int64_t>(counts)});
     });
     const Tensor pieces = empty({cut.total, 2}, {DType::i64, device});
     cut.for_positions(steps::ListPieces{lists.piece_length, elements<int64_t>(pieces)});

@@ -1,5 +1,7 @@
 #include "lacuna/sparse/plan/tile_split.h"
 
+#include "lacuna/sparse/pattern/tile_layout.h"
+
 namespace lacuna::detail {
 namespace {
 
@@ -21,9 +23,21 @@ void for_parts(RunRow row, int tile, const Visit& visit) {
   }
 }
 
+/// Whether it is certain that under a tenth of the entries lie in tiles that hold at least so many. All but a few of
+/// those entries would share a tile of 16 with an earlier one.
+bool is_scattered(const PatternImpl& pattern, int tile, int64_t least) {
+  const int64_t sharing = pattern.nnz - least_tiles(pattern, 16), small_tiles = tile * tile / (16 * 16);
+  return 10.0 * static_cast<double>(sharing) * least < static_cast<double>(pattern.nnz) * (least - small_tiles);
+}
+
 }  // namespace
 
 std::pair<Pattern, Pattern> split_by_tiles(const PatternImpl& pattern, int tile, int64_t least) {
+  if (is_scattered(pattern, tile, least)) {
+    return {pattern_by_rows(
+                pattern.shape, [](RunRows& /*runs*/, int64_t /*row*/) {}, pattern.device),
+            make_pattern(pattern.shape, pattern.csr(pattern.device))};
+  }
   const RunRows& runs = pattern.runs();
   RunRows tiled(runs.size()), scattered(runs.size());
   HostVector<std::int32_t> counts(ceil_div(pattern.width, tile));

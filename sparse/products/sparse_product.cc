@@ -66,8 +66,13 @@ Tensor sums_of_products(const std::shared_ptr<const Factorisation>& f, Matrix re
   values[result] = empty(shape_of(result), x.options());
   if (f->c.nnz() == 0) fill(values[result], 0);
   for (int64_t member = 0; member < batch.numel() && f->c.nnz() > 0; ++member) {
-    const auto* a_rows = f->device.is_cuda() ? elements<int64_t>(entry_rows(f->a.impl(), f->device)) : nullptr;
-    SparseProductSums sums{f->meetings(), entries_of(f->c.impl(), f->device), a_rows, result, x.dtype(), {}};
+    SparseProductSums sums{f->meetings(), entries_of(f->c.impl(), f->device), result, x.dtype()};
+    if (f->device.is_cuda()) {
+      sums.a_rows = elements<int64_t>(entry_rows(f->a.impl(), f->device));
+      sums.most_terms = result == Matrix::kC   ? row_lengths(f->a.impl()).longest
+                        : result == Matrix::kA ? f->by_entry.lengths.longest
+                                               : f->a.impl().height;
+    }
     for (int i = 0; i < 3; ++i)
       sums.values[i] = elements<std::byte>(values[i]) + member * f->nnz(i) * element_size(x.dtype());
     kernels<SparseProductKernels>(f->device).find_sums(sums);

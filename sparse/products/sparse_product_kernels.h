@@ -19,10 +19,12 @@ struct SparseProductSums {
 
   Meetings meetings;
   Entries c;
-  const std::int64_t* a_rows;  ///< Each entry's row, on a GPU.
   Matrix result;
   DType dtype;  ///< A compute dtype.
-  void* values[3];
+  void* values[3] = {};
+  // For a GPU.
+  const std::int64_t* a_rows = nullptr;  ///< Each entry's row.
+  std::int64_t most_terms = 0;           ///< Of one sum.
 };
 
 struct SparseProductKernels {

@@ -64,32 +64,29 @@ template <class Sparse>
 Sparse crossing(const Sparse& x, const Tensor& row_list, const Tensor& column_list) {
   const Pattern whole = pattern_of(x);
   const Device device = whole.device();
-  const int64_t count = column_list.numel(), width = whole.impl().width;
+  const int64_t count = column_list.numel();
   const Rows rows(whole, row_list, count);
+  const int64_t height = rows.segments.raw().count;
 
-  // With about one wanted column in each bucket, finding one takes a step or two.
-  const auto [wanted, places] = sort(column_list);
-  const auto shift = static_cast<int>(std::bit_width(static_cast<std::uint64_t>(width / (2 * count + 1))));
-  const Tensor buckets = empty({(width >> shift) + 2}, wanted.options());
-  for_items(device, buckets.numel(),
-            steps::Bound{elements<int64_t>(wanted), count, int64_t{1} << shift, elements<int64_t>(buckets)});
+  const auto bits = static_cast<int>(std::bit_width(static_cast<std::uint64_t>(count))) + 2;
+  const Tensor links = zeros({count + (int64_t{1} << bits)}, {DType::i32, device});
+  const steps::ListedColumns wanted{elements<int64_t>(column_list), count, elements<int32_t>(links) + count,
+                                    elements<int32_t>(links), 64 - bits};
+  for_items(device, count, wanted);
 
-  const Tensor firsts = rows.segments.array(DType::i32);
-  const Segments matches(device, rows.segments.total, [&, sorted = elements<int64_t>(wanted)](int64_t* lengths) {
-    rows.segments.for_positions(steps::MatchColumns{rows.listed, sorted, count, elements<int64_t>(buckets), shift,
-                                                    elements<int32_t>(firsts), lengths});
+  const Segments matches(device, height, [&](const Tensor& counts) {
+    fill(counts, 0);
+    rows.segments.for_positions(steps::MatchColumns{rows.listed, wanted, elements<int64_t>(counts)});
   });
-  const Tensor columns = matches.array(DType::i32);
-  matches.for_positions(
-      steps::NumberMatches{elements<int32_t>(firsts), elements<int64_t>(places), elements<int32_t>(columns)});
-  const Segments new_rows = matches.grouped(rows.segments.offsets);
-  new_rows.sort_each(columns, count);
-
-  const Pattern pattern = new_rows.pattern(columns, count);
-  return picked(x, pattern, [&] {
-    const Tensor& own_rows = entry_rows(pattern.impl(), device);
-    return entries_at(whole.impl(), row_list.defined() ? index_select(row_list, 0, own_rows) : own_rows,
-                      index_select(column_list, 0, columns));
+  const Tensor columns = matches.array(DType::i32), written = zeros({height}, column_list.options());
+  rows.segments.for_positions(steps::MatchColumns{rows.listed, wanted, elements<int64_t>(written),
+                                                  matches.raw().offsets, elements<int32_t>(columns)});
+  matches.sort_each(columns, count);
+  return picked(x, matches.pattern(columns, count), [&] {
+    Tensor entries = matches.array(DType::i64);
+    matches.for_positions(
+        steps::FindMatches{rows.listed, wanted.list, elements<int32_t>(columns), elements<int64_t>(entries)});
+    return entries;
   });
 }
 
@@ -163,12 +160,34 @@ CompactColumns compact_columns(const Pattern& pattern, const Tensor& kept) {
   const PatternImpl& self = pattern.impl();
   const Tensor extra = list_for(pattern, kept.defined() ? kept : empty({0}, {DType::i64, self.device}));
   const Csr& csr = self.csr(self.device);
-  const Unique used =
-      unique(cat({csr.columns, packed(checked_indices(extra, "kept", self.width, self.device), DType::i32)}));
+  const int64_t items = self.nnz + extra.numel(), word_count = ceil_div(self.width, 32);
+  const Tensor columns = empty_like(csr.columns), numbers = empty_like(extra);
+  Tensor old_numbers;
+  // A bit for each column spares a sort, unless they are so many that they would cost more than the entries do.
+  if (constexpr int64_t kMostWordsPerItem = 32; word_count > 0 && word_count <= kMostWordsPerItem * items) {
+    const Tensor bits = zeros({1 + word_count}, columns.options());
+    const steps::UsedColumns used{entries_of(self, self.device), elements<int64_t>(extra),
+                                  elements<std::uint32_t>(bits) + 1};
+    for_items(self.device, items, used);
+    const Segments words(self.device, word_count, [&](const Tensor& counts) {
+      for_items(self.device, word_count, steps::CountUsed{used.words, elements<int64_t>(counts)});
+    });
+    if (words.total < 0) checked_indices(extra, "kept", self.width, self.device);
+    old_numbers = words.array(DType::i64);
+    const int64_t* offsets = words.raw().offsets;
+    for_items(self.device, word_count, steps::ListUsed{used.words, offsets, elements<int64_t>(old_numbers)});
+    for_items(self.device, items,
+              steps::NumberUsed{used, offsets, elements<int32_t>(columns), elements<int64_t>(numbers)});
+  } else {
+    const Unique used =
+        unique(cat({packed(csr.columns, DType::i64), checked_indices(extra, "kept", self.width, self.device)}));
+    old_numbers = used.values;
+    copy(columns, narrowed(used.inverse, 0, 0, self.nnz));
+    copy(numbers, narrowed(used.inverse, 0, self.nnz, extra.numel()));
+  }
   // The new numbers are in the order of the old, so each row stays sorted.
-  const Tensor columns = cloned(narrowed(used.inverse, 0, 0, self.nnz), csr.columns.options());
-  return {pattern_with_lengths({self.height, used.values.numel()}, {csr.offsets, columns}, row_lengths(self)),
-          packed(used.values, DType::i64), cloned(narrowed(used.inverse, 0, self.nnz, extra.numel()))};
+  return {pattern_with_lengths({self.height, old_numbers.numel()}, {csr.offsets, columns}, row_lengths(self)),
+          old_numbers, numbers};
 }
 
 }  // namespace lacuna

@@ -1,8 +1,10 @@
 // A thread takes one pair of entries that meet, so a hub costs what its pairs do.
 
 #include "lacuna/ops/detail/index_kernels.h"
+#include "lacuna/ops/detail/piles.h"
 #include "lacuna/sparse/pattern/cuda/segments.cuh"
 #include "lacuna/sparse/products/sparse_product_kernels.h"
+#include "lacuna/tensor/settings.h"
 
 namespace lacuna::detail {
 namespace {
@@ -26,7 +28,7 @@ CsrBuffers find_product_pattern(const Meetings& m) {
   return merge_rows(m.by_row, elements<std::int32_t>(columns), m.b.width);
 }
 
-/// A pair's product, and the entry of the result that it goes to.
+/// Adds a pair's product to its entry of the result, or if there are lists for them, notes both.
 template <class T>
 struct Term {
   __device__ void operator()(int64_t in_a, int64_t k, int64_t pair) const {
@@ -35,26 +37,35 @@ struct Term {
     const auto factor = [&](int operand, int64_t entry) {
       return operand == p.result ? T{1} : static_cast<const T*>(p.values[operand])[entry];
     };
-    terms[pair] = factor(kA, in_a) * factor(kB, in_b) * factor(kC, in_c);
-    targets[pair] = p.result == kA ? in_a : p.result == kB ? in_b : in_c;
+    const T term = factor(kA, in_a) * factor(kB, in_b) * factor(kC, in_c);
+    const int64_t target = p.result == kA ? in_a : p.result == kB ? in_b : in_c;
+    if (terms == nullptr)
+      atomicAdd(sums + target, term);
+    else
+      terms[pair] = term, targets[pair] = target;
   }
 
   SparseProductSums p;
-  T* terms;
+  T *sums, *terms;
   int64_t* targets;
 };
 
-/// scatter_add sees to long sums, and to set_deterministic.
 void find_product_sums(const SparseProductSums& p) {
   const int64_t pairs = p.meetings.by_entry.total;
   const int64_t size = p.result == kA ? p.meetings.a.nnz : p.result == kB ? p.meetings.b.nnz : p.c.nnz;
-  const Buffer terms({pairs}, p.dtype, device()), targets({pairs}, DType::i64, device());
+  void* sums = p.values[p.result];
+  gpu::fill_bytes(current_device(), sums, 0, size * element_size(p.dtype));
+  // Only scatter_add keeps long sums from drifting, and can add in a fixed order.
+  Buffer terms, targets;
+  if (p.most_terms > kMostTerms || is_deterministic())
+    terms = Buffer({pairs}, p.dtype, device()), targets = Buffer({pairs}, DType::i64, device());
   with_real_type(p.dtype, [&]<class T>() {
-    for_positions(p.meetings.by_entry, Term<T>{p, elements<T>(terms), elements<int64_t>(targets)});
+    for_positions(p.meetings.by_entry,
+                  Term<T>{p, static_cast<T*>(sums), elements<T>(terms), elements<int64_t>(targets)});
   });
-  gpu::fill_bytes(current_device(), p.values[p.result], 0, size * element_size(p.dtype));
+  if (!terms.defined()) return;
   IndexKernels::cuda.scatter_add(
-      {"matmul", p.values[p.result], terms.data_ptr(), elements<int64_t>(targets), true, 1, size, pairs, 1, p.dtype});
+      {"matmul", sums, terms.data_ptr(), elements<int64_t>(targets), true, 1, size, pairs, 1, p.dtype});
 }
 
 }  // namespace
