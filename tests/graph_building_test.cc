@@ -182,7 +182,9 @@ TEST_P(GraphBuilding, CompactColumnsKeepTheOrderOfEntries) {
 TEST_P(GraphBuilding, LargeGraphsGiveWhatTheyDoOnTheCpu) {
   if (device().is_cpu()) return;
   for (const double skew : {1.0, 3.0}) {
-    const CsrTensor x = graph({300000, 300000}, 2500000, skew), few = graph({300000, 300000}, 600000);
+    // Some of the values are 0, and still count as entries.
+    const CsrTensor x = graph({300000, 300000}, 2500000), drawn_edges = graph({300000, 300000}, 1600000, skew),
+                    few = drawn_edges.with_values(drawn_edges.values() - 4);
     const auto on_host = [](const CsrTensor& own) {
       return CsrTensor(to(own.pattern(), Device::cpu()), to(own.values(), Device::cpu()));
     };
@@ -192,12 +194,18 @@ TEST_P(GraphBuilding, LargeGraphsGiveWhatTheyDoOnTheCpu) {
       EXPECT_TRUE(equal(to(found.values(), Device::cpu()), expected.values()));
     };
     const Tensor order = randperm(300000);
-    expect_same(subgraph(x, order), subgraph(on_host(x), order));
-    const CsrTensor product = matmul(on_host(few), on_host(x));
+    expect_same(subgraph(few, order), subgraph(on_host(few), order));
+    const CsrTensor host_x = on_host(x).requires_grad(true), product = matmul(on_host(few), host_x);
+    backward(sum(product.values()));
     for (const bool in_order : {false, true}) {
       set_deterministic(in_order);
       expect_same(matmul(few, x), product);
+      const CsrTensor learned = clone(x).requires_grad(true);
+      backward(sum(matmul(few, learned).values()));
+      expect_same(learned.grad(), host_x.grad());
+      expect_same(to(matmul(to(few, DType::f64), to(x, DType::f64)), DType::f32), product);
     }
+    set_deterministic(false);
   }
 }
 

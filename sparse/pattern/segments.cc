@@ -62,7 +62,7 @@ Tensor checked_indices(const Tensor& index, const char* name, int64_t size, Devi
   const auto* values = elements<int64_t>(host);
   for (int64_t i = 0, count = host.numel(); i < count; ++i) {
     if (values[i] < 0 || values[i] >= size)
-      fail(name, "[", int64_t{i}, "] is ", values[i], ", which is out of range for size ", size);
+      fail(name, "[", i, "] is ", values[i], ", which is out of range for size ", size);
   }
   return listed;
 }

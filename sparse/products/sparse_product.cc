@@ -2,7 +2,9 @@
 
 #include <array>
 #include <memory>
+#include <optional>
 
+#include "lacuna/engine/modes.h"
 #include "lacuna/engine/record.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
@@ -12,6 +14,7 @@
 #include "lacuna/sparse/products.h"
 #include "lacuna/sparse/products/sparse_product_kernels.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/settings.h"
 
 namespace lacuna {
 
@@ -29,13 +32,13 @@ Segments pairs_by_entry(const Pattern& a, const Pattern& b, Device device) {
 
 /// The patterns of c = a b, and the pairs of entries that meet.
 struct Factorisation {
-  Factorisation(const Pattern& first, const Pattern& second, Device home)
+  Factorisation(const Pattern& first, const Pattern& second, Device home, const std::optional<Pattern>& product = {})
       : device(home),
         a(first),
         b(second),
         by_entry(pairs_by_entry(a, b, device)),
         by_row(by_entry.grouped(a.impl().csr(device).offsets)),
-        c(find_pattern()) {}
+        c(product ? *product : find_pattern()) {}
 
   Meetings meetings() const {
     return {entries_of(a.impl(), device), entries_of(b.impl(), device), by_entry.raw(), by_row.raw()};
@@ -55,17 +58,18 @@ struct Factorisation {
   Pattern c;
 };
 
-/// The values of one operand, from those of the other two. Their gradients are sums of the same kind.
-Tensor sums_of_products(const std::shared_ptr<const Factorisation>& f, Matrix result, const Tensor& x,
-                        const Tensor& y) {
+/// The values of one matrix, from those of the other two, unless they are `known`. Their gradients are sums of the same
+/// kind.
+Tensor sums_of_products(const std::shared_ptr<const Factorisation>& f, Matrix result, const Tensor& x, const Tensor& y,
+                        const Tensor& known = {}) {
   const auto of_x = static_cast<Matrix>((result + 1) % 3), of_y = static_cast<Matrix>((result + 2) % 3);
   const Shape batch = broadcast_shapes(leading(x.shape(), 1), leading(y.shape(), 1));
   const auto shape_of = [&](Matrix operand) { return concatenated(batch, f->nnz(operand)); };
   std::array<Tensor, 3> values;
   values[of_x] = packed(broadcast(x, shape_of(of_x))), values[of_y] = packed(broadcast(y, shape_of(of_y)));
-  values[result] = empty(shape_of(result), x.options());
+  values[result] = known.defined() ? known : empty(shape_of(result), x.options());
   if (f->c.nnz() == 0) fill(values[result], 0);
-  for (int64_t member = 0; member < batch.numel() && f->c.nnz() > 0; ++member) {
+  for (int64_t member = 0; member < batch.numel() && f->c.nnz() > 0 && !known.defined(); ++member) {
     SparseProductSums sums{f->meetings(), entries_of(f->c.impl(), f->device), result, x.dtype()};
     if (f->device.is_cuda()) {
       sums.a_rows = elements<int64_t>(entry_rows(f->a.impl(), f->device));
@@ -83,6 +87,26 @@ Tensor sums_of_products(const std::shared_ptr<const Factorisation>& f, Matrix re
                       c.needs(0) ? sum_to(sums_of_products(f, of_x, c.saved[1], c.grad), x_shape) : Tensor(),
                       c.needs(1) ? sum_to(sums_of_products(f, of_y, c.grad, c.saved[0]), y_shape) : Tensor()};
                 });
+}
+
+/// cuSPARSE takes a millisecond to start on an H100, but is then twice as fast on short rows. It counts in 32 bits.
+std::optional<CsrTensor> product_by_cusparse(const CsrTensor& a, const CsrTensor& b) {
+  constexpr int64_t kLeastPairs = 12000000;
+  const Device device = a.device();
+  if (device.is_cpu() || is_deterministic() || a.values().dim() > 1 || b.values().dim() > 1 ||
+      std::max(a.nnz(), b.nnz()) > INT32_MAX || a.nnz() * b.nnz() <= kLeastPairs * b.shape()[0] ||
+      a.nnz() * row_lengths(b.pattern().impl()).longest > INT32_MAX)
+    return {};
+  std::vector<Tensor> kept;
+  const auto narrow = [&](const CsrTensor& x) {
+    const Csr& csr = x.pattern().impl().csr(device);
+    return NarrowCsr{kept.emplace_back(packed(csr.offsets, DType::i32)), csr.columns,
+                     kept.emplace_back(packed(x.values())), x.shape()[1]};
+  };
+  const std::optional<WholeProduct> c = kernels<SparseProductKernels>(device).cusparse(narrow(a), narrow(b));
+  if (!c) return {};
+  const Csr csr{packed(c->offsets.tensor(), DType::i64), c->columns.tensor()};
+  return CsrTensor(make_pattern({a.shape()[0], b.shape()[1]}, csr), c->values.tensor());
 }
 
 }  // namespace
@@ -103,8 +127,13 @@ CsrTensor matmul(const CsrArg& a, const CsrTensor& b) {
     const Tensor columns = packed(index_select(used.columns, 0, csr.columns), DType::i32);
     return {make_pattern({a.shape()[-2], b.shape()[-1]}, {csr.offsets, columns}), narrow.values()};
   }
-  const auto f = std::make_shared<const Factorisation>(a.pattern(), b.pattern(), device);
-  return {f->c, to(sums_of_products(f, Matrix::kC, widened(a.values()), widened(b.values())), a.dtype())};
+  const Tensor x = widened(a.values()), y = widened(b.values());
+  const std::optional<CsrTensor> known = product_by_cusparse(a.with_values(x), b.with_values(y));
+  if (known && !(is_grad_enabled() && (x.requires_grad() || y.requires_grad())))
+    return known->with_values(to(known->values(), a.dtype()));
+  const auto f = std::make_shared<const Factorisation>(a.pattern(), b.pattern(), device,
+                                                       known ? std::optional(known->pattern()) : std::nullopt);
+  return {f->c, to(sums_of_products(f, Matrix::kC, x, y, known ? known->values() : Tensor()), a.dtype())};
 }
 
 }  // namespace lacuna

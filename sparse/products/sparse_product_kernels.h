@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "lacuna/sparse/pattern/segment_kernels.h"
 
@@ -27,9 +28,25 @@ struct SparseProductSums {
   std::int64_t most_terms = 0;           ///< Of one sum.
 };
 
+/// One matrix, with i32 offsets and columns.
+struct NarrowCsr {
+  RawArray offsets, columns, values;
+  std::int64_t width;
+};
+
+struct WholeProduct {
+  Buffer offsets, columns, values;  ///< Likewise.
+};
+
+namespace cuda {
+/// Returns nothing if cuSPARSE declines.
+std::optional<WholeProduct> multiply_with_cusparse(const NarrowCsr& a, const NarrowCsr& b);
+}  // namespace cuda
+
 struct SparseProductKernels {
   CsrBuffers (*find_pattern)(const Meetings& meetings);
   void (*find_sums)(const SparseProductSums& sums);
+  std::optional<WholeProduct> (*cusparse)(const NarrowCsr& a, const NarrowCsr& b) = nullptr;
 
   static const SparseProductKernels cpu, cuda;
 };

@@ -48,7 +48,7 @@ struct Rows {
   template <class Sparse>
   Sparse of(const Sparse& x, const Tensor& skips = {}) const {
     const Tensor columns = segments.array(DType::i32);
-    const Tensor entries = std::is_same_v<Sparse, CsrTensor> ? segments.array(DType::i64) : Tensor();
+    Tensor entries = std::is_same_v<Sparse, CsrTensor> ? segments.array(DType::i64) : Tensor();
     segments.for_positions(
         steps::CopyRows{listed, elements<int32_t>(skips), elements<int32_t>(columns), elements<int64_t>(entries)});
     return picked(x, segments.pattern(columns, listed.csr.width), [&] { return entries; });

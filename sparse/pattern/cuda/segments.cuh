@@ -1,7 +1,5 @@
 #pragma once
 
-#include <bit>
-
 #include "lacuna/sparse/pattern/segment_kernels.h"
 #include "lacuna/tensor/cuda/launch.cuh"
 
@@ -20,25 +18,11 @@ __global__ void positions_kernel(RawSegments segments, int turns, Step step) {
   }
 }
 
-/// A team of 2^shift threads takes each segment, so nothing is searched.
-template <class Step>
-__global__ void segments_kernel(RawSegments segments, int shift, Step step) {
-  for (int64_t segment = thread_index() >> shift; segment < segments.count; segment += thread_count() >> shift) {
-    const int64_t first = segments.offsets[segment];
-    const auto length = static_cast<int>(segments.offsets[segment + 1] - first);
-    for (int k = threadIdx.x & ((1 << shift) - 1); k < length; k += 1 << shift) step(segment, k, first + k);
-  }
-}
-
 template <class Step>
 void for_positions(const RawSegments& segments, const Step& step) {
-  constexpr int64_t kResidentThreads = 2048, kMostTurns = 8, kMostTurnsOfATeam = 64;
+  constexpr int64_t kResidentThreads = 2048, kMostTurns = 8;
   const auto turns = static_cast<int>(
       std::clamp<int64_t>(segments.total / (kResidentThreads * multiprocessor_count()), 1, kMostTurns));
-  // Teams have about half the mean length. They suit many segments, of which none is far longer than that.
-  const int shift = std::min<int>(std::bit_width(static_cast<std::uint64_t>(segments.total / segments.count / 3)), 5);
-  if (turns == kMostTurns && segments.longest <= kMostTurnsOfATeam << shift)
-    return launch(segments_kernel<Step>, Grid::of_threads(segments.count << shift), segments, shift, step);
   launch(positions_kernel<Step>, Grid::of_threads(round_up(ceil_div(segments.total, turns), kWarp)), segments, turns,
          step);
 }

@@ -2,8 +2,10 @@
 
 #include <map>
 #include <memory>
+#include <vector>
 
 #include "lacuna/sparse/products/cuda/products.h"
+#include "lacuna/sparse/products/sparse_product_kernels.h"
 #include "lacuna/tensor/cuda/runtime.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/per_thread.h"
@@ -76,6 +78,43 @@ void multiply_with_cusparse(const SparseProduct& problem) {
     multiply_members<double>(problem, CUDA_R_64F);
   else
     multiply_members<float>(problem, CUDA_R_32F);
+}
+
+std::optional<WholeProduct> multiply_with_cusparse(const NarrowCsr& a, const NarrowCsr& b) {
+  const DType dtype = a.values.dtype();
+  const cudaDataType type = dtype == DType::f64 ? CUDA_R_64F : CUDA_R_32F;
+  const auto describe = [&](const NarrowCsr& x) {
+    return make<cusparseSpMatDescr, cusparseDestroySpMat>(cusparseCreateCsr, x.offsets.numel() - 1, x.width,
+                                                          x.columns.numel(), x.offsets.data_ptr(), x.columns.data_ptr(),
+                                                          x.values.data_ptr(), CUSPARSE_INDEX_32I, CUSPARSE_INDEX_32I,
+                                                          CUSPARSE_INDEX_BASE_ZERO, type);
+  };
+  const auto list = [](std::int64_t count, DType of) { return Buffer({count}, of, device()); };
+  WholeProduct c{list(a.offsets.numel(), DType::i32), list(0, DType::i32), list(0, dtype)};
+  const auto left = describe(a), right = describe(b), product = describe({c.offsets, c.columns, c.values, b.width});
+  const auto work = make<cusparseSpGEMMDescr, cusparseSpGEMM_destroyDescr>(cusparseSpGEMM_createDescr);
+  const auto call = [&](auto stage, auto... workspace) {
+    return with_real_type(dtype, [&]<class T>() {
+      const T one = 1, zero = 0;
+      return stage(handle(), CUSPARSE_OPERATION_NON_TRANSPOSE, CUSPARSE_OPERATION_NON_TRANSPOSE, &one, left.get(),
+                   right.get(), &zero, product.get(), type, CUSPARSE_SPGEMM_DEFAULT, work.get(), workspace...);
+    });
+  };
+  std::vector<Buffer> workspaces;
+  for (const auto stage : {cusparseSpGEMM_workEstimation, cusparseSpGEMM_compute}) {
+    std::size_t bytes = 0;
+    cusparseStatus_t status = call(stage, &bytes, nullptr);
+    if (status == CUSPARSE_STATUS_SUCCESS)
+      status = call(stage, &bytes, workspaces.emplace_back(Shape(bytes), DType::u8, device()).data_ptr());
+    if (status == CUSPARSE_STATUS_INSUFFICIENT_RESOURCES) return {};
+    check_status(status);
+  }
+  std::int64_t rows = 0, columns = 0, nnz = 0;
+  check_status(cusparseSpMatGetSize(product.get(), &rows, &columns, &nnz));
+  c.columns = list(nnz, DType::i32), c.values = list(nnz, dtype);
+  check_status(cusparseCsrSetPointers(product.get(), c.offsets.data_ptr(), c.columns.data_ptr(), c.values.data_ptr()));
+  check_status(call(cusparseSpGEMM_copy));
+  return c;
 }
 
 }  // namespace lacuna::detail::cuda

@@ -70,6 +70,6 @@ void find_product_sums(const SparseProductSums& p) {
 
 }  // namespace
 
-const SparseProductKernels SparseProductKernels::cuda{find_product_pattern, find_product_sums};
+const SparseProductKernels SparseProductKernels::cuda{find_product_pattern, find_product_sums, multiply_with_cusparse};
 
 }  // namespace lacuna::detail
