@@ -89,13 +89,19 @@ Tensor sums_of_products(const std::shared_ptr<const Factorisation>& f, Matrix re
                 });
 }
 
-/// cuSPARSE takes a millisecond to start on an H100, but is then twice as fast on short rows. It counts in 32 bits.
+/// cuSPARSE takes longer to start, but is up to 1.6 times as fast on many short rows. It counts in 32 bits.
+bool suits_cusparse(const PatternImpl& a, const PatternImpl& b) {
+  constexpr double kLeastWork = 15e6, kWorkOfAnEntry = 4, kMostPairsInARow = 128;
+  const auto entries = static_cast<double>(a.nnz);
+  const double pairs = entries * static_cast<double>(b.nnz) / static_cast<double>(std::max<int64_t>(b.height, 1));
+  return pairs + kWorkOfAnEntry * entries >= kLeastWork && pairs <= kMostPairsInARow * static_cast<double>(a.height) &&
+         b.nnz > 0 && b.nnz <= INT32_MAX && entries * static_cast<double>(row_lengths(b).longest) <= INT32_MAX;
+}
+
 std::optional<CsrTensor> product_by_cusparse(const CsrTensor& a, const CsrTensor& b) {
-  constexpr int64_t kLeastPairs = 12000000;
   const Device device = a.device();
   if (device.is_cpu() || is_deterministic() || a.values().dim() > 1 || b.values().dim() > 1 ||
-      std::max(a.nnz(), b.nnz()) > INT32_MAX || a.nnz() * b.nnz() <= kLeastPairs * b.shape()[0] ||
-      a.nnz() * row_lengths(b.pattern().impl()).longest > INT32_MAX)
+      !suits_cusparse(a.pattern().impl(), b.pattern().impl()))
     return {};
   std::vector<Tensor> kept;
   const auto narrow = [&](const CsrTensor& x) {

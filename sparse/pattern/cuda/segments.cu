@@ -1,9 +1,6 @@
-#include <thrust/iterator/tabulate_output_iterator.h>
-#include <thrust/iterator/transform_iterator.h>
-
 #include <bit>
+#include <cub/block/block_scan.cuh>
 #include <cub/device/device_radix_sort.cuh>
-#include <cub/device/device_scan.cuh>
 #include <cub/device/device_select.cuh>
 
 #include "lacuna/sparse/pattern/cuda/segments.cuh"
@@ -40,36 +37,53 @@ void run_positions(const RawSegments& segments, const SegmentStep& any) {
 }
 
 struct Summary {
+  static __device__ Summary of(int64_t length) {
+    const auto capped = static_cast<int32_t>(std::min<int64_t>(length, INT32_MAX));
+    return {length, capped, capped};
+  }
+  static __device__ Summary none() { return {0, INT32_MAX, -1}; }
+  __device__ Summary operator+(Summary other) const {
+    return {total + other.total, std::min(shortest, other.shortest), std::max(longest, other.longest)};
+  }
+
   int64_t total;
   int32_t shortest, longest;
 };
 
-/// The three parts of a scan of lengths: reading one, joining two summaries, and writing one.
-struct Summarise {
-  __host__ __device__ Summary operator()(int64_t length) const {
-    const auto capped = static_cast<int32_t>(std::min<int64_t>(length, INT32_MAX));
-    return {length, capped, capped};
-  }
-  __host__ __device__ Summary operator()(Summary a, Summary b) const {
-    return {a.total + b.total, std::min(a.shortest, b.shortest), std::max(a.longest, b.longest)};
-  }
-  __host__ __device__ void operator()(int64_t i, Summary so_far) const {
-    offsets[i + 1] = so_far.total;
-    if (i + 1 == count)
-      offsets[0] = 0, summary[0] = so_far.total, summary[1] = so_far.shortest, summary[2] = so_far.longest;
-  }
+constexpr int kScanThreads = 512, kScanItems = 4;
 
-  int64_t* offsets;
-  int64_t count;
-  int64_t* summary;
-};
+/// Each block scans a stretch, after the `parts` before it. Without a summary to write, it only finds its own part.
+__global__ void __launch_bounds__(kScanThreads)
+    accumulate_kernel(int64_t* offsets, int64_t count, int64_t stretch, Summary* parts, int64_t* summary) {
+  using Scan = cub::BlockScan<Summary, kScanThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ Scan::TempStorage memory;
+  Summary before = Summary::none();
+  for (unsigned part = 0; summary != nullptr && part < blockIdx.x; ++part) before = before + parts[part];
+  const int64_t end = min(count, (blockIdx.x + 1) * stretch);
+  for (int64_t first = blockIdx.x * stretch; first < end; first += kScanThreads * kScanItems, __syncthreads()) {
+    const int64_t own = first + threadIdx.x * kScanItems;
+    Summary items[kScanItems], all;
+    for (int i = 0; i < kScanItems; ++i) items[i] = own + i < end ? Summary::of(offsets[own + i + 1]) : Summary::none();
+    Scan(memory).InclusiveScan(items, items, Plus(), all);
+    for (int i = 0; i < kScanItems; ++i) {
+      if (summary != nullptr && own + i < end) offsets[own + i + 1] = before.total + items[i].total;
+    }
+    before = before + all;
+  }
+  if (threadIdx.x > 0) return;
+  if (summary == nullptr)
+    parts[blockIdx.x] = before;
+  else if (blockIdx.x + 1 == gridDim.x)
+    offsets[0] = 0, summary[0] = before.total, summary[1] = before.shortest, summary[2] = before.longest;
+}
 
 void accumulate_lengths(int64_t* offsets, int64_t count, int64_t* summary) {
-  const Summarise scan{offsets, count, summary};
-  with_workspace([&](void* workspace, std::size_t& bytes) {
-    return cub::DeviceScan::InclusiveScan(workspace, bytes, thrust::make_transform_iterator(offsets + 1, scan),
-                                          thrust::make_tabulate_output_iterator(scan), scan, count, stream());
-  });
+  constexpr int64_t kLeastStretch = 2 * kScanThreads * kScanItems, kMostBlocks = 256;
+  const int64_t stretch = round_up(ceil_div(count, kMostBlocks), kLeastStretch), blocks = ceil_div(count, stretch);
+  const Buffer parts({blocks, sizeof(Summary)}, DType::u8, device());
+  const Grid grid(blocks, kScanThreads);
+  if (blocks > 1) launch(accumulate_kernel, grid, offsets, count, stretch, elements<Summary>(parts), nullptr);
+  launch(accumulate_kernel, grid, offsets, count, stretch, elements<Summary>(parts), summary);
 }
 
 // A key has a row in its high bits, and a column in the `shift` low ones.
@@ -132,6 +146,7 @@ Buffer sorted_keys(const RawSegments& rows, const int32_t* columns, int shift) {
 }
 
 CsrBuffers csr_of(const Buffer& sorted_keys, int64_t rows, int shift) {
+  if (CUB_VERSION < 200700 && sorted_keys.numel() > INT32_MAX) check(cudaErrorNotSupported);  // It counted in 32 bits.
   const Buffer offsets({rows + 1}, DType::i64, device()), distinct({sorted_keys.numel()}, DType::i64, device());
   int64_t *keys = elements<int64_t>(distinct), *last_offset = elements<int64_t>(offsets) + rows, nnz = 0;
   with_workspace([&](void* workspace, std::size_t& bytes) {
