@@ -2,10 +2,13 @@
 
 #include <cmath>
 
+#include "lacuna/engine/detail/fused.h"
 #include "lacuna/engine/modes.h"
-#include "lacuna/nn/detail/fusing.h"
 #include "lacuna/nn/detail/weights.h"
+#include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/feed_forward.h"
+#include "lacuna/ops/detail/fusing.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/dropout.h"
 #include "lacuna/ops/functions.h"
@@ -37,6 +40,47 @@ Tensor initial_linear(const Shape& shape, int64_t in_features) {
 bool trains_as_one_op(const Tensor& x, const Activation& activation) {
   require_float(x, "x");
   return is_grad_enabled() && x.device().is_cuda() && x.dtype() != compute_dtype(x.dtype()) && is_known(activation);
+}
+
+// BatchNorm takes x as [outer, channels, inner], and what belongs to a channel as [channels, 1].
+
+Tensor channel_means(const Tensor& x) { return unsqueeze(mean(x, {0, 2}), 1); }
+
+Tensor normalised(const Tensor& x, const Tensor& centre, const Tensor& factor, const Tensor& bias) {
+  return fuse_over(x, [&] { return to((widened(x) - centre) * factor + widened(bias), x.dtype()); });
+}
+
+struct BatchStatistics {
+  explicit BatchStatistics(const Tensor& x)
+      : centre(x.dtype() == compute_dtype(x.dtype()) ? channel_means(x)
+                                                     : fuse_over(x, [&] { return channel_means(widened(x)); })),
+        variance(fuse_over(x, [&] { return channel_means(pow(widened(x) - centre, 2)); })) {}
+
+  Tensor centre, variance;
+};
+
+/// The op has saved x, the weight, the bias, the batch's means, the inverses of its deviations, and those times the
+/// weight.
+Gradients batch_norm_gradients(const RuleContext& c, double eps) {
+  if (is_grad_enabled()) {
+    return differentiate_definition(c, 3, [eps](const auto& in) {
+      const BatchStatistics batch(in[0]);
+      return normalised(in[0], batch.centre, rsqrt(batch.variance + eps) * widened(in[1]), in[2]);
+    });
+  }
+  const Tensor &x = c.saved[0], &centre = c.saved[3], &scale = c.saved[4], &factor = c.saved[5];
+  const std::vector<Tensor> sums = fuse_over(x, [&] {
+    const Tensor grad = widened(c.grad);
+    return std::vector{sum_to(grad * (widened(x) - centre), centre.shape()), sum_to(grad, centre.shape())};
+  });
+  const Tensor of_weight = sums[0] * scale, &of_bias = sums[1];
+  Gradients gradients{{}, to(of_weight, c.saved[1].dtype()), to(of_bias, c.saved[2].dtype())};
+  if (!c.needs(0)) return gradients;
+  const auto count = static_cast<double>(x.size(0) * x.size(2));
+  const Tensor slope = of_weight * scale / count, level = of_bias / count;
+  gradients[0] =
+      fuse_over(x, [&] { return to((widened(c.grad) - level - (widened(x) - centre) * slope) * factor, x.dtype()); });
+  return gradients;
 }
 
 }  // namespace
@@ -90,28 +134,39 @@ Tensor BatchNorm::operator()(const TensorArg& x) const {
   require_float(x, "x");
   require(x.dim() >= 2 && x.size(1) == weight.numel(), "x must be [B, ", weight.numel(), ", ...], not ", x.shape());
   require_parameter_for(x, weight, "weight", weight.shape());
-  const Tensor wide = widened(transpose(x, 1, -1));
-  Tensor centred, variance;
+  // Images whose channels lie together in memory stay so.
+  const Shape planes(x.size(0), x.size(1), product(x.shape(), 2, x.dim())), column(x.size(1), 1);
+  const bool has_pixels = planes[2] > 1 && planes[1] > 1 && x.strides()[1] == 1;
+  const Tensor lines = has_pixels ? reshape(transpose(reshape(x, planes), 1, 2), {planes[0] * planes[2], planes[1], 1})
+                                  : reshape(x, planes);
+  const Tensor gain = reshape(weight, column), shift = reshape(bias, column);
+  Tensor out;
   if (is_training()) {
-    const auto count = static_cast<double>(product(wide.shape(), 0, x.dim() - 1));
+    const auto count = static_cast<double>(planes[0] * planes[2]);
     require(count > 1, "training needs more than one value for each channel, but x has shape ", x.shape());
-    const Dims others(arange(x.dim() - 1).to_vector<int>());
-    const Tensor centre = mean(wide, others);
-    centred = wide - centre;
-    variance = var(wide, others, {.correction = 0});
+    const BatchStatistics batch(alias(lines));
+    const Tensor scale = rsqrt(batch.variance + options_.eps), factor = scale * widened(alias(gain));
     // A checkpoint's second call must not count the batch again.
     if (Rerun::current() == nullptr) {
       const NoGrad no_grad;
-      copy_(running_mean, running_mean * (1 - options_.momentum) + centre * options_.momentum);
-      copy_(running_var, running_var * (1 - options_.momentum) + variance * (options_.momentum * count / (count - 1)));
+      const auto update = [&](const Tensor& running, const Tensor& latest) {
+        const Tensor own = reshape(running, column);
+        copy_(own, evaluate(Formula::mix, {own, latest, options_.momentum}));
+      };
+      update(running_mean, batch.centre);
+      update(running_var, batch.variance * (count / (count - 1)));
       num_batches_tracked += 1;
     }
+    out = record("BatchNorm", normalised(alias(lines), batch.centre, factor, alias(shift)), {lines, gain, shift},
+                 {lines, gain, shift, batch.centre, scale, factor},
+                 [eps = options_.eps](const RuleContext& c) { return batch_norm_gradients(c, eps); });
   } else {
-    centred = wide - running_mean;
-    variance = running_var;
+    // A later batch may change the statistics before this one's backward pass.
+    out = normalised(lines, clone(reshape(running_mean, column)),
+                     rsqrt(reshape(running_var, column) + options_.eps) * widened(gain), shift);
   }
-  const Tensor out = centred * (rsqrt(variance + options_.eps) * widened(weight)) + widened(bias);
-  return owning(transpose(to(out, x.dtype()), 1, -1));
+  if (has_pixels) out = transpose(reshape(out, {planes[0], planes[2], planes[1]}), 1, 2);
+  return owning(reshape(out, x.shape()));
 }
 
 Dropout::Dropout(double p) : p_(p) {

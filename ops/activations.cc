@@ -30,6 +30,8 @@ Tensor leaky_relu(const TensorArg& x, double negative_slope) {
   const OpScope scope("leaky_relu", x);
   return record("leaky_relu", evaluate(Formula::leaky_relu, {x, negative_slope}), {x}, {x},
                 [negative_slope](const RuleContext& c) {
+                  if (!is_grad_enabled())
+                    return Gradients{evaluate(Formula::leaky_relu_backward, {c.grad, c.saved[0], negative_slope})};
                   return Gradients{where(c.saved[0] > 0, c.grad, c.grad * negative_slope)};
                 });
 }

@@ -4,6 +4,7 @@
 
 #include "lacuna/engine/detail/number_annotation.h"
 #include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/reduce.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
 namespace lacuna {
@@ -55,6 +56,17 @@ Tensor divisor_gradient(const Tensor& g, Operand a, const Tensor& b, DType dtype
 template <class Rule>
 Tensor record_with_number(std::string_view name, Tensor out, const Tensor& x, Rule rule) {
   return record(name, std::move(out), {x}, {}, [rule](const RuleContext& c) { return Gradients{rule(c)}; });
+}
+
+Tensor divide_whole(std::string_view name, Formula formula, const TensorArg& a, Operand b) {
+  const OpScope scope(name, a);
+  require_defined(a, "a");
+  require(!is_floating_point(a.dtype()) && a.dtype() != DType::boolean, "a must hold whole numbers, but is ", a.dtype(),
+          "; for floats use floor(a / b)");
+  if (b.tensor != nullptr) require_alike(a, "a", *b.tensor, "b");
+  require(b.tensor == nullptr ? b.number != 0 : all(*b.tensor).item<bool>(),
+          b.tensor == nullptr ? "b is 0" : "b holds a 0");
+  return evaluate(formula, {a, b});
 }
 
 }  // namespace
@@ -129,5 +141,12 @@ Tensor operator-(const TensorArg& x) {
   const OpScope scope("neg", x);
   return record_with_number("neg", evaluate(Formula::negate, {x}), x, kNegated);
 }
+
+Tensor floor_divide(const TensorArg& a, const Tensor& b) {
+  return divide_whole("floor_divide", Formula::floor_divide, a, b);
+}
+Tensor floor_divide(const TensorArg& a, double b) { return divide_whole("floor_divide", Formula::floor_divide, a, b); }
+Tensor remainder(const TensorArg& a, const Tensor& b) { return divide_whole("remainder", Formula::remainder, a, b); }
+Tensor remainder(const TensorArg& a, double b) { return divide_whole("remainder", Formula::remainder, a, b); }
 
 }  // namespace lacuna

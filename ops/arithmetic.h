@@ -29,5 +29,7 @@ Tensor floor_divide(const TensorArg& a, const Tensor& b);
 Tensor floor_divide(const TensorArg& a, double b);
 Tensor remainder(const TensorArg& a, const Tensor& b);
 Tensor remainder(const TensorArg& a, double b);
+inline Tensor operator%(const TensorArg& a, const Tensor& b) { return remainder(a, b); }
+inline Tensor operator%(const TensorArg& a, double b) { return remainder(a, b); }
 
 }  // namespace lacuna

@@ -50,12 +50,9 @@ Tensor operator<=(const TensorArg& a, double b) { return test("<=", a, Formula::
 Tensor operator>(const TensorArg& a, double b) { return test(">", a, Formula::less, b, a); }
 Tensor operator>=(const TensorArg& a, double b) { return test(">=", a, Formula::less_or_equal, b, a); }
 
-Tensor isnan(const TensorArg& x) { return test("isnan", x, Formula::unequal, x, x); }
+Tensor isnan(const TensorArg& x) { return test("isnan", x, Formula::not_a_number, x, 0.0); }
 
-Tensor isfinite(const TensorArg& x) {
-  const OpScope scope("isfinite", x);
-  return eq(evaluate(Formula::subtract, {x, x}), 0);
-}
+Tensor isfinite(const TensorArg& x) { return test("isfinite", x, Formula::finite, x, 0.0); }
 
 Tensor operator&(const TensorArg& a, const Tensor& b) { return logic("&", a, Formula::both, b); }
 Tensor operator|(const TensorArg& a, const Tensor& b) { return logic("|", a, Formula::either, b); }

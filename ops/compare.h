@@ -34,6 +34,11 @@ Tensor operator<=(const TensorArg& a, double b);
 Tensor operator>(const TensorArg& a, double b);
 Tensor operator>=(const TensorArg& a, double b);
 
+inline Tensor operator<(double a, const TensorArg& b) { return b > a; }
+inline Tensor operator<=(double a, const TensorArg& b) { return b >= a; }
+inline Tensor operator>(double a, const TensorArg& b) { return b < a; }
+inline Tensor operator>=(double a, const TensorArg& b) { return b <= a; }
+
 /// The same as eq and ne. For one answer, as in `if`, call equal().
 inline detail::Comparison operator==(const TensorArg& a, const TensorArg& b) { return eq(a, b); }
 inline detail::Comparison operator!=(const TensorArg& a, const TensorArg& b) { return ne(a, b); }
@@ -49,6 +54,7 @@ Tensor isfinite(const TensorArg& x);
 Tensor operator&(const TensorArg& a, const Tensor& b);
 Tensor operator|(const TensorArg& a, const Tensor& b);
 Tensor operator~(const TensorArg& x);
+inline Tensor operator!(const TensorArg& x) { return ~x; }
 
 /// Whether the shapes and all the elements are the same.
 bool equal(const TensorArg& a, const Tensor& b);

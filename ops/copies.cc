@@ -106,7 +106,8 @@ Tensor pad(const TensorArg& x, const std::vector<int64_t>& widths, double value)
     kept = narrowed(kept, dim, cut(i), shape[dim] - cut(i) - cut(i + 1));
     shape[dim] = checked_sum(checked_sum(shape[dim], widths[i]), widths[i + 1]);
   }
-  const Tensor out = full(shape, value, x.options());
+  require_representable(value, x.dtype());
+  const Tensor out = kept.shape() == shape ? empty(shape, x.options()) : full(shape, value, x.options());
   Tensor middle = out;
   for (int i = 0, dim = -1; i < 2 * pairs; i += 2, --dim) {
     middle = narrowed(middle, dim, std::max<int64_t>(widths[i], 0), kept.size(dim));

@@ -6,9 +6,9 @@
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/fusing.h"
 #include "lacuna/ops/select.h"
 #include "lacuna/tensor/create.h"
-#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {
 
@@ -31,21 +31,29 @@ Tensor base_gradient(const Tensor& g, const Tensor& x, const Tensor& p, const Te
   return is_grad_enabled() ? plain : where(p < 0, evaluate(Formula::times_over, {g, y, x}) * factor, plain);
 }
 
-Tensor rounded(std::string_view name, const TensorArg& x, bool downwards) {
+Gradients power_gradients(const RuleContext& c) {
+  const Tensor g = widened(c.grad), x = widened(c.saved[0]), p = widened(c.saved[1]);
+  const Tensor y = g.dtype() == c.grad.dtype() ? c.saved[2] : pow(x, p);
+  Gradients gradients(2);
+  if (c.needs(0)) gradients[0] = to(sum_to(base_gradient(g, x, p, y), x.shape()), c.grad.dtype());
+  if (!c.needs(1)) return gradients;
+  // A y of 0 stays so, although its logarithm is infinite, and 0^0 is taken to stay 1.
+  const Tensor flat = eq(y, 0) | (eq(x, 0) & eq(p, 0));
+  gradients[1] = to(sum_to(g * y * log(where(flat, 1, x)), p.shape()), c.grad.dtype());
+  return gradients;
+}
+
+Tensor rounded(std::string_view name, const TensorArg& x, Formula formula) {
   const OpScope scope(name, x);
   if (!is_floating_point(x.dtype())) return clone(x);
-  // From this size on there are no fractions, so adding it rounds.
-  const double whole = x.dtype() == DType::f64 ? 0x1p52 : 0x1p23;
-  const Tensor wide = widened(alias(x)), size = abs(wide);
-  Tensor out = where(size < whole, (size + whole - whole) * sign(wide), wide);
-  if (downwards) out = where(out > wide, out - 1, out);
-  return record(name, to(out, x.dtype()), {x}, {}, [](const RuleContext& c) { return Gradients{zeros_like(c.grad)}; });
+  return record(name, evaluate(formula, {x}), {x}, {},
+                [](const RuleContext& c) { return Gradients{zeros_like(c.grad)}; });
 }
 
 }  // namespace
 
-Tensor floor(const TensorArg& x) { return rounded("floor", x, true); }
-Tensor round(const TensorArg& x) { return rounded("round", x, false); }
+Tensor floor(const TensorArg& x) { return rounded("floor", x, Formula::floor); }
+Tensor round(const TensorArg& x) { return rounded("round", x, Formula::round); }
 
 Tensor abs(const TensorArg& x) {
   const auto rule = [](auto& g, auto& in) { return g * sign(in); };
@@ -106,12 +114,15 @@ Tensor erf(const TensorArg& x) {
 Tensor pow(const TensorArg& base, double exponent) {
   const OpScope scope("pow", base);
   require_float(base, "base");
-  const Tensor out =
-      exponent == 2 ? evaluate(Formula::multiply, {base, base}) : evaluate(Formula::pow, {base, exponent});
+  const Tensor out = exponent == 2    ? evaluate(Formula::multiply, {base, base})
+                     : exponent == 3  ? evaluate(Formula::cube, {base})
+                     : exponent == -1 ? evaluate(Formula::divide, {1.0, base})
+                                      : evaluate(Formula::pow, {base, exponent});
   Tensor recorded = record("pow", out, {base}, {base}, [exponent](const RuleContext& c) {
     if (exponent == 0) return Gradients{zeros_like(c.grad)};
     if (exponent == 2 && !is_grad_enabled()) return Gradients{evaluate(Formula::square_backward, {c.grad, c.saved[0]})};
-    return Gradients{to(base_gradient(widened(c.grad), widened(c.saved[0]), exponent), c.grad.dtype())};
+    return Gradients{fuse_over(
+        c.grad, [&] { return to(base_gradient(widened(c.grad), widened(c.saved[0]), exponent), c.grad.dtype()); })};
   });
   return with_number(std::move(recorded), exponent);
 }
@@ -119,17 +130,8 @@ Tensor pow(const TensorArg& base, double exponent) {
 Tensor pow(const TensorArg& base, const Tensor& exponent) {
   const OpScope scope("pow", base);
   const Tensor out = evaluate(Formula::pow, {base, exponent});
-  return record("pow", out, {base, exponent}, {base, exponent, out}, [](const RuleContext& c) {
-    const Tensor g = widened(c.grad), x = widened(c.saved[0]), p = widened(c.saved[1]);
-    const Tensor y = g.dtype() == c.grad.dtype() ? c.saved[2] : pow(x, p);
-    Gradients gradients(2);
-    if (c.needs(0)) gradients[0] = to(sum_to(base_gradient(g, x, p, y), x.shape()), c.grad.dtype());
-    if (!c.needs(1)) return gradients;
-    // A y of 0 stays so, although its logarithm is infinite, and 0^0 is taken to stay 1.
-    const Tensor flat = eq(y, 0) | (eq(x, 0) & eq(p, 0));
-    gradients[1] = to(sum_to(g * y * log(where(flat, 1, x)), p.shape()), c.grad.dtype());
-    return gradients;
-  });
+  return record("pow", out, {base, exponent}, {base, exponent, out},
+                [](const RuleContext& c) { return fuse_over(c.grad, [&] { return power_gradients(c); }); });
 }
 
 }  // namespace lacuna

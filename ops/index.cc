@@ -171,12 +171,7 @@ TopK topk(const TensorArg& x, int64_t k, TopKOptions options) {
   const OpScope scope("topk", x);
   const int dim = wrap_dim(options.dim, x.shape());
   require(k >= 0 && k <= x.size(dim), "k is ", k, ", but dim ", dim, " of shape ", x.shape(), " has ", x.size(dim));
-  require(x.device().is_cpu() || k == 0 || x.size(dim) <= INT32_MAX, "a GPU sorts rows of up to ", INT32_MAX,
-          " elements, not ", x.size(dim));
-  const Tensor rows = packed(transposed(x, dim, -1), compute_dtype(x.dtype()));
-  const Tensor best = empty(concatenated(leading(rows.shape(), 1), k), {DType::i64, x.device()});
-  if (best.numel() > 0) kernels<SortKernels>(x.device()).best_positions(best, rows, options.largest);
-  const Tensor indices = owning(packed(transposed(best, dim, -1)));
+  const Tensor indices = best_positions(x, k, dim, options.largest);
   return {gather(x, dim, indices), indices};
 }
 

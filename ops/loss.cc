@@ -8,6 +8,7 @@
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/fusing.h"
 #include "lacuna/ops/detail/positions.h"
 #include "lacuna/ops/detail/products.h"
 #include "lacuna/ops/detail/range_kernels.h"
@@ -188,21 +189,19 @@ void require_pair(const Tensor& input, const Tensor& targets) {
           targets.shape());
 }
 
-/// widened(x), which must be from 0 to 1. A NaN passes, and shows in the loss.
-Tensor checked_probabilities(const Tensor& x, const char* op, const char* name) {
-  Tensor wide = widened(x);
-  const Tensor values = packed(wide);
-  if (x.device().is_cpu()) {
+/// A NaN passes, and shows in the loss.
+void require_probabilities(const Tensor& x, const char* op, const char* name) {
+  const Tensor values = packed(x, kernel_dtype(x));
+  if (x.device().is_cuda()) {
+    gpu::select(x.device().index());
+    if (x.numel() > 0) RangeKernels::cuda.check_probabilities(values, op, name);
+  } else if (!is_known_within(values, 0, 1)) {
     with_real_type(values.dtype(), [&]<class T>() {
       for (const T value : std::span(elements<T>(values), values.numel())) {
         if (value < 0 || value > 1) fail(name, " must be from 0 to 1, but one is ", T{value});
       }
     });
-  } else if (x.numel() > 0) {
-    gpu::select(x.device().index());
-    RangeKernels::cuda.check_probabilities(values, op, name);
   }
-  return wide;
 }
 
 Tensor reduce_elements(const Tensor& losses, Reduction reduction, DType dtype) {
@@ -221,12 +220,15 @@ Tensor soft_cross_entropy(const Tensor& logits, const Tensor& targets, const Cro
   require(logits.dim() > 0 && logits.size(-1) > 0, "logits must be [..., classes], not ", logits.shape());
   require(options.ignore_index == CrossEntropyOptions().ignore_index, "ignore_index needs targets that are classes");
   const double share = options.label_smoothing;
-  Tensor wanted = checked_probabilities(targets, "cross_entropy", "targets");
-  if (share > 0) wanted = (1 - share) * wanted + share / static_cast<double>(logits.size(-1));
+  require_probabilities(targets, "cross_entropy", "targets");
   const Tensor logs = log_softmax(widened(logits));
-  // A class that is not wanted costs nothing, even if it is impossible.
-  const Tensor terms = wanted * where(eq(wanted, 0) & eq(logs, -kInfinity<double>), 0, logs);
-  return reduce_elements(-sum(terms, -1), options.reduction, logs.dtype());
+  return fuse_over(logs, [&] {
+    Tensor wanted = widened(targets);
+    if (share > 0) wanted = (1 - share) * wanted + share / static_cast<double>(logits.size(-1));
+    // A class that is not wanted costs nothing, even if it is impossible.
+    const Tensor terms = wanted * where(eq(wanted, 0) & eq(logs, -kInfinity<double>), 0, logs);
+    return reduce_elements(-sum(terms, -1), options.reduction, logs.dtype());
+  });
 }
 
 }  // namespace
@@ -276,55 +278,68 @@ Tensor linear_cross_entropy(const TensorArg& x, const Tensor& weight, const Tens
 Tensor mse_loss(const TensorArg& input, const Tensor& targets, LossOptions options) {
   const OpScope scope("mse_loss", input);
   require_pair(input, targets);
-  const Tensor errors = widened(input) - widened(targets);
-  if (options.reduction != Reduction::mean || errors.numel() == 0)
-    return reduce_elements(pow(errors, 2), options.reduction, input.dtype());
-  const double count = static_cast<double>(errors.numel()), unit = headroom(count);
-  return to(sum(pow(errors * unit, 2)) / (count * unit * unit), input.dtype());
+  return fuse_over(input, [&] {
+    const Tensor errors = widened(input) - widened(targets);
+    if (options.reduction != Reduction::mean || errors.numel() == 0)
+      return reduce_elements(pow(errors, 2), options.reduction, input.dtype());
+    const double count = static_cast<double>(errors.numel()), unit = headroom(count);
+    return to(sum(pow(errors * unit, 2)) / (count * unit * unit), input.dtype());
+  });
 }
 
 Tensor binary_cross_entropy(const TensorArg& probabilities, const Tensor& targets, LossOptions options) {
   constexpr const char* kName = "binary_cross_entropy";
   const OpScope scope(kName, probabilities);
   require_pair(probabilities, targets);
-  const Tensor input = checked_probabilities(probabilities, kName, "probabilities"),
-               wanted = checked_probabilities(targets, kName, "targets");
-  const Tensor out =
-      (alias(wanted) - 1) * limited_log(alias(input), true) - alias(wanted) * limited_log(alias(input), false);
-  // In place of a divisor of 0. The first keeps the gradient finite in f16, and the second is PyTorch's.
-  const double least = targets.dtype() == DType::f16 ? 0x1p-14 : 1e-12;
-  const Tensor losses = record(kName, out, {input, wanted}, {input, wanted}, [least](const RuleContext& c) {
-    const Tensor &p = c.saved[0], &y = c.saved[1];
-    const auto divisor = [&](const Tensor& x) { return where(eq(x, 0), least, x); };
-    return Gradients{c.needs(0) ? c.grad * (1 - y) / divisor(1 - p) - c.grad * y / divisor(p) : Tensor(),
-                     c.needs(1) ? c.grad * (limited_log(p, true) - limited_log(p, false)) : Tensor()};
+  require_probabilities(probabilities, kName, "probabilities");
+  require_probabilities(targets, kName, "targets");
+  return fuse_over(targets, [&] {
+    const Tensor input = widened(probabilities), wanted = widened(targets);
+    const Tensor out = evaluate(Formula::log_loss, {input, wanted});
+    constexpr double kLeast = 1e-12;
+    // In place of a divisor of 0. The first keeps the gradient finite in f16, and the second is PyTorch's.
+    const double least = targets.dtype() == DType::f16 ? 0x1p-14 : kLeast;
+    const Tensor losses = record(kName, out, {input, wanted}, {input, wanted}, [least](const RuleContext& c) {
+      const Tensor &p = c.saved[0], &y = c.saved[1];
+      if (!is_grad_enabled() && !c.needs(1) && least == kLeast)
+        return Gradients{evaluate(Formula::log_loss_backward, {c.grad, p, y}), {}};
+      const auto divisor = [&](const Tensor& x) { return where(eq(x, 0), least, x); };
+      return Gradients{c.needs(0) ? c.grad * (1 - y) / divisor(1 - p) - c.grad * y / divisor(p) : Tensor(),
+                       c.needs(1) ? c.grad * (limited_log(p, true) - limited_log(p, false)) : Tensor()};
+    });
+    return reduce_elements(losses, options.reduction, targets.dtype());
   });
-  return reduce_elements(losses, options.reduction, targets.dtype());
 }
 
 Tensor binary_cross_entropy_with_logits(const TensorArg& logits, const Tensor& targets, LossOptions options) {
   constexpr const char* kName = "binary_cross_entropy_with_logits";
   const OpScope scope(kName, logits);
   require_pair(logits, targets);
-  const Tensor input = widened(logits), wanted = checked_probabilities(targets, kName, "targets");
-  const Tensor out = evaluate(Formula::logistic_loss, {input, wanted});
-  const Tensor losses = record(kName, out, {input, wanted}, {input, wanted}, [](const RuleContext& c) {
-    const Tensor &x = c.saved[0], &y = c.saved[1];
-    // sigmoid(x) - y, without the cancellation near 1.
-    return Gradients{c.needs(0) ? c.grad * ((1 - y) * sigmoid(x) - y * sigmoid(-x)) : Tensor(),
-                     c.needs(1) ? -c.grad * x : Tensor()};
+  require_probabilities(targets, kName, "targets");
+  return fuse_over(targets, [&] {
+    const Tensor input = widened(logits), wanted = widened(targets);
+    const Tensor out = evaluate(Formula::logistic_loss, {input, wanted});
+    const Tensor losses = record(kName, out, {input, wanted}, {input, wanted}, [](const RuleContext& c) {
+      const Tensor &x = c.saved[0], &y = c.saved[1];
+      // sigmoid(x) - y, without the cancellation near 1.
+      return Gradients{c.needs(0) ? c.grad * ((1 - y) * sigmoid(x) - y * sigmoid(-x)) : Tensor(),
+                       c.needs(1) ? -c.grad * x : Tensor()};
+    });
+    return reduce_elements(losses, options.reduction, targets.dtype());
   });
-  return reduce_elements(losses, options.reduction, targets.dtype());
 }
 
 Tensor kl_div(const TensorArg& log_probabilities, const Tensor& targets, KLDivOptions options) {
   const OpScope scope("kl_div", log_probabilities);
   require_pair(log_probabilities, targets);
-  const Tensor given = options.log_target ? widened(targets) : checked_probabilities(targets, "kl_div", "targets");
-  const Tensor weights = options.log_target ? exp(given) : given, is_impossible = eq(weights, 0);
-  const Tensor logs = options.log_target ? where(is_impossible, 0, given) : log(where(is_impossible, 1, given));
-  const Tensor ratios = where(is_impossible, 0, logs - widened(log_probabilities));
-  return reduce_elements(weights * ratios, options.reduction, targets.dtype());
+  if (!options.log_target) require_probabilities(targets, "kl_div", "targets");
+  return fuse_over(targets, [&] {
+    const Tensor given = widened(targets);
+    const Tensor weights = options.log_target ? exp(given) : given, is_impossible = eq(weights, 0);
+    const Tensor logs = options.log_target ? where(is_impossible, 0, given) : log(where(is_impossible, 1, given));
+    const Tensor ratios = where(is_impossible, 0, logs - widened(log_probabilities));
+    return reduce_elements(weights * ratios, options.reduction, targets.dtype());
+  });
 }
 
 }  // namespace lacuna

@@ -5,9 +5,9 @@
 
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/index.h"
 #include "lacuna/ops/reduce.h"
-#include "lacuna/ops/select.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -22,11 +22,16 @@ namespace {
 Tensor triangle(std::string_view name, const TensorArg& x, int64_t diagonal, bool is_lower) {
   const OpScope scope(name, x);
   require(x.dim() >= 2, "x must be [..., M, N], not ", x.shape());
-  const TensorOptions options(DType::i64, x.device());
-  diagonal = std::clamp(diagonal, -x.size(-2), x.size(-1));
-  const Tensor columns = arange(x.size(-1), options),
-               edge = unsqueeze(arange(diagonal, diagonal + x.size(-2), 1, options), 1);
-  return where(is_lower ? columns <= edge : columns >= edge, x, 0);
+  const int64_t rows = x.size(-2), columns = x.size(-1);
+  diagonal = std::clamp(diagonal, -rows, columns);
+  // Each row of the mask is the one above, moved one place on, so one line holds them all.
+  const Tensor diagonals = arange(-rows - diagonal, columns - diagonal, 1, {DType::i64, x.device()});
+  const Tensor mask = view(is_lower ? diagonals <= 0 : diagonals >= 0, {rows, columns}, {-1, 1}, rows);
+  const Tensor out = empty(x.shape(), x.options());
+  evaluate_into(out, Formula::where, {mask, x, 0.0});
+  return record(name, out, {x}, {}, [name, diagonal, is_lower](const RuleContext& c) {
+    return Gradients{triangle(name, c.grad, diagonal, is_lower)};
+  });
 }
 
 }  // namespace
@@ -34,13 +39,15 @@ Tensor triangle(std::string_view name, const TensorArg& x, int64_t diagonal, boo
 Tensor flip(const TensorArg& x, const Dims& dims) {
   const OpScope scope("flip", x);
   std::array<bool, kMaxRank> is_listed{};
-  Tensor out = dims.empty() ? clone(x) : Tensor(x);
+  Shape strides = x.strides();
+  int64_t last = 0;
   for (const int64_t given : dims) {
     const int dim = wrap_dim(given, x.shape());
     require(!std::exchange(is_listed[dim], true), "dims ", dims, " list a dimension twice");
-    out = index_select(out, dim, arange(x.size(dim) - 1, -1, -1, {DType::i64, x.device()}));
+    last += (x.size(dim) - 1) * strides[dim], strides[dim] = -strides[dim];
   }
-  return out;
+  return record("flip", cloned(view(x, x.shape(), strides, last)), {x}, {},
+                [dims](const RuleContext& c) { return Gradients{flip(c.grad, dims)}; });
 }
 
 Tensor roll(const TensorArg& x, int64_t shift, int dim) {
@@ -53,8 +60,11 @@ Tensor roll(const TensorArg& x, int64_t shift, int dim) {
 Tensor repeat_interleave(const TensorArg& x, int64_t repeats, int dim) {
   const OpScope scope("repeat_interleave", x);
   require(repeats >= 0, "repeats must not be negative, but is ", repeats);
-  const int64_t size = x.size(wrap_dim(dim, x.shape()));
-  return index_select(x, dim, flatten(expand(unsqueeze(arange(size, {DType::i64, x.device()}), 1), {size, repeats})));
+  dim = wrap_dim(dim, x.shape());
+  Shape shape = x.shape();
+  shape[dim] = Shape(shape[dim], repeats).numel();
+  const Tensor slices = reshape(x, {product(x.shape(), 0, dim + 1), 1, product(shape, dim + 1, x.dim())});
+  return owning(reshape(clone(expand(slices, {-1, repeats, -1})), shape));
 }
 
 Tensor repeat_interleave(const TensorArg& x, const Tensor& repeats, int dim) {

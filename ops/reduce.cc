@@ -3,16 +3,18 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <optional>
 
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/count_kernels.h"
 #include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/fusing.h"
 #include "lacuna/ops/detail/op_tracer.h"
 #include "lacuna/ops/detail/reduce_kernels.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
-#include "lacuna/ops/rearrange.h"
 #include "lacuna/ops/select.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -36,6 +38,8 @@ Tensor in_dtype_of(const Tensor& x, const Tensor& result) {
   return result.dtype() == x.dtype() ? result : converted(result, x.options());
 }
 
+DType reduced_as(const Tensor& x) { return is_floating_point(x.dtype()) ? kernel_dtype(x) : DType::i64; }
+
 /// The shapes of one reduction.
 struct Reducing {
   Reducing(const Tensor& x, const Dims& dims, bool keepdim) : input(x.shape()), kept(input) {
@@ -50,13 +54,36 @@ struct Reducing {
     }
   }
 
+  /// The dimensions from the first to the last that has several elements to combine.
+  std::pair<int, int> span() const {
+    int first = 0, last = static_cast<int>(input.size());
+    while (last > 0 && kept[last - 1] == input[last - 1]) --last;
+    while (first < last && kept[first] == input[first]) ++first;
+    return {first, last};
+  }
+
+  /// If the reduced dimensions lie apart, the reduction of the last few, after which little is left to move.
+  std::optional<Reducing> first_stage(const Tensor& x) const {
+    constexpr int64_t kLeast = 16;
+    const auto [first, last] = span();
+    if (product(input, first, last) == count || !x.is_contiguous()) return {};
+    Dims neighbours;
+    for (int dim = last - 1; reduces[dim]; --dim) neighbours.push_back(dim);
+    const Reducing stage(x, neighbours, true);
+    return stage.count < kLeast ? std::nullopt : std::optional(stage);
+  }
+
+  /// This reduction, of what a first stage has left.
+  Reducing after(const Reducing& stage) const {
+    Reducing rest = *this;
+    rest.input = stage.kept, rest.count /= stage.count;
+    return rest;
+  }
+
   /// x as [outer, count, inner]. Reduced dimensions that are not neighbours are first moved behind the others.
   Tensor three_dimensional(const Tensor& x) const {
-    const int first = std::countr_zero(reduces.to_ulong());
-    const int64_t outer = product(input, 0, std::min(first, x.dim()));
-    int last = x.dim();
-    while (last > first && !reduces[last - 1]) --last;
-    if (last < first || product(input, first, last) == count)
+    const auto [first, last] = span();
+    if (const int64_t outer = product(input, 0, first); product(input, first, last) == count)
       return packed(reshaped(x, {outer, count, kept.numel() / outer}));
     Shape shape, strides;
     for (const bool reduced : {false, true}) {
@@ -69,28 +96,35 @@ struct Reducing {
     return packed(reshaped(view(x, shape, strides), {kept.numel(), count, 1}));
   }
 
+  void require_elements() const { require(count > 0, "shape ", input, " has no elements along a reduced dimension"); }
+
   /// The result has x's compute dtype.
   Tensor apply(Combine how, const Tensor& x) const {
-    require(how == Combine::sum || count > 0, "shape ", input, " has no elements along a reduced dimension");
+    if (how != Combine::sum) require_elements();
     if (x.numel() == 0) return zeros(output, {compute_dtype(x.dtype()), x.device()});
     if (OpTracer* tracer = tracer_for(x.numel())) return tracer->reduce(how, x, reduces, output);
-    const DType dtype = is_floating_point(x.dtype()) ? kernel_dtype(x) : DType::i64;
+    if (const auto stage = first_stage(x)) return after(*stage).apply(how, stage->apply(how, x));
+    const DType dtype = x.dtype() == DType::boolean && how == Combine::sum ? x.dtype() : reduced_as(x);
     const Buffer reduced = kernels<ReduceKernels>(x.device()).reduce(how, packed(three_dimensional(x), dtype));
     return owning(reshaped(reduced.tensor(), output));
   }
 
-  /// The sum of floats divided by a number, in their dtype. It overflows only if that quotient does.
+  /// The sum of floats divided by a number, in their compute dtype. It overflows only if that quotient does.
   Tensor divided_sum(const Tensor& x, double divisor) const {
-    if (x.numel() == 0) return full(output, divisor == 0 ? NAN : 0, x.options());
+    if (x.numel() == 0) return full(output, divisor == 0 ? NAN : 0, {compute_dtype(x.dtype()), x.device()});
     if (is_tracing()) {
       const double unit = 1 / static_cast<double>(std::bit_ceil(static_cast<std::uint64_t>(count)));
       const Tensor total = apply(Combine::sum, evaluate(Formula::multiply, {x, unit}, compute_dtype(x.dtype())));
-      return evaluate(Formula::divide, {total, divisor * unit}, x.dtype());
+      return evaluate(Formula::divide, {total, divisor * unit});
+    }
+    if (const auto stage = first_stage(x)) {
+      const auto terms = static_cast<double>(stage->count);
+      return after(*stage).divided_sum(stage->divided_sum(x, terms), divisor / terms);
     }
     const auto quotient = [&](const Tensor& terms, double by) {
       const Buffer result =
           kernels<ReduceKernels>(x.device()).divided_sum(packed(three_dimensional(terms), kernel_dtype(x)), by);
-      return owning(packed(reshaped(result.tensor(), output), x.dtype()));
+      return owning(reshaped(result.tensor(), output));
     };
     Tensor plain = quotient(x, divisor);
     if (x.dtype() != DType::f64 || is_known_finite(plain)) return plain;
@@ -110,10 +144,12 @@ Tensor extreme(std::string_view name, const TensorArg& x, const Dims& dims, Redu
   const Reducing shapes(x, dims, options.keepdim);
   const Tensor out = in_dtype_of(x, shapes.apply(how, x));
   return record(name, out, {x}, {x, out}, [shapes, dims](const RuleContext& c) {
-    const Tensor winners = eq(c.saved[0], reshape(c.saved[1], shapes.kept)) | isnan(c.saved[0]);
-    const DType wide = compute_dtype(c.grad.dtype());
-    const Tensor share = to(reshape(c.grad, shapes.kept), wide) / to(sum(winners, dims, {.keepdim = true}), wide);
-    return Gradients{where(winners, to(share, c.grad.dtype()), 0)};
+    return fuse_over(c.saved[0], [&] {
+      const Tensor winners = eq(c.saved[0], reshape(c.saved[1], shapes.kept)) | isnan(c.saved[0]);
+      const DType wide = compute_dtype(c.grad.dtype());
+      const Tensor share = to(reshape(c.grad, shapes.kept), wide) / sum(to(winners, wide), dims, {.keepdim = true});
+      return Gradients{where(winners, to(share, c.grad.dtype()), 0)};
+    });
   });
 }
 
@@ -121,21 +157,25 @@ Tensor position_of_extreme(std::string_view name, const TensorArg& x, const Dims
                            Combine how) {
   const OpScope scope(name, x);
   const Reducing shapes(x, dims, options.keepdim);
-  const Tensor best = reshaped(in_dtype_of(x, shapes.apply(how, x)), shapes.kept);
-  Shape reduced_only = shapes.input;
-  for (int dim = 0; dim < x.dim(); ++dim) reduced_only[dim] = shapes.reduces[dim] ? x.size(dim) : 1;
-  const Tensor positions = reshaped(arange(shapes.count, {DType::i64, x.device()}), reduced_only);
-  return shapes.apply(Combine::min, where(eq(x, best) | isnan(x), positions, static_cast<double>(shapes.count)));
+  shapes.require_elements();
+  if (x.numel() == 0) return empty(shapes.output, {DType::i64, x.device()});
+  const Buffer places =
+      kernels<ReduceKernels>(x.device()).find(how, packed(shapes.three_dimensional(x), reduced_as(x)));
+  return owning(reshaped(places.tensor(), shapes.output));
 }
 
-/// In place. The sums of pairs are scanned first, which takes linear work, and keeps rounding from drifting.
-void scan(const Tensor& x, int dim) {
-  const int64_t size = x.size(dim);
-  if (size < 2) return;
-  const Tensor odd = slice(x, dim, 1, size, 2), even = slice(x, dim, 2, size, 2);
-  add_into(odd, odd, slice(x, dim, 0, size - 1, 2));
-  scan(odd, dim);
-  add_into(even, even, narrowed(odd, dim, 0, even.size(dim)));
+Tensor running_sums(const Tensor& x, int dim, bool backwards) {
+  const Tensor terms = packed(x, reduced_as(x)), sums = empty_like(terms);
+  if (x.numel() > 0) {
+    const Shape lines(product(x.shape(), 0, dim), x.size(dim), product(x.shape(), dim + 1, x.dim()));
+    kernels<CountKernels>(x.device()).scan(sums, reshaped(terms, lines), backwards);
+  }
+  return record("cumsum", is_floating_point(x.dtype()) ? packed(sums, x.dtype()) : sums, {x}, {},
+                [dim, backwards](const RuleContext& c) { return Gradients{running_sums(c.grad, dim, !backwards)}; });
+}
+
+Tensor count_nonzero(const Tensor& x, const Dims& dims, ReduceOptions options) {
+  return sum(x.dtype() == DType::boolean ? x : ne(x, 0), dims, options);
 }
 
 }  // namespace
@@ -149,7 +189,7 @@ Tensor sum(const TensorArg& x, const Dims& dims, ReduceOptions options) {
   if (is_floating_point(x.dtype())) {
     // The CPU can see without waiting whether a part of the sum may have overflowed.
     const bool has_doubt = x.device().is_cpu() && !is_tracing() && !is_known_finite(out);
-    out = has_doubt ? shapes.divided_sum(x, 1) : in_dtype_of(x, out);
+    out = in_dtype_of(x, has_doubt ? shapes.divided_sum(x, 1) : out);
   }
   return record("sum", out, {x}, {}, [shapes](const RuleContext& c) { return Gradients{shapes.spread(c.grad)}; });
 }
@@ -161,7 +201,7 @@ Tensor mean(const TensorArg& x, const Dims& dims, ReduceOptions options) {
   require_float(x, "x");
   const Reducing shapes(x, dims, options.keepdim);
   const auto count = static_cast<double>(shapes.count);
-  return record("mean", shapes.divided_sum(x, count), {x}, {},
+  return record("mean", in_dtype_of(x, shapes.divided_sum(x, count)), {x}, {},
                 [shapes, count](const RuleContext& c) { return Gradients{shapes.spread(c.grad / count)}; });
 }
 
@@ -171,22 +211,26 @@ Tensor var(const TensorArg& x, const Dims& dims, VarianceOptions options) {
   const auto count = static_cast<double>(Reducing(x, dims, options.keepdim).count);
   const double divisor = std::max(count - options.correction, 0.0), unit = headroom(divisor);
   const auto centred = [&](const Tensor& values) { return values - mean(values, dims, {.keepdim = true}); };
-  // The second centring takes off what rounding the first mean left.
-  const Tensor squares = sum(pow(centred(centred(widened(x) * unit)), 2), dims, {.keepdim = options.keepdim});
-  return to(squares / (divisor * unit * unit), x.dtype());
+  return fuse_over(x, [&] {
+    // The second centring takes off what rounding the first mean left.
+    const Tensor squares = sum(pow(centred(centred(widened(x) * unit)), 2), dims, {.keepdim = options.keepdim});
+    return to(squares / (divisor * unit * unit), x.dtype());
+  });
 }
 
 Tensor logsumexp(const TensorArg& x, const Dims& dims, ReduceOptions options) {
   const OpScope scope("logsumexp", x);
   require_float(x, "x");
   const Reducing shapes(x, dims, options.keepdim);
-  const Tensor wide = to(x, compute_dtype(x.dtype()));
-  const Tensor top = shapes.count == 0 ? zeros(shapes.output, wide.options()) : shapes.apply(Combine::max, x);
-  const Tensor shift = where(isfinite(top), top, 0);
-  const Tensor total = sum(exp(wide - reshape(shift, shapes.kept)), dims, options);
-  // A sum of nothing gives -inf and a zero gradient.
-  const Tensor is_empty = eq(total, 0);
-  return to(where(is_empty, -kInfinity<double>, log(where(is_empty, 1, total)) + shift), x.dtype());
+  return fuse_over(x, [&] {
+    const Tensor wide = widened(x);
+    const Tensor top = shapes.count == 0 ? zeros(shapes.output, wide.options()) : shapes.apply(Combine::max, x);
+    const Tensor shift = where(isfinite(top), top, 0);
+    const Tensor total = sum(exp(wide - reshape(shift, shapes.kept)), dims, options);
+    // A sum of nothing gives -inf and a zero gradient.
+    const Tensor is_empty = eq(total, 0);
+    return to(where(is_empty, -kInfinity<double>, log(where(is_empty, 1, total)) + shift), x.dtype());
+  });
 }
 
 Tensor amax(const TensorArg& x, const Dims& dims, ReduceOptions options) {
@@ -204,20 +248,19 @@ Tensor argmin(const TensorArg& x, const Dims& dims, ReduceOptions options) {
 
 Tensor cumsum(const TensorArg& x, int dim) {
   const OpScope scope("cumsum", x);
-  const Tensor sums = cloned(x, {compute_dtype(x.dtype()), x.device()});
-  scan(sums, wrap_dim(dim, x.shape()));
-  return record("cumsum", is_floating_point(x.dtype()) ? packed(sums, x.dtype()) : sums, {x}, {},
-                [dim](const RuleContext& c) { return Gradients{flip(cumsum(flip(c.grad, dim), dim), dim)}; });
+  return running_sums(x, wrap_dim(dim, x.shape()), false);
 }
 
 Tensor all(const TensorArg& x, const Dims& dims, ReduceOptions options) {
   const OpScope scope("all", x);
-  return eq(sum(eq(x, 0), dims, options), 0);
+  require_defined(x, "the input");
+  return eq(count_nonzero(x, dims, options), static_cast<double>(Reducing(x, dims, false).count));
 }
 
 Tensor any(const TensorArg& x, const Dims& dims, ReduceOptions options) {
   const OpScope scope("any", x);
-  return ne(sum(ne(x, 0), dims, options), 0);
+  require_defined(x, "the input");
+  return ne(count_nonzero(x, dims, options), 0);
 }
 
 }  // namespace lacuna

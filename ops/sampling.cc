@@ -1,14 +1,18 @@
 #include "lacuna/ops/sampling.h"
 
-#include <bit>
+#include <cmath>
 
+#include "lacuna/engine/detail/anomaly.h"
 #include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/count_kernels.h"
+#include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/fusing.h"
+#include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/ops/functions.h"
+#include "lacuna/ops/index.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/select.h"
-#include "lacuna/ops/sorting.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/portable.h"
@@ -21,15 +25,11 @@ using std::int64_t;
 
 namespace {
 
-/// For each value, the first place whose bound is above it, by bisection. The last bound is above them all.
-Tensor first_above(const Tensor& bounds, const Tensor& values) {
-  Tensor passed = zeros(values.shape(), {DType::i64, values.device()});
-  const auto last = static_cast<double>(bounds.size(-1) - 1);
-  for (auto step = std::bit_floor<std::uint64_t>(bounds.size(-1)); step > 0; step /= 2) {
-    const Tensor further = passed + static_cast<double>(step);
-    passed = where(gather(bounds, -1, clamp(further - 1, 0, last)) <= values, further, passed);
-  }
-  return passed;
+/// The fewest positive weights in a line, or NaN if any weight is negative or not finite.
+double fewest_choices(const Tensor& weights) {
+  const DType exact = weights.size(-1) <= 1 << 24 ? DType::f32 : DType::f64;
+  const auto counts = [&] { return sum(evaluate(Formula::can_be_drawn, {weights}, exact), -1); };
+  return weights.numel() == 0 ? kInfinity<double> : amin(fuse_over(weights, counts)).item<double>();
 }
 
 }  // namespace
@@ -39,7 +39,10 @@ Tensor randperm(int64_t count, TensorOptions options) { return randperm(count, d
 Tensor randperm(int64_t count, Generator& generator, TensorOptions options) {
   const OpScope scope("randperm");
   if (count > 0) require_whole_numbers(0, count - 1, 1, options.dtype);
-  return to(argsort(randint(0, INT64_MAX, {count}, generator, {DType::i64, options.device})), options);
+  const Tensor order = empty({count}, {DType::i64, options.device});
+  const RandomStream stream = RandomStream::draw(generator, options.device);
+  if (count > 0) kernels<SortKernels>(options.device).shuffle(order, stream);
+  return packed(order, options);
 }
 
 Tensor multinomial(const TensorArg& weights, int64_t count, MultinomialOptions options, Generator& generator) {
@@ -47,20 +50,30 @@ Tensor multinomial(const TensorArg& weights, int64_t count, MultinomialOptions o
   require_float(weights, "weights");
   require(weights.dim() > 0 && weights.size(-1) > 0, "weights must be [..., choices], not ", weights.shape());
   require(count >= 0, "count must not be negative, but is ", count);
-  const Tensor given = to(detach(weights), DType::f64);
-  require(all(isfinite(given) & (given >= 0)).item<bool>(), "weights must be finite and not negative");
+  const Tensor given = detach(weights);
+  const auto on_the_way = allow_anomalies();
+  const double choices = fewest_choices(given);
+  require(!std::isnan(choices), "weights must be finite and not negative");
   const int64_t needed = options.replacement || count == 0 ? 1 : count;
-  require(needed <= given.size(-1) && all(sum(given > 0, -1) >= static_cast<double>(needed)).item<bool>(),
-          "each line of weights needs at least ", needed, " that are positive");
+  require(needed <= given.size(-1) && choices >= static_cast<double>(needed), "each line of weights needs at least ",
+          needed, " that are positive");
+  // Float32's draws would be 0 too often, and then any choice could win.
+  const Shape shape = options.replacement ? concatenated(leading(given.shape(), 1), count) : given.shape();
+  const Tensor draws = rand(shape, generator, {DType::f64, given.device()});
   if (options.replacement) {
-    const Tensor bounds = cumsum(given / amax(given, -1, {.keepdim = true}), -1);
-    const Tensor draws = rand(concatenated(leading(given.shape(), 1), count), generator, given.options());
-    return first_above(bounds / slice(bounds, -1, -1, INT64_MAX), draws);
+    // Only float64's own weights can overflow it.
+    const Tensor terms =
+        given.dtype() == DType::f64 ? given / amax(given, -1, {.keepdim = true}) : to(given, DType::f64);
+    Tensor places = empty(shape, {DType::i64, given.device()});
+    if (places.numel() > 0) kernels<CountKernels>(given.device()).find_shares(places, cumsum(terms, -1), draws);
+    return places;
   }
-  // The order of arrival, after exponential waits at these rates.
-  const Tensor waits = -log1p(-rand(given.shape(), generator, given.options()));
-  const Tensor is_possible = given > 0;
-  return topk(where(is_possible, log(where(is_possible, given, 1)) - log(waits), -kInfinity<double>), count).indices;
+  // The order of arrival, after exponential waits at these rates. No wait is 0 or infinite.
+  const Tensor speeds = fuse_over(given, [&] {
+    const Tensor rates = widened(given), shares = clamp(to(draws, rates.dtype()), 0x1p-60, 1 - 0x1p-24);
+    return log(rates) - log(-log1p(-shares));
+  });
+  return count == 1 ? argmax(speeds, -1, {.keepdim = true}) : topk(speeds, count).indices;
 }
 
 }  // namespace lacuna

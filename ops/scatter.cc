@@ -6,6 +6,7 @@
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/extreme_kernels.h"
+#include "lacuna/ops/detail/fusing.h"
 #include "lacuna/ops/detail/positions.h"
 #include "lacuna/ops/index.h"
 #include "lacuna/ops/select.h"
@@ -44,19 +45,46 @@ struct Places {
     return scatter_add(zeros(shape, options), dim, line, ones(line.shape(), options));
   }
 
+  Tensor positions(const Tensor& table) const {
+    return checked_positions(list.defined() ? list : index, table.size(dim));
+  }
+
+  /// For contiguous tensors.
+  Lookup lookup(const Tensor& table, const Tensor& source, const Tensor& checked) const {
+    return {"scatter",
+            table.data_ptr(),
+            elements<void>(source),
+            elements<int64_t>(checked),
+            list.defined(),
+            product(table.shape(), 0, dim),
+            table.size(dim),
+            index.size(dim),
+            product(table.shape(), dim + 1, table.dim()),
+            table.dtype()};
+  }
+
   /// Not recorded.
   Tensor best(const Tensor& table, const Tensor& source, bool largest) const {
-    const Tensor out = cloned(table, {compute_dtype(source.dtype()), source.device()});
-    const Tensor positions = checked_positions(list.defined() ? list : index, table.size(dim));
-    if (source.numel() > 0) {
-      const Tensor values = packed(source, out.dtype());
-      kernels<ExtremeKernels>(out.device())
-          .scatter({"scatter", out.data_ptr(), values.data_ptr(), elements<int64_t>(positions), list.defined(),
-                    product(out.shape(), 0, dim), out.size(dim), source.size(dim),
-                    product(out.shape(), dim + 1, out.dim()), out.dtype()},
-                   largest);
-    }
+    const Tensor out = cloned(table, {compute_dtype(source.dtype()), source.device()}), checked = positions(table);
+    if (source.numel() > 0)
+      kernels<ExtremeKernels>(out.device()).scatter(lookup(out, packed(source, out.dtype()), checked), largest);
     return packed(out, source.dtype());
+  }
+
+  /// An undefined source stands for zeros.
+  Tensor replace(const Tensor& table, const Tensor& source) const {
+    require(table.device().is_cpu() || index.size(dim) <= UINT32_MAX, "a GPU scatters lines of up to ", UINT32_MAX,
+            " elements, not ", index.size(dim));
+    const Tensor checked = positions(table), out = cloned(table);
+    const Tensor stays =
+        source.requires_grad() && is_grad_enabled() ? empty(index.shape(), {DType::boolean, table.device()}) : Tensor();
+    if (index.numel() > 0)
+      kernels<IndexKernels>(out.device()).replace(lookup(out, packed(source), checked), elements<bool>(stays));
+    return record("scatter", out, {table, source}, {index, stays}, [along = dim](const RuleContext& c) {
+      const Places places(c.saved[0], along);
+      return Gradients{c.needs(0) ? places.replace(c.grad, {}) : Tensor(),
+                       c.needs(1) ? where(c.saved[1], places.read(c.grad), 0) : Tensor()};
+    });
   }
 
   int dim;
@@ -84,21 +112,31 @@ Tensor on_corner(const Tensor& x, int dim, const Tensor& index, const Tensor& so
   return op(x, Places(index, dim));
 }
 
-/// `yields` is true where x's own element takes no part.
+/// `yields` is true where x's own element takes no part, or undefined if it always does.
 Tensor extremes(const Tensor& x, const Places& to_places, const Tensor& source, const Tensor& yields, bool largest) {
   // An infinity becomes the dtype's limit, but as a boolean either one is true.
   const double lowest = x.dtype() == DType::boolean ? 0 : -kInfinity<double>;
-  const Tensor worst = cloned(full({}, largest ? lowest : kInfinity<double>, {DType::f64, x.device()}), x.options());
-  const Tensor out = to_places.best(where(yields, worst, alias(x)), source, largest);
+  const auto worst = [&] {
+    return cloned(full({}, largest ? lowest : kInfinity<double>, {DType::f64, x.device()}), x.options());
+  };
+  const Tensor out = to_places.best(yields.defined() ? where(yields, worst(), alias(x)) : x, source, largest);
   const auto rule = [dim = to_places.dim](const RuleContext& c) {
-    const Tensor &own = c.saved[0], &sent = c.saved[1], &best = c.saved[2];
+    const Tensor &own = c.saved[0], &sent = c.saved[1], &best = c.saved[2], &own_yields = c.saved[4];
     const Places places(c.saved[3], dim);
-    const Tensor own_wins = (eq(own, best) | isnan(own)) & ~c.saved[4],
-                 sent_wins = eq(sent, places.read(alias(best))) | isnan(sent);
-    const DType wide = compute_dtype(own.dtype());
-    const Tensor share = to(widened(c.grad) / places.add(to(own_wins, wide), to(sent_wins, wide)), own.dtype());
-    return Gradients{c.needs(0) ? where(own_wins, share, 0) : Tensor(),
-                     c.needs(1) ? where(sent_wins, places.read(share), 0) : Tensor()};
+    // 1 for a winner and 0 for the rest.
+    const auto wins = [](const Tensor& entrant, const Tensor& winner, const Tensor& is_out) {
+      return fuse_over(entrant, [&] {
+        const Tensor ties = eq(entrant, winner) | isnan(entrant);
+        return to(is_out.defined() ? ties & ~is_out : ties, compute_dtype(entrant.dtype()));
+      });
+    };
+    const Tensor own_wins = wins(own, best, own_yields), sent_wins = wins(sent, places.read(alias(best)), {});
+    const Tensor share = to(widened(c.grad) / places.add(own_wins, sent_wins), own.dtype());
+    const auto for_winners = [](const Tensor& won, const Tensor& prize) {
+      return fuse_over(won, [&] { return where(won > 0, prize, 0); });
+    };
+    return Gradients{c.needs(0) ? for_winners(own_wins, share) : Tensor(),
+                     c.needs(1) ? for_winners(sent_wins, places.read(share)) : Tensor()};
   };
   return record("scatter_reduce", out, {x, source}, {x, source, out, to_places.index, yields}, rule);
 }
@@ -107,16 +145,8 @@ Tensor extremes(const Tensor& x, const Places& to_places, const Tensor& source, 
 
 Tensor scatter(const TensorArg& x, int dim, const Tensor& index, const Tensor& source) {
   const OpScope scope("scatter", x);
-  return on_corner(x, dim, index, source, [&](const Tensor& table, const Places& places) {
-    // Positions in the table and the source, laid end to end: the latest wins.
-    const auto numbered = [&](const Tensor& like, int64_t first) {
-      Shape line(std::vector<int64_t>(like.dim(), 1));
-      line[dim] = like.size(dim);
-      return broadcast(reshaped(arange(first, first + line[dim], 1, {DType::i64, x.device()}), line), like.shape());
-    };
-    return gather(cat({table, source}, dim), dim,
-                  places.best(numbered(table, 0), numbered(source, table.size(dim)), true));
-  });
+  return on_corner(x, dim, index, source,
+                   [&](const Tensor& table, const Places& places) { return places.replace(table, source); });
 }
 
 Tensor scatter_reduce(const TensorArg& x, int dim, const Tensor& index, const Tensor& source, Aggregation how,
@@ -126,13 +156,14 @@ Tensor scatter_reduce(const TensorArg& x, int dim, const Tensor& index, const Te
   return on_corner(x, dim, index, source, [&](const Tensor& table, const Places& places) {
     const bool needs_hits = how == Aggregation::mean || !options.include_self;
     const Tensor hits = needs_hits ? places.hits(table.size(dim)) : Tensor();
-    const Tensor yields = options.include_self ? zeros({}, {DType::boolean, x.device()}) : hits > 0;
+    const Tensor yields = options.include_self ? Tensor() : hits > 0;
     if (how == Aggregation::max || how == Aggregation::min)
       return extremes(table, places, source, yields, how == Aggregation::max);
-    const Tensor own = where(yields, 0, table);
+    const Tensor own = options.include_self ? table : where(yields, 0, table);
     if (how == Aggregation::sum) return places.add(own, source);
     const Tensor total = places.add(widened(own), widened(source));
-    return to(total / to(where(yields, hits, hits + 1), total.dtype()), x.dtype());
+    const auto terms = [&] { return to(options.include_self ? hits + 1 : where(yields, hits, 1), total.dtype()); };
+    return to(total / fuse_over(hits, terms), x.dtype());
   });
 }
 

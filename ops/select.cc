@@ -6,6 +6,7 @@
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/fusing.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {
@@ -34,12 +35,14 @@ Tensor extreme(std::string_view name, const TensorArg& first, const Tensor& seco
   const OpScope scope(name, first);
   return record(
       name, evaluate(formula, {first, second}), {first, second}, {first, second}, [formula](const RuleContext& c) {
-        const Tensor &a = c.saved[0], &b = c.saved[1];
-        const Tensor share = where(eq(a, b), c.grad / 2, c.grad);
-        const auto for_input = [&](const Tensor& own, const Tensor& other) {
-          return sum_to(where(formula == Formula::maximum ? own < other : own > other, 0, share), own.shape());
-        };
-        return Gradients{c.needs(0) ? for_input(a, b) : Tensor(), c.needs(1) ? for_input(b, a) : Tensor()};
+        return fuse_over(c.grad, [&] {
+          const Tensor &a = c.saved[0], &b = c.saved[1];
+          const Tensor share = where(eq(a, b), c.grad / 2, c.grad);
+          const auto for_input = [&](const Tensor& own, const Tensor& other) {
+            return sum_to(where(formula == Formula::maximum ? own < other : own > other, 0, share), own.shape());
+          };
+          return Gradients{c.needs(0) ? for_input(a, b) : Tensor(), c.needs(1) ? for_input(b, a) : Tensor()};
+        });
       });
 }
 
@@ -73,7 +76,7 @@ Tensor clamp(const TensorArg& x, double low, double high) {
   }
   const Tensor out = evaluate(Formula::clamp, {x, low, high});
   return record("clamp", out, {x}, {x}, [low, high](const RuleContext& c) {
-    return Gradients{where((c.saved[0] >= low) & (c.saved[0] <= high), c.grad, 0)};
+    return Gradients{fuse_over(c.grad, [&] { return where((c.saved[0] >= low) & (c.saved[0] <= high), c.grad, 0); })};
   });
 }
 

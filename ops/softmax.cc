@@ -1,12 +1,17 @@
 #include "lacuna/ops/softmax.h"
 
+#include "lacuna/engine/detail/anomaly.h"
 #include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/fusing.h"
 #include "lacuna/ops/detail/row_kernels.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
+#include "lacuna/ops/in_place.h"
 #include "lacuna/ops/reduce.h"
+#include "lacuna/ops/select.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {
@@ -30,8 +35,23 @@ Tensor by_columns(const Tensor& x, const Tensor& grad, int dim) {
   return out;
 }
 
+/// On the CPU, long rows of columns are sooner taken as they lie than turned into rows and back.
+bool keeps_columns(const Tensor& x, int dim) {
+  return x.device().is_cpu() && x.numel() > 0 && product(x.shape(), wrap_dim(dim, x.shape()) + 1, x.dim()) >= 16 &&
+         x.is_contiguous();
+}
+
+Tensor by_definition(const Tensor& x, int dim, SoftmaxResult result) {
+  const auto on_the_way = allow_anomalies();
+  const Tensor top = widened(amax(x, dim, {.keepdim = true})), shift = where(eq(top, -kInfinity<double>), 0, top);
+  const Tensor scores = widened(x) - shift, terms = exp(scores), total = sum(terms, dim, {.keepdim = true});
+  const Tensor divisor = where(eq(total, 0), 1, total);
+  return to(result == SoftmaxResult::probabilities ? terms /= divisor : scores -= log(divisor), x.dtype());
+}
+
 Tensor normalise(const Tensor& x, int dim, SoftmaxResult result) {
   require_float(x, "x");
+  if (keeps_columns(x, dim)) return by_definition(alias(x), dim, result);
   if (Tensor out = result == SoftmaxResult::probabilities ? by_columns(x, {}, dim) : Tensor(); out.defined())
     return out;
   const Tensor rows = as_rows(x, wrap_dim(dim, x.shape())), out = empty_like(rows);
@@ -39,31 +59,32 @@ Tensor normalise(const Tensor& x, int dim, SoftmaxResult result) {
   return from_rows(out, dim, x.dtype());
 }
 
+Tensor gradient(const Tensor& y, const Tensor& of_y, int dim, SoftmaxResult result) {
+  if (is_grad_enabled() || keeps_columns(y, dim)) {
+    return fuse_over(y, [&] {
+      const Tensor p = widened(y), grad = widened(of_y);
+      return to(result == SoftmaxResult::probabilities ? p * (grad - sum(grad * p, dim, {.keepdim = true}))
+                                                       : grad - exp(p) * sum(grad, dim, {.keepdim = true}),
+                y.dtype());
+    });
+  }
+  if (Tensor found = result == SoftmaxResult::probabilities ? by_columns(y, of_y, dim) : Tensor(); found.defined())
+    return found;
+  const Tensor rows = as_rows(y, dim), of_x = empty_like(rows);
+  if (y.numel() > 0) kernels<SoftmaxKernels>(y.device()).backward({result, of_x, rows}, as_rows(of_y, dim));
+  return from_rows(of_x, dim, y.dtype());
+}
+
+Tensor softmax_op(std::string_view name, const TensorArg& x, int dim, SoftmaxResult result) {
+  const OpScope scope(name, x);
+  const Tensor out = normalise(x, dim, result);
+  return record(name, out, {x}, {out},
+                [dim, result](const RuleContext& c) { return Gradients{gradient(c.saved[0], c.grad, dim, result)}; });
+}
+
 }  // namespace
 
-Tensor softmax(const TensorArg& x, int dim) {
-  const OpScope scope("softmax", x);
-  const Tensor out = normalise(x, dim, SoftmaxResult::probabilities);
-  return record("softmax", out, {x}, {out}, [dim](const RuleContext& c) {
-    const Tensor& y = c.saved[0];
-    if (is_grad_enabled()) {
-      const Tensor p = widened(y), grad = widened(c.grad);
-      return Gradients{to(p * (grad - sum(grad * p, dim, {.keepdim = true})), y.dtype())};
-    }
-    if (const Tensor found = by_columns(y, c.grad, dim); found.defined()) return Gradients{found};
-    const Tensor rows = as_rows(y, dim), x_grad = empty_like(rows);
-    if (y.numel() > 0) kernels<SoftmaxKernels>(y.device()).backward(x_grad, rows, as_rows(c.grad, dim));
-    return Gradients{from_rows(x_grad, dim, y.dtype())};
-  });
-}
-
-Tensor log_softmax(const TensorArg& x, int dim) {
-  const OpScope scope("log_softmax", x);
-  const Tensor out = normalise(x, dim, SoftmaxResult::logarithms);
-  return record("log_softmax", out, {x}, {out}, [dim](const RuleContext& c) {
-    const Tensor grad = widened(c.grad);
-    return Gradients{to(grad - exp(widened(c.saved[0])) * sum(grad, dim, {.keepdim = true}), c.grad.dtype())};
-  });
-}
+Tensor softmax(const TensorArg& x, int dim) { return softmax_op("softmax", x, dim, SoftmaxResult::probabilities); }
+Tensor log_softmax(const TensorArg& x, int dim) { return softmax_op("log_softmax", x, dim, SoftmaxResult::logarithms); }
 
 }  // namespace lacuna

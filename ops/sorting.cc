@@ -1,9 +1,12 @@
 #include "lacuna/ops/sorting.h"
 
+#include <cmath>
+
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/counting.h"
+#include "lacuna/ops/detail/positions.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/check.h"
@@ -13,6 +16,18 @@ namespace lacuna {
 
 using namespace detail;
 
+namespace {
+
+/// For whole numbers from `low` on, which span so few values that counting them costs less than sorting them.
+Unique unique_by_counts(const Tensor& x, std::int64_t low) {
+  const Tensor offsets = flatten(low == 0 ? to(x, DType::i64) : to(x, DType::i64) - static_cast<double>(low));
+  const Tensor counts = bincount(offsets), occurs = counts > 0, found = flatten(nonzero(occurs));
+  return {to(found + static_cast<double>(low), x.dtype()),
+          owning(reshape(index_select(cumsum(occurs, 0) - 1, 0, offsets), x.shape())), index_select(counts, 0, found)};
+}
+
+}  // namespace
+
 TopK sort(const TensorArg& x, SortOptions options) {
   const OpScope scope("sort", x);
   return topk(x, x.size(wrap_dim(options.dim, x.shape())), {.dim = options.dim, .largest = options.descending});
@@ -20,17 +35,23 @@ TopK sort(const TensorArg& x, SortOptions options) {
 
 Tensor argsort(const TensorArg& x, SortOptions options) {
   const OpScope scope("argsort", x);
-  return sort(detach(x), options).indices;
+  const int dim = wrap_dim(options.dim, x.shape());
+  return best_positions(x, x.size(dim), dim, options.descending);
 }
 
 Unique unique(const TensorArg& x) {
   const OpScope scope("unique", x);
+  if (!is_floating_point(x.dtype()) && x.numel() > 0) {
+    const auto ends = stack({amin(x), amax(x)}).to_vector<double>();
+    if (std::abs(ends[0]) < 0x1p52 && ends[1] - ends[0] < 2 * static_cast<double>(x.numel()))
+      return unique_by_counts(x, static_cast<std::int64_t>(ends[0]));
+  }
   const auto [sorted, order] = sort(flatten(detach(x)));
-  const std::int64_t count = x.numel();
-  const Tensor is_first = pad(ne(sorted[{1, count}], sorted[{0, -1}]), {count > 0 ? 1 : 0, 0}, 1);
-  const Tensor places = cumsum(is_first, 0) - 1;
-  return {index_select(sorted, 0, flatten(nonzero(is_first))),
-          owning(reshape(index_add(zeros_like(places), 0, order, places), x.shape())), bincount(places)};
+  const std::int64_t count = x.numel(), any = count > 0 ? 1 : 0;
+  const Tensor is_first = pad(ne(sorted[{1, count}], sorted[{0, -1}]), {any, 0}, 1);
+  const Tensor places = cumsum(is_first, 0) - 1, starts = flatten(nonzero(is_first));
+  return {index_select(sorted, 0, starts), owning(reshape(added_to_zeros("unique", {count}, order, places), x.shape())),
+          pad(starts, {-any, any}, static_cast<double>(count)) - starts};
 }
 
 }  // namespace lacuna

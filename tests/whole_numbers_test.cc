@@ -56,6 +56,7 @@ void check_values(int64_t n, TensorOptions options) {
       ROW(floor_divide(-a, 2), -n / 2 - 1, -n / 2, -n / 2 - 2),
       ROW(remainder(a, b), 1, n, 0),
       ROW(remainder(-a, 4), 3, 0, 1),
+      ROW(-a % 4 + a % b, 4, n, 1),
       ROW(changed(a, [&](const Tensor& x) { x += small, x *= small, x -= 1; }), n + 1, 2 * n + 3, 3 * n + 17),
       ROW(changed(small, [&](const Tensor& x) { copy_(x, a[0]); }), n + 1, n + 1, n + 1),
 

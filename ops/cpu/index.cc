@@ -1,11 +1,9 @@
 #include <algorithm>
-#include <array>
+#include <cmath>
 #include <utility>
 
-#include "lacuna/ops/detail/index_kernels.h"
-#include "lacuna/ops/detail/sort_key.h"
+#include "lacuna/ops/detail/extreme_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
-#include "lacuna/tensor/detail/allocator.h"
 
 namespace lacuna::detail {
 namespace {
@@ -13,86 +11,101 @@ namespace {
 using std::int64_t;
 
 template <class Word>
-void gather_words(const Lookup& lookup) {
+void gather_words(const Lookup lookup, int64_t begin, int64_t end) {
   const int64_t inner = lookup.inner, count = lookup.count;
-  cpu::parallel_for(lookup.outer * count, inner, [&](int64_t begin, int64_t end) {
-    const Word* table = static_cast<const Word*>(lookup.table) + begin / count * lookup.size * inner;
-    Word* picked = static_cast<Word*>(lookup.picked) + begin * inner;
-    for (int64_t row = begin, j = begin % count; row < end; ++row, picked += inner) {
-      if (lookup.by_slice && inner > 1) {
-        std::copy_n(table + lookup.index[j] * inner, inner, picked);
-      } else {
-        const int64_t* index = lookup.index + (lookup.by_slice ? j : row * inner);
-        for (int64_t i = 0; i < inner; ++i) picked[i] = table[index[i] * inner + i];
+  for (int64_t outer = begin / count; outer * count < end; ++outer) {
+    const Word* table = static_cast<const Word*>(lookup.table) + outer * lookup.size * inner;
+    Word* picked = static_cast<Word*>(lookup.picked) + outer * count * inner;
+    const int64_t* index = lookup.index + (lookup.by_slice ? 0 : outer * count * inner);
+    const int64_t first = std::max<int64_t>(0, begin - outer * count), last = std::min(count, end - outer * count);
+    if (inner == 1) {
+#pragma GCC unroll 4
+      for (int64_t j = first; j < last; ++j) picked[j] = table[index[j]];
+    } else if (lookup.by_slice) {
+      for (int64_t j = first; j < last; ++j) std::copy_n(table + index[j] * inner, inner, picked + j * inner);
+    } else {
+      for (int64_t at = first * inner; at < last * inner; at += inner) {
+        for (int64_t i = 0; i < inner; ++i) picked[at + i] = table[index[at + i] * inner + i];
       }
-      if (++j < count) continue;
-      j = 0;
-      table += lookup.size * inner;
     }
-  });
+  }
 }
 
 void gather_elements(const Lookup& lookup) {
-  const int64_t bytes = element_size(lookup.dtype);
-  if (bytes == 8) return gather_words<std::array<char, 8>>(lookup);
-  if (bytes == 4) return gather_words<std::array<char, 4>>(lookup);
-  bytes == 2 ? gather_words<std::array<char, 2>>(lookup) : gather_words<char>(lookup);
+  cpu::parallel_for(lookup.outer * lookup.count, lookup.inner, [&](int64_t begin, int64_t end) {
+    with_word(element_size(lookup.dtype), [&]<class Word>() { gather_words<Word>(lookup, begin, end); });
+  });
 }
 
-/// Threads share out the lines along the indexed dimension, so no two write one element.
-template <class T>
-void add_elements(const Lookup& lookup) {
+/// Calls pair(offset in the table, offset in `picked`), in order for each place. No two threads get one place: they
+/// share out the table's slices, or else its lines along the indexed dimension.
+template <bool kBackwards = false, class Pair>
+void for_pairs(const Lookup& lookup, const Pair& shared_pair) {
   constexpr int64_t kStrip = 64;
-  const int64_t inner = lookup.inner, strips = ceil_div(inner, kStrip);
-  cpu::parallel_for(lookup.outer * strips, lookup.count * std::min(inner, kStrip), [&](int64_t begin, int64_t end) {
+  const bool by_rows = lookup.by_slice && lookup.inner > 1;
+  const int64_t terms = lookup.count * lookup.inner;
+  const int64_t shares = by_rows && lookup.inner >= kStrip / 2
+                             ? ceil_div(cpu::threads_for(lookup.outer * lookup.count, lookup.inner), lookup.outer)
+                             : ceil_div(lookup.inner, kStrip);
+  cpu::parallel_for(lookup.outer * shares, terms / shares, [&](int64_t begin, int64_t end) {
+    const Pair pair = shared_pair;
+    const int64_t inner = lookup.inner, count = lookup.count;
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t outer = task / strips, first = task % strips * kStrip, last = std::min(inner, first + kStrip);
-      T* table = static_cast<T*>(lookup.table) + outer * lookup.size * inner;
-      if (inner == 1) {
-        const int64_t* index = lookup.index + (lookup.by_slice ? 0 : outer * lookup.count);
-        const T* picked = static_cast<const T*>(lookup.picked) + outer * lookup.count;
-        for (int64_t j = 0, count = lookup.count; j < count; ++j) table[index[j]] += picked[j];
-        continue;
-      }
-      for (int64_t j = 0; j < lookup.count; ++j) {
-        const int64_t row = (outer * lookup.count + j) * inner;
-        for (int64_t i = first; i < last; ++i) {
-          table[lookup.index[lookup.by_slice ? j : row + i] * inner + i] +=
-              static_cast<const T*>(lookup.picked)[row + i];
+      const int64_t outer = task / shares, share = task % shares, to = outer * lookup.size * inner,
+                    from = outer * terms;
+      const int64_t* index = lookup.index + (lookup.by_slice ? 0 : from);
+      for (int64_t turn = 0; turn < count; ++turn) {
+        const int64_t j = kBackwards ? count - 1 - turn : turn;
+        if (inner == 1) {
+          pair(to + index[j], from + j);
+        } else if (!by_rows) {
+          for (int64_t i = share * kStrip; i < std::min(inner, (share + 1) * kStrip); ++i)
+            pair(to + index[j * inner + i] * inner + i, from + j * inner + i);
+        } else if (const int64_t row = index[j]; shares == 1 || row % shares == share) {
+#pragma omp simd
+          for (int64_t i = 0; i < inner; ++i) pair(to + row * inner + i, from + j * inner + i);
         }
       }
     }
   });
 }
 
-void scatter_add_elements(const Lookup& lookup) {
-  with_compute_type(lookup.dtype, [&]<class T>() { add_elements<T>(lookup); });
+/// Each element of the table becomes merge(itself, one that is paired with it).
+template <class T, class Merge>
+void merge_pairs(const Lookup& lookup, Merge merge) {
+  for_pairs(lookup, [merge, table = static_cast<T*>(lookup.table), picked = static_cast<const T*>(lookup.picked)](
+                        int64_t to, int64_t from) { table[to] = merge(table[to], picked[from]); });
 }
 
-template <class T>
-void rank_rows(const RawArray& out, const RawArray& x, bool largest) {
-  const int64_t length = x.size(-1), k = out.size(-1), rows = x.numel() / length;
-  const int parts = cpu::threads_for(rows, 8 * length);
-  HostVector<std::pair<std::uint64_t, int64_t>> scratch(parts * length);
-  const T* values = elements<T>(x);
-  auto* positions = elements<int64_t>(out);
-  cpu::parallel_parts(rows, parts, [&](int64_t begin, int64_t end, int part) {
-    const auto ranked = scratch.begin() + part * length;
-    for (int64_t row = begin; row < end; ++row) {
-      for (int64_t i = 0; i < length; ++i) ranked[i] = {sort_key(values[row * length + i], largest), i};
-      k == length ? std::sort(ranked, ranked + length) : std::partial_sort(ranked, ranked + k, ranked + length);
-      for (int64_t i = 0; i < k; ++i) positions[row * k + i] = ranked[i].second;
-    }
+void scatter_add_elements(const Lookup& lookup) {
+  with_compute_type(lookup.dtype,
+                    [&]<class T>() { merge_pairs<T>(lookup, [](T total, T term) { return total + term; }); });
+}
+
+void scatter_extremes(const Lookup& lookup, bool largest) {
+  with_compute_type(lookup.dtype, [&]<class T>() {
+    // These compile to one instruction, where a branch would be mispredicted. They keep a NaN that is there.
+    if (largest) return merge_pairs<T>(lookup, [](T best, T x) { return std::isnan(x) ? x : std::max(best, x); });
+    merge_pairs<T>(lookup, [](T best, T x) { return std::isnan(x) ? x : std::min(best, x); });
   });
 }
 
-void find_best_positions(const RawArray& out, const RawArray& x, bool largest) {
-  with_compute_type(x.dtype(), [&]<class T>() { rank_rows<T>(out, x, largest); });
+void replace_elements(const Lookup& lookup, bool* stays) {
+  with_word(element_size(lookup.dtype), [&]<class Word>() {
+    for_pairs(lookup, [table = static_cast<Word*>(lookup.table), picked = static_cast<const Word*>(lookup.picked)](
+                          int64_t to, int64_t from) { table[to] = picked == nullptr ? Word{} : picked[from]; });
+  });
+  if (stays == nullptr) return;
+  // In the opposite order, those that stay come first.
+  const Buffer marks = Buffer::zeros({lookup.outer, lookup.size, lookup.inner}, DType::boolean, Device::cpu());
+  for_pairs<true>(lookup, [taken = elements<bool>(marks), stays](int64_t to, int64_t from) {
+    stays[from] = !std::exchange(taken[to], true);
+  });
 }
 
 }  // namespace
 
-constinit const IndexKernels IndexKernels::cpu{gather_elements, scatter_add_elements};
-constinit const SortKernels SortKernels::cpu{find_best_positions};
+constinit const IndexKernels IndexKernels::cpu{gather_elements, scatter_add_elements, replace_elements};
+constinit const ExtremeKernels ExtremeKernels::cpu{scatter_extremes};
 
 }  // namespace lacuna::detail

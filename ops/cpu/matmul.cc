@@ -36,16 +36,23 @@ void multiply_part(const Product& p, const Part& part) {
   T* out = static_cast<T*>(p.out.data_ptr()) + (part.batch * p.m + part.row) * p.n + part.column;
   for (int64_t row = 0; p.bias.defined() && row < part.rows; ++row)
     std::copy_n(static_cast<const T*>(p.bias.data_ptr()) + part.column, part.columns, out + row * p.n);
-  const auto call = [&](auto gemm) {
+  const auto call = [&](auto gemm, auto gemv) {
     const auto narrow = [](int64_t size) { return static_cast<blasint>(size); };
+    const bool adds = p.bias.defined() || p.adds;
+    if (p.n == 1) {
+      // gemm would first copy the matrix.
+      if (!adds) std::fill_n(out, part.rows, 0);
+      return gemv(p.a.column_major ? CblasColMajor : CblasRowMajor, CblasNoTrans, narrow(part.rows), narrow(p.k), 1, a,
+                  narrow(p.a.pitch), b, p.b.column_major ? 1 : narrow(p.b.pitch), 1, out, 1);
+    }
     gemm(CblasRowMajor, p.a.column_major ? CblasTrans : CblasNoTrans, p.b.column_major ? CblasTrans : CblasNoTrans,
          narrow(part.rows), narrow(part.columns), narrow(p.k), 1, a, narrow(p.a.pitch), b, narrow(p.b.pitch),
-         p.bias.defined() || p.adds ? 1 : 0, out, narrow(p.n));
+         adds ? 1 : 0, out, narrow(p.n));
   };
   if constexpr (std::is_same_v<T, float>)
-    call(cblas_sgemm);
+    call(cblas_sgemm, cblas_sgemv);
   else
-    call(cblas_dgemm);
+    call(cblas_dgemm, cblas_dgemv);
 }
 
 /// Each thread gets whole matrices, or a strip along the longer side of one, and BLAS itself stays on that thread.

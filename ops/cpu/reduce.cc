@@ -1,5 +1,6 @@
 #include <algorithm>
-#include <array>
+#include <cmath>
+#include <limits>
 
 #include "lacuna/ops/detail/reduce_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
@@ -41,13 +42,18 @@ template <class T, class In>
 T reduce_run(Combine how, const In* x, int64_t length) {
   const T identity = identity_of<T>(how);
   Vec<T> partial = splat(identity);
-  for_spans<T>(length, [&](auto span) HWY_ATTR { partial = combine_lanes(how, partial, load_as(span, x, identity)); });
-  if (how == Combine::sum) return sum_lanes(partial);
-  std::array<T, kLanes<T>> lanes;
-  hn::StoreU(partial, Tag<T>(), lanes.data());
-  T result = identity;
-  for (const T lane : lanes) result = combine(how, result, lane);
-  return result;
+  if (how == Combine::sum) {
+    for_spans<T>(length, [&](auto span) HWY_ATTR { partial += load_as(span, x); });
+    return sum_lanes(partial);
+  }
+  auto is_nan = hn::MaskFalse(Tag<T>());
+  for_spans<T>(length, [&](auto span) HWY_ATTR {
+    const Vec<T> values = load_as(span, x, identity);
+    partial = how == Combine::max ? hn::Max(partial, values) : hn::Min(partial, values);
+    if constexpr (std::is_floating_point_v<T>) is_nan = hn::Or(is_nan, hn::IsNaN(values));
+  });
+  if (!hn::AllFalse(Tag<T>(), is_nan)) return std::numeric_limits<T>::quiet_NaN();
+  return how == Combine::max ? hn::ReduceMax(Tag<T>(), partial) : hn::ReduceMin(Tag<T>(), partial);
 }
 
 template <class T, class In>
@@ -69,8 +75,9 @@ Buffer reduce_pieces(Combine how, const RawArray& x) {
   T* to = elements<T>(partial);
   cpu::parallel_for(outer * pieces, std::min(piece, length) * inner / 2, [&](int64_t begin, int64_t end) {
     for (int64_t task = begin; task < end; ++task) {
-      const int64_t first = task % pieces * piece, count = std::min(piece, length - first);
-      const In* start = from + (task / pieces * length + first) * inner;
+      const int64_t line = pieces == 1 ? task : task / pieces, first = (task - line * pieces) * piece;
+      const int64_t count = std::min(piece, length - first);
+      const In* start = from + (line * length + first) * inner;
       if (inner == 1)
         to[task] = reduce_run<T>(how, start, count);
       else
@@ -81,7 +88,9 @@ Buffer reduce_pieces(Combine how, const RawArray& x) {
 }
 
 Buffer reduce_middle(Combine how, const RawArray& x) {
-  const Buffer partial = with_compute_type(x.dtype(), [&]<class T>() { return reduce_pieces<T>(how, x); });
+  const Buffer partial = x.dtype() == DType::boolean
+                             ? reduce_pieces<int64_t, std::uint8_t>(how, x)
+                             : with_compute_type(x.dtype(), [&]<class T>() { return reduce_pieces<T>(how, x); });
   return partial.size(1) == 1 ? partial : reduce_middle(how, partial);
 }
 
@@ -99,6 +108,50 @@ Buffer sum_middle(const RawArray& x, double divisor) {
   });
 }
 
+/// `best` is a NaN if the row has one.
+template <class T>
+int64_t first_place(const T* row, int64_t length, T best) {
+  if (std::isnan(best)) return std::find_if(row, row + length, [](T x) { return std::isnan(x); }) - row;
+  int64_t at = 0;
+  while (at + kLanes<T> < length && hn::AllFalse(Tag<T>(), hn::LoadU(Tag<T>(), row + at) == splat(best)))
+    at += kLanes<T>;
+  return std::find(row + at, row + length, best) - row;
+}
+
+/// Likewise for some columns.
+template <class T>
+void first_places(int64_t* out, const T* x, const T* best, int64_t length, int64_t inner, int64_t width) {
+  for (int64_t row = length - 1; row >= 0; --row) {
+    const T* values = x + row * inner;
+    for_spans<T>(width, [&](auto span) HWY_ATTR {
+      const Vec<T> own = span.load(values);
+      if (hn::AllFalse(Tag<T>(), hn::Or(own == span.load(best), hn::Not(own == own)))) return;
+      for (int64_t i = span.begin; i < span.begin + span.count; ++i)
+        out[i] = values[i] == best[i] || std::isnan(values[i]) ? row : out[i];
+    });
+  }
+}
+
+Buffer find_extremes(Combine how, const RawArray& x) {
+  constexpr int64_t kStrip = 512;
+  const int64_t length = x.size(1), inner = x.size(2), strips = ceil_div(inner, kStrip);
+  const Buffer extremes = reduce_middle(how, x);
+  Buffer places = Buffer::zeros({x.size(0), inner}, DType::i64, Device::cpu());
+  with_compute_type(x.dtype(), [&]<class T>() {
+    cpu::parallel_for(x.size(0) * strips, length * std::min(inner, kStrip) / 2, [&](int64_t begin, int64_t end) {
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t column = task % strips * kStrip, at = task / strips * inner + column;
+        const T *lines = elements<T>(x) + task / strips * length * inner + column, *best = elements<T>(extremes) + at;
+        if (inner == 1)
+          elements<int64_t>(places)[at] = first_place(lines, length, *best);
+        else
+          first_places(elements<int64_t>(places) + at, lines, best, length, inner, std::min(kStrip, inner - column));
+      }
+    });
+  });
+  return places;
+}
+
 }  // namespace
 }  // namespace lacuna::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -108,7 +161,9 @@ namespace lacuna::detail {
 
 HWY_EXPORT(reduce_middle);
 HWY_EXPORT(sum_middle);
-constinit const ReduceKernels ReduceKernels::cpu{LACUNA_BEST_TARGET(reduce_middle), LACUNA_BEST_TARGET(sum_middle)};
+HWY_EXPORT(find_extremes);
+constinit const ReduceKernels ReduceKernels::cpu{LACUNA_BEST_TARGET(reduce_middle), LACUNA_BEST_TARGET(sum_middle),
+                                                 LACUNA_BEST_TARGET(find_extremes)};
 
 }  // namespace lacuna::detail
 #endif

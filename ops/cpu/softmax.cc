@@ -95,7 +95,12 @@ void cross_entropy_rows(const CrossEntropyRows& rows) {
 }
 
 template <class T>
-void softmax_row_gradient(T* out, const T* y, const T* grad, int64_t width) {
+void softmax_row_gradient(SoftmaxResult result, T* out, const T* y, const T* grad, int64_t width) {
+  if (result == SoftmaxResult::logarithms) {
+    const Vec<T> total = splat(row_sum<T>(width, [&](auto span, Vec<T>& sum) HWY_ATTR { sum += span.load(grad); }));
+    return for_spans<T>(
+        width, [&](auto span) HWY_ATTR { span.store(out, span.load(grad) - exp_nonpositive(span.load(y)) * total); });
+  }
   const Vec<T> dot = splat(row_sum<T>(
       width, [&](auto span, Vec<T>& sum) HWY_ATTR { sum = hn::MulAdd(span.load(y), span.load(grad), sum); }));
   for_spans<T>(width, [&](auto span) HWY_ATTR { span.store(out, span.load(y) * (span.load(grad) - dot)); });
@@ -111,12 +116,14 @@ void softmax_forward(const SoftmaxRows& rows) {
   });
 }
 
-void softmax_backward(const RawArray& out, const RawArray& y, const RawArray& grad) {
+void softmax_backward(const SoftmaxRows& rows, const RawArray& grad) {
+  const RawArray& y = rows.x;
   const int64_t width = y.size(-1);
   with_real_type(y.dtype(), [&]<class T>() {
     cpu::parallel_for(y.numel() / width, width, [&](int64_t begin, int64_t end) {
       for (int64_t at = begin * width; at < end * width; at += width) {
-        softmax_row_gradient(elements<T>(out) + at, elements<T>(y) + at, elements<T>(grad) + at, width);
+        softmax_row_gradient(rows.result, elements<T>(rows.out) + at, elements<T>(y) + at, elements<T>(grad) + at,
+                             width);
       }
     });
   });

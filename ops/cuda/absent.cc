@@ -1,5 +1,6 @@
 // The GPU kernels of a build without CUDA. They are never called, since no Device can name a GPU there.
 
+#include "lacuna/ops/detail/count_kernels.h"
 #include "lacuna/ops/detail/distance_kernels.h"
 #include "lacuna/ops/detail/dropout_mask.h"
 #include "lacuna/ops/detail/extreme_kernels.h"
@@ -16,6 +17,7 @@
 
 namespace lacuna::detail {
 
+const CountKernels CountKernels::cuda{};
 const DistanceKernels DistanceKernels::cuda{};
 const DropoutKernels DropoutKernels::cuda{};
 const ExtremeKernels ExtremeKernels::cuda{};

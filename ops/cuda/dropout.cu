@@ -6,23 +6,35 @@ namespace {
 
 using namespace cuda;
 
+/// A pack may run on into the next row.
 template <class T, int kCount>
-__global__ void dropout_kernel(T* out, const T* x, int64_t count, int64_t width, DropoutMask mask) {
+__global__ void dropout_kernel(T* out, const T* x, int64_t begin, int64_t end, int64_t width, DropoutMask mask) {
   const auto scale = static_cast<Compute<T>>(mask.scale);
-  for (int64_t at = thread_index() * kCount; at < count; at += thread_count() * kCount) {
-    int64_t row = at;
-    const auto column = static_cast<std::uint32_t>(take_digit(row, width));
-    const std::uint32_t key = mask.row_key(row);
+  for (int64_t at = begin + thread_index() * kCount; at < end; at += thread_count() * kCount) {
     auto values = load_pack<kCount>(x + at);
-    for (int i = 0; i < kCount; ++i) values[i] = mask.keeps(key, column + i) ? values[i] * scale : 0;
+    int64_t row = at;
+    const int64_t column = take_digit(row, width);
+    const auto in_row = static_cast<int>(min(int64_t{kCount}, width - column));
+    const std::uint32_t key = mask.row_key(row), next_key = in_row < kCount ? mask.row_key(row + 1) : 0;
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const bool is_kept =
+          mask.keeps(i < in_row ? key : next_key, i < in_row ? static_cast<std::uint32_t>(column) + i : i - in_row);
+      values[i] = is_kept ? values[i] * scale : 0;
+    }
     store_pack(out + at, values);
   }
 }
 
 void drop_elements(const RawArray& out, const RawArray& x, int64_t width, const DropoutMask& mask) {
-  with_packs(x.dtype(), width, {x.data_ptr()}, [&]<class T, int kCount>() {
-    launch(dropout_kernel<T, kCount>, Grid::of_threads(x.numel() / kCount), elements<T>(out), elements<T>(x), x.numel(),
+  // Short rows and few elements are packed only if that leaves nothing over.
+  const bool packs_any = width >= 8 && x.numel() >= 1 << 20;
+  with_packs(x.dtype(), packs_any ? 0 : width, {x.data_ptr()}, [&]<class T, int kCount>() {
+    const int64_t packed = x.numel() / kCount * kCount;
+    launch(dropout_kernel<T, kCount>, Grid::of_threads(packed / kCount), elements<T>(out), elements<T>(x), 0, packed,
            width, mask);
+    if (packed < x.numel())
+      launch(dropout_kernel<T, 1>, Grid(1), elements<T>(out), elements<T>(x), packed, x.numel(), width, mask);
   });
 }
 

@@ -15,14 +15,60 @@ namespace {
 
 using namespace cuda;
 
-/// The offset in the table that pairs with an offset in `picked`; -1 for an index out of range.
+/// What pairs with an offset in `picked`: a line of the table, and the position along it that the index holds.
+struct Paired {
+  Paired() = default;
+  __device__ Paired(const Lookup& lookup, int64_t offset) {
+    int64_t outer = offset;
+    const int64_t i = lookup.inner == 1 ? 0 : take_digit(outer, lookup.inner);
+    turn = take_digit(outer, lookup.count);
+    line = outer * lookup.size * lookup.inner + i, position = lookup.index[lookup.by_slice ? turn : offset];
+  }
+
+  /// -1 for an index out of range.
+  __device__ int64_t offset(const Lookup& lookup, BadIndex* report) const {
+    if (position >= 0 && position < lookup.size) return line + position * lookup.inner;
+    report_bad_index(report, lookup.op, position, lookup.size);
+    return -1;
+  }
+
+  int64_t turn, line, position;
+};
+
 __device__ int64_t paired_offset(const Lookup& lookup, int64_t offset, BadIndex* report) {
-  int64_t outer = offset;
-  const int64_t i = take_digit(outer, lookup.inner), j = take_digit(outer, lookup.count);
-  const int64_t position = lookup.index[lookup.by_slice ? j : offset];
-  if (position >= 0 && position < lookup.size) return (outer * lookup.size + position) * lookup.inner + i;
-  report_bad_index(report, lookup.op, position, lookup.size);
-  return -1;
+  return Paired(lookup, offset).offset(lookup, report);
+}
+
+constexpr int kTogether = 4;  // Pairs whose loads are in flight.
+
+Grid grid_of_pairs(const Lookup& lookup) {
+  return Grid::of_threads(ceil_div(lookup.outer * lookup.count * lookup.inner, kTogether));
+}
+
+/// Calls use(offset in `picked`, offset in the table, turn along the index, fetch(those offsets)) for this thread's
+/// pairs.
+template <class Fetch, class Use>
+__device__ void for_pairs(const Lookup& lookup, BadIndex* report, const Fetch& fetch, const Use& use) {
+  const int64_t total = lookup.outer * lookup.count * lookup.inner;
+  for (int64_t first = int64_t{blockIdx.x} * kThreads * kTogether + threadIdx.x; first < total;
+       first += thread_count() * kTogether) {
+    const auto at = [&](int k) { return min(first + k * kThreads, total - 1); };
+    Paired pairs[kTogether];
+    int64_t offsets[kTogether];
+    decltype(fetch(0, 0)) fetched[kTogether] = {};
+#pragma unroll
+    for (int k = 0; k < kTogether; ++k) pairs[k] = Paired(lookup, at(k));
+#pragma unroll
+    for (int k = 0; k < kTogether; ++k) offsets[k] = pairs[k].offset(lookup, report);
+#pragma unroll
+    for (int k = 0; k < kTogether; ++k) {
+      if (offsets[k] >= 0) fetched[k] = fetch(at(k), offsets[k]);
+    }
+#pragma unroll
+    for (int k = 0; k < kTogether; ++k) {
+      if (first + k * kThreads < total) use(at(k), offsets[k], pairs[k].turn, fetched[k]);
+    }
+  }
 }
 
 /// Where an element of the index leads: to a slice, or to an offset in the table. Likewise -1 if it is out of range.
@@ -33,10 +79,35 @@ __device__ int64_t target_of(Lookup lookup, int64_t at, BadIndex* report) {
 
 template <class Word>
 __global__ void gather_kernel(Lookup lookup, BadIndex* report) {
-  for (int64_t at = thread_index(); at < lookup.outer * lookup.count * lookup.inner; at += thread_count()) {
-    const int64_t from = paired_offset(lookup, at, report);
-    static_cast<Word*>(lookup.picked)[at] = from < 0 ? Word{} : static_cast<const Word*>(lookup.table)[from];
-  }
+  for_pairs(
+      lookup, report, [&](int64_t, int64_t from) { return static_cast<const Word*>(lookup.table)[from]; },
+      [&](int64_t at, int64_t, int64_t, Word word) { static_cast<Word*>(lookup.picked)[at] = word; });
+}
+
+/// Leaves the last turn that reaches each place of the table.
+__global__ void claim_kernel(Lookup lookup, unsigned* turns, BadIndex* report) {
+  for_pairs(
+      lookup, report, [](int64_t, int64_t) { return 0; },
+      [&](int64_t, int64_t to, int64_t turn, int) {
+        if (to >= 0) atomicMax(turns + to, static_cast<unsigned>(turn));
+      });
+}
+
+/// Zeros need no turns.
+template <class Word>
+__global__ void replace_kernel(Lookup lookup, const unsigned* turns, bool* stays, BadIndex* report) {
+  struct Claim {
+    unsigned turn;
+    Word word;
+  };
+  const auto fetch = [&](int64_t at, int64_t to) {
+    return turns == nullptr ? Claim{} : Claim{turns[to], static_cast<const Word*>(lookup.picked)[at]};
+  };
+  for_pairs(lookup, report, fetch, [&](int64_t at, int64_t to, int64_t turn, Claim claim) {
+    const bool is_last = to >= 0 && (turns == nullptr || claim.turn == turn);
+    if (is_last) static_cast<Word*>(lookup.table)[to] = claim.word;
+    if (stays != nullptr) stays[at] = is_last;
+  });
 }
 
 /// The piles among the targets, which are slices or elements of the table. Their terms are added up in float64.
@@ -224,12 +295,19 @@ void gather_elements(const Lookup& lookup) {
     words.inner = lookup.inner * bytes / sizeof(uint4);
     bytes = sizeof(uint4);
   }
-  const auto kernel = bytes == 16  ? gather_kernel<uint4>
-                      : bytes == 8 ? gather_kernel<std::uint64_t>
-                      : bytes == 4 ? gather_kernel<std::uint32_t>
-                      : bytes == 2 ? gather_kernel<std::uint16_t>
-                                   : gather_kernel<std::uint8_t>;
-  launch(kernel, Grid::of_threads(words.outer * words.count * words.inner), words, bad_index_report());
+  const auto run = [&]<class Word>() { launch(gather_kernel<Word>, grid_of_pairs(words), words, bad_index_report()); };
+  bytes == sizeof(uint4) ? run.operator()<uint4>() : with_word(bytes, run);
+}
+
+void replace_elements(const Lookup& lookup, bool* stays) {
+  Buffer turns;
+  if (lookup.picked != nullptr) {
+    turns = Buffer::zeros({lookup.outer, lookup.size, lookup.inner}, DType::f32, device());
+    launch(claim_kernel, grid_of_pairs(lookup), lookup, elements<unsigned>(turns), bad_index_report());
+  }
+  with_word(element_size(lookup.dtype), [&]<class Word>() {
+    launch(replace_kernel<Word>, grid_of_pairs(lookup), lookup, elements<unsigned>(turns), stays, bad_index_report());
+  });
 }
 
 void scatter_add_elements(const Lookup& lookup) {
@@ -250,6 +328,6 @@ void scatter_extremes(const Lookup& lookup, bool largest) {
 }  // namespace
 
 const ExtremeKernels ExtremeKernels::cuda{scatter_extremes};
-const IndexKernels IndexKernels::cuda{gather_elements, scatter_add_elements};
+const IndexKernels IndexKernels::cuda{gather_elements, scatter_add_elements, replace_elements};
 
 }  // namespace lacuna::detail

@@ -9,25 +9,27 @@
 namespace lacuna::detail::cuda {
 namespace {
 
-/// sort_key(), in as many bits as the value has.
-template <class T>
-__device__ auto key_of(T value, bool largest) {
-  if constexpr (sizeof(T) == 8) {
-    return sort_key(value, largest);
-  } else {
-    const unsigned bits = __float_as_uint(value + 0.0F), sign = 1U << 31;
-    const unsigned key = isnan(value) ? UINT32_MAX : (bits & sign) != 0 ? ~bits : bits | sign;
-    return largest ? ~key : key;
+/// Each row is cut into `parts` of nearly one length, which the kernels take as their rows.
+struct Parts {
+  /// Where one begins in its row.
+  __device__ int begin(int64_t part) const { return static_cast<int>(length * (part % parts) / parts); }
+  __device__ int size(int64_t part) const {
+    return static_cast<int>(length * (part % parts + 1) / parts) - begin(part);
   }
-}
+  __device__ int64_t offset(int64_t part) const { return part / parts * length + begin(part); }
+
+  int64_t count, length, parts;
+};
 
 /// A warp takes a row, and lane i keeps the element that ranks i-th so far. Few elements beat the k-th.
 template <class T>
-__global__ void insert_kernel(int64_t* out, const T* x, int64_t rows, int64_t length, int k, bool largest) {
-  using Key = decltype(key_of(T(), false));
+__global__ void insert_kernel(int64_t* out, const T* x, Parts rows, int k, bool largest) {
+  using Key = SortKey<T>;
   constexpr int kLoads = 8;
   const int lane = threadIdx.x % kWarp;
-  for (int64_t row = thread_index() / kWarp; row < rows; row += thread_count() / kWarp) {
+  for (int64_t row = thread_index() / kWarp; row < rows.count; row += thread_count() / kWarp) {
+    const T* own = x + rows.offset(row);
+    const int length = rows.size(row);
     Key best = ~Key{0}, bar = best;
     int position = -1;
     for (int64_t first = 0; first < length; first += kLoads * kWarp) {
@@ -35,7 +37,7 @@ __global__ void insert_kernel(int64_t* out, const T* x, int64_t rows, int64_t le
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
         const int64_t at = first + i * kWarp + lane;
-        keys[i] = at < length ? key_of(x[row * length + at], largest) : ~Key{0};
+        keys[i] = at < length ? sort_key(own[at], largest) : ~Key{0};
       }
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
@@ -52,28 +54,29 @@ __global__ void insert_kernel(int64_t* out, const T* x, int64_t rows, int64_t le
         }
       }
     }
-    if (lane < k) out[row * k + lane] = position;
+    if (lane < k) out[row * k + lane] = rows.begin(row) + position;
   }
 }
 
 /// A block takes a row. It finds the k-th key a byte at a time, collects the elements up to that one, and ranks them.
 template <class T>
-__global__ void select_kernel(int64_t* out, const T* x, int64_t rows, int64_t length, int k, bool largest) {
-  using Key = decltype(key_of(T(), false));
+__global__ void select_kernel(int64_t* out, const T* x, Parts rows, int k, bool largest) {
+  using Key = SortKey<T>;
   using Scan = cub::BlockScan<int, kThreads>;
   static_assert(kThreads == 256);
   __shared__ Scan::TempStorage scan;
   __shared__ int counts[kThreads], positions[kMostPicked], digit, still_wanted, found;
   __shared__ Key keys[kMostPicked];
-  for (int64_t row = blockIdx.x; row < rows; row += gridDim.x) {
-    const T* own = x + row * length;
+  for (int64_t row = blockIdx.x; row < rows.count; row += gridDim.x) {
+    const T* own = x + rows.offset(row);
+    const int length = rows.size(row), begin = rows.begin(row);
     Key bar = 0, known = 0;
     int ties = k;
     for (int shift = 8 * sizeof(Key) - 8; shift >= 0; shift -= 8) {
       counts[threadIdx.x] = 0;
       __syncthreads();
       for (int64_t at = threadIdx.x; at < length; at += kThreads) {
-        const Key key = key_of(own[at], largest);
+        const Key key = sort_key(own[at], largest);
         if ((key & known) == bar) atomicAdd(counts + (key >> shift & 255), 1);
       }
       __syncthreads();
@@ -86,7 +89,7 @@ __global__ void select_kernel(int64_t* out, const T* x, int64_t rows, int64_t le
     }
     for (int64_t first = 0, tied = 0; first < length; first += kThreads) {
       const int64_t at = first + threadIdx.x;
-      const Key key = at < length ? key_of(own[at], largest) : ~Key{0};
+      const Key key = at < length ? sort_key(own[at], largest) : ~Key{0};
       const bool is_tied = at < length && key == bar;
       const int count = __syncthreads_count(is_tied);
       int before = 0;
@@ -101,21 +104,22 @@ __global__ void select_kernel(int64_t* out, const T* x, int64_t rows, int64_t le
     for (int i = threadIdx.x; i < k; i += kThreads) {
       int rank = 0;
       for (int j = 0; j < k; ++j) rank += keys[j] < keys[i] || (keys[j] == keys[i] && positions[j] < positions[i]);
-      out[row * k + rank] = positions[i];
+      out[row * k + rank] = begin + positions[i];
     }
   }
 }
 
 }  // namespace
 
-void pick_best(const RawArray& out, const RawArray& x, bool largest) {
-  const int64_t length = x.size(-1), rows = x.numel() / length;
-  const auto k = static_cast<int>(out.size(-1));
+void pick_best(const RawArray& out, const RawArray& x, int64_t parts, bool largest) {
+  const Parts rows{x.numel() / x.size(-1) * parts, x.size(-1), parts};
+  const auto k = static_cast<int>(out.numel() / rows.count);
   // One warp is slow to read a long row, which shows unless there are many.
-  const bool by_warps = k <= kWarp && (length <= 4096 || rows >= 1024);
+  const bool by_warps = k <= kWarp && (rows.length / parts <= 4096 || rows.count >= 1024);
   with_compute_type(x.dtype(), [&]<class T>() {
-    launch(by_warps ? insert_kernel<T> : select_kernel<T>, by_warps ? Grid::of_threads(rows * kWarp) : Grid(rows),
-           elements<int64_t>(out), elements<T>(x), rows, length, k, largest);
+    launch(by_warps ? insert_kernel<T> : select_kernel<T>,
+           by_warps ? Grid::of_threads(rows.count * kWarp) : Grid(rows.count), elements<int64_t>(out), elements<T>(x),
+           rows, k, largest);
   });
 }
 

@@ -7,7 +7,8 @@ namespace {
 using namespace cuda;
 
 template <class T, int kCount, class Real = Compute<T>>
-__global__ void softmax_kernel(Teams teams, SoftmaxResult result, T* outputs, const T* inputs) {
+__global__ void softmax_kernel(Teams teams, SoftmaxResult result, T* __restrict__ outputs,
+                               const T* __restrict__ inputs) {
   teams.for_rows([&](int64_t row, bool is_real) {
     const T* x = inputs + row * teams.width;
     Real shift = -kInfinity<Real>;
@@ -34,18 +35,19 @@ __global__ void softmax_kernel(Teams teams, SoftmaxResult result, T* outputs, co
 }
 
 template <class T, int kCount, class Real = Compute<T>>
-__global__ void softmax_backward_kernel(Teams teams, T* out, const T* y, const T* grad) {
+__global__ void softmax_backward_kernel(Teams teams, bool of_logarithms, T* __restrict__ out, const T* __restrict__ y,
+                                        const T* __restrict__ grad) {
   teams.for_rows([&](int64_t row, bool is_real) {
     const int64_t start = row * teams.width;
     const Real dot = teams.sums<kCount, Real, 1>([&](int64_t column, Pack<Real, 1>& sums) {
       const auto p = load_pack<kCount>(y + start + column), g = load_pack<kCount>(grad + start + column);
-      for (int i = 0; i < kCount; ++i) sums[0] += p[i] * g[i];
+      for (int i = 0; i < kCount; ++i) sums[0] += (of_logarithms ? 1 : p[i]) * g[i];
     })[0];
     if (!is_real) return;
     teams.for_packs<kCount>([&](int64_t column) {
       auto p = load_pack<kCount>(y + start + column);
       const auto g = load_pack<kCount>(grad + start + column);
-      for (int i = 0; i < kCount; ++i) p[i] *= g[i] - dot;
+      for (int i = 0; i < kCount; ++i) p[i] = of_logarithms ? g[i] - exp(p[i]) * dot : p[i] * (g[i] - dot);
       store_pack(out + start + column, p);
     });
   });
@@ -199,12 +201,13 @@ void softmax_forward(const SoftmaxRows& rows) {
   });
 }
 
-void softmax_backward(const RawArray& out, const RawArray& y, const RawArray& grad) {
+void softmax_backward(const SoftmaxRows& rows, const RawArray& grad) {
+  const RawArray& y = rows.x;
   const int64_t width = y.size(-1);
   with_packs(y.dtype(), width, {y.data_ptr(), grad.data_ptr()}, [&]<class T, int kCount>() {
     const Teams teams(y.numel() / width, width, kCount);
-    launch(softmax_backward_kernel<T, kCount>, teams.grid(), teams, elements<T>(out), elements<T>(y),
-           elements<T>(grad));
+    launch(softmax_backward_kernel<T, kCount>, teams.grid(), teams, rows.result == SoftmaxResult::logarithms,
+           elements<T>(rows.out), elements<T>(y), elements<T>(grad));
   });
 }
 

@@ -1,11 +1,12 @@
 #include <bit>
+#include <cub/block/block_radix_sort.cuh>
 #include <cub/device/device_radix_sort.cuh>
-#include <cub/device/device_segmented_radix_sort.cuh>
 
 #include "lacuna/ops/cuda/sort.h"
+#include "lacuna/ops/cuda/workspace.cuh"
 #include "lacuna/ops/detail/index_kernels.h"
+#include "lacuna/ops/detail/shuffle.h"
 #include "lacuna/ops/detail/sort_key.h"
-#include "lacuna/tensor/cuda/launch.cuh"
 #include "lacuna/tensor/detail/tensor_kernels.h"
 
 namespace lacuna::detail {
@@ -13,75 +14,162 @@ namespace {
 
 using namespace cuda;
 
-template <class T>
-__global__ void keys_kernel(std::uint64_t* keys, int* positions, const T* x, int64_t count, int64_t length,
-                            bool largest) {
-  for (int64_t i = thread_index(); i < count; i += thread_count()) {
-    keys[i] = sort_key(x[i], largest);
-    positions[i] = static_cast<int>(i % length);
+/// Rows as their sort keys. Float64 and whole numbers share one type, which halves the sorts that must be compiled.
+template <class Key>
+struct Keys {
+  __device__ Key operator[](int64_t at) const {
+    if constexpr (sizeof(Key) == 4) {
+      return sort_key(static_cast<const float*>(data)[at], largest);
+    } else {
+      const int64_t bits = static_cast<const int64_t*>(data)[at];
+      return are_whole ? sort_key(bits, largest) : sort_key(std::bit_cast<double>(bits), largest);
+    }
+  }
+
+  const void* data;
+  int64_t rows, length;
+  bool are_whole, largest;
+};
+
+// Radix sorts are stable, which gives ties to the lower index.
+
+/// A block sorts a row in its registers.
+template <class Key, int kBlock, int kItems>
+__global__ void __launch_bounds__(kBlock) short_rows_kernel(int64_t* out, int64_t k, Keys<Key> x) {
+  using Sort = cub::BlockRadixSort<Key, kBlock, kItems, std::uint16_t>;
+  __shared__ typename Sort::TempStorage memory;
+  for (int64_t row = blockIdx.x; row < x.rows; row += gridDim.x, __syncthreads()) {
+    Key keys[kItems];
+    std::uint16_t positions[kItems];
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) {
+      positions[i] = threadIdx.x * kItems + i;
+      keys[i] = positions[i] < x.length ? x[row * x.length + positions[i]] : ~Key{0};
+    }
+    Sort(memory).SortBlockedToStriped(keys, positions);
+#pragma unroll
+    for (int i = 0; i < kItems; ++i) {
+      if (const int at = i * kBlock + threadIdx.x; at < k) out[row * k + at] = positions[i];
+    }
   }
 }
 
-__global__ void best_kernel(int64_t* out, const int* positions, int64_t count, int64_t k, int64_t length) {
-  for (int64_t i = thread_index(); i < count; i += thread_count()) out[i] = positions[i / k * length + i % k];
+/// Returns false if the rows do not fit a block's shared memory.
+template <class Key, int kBlock = kWarp, int kItems = 4>
+bool sort_short_rows(int64_t* out, int64_t k, const Keys<Key>& x) {
+  constexpr int kMostItems = 16, kMostBytes = 32 << 10;
+  if constexpr (kBlock * kItems * sizeof(Key) > kMostBytes) {
+    return false;
+  } else {
+    if (x.length > kBlock * kItems)
+      return sort_short_rows < Key, kItems<kMostItems ? kBlock : 2 * kBlock, kMostItems>(out, k, x);
+    launch(short_rows_kernel<Key, kBlock, kItems>, Grid(x.rows, kBlock), out, k, x);
+    return true;
+  }
 }
 
-Buffer multiples(int64_t count, int64_t step) {
-  const Buffer numbers({count}, DType::i64, device());
-  if (count > 0) TensorKernels::cuda.count(numbers, 0, step);
-  return numbers;
+template <class Key, class Place>
+__global__ void keys_kernel(Key* keys, Place* places, Keys<Key> x) {
+  for (int64_t i = thread_index(); i < x.rows * x.length; i += thread_count()) keys[i] = x[i], places[i] = i;
 }
 
-/// Calls one of CUB's functions twice: for the size of its workspace, and with one.
-template <class Call>
-void with_workspace(const Call& call) {
-  std::size_t bytes = 0;
-  check(call(nullptr, bytes));
-  check(call(Buffer({bytes}, DType::u8, device()).data_ptr(), bytes));
+template <class Key, class Place>
+__global__ void row_numbers_kernel(Key* rows, const Place* places, int64_t count, Key length) {
+  for (int64_t i = thread_index(); i < count; i += thread_count()) rows[i] = places[i] / length;
 }
 
-/// A radix sort is stable, which gives ties to the lower index.
-template <class T>
-void sort_rows(int64_t* out, int64_t k, const T* x, int64_t rows, int64_t length, bool largest) {
-  const int64_t count = rows * length;
-  const Buffer keys({2, count}, DType::i64, device()), positions({2, count}, DType::i32, device()),
-      offsets = multiples(rows + 1, length);
-  auto* key = elements<std::uint64_t>(keys);
-  int* position = elements<int>(positions);
-  launch(keys_kernel<T>, Grid::of_threads(count), key + count, position + count, x, count, length, largest);
+template <class Place>
+__global__ void best_kernel(int64_t* out, const Place* places, int64_t count, int64_t k, int64_t length) {
+  for (int64_t i = thread_index(); i < count; i += thread_count()) {
+    int64_t row = i;
+    const int64_t rank = take_digit(row, k);
+    out[i] = places[row * length + rank] - row * length;
+  }
+}
+
+/// Looks only at the bits that `largest` has.
+template <class Key, class Place>
+void sort_pairs(Key* sorted, Place* moved, const Key* keys, const Place* places, int64_t count, Key largest) {
   with_workspace([&](void* workspace, std::size_t& bytes) {
-    const int64_t* begins = elements<int64_t>(offsets);
-    return cub::DeviceSegmentedRadixSort::SortPairs(workspace, bytes, key + count, key, position + count, position,
-                                                    count, rows, begins, begins + 1, 0, 64, stream());
+    return cub::DeviceRadixSort::SortPairs(workspace, bytes, keys, sorted, places, moved, count, 0,
+                                           static_cast<int>(std::bit_width(largest | 1)), stream());
   });
-  launch(best_kernel, Grid::of_threads(rows * k), out, position, rows * k, k, length);
+}
+
+/// Sorts all the elements together, and then by their rows.
+template <class Key>
+void sort_long_rows(int64_t* out, int64_t k, const Keys<Key>& x) {
+  using Place = std::make_signed_t<Key>;
+  const int64_t count = x.rows * x.length;
+  const Buffer memory({4, count}, dtype_of<Place>(), device());
+  Key *keys = elements<Key>(memory), *sorted = keys + count;
+  Place *places = elements<Place>(memory) + 2 * count, *moved = places + count;
+  launch(keys_kernel<Key, Place>, Grid::of_threads(count / 4), keys, places, x);
+  sort_pairs(sorted, moved, keys, places, count, ~Key{0});
+  if (x.rows > 1) {
+    std::swap(places, moved);
+    launch(row_numbers_kernel<Key, Place>, Grid::of_threads(count / 4), keys, places, count,
+           static_cast<Key>(x.length));
+    sort_pairs(sorted, moved, keys, places, count, static_cast<Key>(x.rows - 1));
+  }
+  launch(best_kernel<Place>, Grid::of_threads(x.rows * k / 4), out, moved, x.rows * k, k, x.length);
+}
+
+template <class Key>
+void sort_rows(const RawArray& out, const RawArray& x, bool largest) {
+  constexpr int64_t kMostAtOnce = 1 << 26;
+  const int64_t length = x.size(-1), k = out.size(-1), rows = x.numel() / length,
+                step = std::max<int64_t>(1, kMostAtOnce / length);
+  for (int64_t first = 0; first < rows; first += step) {
+    const Keys<Key> keys{elements<Key>(x) + first * length, std::min(step, rows - first), length,
+                         x.dtype() == DType::i64, largest};
+    int64_t* positions = elements<int64_t>(out) + first * k;
+    if (!sort_short_rows(positions, k, keys)) sort_long_rows(positions, k, keys);
+  }
 }
 
 void find_best_positions(const RawArray& out, const RawArray& x, bool largest) {
-  constexpr int64_t kMostAtOnce = 1 << 26;
-  const int64_t length = x.size(-1), k = out.size(-1), rows = x.numel() / length, step = ceil_div(kMostAtOnce, length);
-  with_compute_type(x.dtype(), [&]<class T>() {
-    if (k <= kMostPicked) return pick_best(out, x, largest);
-    for (int64_t first = 0; first < rows; first += step) {
-      sort_rows(elements<int64_t>(out) + first * k, k, elements<T>(x) + first * length, std::min(step, rows - first),
-                length, largest);
-    }
-  });
+  constexpr int64_t kEnoughRows = 4096, kShortestPart = 4096, kLeastParts = 4;
+  const int64_t length = x.size(-1), k = out.size(-1), rows = x.numel() / length;
+  if (k > kMostPicked || (k > kWarp && 4 * k > length))
+    return x.dtype() == DType::f32 ? sort_rows<std::uint32_t>(out, x, largest)
+                                   : sort_rows<std::uint64_t>(out, x, largest);
+  const int64_t parts = std::min(kEnoughRows / rows, length / std::max(kShortestPart, 64 * k));
+  if (parts < kLeastParts) return pick_best(out, x, 1, largest);
+
+  // A few long rows would leave most of the GPU idle, so the best of their parts meet in a second round.
+  const Buffer places({rows, parts * k}, DType::i64, device()), values({rows, parts * k}, x.dtype(), device()),
+      winners({rows, k}, DType::i64, device());
+  const auto gather = [rows](const RawArray& to, const RawArray& from, const RawArray& index) {
+    IndexKernels::cuda.gather({"topk", from.data_ptr(), to.data_ptr(), elements<int64_t>(index), false, rows,
+                               from.size(-1), to.size(-1), 1, to.dtype()});
+  };
+  pick_best(places, x, parts, largest);
+  gather(values, x, places);
+  find_best_positions(winners, values, largest);
+  gather(out, places, winners);
+}
+
+__global__ void shuffle_kernel(int64_t* out, int64_t count, Shuffle shuffle, RandomStream random) {
+  shuffle.draw_keys(random);
+  for (int64_t i = thread_index(); i < count; i += thread_count()) out[i] = shuffle.within_range(shuffle.enciphered(i));
+}
+
+void shuffle_numbers(const RawArray& out, const RandomStream& random) {
+  launch(shuffle_kernel, Grid::of_threads(out.numel() / 4), elements<int64_t>(out), out.numel(), Shuffle(out.numel()),
+         random);
 }
 
 }  // namespace
 
 Buffer cuda::sort_keys(int64_t* places, const RawArray& keys, int64_t largest) {
-  const Buffer numbers = multiples(keys.numel(), 1), sorted({keys.numel()}, DType::i64, device());
-  const auto bits = static_cast<int>(std::bit_width(static_cast<std::uint64_t>(largest) | 1));
-  with_workspace([&](void* workspace, std::size_t& bytes) {
-    return cub::DeviceRadixSort::SortPairs(workspace, bytes, elements<std::uint64_t>(keys),
-                                           elements<std::uint64_t>(sorted), elements<int64_t>(numbers), places,
-                                           keys.numel(), 0, bits, stream());
-  });
+  const Buffer numbers({keys.numel()}, DType::i64, device()), sorted({keys.numel()}, DType::i64, device());
+  if (keys.numel() > 0) TensorKernels::cuda.count(numbers, 0, 1);
+  sort_pairs<std::uint64_t>(elements<std::uint64_t>(sorted), places, elements<std::uint64_t>(keys),
+                            elements<int64_t>(numbers), keys.numel(), largest);
   return sorted;
 }
 
-const SortKernels SortKernels::cuda{find_best_positions};
+const SortKernels SortKernels::cuda{find_best_positions, shuffle_numbers};
 
 }  // namespace lacuna::detail

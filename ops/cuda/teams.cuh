@@ -29,7 +29,19 @@ struct Teams {
   /// Calls body(column) for the first column of each of this thread's packs.
   template <int kCount, class Body>
   __device__ void for_packs(const Body& body) const {
-    for (int64_t column = (threadIdx.x & (size - 1)) * kCount; column < width; column += size * kCount) body(column);
+    for_range<kCount>((threadIdx.x & (size - 1)) * kCount, width, body);
+  }
+
+  /// Likewise from one of those columns on. Single elements go several at a time, or too few loads would be in flight.
+  template <int kCount, class Body>
+  __device__ void for_range(int64_t column, int64_t end, const Body& body) const {
+    if constexpr (constexpr int kTogether = 8; kCount == 1) {
+      for (; column + (kTogether - 1) * size < end; column += kTogether * size) {
+#pragma unroll
+        for (int i = 0; i < kTogether; ++i) body(column + i * size);
+      }
+    }
+    for (; column < end; column += size * kCount) body(column);
   }
 
   template <class T, class Merge>
@@ -44,10 +56,9 @@ struct Teams {
     constexpr int kPacksInAPiece = 32;
     const int step = size * kCount;
     Pack<Real, kSums> totals{};
-    for (int64_t column = (threadIdx.x & (size - 1)) * kCount; column < width;) {
+    for (int64_t column = (threadIdx.x & (size - 1)) * kCount; column < width; column += kPacksInAPiece * step) {
       Pack<Real, kSums> piece{};
-      for (const int64_t end = min(width, column + kPacksInAPiece * step); column < end; column += step)
-        add(column, piece);
+      for_range<kCount>(column, min(width, column + kPacksInAPiece * step), [&](int64_t at) { add(at, piece); });
       for (int i = 0; i < kSums; ++i) totals[i] += piece[i];
     }
     for (Real& total : totals.values) total = combine(total, Plus());

@@ -70,6 +70,7 @@ template <class N>
 void evaluate_one(const TensorImpl& out, Formula formula, std::initializer_list<Operand> operands) {
   const auto element = [](const TensorImpl& x) -> N& { return reinterpret_cast<N*>(x.storage->data())[x.offset]; };
   const auto pick = [](bool test, N yes, N no) { return test ? yes : no; };
+  const auto floored = [](N x, N y) { return LACUNA_FLOORED(x, y); };
   std::array<N, MapLayout::kMostInputs> inputs{};
   std::ranges::transform(operands, inputs.begin(), [&](const Operand& operand) {
     return operand.tensor == nullptr ? convert<N>(operand.number) : element(impl(*operand.tensor));

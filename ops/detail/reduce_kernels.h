@@ -24,20 +24,22 @@ LACUNA_HOST_DEVICE T identity_of(Combine how) {
 
 template <class T>
 LACUNA_HOST_DEVICE T combine(Combine how, T a, T b) {
-  if (how == Combine::sum) return a + b;
-  if constexpr (std::is_floating_point_v<T>) {
-    if (std::isnan(b)) return b;
-  }
-  return (how == Combine::max ? b > a : b < a) ? b : a;
+  // Without branches, loops over this are vectorised.
+  const T total = a + b, larger = b > a ? b : a, smaller = b < a ? b : a, best = how == Combine::max ? larger : smaller;
+  const T unless_nan = std::is_floating_point_v<T> && std::isnan(b) ? b : best;
+  return how == Combine::sum ? total : unless_nan;
 }
 
 struct ReduceKernels {
   /// Reduces a contiguous [outer, length, inner] to [outer, inner] in its compute dtype, in an order that its shape
-  /// fixes. No size is 0. The dtype is a compute dtype or, on a GPU, any floating-point one.
+  /// fixes. No size is 0. The dtype is a compute dtype or, on a GPU, any floating-point one. Booleans can be summed
+  /// too.
   Buffer (*reduce)(Combine how, const RawArray& x);
   /// Likewise a sum of floats over a number. It is taken in float64, so one of narrower floats cannot overflow, and is
   /// exact if they are equal.
   Buffer (*divided_sum)(const RawArray& x, double divisor);
+  /// Likewise the first place that holds the maximum or the minimum, as i64.
+  Buffer (*find)(Combine how, const RawArray& x);
 
   static const ReduceKernels cpu, cuda;
 };

@@ -38,8 +38,8 @@ struct CrossEntropyRows {
 
 struct SoftmaxKernels {
   void (*forward)(const SoftmaxRows& rows);
-  /// out = y * (grad - sum(grad * y))
-  void (*backward)(const RawArray& out, const RawArray& y, const RawArray& grad);
+  /// For an x that holds the result: out = x * (grad - sum(grad * x)), or for logarithms grad - exp(x) * sum(grad).
+  void (*backward)(const SoftmaxRows& rows, const RawArray& grad);
   void (*cross_entropy)(const CrossEntropyRows& rows);
 
   static const SoftmaxKernels cpu, cuda;

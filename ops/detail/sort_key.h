@@ -9,17 +9,16 @@
 
 namespace lacuna::detail {
 
-/// An unsigned number that is lower the better the value ranks. Both zeros share one, and so do all NaNs.
 template <class T>
-LACUNA_HOST_DEVICE std::uint64_t sort_key(T value, bool largest) {
-  constexpr std::uint64_t kSign = std::uint64_t{1} << 63;
-  std::uint64_t key = UINT64_MAX;
-  if constexpr (std::is_integral_v<T>) {
-    key = static_cast<std::uint64_t>(value) ^ kSign;
-  } else if (!std::isnan(value)) {
-    const auto bits = std::bit_cast<std::uint64_t>(static_cast<double>(value) + 0.0);
-    key = (bits & kSign) != 0 ? ~bits : bits | kSign;
-  }
+using SortKey = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
+
+/// An unsigned number that is lower the better the value ranks. Both zeros share one, and so do all NaNs.
+template <class T, class Key = SortKey<T>>
+LACUNA_HOST_DEVICE Key sort_key(T value, bool largest) {
+  constexpr int kSignBit = 8 * sizeof(T) - 1;
+  const auto bits = std::bit_cast<Key>(value + T{0});
+  Key key = bits ^ Key{1} << kSignBit;
+  if constexpr (std::is_floating_point_v<T>) key = std::isnan(value) ? ~Key{0} : key ^ (-(bits >> kSignBit) >> 1);
   return largest ? ~key : key;
 }
 

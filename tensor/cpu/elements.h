@@ -29,7 +29,7 @@ void with_element_type(DType dtype, const Body& body) {
 template <class To, class From>
 To convert_element(From value) {
   if constexpr (hwy::IsSpecialFloat<From>()) {
-    return convert<To>(hwy::ConvertScalarTo<float>(value));
+    return convert_element<To>(hwy::ConvertScalarTo<float>(value));
   } else if constexpr (hwy::IsSpecialFloat<To>()) {
     return hwy::ConvertScalarTo<To>(static_cast<float>(value));
   } else {
@@ -38,8 +38,10 @@ To convert_element(From value) {
 }
 
 template <class To, class From>
-void convert_run(To* to, int64_t to_stride, const From* from, int64_t from_stride, int64_t count) {
-  if (to_stride == 1 && from_stride == 0) {
+HWY_INLINE void convert_run(To* to, int64_t to_stride, const From* from, int64_t from_stride, int64_t count) {
+  if constexpr (std::is_same_v<From, bool>) {  // Compilers vectorise loads of bytes, but not of booleans.
+    convert_run(to, to_stride, reinterpret_cast<const std::uint8_t*>(from), from_stride, count);
+  } else if (to_stride == 1 && from_stride == 0) {
     const To value = convert_element<To>(*from);
 #pragma omp simd
     for (int64_t i = 0; i < count; ++i) to[i] = value;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "lacuna/tensor/cpu/copy.h"
 #include "lacuna/tensor/cpu/elements.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
@@ -10,7 +11,7 @@ namespace lacuna::detail::cpu {
 namespace {
 
 constexpr int64_t kBlock = 1024;
-constexpr int64_t kShortRow = 64;
+constexpr int64_t kShortRow = 256;
 
 /// One thread's position in a layout, and its buffers.
 template <class T>
@@ -26,7 +27,7 @@ class Walker {
       // Short rows go several to a block.
       const bool stacks = length_ == width && width < kShortRow && layout_.rank > 1;
       rows_ = stacks ? std::min(std::min(kBlock, end - begin) / width, layout_.sizes[1] - index_[1]) : 1;
-      if (!stacks && function_ != nullptr && length_ > kBlockPadding) length_ -= length_ % kBlockPadding;
+      if (!stacks && length_ > kBlockPadding) length_ -= length_ % kBlockPadding;
       process(rows_ * length_);
       if (stacks) step(1, rows_ - 1);
       advance(length_);
@@ -59,9 +60,14 @@ class Walker {
   T* direct(int i, int64_t count) const {
     const MapLayout::Array& array = layout_.arrays[i];
     const bool usable = array.data != nullptr && array.dtype == dtype_of<T>() && array.strides[0] == 1 &&
-                        (rows_ == 1 || array.strides[1] == length_) &&
-                        (function_ == nullptr || count % kBlockPadding == 0);
+                        (rows_ == 1 || array.strides[1] == length_) && count % kBlockPadding == 0;
     return usable ? static_cast<T*>(array.data) + offsets_[i] : nullptr;
+  }
+
+  Patch in_buffer(int i) { return {buffers_[i].data(), dtype_of<T>(), 0, 1, length_}; }
+  Patch in_array(int i) const {
+    const MapLayout::Array& array = layout_.arrays[i];
+    return {array.data, array.dtype, offsets_[i], array.strides[0], array.strides[1]};
   }
 
   const T* load(int i, int64_t count) {
@@ -73,11 +79,7 @@ class Walker {
       return buffer;
     }
     std::fill_n(buffer + round_up(count, kBlockPadding) - kBlockPadding, kBlockPadding, T{1});
-    with_element_type(array.dtype, [&]<class Element>() {
-      const Element* from = static_cast<const Element*>(array.data) + offsets_[i];
-      for (int64_t row = 0; row < rows_; ++row)
-        convert_run(buffer + row * length_, 1, from + row * array.strides[1], array.strides[0], length_);
-    });
+    copy_patch(in_buffer(i), in_array(i), rows_, length_);
     return buffer;
   }
 
@@ -85,18 +87,9 @@ class Walker {
     std::array<const T*, MapLayout::kMostInputs> inputs{};
     for (int i = 0; i < MapLayout::kMostInputs; ++i)
       inputs[i] = i < layout_.input_count ? load(i + 1, count) : inputs[0];
-    const T* results = inputs[0];
-    if (function_ != nullptr) {
-      if (T* own = direct(0, count)) return function_(own, inputs[0], inputs[1], inputs[2], count);
-      function_(buffers_[0].data(), inputs[0], inputs[1], inputs[2], count);
-      results = buffers_[0].data();
-    }
-    const MapLayout::Array& out = layout_.arrays[0];
-    with_element_type(out.dtype, [&]<class Element>() {
-      Element* to = static_cast<Element*>(out.data) + offsets_[0];
-      for (int64_t row = 0; row < rows_; ++row)
-        convert_run(to + row * out.strides[1], out.strides[0], results + row * length_, 1, length_);
-    });
+    if (T* own = direct(0, count)) return function_(own, inputs[0], inputs[1], inputs[2], count);
+    function_(buffers_[0].data(), inputs[0], inputs[1], inputs[2], count);
+    copy_patch(in_array(0), in_buffer(0), rows_, length_);
   }
 
   const MapLayout& layout_;
@@ -118,8 +111,8 @@ bool map_one_element(const MapLayout& layout, BlockFunction<T> function) {
     if (i > 0) blocks[i].fill(array.data == nullptr ? convert<T>(array.number) : *static_cast<const T*>(array.data));
   }
   const auto input = [&](int i) { return blocks[std::min(i, layout.input_count)].data(); };
-  if (function != nullptr) function(blocks[0].data(), input(1), input(2), input(3), 1);
-  *static_cast<T*>(layout.arrays[0].data) = blocks[function != nullptr ? 0 : 1][0];
+  function(blocks[0].data(), input(1), input(2), input(3), 1);
+  *static_cast<T*>(layout.arrays[0].data) = blocks[0][0];
   return true;
 }
 
@@ -137,5 +130,6 @@ void map(const MapLayout& layout, BlockFunction<T> function) {
 template void map(const MapLayout&, BlockFunction<float>);
 template void map(const MapLayout&, BlockFunction<double>);
 template void map(const MapLayout&, BlockFunction<int64_t>);
+template void map(const MapLayout&, BlockFunction<bool>);
 
 }  // namespace lacuna::detail::cpu

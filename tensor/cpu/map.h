@@ -14,7 +14,7 @@ template <class T>
 using BlockFunction = void (*)(T* out, const T* a, const T* b, const T* c, std::int64_t count);
 
 /// Walks a layout in parallel. Arrays that are strided or of another type than T pass through buffers in the L1 cache,
-/// so one small function serves every dtype and every stride. A null function copies the first input.
+/// so one small function serves every dtype and every stride.
 template <class T>
 void map(const MapLayout& layout, BlockFunction<T> function);
 

@@ -1,5 +1,6 @@
 #include "lacuna/tensor/detail/tensor_kernels.h"
 
+#include "lacuna/tensor/cpu/copy.h"
 #include "lacuna/tensor/cpu/map.h"
 #include "lacuna/tensor/cpu/normals.h"
 #include "lacuna/tensor/cpu/parallel.h"
@@ -15,9 +16,7 @@ void add_block(T* out, const T* a, const T* b, const T* /*unused*/, int64_t coun
   for (int64_t i = 0; i < count; ++i) out[i] = a[i] + b[i];
 }
 
-void copy_elements(const MapLayout& layout, DType dtype) {
-  with_compute_type(dtype, [&]<class T>() { cpu::map<T>(layout, nullptr); });
-}
+void copy_elements(const MapLayout& layout, DType /*dtype*/) { cpu::copy_elements(layout); }
 
 void add_elements(const MapLayout& layout, DType dtype) {
   with_compute_type(dtype, [&]<class T>() { cpu::map<T>(layout, add_block<T>); });

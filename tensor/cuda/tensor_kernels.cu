@@ -22,13 +22,48 @@ struct Sum {
   }
 };
 
+__global__ void fill_kernel(void* out, DType dtype, double number, int64_t count) {
+  wait_for_earlier_kernels();
+  with_element_type(dtype, [&]<class Element>(Element) {
+    constexpr int kCount = 16 / sizeof(Element);
+    Pack<Element, kCount> pack;
+    for (Element& value : pack.values) value = convert_element<Element>(number);
+    auto* to = static_cast<Element*>(out);
+    int64_t at = thread_index() * kCount;
+    for (; at + kCount <= count; at += thread_count() * kCount)
+      *reinterpret_cast<uint4*>(to + at) = reinterpret_cast<const uint4&>(pack);
+    for (; at < count; ++at) to[at] = pack[0];
+  });
+}
+
 __global__ void count_kernel(int64_t* out, int64_t count, int64_t begin, int64_t step) {
   for (int64_t i = thread_index(); i < count; i += thread_count()) out[i] = begin + i * step;
 }
 
+/// Distribution::sample in float32's own arithmetic. Uniforms are the same, and normals to about 1e-6.
+__device__ float sample_float(const Distribution& distribution, int64_t position) {
+  const RandomStream& random = distribution.stream;
+  const auto high_word = [&](int64_t at) { return static_cast<unsigned>(random.bits(at) >> 32); };
+  if (distribution.kind == Distribution::Kind::uniform)
+    return static_cast<float>(high_word(position) & ~0U << (32 - distribution.digits)) * 0x1p-32F;
+  const std::uint64_t bits = random.bits(2 * position) >> 11;
+  const bool is_near = bits < std::uint64_t{1} << 49;
+  const float u = static_cast<float>(is_near ? bits : (std::uint64_t{1} << 53) - bits) * 0x1p-53F;
+  // Near 1, the fast logarithm has too few digits, so -log(1 - u) is taken from its series.
+  const float depth = is_near ? u * (1 + u * (0.5F + u * (1 / 3.0F + u * (0.25F + u * 0.2F)))) : -__logf(u);
+  const float angle = static_cast<float>(static_cast<int>(high_word(2 * position + 1))) * (3.14159265F * 0x1p-31F);
+  return sqrtf(2 * depth) * __cosf(angle);
+}
+
 template <class T>
 __global__ void sample_kernel(T* out, int64_t count, Distribution distribution) {
-  for (int64_t i = thread_index(); i < count; i += thread_count()) out[i] = distribution.sample<T>(i);
+  if (distribution.stream.key_on_gpu != nullptr) distribution.stream = {*distribution.stream.key_on_gpu};
+  for (int64_t i = thread_index(); i < count; i += thread_count()) {
+    if constexpr (std::is_same_v<T, float>)
+      out[i] = sample_float(distribution, i);
+    else
+      out[i] = distribution.sample<T>(i);
+  }
 }
 
 constexpr int kSide = 64;
@@ -90,12 +125,17 @@ bool copy_transposed(const MapLayout& layout) {
 }
 
 void copy_elements(const MapLayout& layout, DType dtype) {
+  const MapLayout::Array &to = layout.arrays[0], &from = layout.arrays[1];
+  if (from.data == nullptr && layout.rank == 1 && moves_in_packs(layout, 1)) {
+    return launch_early(fill_kernel, Grid::of_threads(ceil_div(layout.numel * element_size(to.dtype), 2 * 16)), to.data,
+                        to.dtype, from.number, layout.numel);
+  }
   if (layout.rank > 1 && copy_transposed(layout)) return;
-  with_compute_type(dtype, [&]<class T>() { map<T, true>(layout, First{}); });
+  with_mapped_type(dtype, [&]<class T>() { map<T, MapKind::copy>(layout, First{}); });
 }
 
 void add_elements(const MapLayout& layout, DType dtype) {
-  with_compute_type(dtype, [&]<class T>() { map<T>(layout, Sum{}); });
+  with_compute_type(dtype, [&]<class T>() { map<T, MapKind::cheap>(layout, Sum{}); });
 }
 
 void count_up(const RawArray& out, int64_t begin, int64_t step) {
@@ -104,7 +144,8 @@ void count_up(const RawArray& out, int64_t begin, int64_t step) {
 
 void draw_samples(const RawArray& out, const Distribution& distribution) {
   with_compute_type(out.dtype(), [&]<class T>() {
-    launch(sample_kernel<T>, Grid::of_threads(out.numel()), elements<T>(out), out.numel(), distribution);
+    launch(sample_kernel<T>, Grid::of_threads(std::max(std::min(out.numel(), int64_t{1} << 18), out.numel() / 8)),
+           elements<T>(out), out.numel(), distribution);
   });
 }
 
