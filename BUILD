@@ -75,6 +75,7 @@ sh_binary(
         "//benchmarks:benchmarks.bundled",
         "//benchmarks:scripts",
         "//benchmarks/models:models.bundled",
+        "//benchmarks/ops:ops.bundled",
         "//examples:char_lm.bundled",
         "//examples:finetune_gpt2.bundled",
         "//examples:graph_attention.bundled",

@@ -20,7 +20,7 @@ from typing import Any
 
 import report
 import torch
-from compare import load
+from common import load
 from model_peers import Model
 
 
