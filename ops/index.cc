@@ -7,6 +7,7 @@
 #include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/ops/detail/op_tracer.h"
 #include "lacuna/ops/detail/positions.h"
+#include "lacuna/ops/detail/row_gradient.h"
 #include "lacuna/ops/select.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/portable.h"
@@ -127,11 +128,16 @@ Tensor index_add(const TensorArg& x, int dim, const Tensor& index, const Tensor&
   return pairing.add(x, index, source);
 }
 
-Tensor embedding(const TensorArg& index, const Tensor& weight) {
+Tensor embedding(const TensorArg& index, const Tensor& weight, EmbeddingOptions options) {
   const OpScope scope("embedding", index);
   require_index_for(weight, index);
   require(weight.dim() == 2, "weight must be [count, width], but its shape is ", weight.shape());
-  return Pairing{"embedding", 0, true, weight.shape(), concatenated(index.shape(), weight.size(1))}.read(weight, index);
+  const Pairing pairing{"embedding", 0, true, weight.shape(), concatenated(index.shape(), weight.size(1))};
+  if (!options.sparse) return pairing.read(weight, index);
+  return record("embedding", pairing.elements_at(weight, index), {weight}, {index}, [pairing](const RuleContext& c) {
+    return Gradients{is_grad_enabled() ? pairing.add({}, c.saved[0], c.grad)
+                                       : RowGradient::make(pairing.table, {c.saved[0], c.grad})};
+  });
 }
 
 Tensor take(const TensorArg& x, const std::vector<Tensor>& indices) {
@@ -165,12 +171,7 @@ TopK topk(const TensorArg& x, int64_t k, TopKOptions options) {
   const OpScope scope("topk", x);
   const int dim = wrap_dim(options.dim, x.shape());
   require(k >= 0 && k <= x.size(dim), "k is ", k, ", but dim ", dim, " of shape ", x.shape(), " has ", x.size(dim));
-  require(x.device().is_cpu() || k == 0 || x.size(dim) <= INT32_MAX, "a GPU sorts rows of up to ", INT32_MAX,
-          " elements, not ", x.size(dim));
-  const Tensor rows = packed(transposed(x, dim, -1), compute_dtype(x.dtype()));
-  const Tensor best = empty(concatenated(leading(rows.shape(), 1), k), {DType::i64, x.device()});
-  if (best.numel() > 0) kernels<SortKernels>(x.device()).best_positions(best, rows, options.largest);
-  const Tensor indices = owning(packed(transposed(best, dim, -1)));
+  const Tensor indices = best_positions(x, k, dim, options.largest);
   return {gather(x, dim, indices), indices};
 }
 
