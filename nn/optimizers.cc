@@ -145,11 +145,11 @@ Tensor gradient_to_use(const Tensor& parameter) {
 }
 
 /// The gradient, or the rows that a sparse one holds.
-Tensor numbers_to_scale(const Tensor& grad) {
+Tensor stored_numbers(const Tensor& grad, bool will_write) {
   RowGradient* sparse = RowGradient::of(grad);
   const TableRows rows = sparse != nullptr ? sparse->rows() : TableRows();
   if (!rows.indices.defined()) return grad;
-  impl(grad).storage->count_write();
+  if (will_write) impl(grad).storage->count_write();
   return rows.values;
 }
 
@@ -190,7 +190,7 @@ Tensor exact_value(const OptimizerState::Entry& entry) {
   return packed(where(eq(to(master, parameter.dtype()), parameter), master, widened(parameter)));
 }
 
-void step_by_custom_rule(OptimizerState& state) {
+void step_by_custom_rule(OptimizerState& state, const Tensor& factor) {
   const NoGrad no_grad;
   for (OptimizerState::Entry& entry : state.entries) {
     const Tensor &parameter = entry.parameter, grad = gradient_to_use(parameter);
@@ -199,7 +199,7 @@ void step_by_custom_rule(OptimizerState& state) {
     const Slot slot = staged.ready(entry);
     staged.ready(state.rate_on_device, {}, {DType::f64, grad.device()}, state.learning_rate);
     staged.commit();
-    const Tensor value = exact_value(entry), wide_grad = widened(grad),
+    const Tensor value = exact_value(entry), wide_grad = factor.defined() ? widened(grad) * to(factor, value.dtype()) : widened(grad),
                  rate = entry.rate_scale == 1 ? state.rate_on_device : state.rate_on_device * entry.rate_scale;
     kernels<OptimizerKernels>(grad.device()).advance({&slot, 1}, state.rule);
     Undo undo(value, entry.moments, slot.progress);
@@ -223,6 +223,82 @@ void step_by_custom_rule(OptimizerState& state) {
     if (!value.is_same(parameter)) copy_(parameter, value);
   }
 }
+
+/// The factor on the gradients may be undefined.
+void take_step(OptimizerState& state, const Tensor& factor) {
+  if (state.custom_rule != nullptr) return step_by_custom_rule(state, factor);
+  const OpScope scope("Optimizer::step");
+  UpdateRule rule = state.rule;
+  rule.grad_factor = elements<double>(factor);
+  SlotLists lists;
+  StagedState staged;
+  std::vector<std::tuple<Slot, SlotRows, DType>> tables;
+  for (OptimizerState::Entry& entry : state.entries) {
+    const Tensor &parameter = entry.parameter, grad = gradient_to_use(parameter);
+    if (!grad.defined()) continue;
+    RowGradient* sparse = RowGradient::of(grad);
+    const auto [indices, values] = sparse != nullptr ? sparse->rows() : TableRows{{}, grad};
+    Slot slot = staged.ready(entry);
+    slot.grad = lists.readable(values, grad.dtype());
+    slot.parameter = lists.writable(parameter, grad.dtype());
+    if (sparse == nullptr) {
+      lists.by_dtype[grad.dtype()].push_back(slot);
+    } else {
+      tables.emplace_back(slot, SlotRows{elements<std::int64_t>(indices), values.size(0), values.size(1)},
+                          grad.dtype());
+    }
+  }
+  if (lists.by_dtype.empty() && tables.empty()) return;
+  const void* rate = staged.ready(state.rate_on_device, {}, {DType::f64, lists.device()}, state.learning_rate);
+  staged.commit();
+  const auto& family = kernels<OptimizerKernels>(lists.device());
+  for (const auto& [dtype, slots] : lists.by_dtype) {
+    family.advance(slots, rule);
+    family.update(slots, dtype, rule, static_cast<const double*>(rate));
+  }
+  for (const auto& [slot, rows, dtype] : tables) {
+    family.advance({&slot, 1}, rule);
+    family.update_rows(slot, rows, dtype, rule, static_cast<const double*>(rate));
+  }
+  lists.write_back();
+}
+
+/// The joint norm of the gradients, and the factor that brings it down to a limit.
+struct Clipping {
+  Clipping(const TensorMap& parameters, double max_norm, bool will_write) {
+    require(max_norm >= 0, "max_norm must not be negative, but is ", max_norm);
+    std::map<const void*, bool> seen;
+    std::map<DType, std::int64_t> chunks;
+    for (const auto& [name, parameter] : parameters) {
+      require_defined(parameter, name.c_str());
+      const Tensor grad = stored_numbers(gradient_to_use(parameter), will_write);
+      if (!grad.defined() || std::exchange(seen[grad.data_ptr()], true)) continue;
+      lists.by_dtype[kernel_dtype(grad)].push_back({grad.numel(), lists.writable(grad, kernel_dtype(grad))});
+      chunks[kernel_dtype(grad)] += ceil_div(grad.numel(), kSlotChunk);
+    }
+    const TensorOptions options(DType::f64, lists.device());
+    const auto norm_in = [&](double unit) {
+      Tensor squares;
+      for (const auto& [dtype, slots] : lists.by_dtype) {
+        if (unit != 1 && dtype != DType::f64) continue;
+        const Tensor sums = empty({chunks[dtype]}, options);
+        kernels<OptimizerKernels>(options.device).sum_squares(slots, dtype, unit, sums.data<double>());
+        squares = squares.defined() ? squares + sum(sums) : sum(sums);
+      }
+      return squares.defined() ? sqrt(squares) : zeros({}, options);
+    };
+    factor = fuse_if(options.device.is_cuda(), [&] {
+      norm = norm_in(1);
+      // Only the squares of float64 gradients can overflow, and beside those the others count for nothing.
+      if (chunks.contains(DType::f64)) norm = where(eq(norm, kInfinity<double>), norm_in(0x1p-600) * 0x1p600, norm);
+      // The 1e-6 is PyTorch's, and keeps a norm of 0 from dividing.
+      return clamp(max_norm / (norm + 1e-6), 0, 1);
+    });
+  }
+
+  SlotLists lists;
+  Tensor norm, factor;
+};
 
 }  // namespace
 
@@ -275,41 +351,15 @@ Optimizer::Optimizer(const std::vector<ParameterGroup>& groups, const UpdateRule
 
 Optimizer::~Optimizer() = default;
 
-void Optimizer::step() {
-  if (state_->custom_rule != nullptr) return step_by_custom_rule(*state_);
-  const OpScope scope("Optimizer::step");
-  const UpdateRule& rule = state_->rule;
-  SlotLists lists;
-  StagedState staged;
-  std::vector<std::tuple<Slot, SlotRows, DType>> tables;
-  for (OptimizerState::Entry& entry : state_->entries) {
-    const Tensor &parameter = entry.parameter, grad = gradient_to_use(parameter);
-    if (!grad.defined()) continue;
-    RowGradient* sparse = RowGradient::of(grad);
-    const auto [indices, values] = sparse != nullptr ? sparse->rows() : TableRows{{}, grad};
-    Slot slot = staged.ready(entry);
-    slot.grad = lists.readable(values, grad.dtype());
-    slot.parameter = lists.writable(parameter, grad.dtype());
-    if (sparse == nullptr) {
-      lists.by_dtype[grad.dtype()].push_back(slot);
-    } else {
-      tables.emplace_back(slot, SlotRows{elements<std::int64_t>(indices), values.size(0), values.size(1)},
-                          grad.dtype());
-    }
-  }
-  if (lists.by_dtype.empty() && tables.empty()) return;
-  const void* rate = staged.ready(state_->rate_on_device, {}, {DType::f64, lists.device()}, state_->learning_rate);
-  staged.commit();
-  const auto& family = kernels<OptimizerKernels>(lists.device());
-  for (const auto& [dtype, slots] : lists.by_dtype) {
-    family.advance(slots, rule);
-    family.update(slots, dtype, rule, static_cast<const double*>(rate));
-  }
-  for (const auto& [slot, rows, dtype] : tables) {
-    family.advance({&slot, 1}, rule);
-    family.update_rows(slot, rows, dtype, rule, static_cast<const double*>(rate));
-  }
-  lists.write_back();
+void Optimizer::step() { take_step(*state_, {}); }
+
+Tensor Optimizer::clipped_step(double max_norm) {
+  const OpScope scope("Optimizer::clipped_step");
+  TensorMap parameters;
+  for (const OptimizerState::Entry& entry : state_->entries) parameters.emplace(entry.name, entry.parameter);
+  const Clipping clipping(parameters, max_norm, false);
+  take_step(*state_, clipping.factor);
+  return clipping.norm;
 }
 
 void Optimizer::zero_grad() const {
@@ -436,38 +486,11 @@ CustomOptimizer::CustomOptimizer(const std::vector<ParameterGroup>& groups, cons
 
 Tensor clip_grad_norm_(const TensorMap& parameters, double max_norm) {
   const OpScope scope("clip_grad_norm_");
-  require(max_norm >= 0, "max_norm must not be negative, but is ", max_norm);
-  SlotLists lists;
-  std::map<const void*, bool> seen;
-  std::map<DType, std::int64_t> chunks;
-  for (const auto& [name, parameter] : parameters) {
-    require_defined(parameter, name.c_str());
-    const Tensor grad = numbers_to_scale(gradient_to_use(parameter));
-    if (!grad.defined() || std::exchange(seen[grad.data_ptr()], true)) continue;
-    lists.by_dtype[kernel_dtype(grad)].push_back({grad.numel(), lists.writable(grad, kernel_dtype(grad))});
-    chunks[kernel_dtype(grad)] += ceil_div(grad.numel(), kSlotChunk);
-  }
-
-  const TensorOptions options(DType::f64, lists.device());
-  const auto norm_in = [&](double unit) {
-    Tensor squares = zeros({}, options);
-    for (const auto& [dtype, slots] : lists.by_dtype) {
-      if (unit != 1 && dtype != DType::f64) continue;
-      const Tensor sums = empty({chunks[dtype]}, options);
-      kernels<OptimizerKernels>(options.device).sum_squares(slots, dtype, unit, sums.data<double>());
-      squares = squares + sum(sums);
-    }
-    return sqrt(squares);
-  };
-  Tensor norm = norm_in(1);
-  // Only the squares of float64 gradients can overflow, and beside those the others count for nothing.
-  if (chunks.contains(DType::f64)) norm = where(eq(norm, kInfinity<double>), norm_in(0x1p-600) * 0x1p600, norm);
-  // The 1e-6 is PyTorch's, and keeps a norm of 0 from dividing.
-  const Tensor factor = clamp(max_norm / (norm + 1e-6), 0, 1);
-  for (const auto& [dtype, slots] : lists.by_dtype)
-    kernels<OptimizerKernels>(options.device).scale(slots, dtype, factor.data<double>());
-  lists.write_back();
-  return norm;
+  const Clipping clipping(parameters, max_norm, true);
+  for (const auto& [dtype, slots] : clipping.lists.by_dtype)
+    kernels<OptimizerKernels>(clipping.norm.device()).scale(slots, dtype, clipping.factor.data<double>());
+  clipping.lists.write_back();
+  return clipping.norm;
 }
 
 }  // namespace nn

@@ -49,6 +49,9 @@ class Optimizer {
   /// throw, nothing has changed. Nor does anything change while a GPU has a bad index to report.
   /// Where a gradient is sparse, those two leave each row of zeros at rest, with its moments.
   void step();
+  /// The step that would follow clip_grad_norm_() on all its parameters, and the same result. It spares a pass over the
+  /// gradients, which it leaves as they are.
+  Tensor clipped_step(double max_norm);
   void zero_grad() const;
 
   double learning_rate() const;

@@ -181,7 +181,7 @@ struct Convolution {
     for (const Chunk& chunk : chunks(y.out, rows_at_once(images))) {
       const Tensor patches = patches_of(images, chunk), grads = chunk.of(results), total = chunk.of_filter(filter);
       if (chunk.groups == 1 || images.device().is_cpu()) {
-        multiply_into(total, transposed(grads, 1, 2), patches, {.adds = true});
+        multiply_into(total, transposed(grads, 1, 2), patches, {.addend = total});
         continue;
       }
       // cuBLAS splits a long sum among its processors only in a single product.

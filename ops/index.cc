@@ -1,5 +1,6 @@
 #include "lacuna/ops/index.h"
 
+#include "lacuna/engine/detail/running_rule.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
@@ -45,16 +46,18 @@ struct Pairing {
   }
 
   Tensor read(const Tensor& x, const Tensor& index) const {
-    return record(op, elements_at(x, index), {x}, {index},
-                  [*this](const RuleContext& c) { return Gradients{add({}, c.saved[0], c.grad)}; });
+    return record(op, elements_at(x, index), {x}, {index}, [*this](const RuleContext& c) {
+      const Tensor so_far = take_gradient_so_far(c, 0);
+      return Gradients{add(so_far, c.saved[0], c.grad, so_far.defined() && is_exclusive(so_far))};
+    });
   }
 
   /// An undefined x stands for zeros.
-  Tensor add(const Tensor& x, const Tensor& index, const Tensor& source) const {
+  Tensor add(const Tensor& x, const Tensor& index, const Tensor& source, bool may_overwrite = false) const {
     const Tensor positions = checked_positions(index, table[dim]);
     const bool is_long = piles_up(positions, by_slice ? index.numel() : index.size(dim), source.dtype());
     const TensorOptions wide(is_long ? DType::f64 : compute_dtype(source.dtype()), source.device());
-    const Tensor total = x.defined() ? cloned(x, wide) : zeros(table, wide);
+    const Tensor total = may_overwrite ? packed(x, wide) : x.defined() ? cloned(x, wide) : zeros(table, wide);
     if (source.numel() > 0)
       kernels<IndexKernels>(wide.device).scatter_add(lookup(total, packed(source, wide), positions));
     return record(

@@ -196,6 +196,45 @@ TEST_P(WholeStep, AReplayHasTheBitsOfAPlainCallWheneverTheWeightsChange) {
   set_deterministic(false);
 }
 
+TEST_P(WholeStep, AClippedStepIsClippingAndAStep) {
+  const auto halve = [](const nn::ParameterUpdate& each) { each.parameter -= each.grad / 2; };
+  for (const int kind : {0, 1, 2}) {
+    for (const double limit : {0.5, 1e6}) {
+      const auto results = [&](bool at_once) {
+        manual_seed(1);
+        const TensorMap all{{"long", leaf({5000}, DType::f32, device())},
+                            {"table", leaf({9, 4}, DType::f32, device())},
+                            {"wide", leaf({3}, DType::f64, device())}};
+        nn::SGD sgd(all, {.learning_rate = 0.5, .momentum = 0.9});
+        nn::AdamW adam(all, {.learning_rate = 0.5, .eps = 0.1});
+        nn::CustomOptimizer custom(all, halve);
+        nn::Optimizer& optimizer = *std::array<nn::Optimizer*, 3>{&sgd, &adam, &custom}.at(kind);
+        backward(sum(pow(all.at("long"), 2)) + to(sum(all.at("wide")), DType::f32) +
+                 sum(embedding(indices({1, 7, 1}), all.at("table"), {.sparse = true})));
+        Tensors found{at_once ? optimizer.clipped_step(limit) : nn::clip_grad_norm_(all, limit)};
+        if (at_once) {
+          EXPECT_CLOSE(all.at("wide").grad(), {1, 1, 1});
+        } else {
+          optimizer.step();
+        }
+        for (const auto& [name, parameter] : all) found.push_back(detach(parameter));
+        return found;
+      };
+      const Tensors found = results(true), expected = results(false);
+      for (std::size_t i = 0; i < found.size(); ++i) EXPECT_CLOSE(found[i], expected[i]) << kind << ' ' << i;
+    }
+  }
+  EXPECT_REFUSED(nn::SGD({learnable({1})}).clipped_step(-1), "clipped_step", "max_norm");
+}
+
+TEST_P(WholeStep, ALookupAddsToTheGradientSoFarAndLeavesASharedOneAlone) {
+  const Tensor table = learnable({1, 2, 3, 4, 5, 6}, {3, 2}), seed = constant({1, 1, 1, 1, 1, 1}, {3, 2});
+  const Tensor rows = embedding(indices({2, 0, 2}), table);
+  EXPECT_CLOSE(grad(rows + table * 3, {table}, {.seed = seed, .retain_graph = true})[0], {4, 4, 3, 3, 5, 5});
+  EXPECT_CLOSE(grad(rows + table, {table}, {.seed = seed})[0], {2, 2, 1, 1, 3, 3});
+  EXPECT_CLOSE(seed, {1, 1, 1, 1, 1, 1});
+}
+
 TEST_P(WholeStep, AFusedReluKeepsItsSignsInPlaceOfItsInput) {
   const Tensor x = leaf({64, 64}, DType::f32, device());
   const int64_t before = memory_stats(device()).allocated;

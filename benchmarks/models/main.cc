@@ -131,8 +131,7 @@ class Timer {
       optimizer.zero_grad();
       Tensor loss = find_loss();
       backward(loss);
-      nn::clip_grad_norm_(model.parameters(), 1.0);
-      optimizer.step();
+      optimizer.clipped_step(1.0);
       return loss;
     });
     report([&] { step(); });

@@ -7,7 +7,7 @@
 namespace lacuna::detail {
 
 /// The gradient that has reached this input from other ops, contiguous and in the input's dtype, or undefined. The
-/// rule must add it to the one that it returns, and must not change it.
+/// rule must add it to the one that it returns, and may overwrite it only if nothing else holds it.
 Tensor take_gradient_so_far(const RuleContext& context, int input);
 
 /// Whether nothing will read this saved tensor again, so that the rule may overwrite it.

@@ -11,6 +11,7 @@
 #include "lacuna/tensor/create.h"
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/portable.h"
+#include "lacuna/tensor/detail/sparse_gradient.h"
 
 namespace lacuna::detail {
 namespace {
@@ -208,7 +209,7 @@ std::vector<Tensor> Walk::apply_rule(Node& node, std::span<Destination* const> i
 }
 
 Walk* Walk::unwatched(const RuleContext& context) {
-  const bool is_plain = !is_grad_enabled() && !is_detecting_anomalies() && current_tracer() == nullptr;
+  const bool is_plain = !is_grad_enabled() && !is_detecting_anomalies();
   return is_plain && running != nullptr && &running->context_ == &context ? running : nullptr;
 }
 
@@ -217,8 +218,9 @@ Tensor take_gradient_so_far(const RuleContext& context, int input) {
   const Walk* walk = Walk::unwatched(context);
   Walk::Destination* to = walk == nullptr ? nullptr : walk->inputs_[input];
   if (to == nullptr || !to->sum.value().defined()) return {};
+  const Tensor& sum = to->sum.value();
   const DType dtype = (*to->slot)->options.dtype;
-  const bool suits = to->sum.value().dtype() == dtype && to->sum.value().is_contiguous() &&
+  const bool suits = sum.dtype() == dtype && sum.is_contiguous() && !impl(sum).storage->is_pending() && SparseGradient::of(sum) == nullptr &&
                      (to->parts <= kMostRoundings || dtype == compute_dtype(dtype));
   return suits ? to->sum.take() : Tensor();
 }

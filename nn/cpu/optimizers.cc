@@ -38,6 +38,11 @@ void run_adam(const Update<T> update, T* __restrict values, const T* __restrict 
 /// `values` and `grads` point to the chunk's first elements.
 template <class T>
 void update_reals(const Update<T> update, const Slot& slot, T* values, const T* grads, int64_t begin, int64_t count) {
+  std::array<T, kSlotChunk> scaled;
+  if (update.grad_factor != 1) {
+    for (int64_t i = 0; i < count; ++i) scaled[i] = grads[i] * update.grad_factor;
+    grads = scaled.data();
+  }
   T *first = static_cast<T*>(slot.first_moment), *second = static_cast<T*>(slot.second_moment);
   if (second != nullptr) {
     run_adam(update, values, grads, first + begin, second + begin, count);

@@ -57,6 +57,7 @@ __global__ void advance_kernel(const __grid_constant__ SlotTable table, UpdateRu
 
 template <class T, class Real>
 __device__ __forceinline__ void update_element(const Update<Real>& update, const Slot& slot, int64_t i, Real grad) {
+  grad *= update.grad_factor;
   T& stored = static_cast<T*>(slot.parameter)[i];
   Real value = convert_element<Real>(stored);
   if constexpr (kIsHalf<T>) {

@@ -20,6 +20,7 @@ struct UpdateRule {
   double beta2 = 0;
   double eps = 0;
   bool nesterov = false;
+  const double* grad_factor = nullptr;  ///< Or none.
 };
 
 /// How many steps a parameter has taken, and Adam's corrections for that.
@@ -76,6 +77,7 @@ struct Update {
                       1 / kLargeRoot)),
         adam_rate(rate * static_cast<Real>(slot.progress->first_correction) /
                   static_cast<Real>(slot.progress->second_correction)),
+        grad_factor(rule.grad_factor == nullptr ? 1 : static_cast<Real>(*rule.grad_factor)),
         nesterov(rule.nesterov) {}
 
   LACUNA_HOST_DEVICE Real plain(Real value, Real grad) const { return value - rate * (grad + decay * value); }
@@ -112,6 +114,7 @@ struct Update {
 
   Real rate, decay, beta1, first_share, second_share;
   Real eps, adam_rate;  ///< With Adam's corrections.
+  Real grad_factor;     ///< For the caller to apply.
   bool nesterov;
 };
 

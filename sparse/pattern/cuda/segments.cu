@@ -3,6 +3,7 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_select.cuh>
 
+#include "lacuna/ops/cuda/workspace.cuh"
 #include "lacuna/sparse/pattern/cuda/segments.cuh"
 
 namespace lacuna::detail {
@@ -10,13 +11,6 @@ namespace {
 
 using namespace cuda;
 using std::int32_t;
-
-template <class Call>
-void with_workspace(const Call& call) {
-  std::size_t bytes = 0;
-  check(call(nullptr, bytes));
-  check(call(Buffer({bytes}, DType::u8, device()).data_ptr(), bytes));
-}
 
 template <class Step>
 __global__ void items_kernel(int64_t count, Step step) {
