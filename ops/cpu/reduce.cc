@@ -125,7 +125,9 @@ void first_places(int64_t* out, const T* x, const T* best, int64_t length, int64
     const T* values = x + row * inner;
     for_spans<T>(width, [&](auto span) HWY_ATTR {
       const Vec<T> own = span.load(values);
-      if (hn::AllFalse(Tag<T>(), hn::Or(own == span.load(best), hn::Not(own == own)))) return;
+      auto may_win = own == span.load(best);
+      if constexpr (std::is_floating_point_v<T>) may_win = hn::Or(may_win, hn::IsNaN(own));
+      if (hn::AllFalse(Tag<T>(), may_win)) return;
       for (int64_t i = span.begin; i < span.begin + span.count; ++i)
         out[i] = values[i] == best[i] || std::isnan(values[i]) ? row : out[i];
     });

@@ -74,7 +74,8 @@ Ranked* sort_best(Ranked* items, const T* row, int64_t length, int64_t k, bool l
       const T bar = row[items[k - 1].position];
       const T* next = largest ? std::find_if(row + i, row + length, [bar](T x) { return !(x <= bar); })
                               : std::find_if(row + i, row + length, [bar](T x) { return !(x >= bar); });
-      if ((i = next - row) == length) break;
+      i = next - row;
+      if (i == length) break;
     }
     const Ranked item{sort_key(row[i], largest), i};
     int64_t at = count++;
