@@ -4,12 +4,12 @@
 #include <tuple>
 
 #include "lacuna/engine/modes.h"
-#include "lacuna/nn/detail/fusing.h"
 #include "lacuna/nn/detail/optimizer_kernels.h"
 #include "lacuna/nn/detail/state_checks.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/fusing.h"
 #include "lacuna/ops/detail/row_gradient.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
@@ -199,7 +199,8 @@ void step_by_custom_rule(OptimizerState& state, const Tensor& factor) {
     const Slot slot = staged.ready(entry);
     staged.ready(state.rate_on_device, {}, {DType::f64, grad.device()}, state.learning_rate);
     staged.commit();
-    const Tensor value = exact_value(entry), wide_grad = factor.defined() ? widened(grad) * to(factor, value.dtype()) : widened(grad),
+    const Tensor value = exact_value(entry),
+                 wide_grad = factor.defined() ? widened(grad) * to(factor, value.dtype()) : widened(grad),
                  rate = entry.rate_scale == 1 ? state.rate_on_device : state.rate_on_device * entry.rate_scale;
     kernels<OptimizerKernels>(grad.device()).advance({&slot, 1}, state.rule);
     Undo undo(value, entry.moments, slot.progress);

@@ -2,10 +2,10 @@
 
 #include <cmath>
 
-#include "lacuna/nn/detail/fusing.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/fusing.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
 #include "lacuna/ops/rearrange.h"

@@ -3,9 +3,9 @@
 #include <cmath>
 
 #include "lacuna/nn/detail/cache_update.h"
-#include "lacuna/nn/detail/fusing.h"
 #include "lacuna/nn/detail/prepare_heads.h"
 #include "lacuna/nn/detail/weights.h"
+#include "lacuna/ops/detail/fusing.h"
 #include "lacuna/ops/detail/linear_plus.h"
 #include "lacuna/ops/matmul.h"
 #include "lacuna/ops/norm.h"

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
 #include "lacuna/ops/detail/reduce_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
@@ -8,7 +7,8 @@
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/reduce.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
-#include "lacuna/tensor/cpu/vectors.h"
+// Highway's headers come after the one above.
+#include "lacuna/ops/cpu/combine.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
@@ -17,53 +17,6 @@ namespace {
 // One pass reduces pieces of this many steps, and the next reduces their results. Rounding errors then grow with the
 // logarithm of the length, and the result does not depend on the number of threads.
 constexpr int64_t kSteps = 128;
-
-template <class V>
-HWY_INLINE V combine_lanes(Combine how, V a, V b) {
-  if (how == Combine::sum) return a + b;
-  const V best = hn::IfThenElse(how == Combine::max ? b > a : b < a, b, a);
-  if constexpr (hwy::IsFloat<hn::TFromV<V>>()) return hn::IfThenElse(hn::IsNaN(b), b, best);
-  return best;
-}
-
-/// Only sums widen, so `fill` is then 0.
-template <class T, class In, bool kWhole>
-HWY_INLINE Vec<T> load_as(Span<T, kWhole> span, const In* row, T fill = 0) {
-  if constexpr (std::is_same_v<T, In>) {
-    return span.load(row, fill);
-  } else {
-    const hn::Rebind<In, Tag<T>> narrow;
-    return hn::PromoteTo(
-        Tag<T>(), kWhole ? hn::LoadU(narrow, row + span.begin) : hn::LoadN(narrow, row + span.begin, span.count));
-  }
-}
-
-template <class T, class In>
-T reduce_run(Combine how, const In* x, int64_t length) {
-  const T identity = identity_of<T>(how);
-  Vec<T> partial = splat(identity);
-  if (how == Combine::sum) {
-    for_spans<T>(length, [&](auto span) HWY_ATTR { partial += load_as(span, x); });
-    return sum_lanes(partial);
-  }
-  auto is_nan = hn::MaskFalse(Tag<T>());
-  for_spans<T>(length, [&](auto span) HWY_ATTR {
-    const Vec<T> values = load_as(span, x, identity);
-    partial = how == Combine::max ? hn::Max(partial, values) : hn::Min(partial, values);
-    if constexpr (std::is_floating_point_v<T>) is_nan = hn::Or(is_nan, hn::IsNaN(values));
-  });
-  if (!hn::AllFalse(Tag<T>(), is_nan)) return std::numeric_limits<T>::quiet_NaN();
-  return how == Combine::max ? hn::ReduceMax(Tag<T>(), partial) : hn::ReduceMin(Tag<T>(), partial);
-}
-
-template <class T, class In>
-void reduce_rows(Combine how, T* out, const In* x, int64_t rows, int64_t width) {
-  std::copy_n(x, width, out);
-  for (const In* row = x + width; row < x + rows * width; row += width) {
-    for_spans<T>(width,
-                 [&](auto span) HWY_ATTR { span.store(out, combine_lanes(how, span.load(out), load_as(span, row))); });
-  }
-}
 
 template <class T, class In = T>
 Buffer reduce_pieces(Combine how, const RawArray& x) {
@@ -78,10 +31,12 @@ Buffer reduce_pieces(Combine how, const RawArray& x) {
       const int64_t line = pieces == 1 ? task : task / pieces, first = (task - line * pieces) * piece;
       const int64_t count = std::min(piece, length - first);
       const In* start = from + (line * length + first) * inner;
-      if (inner == 1)
+      if (inner == 1) {
         to[task] = reduce_run<T>(how, start, count);
-      else
-        reduce_rows(how, to + task * inner, start, count, inner);
+      } else {
+        std::copy_n(start, inner, to + task * inner);
+        combine_rows(how, to + task * inner, start + inner, count - 1, inner);
+      }
     }
   });
   return partial;

@@ -4,8 +4,7 @@
 #include <unordered_map>
 
 #include "lacuna/engine/detail/node.h"
-#include "lacuna/ops/fuse/schedule.h"
-#include "lacuna/ops/fuse/trace.h"
+#include "lacuna/ops/fuse/stages.h"
 #include "lacuna/tensor/detail/call_observer.h"
 #include "lacuna/tensor/detail/override.h"
 
@@ -27,11 +26,10 @@ class FusedRegion : public Region {
   void run(const std::function<void()>& steps) override {
     const std::scoped_lock lock(mutex_);
     if (is_tracing()) return steps();
-    Trace trace;
-    trace.run(steps);
+    std::vector<ValuePtr> wanted = trace(steps);
     const Override caller(current_call(), Call{"fuse", location});
     const ObservedRule timed("fuse");
-    compute(trace.pending());
+    compute(std::move(wanted));
   }
 
  private:
@@ -60,14 +58,13 @@ std::vector<Tensor> fuse(const std::function<std::vector<Tensor>()>& f, SourceLo
   if (is_tracing()) return f();
   const std::uint64_t first = next_node_order();
   std::vector<Tensor> results;
-  Trace trace;
-  trace.run([&] { results = f(); });
+  const std::vector<ValuePtr> pending = trace([&] { results = f(); });
 
   // What anything but those nodes holds is a result, or has left the function in some other way.
   const OpScope scope("fuse", location);
   auto saves = enclose(results, first, location);
   std::vector<ValuePtr> wanted, saved_tests, other_saved;
-  for (const ValuePtr& value : trace.pending()) {
+  for (const ValuePtr& value : pending) {
     const int64_t holders = value->home.use_count();
     const bool is_only_saved = holders == saves[value->home.lock().get()];
     (!is_only_saved ? wanted : value->options.dtype == DType::boolean ? saved_tests : other_saved).push_back(value);
@@ -92,7 +89,7 @@ Tensor fuse(const std::function<Tensor()>& f, SourceLocation location) {
   return fuse(f == nullptr ? Function() : Function([&] { return std::vector{f()}; }), location)[0];
 }
 
-PrintKernels::PrintKernels(std::ostream& stream) : previous_(std::exchange(kernel_printer(), &stream)) {}
-PrintKernels::~PrintKernels() { kernel_printer() = previous_; }
+PrintKernels::PrintKernels(std::ostream& stream) : previous_(std::exchange(kernel_printer, &stream)) {}
+PrintKernels::~PrintKernels() { kernel_printer = previous_; }
 
 }  // namespace lacuna

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <vector>
@@ -62,12 +63,7 @@ struct Instruction {
 };
 
 struct Kernel {
-  bool has(Instruction::Kind kind) const {
-    for (const Instruction& instruction : body) {
-      if (instruction.kind == kind) return true;
-    }
-    return false;
-  }
+  bool has(Instruction::Kind kind) const { return std::ranges::count(body, kind, &Instruction::kind) > 0; }
 
   std::vector<Instruction> body;
   /// The last size counts the columns. The others count outer x inner rows, and `accumulate` runs over the inner ones.

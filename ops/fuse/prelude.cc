@@ -70,7 +70,7 @@ __device__ __forceinline__ void load(N (&to)[kLanes], const T* from, i64 stride,
     _Pragma("unroll") for (int i = 0; i < pack.kWords; ++i) pack.words[i] = ((const Word<Pack<T>::kWordBytes>*)from)[i];
   }
   EACH to[j] = widen(pack.elements[j]);
-  if (!is_whole) EACH if (is_wanted(j)) to[j] = widen(from[j * stride]);
+  if (!is_whole) EACH if (is_wanted(j)) to[j] = widen(from[j * kApart * stride]);
 }
 
 // The compiler would split a plain store into pieces.
@@ -89,36 +89,32 @@ __device__ __forceinline__ void store(T* to, const N (&from)[kLanes], const bool
   if (kPacked && live[kLanes - 1]) {
     _Pragma("unroll") for (int i = 0; i < pack.kWords; ++i) put((Word<Pack<T>::kWordBytes>*)to + i, pack.words[i]);
   } else {
-    EACH if (live[j]) to[j] = pack.elements[j];
+    EACH if (live[j]) to[j * kApart] = pack.elements[j];
   }
 }
 
-struct Sum {
-  template <class N> __device__ static N start() { return 0; }
-  template <class N> __device__ static N of(N a, N b) { return a + b; }
-};
-struct Max {
-  template <class N> __device__ static N start() { return kWhole<N> ? (N)kLowest<i64> : (N)__uint_as_float(0xff800000); }
-  template <class N> __device__ static N of(N a, N b) { return maximum_of(a, b); }
-};
-struct Min {
-  template <class N> __device__ static N start() { return kWhole<N> ? (N)kHighest<i64> : (N)__uint_as_float(0x7f800000); }
-  template <class N> __device__ static N of(N a, N b) { return minimum_of(a, b); }
-};
+enum How { Sum, Max, Min };
+template <How kHow, class N> __device__ N start() {
+  if (kWhole<N>) return kHow == Sum ? 0 : kHow == Max ? kLowest<i64> : kHighest<i64>;
+  return __uint_as_float(kHow == Sum ? 0 : kHow == Max ? 0xff800000 : 0x7f800000);
+}
+template <How kHow, class N> __device__ N combine(N a, N b) {
+  return kHow == Sum ? a + b : kHow == Max ? maximum_of(a, b) : minimum_of(a, b);
+}
 
 // Combines the live columns of a team, and gives each of its threads the result. All of the block must call it.
-template <class How, class N> __device__ __forceinline__ N reduce(const N (&terms)[kLanes], const bool (&live)[kLanes]) {
-  N x = How::template start<N>();
-  EACH if (live[j]) x = How::of(x, terms[j]);
+template <How kHow, class N> __device__ __forceinline__ N reduce(const N (&terms)[kLanes], const bool (&live)[kLanes]) {
+  N x = start<kHow, N>();
+  EACH if (live[j]) x = combine<kHow>(x, terms[j]);
   _Pragma("unroll") for (int distance = (kTeam < 32 ? kTeam : 32) / 2; distance > 0; distance /= 2)
-    x = How::of(x, __shfl_xor_sync(0xffffffff, x, distance));
+    x = combine<kHow>(x, __shfl_xor_sync(0xffffffff, x, distance));
   if constexpr (kTeam > 32) {
     __shared__ N of_warp[32];
     __syncthreads();  // The last call's results have been read.
     if (threadIdx.x % 32 == 0) of_warp[threadIdx.x / 32] = x;
     __syncthreads();
     x = of_warp[0];
-    _Pragma("unroll") for (int warp = 1; warp < kTeam / 32; ++warp) x = How::of(x, of_warp[warp]);
+    _Pragma("unroll") for (int warp = 1; warp < kTeam / 32; ++warp) x = combine<kHow>(x, of_warp[warp]);
   }
   return x;
 }

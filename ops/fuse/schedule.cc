@@ -1,12 +1,9 @@
-#include "lacuna/ops/fuse/schedule.h"
-
 #include <algorithm>
 #include <bit>
 #include <ostream>
-#include <span>
 
-#include "lacuna/ops/fuse/lowering.h"
 #include "lacuna/ops/fuse/source.h"
+#include "lacuna/ops/fuse/stages.h"
 #include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -14,7 +11,6 @@
 namespace lacuna::detail::fusion {
 namespace {
 
-/// The kernel has a store or an accumulate for each of the values, in their order.
 void run(Kernel kernel, const std::vector<ValuePtr>& values) {
   const Device device = values[0]->options.device;
   const FusedKernels& back_end = kernels<FusedKernels>(device);
@@ -30,7 +26,7 @@ void run(Kernel kernel, const std::vector<ValuePtr>& values) {
                                                                      : Shape(kernel.outer, parts, kernel.columns);
     instruction.data = results.emplace_back(empty(shape, value.options)).data_ptr();
   }
-  if (kernel_printer() != nullptr) *kernel_printer() << write_source(kernel).text;
+  if (kernel_printer != nullptr) *kernel_printer << write_source(kernel).text;
   back_end.run(kernel);
   for (std::size_t i = 0; i < values.size(); ++i) {
     const auto finish = [&] {
@@ -50,33 +46,7 @@ void compute(std::vector<ValuePtr> wanted) {
   for (const ValuePtr& value : values_behind(wanted)) {
     if (value->accumulates() && std::ranges::count(wanted, value) == 0) wanted.push_back(value);
   }
-  while (!wanted.empty()) {
-    // The earliest waits for none of the others.
-    std::ranges::sort(wanted, {}, &Value::order);
-    Lowering lowering(loop_of(*wanted[0]));
-    if (ValuePtr needed = lowering.add(wanted[0])) {
-      wanted.push_back(std::move(needed));
-      continue;
-    }
-    std::vector<ValuePtr> together{wanted[0]}, later;
-    for (const ValuePtr& value : std::span(wanted).subspan(1)) {
-      const bool joins = value->options.device == wanted[0]->options.device && lowering.suits(*value) &&
-                         lowering.add(value) == nullptr;
-      (joins ? together : later).push_back(value);
-    }
-    run(std::move(lowering).finish(), together);
-    wanted = std::move(later);
-  }
-}
-
-std::recursive_mutex& demand_mutex() {
-  static auto& mutex = *new std::recursive_mutex;
-  return mutex;
-}
-
-std::ostream*& kernel_printer() {
-  static constinit thread_local std::ostream* stream = nullptr;
-  return stream;
+  while (!wanted.empty()) std::apply(run, lower_next(wanted));
 }
 
 }  // namespace lacuna::detail::fusion

@@ -36,10 +36,11 @@ class Writer {
     }
     using std::to_string;
     return {"constexpr int kLanes = " + to_string(teams_.lanes) + ", kTeam = " + to_string(teams_.size) +
-                ", kBlock = " + to_string(teams_.block) + ";\n#include \"prelude.cuh\"\n" +
-                "extern \"C\" __global__ void __launch_bounds__(kBlock) fused(" + parameters_.str() + ") {\n" +
-                before_.str() + "  for (i64 first = 0; first < inner; first += parts) {\n" + body_.str() + "  }\n" +
-                after_.str() + "}\n",
+                ", kBlock = " + to_string(teams_.block) + ", kApart = " + to_string(apart_) +
+                ";\n#include \"prelude.cuh\"\n" + "extern \"C\" __global__ void __launch_bounds__(kBlock) fused(" +
+                parameters_.str() + ") {\n" + before_.str() +
+                "  for (i64 first = 0; first < inner; first += parts) {\n" + body_.str() + "  }\n" + after_.str() +
+                "}\n",
             std::move(arguments_)};
   }
 
@@ -64,11 +65,11 @@ class Writer {
     write(before_, "  wait_for_earlier_kernels();\n");
     write(before_, "  const i64 team = (i64)blockIdx.x * (kBlock / kTeam) + threadIdx.x / kTeam;\n  i64 rest = team;\n",
           "  const i64 chunk = ", chunks == 1 ? "0" : "take_digit(rest, chunks)", ", slot = rest;\n",
-          "  const i64 column = (chunk * kTeam + threadIdx.x % kTeam) * kLanes;\n",
+          "  const i64 column = chunk * kTeam * kLanes + threadIdx.x % kTeam", apart_ == 1 ? " * kLanes;\n" : ";\n",
           kernel_.outer == 1 ? "  const i64 part = rest, outer = 0;\n"
                              : "  const i64 part = take_digit(rest, parts), outer = rest;\n");
     line("const bool is_row = team < teams && first + part < inner;");
-    line("bool live[kLanes]; EACH live[j] = is_row && column", has_tail() ? " + j" : "", " < columns;");
+    line("bool live[kLanes]; EACH live[j] = is_row && column", has_tail() ? " + j * kApart" : "", " < columns;");
     line("i64 i0 = outer * inner + first + part;");
     for (int dim = static_cast<int>(kernel_.sizes.size()) - 2; dim > 0; --dim) {
       parameter(kernel_.sizes[dim], "i64 size", dim);
@@ -79,8 +80,8 @@ class Writer {
   bool has_tail() const { return kernel_.columns % teams_.lanes != 0; }
 
   /// Whether all of a thread's columns begin at a multiple of `unit`, and follow one another.
-  static bool is_aligned(const Affine& at, int64_t first, int64_t unit) {
-    return at.strides[-1] == 1 && first % unit == 0 &&
+  bool is_aligned(const Affine& at, int64_t first, int64_t unit) const {
+    return apart_ == 1 && at.strides[-1] == 1 && first % unit == 0 &&
            std::all_of(at.strides.begin(), at.strides.end() - 1, [&](int64_t stride) { return stride % unit == 0; });
   }
 
@@ -137,7 +138,7 @@ class Writer {
     const Instruction& instruction = kernel_.body[i];
     const DType dtype = instruction.dtype, held = held_as(dtype);
     const std::string stride = instruction.at.strides.empty() ? "" : write_position(i);
-    const std::string at = "at" + std::to_string(i) + (instruction.per_row ? "" : " + j * " + stride);
+    const std::string at = "at" + std::to_string(i) + (instruction.per_row ? "" : " + j * kApart * " + stride);
     const int first = instruction.inputs[0];
     switch (instruction.kind) {
       case Kind::number: return parameter(instruction.bits, dtype, " v", i);
@@ -178,9 +179,9 @@ class Writer {
     const Instruction& sums = kernel_.body[i];
     const char* how = name_of(sums.how);
     parameter(sums.data, sums.dtype, "* base", i);
-    write(before_, "  ", sums.dtype, " v", i, "[kLanes]; EACH v", i, "[j] = ", how, "::start<", sums.dtype, ">();\n");
-    line("EACH if (live[j]) v", i, "[j] = ", how, "::of(v", i, "[j], ", value(sums.inputs[0]), ");");
-    write(after_, "  {\n    bool live[kLanes]; EACH live[j] = team < teams && column + j < columns;\n");
+    write(before_, "  ", sums.dtype, " v", i, "[kLanes]; EACH v", i, "[j] = start<", how, ", ", sums.dtype, ">();\n");
+    line("EACH if (live[j]) v", i, "[j] = combine<", how, ">(v", i, "[j], ", value(sums.inputs[0]), ");");
+    write(after_, "  {\n    bool live[kLanes]; EACH live[j] = team < teams && column + j * kApart < columns;\n");
     if (sums.per_row) {
       write(after_, "    const auto total = reduce<", how, ">(v", i, ", live);\n",
             "    if (team < teams && threadIdx.x % kTeam == 0) base", i, "[team] = total;\n  }\n");
@@ -192,6 +193,8 @@ class Writer {
 
   const Kernel& kernel_;
   const Teams teams_;
+  /// Where rows do not begin on whole words, neighbouring threads take neighbouring columns.
+  const int apart_ = has_tail() && kernel_.sizes.size() > 1 ? teams_.size : 1;
   void* const report_;
   std::ostringstream parameters_, before_, body_, after_;
   std::vector<std::uint64_t> arguments_;

@@ -1,9 +1,10 @@
-#include "lacuna/ops/fuse/trace.h"
-
 #include <algorithm>
 
+#include "lacuna/engine/detail/thread_modes.h"
 #include "lacuna/ops/detail/positions.h"
-#include "lacuna/ops/fuse/schedule.h"
+#include "lacuna/ops/fuse/stages.h"
+#include "lacuna/tensor/detail/capture.h"
+#include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail::fusion {
@@ -45,122 +46,139 @@ Argument read(const Tensor& x, const Shape& shape, bool from_memory = false) {
   return {value, {{0, strides}}};
 }
 
+/// While it lives, it turns this thread's ops into values.
+class Trace final : public OpTracer {
+ public:
+  /// The values that tensors stand for and that have not been computed.
+  std::vector<ValuePtr> pending() const {
+    std::vector<ValuePtr> found;
+    for (const auto& weak : values_) {
+      const ValuePtr value = weak.lock();
+      if (value != nullptr && value->kind != Kind::stored && !value->home.expired()) found.push_back(value);
+    }
+    return found;
+  }
+
+  /// A checkpoint or a capture that begins inside the function must see its own kernels run.
+  bool is_listening() const override {
+    return thread_modes().checkpoint == checkpoint_ && current_capture() == capture_;
+  }
+
+  void before_access(const Tensor& x) override {
+    if (outer_ != nullptr) outer_->before_access(x);
+    const std::scoped_lock lock(demand_mutex);
+    std::vector<ValuePtr> wanted = pending();
+    std::erase_if(wanted, [&](const ValuePtr& value) { return value->options.device != x.device(); });
+    const auto is_x = [&](const ValuePtr& value) { return value->home.lock() == impl(x).storage; };
+    if (std::ranges::any_of(values_behind(wanted), is_x)) compute(std::move(wanted));
+  }
+
+  Tensor add(const Tensor& a, const Tensor& b, DType dtype) override {
+    return apply(Formula::add, {a, b}, dtype, a.shape(), {dtype, a.device()});
+  }
+
+  Tensor apply(Formula formula, std::initializer_list<Operand> operands, DType in, const Shape& shape,
+               TensorOptions result) override {
+    Value value{.kind = Kind::apply, .options = result, .formula = formula, .computed_in = held_as(in)};
+    for (const Operand& operand : operands) {
+      if (operand.tensor != nullptr) {
+        value.arguments.push_back(read(*operand.tensor, shape));
+      } else {
+        Value number{.kind = Kind::number, .options = value.computed_in, .number = operand.number};
+        value.arguments.push_back({std::make_shared<Value>(std::move(number)), {}});
+      }
+    }
+    return note(std::move(value), shape);
+  }
+
+  Tensor convert(const Tensor& x, DType dtype) override {
+    return note({.kind = Kind::convert, .options = {dtype, x.device()}, .arguments = {read(x, x.shape())}}, x.shape());
+  }
+
+  Tensor reduce(Combine how, const Tensor& x, DimSet dims, const Shape& shape) override {
+    Value value{.kind = Kind::reduce,
+                .options = {compute_dtype(x.dtype()), x.device()},
+                .arguments = {read(x, x.shape())},
+                .how = how,
+                .domain = without_ones(x.shape())};
+    for (int dim = 0; dim < x.dim(); ++dim) {
+      if (dims[dim] && x.size(dim) > 1) value.reduced.set(long_dims_before(x.shape(), dim));
+    }
+    if (value.reduced.none()) value.kind = Kind::convert;
+    return note(std::move(value), shape);
+  }
+
+  Tensor join(const std::vector<Tensor>& pieces, int dim, int64_t begin, const Shape& shape) override {
+    Value value{.kind = Kind::join, .options = pieces[0].options(), .dim = long_dims_before(shape, dim)};
+    for (const Tensor& piece : pieces) {
+      if (piece.size(dim) == shape[dim]) return convert(piece, piece.dtype());
+      if (piece.size(dim) == 0) continue;
+      Argument& argument = value.arguments.emplace_back(read(piece, shape));
+      for (Affine& coordinate : argument.index) coordinate.offset -= begin * coordinate.strides[value.dim];
+      argument.begin = begin;
+      begin += argument.size = piece.size(dim);
+    }
+    return note(std::move(value), shape);
+  }
+
+  Tensor look_up(const char* op, const Tensor& table, int dim, const Tensor& index) override {
+    require_positions(index, table.size(dim));
+    // Both get the shape of the result: the table's first slice, and the index.
+    Shape shape = table.shape(), table_strides = table.strides(),
+          index_strides(std::vector<int64_t>(table.dim() - 1, 0));
+    shape.erase(dim), table_strides.erase(dim);
+    for (int at = 0; at < index.dim(); ++at) {
+      shape.insert(dim + at, index.size(at));
+      table_strides.insert(dim + at, 0);
+      index_strides.insert(dim + at, index.strides()[at]);
+    }
+    Value value{.kind = Kind::look_up, .options = table.options(), .step = table.strides()[dim], .op = op};
+    value.arguments = {read(view(table, shape, table_strides), shape, true),
+                       read(view(index, shape, index_strides), shape)};
+    value.arguments[0].size = table.size(dim);
+    return note(std::move(value), shape);
+  }
+
+ private:
+  Tensor note(Value&& noted, const Shape& shape) {
+    static constinit std::atomic<std::uint64_t> count = 0;
+    if (values_.size() == kMostValues) {
+      compute(pending());
+      values_.clear();
+    }
+    const auto value = std::make_shared<Value>(std::move(noted));
+    value->shape = without_ones(shape);
+    value->order = ++count;
+    for (const Argument& argument : value->arguments) {
+      const Value& source = *argument.value;
+      if (!source.row_reduction.expired() && source.shape.numel() == shape.numel())
+        value->row_reduction = source.row_reduction;
+    }
+    if (value->reduces_rows()) value->row_reduction = value;
+    Tensor out = deferred_tensor(shape, value->options, std::make_unique<Promise>(value));
+    value->home = impl(out).storage;
+    values_.push_back(value);
+    return out;
+  }
+
+  Tracer* const outer_ = current_tracer();
+  const Override<Tracer*> listens_{current_tracer(), this};
+  const CheckpointRun* const checkpoint_ = thread_modes().checkpoint;
+  const Capture* const capture_ = current_capture();
+  std::vector<std::weak_ptr<Value>> values_;
+};
+
 }  // namespace
 
-void Trace::run(const std::function<void()>& function) {
+std::vector<ValuePtr> trace(const std::function<void()>& function) {
+  Trace listener;
   try {
     function();
   } catch (...) {
-    compute(pending());
+    compute(listener.pending());
     throw;
   }
-}
-
-std::vector<ValuePtr> Trace::pending() const {
-  std::vector<ValuePtr> found;
-  for (const auto& weak : values_) {
-    const ValuePtr value = weak.lock();
-    if (value != nullptr && value->kind != Kind::stored && !value->home.expired()) found.push_back(value);
-  }
-  return found;
-}
-
-/// A checkpoint or a capture that begins inside the function must see its own kernels run.
-bool Trace::is_listening() const { return thread_modes().checkpoint == checkpoint_ && current_capture() == capture_; }
-
-void Trace::before_access(const Tensor& x) {
-  if (outer_ != nullptr) outer_->before_access(x);
-  const std::scoped_lock lock(demand_mutex());
-  std::vector<ValuePtr> wanted = pending();
-  std::erase_if(wanted, [&](const ValuePtr& value) { return value->options.device != x.device(); });
-  const auto is_x = [&](const ValuePtr& value) { return value->home.lock() == impl(x).storage; };
-  if (std::ranges::any_of(values_behind(wanted), is_x)) compute(std::move(wanted));
-}
-
-Tensor Trace::note(Value&& noted, const Shape& shape) {
-  static constinit std::atomic<std::uint64_t> count = 0;
-  if (values_.size() == kMostValues) {
-    compute(pending());
-    values_.clear();
-  }
-  const auto value = std::make_shared<Value>(std::move(noted));
-  value->shape = without_ones(shape);
-  value->order = ++count;
-  for (const Argument& argument : value->arguments) {
-    const Value& source = *argument.value;
-    if (!source.row_reduction.expired() && source.shape.numel() == shape.numel())
-      value->row_reduction = source.row_reduction;
-  }
-  if (value->reduces_rows()) value->row_reduction = value;
-  Tensor out = deferred_tensor(shape, value->options, std::make_unique<Promise>(value));
-  value->home = impl(out).storage;
-  values_.push_back(value);
-  return out;
-}
-
-Tensor Trace::add(const Tensor& a, const Tensor& b, DType dtype) {
-  return apply(Formula::add, {a, b}, dtype, a.shape(), {dtype, a.device()});
-}
-
-Tensor Trace::apply(Formula formula, std::initializer_list<Operand> operands, DType in, const Shape& shape,
-                    TensorOptions result) {
-  Value value{.kind = Kind::apply, .options = result, .formula = formula, .computed_in = held_as(in)};
-  for (const Operand& operand : operands) {
-    if (operand.tensor != nullptr) {
-      value.arguments.push_back(read(*operand.tensor, shape));
-    } else {
-      Value number{.kind = Kind::number, .options = value.computed_in, .number = operand.number};
-      value.arguments.push_back({std::make_shared<Value>(std::move(number)), {}});
-    }
-  }
-  return note(std::move(value), shape);
-}
-
-Tensor Trace::convert(const Tensor& x, DType dtype) {
-  return note({.kind = Kind::convert, .options = {dtype, x.device()}, .arguments = {read(x, x.shape())}}, x.shape());
-}
-
-Tensor Trace::reduce(Combine how, const Tensor& x, DimSet dims, const Shape& shape) {
-  Value value{.kind = Kind::reduce,
-              .options = {compute_dtype(x.dtype()), x.device()},
-              .arguments = {read(x, x.shape())},
-              .how = how,
-              .domain = without_ones(x.shape())};
-  for (int dim = 0; dim < x.dim(); ++dim) {
-    if (dims[dim] && x.size(dim) > 1) value.reduced.set(long_dims_before(x.shape(), dim));
-  }
-  if (value.reduced.none()) value.kind = Kind::convert;
-  return note(std::move(value), shape);
-}
-
-Tensor Trace::join(const std::vector<Tensor>& pieces, int dim, int64_t begin, const Shape& shape) {
-  Value value{.kind = Kind::join, .options = pieces[0].options(), .dim = long_dims_before(shape, dim)};
-  for (const Tensor& piece : pieces) {
-    if (piece.size(dim) == shape[dim]) return convert(piece, piece.dtype());
-    if (piece.size(dim) == 0) continue;
-    Argument& argument = value.arguments.emplace_back(read(piece, shape));
-    for (Affine& coordinate : argument.index) coordinate.offset -= begin * coordinate.strides[value.dim];
-    argument.begin = begin;
-    begin += argument.size = piece.size(dim);
-  }
-  return note(std::move(value), shape);
-}
-
-Tensor Trace::look_up(const char* op, const Tensor& table, int dim, const Tensor& index) {
-  require_positions(index, table.size(dim));
-  // Both get the shape of the result: the table's first slice, and the index.
-  Shape shape = table.shape(), table_strides = table.strides(), index_strides(std::vector<int64_t>(table.dim() - 1, 0));
-  shape.erase(dim), table_strides.erase(dim);
-  for (int at = 0; at < index.dim(); ++at) {
-    shape.insert(dim + at, index.size(at));
-    table_strides.insert(dim + at, 0);
-    index_strides.insert(dim + at, index.strides()[at]);
-  }
-  Value value{.kind = Kind::look_up, .options = table.options(), .step = table.strides()[dim], .op = op};
-  value.arguments = {read(view(table, shape, table_strides), shape, true),
-                     read(view(index, shape, index_strides), shape)};
-  value.arguments[0].size = table.size(dim);
-  return note(std::move(value), shape);
+  return listener.pending();
 }
 
 }  // namespace lacuna::detail::fusion

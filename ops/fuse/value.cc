@@ -2,7 +2,7 @@
 
 #include <unordered_set>
 
-#include "lacuna/ops/fuse/schedule.h"
+#include "lacuna/ops/fuse/stages.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail::fusion {
@@ -63,7 +63,7 @@ void Promise::keep(Value& value, const Tensor& result) {
 
 Storage& Promise::memory() {
   if (is_pending_) {
-    const std::scoped_lock lock(demand_mutex());
+    const std::scoped_lock lock(demand_mutex);
     if (is_pending_) compute({value_});
   }
   return *memory_;

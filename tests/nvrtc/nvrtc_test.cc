@@ -7,15 +7,19 @@
 #include <thread>
 
 #include "lacuna/ops/detail/formulas.h"
-#include "lacuna/ops/fuse/cuda/compile.h"
+#include "lacuna/ops/fuse/source.h"
+#include "lacuna/tensor/cuda/compile.h"
 #include "tests/support/checks.h"
 #include "tests/support/random_function.h"
 
 namespace lacuna::test {
 namespace {
 
-using detail::fusion::compile;
 namespace fs = std::filesystem;
+
+std::string compile(const std::string& source, int architecture) {
+  return detail::cuda::compile(source, detail::fusion::prelude(), architecture);
+}
 
 std::set<std::string> sources_of(const std::function<void()>& call) {
   std::ostringstream stream;

@@ -8,13 +8,14 @@
 
 #include "lacuna/ops/cpu/formula_blocks.h"
 #include "lacuna/ops/fuse/kernel.h"
-#include "lacuna/tensor/cpu/elements.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/ops/fuse/cpu/interpreter.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
-#include "lacuna/tensor/cpu/vectors.h"
+// Highway's headers come after the one above.
+#include "lacuna/ops/cpu/combine.h"
+#include "lacuna/tensor/cpu/move.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
@@ -73,68 +74,6 @@ int plan(const Kernel& kernel, std::vector<Step>& steps) {
     if (step.buffer != kNone && !step.is_constant) free.push_back(step.buffer);
   }
   return count;
-}
-
-/// Where Highway has to emulate the conversions of f16, it loses infinities.
-template <class T>
-constexpr bool kConvertsInVectors = std::is_same_v<T, hwy::bfloat16_t> ||
-                                    (std::is_same_v<T, hwy::float16_t> && (HWY_TARGET & (HWY_AVX2 | HWY_AVX3)) != 0);
-
-/// convert_run, with vectors for floats that follow one another or repeat.
-template <class To, class From>
-HWY_INLINE void move(To* to, const From* from, int64_t stride, int64_t count) {
-  constexpr bool kWidens = std::is_same_v<To, float> && kConvertsInVectors<From>;
-  constexpr bool kNarrows = std::is_same_v<From, float> && kConvertsInVectors<To>;
-  int64_t done = 0;
-  if constexpr (kWidens || kNarrows || (std::is_same_v<To, From> && std::is_floating_point_v<To>)) {
-    using Wide = Tag<std::conditional_t<kNarrows, float, To>>;
-    constexpr int64_t kStep = hn::MaxLanes(Wide());
-    const hn::Rebind<From, Wide> source;
-    const hn::Rebind<To, Wide> target;
-    for (; stride == 1 && done + kStep <= count; done += kStep) {
-      const auto x = hn::LoadU(source, from + done);
-      if constexpr (kWidens)
-        hn::StoreU(hn::PromoteTo(target, x), target, to + done);
-      else if constexpr (kNarrows)
-        hn::StoreU(hn::DemoteTo(target, x), target, to + done);
-      else
-        hn::StoreU(x, target, to + done);
-    }
-    for (; stride == 0 && done + kStep <= count; done += kStep)
-      hn::StoreU(hn::Set(target, convert_element<To>(*from)), target, to + done);
-  }
-  if (done < count) convert_run(to + done, 1, from + done * stride, stride, count - done);
-}
-
-/// Combines each of the terms into the total in its place.
-template <class T>
-HWY_INLINE void combine_into(Combine how, T* totals, const T* terms, int64_t count) {
-  if (how != Combine::sum) {
-#pragma omp simd
-    for (int64_t i = 0; i < count; ++i) totals[i] = combine(how, totals[i], terms[i]);
-    return;
-  }
-#pragma omp simd
-  for (int64_t i = 0; i < count; ++i) totals[i] += terms[i];
-}
-
-/// The order follows from the count alone, so a row comes to the same in every kernel.
-template <class T>
-T reduced(Combine how, const T* terms, int64_t count) {
-  T total = identity_of<T>(how);
-  int64_t done = 0;
-  if (how == Combine::sum && count >= kLanes<T>) {
-    Vec<T> sums = splat(total);
-    for (; done + kLanes<T> <= count; done += kLanes<T>) sums = sums + hn::LoadU(Tag<T>(), terms + done);
-    total = sum_lanes(sums);
-  } else if (constexpr int kWays = 16; count >= 4 * kWays) {
-    std::array<T, kWays> best;
-    best.fill(total);
-    for (; done + kWays <= count; done += kWays) combine_into(how, best.data(), terms + done, kWays);
-    for (const T each : best) total = combine(how, total, each);
-  }
-  for (; done < count; ++done) total = combine(how, total, terms[done]);
-  return total;
 }
 
 /// One thread's buffers, and the block that is in them.
@@ -209,7 +148,7 @@ class Interpreter {
         return;
       case Kind::reduce:
         for (int64_t row = 0; row < rows_; ++row)
-          out[row] = reduced(instruction.how, input(0) + row * length_, length_);
+          out[row] = reduce_run<T>(instruction.how, input(0) + row * length_, length_);
         return;
       case Kind::store: return store(instruction, input(0));
       case Kind::accumulate: return accumulate(instruction, input(0));
@@ -306,8 +245,8 @@ class Interpreter {
     T* sums = static_cast<T*>(array.data) +
               (array.per_row ? task_ : task_ / chunks * kernel_.columns + task_ % chunks * blocks_.width);
     if (is_first_) std::fill_n(sums, length, identity_of<T>(array.how));
-    if (array.per_row) return void(*sums = combine(array.how, *sums, reduced(array.how, terms, rows_ * length_)));
-    for (int64_t row = 0; row < rows_; ++row) combine_into(array.how, sums, terms + row * length, length);
+    if (array.per_row) return void(*sums = combine(array.how, *sums, reduce_run<T>(array.how, terms, rows_ * length_)));
+    combine_rows(array.how, sums, terms, rows_, length);
   }
 
   const Kernel& kernel_;

@@ -1,19 +1,22 @@
-#include "lacuna/ops/fuse/cuda/compile.h"
+#include "lacuna/tensor/cuda/compile.h"
 
 #include <nvrtc.h>
 
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <random>
 #include <sstream>
 #include <vector>
 
-#include "lacuna/ops/fuse/source.h"
+#include "lacuna/tensor/cuda/runtime.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/gpu.h"
 
-namespace lacuna::detail::fusion {
+namespace lacuna::detail::cuda {
 namespace {
 
 namespace fs = std::filesystem;
@@ -31,10 +34,10 @@ int newest_architecture() {
 // Joining a product and a sum would make a value depend on the kernel that computes it.
 constexpr const char* kUnjoined = "--fmad=false";
 
-std::string run_nvrtc(const std::string& source, int architecture) {
-  const char *header = prelude(), *header_name = "prelude.cuh";
+std::string run_nvrtc(const std::string& source, const char* prelude, int architecture) {
+  const char* header_name = "prelude.cuh";
   nvrtcProgram program = nullptr;
-  check(nvrtcCreateProgram(&program, source.c_str(), "fused.cu", 1, &header, &header_name));
+  check(nvrtcCreateProgram(&program, source.c_str(), "fused.cu", 1, &prelude, &header_name));
   const std::unique_ptr<nvrtcProgram, decltype(&nvrtcDestroyProgram)> owner(&program, nvrtcDestroyProgram);
   const auto fetch = [&](auto get_size, auto get) {
     std::size_t size = 0;
@@ -48,7 +51,7 @@ std::string run_nvrtc(const std::string& source, int architecture) {
   const std::string target = is_known ? "-arch=sm_" + std::to_string(architecture) : "-arch=compute_80";
   const std::array options{target.c_str(), "-std=c++17", kUnjoined};
   if (nvrtcCompileProgram(program, options.size(), options.data()) != NVRTC_SUCCESS)
-    fail("NVRTC could not compile a fused kernel:\n", fetch(nvrtcGetProgramLogSize, nvrtcGetProgramLog).c_str());
+    fail("NVRTC could not compile a kernel:\n", fetch(nvrtcGetProgramLogSize, nvrtcGetProgramLog).c_str());
   return is_known ? fetch(nvrtcGetCUBINSize, nvrtcGetCUBIN) : fetch(nvrtcGetPTXSize, nvrtcGetPTX);
 }
 
@@ -89,16 +92,38 @@ void write_code(const fs::path& file, const std::string& key, const std::string&
 
 }  // namespace
 
-std::string compile(const std::string& source, int architecture) {
+std::string compile(const std::string& source, const char* prelude, int architecture) {
   const fs::path folder = cache_folder();
-  if (folder.empty()) return run_nvrtc(source, architecture);
+  if (folder.empty()) return run_nvrtc(source, prelude, architecture);
   int major = 0, minor = 0;
   check(nvrtcVersion(&major, &minor));
-  const std::string key = text(major, '.', minor, ' ', architecture, kUnjoined, prelude(), source);
+  const std::string key = text(major, '.', minor, ' ', architecture, kUnjoined, prelude, source);
   const fs::path file = folder / (digest(key) + ".kernel");
   std::string code = read_code(file, key);
-  if (code.empty()) write_code(file, key, code = run_nvrtc(source, architecture));
+  if (code.empty()) write_code(file, key, code = run_nvrtc(source, prelude, architecture));
   return code;
 }
 
-}  // namespace lacuna::detail::fusion
+cudaKernel_t compiled_kernel(std::string source, const char* prelude, const char* name) {
+  struct Entry {
+    std::mutex mutex;
+    std::string code;
+    cudaKernel_t kernel = nullptr;
+  };
+  static auto& entries = *new std::map<std::pair<int, std::string>, Entry>;
+  static std::mutex mutex;
+  const int architecture = gpu::architecture(current_device());
+  std::unique_lock all(mutex);
+  auto& [key, entry] = *entries.try_emplace({architecture, std::move(source)}).first;
+  all.unlock();
+
+  const std::scoped_lock lock(entry.mutex);
+  if (entry.kernel != nullptr) return entry.kernel;
+  entry.code = compile(key.second, prelude, architecture);
+  cudaLibrary_t library = nullptr;
+  check(cudaLibraryLoadData(&library, entry.code.data(), nullptr, nullptr, 0, nullptr, nullptr, 0));
+  check(cudaLibraryGetKernel(&entry.kernel, library, name));
+  return entry.kernel;
+}
+
+}  // namespace lacuna::detail::cuda

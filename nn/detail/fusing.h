@@ -1,3 +1,0 @@
-#pragma once
-
-#include "lacuna/ops/detail/fusing.h"

@@ -1,0 +1,69 @@
+// Sums and extremes on vectors. It is compiled once for each instruction set, hence the toggling guard.
+#if defined(LACUNA_OPS_CPU_COMBINE_H) == defined(HWY_TARGET_TOGGLE)
+#ifdef LACUNA_OPS_CPU_COMBINE_H
+#undef LACUNA_OPS_CPU_COMBINE_H
+#else
+#define LACUNA_OPS_CPU_COMBINE_H
+#endif
+
+#include <limits>
+
+#include "lacuna/ops/detail/reduce_kernels.h"
+#include "lacuna/tensor/cpu/vectors.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lacuna::detail::HWY_NAMESPACE {
+
+template <class V>
+HWY_INLINE V combine_lanes(Combine how, V a, V b) {
+  if (how == Combine::sum) return a + b;
+  const V best = hn::IfThenElse(how == Combine::max ? b > a : b < a, b, a);
+  if constexpr (hwy::IsFloat<hn::TFromV<V>>()) return hn::IfThenElse(hn::IsNaN(b), b, best);
+  return best;
+}
+
+/// Only sums widen, so `fill` is then 0.
+template <class T, class In, bool kWhole>
+HWY_INLINE Vec<T> load_as(Span<T, kWhole> span, const In* row, T fill = 0) {
+  if constexpr (std::is_same_v<T, In>) {
+    return span.load(row, fill);
+  } else {
+    const hn::Rebind<In, Tag<T>> narrow;
+    return hn::PromoteTo(
+        Tag<T>(), kWhole ? hn::LoadU(narrow, row + span.begin) : hn::LoadN(narrow, row + span.begin, span.count));
+  }
+}
+
+/// The order follows from the length alone, so a row comes to the same in every kernel.
+template <class T, class In>
+T reduce_run(Combine how, const In* x, int64_t length) {
+  const T identity = identity_of<T>(how);
+  Vec<T> partial = splat(identity);
+  if (how == Combine::sum) {
+    for_spans<T>(length, [&](auto span) HWY_ATTR { partial += load_as(span, x); });
+    return sum_lanes(partial);
+  }
+  auto is_nan = hn::MaskFalse(Tag<T>());
+  for_spans<T>(length, [&](auto span) HWY_ATTR {
+    const Vec<T> values = load_as(span, x, identity);
+    partial = how == Combine::max ? hn::Max(partial, values) : hn::Min(partial, values);
+    if constexpr (std::is_floating_point_v<T>) is_nan = hn::Or(is_nan, hn::IsNaN(values));
+  });
+  if (!hn::AllFalse(Tag<T>(), is_nan)) return std::numeric_limits<T>::quiet_NaN();
+  return how == Combine::max ? hn::ReduceMax(Tag<T>(), partial) : hn::ReduceMin(Tag<T>(), partial);
+}
+
+/// Combines each of the rows into `totals`.
+template <class T, class In>
+void combine_rows(Combine how, T* totals, const In* x, int64_t rows, int64_t width) {
+  for (const In* row = x; row < x + rows * width; row += width) {
+    for_spans<T>(width, [&](auto span) HWY_ATTR {
+      span.store(totals, combine_lanes(how, span.load(totals), load_as(span, row)));
+    });
+  }
+}
+
+}  // namespace lacuna::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#endif
