@@ -156,6 +156,7 @@ def main() -> None:
     keep_freed_memory()
     warnings.filterwarnings("ignore")
     torch.autograd.set_multithreading_enabled(False)  # Handing over to a GPU's thread would only slow PyTorch.
+    torch.backends.cudnn.allow_tf32 = False  # Both sides then compute in the dtype that they are given.
     agrees = True
     for size in arguments.sizes:
         side, draws = SIDES.get(size) or SIDES[arguments.device], random.Random(arguments.seed)

@@ -103,8 +103,10 @@ struct GraphLayer : nn::Module {
   }
 
   Tensor operator()(const Tensor& x, const CsrTensor& graph) const {
-    const Tensor mapped = map(norm(x));
-    const Tensor mixed = mapped.size(1) == x.size(1) ? spmm(graph, mapped) : attend(mapped, graph.pattern());
+    // The convolution's product is cheap enough to repeat, which spares keeping the norm's result.
+    const auto mapped = [this](const std::vector<Tensor>& in) { return map(norm(in[0])); };
+    const Tensor mixed =
+        map.weight.size(0) == x.size(1) ? spmm(graph, checkpoint(mapped, {x})) : attend(mapped({x}), graph.pattern());
     return fuse([&] { return x + relu(mixed); });
   }
 

@@ -220,7 +220,8 @@ Tensor take_gradient_so_far(const RuleContext& context, int input) {
   if (to == nullptr || !to->sum.value().defined()) return {};
   const Tensor& sum = to->sum.value();
   const DType dtype = (*to->slot)->options.dtype;
-  const bool suits = sum.dtype() == dtype && sum.is_contiguous() && !impl(sum).storage->is_pending() && SparseGradient::of(sum) == nullptr &&
+  const bool suits = sum.dtype() == dtype && sum.is_contiguous() && !impl(sum).storage->is_pending() &&
+                     SparseGradient::of(sum) == nullptr &&
                      (to->parts <= kMostRoundings || dtype == compute_dtype(dtype));
   return suits ? to->sum.take() : Tensor();
 }
