@@ -4,6 +4,7 @@
 // and go on to the next, while seven other warps apply the activation and one loads. Two blocks that lie above each
 // other share the loads of the weight.
 
+#include <cuda_pipeline_primitives.h>
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -24,7 +25,7 @@ using namespace cuda;
 namespace gmma = cute::SM90::GMMA;
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
-constexpr int kSide = 64, kRows = 128, kColumns = 256, kStages = 3, kCluster = 2, kPack = 8;
+constexpr int kSide = 64, kRows = 128, kColumns = 256, kStages = 3, kCluster = 2, kComing = 4, kPack = 8;
 constexpr int kProductWarps = 8, kBendWarps = 7, kBlock = (kProductWarps + kBendWarps + 1) * kWarp;
 
 struct alignas(1024) Panel {
@@ -35,7 +36,8 @@ struct Shared {
   struct Stage {
     Panel left[kRows / kSide], right[kColumns / kSide];
   } stages[kStages];
-  cute::uint128_t tile[kRows][kColumns / kPack + 1];  // The spare pack spreads a column over the banks.
+  uint4 tile[kRows][kColumns / kPack + 1];   // The spare pack spreads a column over the banks.
+  uint4 coming[kBendWarps][kComing][kWarp];  // Rows of the hidden layer, on their way to a warp in backward.
   Barrier loaded[kStages], used[kStages], written, read;
 };
 
@@ -47,10 +49,10 @@ struct Problem {
     constexpr int kTogether = 8;
     int turn = 0;
     for (int task = blockIdx.x / kCluster; task < bands * strips; task += gridDim.x / kCluster, ++turn) {
-      const int first = task / (kTogether * strips) * kTogether, height = min(kTogether, bands - first);
+      const int first = task / (kTogether * strips) * kTogether, together = min(kTogether, bands - first);
       const int rest = task - first * strips;
-      body(((first + rest % height) * kCluster + static_cast<int>(blockIdx.x % kCluster)) * kRows,
-           rest / height * strip_width, turn);
+      body(((first + rest % together) * kCluster + static_cast<int>(blockIdx.x % kCluster)) * height,
+           rest / together * strip_width, turn);
     }
   }
 
@@ -58,7 +60,7 @@ struct Problem {
   T *hidden, *hidden_grad, *activated;
   const T* bias;
   float* parts;
-  int rows, width, steps, bands, strips;
+  int rows, width, steps, height, bands, strips;
   int strip_width;  ///< Of `activated`. In a gated forward pass, a tile has half as many gates, and their values.
   Formula activation;
   bool is_gated;
@@ -138,8 +140,9 @@ __device__ void multiply(const Problem<T>& p, Shared& shared, int warp) {
         else
           return __builtin_bit_cast(std::uint32_t, __nv_bfloat162_raw(__floats2bfloat162_rn(sums[at], sums[at + 1])));
       };
-      cute::SM90_U32x4_STSM_N::copy(word(i), word(i + 2), word(i + 4), word(i + 6),
-                                    shared.tile[warp * 16 + lane % 16][i / 4 + lane / 16]);
+      cute::SM90_U32x4_STSM_N::copy(
+          word(i), word(i + 2), word(i + 4), word(i + 6),
+          reinterpret_cast<cute::uint128_t&>(shared.tile[warp * 16 + lane % 16][i / 4 + lane / 16]));
     }
     shared.written.arrive();
   });
@@ -157,9 +160,15 @@ __device__ N apply(N a, N b = 0, N c = 0) {
   return a;
 }
 
-template <class T, class Word>
-__device__ Pack<float, kPack> unpacked(const Word& word) {
-  return load_pack<kPack>(reinterpret_cast<const T*>(&word));
+template <class T>
+__device__ Pack<float, kPack> unpacked(uint4 word) {
+  auto values = load_pack<kPack>(reinterpret_cast<const T*>(&word));
+  // For bf16, that would take two instructions for every other element.
+  for (int i = 0; i < kPack && std::is_same_v<T, __nv_bfloat16>; ++i) {
+    const std::uint32_t pair = reinterpret_cast<const std::uint32_t*>(&word)[i / 2];
+    values[i] = __uint_as_float(i % 2 == 0 ? pair << 16 : pair & 0xffff0000);
+  }
+  return values;
 }
 
 template <class T, Formula kActivation, bool kGated>
@@ -167,24 +176,27 @@ __device__ void bend_forward(const Problem<T>& p, Shared& shared, int warp) {
   constexpr int kHalves = kGated ? 2 : 1, kLanes = kWarp / kHalves;
   const int pack = threadIdx.x % kLanes;
   p.for_tiles([&](int top, int left, int turn) {
-    const int column = left + pack * kPack, rows = column < p.width ? min(kRows, p.rows - top) : 0;
+    const int column = left + pack * kPack, rows = column < p.width ? min(p.height, p.rows - top) : 0;
+    T *hidden = p.hidden + int64_t{top} * kHalves * p.width + column,
+      *activated = p.activated + int64_t{top} * p.width + column;
     Pack<float, kPack> biases[kHalves] = {};
     for (int half = 0; half < kHalves && p.bias != nullptr && rows > 0; ++half)
       biases[half] = load_pack<kPack>(p.bias + half * p.width + column);
     shared.written.wait(turn % 2);
-#pragma unroll 2
+#pragma unroll 4
     for (int row = warp * kHalves + threadIdx.x % kWarp / kLanes; row < rows; row += kBendWarps * kHalves) {
-      const int64_t start = int64_t{top + row} * p.width;
       Pack<float, kPack> x[kHalves];
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         x[half] = unpacked<T>(shared.tile[row][half * kLanes + pack]);
         for (int i = 0; i < kPack; ++i) x[half][i] += biases[half][i];
-        x[half] = x[half].template as<T>().template as<float>();  // Backward will find it so.
-        store_pack(p.hidden + kHalves * start + half * p.width + column, x[half]);
+        uint4 rounded;
+        store_pack(reinterpret_cast<T*>(&rounded), x[half]);
+        *reinterpret_cast<uint4*>(hidden + (kHalves * row + half) * p.width) = rounded;
+        x[half] = unpacked<T>(rounded);  // Backward will find it so.
       }
       for (int i = 0; i < kPack; ++i) x[0][i] = apply<kActivation>(x[0][i]) * (kGated ? x[kHalves - 1][i] : 1);
-      store_pack(p.activated + start + column, x[0]);
+      store_pack(activated + row * p.width, x[0]);
     }
     shared.read.arrive();
   });
@@ -192,42 +204,46 @@ __device__ void bend_forward(const Problem<T>& p, Shared& shared, int warp) {
 
 template <class T, Formula kActivation, Formula kSlope, bool kGated>
 __device__ void bend_backward(const Problem<T>& p, Shared& shared, int warp) {
-  constexpr int kHalves = kGated ? 2 : 1, kAhead = 3;  // Rows whose loads are under way.
+  constexpr int kHalves = kGated ? 2 : 1, kAhead = kComing / kHalves;
   const int pack = threadIdx.x % kWarp;
   p.for_tiles([&](int top, int left, int turn) {
-    const int column = left + pack * kPack, rows = column < p.width ? min(kRows, p.rows - top) : 0;
-    const auto place = [&](int row, int half) { return (int64_t{top + row} * kHalves + half) * p.width + column; };
-    uint4 coming[kAhead][kHalves];  // As elements, they would be unpacked, and so waited for, at once.
-    const auto fetch = [&](int slot, int row) {
-      for (int half = 0; half < kHalves && row < rows; ++half)
-        coming[slot][half] = *reinterpret_cast<const uint4*>(p.hidden + place(row, half));
+    const int column = left + pack * kPack, rows = column < p.width ? min(p.height, p.rows - top) : 0;
+    const int64_t corner = int64_t{top} * kHalves * p.width + column;
+    const auto place = [&](int row, int half) {
+      return corner + static_cast<unsigned>((row * kHalves + half) * p.width);
     };
-#pragma unroll
-    for (int slot = 0; slot < kAhead; ++slot) fetch(slot, warp + slot * kBendWarps);
+    const auto slot = [&](unsigned step, int half) -> uint4& {
+      return shared.coming[warp][step % kAhead * kHalves + half][pack];
+    };
+    // Loads into registers would wait behind the stores.
+    const auto fetch = [&](int step) {
+      const int row = warp + step * kBendWarps;
+      for (int half = 0; half < kHalves && row < rows; ++half)
+        __pipeline_memcpy_async(&slot(step, half), p.hidden + place(row, half), sizeof(uint4));
+      __pipeline_commit();
+    };
+    for (int step = 0; step < kAhead; ++step) fetch(step);
     Pack<float, kPack> sums{};
     shared.written.wait(turn % 2);
-    for (int first = warp; first < rows; first += kAhead * kBendWarps) {
+#pragma unroll 1
+    for (int step = 0, row = warp; row < rows; ++step, row += kBendWarps) {
+      __pipeline_wait_prior(kAhead - 1);
+      auto x = unpacked<T>(slot(step, 0)), values = unpacked<T>(slot(step, kHalves - 1));
+      auto results = unpacked<T>(shared.tile[row][pack]);
+      fetch(step + kAhead);
 #pragma unroll
-      for (int slot = 0; slot < kAhead; ++slot) {
-        const int row = first + slot * kBendWarps;
-        if (row >= rows) break;
-        auto x = unpacked<T>(coming[slot][0]), values = unpacked<T>(coming[slot][kHalves - 1]);
-        fetch(slot, row + kAhead * kBendWarps);
-        auto results = unpacked<T>(shared.tile[row][pack]);
-#pragma unroll
-        for (int i = 0; i < kPack; ++i) {
-          const float grad = results[i], bent = apply<kActivation>(x[i]), value = kGated ? values[i] : 1;
-          x[i] = apply<kSlope>(grad * value, x[i]);
-          results[i] = bent * value, values[i] = grad * bent, sums[i] += x[i];
-        }
-        store_pack(p.hidden_grad + place(row, 0), x);
-        if (kGated) store_pack(p.hidden_grad + place(row, 1), values);
-        if (p.activated != nullptr) store_pack(p.activated + int64_t{top + row} * p.width + column, results);
+      for (int i = 0; i < kPack; ++i) {
+        const float grad = results[i], bent = apply<kActivation>(x[i]), value = kGated ? values[i] : 1;
+        x[i] = apply<kSlope>(grad * value, x[i]);
+        results[i] = bent * value, values[i] = grad * bent, sums[i] += x[i];
       }
+      store_pack(p.hidden_grad + place(row, 0), x);
+      if (kGated) store_pack(p.hidden_grad + place(row, 1), values);
+      if (p.activated != nullptr) store_pack(p.activated + int64_t{top + row} * p.width + column, results);
     }
     shared.read.arrive();
     if (!kGated && p.parts != nullptr && rows > 0)
-      store_pack(p.parts + int64_t{top / kRows * kBendWarps + warp} * p.width + column, sums);
+      store_pack(p.parts + int64_t{top / p.height * kBendWarps + warp} * p.width + column, sums);
   });
 }
 
@@ -273,37 +289,37 @@ __global__ void __cluster_dims__(kCluster) __launch_bounds__(kBlock, 1)
 }
 
 template <bool kBackward>
-void run(const BentProduct& product, const RawArray& bias, const RawArray& hidden_grad, const RawArray& parts) {
+Buffer run(const BentProduct& product, const RawArray& bias, const RawArray& hidden_grad, bool sums_rows) {
   const auto map = [](const RawArray& x) {
     const auto rows = static_cast<cuuint64_t>(x.size(0)), columns = static_cast<cuuint64_t>(x.size(1));
     return tensor_map(x.data_ptr(), {columns, rows}, {2 * columns}, kSide, kSide);
   };
+  const auto over = [](int64_t a, int64_t b) { return static_cast<int>(ceil_div(a, b)); };
   const auto rows = static_cast<int>(product.left.size(0)), width = static_cast<int>(product.width);
   const bool is_gated = product.hidden.size(1) > width;
-  const int strip_width = is_gated && !kBackward ? kColumns / 2 : kColumns;
-  const auto bands = static_cast<int>(ceil_div(rows, kRows * kCluster)),
-             strips = static_cast<int>(ceil_div(width, strip_width));
-  const Grid grid(kCluster * std::min(bands * strips, multiprocessor_count() / kCluster), kBlock, sizeof(Shared));
+  const int strip_width = is_gated && !kBackward ? kColumns / 2 : kColumns, strips = over(width, strip_width);
+  // Tiles use as few of their rows as takes no further turn, so that no block idles in the last.
+  const int clusters = multiprocessor_count() / kCluster, turns = over(over(rows, kRows * kCluster) * strips, clusters);
+  const int height = over(rows, turns * clusters / strips * kCluster), bands = over(rows, height * kCluster);
+  const Buffer parts = sums_rows ? Buffer({over(rows, height) * kBendWarps, width}, DType::f32, device()) : Buffer();
+  const Grid grid(kCluster * std::min(bands * strips, clusters), kBlock, sizeof(Shared));
   with_float_type(product.left.dtype(), [&]<class T>() {
     if constexpr (kIsHalf<T>) {
       allow_shared_memory(reinterpret_cast<const void*>(bent_product_kernel<T, kBackward>), grid.shared_bytes);
-      launch_early(
-          bent_product_kernel<T, kBackward>, grid,
-          Problem<T>{map(product.left), map(product.weight), elements<T>(product.hidden), elements<T>(hidden_grad),
-                     elements<T>(product.activated), elements<T>(bias), elements<float>(parts), rows, width,
-                     static_cast<int>(ceil_div(product.left.size(1), kSide)), bands, strips, strip_width,
-                     product.activation, is_gated});
+      launch_early(bent_product_kernel<T, kBackward>, grid,
+                   Problem<T>{map(product.left), map(product.weight), elements<T>(product.hidden),
+                              elements<T>(hidden_grad), elements<T>(product.activated), elements<T>(bias),
+                              elements<float>(parts), rows, width, over(product.left.size(1), kSide), height, bands,
+                              strips, strip_width, product.activation, is_gated});
     }
   });
+  return parts;
 }
 
-void run_forward(const BentProduct& product, const RawArray& bias) { run<false>(product, bias, {}, {}); }
+void run_forward(const BentProduct& product, const RawArray& bias) { run<false>(product, bias, {}, false); }
 
 Buffer run_backward(const BentProduct& product, const RawArray& hidden_grad, bool sums_rows) {
-  const Shape shape(ceil_div(product.left.size(0), kRows) * kBendWarps, product.width);
-  const Buffer parts = sums_rows ? Buffer(shape, DType::f32, device()) : Buffer();
-  run<true>(product, {}, hidden_grad, parts);
-  return parts;
+  return run<true>(product, {}, hidden_grad, sums_rows);
 }
 
 }  // namespace

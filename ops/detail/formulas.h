@@ -122,7 +122,11 @@
   }                                                                                    \
   __device__ float normal_cdf(float x) { return 0.5F + 0.5F * erff(x * 0.70710678F); } \
   __device__ double normal_cdf(double x) { return normcdf(x); }                        \
-  __device__ float logistic(float x) { return __fdividef(1, 1 + __expf(-x)); }         \
+  __device__ float logistic(float x) {                                                 \
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * -1.44269504F));               \
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + x));                          \
+    return x;                                                                          \
+  }                                                                                    \
   __device__ double logistic(double x) { return 1 / (1 + exp(-x)); }
 
 namespace lacuna::detail {

@@ -155,7 +155,9 @@ class Lowering {
         std::vector<int> inputs;
         inputs.reserve(arguments.size());
         for (const Argument& argument : arguments) inputs.push_back(lower(argument, place));
-        return converted(apply(value->formula, value->computed_in, inputs), dtype);
+        const int result = apply(value->formula, value->computed_in, inputs);
+        const bool is_0_or_1 = value->formula >= Formula::equal && value->formula <= Formula::either;
+        return converted(result, is_0_or_1 && dtype == DType::boolean ? held_as(dtype) : dtype);
       }
       case Value::Kind::reduce: {
         if (!value->reduces_rows() || value->domain[-1] != loop_[-1] || has_columns) throw Needs{value};
