@@ -181,8 +181,14 @@ struct Head {
     const auto scaled = [&](const Tensor& gradient, const Tensor& factor, DType dtype) {
       return fuse([&] { return to(gradient * (1 / gain(x)) * row_weights(factor, count), dtype); });
     };
-    return {c.needs(0) ? scaled(pass.x_grad, of_x, x.dtype()) : Tensor(),
-            c.needs(1) ? scaled(pass.weight_grad, of_weight, weight.dtype()) : Tensor()};
+    Gradients gradients(2);
+    const auto for_weight = [&] {
+      if (c.needs(1)) gradients[1] = scaled(pass.weight_grad, of_weight, weight.dtype());
+    };
+    beside(for_weight, [&] {
+      if (c.needs(0)) gradients[0] = scaled(pass.x_grad, of_x, x.dtype());
+    });
+    return gradients;
   }
 
   CrossEntropyOptions options;

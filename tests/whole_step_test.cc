@@ -189,7 +189,12 @@ TEST_P(WholeStep, AReplayHasTheBitsOfAPlainCallWheneverTheWeightsChange) {
     const NoGrad no_grad;
     for (const auto& [name, parameter] : model.parameters()) parameter *= 0.9;
   };
-  for (const auto& [first, between] : {std::pair{rest, shrink}, {shrink, rest}}) {
+  const std::function<void(const nn::Module&)> move_rows = [](const nn::Module& model) {
+    const NoGrad no_grad;
+    for (const auto& [name, parameter] : model.parameters())
+      copy_(slice(parameter, 0, 1, 3), slice(parameter, 0, 3, 5));
+  };
+  for (const auto& [first, between] : {std::pair{rest, shrink}, {shrink, rest}, {move_rows, rest}}) {
     const Tensor plain = trained(device(), false, first, between);
     EXPECT_TRUE(all(eq(trained(device(), true, first, between), plain)).item<bool>());
   }

@@ -24,6 +24,7 @@ _HAVE_HOPPER_CODE = [
     "heads.cu",
     "listed_products.cu",
     "norm.cu",
+    "optimizers.cu",
     "reduce.cu",
     "repair.cu",
     "staged_biases.cu",

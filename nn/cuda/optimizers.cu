@@ -1,5 +1,5 @@
 #include "lacuna/nn/detail/optimizer_kernels.h"
-#include "lacuna/tensor/cuda/launch.cuh"
+#include "lacuna/tensor/cuda/early_launch.cuh"
 
 namespace lacuna::detail {
 namespace {
@@ -47,6 +47,7 @@ void for_tables(std::span<const Slot> slots, DType dtype, const Body& body) {
 }
 
 __global__ void advance_kernel(const __grid_constant__ SlotTable table, UpdateRule rule, const BadIndex* report) {
+  wait_for_earlier_kernels();
   const bool is_skipped = report->op != nullptr;  // The report is in the host's memory, so only this kernel reads it.
   Progress& progress = *table.slots[threadIdx.x].progress;
   Progress next = progress;
@@ -76,6 +77,7 @@ __device__ __forceinline__ void update_element(const Update<Real>& update, const
 template <class T, class Real = Compute<T>>
 __global__ void __launch_bounds__(kThreads, sizeof(T) == 8 ? 5 : 8)
     update_kernel(const __grid_constant__ SlotTable table, UpdateRule rule, const double* learning_rate) {
+  wait_for_earlier_kernels();
   if (table.is_skipped()) return;
   table.for_elements([&](const Slot& slot) {
     return [&slot, update = Update<Real>(rule, slot, *learning_rate)](int64_t i) {
@@ -104,6 +106,7 @@ __global__ void update_rows_kernel(Slot slot, SlotRows rows, UpdateRule rule, co
 
 template <class T>
 __global__ void squares_kernel(const __grid_constant__ SlotTable table, double unit, double* sums) {
+  wait_for_earlier_kernels();
   double total = 0;
   table.for_elements([&](const Slot& slot) {
     return [&total, unit, grads = static_cast<const T*>(slot.grad)](int64_t i) {
@@ -135,13 +138,13 @@ __global__ void copy_kernel(const __grid_constant__ SlotTable table) {
 
 void advance_steps(std::span<const Slot> slots, const UpdateRule& rule) {
   for_tables(slots, DType::f64, [&]<class>(const SlotTable& table) {
-    launch(advance_kernel, Grid(1, table.count), table, rule, bad_index_report());
+    launch_early(advance_kernel, Grid(1, table.count), table, rule, bad_index_report());
   });
 }
 
 void update_parameters(std::span<const Slot> slots, DType dtype, const UpdateRule& rule, const double* learning_rate) {
   for_tables(slots, dtype, [&]<class T>(const SlotTable& table) {
-    launch(update_kernel<T>, table.grid(), table, rule, learning_rate);
+    launch_early(update_kernel<T>, table.grid(), table, rule, learning_rate);
   });
 }
 
@@ -153,7 +156,7 @@ void update_table(const Slot& slot, const SlotRows& rows, DType dtype, const Upd
 
 void sum_squared_gradients(std::span<const Slot> slots, DType dtype, double unit, double* sums) {
   for_tables(slots, dtype, [&]<class T>(const SlotTable& table) {
-    launch(squares_kernel<T>, table.grid(), table, unit, sums);
+    launch_early(squares_kernel<T>, table.grid(), table, unit, sums);
     sums += table.grid().blocks;
   });
 }

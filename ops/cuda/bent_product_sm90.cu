@@ -256,6 +256,7 @@ __global__ void __cluster_dims__(kCluster) __launch_bounds__(kBlock, 1)
     for (int i = 0; i < kStages; ++i) shared.loaded[i].init(1), shared.used[i].init(kCluster * kProductWarps);
     shared.written.init(kProductWarps * kWarp), shared.read.init(kBendWarps * kWarp);
     cutlass::arch::fence_barrier_init();
+    cute::prefetch_tma_descriptor(&p.left), cute::prefetch_tma_descriptor(&p.right);
   }
   cute::cluster_sync();
   wait_for_earlier_kernels();

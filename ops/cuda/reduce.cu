@@ -96,7 +96,9 @@ template <class Rule, class In, int kCount, int kKept>
 __global__ void reduce_kernel(Rule rule, void* out, const In* x, Tiling tiling, int64_t tasks) {
   wait_for_earlier_kernels();
   using States = Pack<typename Rule::State, kKept>;
-  constexpr int kFolded = kCount / kKept, kTogether = 8;  // Loads in flight.
+  constexpr int kFolded = kCount / kKept, kTogether = kKept == 1 ? 8 : 4;  // Loads in flight.
+  // As 16-bit elements, they would take twice the registers.
+  using Word = std::conditional_t<sizeof(In) * kCount == sizeof(uint4) && kCount != 1, uint4, Pack<In, kCount>>;
   __shared__ States table[kThreads];
   const int across_bits = __ffs(tiling.across) - 1, table_bits = across_bits + __ffs(tiling.down) - 1;
   const int row = threadIdx.x >> across_bits & (tiling.down - 1);
@@ -116,10 +118,10 @@ __global__ void reduce_kernel(Rule rule, void* out, const In* x, Tiling tiling, 
     const In* from = x + (outer * tiling.length + begin) * tiling.inner * kFolded + column;
     const auto steps = static_cast<int>(max(int64_t{0}, end - begin + tiling.down - 1) >> (table_bits - across_bits));
     for (int first = 0; first < steps; first += kTogether) {
-      Pack<In, kCount> loaded[kTogether];
+      Word loaded[kTogether];
 #pragma unroll
       for (int i = 0; i < kTogether; ++i, from += stride) {
-        if (first + i < steps) loaded[i] = load_raw<kCount>(from);
+        if (first + i < steps) loaded[i] = *reinterpret_cast<const Word*>(from);
       }
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {
@@ -127,7 +129,7 @@ __global__ void reduce_kernel(Rule rule, void* out, const In* x, Tiling tiling, 
 #pragma unroll
         for (int j = 0; j < kCount; ++j) {
           const int64_t position = begin * kFolded + ((first + i) * tiling.down * kFolded + j / kKept);
-          states[j % kKept] = rule.add(states[j % kKept], loaded[i][j], position);
+          states[j % kKept] = rule.add(states[j % kKept], reinterpret_cast<const In*>(&loaded[i])[j], position);
         }
       }
     }

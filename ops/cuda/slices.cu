@@ -19,10 +19,18 @@ struct Placed : SliceJob {
   int64_t first_element, first_row, first_index;
 };
 
+/// For a single job, a launch is quicker than an upload. A graph makes its upload only once.
+__global__ void place_kernel(Placed* to, Placed job) { *to = job; }
+
+bool is_in_a_graph() {
+  cudaStreamCaptureStatus status{};
+  check(cudaStreamIsCapturing(stream(), &status));
+  return status != cudaStreamCaptureStatusNone;
+}
+
 struct JobList {
   /// The last job that begins at or before a position.
   __device__ const Placed& find(int64_t Placed::* begin, int64_t position) const {
-    if (count == 1) return only;
     const auto is_before = [begin](int64_t at, const Placed& job) { return at < job.*begin; };
     return thrust::upper_bound(thrust::seq, jobs + 1, jobs + count, position, is_before)[-1];
   }
@@ -32,7 +40,6 @@ struct JobList {
   int64_t elements, rows, indices;
   SliceScaling scaling;
   BadIndex* report;
-  Placed only = {};  ///< A single job needs no upload.
 };
 
 __device__ int64_t checked_row(const SliceJob& job, int64_t i, const SliceScaling& scaling, BadIndex* report) {
@@ -67,7 +74,7 @@ __device__ void for_packs(const JobList& list, const Body& body) {
 }
 
 template <class T, int kCount, class Real = Compute<T>>
-__global__ void take_kernel(const __grid_constant__ JobList list) {
+__global__ void take_kernel(JobList list) {
   for_packs<kCount>(list, [&](const Placed& job, int64_t i, int64_t column) {
     const int64_t row = checked_row(job, i, list.scaling, list.report);
     auto values =
@@ -80,7 +87,7 @@ __global__ void take_kernel(const __grid_constant__ JobList list) {
 
 /// Puts each row's slices on a list, so that one thread can add them all and round once. `links` holds each row's first
 /// slice and then each slice's next, counted from 1. A grid of one block can clear them itself.
-__global__ void link_kernel(const __grid_constant__ JobList list, unsigned long long* links, bool clears) {
+__global__ void link_kernel(JobList list, unsigned long long* links, bool clears) {
   if (clears) {
     for (int64_t row = threadIdx.x; row < list.rows; row += blockDim.x) links[row] = 0;
     __syncthreads();
@@ -94,7 +101,7 @@ __global__ void link_kernel(const __grid_constant__ JobList list, unsigned long 
 
 // These two make the same lists in a fixed order, by way of a sort.
 
-__global__ void rows_kernel(const __grid_constant__ JobList list, int64_t* rows) {
+__global__ void rows_kernel(JobList list, int64_t* rows) {
   for (int64_t at = thread_index(); at < list.indices; at += thread_count()) {
     const Placed& job = list.find(&Placed::first_index, at);
     const int64_t row = checked_row(job, at - job.first_index, list.scaling, list.report);
@@ -102,8 +109,7 @@ __global__ void rows_kernel(const __grid_constant__ JobList list, int64_t* rows)
   }
 }
 
-__global__ void link_sorted_kernel(const __grid_constant__ JobList list, const int64_t* rows, const int64_t* places,
-                                   int64_t* links) {
+__global__ void link_sorted_kernel(JobList list, const int64_t* rows, const int64_t* places, int64_t* links) {
   for (int64_t at = thread_index(); at < list.indices && rows[at] < list.rows; at += thread_count()) {
     const int64_t from = at > 0 && rows[at - 1] == rows[at] ? list.rows + places[at - 1] : rows[at];
     links[from] = places[at] - list.find(&Placed::first_index, places[at]).first_index + 1;
@@ -112,7 +118,7 @@ __global__ void link_sorted_kernel(const __grid_constant__ JobList list, const i
 
 /// A row's slices are added up in the type Sum.
 template <class T, int kCount, class Sum, class Real = Compute<T>>
-__global__ void add_kernel(const __grid_constant__ JobList list, const int64_t* links) {
+__global__ void add_kernel(JobList list, const int64_t* links) {
   for_packs<kCount>(list, [&](const Placed& job, int64_t row, int64_t column) {
     if (job.base == job.table && links[job.first_row + row] == 0) return;
     const int64_t at = row * job.width + column;
@@ -192,9 +198,11 @@ JobList upload_jobs(std::span<const SliceJob> jobs, const SliceScaling& scaling,
     placed.push_back({job, list.elements, list.rows, list.indices});
     list.elements += job.*written * job.width, list.rows += job.rows, list.indices += job.count;
   }
-  list.only = placed[0];
-  if (list.count > 1)
-    list.jobs = elements<Placed>(memory = Buffer::from_host(placed.data(), placed.size() * sizeof(Placed), device()));
+  const bool is_launched = list.count == 1 && !is_in_a_graph();
+  memory = is_launched ? Buffer({sizeof(Placed)}, DType::u8, device())
+                       : Buffer::from_host(placed.data(), placed.size() * sizeof(Placed), device());
+  list.jobs = elements<Placed>(memory);
+  if (is_launched) launch(place_kernel, Grid(1, 1), elements<Placed>(memory), placed[0]);
   return list;
 }
 

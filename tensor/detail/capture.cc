@@ -39,8 +39,10 @@ Capture::Capture(CaptureHistory& history)
 
 bool Capture::has_made(const Storage& storage) const { return storage.is_in_an_arena() && storage.made_in >= epoch_; }
 
-bool Capture::is_untouched(const std::shared_ptr<Storage>& storage) const {
-  return storage->made_in < epoch_ && !storage->is_pending() && !is_written_.contains(storage) && !has_lent_stream_;
+bool Capture::is_unchanged(const std::shared_ptr<Storage>& storage) const {
+  const auto use = is_written_.find(storage);
+  return storage->made_in < epoch_ && !storage->is_pending() && (use == is_written_.end() || !use->second) &&
+         !has_lent_stream_;
 }
 
 void Capture::lend_stream() {

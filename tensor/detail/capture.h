@@ -43,7 +43,7 @@ class Capture {
   /// Whether it lies in this graph's own memory.
   bool has_made(const Storage& storage) const;
   /// Whether it is older than the graph, and no kernel of that can have changed it so far.
-  bool is_untouched(const std::shared_ptr<Storage>& storage) const;
+  bool is_unchanged(const std::shared_ptr<Storage>& storage) const;
   /// For kernels that the library does not see.
   void lend_stream();
 

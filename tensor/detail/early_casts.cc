@@ -22,7 +22,7 @@ bool can_come_first(const Capture& capture, const Tensor& weight) {
   // Memory that another library lends has no bytes of ours, and may be aligned in any way.
   return weight.dtype() == DType::f32 && weight.device() == capture.device && weight.is_contiguous() &&
          self.numel <= kLargest && (self.numel | self.offset) % Cast::kPack == 0 && self.storage->bytes > 0 &&
-         capture.is_untouched(self.storage);
+         capture.is_unchanged(self.storage) && !capture.casts.sources.contains(self.storage.get());
 }
 
 }  // namespace
@@ -45,6 +45,7 @@ Tensor cast_weights(const std::vector<Tensor>& weights, DType dtype) {
     const Tensor part = narrowed(out, 0, std::exchange(row, row + weight.size(0)), weight.size(0));
     if (!is_early) copy(part, weight);
     if (!is_early || weight.numel() == 0) continue;
+    capture->casts.sources.insert(impl(weight).storage.get());
     const auto* from = static_cast<const float*>(weight.data_ptr());
     auto* to = static_cast<std::uint16_t*>(part.data_ptr());
     for (int64_t at = 0; at < weight.numel(); at += Cast::kLongest) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <vector>
 
 #include "lacuna/tensor/detail/cast_kernels.h"
@@ -7,6 +8,8 @@
 #include "lacuna/tensor/tensor.h"
 
 namespace lacuna::detail {
+
+class Storage;
 
 /// The weights, one after another along their first dimension, as a contiguous constant of that dtype. A CUDA graph
 /// rounds all of its float32 weights with one kernel, before the others.
@@ -18,6 +21,7 @@ struct EarlyCasts {
   void run(Device device) const;
 
   std::vector<Cast> list;
+  std::set<const Storage*> sources;  ///< Each has one turn, or a loop's copies would all take memory from the start.
   Buffer on_device;
 };
 
