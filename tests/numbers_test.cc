@@ -32,6 +32,20 @@ Tensor alternating(int64_t count, double size, TensorOptions options) {
   return flatten(expand(to(tensor({size, -size}), options), {count / 2, 2}));
 }
 
+TEST(NumbersOnTheCpu, FunctionsAreExactWhereTheirValueIsWhole) {
+  for (const DType dtype : {DType::f32, DType::f64}) {
+    const Tensor zero = zeros({20}, dtype), one = zero + 1, bases = to(arange(-12, 13), dtype);
+    for (const Tensor& found : {cos(zero), -cos(one * std::numbers::pi), sin(one * (std::numbers::pi / 2)), exp(zero),
+                                log(one) + 1, log1p(zero) + 1, expm1(zero) + 1, pow(one * 81, 0.25) / 3})
+      EXPECT_TRUE(equal(found, one)) << found;
+    Tensor power = ones_like(bases);
+    for (int exponent = 0; exponent <= 6; ++exponent, power = power * bases) {
+      EXPECT_TRUE(equal(pow(bases, exponent), power)) << exponent;
+      EXPECT_TRUE(equal(pow(bases, full_like(bases, exponent)), power)) << exponent;
+    }
+  }
+}
+
 TEST_P(Numbers, ConstantRowsAreCentredExactly) {
   for (const DType dtype : kFloats) {
     for (const int64_t width : {7, 768, 5001}) {

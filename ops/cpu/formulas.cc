@@ -37,14 +37,16 @@ HWY_INLINE V exp(V x) {
   return sizeof(T) == 8 || hn::AllTrue(Tag<T>(), holds) ? y : pick(holds, y, detail::HWY_NAMESPACE::exp(x));
 }
 
-/// Highway's functions hold only on part of the line, and the C library's take the other lanes.
+/// Highway's functions hold only on part of the line, and the C library's take the other lanes. They take all of
+/// float64, in which Highway's cosine of 0 is not 1.
 #define LACUNA_BETWEEN(low, high, name, OnVectors)                                                   \
   template <class V, class T = hn::TFromV<V>>                                                        \
   HWY_INLINE V name(V x) {                                                                           \
+    const auto exact = [](T lane, T /*unused*/) { return std::name(lane); };                         \
+    if (sizeof(T) == 8) return lane_by_lane(x, x, exact);                                            \
     const auto holds = hn::And(x > splat<T>(low), x < splat<T>(high));                               \
     const V y = hn::OnVectors(Tag<T>(), pick(holds, x, splat<T>(1)));                                \
-    if (HWY_LIKELY(hn::AllTrue(Tag<T>(), holds))) return y;                                          \
-    return pick(holds, y, lane_by_lane(x, x, [](T lane, T /*unused*/) { return std::name(lane); })); \
+    return HWY_LIKELY(hn::AllTrue(Tag<T>(), holds)) ? y : pick(holds, y, lane_by_lane(x, x, exact)); \
   }
 LACUNA_BETWEEN(-kInfinity<T>, 88, expm1, Expm1)
 LACUNA_BETWEEN(0, kInfinity<T>, log, Log)
@@ -82,7 +84,7 @@ V pow_by_lanes(V base, V exponent) {
 
 Vec<double> pow(Vec<double> base, Vec<double> exponent) { return pow_by_lanes(base, exponent); }
 
-/// The logarithm is taken in float64, since the exponential magnifies its error.
+/// It is worked out in float64 and rounded once, so that a power that float32 can hold is exact.
 Vec<float> pow(Vec<float> base, Vec<float> exponent) {
 #if HWY_TARGET == HWY_SCALAR
   return pow_by_lanes(base, exponent);
@@ -91,21 +93,15 @@ Vec<float> pow(Vec<float> base, Vec<float> exponent) {
   const Tag<double> wide;
   const hn::Half<Tag<float>> half;
   const Vec<float> size = hn::Abs(base), halved = exponent * splat(0.5F);
-  // Returns that of the power in float32, and what that rounded off.
-  const auto logarithm = [&](auto x, auto y, auto& rest) HWY_ATTR {
-    const Vec<double> exact = hn::PromoteTo(wide, y) * hn::Log(wide, hn::PromoteTo(wide, x));
-    const auto rounded = hn::DemoteTo(half, exact);
-    rest = hn::DemoteTo(half, exact - hn::PromoteTo(wide, rounded));
-    return rounded;
+  const auto power = [&](auto x, auto y) HWY_ATTR {
+    const Vec<double> logarithm = hn::PromoteTo(wide, y) * hn::Log(wide, hn::PromoteTo(wide, x));
+    return hn::DemoteTo(half, hn::Exp(wide, hn::Min(logarithm, splat(100.0))));
   };
-  hn::Vec<decltype(half)> upper, lower;
-  const Vec<float> power = hn::Combine(tag, logarithm(hn::UpperHalf(half, size), hn::UpperHalf(half, exponent), upper),
-                                       logarithm(hn::LowerHalf(half, size), hn::LowerHalf(half, exponent), lower));
-  Vec<float> y = exp_nonpositive(power);
-  y = hn::MulAdd(y, hn::Combine(tag, upper, lower), y);
+  Vec<float> y = hn::Combine(tag, power(hn::UpperHalf(half, size), hn::UpperHalf(half, exponent)),
+                             power(hn::LowerHalf(half, size), hn::LowerHalf(half, exponent)));
   y = pick(hn::Floor(halved) == halved, y, hn::CopySign(y, base));
   const auto has_root = hn::Or(base > splat(0.0F), hn::And(base < splat(0.0F), hn::Floor(exponent) == exponent));
-  const auto holds = hn::And(has_root, hn::And(hn::IsFinite(base), hn::Abs(power) < splat(87.0F)));
+  const auto holds = hn::And(has_root, hn::And(hn::IsFinite(base), hn::And(hn::IsFinite(exponent), hn::IsFinite(y))));
   return hn::AllTrue(tag, holds) ? y : pick(holds, y, pow_by_lanes(base, exponent));
 #endif
 }
