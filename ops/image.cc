@@ -27,7 +27,9 @@ void require_images(const Tensor& x) {
 
 /// Where kernels find the channels of x [B, channels, ...]: in its second dimension, or after all the others.
 struct Layout {
-  explicit Layout(const Tensor& x) : has_channels_last(x.size(1) > 1 && x.strides()[1] == 1 && !x.is_contiguous()) {}
+  explicit Layout(const Tensor& x, bool wants_channels_last = false)
+      : keeps_channels_last(x.size(1) > 1 && x.strides()[1] == 1 && !x.is_contiguous()),
+        has_channels_last(keeps_channels_last || wants_channels_last) {}
 
   /// x as a kernel reads it.
   Tensor arranged(const Tensor& x) const {
@@ -42,7 +44,9 @@ struct Layout {
   }
   Tensor restored(const Tensor& result, DType dtype) const {
     const Tensor out = packed(result, dtype);
-    return has_channels_last ? owning(with_dim_moved(out, out.dim() - 1, 1)) : out;
+    if (!has_channels_last) return out;
+    const Tensor moved = owning(with_dim_moved(out, out.dim() - 1, 1));
+    return keeps_channels_last ? moved : packed(moved);
   }
 
   /// The numbers of elements before and after some dimensions.
@@ -53,7 +57,7 @@ struct Layout {
     return product(shape, end, static_cast<int>(shape.size())) * (has_channels_last ? shape[1] : 1);
   }
 
-  bool has_channels_last;
+  bool keeps_channels_last, has_channels_last;  ///< In the result, and in the kernels.
 
  private:
   static Tensor with_dim_moved(const Tensor& x, int from, int to) {
@@ -158,7 +162,8 @@ Tensor max_pool2d(const TensorArg& x, int64_t size, MaxPool2dOptions options) {
   require_images(x);
   checked_size(size, "size", 1);
   require(padding >= 0 && padding <= size / 2, "padding must be from 0 to half the size, ", size, ", not ", padding);
-  const Layout layout(x);
+  // A short row would leave most of a CPU's vector empty, so the channels fill it.
+  const Layout layout(x, x.device().is_cpu() && x.size(3) < 16 * stride && x.size(1) >= 16);
   const Windows windows{layout.outer(x.shape(), 2), layout.inner(x.shape(), 4),
                         slide_along(x.size(2), size, stride, padding), slide_along(x.size(3), size, stride, padding),
                         kernel_dtype(x)};

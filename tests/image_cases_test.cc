@@ -242,7 +242,8 @@ TEST_P(Images, ShareTheGradientOfAMaximumAmongItsTies) {
   for (const bool has_channels_last : {false, true}) {
     for (const auto& [size, stride, padding] :
          {std::array<int64_t, 3>{2, 2, 0}, {3, 2, 1}, {5, 1, 2}, {6, 2, 1}, {2, 3, 1}}) {
-      const Tensor draws = to(randint(0, 40, {3, stride == 2 ? 32 : 3, 6, 41}), {DType::f32, device()});
+      const Tensor draws =
+          to(randint(0, 40, {3, stride == 2 ? 32 : 3, 6, size == 3 ? 19 : 41}), {DType::f32, device()});
       const Tensor x = where(eq(draws, 0), kNaN, floor(draws / 8)).requires_grad(true);
       expect_same_op(max_pool2d(laid_out(x, has_channels_last), size, {stride, padding}),
                      amax(stack(taps_of(x, size, size, {stride, padding}, -kInf)), 0), {x});
