@@ -183,7 +183,8 @@ def lacuna_folder(name, users, layers = [], rooms = {}, deps = [], cuda_deps = [
       kernel_copts: further compiler options for cpu/*.cc.
     """
     visibility = ["//:__pkg__"] + ["//%s:__pkg__" % user for user in users]
-    native.filegroup(name = "public_headers", srcs = native.glob(["*.h"]), visibility = ["//:__pkg__", "//tests:__pkg__"])
+    header_readers = ["//:__pkg__", "//benchmarks/ops:__pkg__", "//tests:__pkg__"]
+    native.filegroup(name = "public_headers", srcs = native.glob(["*.h"]), visibility = header_readers)
     native.filegroup(name = "sources", srcs = native.glob(["**/*.cc", "**/*.h"]), visibility = ["//examples:__pkg__"])
     below = ["//%s:" % layer for layer in layers]
     if not rooms:
