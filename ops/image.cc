@@ -43,7 +43,7 @@ struct Layout {
     return empty(moved, options);
   }
   Tensor restored(const Tensor& result, DType dtype) const {
-    const Tensor out = packed(result, dtype);
+    Tensor out = packed(result, dtype);
     if (!has_channels_last) return out;
     const Tensor moved = owning(with_dim_moved(out, out.dim() - 1, 1));
     return keeps_channels_last ? moved : packed(moved);
