@@ -10,7 +10,6 @@
 namespace lacuna::detail::cpu {
 namespace {
 
-constexpr int64_t kBlock = 1024;
 constexpr int64_t kShortRow = 256;
 
 /// One thread's position in a layout, and its buffers.
@@ -35,6 +34,9 @@ class Walker {
   }
 
  private:
+  // A block of 1,024 booleans takes less time than setting it up.
+  static constexpr int64_t kBlock = sizeof(T) == 1 ? 8192 : 1024;
+
   void seek(int64_t position) {
     for (int dim = 0; position > 0; ++dim) {
       step(dim, position % layout_.sizes[dim]);
