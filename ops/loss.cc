@@ -9,6 +9,7 @@
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/fusing.h"
+#include "lacuna/ops/detail/output_product.h"
 #include "lacuna/ops/detail/positions.h"
 #include "lacuna/ops/detail/products.h"
 #include "lacuna/ops/detail/range_kernels.h"
@@ -97,6 +98,7 @@ struct Head {
   /// The gradients are those of the sum of the losses, in the compute dtype, and `gain` times too large.
   struct Pass {
     Tensor losses, x_grad, weight_grad;
+    Tensor x_factors;  ///< [..., 1]. If they are defined, x_grad is still to be multiplied by them.
   };
 
   /// The logits' gradient lies within 1 of 0, and most of it would underflow in f16.
@@ -125,12 +127,22 @@ struct Head {
     const Tensor positions = reshaped(checked_positions(targets, classes, options.ignore_index), {tokens});
     const Tensor table = padded(weight, x), losses = empty({tokens}, wide);
     const auto as_rows = [&](const Tensor& of) { return packed(reshaped(of, {tokens, width}), table.dtype()); };
+    const Tensor rows = as_rows(x);
+    const bool skips_logits = x.dtype() == DType::bf16 && !shares.defined() && options.label_smoothing == 0 &&
+                              softcap == 0 && can_overlap_epilogue(rows, table, table.size(0));
+    Tensor terms, target_logits;
     // An ignored token may hold anything, and a gradient of 0 times its NaN would not be 0.
-    const auto weighed = [&] {
-      const Tensor kept = shares.defined() ? widened(alias(x)) * shares : alias(x);
-      return to(where(unsqueeze(counted(targets, options), -1), kept, 0), table.dtype());
+    const auto prepare = [&] {
+      const Tensor counts = counted(positions, options), own = alias(rows);
+      const Tensor kept = shares.defined() ? widened(own) * reshaped(shares, {tokens, 1}) : own;
+      terms = to(where(unsqueeze(counts, -1), kept, 0), table.dtype());
+      if (skips_logits)
+        target_logits = sum(
+            widened(terms) * widened(index_select(narrowed(table, 0, 0, classes), 0, where(counts, positions, 0))), -1);
+      return terms;
     };
-    const Tensor rows = as_rows(x), terms = for_weight ? as_rows(fuse(weighed)) : Tensor();
+    if (for_weight || skips_logits) fuse(prepare);
+    const Tensor factors = skips_logits ? empty({tokens, 1}, wide) : Tensor();
     const Tensor x_grad = for_x ? empty({tokens, width}, wide) : Tensor();
     const Tensor weight_grad = for_weight ? empty(table.shape(), wide) : Tensor();
     if (for_weight && tokens == 0) fill(weight_grad, 0);
@@ -141,21 +153,30 @@ struct Head {
       const int64_t count = std::min(length, tokens - begin);
       const auto chunk = [&](const Tensor& of) { return narrowed(of, 0, begin, count); };
       const Tensor logits = narrowed(buffer, 0, 0, count);
-      multiply_into(logits, chunk(rows), transposed(table, 0, 1));
-      kernels<SoftmaxKernels>(x.device())
-          .cross_entropy({logits, classes, chunk(positions), options.ignore_index, options.label_smoothing, softcap,
-                          chunk(losses), only_if(for_x || for_weight, logits), gain(x)});
+      Tensor own_terms = for_weight ? chunk(terms) : Tensor();
+      if (skips_logits) {
+        gpu::select(x.device().index());
+        OutputProductKernels::cuda.multiply({chunk(terms), table, classes, chunk(positions), options.ignore_index,
+                                             chunk(target_logits), chunk(losses), chunk(factors), logits});
+      } else {
+        multiply_into(logits, chunk(rows), transposed(table, 0, 1));
+        kernels<SoftmaxKernels>(x.device())
+            .cross_entropy({logits, classes, chunk(positions), options.ignore_index, options.label_smoothing, softcap,
+                            chunk(losses), only_if(for_x || for_weight, logits), gain(x)});
+      }
+      if (skips_logits && for_weight)
+        own_terms = fuse([&] { return to(widened(own_terms) * chunk(factors), x.dtype()); });
       const auto add_to_weight_grad = [&] {
         if (for_weight)
-          multiply_into(weight_grad, transposed(logits, 0, 1), chunk(terms),
-                        {.addend = only_if(begin > 0, weight_grad)});
+          multiply_into(weight_grad, transposed(logits, 0, 1), own_terms, {.addend = only_if(begin > 0, weight_grad)});
       };
       beside(add_to_weight_grad, [&] {
         if (for_x) multiply_into(chunk(x_grad), logits, table);
       });
     }
     return {owning(reshaped(losses, targets.shape())), for_x ? reshaped(x_grad, x.shape()) : Tensor(),
-            for_weight ? narrowed(weight_grad, 0, 0, classes) : Tensor()};
+            for_weight ? narrowed(weight_grad, 0, 0, classes) : Tensor(),
+            skips_logits ? reshaped(factors, concatenated(targets.shape(), 1)) : Tensor()};
   }
 
   /// The rule. It has saved x, the weight, the targets, the count, and the gradients of a pass if the loss is one
@@ -170,7 +191,7 @@ struct Head {
         return reduce_rows(row_losses(scores, targets, options), options.reduction, count);
       });
     }
-    Pass pass{{}, c.saved[4], c.saved[5]};
+    Pass pass{{}, c.saved[4], c.saved[5], c.saved[6]};
     Tensor of_x = c.grad, of_weight = c.grad;
     if (options.reduction == Reduction::none) {
       // Shares of the largest keep x within the range of its dtype.
@@ -178,15 +199,18 @@ struct Head {
       of_weight = of_x.numel() == 0 ? sum(of_x) : amax(abs(of_x));
       pass = run(x, weight, targets, c.needs(0), c.needs(1), of_x / where(eq(of_weight, 0), 1, of_weight));
     }
-    const auto scaled = [&](const Tensor& gradient, const Tensor& factor, DType dtype) {
-      return fuse([&] { return to(gradient * (1 / gain(x)) * row_weights(factor, count), dtype); });
+    const auto scaled = [&](const Tensor& gradient, const Tensor& factor, DType dtype, const Tensor& by_row = {}) {
+      return fuse([&] {
+        const Tensor whole = by_row.defined() ? gradient * by_row : gradient * (1 / gain(x));
+        return to(whole * row_weights(factor, count), dtype);
+      });
     };
     Gradients gradients(2);
     const auto for_weight = [&] {
       if (c.needs(1)) gradients[1] = scaled(pass.weight_grad, of_weight, weight.dtype());
     };
     beside(for_weight, [&] {
-      if (c.needs(0)) gradients[0] = scaled(pass.x_grad, of_x, x.dtype());
+      if (c.needs(0)) gradients[0] = scaled(pass.x_grad, of_x, x.dtype(), pass.x_factors);
     });
     return gradients;
   }
@@ -282,10 +306,11 @@ Tensor linear_cross_entropy(const TensorArg& x, const Tensor& weight, const Tens
 
   // The gradients of one number are known but for a factor, so they are found now, while the logits are at hand.
   const bool looks_ahead = is_grad_enabled() && options.reduction != Reduction::none;
-  const auto [losses, x_grad, weight_grad] =
+  const auto [losses, x_grad, weight_grad, x_factors] =
       head.run(x, weight, targets, looks_ahead && x.requires_grad(), looks_ahead && weight.requires_grad());
   const auto [out, count] = loss_and_count(losses, targets, head.options);
-  return record("linear_cross_entropy", out, {x, weight}, {x, weight, targets, count, x_grad, weight_grad}, head);
+  return record("linear_cross_entropy", out, {x, weight}, {x, weight, targets, count, x_grad, weight_grad, x_factors},
+                head);
 }
 
 Tensor mse_loss(const TensorArg& input, const Tensor& targets, LossOptions options) {

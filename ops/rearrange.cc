@@ -6,10 +6,12 @@
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/triangle_kernels.h"
 #include "lacuna/ops/index.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/check.h"
+
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {
@@ -24,11 +26,10 @@ Tensor triangle(std::string_view name, const TensorArg& x, int64_t diagonal, boo
   require(x.dim() >= 2, "x must be [..., M, N], not ", x.shape());
   const int64_t rows = x.size(-2), columns = x.size(-1);
   diagonal = std::clamp(diagonal, -rows, columns);
-  // Each row of the mask is the one above, moved one place on, so one line holds them all.
-  const Tensor diagonals = arange(-rows - diagonal, columns - diagonal, 1, {DType::i64, x.device()});
-  const Tensor mask = view(is_lower ? diagonals <= 0 : diagonals >= 0, {rows, columns}, {-1, 1}, rows);
   const Tensor out = empty(x.shape(), x.options());
-  evaluate_into(out, Formula::where, {mask, x, 0.0});
+  if (x.numel() > 0)
+    kernels<TriangleKernels>(x.device())
+        .keep_diagonals(out, packed(x), is_lower ? -rows : diagonal, is_lower ? diagonal : columns);
   return record(name, out, {x}, {}, [name, diagonal, is_lower](const RuleContext& c) {
     return Gradients{triangle(name, c.grad, diagonal, is_lower)};
   });

@@ -4,6 +4,7 @@
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/ops/detail/positions.h"
 #include "lacuna/ops/detail/slice_kernels.h"
 #include "lacuna/ops/detail/widen.h"
@@ -99,6 +100,13 @@ Tensor add_and_record(const Tensor& out, const Tensor& x, const Tensor& index, c
   if (piles_up(index, index.numel(), x.dtype())) {
     const auto wide = [](const Tensor& each) { return packed(each, DType::f64); };
     copy(out, scaled_index_add(wide(x), index, wide(source), {wide(options.scaling), options.alpha}));
+  } else if (out.data_ptr() == x.data_ptr() && element_size(x.dtype()) > 2 && !options.scaling.defined() &&
+             options.alpha == 1 && source.numel() > 0 && x.numel() > 0) {
+    // Nothing is scaled, copied or rounded, so one kernel is enough.
+    const Tensor terms = packed(source), positions = checked_positions(index, x.size(0));
+    kernels<IndexKernels>(x.device())
+        .scatter_add({"scaled_index_add", out.data_ptr(), terms.data_ptr(), elements<int64_t>(positions), true, 1,
+                      x.size(0), index.numel(), width_of(x.shape()), x.dtype()});
   } else {
     Jobs jobs;
     jobs.add(out.data_ptr(), jobs.ready(source), index, x.shape(), jobs.ready(x));

@@ -74,6 +74,33 @@ TEST_P(OutputLayer, GoesThroughManyTokensInChunks) {
   }
 }
 
+TEST_P(OutputLayer, HoldsAtAnySizeOfLogitsAndIgnoresNaN) {
+  const int64_t tokens = device().is_cpu() ? 30 : 777, classes = 3001;
+  const Tensor targets = randint(0, classes, {tokens}, {DType::i64, device()});
+  const Tensor is_kept = rand({tokens}, device()) < 0.9, wanted = where(is_kept, targets, -100);
+  // Whole numbers up to 256 are exact in bf16. The last column moves all of a row's logits together.
+  const Tensor digits = to(randint(-1, 2, {classes, 24}, {DType::i64, device()}), DType::f64);
+  const Tensor is_last = eq(arange(24, device()), 23), weight = where(is_last, 1, digits).requires_grad(true);
+  const Tensor any = to(randint(-1, 2, {tokens, 24}, {DType::i64, device()}), DType::f64);
+  const Tensor narrow_weight = to(detach(weight), DType::f32).requires_grad(true);
+  for (const auto& [name, values] : {std::pair("small", any),
+                                     {"low", where(is_last, -120, any)},
+                                     {"spread", 10 * any},
+                                     {"sure", where(is_last, 100, 3 * index_select(digits, 0, targets))}}) {
+    SCOPED_TRACE(name);
+    const Tensor x = clone(values).requires_grad(true);
+    const Tensor narrow = to(where(unsqueeze(is_kept, 1), values, kNaN), DType::bf16).requires_grad(true);
+    const Tensor exact = cross_entropy(linear(x, weight), wanted),
+                 loss = linear_cross_entropy(narrow, narrow_weight, wanted);
+    EXPECT_NEAR(loss.item<double>(), exact.item<double>(), 2e-3 * exact.item<double>() + 1e-7);
+    const Tensors expected = grad(exact, {x, weight}), found = grad(loss, {narrow, narrow_weight});
+    for (const int i : {0, 1}) {
+      const Tensor error = amax(abs(to(found[i], DType::f64) - expected[i]));
+      EXPECT_LT(error.item<double>(), 1e-2 * amax(abs(expected[i])).item<double>() + 1e-8);
+    }
+  }
+}
+
 TEST_P(OutputLayer, LosesNoSmallGradientInF16) {
   // No token has one of the later classes, whose gradients are therefore sums of tiny terms.
   const Tensor x = to(randn({16, 8}, device()) + 1, DType::f16), targets = zeros({16}, {DType::i64, device()});

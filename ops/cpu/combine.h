@@ -36,10 +36,11 @@ HWY_INLINE Vec<T> load_as(Span<T, kWhole> span, const In* row, T fill = 0) {
 
 /// The order follows from the length alone, so a row comes to the same in every kernel.
 template <class T, class In>
-T reduce_run(Combine how, const In* x, int64_t length) {
+HWY_INLINE T reduce_run(Combine how, const In* x, int64_t length) {
   const T identity = identity_of<T>(how);
   Vec<T> partial = splat(identity);
   if (how == Combine::sum) {
+    if (length <= 4) return (T(x[0]) + (length > 1 ? x[1] : 0)) + (T(length > 2 ? x[2] : 0) + (length > 3 ? x[3] : 0));
     for_spans<T>(length, [&](auto span) HWY_ATTR { partial += load_as(span, x); });
     return sum_lanes(partial);
   }

@@ -49,7 +49,8 @@ void for_pairs(const Lookup& lookup, const Pair& shared_pair) {
                              : ceil_div(lookup.inner, kStrip);
   cpu::parallel_for(lookup.outer * shares, terms / shares, [&](int64_t begin, int64_t end) {
     const Pair pair = shared_pair;
-    const int64_t inner = lookup.inner, count = lookup.count;
+    // A stretch of rows is still in the cache of the thread that cleared it.
+    const int64_t inner = lookup.inner, count = lookup.count, stretch = ceil_div(lookup.size, shares);
     for (int64_t task = begin; task < end; ++task) {
       const int64_t outer = task / shares, share = task % shares, to = outer * lookup.size * inner,
                     from = outer * terms;
@@ -61,7 +62,7 @@ void for_pairs(const Lookup& lookup, const Pair& shared_pair) {
         } else if (!by_rows) {
           for (int64_t i = share * kStrip; i < std::min(inner, (share + 1) * kStrip); ++i)
             pair(to + index[j * inner + i] * inner + i, from + j * inner + i);
-        } else if (const int64_t row = index[j]; shares == 1 || row % shares == share) {
+        } else if (const int64_t row = index[j]; row >= share * stretch && row < (share + 1) * stretch) {
 #pragma omp simd
           for (int64_t i = 0; i < inner; ++i) pair(to + row * inner + i, from + j * inner + i);
         }

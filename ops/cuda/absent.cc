@@ -8,11 +8,13 @@
 #include "lacuna/ops/detail/formulas.h"
 #include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/ops/detail/matmul_kernels.h"
+#include "lacuna/ops/detail/output_product.h"
 #include "lacuna/ops/detail/range_kernels.h"
 #include "lacuna/ops/detail/reduce_kernels.h"
 #include "lacuna/ops/detail/resize_kernels.h"
 #include "lacuna/ops/detail/row_kernels.h"
 #include "lacuna/ops/detail/slice_kernels.h"
+#include "lacuna/ops/detail/triangle_kernels.h"
 #include "lacuna/ops/detail/window_kernels.h"
 
 namespace lacuna::detail {
@@ -27,6 +29,7 @@ const IndexKernels IndexKernels::cuda{};
 const MatmulKernels MatmulKernels::cuda{};
 const ColumnSoftmaxKernels ColumnSoftmaxKernels::cuda{};
 const NormKernels NormKernels::cuda{};
+const OutputProductKernels OutputProductKernels::cuda{};
 const PatchlessKernels PatchlessKernels::cuda{};
 const RangeKernels RangeKernels::cuda{};
 const ReduceKernels ReduceKernels::cuda{};
@@ -34,6 +37,7 @@ const ResizeKernels ResizeKernels::cuda{};
 const SliceKernels SliceKernels::cuda{};
 const SoftmaxKernels SoftmaxKernels::cuda{};
 const SortKernels SortKernels::cuda{};
+const TriangleKernels TriangleKernels::cuda{};
 const WindowKernels WindowKernels::cuda{};
 
 }  // namespace lacuna::detail

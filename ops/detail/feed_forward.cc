@@ -43,17 +43,6 @@ const Bend* find_bend(const Activation& activation) {
 Tensor as_rows(const Tensor& x) { return reshaped(x, {leading(x.shape(), 1).numel(), x.size(-1)}); }
 Tensor turned(const Tensor& x) { return transposed(x, 0, 1); }
 
-/// From so many hidden elements on, a pass over them takes longer than tracing it, and Hopper's tiles fill the GPU.
-constexpr int64_t kLarge = 1 << 21;
-
-/// Whether BentProduct takes these, and an `activated` of that width.
-bool can_bend_in_product(const Tensor& left, const Tensor& weight, int64_t width) {
-  constexpr int64_t kLongest = 1 << 22;  // The tiles are counted in 32 bits.
-  return left.device().is_cuda() && gpu::architecture(left.device().index()) == 90 && element_size(left.dtype()) == 2 &&
-         left.size(0) * width >= kLarge && std::max(left.size(0), width) <= kLongest && left.size(1) > 0 &&
-         width % 8 == 0 && is_in_packs(left) && is_in_packs(weight);
-}
-
 /// The op's inputs are x, a weight and a bias for each layer, and the residual. Its `hidden` has the projections of x
 /// side by side.
 struct FeedForward {
@@ -78,7 +67,7 @@ struct FeedForward {
 
   Bent through_bend(const Tensor& grad, const Tensor& last_weight, const Tensor& hidden, const Tensor& kept,
                     bool for_bias, bool may_overwrite) const {
-    if (can_bend_in_product(grad, last_weight, width)) {
+    if (can_overlap_epilogue(grad, last_weight, width)) {
       Bent found{may_overwrite ? hidden : empty_like(hidden), kept};
       if (!kept.defined()) found.activated = empty({grad.size(0), width}, grad.options());
       note_write(found.hidden_grad);
@@ -90,7 +79,7 @@ struct FeedForward {
       return found;
     }
     const Tensor bent_grad = product_of(grad, last_weight, grad.dtype());
-    if (!is_gated && hidden.numel() < kLarge) return {evaluate(bend.backward, {bent_grad, hidden})};
+    if (!is_gated && hidden.numel() < kLargeResult) return {evaluate(bend.backward, {bent_grad, hidden})};
     const Tensors found = fuse([&] {
       if (!is_gated) return Tensors{bend.op(hidden), evaluate(bend.backward, {bent_grad, hidden})};
       const Tensor gate = half(hidden, 0), value = half(hidden, 1), bent = bend.op(gate);
@@ -180,7 +169,7 @@ Tensor feed_forward(const Tensor& x, const Tensors& layers, const Activation& ac
   const Tensor bias = op.joined(inputs, 2, kernel_dtype(x));
   Tensor hidden, bent;
   constexpr int64_t kDeepest = 2048;  // Beyond it, the activation is too small a share of the time.
-  if (x.size(-1) <= kDeepest && can_bend_in_product(rows, first, op.width) && (!bias.defined() || is_in_packs(bias))) {
+  if (x.size(-1) <= kDeepest && can_overlap_epilogue(rows, first, op.width) && (!bias.defined() || is_in_packs(bias))) {
     hidden = empty({rows.size(0), first.size(0)}, x.options()), bent = empty({rows.size(0), op.width}, x.options());
     gpu::select(x.device().index());
     BentProductKernels::cuda.forward({op.bend.forward, op.width, rows, first, hidden, bent}, bias);
@@ -195,7 +184,7 @@ Tensor feed_forward(const Tensor& x, const Tensors& layers, const Activation& ac
   }
   const Tensor out = product_of(bent, turned(last), x.dtype(), {last_bias, residual});
   // Keeping it spares backward a quarter of what it writes, which is worth a few megabytes.
-  const bool keeps_bent = bent.numel() >= kLarge && bent.numel() <= 4 * kLarge;
+  const bool keeps_bent = bent.numel() >= kLargeResult && bent.numel() <= 4 * kLargeResult;
   Tensors saved = inputs;
   saved.insert(saved.end(), {hidden, first, last, only_if(keeps_bent, bent)});
   inputs.push_back(residual);

@@ -12,6 +12,12 @@ void require_linear(const Tensor& x, const Tensor& weight, const Tensor& bias = 
 /// Whether x is contiguous, and each of its rows begins on 16 bytes.
 bool is_in_packs(const Tensor& x);
 
+/// From so many elements on, a pass over a result takes longer than tracing it, and Hopper's tiles fill the GPU.
+inline constexpr std::int64_t kLargeResult = 1 << 21;
+
+/// Whether BentProduct and OutputProduct take these, for a result of that width.
+bool can_overlap_epilogue(const Tensor& left, const Tensor& weight, std::int64_t width);
+
 /// What a product does as it writes its result. See Product.
 struct Epilogue {
   Tensor bias = {};  ///< [N]. It needs b to be one matrix.

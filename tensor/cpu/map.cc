@@ -16,20 +16,25 @@ constexpr int64_t kShortRow = 256;
 template <class T>
 class Walker {
  public:
-  Walker(const MapLayout& layout, BlockFunction<T> function) : layout_(layout), function_(function) {}
+  Walker(const MapLayout& layout, BlockFunction<T> function) : layout_(layout), function_(function) {
+    // Blocks run through several rows if those are short, or if that costs less than a remainder in each row.
+    const auto is_cheap = [&](const MapLayout::Array& array) {
+      return runs_on(array) || array.strides[0] == 0 || array.strides[1] == 0;
+    };
+    spans_rows_ = layout.rank > 1 &&
+                  (width_ < kShortRow ||
+                   (width_ % kBlockPadding != 0 && width_ < 4 * kBlock &&
+                    std::all_of(layout.arrays.begin(), layout.arrays.begin() + layout.input_count + 1, is_cheap)));
+  }
 
   void walk(int64_t begin, int64_t end) {
     seek(begin);
-    const int64_t width = layout_.sizes[0];
-    for (; begin < end; begin += rows_ * length_) {
-      length_ = std::min({kBlock, end - begin, width - index_[0]});
-      // Short rows go several to a block.
-      const bool stacks = length_ == width && width < kShortRow && layout_.rank > 1;
-      rows_ = stacks ? std::min(std::min(kBlock, end - begin) / width, layout_.sizes[1] - index_[1]) : 1;
-      if (!stacks && length_ > kBlockPadding) length_ -= length_ % kBlockPadding;
-      process(rows_ * length_);
-      if (stacks) step(1, rows_ - 1);
-      advance(length_);
+    for (int64_t count = 0; begin < end; begin += count) {
+      const int64_t rows_left = spans_rows_ ? layout_.sizes[1] - index_[1] : 1;
+      count = std::min({kBlock, end - begin, rows_left * width_ - index_[0]});
+      if (count > kBlockPadding) count -= count % kBlockPadding;
+      process(count);
+      advance(count);
     }
   }
 
@@ -51,6 +56,8 @@ class Walker {
   }
 
   void advance(int64_t count) {
+    if (const int64_t rows = spans_rows_ ? (index_[0] + count - 1) / width_ : 0; rows > 0)
+      step(1, rows), count -= rows * width_;
     step(0, count);
     for (int dim = 0; dim + 1 < layout_.rank && index_[dim] == layout_.sizes[dim]; ++dim) {
       step(dim, -layout_.sizes[dim]);
@@ -58,18 +65,33 @@ class Walker {
     }
   }
 
+  bool runs_on(const MapLayout::Array& array) const { return array.strides[1] == width_ * array.strides[0]; }
+  bool is_one_run(const MapLayout::Array& array, int64_t count) const {
+    return index_[0] + count <= width_ || runs_on(array);
+  }
+
   /// The array's own memory, if the block can use it as it is.
   T* direct(int i, int64_t count) const {
     const MapLayout::Array& array = layout_.arrays[i];
     const bool usable = array.data != nullptr && array.dtype == dtype_of<T>() && array.strides[0] == 1 &&
-                        (rows_ == 1 || array.strides[1] == length_) && count % kBlockPadding == 0;
+                        is_one_run(array, count) && count % kBlockPadding == 0;
     return usable ? static_cast<T*>(array.data) + offsets_[i] : nullptr;
   }
 
-  Patch in_buffer(int i) { return {buffers_[i].data(), dtype_of<T>(), 0, 1, length_}; }
-  Patch in_array(int i) const {
+  /// Fills an input's buffer or empties the output's: the end of a row, whole rows, and the start of one.
+  void transfer(int i, int64_t count) {
     const MapLayout::Array& array = layout_.arrays[i];
-    return {array.data, array.dtype, offsets_[i], array.strides[0], array.strides[1]};
+    const auto copy = [&](int64_t done, int64_t offset, int64_t rows, int64_t columns) {
+      const Patch buffer{buffers_[i].data(), dtype_of<T>(), done, 1, width_};
+      const Patch own{array.data, array.dtype, offset, array.strides[0], array.strides[1]};
+      if (rows * columns > 0) copy_patch(i == 0 ? own : buffer, i == 0 ? buffer : own, rows, columns);
+    };
+    if (is_one_run(array, count)) return copy(0, offsets_[i], 1, count);
+    const int64_t first = width_ - index_[0], rows = (count - first) / width_, done = first + rows * width_;
+    const int64_t next_row = offsets_[i] - index_[0] * array.strides[0] + array.strides[1];
+    copy(0, offsets_[i], 1, first);
+    copy(first, next_row, rows, width_);
+    copy(done, next_row + rows * array.strides[1], 1, count - done);
   }
 
   const T* load(int i, int64_t count) {
@@ -81,7 +103,7 @@ class Walker {
       return buffer;
     }
     std::fill_n(buffer + round_up(count, kBlockPadding) - kBlockPadding, kBlockPadding, T{1});
-    copy_patch(in_buffer(i), in_array(i), rows_, length_);
+    transfer(i, count);
     return buffer;
   }
 
@@ -91,12 +113,13 @@ class Walker {
       inputs[i] = i < layout_.input_count ? load(i + 1, count) : inputs[0];
     if (T* own = direct(0, count)) return function_(own, inputs[0], inputs[1], inputs[2], count);
     function_(buffers_[0].data(), inputs[0], inputs[1], inputs[2], count);
-    copy_patch(in_array(0), in_buffer(0), rows_, length_);
+    transfer(0, count);
   }
 
   const MapLayout& layout_;
   BlockFunction<T> function_;
-  int64_t rows_ = 0, length_ = 0;  // Of the block in hand.
+  const int64_t width_ = layout_.sizes[0];
+  bool spans_rows_;
   std::array<int64_t, kMaxRank> index_{};
   std::array<int64_t, 1 + MapLayout::kMostInputs> offsets_{};
   std::array<int64_t, 1 + MapLayout::kMostInputs> filled_{};  // How much of a number's buffer holds it.

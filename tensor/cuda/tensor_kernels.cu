@@ -40,27 +40,30 @@ __global__ void count_kernel(int64_t* out, int64_t count, int64_t begin, int64_t
   for (int64_t i = thread_index(); i < count; i += thread_count()) out[i] = begin + i * step;
 }
 
-/// Distribution::sample in float32's own arithmetic. Uniforms are the same, and normals to about 1e-6.
-__device__ float sample_float(const Distribution& distribution, int64_t position) {
-  const RandomStream& random = distribution.stream;
-  const auto high_word = [&](int64_t at) { return static_cast<unsigned>(random.bits(at) >> 32); };
-  if (distribution.kind == Distribution::Kind::uniform)
-    return static_cast<float>(high_word(position) & ~0U << (32 - distribution.digits)) * 0x1p-32F;
-  const std::uint64_t bits = random.bits(2 * position) >> 11;
-  const bool is_near = bits < std::uint64_t{1} << 49;
-  const float u = static_cast<float>(is_near ? bits : (std::uint64_t{1} << 53) - bits) * 0x1p-53F;
+/// RandomStream::normal in float32's own arithmetic, to about 1e-6.
+__device__ float normal_float(std::uint64_t key, int64_t position) {
+  const auto high_word = [&](int64_t at) { return static_cast<int>(split_mix(key, at) >> 32); };
+  // This is u where u is under a half, and u - 1 elsewhere. Very near 0 it has too few digits.
+  const float gap = static_cast<float>(high_word(2 * position)) * 0x1p-32F;
+  if (fabsf(gap) < 0x1p-16F) return static_cast<float>(RandomStream{key}.normal(position));
   // Near 1, the fast logarithm has too few digits, so -log(1 - u) is taken from its series.
-  const float depth = is_near ? u * (1 + u * (0.5F + u * (1 / 3.0F + u * (0.25F + u * 0.2F)))) : -__logf(u);
-  const float angle = static_cast<float>(static_cast<int>(high_word(2 * position + 1))) * (3.14159265F * 0x1p-31F);
-  return sqrtf(2 * depth) * __cosf(angle);
+  const float series = gap * (1 + gap * (0.5F + gap * (1 / 3.0F + gap * (0.25F + gap * 0.2F))));
+  const float depth = gap > 0 && gap < 0x1p-4F ? series : -__logf(gap > 0 ? 1 - gap : -gap);
+  const float angle = static_cast<float>(high_word(2 * position + 1)) * (3.14159265F * 0x1p-31F);
+  return 2 * depth * rsqrtf(2 * depth) * __cosf(angle);
 }
 
-template <class T>
+template <class T, bool kIsNormalFloat>
 __global__ void sample_kernel(T* out, int64_t count, Distribution distribution) {
-  if (distribution.stream.key_on_gpu != nullptr) distribution.stream = {*distribution.stream.key_on_gpu};
+  const RandomStream& given = distribution.stream;
+  const std::uint64_t key = given.key_on_gpu != nullptr ? *given.key_on_gpu : given.key;
+  distribution.stream = {key};
   for (int64_t i = thread_index(); i < count; i += thread_count()) {
-    if constexpr (std::is_same_v<T, float>)
-      out[i] = sample_float(distribution, i);
+    if constexpr (kIsNormalFloat)
+      out[i] = normal_float(key, i);
+    else if constexpr (std::is_same_v<T, float>)
+      out[i] = static_cast<float>(static_cast<unsigned>(split_mix(key, i) >> 32) & ~0U << (32 - distribution.digits)) *
+               0x1p-32F;
     else
       out[i] = distribution.sample<T>(i);
   }
@@ -144,8 +147,10 @@ void count_up(const RawArray& out, int64_t begin, int64_t step) {
 
 void draw_samples(const RawArray& out, const Distribution& distribution) {
   with_compute_type(out.dtype(), [&]<class T>() {
-    launch(sample_kernel<T>, Grid::of_threads(std::max(std::min(out.numel(), int64_t{1} << 18), out.numel() / 8)),
-           elements<T>(out), out.numel(), distribution);
+    const bool is_normal = distribution.kind == Distribution::Kind::normal;
+    launch(is_normal ? sample_kernel<T, std::is_same_v<T, float>> : sample_kernel<T, false>,
+           Grid::of_threads(std::max(std::min(out.numel(), int64_t{1} << 18), out.numel() / 16)), elements<T>(out),
+           out.numel(), distribution);
   });
 }
 

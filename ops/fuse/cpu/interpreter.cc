@@ -163,11 +163,19 @@ class Interpreter {
   }
   int64_t row_stride(const Affine& at) const { return rows_ == 1 ? 0 : at.strides[-2]; }
 
+  /// A load may then read past the end of the block.
+  bool has_next_row(const Affine& at) const {
+    const auto rank = std::ssize(at.strides);
+    return rank > 1 && at.strides[-2] >= kBlockPadding && point_[rank - 2] + rows_ < kernel_.sizes[-2];
+  }
+
   /// The array's own memory, if the block can use it as it is.
   template <class T>
   T* direct(const Instruction& array) const {
-    const bool is_usable = array.dtype == dtype_of<T>() && array.mask == kNone && array.at.strides[-1] == 1 &&
-                           (rows_ == 1 || array.at.strides[-2] == length_) && rows_ * length_ % kBlockPadding == 0;
+    const bool is_usable =
+        array.dtype == dtype_of<T>() && array.mask == kNone && array.at.strides[-1] == 1 &&
+        (rows_ == 1 || array.at.strides[-2] == length_) &&
+        (rows_ * length_ % kBlockPadding == 0 || (array.kind == Kind::load && has_next_row(array.at)));
     return is_usable ? static_cast<T*>(array.data) + position(array.at) : nullptr;
   }
 
