@@ -210,11 +210,12 @@ Tensor var(const TensorArg& x, const Dims& dims, VarianceOptions options) {
   require_float(x, "x");
   const auto count = static_cast<double>(Reducing(x, dims, options.keepdim).count);
   const double divisor = std::max(count - options.correction, 0.0), unit = headroom(divisor);
-  const auto centred = [&](const Tensor& values) { return values - mean(values, dims, {.keepdim = true}); };
   return fuse_over(x, [&] {
-    // The second centring takes off what rounding the first mean left.
-    const Tensor squares = sum(pow(centred(centred(widened(x) * unit)), 2), dims, {.keepdim = options.keepdim});
-    return to(squares / (divisor * unit * unit), x.dtype());
+    // Any centre gives the same variance, so it needs no gradient. The second term takes off what its rounding left.
+    const Tensor gaps = widened(x) * unit - mean(widened(alias(x)) * unit, dims, {.keepdim = true});
+    const Tensor total = sum(gaps, dims, {options.keepdim});
+    const Tensor squares = sum(pow(gaps, 2), dims, {options.keepdim}) - total * (total / std::max(count, 1.0));
+    return to(where(squares < 0, 0, squares) / (divisor * unit * unit), x.dtype());
   });
 }
 

@@ -201,6 +201,14 @@ void expect_same_op(const Tensor& actual, const Tensor& expected, const Tensors&
   for (std::size_t i = 0; i < inputs.size(); ++i) EXPECT_CLOSE(found[i], wanted[i]);
 }
 
+TEST_P(Images, ALongSignalIsConvolvedInPieces) {
+  const TensorOptions options(DType::f64, device());
+  const Tensor x = randn({2, 9, 2061}, options).requires_grad(true),
+               weight = randn({10, 9, 3}, options).requires_grad(true);
+  const Tensor expected = by_taps(unsqueeze(pad(x, {2, 2}), 2), unsqueeze(weight, 2), {.dilation = 2});
+  expect_same_op(conv1d(x, weight, {}, {.padding = 2, .dilation = 2}), squeeze(expected, 2), {x, weight});
+}
+
 TEST_P(Images, TooLargeForOneChunkAreConvolvedInSeveral) {
   const int64_t side = device().is_cpu() ? 57 : 353, threads = num_threads();
   set_num_threads(1);

@@ -149,6 +149,13 @@ TEST_P(ExactIntegers, NumbersAndTheEndsOfTheRangeStayExact) {
   });
 }
 
+TEST_P(ExactIntegers, BooleansAreCountedInRowsOfAnyLength) {
+  for (const int64_t length : {1, 3, 8, 13, 63, 1001, 300007}) {
+    const Tensor mask = rand({9, length}, device()) < 0.7;
+    EXPECT_TRUE(equal(sum(mask, 1), sum(to(mask, DType::i64), 1))) << length;
+  }
+}
+
 TEST_P(ExactIntegers, CountsAndPositionsPast2To24StayExact) {
   constexpr int64_t kLast = (1 << 24) + 1, kSize = kLast + 1;
   const TensorOptions bytes(DType::u8, device()), wide(DType::i64, device());

@@ -176,14 +176,17 @@ void convolve(const NarrowGroups& groups, bool is_adjoint, const void* from, con
 template <class T>
 constexpr int64_t kBlock = (HWY_MAX_BYTES >= 64 ? 2 : 1) * kLanes<T>;
 
-/// One block of one row of results. The filter is [y.size, x.size, inner, kBlock], and padding reads `zeros`.
+constexpr int kPiece = 1024;
+
+/// One block of one piece of a row of results. The filter is [y.size, x.size, inner, kBlock], and padding reads
+/// `zeros`.
 template <class T>
 HWY_NOINLINE void convolve_block(const WideGroup& job, const T* image, const T* zeros, const T* filter, const T* bias,
-                                 int y, int64_t first, T* to) {
+                                 int y, int first_x, int64_t first, T* to) {
   const Windows w = job.windows;
   const auto span = [&](int64_t begin)
                         HWY_ATTR { return Span<T, false>{begin, std::clamp<int64_t>(job.outs - begin, 0, kLanes<T>)}; };
-  for (int x = 0, count = 0; x < w.x.out; x += count) {
+  for (int x = first_x, count = 0; x < w.x.out && x - first_x < kPiece; x += count) {
     count = std::min(kPixels, w.x.out - x);
     Sums<T> low(span(first), bias), high(span(first + kLanes<T>), bias);
     for (int down = 0; down < w.y.size; ++down) {
@@ -212,10 +215,12 @@ HWY_NOINLINE void convolve_block(const WideGroup& job, const T* image, const T* 
   }
 }
 
-bool convolve_wide(const WideGroup& job, const void* images, const void* filter, const void* bias, void* results) {
+bool convolve_wide(const WideGroup& given, const void* images, const void* filter, const void* bias, void* results) {
   // With more outputs, the patches take little time beside BLAS's faster product.
   constexpr int64_t kMostOuts = 64, kLeastIns = 8, kLeastPixels = 256;
-  const Windows& w = job.windows;
+  WideGroup job = given;
+  Windows& w = job.windows;
+  if (w.x.in == 1 && w.x.out == 1 && w.x.size == 1) std::swap(w.x, w.y);  // A column lies in memory as a row does.
   if (job.outs > kMostOuts || w.inner < kLeastIns || w.x.out < kPixels || job.pixels() < kLeastPixels) return false;
   with_real_type(w.dtype, [&]<class T>() HWY_ATTR {
     const int64_t patch = job.patch_size(), block = kBlock<T>;
@@ -227,14 +232,19 @@ bool convolve_wide(const WideGroup& job, const void* images, const void* filter,
       for (int64_t out = 0; out < job.outs; ++out)
         elements<T>(blocks)[(out / block * patch + at) * block + out % block] = from[out * patch];
     }
-    for_rows(0, w.outer * w.y.out, w.y.out, w.x.out * patch * job.outs / 32,
-             [&](int64_t row, int64_t image, int y) HWY_ATTR {
-               for (int64_t out = 0; out < job.outs; out += block) {
-                 convolve_block(job, static_cast<const T*>(images) + image * w.y.in * w.x.in * w.inner,
-                                elements<T>(zeros), elements<T>(blocks) + out * patch, static_cast<const T*>(bias), y,
-                                out, static_cast<T*>(results) + row * w.x.out * job.outs);
-               }
-             });
+    const int64_t pieces = ceil_div(w.x.out, kPiece);
+    cpu::parallel_for(
+        w.outer * w.y.out * pieces, w.x.out / pieces * patch * job.outs / 32, [&](int64_t begin, int64_t end) HWY_ATTR {
+          for (int64_t task = begin; task < end; ++task) {
+            const int64_t row = task / pieces;
+            for (int64_t out = 0; out < job.outs; out += block) {
+              convolve_block(job, static_cast<const T*>(images) + row / w.y.out * w.y.in * w.x.in * w.inner,
+                             elements<T>(zeros), elements<T>(blocks) + out * patch, static_cast<const T*>(bias),
+                             static_cast<int>(row % w.y.out), static_cast<int>(task % pieces * kPiece), out,
+                             static_cast<T*>(results) + row * w.x.out * job.outs);
+            }
+          }
+        });
   });
   return true;
 }

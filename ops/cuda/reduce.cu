@@ -88,6 +88,8 @@ struct Tiling {
   int64_t outer, length, inner;
   int64_t piece, pieces, strips;
   int across, down;  ///< Powers of two.
+  /// For Booleans, the length of a row, which may begin and end inside a word.
+  int64_t booleans;
 };
 
 /// A thread loads kCount elements at once, and keeps kKept states: one for each, or one if they lie along the length.
@@ -113,9 +115,13 @@ __global__ void reduce_kernel(Rule rule, void* out, const In* x, Tiling tiling, 
     States states;
 #pragma unroll
     for (int i = 0; i < kKept; ++i) states[i] = rule.start();
-    const int64_t end = active ? min(tiling.length, (piece + 1) * tiling.piece) : 0;
+    constexpr bool kIsRagged = std::is_same_v<In, Booleans>;
+    const int64_t skipped = outer * tiling.booleans % 8, last_word = (skipped + tiling.booleans - 1) / 8;
+    const int64_t end = active ? min(kIsRagged ? last_word + 1 : tiling.length, (piece + 1) * tiling.piece) : 0;
     const int64_t begin = piece * tiling.piece + row, stride = tiling.down * tiling.inner * kFolded;
-    const In* from = x + (outer * tiling.length + begin) * tiling.inner * kFolded + column;
+    const In* from =
+        x + ((kIsRagged ? outer * tiling.booleans / 8 : outer * tiling.length) + begin) * tiling.inner * kFolded +
+        column;
     const auto steps = static_cast<int>(max(int64_t{0}, end - begin + tiling.down - 1) >> (table_bits - across_bits));
     for (int first = 0; first < steps; first += kTogether) {
       Word loaded[kTogether];
@@ -126,6 +132,12 @@ __global__ void reduce_kernel(Rule rule, void* out, const In* x, Tiling tiling, 
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {
         if (first + i >= steps) break;
+        if constexpr (kIsRagged) {
+          auto& bits = reinterpret_cast<std::uint64_t&>(loaded[i]);
+          const int64_t word = begin + (first + i) * tiling.down;
+          if (word == 0) bits &= ~0ULL << 8 * skipped;
+          if (word == last_word) bits &= ~0ULL >> 8 * (-(skipped + tiling.booleans) & 7);
+        }
 #pragma unroll
         for (int j = 0; j < kCount; ++j) {
           const int64_t position = begin * kFolded + ((first + i) * tiling.down * kFolded + j / kKept);
@@ -218,8 +230,9 @@ Buffer reduce_numbers(const RawArray& x, const RuleFor& rule_for) {
 
 Buffer reduce_middle(Combine how, const RawArray& x) {
   if (x.dtype() == DType::boolean) {
-    const bool in_words = x.size(2) == 1 && x.size(1) % 8 == 0 && is_aligned(x.data_ptr());
-    return in_words ? reduce_by(Count(), elements<Booleans>(x), {x.size(0), x.size(1) / 8, 1})
+    const Tiling words{.outer = x.size(0), .length = ceil_div(x.size(1) + 7, 8), .inner = 1, .booleans = x.size(1)};
+    const bool in_words = x.size(2) == 1 && is_aligned(x.data_ptr());
+    return in_words ? reduce_by(Count(), elements<Booleans>(x), words)
                     : reduce_by(Count(), elements<std::uint8_t>(x), sizes_of(x));
   }
   if (how == Combine::sum) return reduce_numbers<true>(x, []<class T>(T) { return Total<T>(); });

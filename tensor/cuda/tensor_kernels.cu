@@ -40,25 +40,36 @@ __global__ void count_kernel(int64_t* out, int64_t count, int64_t begin, int64_t
   for (int64_t i = thread_index(); i < count; i += thread_count()) out[i] = begin + i * step;
 }
 
-/// RandomStream::normal in float32's own arithmetic, to about 1e-6.
-__device__ float normal_float(std::uint64_t key, int64_t position) {
-  const auto high_word = [&](int64_t at) { return static_cast<int>(split_mix(key, at) >> 32); };
-  // This is u where u is under a half, and u - 1 elsewhere. Very near 0 it has too few digits.
-  const float gap = static_cast<float>(high_word(2 * position)) * 0x1p-32F;
-  if (fabsf(gap) < 0x1p-16F) return static_cast<float>(RandomStream{key}.normal(position));
-  // Near 1, the fast logarithm has too few digits, so -log(1 - u) is taken from its series.
-  const float series = gap * (1 + gap * (0.5F + gap * (1 / 3.0F + gap * (0.25F + gap * 0.2F))));
-  const float depth = gap > 0 && gap < 0x1p-4F ? series : -__logf(gap > 0 ? 1 - gap : -gap);
-  const float angle = static_cast<float>(high_word(2 * position + 1)) * (3.14159265F * 0x1p-31F);
-  return 2 * depth * rsqrtf(2 * depth) * __cosf(angle);
+__device__ __noinline__ float exact_normal(std::uint64_t key, int64_t position) {
+  return static_cast<float>(RandomStream{key}.normal(position));
 }
+
+/// RandomStream::normal in float32's own arithmetic, to about 1e-6. It is bound by its instructions.
+__device__ float normal_float(std::uint64_t key, int64_t position) {
+  // The last step of split_mix changes only the lowest of these bits.
+  const auto high_word = [&](int64_t at) { return static_cast<float>(static_cast<int>(mixed_twice(key, at) >> 32)); };
+  // This is u where u is under a half, and u - 1 elsewhere. Very near 0 it has too few digits.
+  const float gap = high_word(2 * position) * 0x1p-32F, angle = high_word(2 * position + 1) * (3.14159265F * 0x1p-31F);
+  // Near 1, the fast logarithm has too few digits, so -2 log(1 - u) is taken from its series.
+  const float series = gap * (2 + gap * (1 + gap * (2 / 3.0F + gap * (0.5F + gap * 0.4F))));
+  float logarithm, radius;
+  asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(logarithm) : "f"(gap > 0 ? 1 - gap : -gap));
+  asm("sqrt.approx.ftz.f32 %0, %1;" : "=f"(radius) : "f"(gap > 0 && gap < 0x1p-4F ? series : -1.38629436F * logarithm));
+  return fabsf(gap) < 0x1p-16F ? exact_normal(key, position) : radius * __cosf(angle);
+}
+
+constexpr int kSamplesOfThread = 8;
 
 template <class T, bool kIsNormalFloat>
 __global__ void sample_kernel(T* out, int64_t count, Distribution distribution) {
   const RandomStream& given = distribution.stream;
   const std::uint64_t key = given.key_on_gpu != nullptr ? *given.key_on_gpu : given.key;
   distribution.stream = {key};
-  for (int64_t i = thread_index(); i < count; i += thread_count()) {
+  const int64_t first = int64_t{blockIdx.x} * kSamplesOfThread * kThreads + threadIdx.x;
+  const auto left = static_cast<int>(min(count - first, int64_t{kSamplesOfThread} * kThreads));
+#pragma unroll(sizeof(T) == 4 ? kSamplesOfThread : 1)
+  for (int step = 0; step < kSamplesOfThread * kThreads && step < left; step += kThreads) {
+    const int64_t i = first + step;
     if constexpr (kIsNormalFloat)
       out[i] = normal_float(key, i);
     else if constexpr (std::is_same_v<T, float>)
@@ -149,8 +160,7 @@ void draw_samples(const RawArray& out, const Distribution& distribution) {
   with_compute_type(out.dtype(), [&]<class T>() {
     const bool is_normal = distribution.kind == Distribution::Kind::normal;
     launch(is_normal ? sample_kernel<T, std::is_same_v<T, float>> : sample_kernel<T, false>,
-           Grid::of_threads(std::max(std::min(out.numel(), int64_t{1} << 18), out.numel() / 16)), elements<T>(out),
-           out.numel(), distribution);
+           Grid::of_threads(ceil_div(out.numel(), kSamplesOfThread)), elements<T>(out), out.numel(), distribution);
   });
 }
 

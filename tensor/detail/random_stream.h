@@ -18,11 +18,15 @@ namespace lacuna::detail {
 inline constexpr std::uint64_t kSplitMixStep = 0x9e3779b97f4a7c15, kSplitMixFirst = 0xbf58476d1ce4e5b9,
                                kSplitMixSecond = 0x94d049bb133111eb;
 
-/// The output function of SplitMix64 (Steele, Lea and Flood, 2014).
-LACUNA_HOST_DEVICE std::uint64_t split_mix(std::uint64_t key, std::uint64_t position) {
+LACUNA_HOST_DEVICE std::uint64_t mixed_twice(std::uint64_t key, std::uint64_t position) {
   std::uint64_t x = key + (position + 1) * kSplitMixStep;
   x = (x ^ (x >> 30)) * kSplitMixFirst;
-  x = (x ^ (x >> 27)) * kSplitMixSecond;
+  return (x ^ (x >> 27)) * kSplitMixSecond;
+}
+
+/// The output function of SplitMix64 (Steele, Lea and Flood, 2014).
+LACUNA_HOST_DEVICE std::uint64_t split_mix(std::uint64_t key, std::uint64_t position) {
+  const std::uint64_t x = mixed_twice(key, position);
   return x ^ (x >> 31);
 }
 
