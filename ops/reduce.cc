@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <bit>
+#include <cfloat>
 #include <cmath>
 #include <optional>
 
+#include "lacuna/ops/activations.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
@@ -208,15 +210,28 @@ Tensor mean(const TensorArg& x, const Dims& dims, ReduceOptions options) {
 Tensor var(const TensorArg& x, const Dims& dims, VarianceOptions options) {
   const OpScope scope("var", x);
   require_float(x, "x");
-  const auto count = static_cast<double>(Reducing(x, dims, options.keepdim).count);
+  const Reducing shapes(x, dims, options.keepdim);
+  const auto count = static_cast<double>(shapes.count);
+  const double largest = x.dtype() == DType::f64 ? DBL_MAX : FLT_MAX;
   const double divisor = std::max(count - options.correction, 0.0), unit = headroom(divisor);
-  return fuse_over(x, [&] {
-    // Any centre gives the same variance, so it needs no gradient. The second term takes off what its rounding left.
-    const Tensor gaps = widened(x) * unit - mean(widened(alias(x)) * unit, dims, {.keepdim = true});
-    const Tensor total = sum(gaps, dims, {options.keepdim});
-    const Tensor squares = sum(pow(gaps, 2), dims, {options.keepdim}) - total * (total / std::max(count, 1.0));
-    return to(where(squares < 0, 0, squares) / (divisor * unit * unit), x.dtype());
+  const Tensor values = alias(x);
+  const std::vector<Tensor> found = fuse_over(x, [&] {
+    const Tensor scaled = widened(values) * unit, centre = mean(scaled, dims, {.keepdim = true}),
+                 gaps = scaled - centre;
+    // The second term takes off what rounding the centre left. It overflows only if the first does.
+    const Tensor total = sum(gaps, dims, {.keepdim = true}), residual = total / std::max(count, 1.0);
+    const Tensor squares = relu(sum(gaps * gaps, dims, {.keepdim = true}) - clamp(total * residual, 0, largest));
+    return std::vector{to(squares / (divisor * unit * unit), x.dtype()), centre, residual};
   });
+  const auto rule = [dims, divisor, unit](const RuleContext& c) {
+    const auto centred = [&](const Tensor& of) { return of - mean(of, dims, {.keepdim = true}); };
+    return Gradients{fuse_over(c.saved[0], [&] {
+      const Tensor scaled = widened(c.saved[0]) * unit, grad = reshape(widened(c.grad), c.saved[1].shape());
+      const Tensor gaps = is_grad_enabled() ? centred(centred(scaled)) : scaled - c.saved[1] - c.saved[2];
+      return to(gaps * (grad / (divisor * unit / 2)), c.grad.dtype());
+    })};
+  };
+  return record("var", owning(reshaped(found[0], shapes.output)), {x}, {x, found[1], found[2]}, rule);
 }
 
 Tensor logsumexp(const TensorArg& x, const Dims& dims, ReduceOptions options) {

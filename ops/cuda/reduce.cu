@@ -29,6 +29,14 @@ struct Total {
 /// Eight booleans, of which the total counts the true ones at once.
 enum class Booleans : std::uint64_t {};
 
+/// For the word in which an array ends.
+__device__ Booleans first_bytes(const Booleans* word, int count) {
+  std::uint64_t bits = 0;
+#pragma unroll 1
+  while (count-- > 0) bits = bits << 8 | reinterpret_cast<const std::uint8_t*>(word)[count];
+  return Booleans{bits};
+}
+
 struct Count : Total<int64_t> {
   using Total::add;
   __device__ State add(State total, Booleans word, int64_t /*position*/) const {
@@ -127,7 +135,14 @@ __global__ void reduce_kernel(Rule rule, void* out, const In* x, Tiling tiling, 
       Word loaded[kTogether];
 #pragma unroll
       for (int i = 0; i < kTogether; ++i, from += stride) {
-        if (first + i < steps) loaded[i] = *reinterpret_cast<const Word*>(from);
+        if (first + i >= steps) continue;
+        if constexpr (kIsRagged) {
+          if (const int64_t all = tiling.outer * tiling.booleans; from == x + all / 8) {
+            loaded[i][0] = first_bytes(from, all % 8);
+            continue;
+          }
+        }
+        loaded[i] = *reinterpret_cast<const Word*>(from);
       }
 #pragma unroll
       for (int i = 0; i < kTogether; ++i) {
