@@ -3,6 +3,7 @@ FOLDERS = [
     "inspect",
     "io",
     "nn",
+    "observers",
     "ops",
     "sparse",
     "tensor",
@@ -31,8 +32,6 @@ cc_binary(
         "-Wl,-soname,liblacuna.so",
         "-Wl,-z,defs",
         "-Wl,--version-script=$(location //tools:exports.map)",
-        # An RPATH, unlike a RUNPATH, also serves the libraries that these load in turn.
-        "-Wl,--disable-new-dtags,-rpath,$$ORIGIN/lacuna",
     ],
     linkshared = True,
     deps = [":lacuna"],
@@ -60,8 +59,6 @@ sh_binary(
         ":liblacuna.so",
         ":public_headers",
         "//tools:package",
-        "@lacuna_env//:bin/patchelf",
-        "@lacuna_env//:runtime",
     ],
 )
 

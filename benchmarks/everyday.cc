@@ -1,7 +1,7 @@
 // Attention as models call it: with options, other dtypes and other shapes. The label is the route.
 
 #include "benchmarks/timing.h"
-#include "lacuna/sparse/attention/route_control.h"
+#include "lacuna/sparse/attention/route/control.h"
 
 namespace lacuna::benchmarks {
 namespace {

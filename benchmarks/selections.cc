@@ -1,7 +1,7 @@
 // Structure that is new at every call. Each time includes drawing or choosing it, and planning it.
 
 #include "benchmarks/timing.h"
-#include "lacuna/sparse/attention/route_control.h"
+#include "lacuna/sparse/attention/route/control.h"
 
 namespace lacuna::benchmarks {
 namespace {

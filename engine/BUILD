@@ -7,6 +7,7 @@ lacuna_folder(
         "inspect",
         "io",
         "nn",
+        "observers",
         "ops",
         "sparse",
     ],

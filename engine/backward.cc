@@ -1,29 +1,16 @@
 #include "lacuna/engine/backward.h"
 
-#include "lacuna/engine/detail/hook_list.h"
+#include "lacuna/engine/detail/observer.h"
 #include "lacuna/engine/detail/walk.h"
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/raw.h"
-#include "lacuna/tensor/detail/rerun.h"
 #include "lacuna/tensor/detail/sparse_gradient.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna {
 
 using namespace detail;
 
 namespace {
-
-void show_to(Capture& capture, const std::shared_ptr<GradSlot>& slot) {
-  const Tensor earlier = slot->gradient();
-  // Asking where a sparse one lies would write it out. It refuses another capture by itself.
-  require(!earlier.defined() || SparseGradient::of(earlier) != nullptr || capture.has_made(*impl(earlier).storage),
-          "each replay would add to the same old gradient; call zero_grad() inside the CapturedStep");
-  capture.reads_gradient(slot);
-  capture.sets_gradient(slot);
-  capture.reads(
-      &slot->hooks, [slot, hooks = hooks_of(*slot)] { return hooks_of(*slot) == hooks; },
-      "the hooks of a parameter have changed since the capture; make a new CapturedStep");
-}
 
 bool are_sparse(const Tensor& a, const Tensor& b) {
   return SparseGradient::of(a) != nullptr && SparseGradient::of(b) != nullptr;
@@ -45,15 +32,14 @@ Tensor ready_to_store(const Tensor& gradient, Tensor& stored) {
 
 void backward(const TensorArg& out, const BackwardOptions& options) {
   const OpScope scope("backward", out);
-  require(Rerun::current() == nullptr,
-          "the function calls backward(), which would add its gradients twice; use grad()");
+  require(!is_recomputing(), "the function calls backward(), which would add its gradients twice; use grad()");
   Walk walk(out, {.seed = options.seed, .retain_graph = options.retain_graph});
   walk.run();
 
   // All copies are made first, since one may run out of memory.
   std::vector<Tensor> gradients;
   for (const auto& slot : walk.reached()) {
-    if (Capture* capture = current_capture()) show_to(*capture, slot);
+    observe_leaf(slot);
     const std::scoped_lock lock(grad_mutex(*slot));
     gradients.push_back(ready_to_store(walk.gradient_of(slot.get()), slot->grad));
   }

@@ -3,7 +3,7 @@
 #include "lacuna/engine/detail/hook_list.h"
 #include "lacuna/engine/detail/thread_modes.h"
 #include "lacuna/tensor/detail/override.h"
-#include "lacuna/tensor/detail/rerun.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna {
 
@@ -20,7 +20,7 @@ HookHandle register_hook(const TensorArg& x, Hook hook) {
   handle.hooks_ = slot.hooks;
   handle.hook_ = slot.hooks->hooks.emplace_back(std::make_shared<const Hook>(std::move(hook)));
   // The first call of a checkpoint's function has registered it already.
-  if (Rerun* rerun = Rerun::current()) rerun->undo.emplace_back([handle]() mutable { handle.remove(); });
+  after_recomputing([handle]() mutable { handle.remove(); });
   return handle;
 }
 

@@ -19,10 +19,4 @@ GradMode::~GradMode() {
   thread_modes().grad_mode_location = previous_location_;
 }
 
-DetectAnomaly::DetectAnomaly() { ++thread_modes().anomaly_scopes; }
-DetectAnomaly::~DetectAnomaly() { --thread_modes().anomaly_scopes; }
-
-KeepValues::KeepValues() { ++thread_modes().keep_values_scopes; }
-KeepValues::~KeepValues() { --thread_modes().keep_values_scopes; }
-
 }  // namespace lacuna

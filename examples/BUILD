@@ -7,6 +7,7 @@ genrule(
         "//:README.md",
         "//docs:pages",
         "//engine:sources",
+        "//observers:sources",
         "//nn:sources",
         "//ops:sources",
         "//sparse:sources",

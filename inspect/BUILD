@@ -4,6 +4,7 @@ lacuna_folder(
     name = "inspect",
     layers = [
         "engine",
+        "observers",
         "io",
         "nn",
         "ops",

@@ -4,12 +4,12 @@
 #include <cmath>
 #include <unordered_set>
 
-#include "lacuna/engine/detail/anomaly.h"
-#include "lacuna/engine/detail/cuts.h"
-#include "lacuna/engine/detail/tape_state.h"
 #include "lacuna/inspect/detail/jitter.h"
 #include "lacuna/inspect/detail/numbers.h"
 #include "lacuna/inspect/detail/positions.h"
+#include "lacuna/inspect/detail/tape_state.h"
+#include "lacuna/observers/detail/anomaly.h"
+#include "lacuna/observers/detail/cuts.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/raw.h"

@@ -1,6 +1,5 @@
 #include <algorithm>
 
-#include "lacuna/engine/detail/anomaly.h"
 #include "lacuna/engine/detail/node.h"
 #include "lacuna/engine/modes.h"
 #include "lacuna/inspect/detail/box_drawing.h"
@@ -8,6 +7,7 @@
 #include "lacuna/inspect/detail/numbers.h"
 #include "lacuna/inspect/detail/page_parts.h"
 #include "lacuna/inspect/pattern_pictures.h"
+#include "lacuna/observers/detail/anomaly.h"
 #include "lacuna/sparse/products/pattern_annotation.h"
 #include "lacuna/tensor/detail/raw.h"
 

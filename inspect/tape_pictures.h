@@ -3,7 +3,7 @@
 #include <filesystem>
 #include <string>
 
-#include "lacuna/engine/tape.h"
+#include "lacuna/inspect/tape.h"
 
 // A tape as a graph of boxes, with values and gradients. Record under KeepValues to see every value and constant, and
 // draw before backward(), which frees what the gradients need. Drawing changes no grad().

@@ -4,6 +4,7 @@ lacuna_folder(
     name = "io",
     layers = [
         "engine",
+        "observers",
         "nn",
         "ops",
         "sparse",
@@ -13,7 +14,6 @@ lacuna_folder(
     deps = [
         "@lacuna_env//:dlpack",
         "@lacuna_env//:json",
-        "@lacuna_env//:zip",
         "@lacuna_env//:zlib",
     ],
 )

@@ -7,7 +7,6 @@
 #include "lacuna/io/detail/edge_layout.h"
 #include "lacuna/io/detail/entry_list.h"
 #include "lacuna/io/detail/files.h"
-#include "lacuna/io/detail/text.h"
 
 namespace lacuna {
 
@@ -25,33 +24,6 @@ bool may_group_thousands(std::string_view field, char mark) {
   return at >= 1 && at <= 3 && field[0] != '0' && field[at] == mark && field.size() == at + 4;
 }
 
-/// Cuts Python's text off `rest`, up to a mark that is outside any quotes and brackets.
-std::string_view take_until(std::string_view& rest, char mark) {
-  std::size_t end = 0;
-  char quote = 0;
-  for (int64_t depth = 0; end < rest.size() && (quote != 0 || depth > 0 || rest[end] != mark); ++end) {
-    const char letter = rest[end];
-    if (quote != 0) {
-      if (letter == '\\') ++end;
-      if (letter == quote) quote = 0;
-    } else if (letter == '\'' || letter == '"') {
-      quote = letter;
-    } else {
-      depth += std::ranges::count("([{", letter) - std::ranges::count(")]}", letter);
-    }
-  }
-  const std::string_view taken = trimmed(rest.substr(0, end));
-  rest.remove_prefix(std::min(end + 1, rest.size()));
-  return taken;
-}
-
-/// Without its quotes, or the np.float64( ) round it.
-std::string_view plain_value(std::string_view value) {
-  if (value.starts_with("np.") && value.ends_with(')')) value.remove_prefix(std::min(value.find('('), value.size()));
-  const bool is_wrapped = value.size() >= 2 && std::string_view("'\"(").find(value[0]) != std::string_view::npos;
-  return is_wrapped ? value.substr(1, value.size() - 2) : value;
-}
-
 class EdgeReader {
  public:
   EdgeReader(const std::filesystem::path& path, const EdgeListOptions& options, bool has_names)
@@ -59,25 +31,26 @@ class EdgeReader {
         lines_(text_),
         options_(options),
         has_names_(has_names),
-        layout_(read_edge_layout(lines_, options, has_names)) {}
+        layout_(lines_, options, has_names) {}
 
   NamedGraph read() {
-    // A # begins a comment only once every field that matters has begun.
-    const std::size_t plain =
-        has_names_ ? kNone : std::max({layout_.source + 1, layout_.target + 1, layout_.weight + 1, layout_.type + 1});
     std::optional<Lines> doubtful;
+    // Any of these that cuts every line into an edge too may be the true separator.
+    std::string rivals =
+        has_names_ && !options_.separator && layout_.header_line.empty() && layout_.separator != '\t' ? " ,;|" : "";
     while (lines_.next()) {
-      if (lines_.line() == layout_.repeated_line) continue;
-      fields_.split(layout_.has_header ? lines_.whole_line() : lines_.line(), layout_.separator, plain);
+      // Files may be joined. But a header of numbers may also be an edge.
+      if (lines_.line() == layout_.header_line && (has_names_ || !looks_numeric(layout_.header[0]))) continue;
+      fields_.split(lines_.whole_line(), layout_.separator);
       if (fields_.size() == 0 || (is_comment(lines_.line()) && !is_marked_edge())) continue;
       if (has_names_ && edges_.empty() && may_be_header()) doubtful = lines_;
       read_edge();
-      std::erase_if(layout_.other_separators, [&](char other) { return !may_separate(other); });
+      std::erase_if(rivals, [&](char other) { return other == layout_.separator || !may_separate(other); });
     }
-    require(!edges_.empty() || options_.nodes || (has_names_ && layout_.has_header),
+    require(!edges_.empty() || options_.nodes || (has_names_ && !layout_.header_line.empty()),
             "no line holds an edge; give `nodes` for a graph with no edges");
-    if (!edges_.empty() && !layout_.other_separators.empty())
-      fail("'", layout_.separator, "' or '", layout_.other_separators[0], "' may separate the names; set `separator`");
+    if (!edges_.empty() && !rivals.empty())
+      fail("'", layout_.separator, "' or '", rivals[0], "' may separate the names; set `separator`");
     const auto touches_first = [&](const Edge& edge) {
       const bool repeats_it = edge.source == edges_[0].source && edge.target == edges_[0].target;
       return !repeats_it && std::min(edge.source, edge.target) <= edges_[0].target;
@@ -107,15 +80,15 @@ class EdgeReader {
     std::string_view rest = lines_.line();
     const bool is_whole = fields_.size() > std::max(layout_.source, layout_.target) && fields_.size() <= layout_.width;
     if (!is_whole || take_word(rest).find_first_not_of("#%/") == std::string_view::npos) return false;
-    if (!has_names_)
-      return layout_.begins_with_text && looks_numeric(fields_[layout_.source]) &&
-             looks_numeric(fields_[layout_.target]);
-    lines_.require(layout_.has_header, "it may be a comment or an edge; add a header, or a blank after its first mark");
-    return layout_.begins_with_text;
+    lines_.require(!has_names_ || !layout_.header_line.empty(),
+                   "it may be a comment or an edge; add a header, or a blank after its first mark");
+    const bool has_ends =
+        has_names_ || (looks_numeric(fields_[layout_.source]) && looks_numeric(fields_[layout_.target]));
+    return !layout_.header_line.empty() && !layout_.header[0].empty() && has_ends;
   }
 
   bool may_be_header() const {
-    return !options_.header && !layout_.has_header && layout_.weight == kNone && fields_.attributes.empty() &&
+    return !options_.header && layout_.header.size() == 0 && layout_.weight == kNone &&
            !looks_numeric(fields_[layout_.source]) && !looks_numeric(fields_[layout_.target]);
   }
 
@@ -123,7 +96,7 @@ class EdgeReader {
   bool may_separate(char letter) const {
     const auto holds_it = [&](std::size_t column) { return fields_[column].find(letter) != std::string_view::npos; };
     Fields other;
-    if (holds_it(layout_.source) || holds_it(layout_.target)) other.split(lines_.line(), letter, kNone);
+    if (holds_it(layout_.source) || holds_it(layout_.target)) other.split(lines_.line(), letter);
     return other.size() == 2 || (other.size() > 2 && (looks_numeric(other[2]) || !options_.columns.empty()));
   }
 
@@ -142,27 +115,25 @@ class EdgeReader {
     return static_cast<std::int32_t>(lines_.number_within(word, what, first, last) - first);
   }
 
-  void require_no_number(std::string_view value, std::string_view name) const {
-    if (!looks_numeric(value)) return;
-    lines_.require(false, "the numbers in ", excerpt(name),
-                   " may be weights; name them weight, or take them or leave them out with `columns`");
-  }
-
-  std::string_view weight_in_attributes() const {
-    std::string_view rest = fields_.attributes.substr(1, fields_.attributes.size() - 2), other, number;
-    while (!rest.empty()) {
-      const std::string_view name = plain_value(take_until(rest, ':')), value = plain_value(take_until(rest, ','));
-      if (name == "weight") return value;
-      if (looks_numeric(value) && !is_incidental(name)) other = name, number = value;
-    }
-    require_no_number(number, other);
-    return "1";
+  /// From NetworkX's {'weight': 2.5} or {'weight': np.float64(2.5)}.
+  std::string_view weight_in(std::string_view attributes) const {
+    constexpr std::string_view kKey = "'weight': ";
+    const std::size_t at = attributes.find(kKey);
+    const bool is_clear = at == attributes.npos ? attributes.find_first_of("0123456789") == attributes.npos
+                                                : at == attributes.rfind(kKey) && attributes.rfind('{') == 0;
+    lines_.require(
+        is_clear,
+        "it is not clear which of its attributes is the weight; write only that, or leave them out with `columns`");
+    if (at == attributes.npos) return "1";
+    attributes.remove_prefix(at + kKey.size());
+    if (attributes.starts_with("np.")) attributes.remove_prefix(attributes.find('(') + 1);
+    return attributes.substr(0, attributes.find_first_of(",)}"));
   }
 
   double weight() const {
-    const bool has_attributes = !fields_.attributes.empty() && (options_.columns.empty() || layout_.weight == 2);
-    if (layout_.weight == kNone && !has_attributes) return 1;
-    std::string digits(has_attributes ? weight_in_attributes() : fields_[layout_.weight]);
+    if (layout_.weight == kNone) return 1;
+    const std::string_view field = fields_[layout_.weight];
+    std::string digits(field.starts_with('{') ? weight_in(field) : field);
     lines_.require(
         !may_group_thousands(digits, ','),
         "the weight's comma may group thousands or begin a fraction; write it with a point, or with neither");
@@ -174,18 +145,20 @@ class EdgeReader {
   void read_edge() {
     lines_.require(!fields_.ends_in_quotes, "a quote is not closed");
     lines_.require(fields_.size() <= layout_.width, "it has ", fields_.size(), " fields, but ",
-                   layout_.has_header ? "the header" : "the first edge", " has ", layout_.width);
-    std::erase_if(layout_.unexplained, [&](const auto& column) {
-      require_no_number(fields_[column.first], column.second);
-      return !fields_[column.first].empty();
-    });
-    lines_.require(!has_names_ || fields_.separator == layout_.separator, "it has no tab between its names");
+                   layout_.header_line.empty() ? "the first edge" : "the header", " has ", layout_.width);
+    for (const std::size_t column : layout_.unexplained) {
+      if (looks_numeric(fields_[column]))
+        lines_.require(false, "the numbers in ", excerpt(layout_.header[column]),
+                       " may be weights; name them weight, or take them or leave them out with `columns`");
+    }
+    lines_.require(!has_names_ || layout_.separator != '\t' || lines_.line().find('\t') != std::string_view::npos,
+                   "it has no tab between its names");
     const std::string type = lower_case(fields_[layout_.type]);
     const std::size_t known = numbers_.size();
     const std::int32_t source = node(layout_.source, "the source"), target = node(layout_.target, "the target");
-    lines_.require(numbers_.size() < known + 2 || !options_.columns.empty() || options_.header == false ||
-                       !are_headings(fields_[layout_.source], fields_[layout_.target]),
-                   "it may be an edge, or the header of another file; delete it, or give `columns`");
+    lines_.require(
+        numbers_.size() < known + 2 || !options_.columns.empty() || options_.header == false || !names_ends(fields_),
+        "it may be an edge, or the header of another file; delete it, or give `columns`");
     edges_.push_back({source, target, weight(),
                       options_.undirected || layout_.direction != EdgeLayout::Direction::as_listed ||
                           type == "undirected" || type == "mutual"});

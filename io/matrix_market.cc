@@ -7,7 +7,6 @@
 #include "lacuna/io/detail/entry_list.h"
 #include "lacuna/io/detail/files.h"
 #include "lacuna/io/detail/lines.h"
-#include "lacuna/io/detail/text.h"
 #include "lacuna/sparse/pattern/pattern_impl.h"
 #include "lacuna/tensor/detail/raw.h"
 

@@ -9,6 +9,7 @@ lacuna_folder(
     ],
     layers = [
         "engine",
+        "observers",
         "ops",
         "sparse",
         "tensor",

@@ -2,10 +2,10 @@
 
 #include <cmath>
 
-#include "lacuna/engine/detail/anomaly.h"
 #include "lacuna/engine/modes.h"
 #include "lacuna/nn/detail/cache_update.h"
 #include "lacuna/nn/detail/last_tokens.h"
+#include "lacuna/observers/detail/anomaly.h"
 #include "lacuna/ops/activations.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"

@@ -12,11 +12,11 @@
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/sparse/attention/decoding.h"
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 #include "lacuna/tensor/detail/trial.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna {
 
@@ -190,9 +190,9 @@ struct CacheState : std::enable_shared_from_this<CacheState> {
   }
 
   /// Has each replay refuse to run past the capacity, and count the tokens that its kernels append.
-  void append_in_replays(Capture& capture, int64_t tokens) {
+  void append_in_replays(int64_t tokens) {
     const auto count = std::make_shared<int64_t>(0);
-    capture.reads(
+    before_replays(
         &size,
         [weak = weak_from_this(), count] {
           const auto self = weak.lock();
@@ -201,14 +201,14 @@ struct CacheState : std::enable_shared_from_this<CacheState> {
         "a KVCache is full: the step would run past its capacity");
     if (count.use_count() > 1) appended_by_capture = count;  // This is the capture's first.
     require(size + (*appended_by_capture.lock() += tokens) <= capacity, "the step would run past the cache's capacity");
-    capture.reads(
+    before_replays(
         &store,
         [weak = weak_from_this(), storage = impl(store).storage.get()] {
           const auto self = weak.lock();
           return self != nullptr && impl(self->store).storage.get() == storage;
         },
         "a KVCache has been replaced, or filled by a batch of another shape; make a new CapturedStep");
-    capture.sets(&size, [weak = weak_from_this(), tokens] { weak.lock()->size += tokens; });
+    after_replays(&size, [weak = weak_from_this(), tokens] { weak.lock()->size += tokens; });
   }
 
   Tensor store;  ///< [..., capacity, width]
@@ -241,16 +241,16 @@ Tensor CacheUpdate::tokens(const Tensor& fresh, Tensors weights) const {
   return all;
 }
 
-Tensor CacheUpdate::attend(const Tensor& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
+Tensor CacheUpdate::attend(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionStructure& structure,
                            const AttentionOptions& options, Tensors weights) const {
   CacheState& state = *cache_->state_;
   require(state.came_from(weights), kOtherWeights);
-  const Tensor out = cache_->attend(q, k, v, pattern, options);
-  if (Capture* capture = current_capture()) {
+  const Tensor out = cache_->attend(q, k, v, structure, options);
+  if (is_capturing()) {
     const std::weak_ptr<CacheState> weak = cache_->state_;
-    capture->reads(
+    before_replays(
         &state.sources, [weak, weights] { return weak.expired() || weak.lock()->came_from(weights); }, kOtherWeights);
-    capture->sets(&state.sources, [weak, weights] { weak.lock()->note_sources(weights); });
+    after_replays(&state.sources, [weak, weights] { weak.lock()->note_sources(weights); });
   } else {
     state.note_sources(weights);
   }
@@ -265,7 +265,7 @@ Tensor CacheUpdate::summaries(Tensors inputs, Tensors weights, Spans spans,
   require(kept == 0 || (old != nullptr && !old->inputs.empty()),
           "the cache holds tokens, not summaries; give this module a cache of its own");
   // A replay may meet other tokens, so a captured call summarises all of them.
-  if (kept > 0 && (old->spans != spans || !old->has_weights(weights) || current_capture() != nullptr)) kept = 0;
+  if (kept > 0 && (old->spans != spans || !old->has_weights(weights) || is_capturing())) kept = 0;
   for (std::size_t i = 0; kept > 0 && i < inputs.size(); ++i)
     kept = std::min(kept, spans.count_in(old->inputs.at(i).same_tokens(inputs[i])));
   cache_->truncate(kept);
@@ -335,11 +335,13 @@ Tensor KVCache::positions(int64_t count) const {
   return arange(count, state_->counters.options()) + narrowed(state_->counters, 0, 0, 1);
 }
 
-Tensor KVCache::attend(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
+Tensor KVCache::attend(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionStructure& structure,
                        const AttentionOptions& options) {
   const OpScope scope("KVCache::attend", q);
   CacheState& state = *state_;
   require(state.is_fixed(), "this needs a cache of fixed capacity");
+  require(structure.pattern() != nullptr, "a cache of fixed capacity needs the pattern of the whole text");
+  const Pattern& pattern = *structure.pattern();
   check_decoding({q, k, v, options}, state.capacity, pattern, options);
   const CacheUpdate undone_if_attention_throws(this);
   // A token's key and value lie side by side, each padded as the kernels need it.
@@ -350,8 +352,7 @@ Tensor KVCache::attend(const TensorArg& q, const Tensor& k, const Tensor& v, con
 
   // Many queries are better served by the tile kernels, which need to know where they stand.
   constexpr int64_t kFewTokens = 16;
-  Capture* capture = current_capture();
-  if (q.device().is_cpu() || q.numel() == 0 || (capture == nullptr && q.size(-2) > kFewTokens)) {
+  if (q.device().is_cpu() || q.numel() == 0 || (!is_capturing() && q.size(-2) > kFewTokens)) {
     const auto widen = [&](const Tensor& x) {
       return padded(x) == x.size(-1) ? x : pad(x, {0, padded(x) - x.size(-1)});
     };
@@ -365,11 +366,11 @@ Tensor KVCache::attend(const TensorArg& q, const Tensor& k, const Tensor& v, con
   }
 
   state.make_room(concatenated(leading(k.shape(), 1), padded(k) + padded(v)), k.options());
-  if (capture != nullptr) state.append_in_replays(*capture, q.size(-2));
+  if (is_capturing()) state.append_in_replays(q.size(-2));
   note_write(state.store);
   const Tensor out = attend_and_append({q, k, v, options}, keys_in(state.store, padded(k)),
                                        values_in(state.store, padded(v)), state.counters, pattern, options);
-  if (capture == nullptr) state.size = end;
+  if (!is_capturing()) state.size = end;
   return out;
 }
 

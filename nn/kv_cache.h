@@ -42,10 +42,10 @@ class KVCache {
 
   /// The positions of the next `count` tokens, as i64 on the device. Needs a capacity.
   Tensor positions(std::int64_t count) const;
-  /// Appends the new tokens' k and v, and returns attention() of their queries over all the tokens so far. The pattern
-  /// is that of the whole text, with at least `capacity` rows and columns. A mask or a bias is [..., tokens, capacity].
-  /// Needs a capacity, and NoGrad.
-  Tensor attend(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
+  /// Appends the new tokens' k and v, and returns attention() of their queries over all the tokens so far. The
+  /// structure is the pattern of the whole text, with at least `capacity` rows and columns. A mask or a bias is [...,
+  /// tokens, capacity]. Needs a capacity, and NoGrad.
+  Tensor attend(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionStructure& structure,
                 const AttentionOptions& options = {});
 
  private:

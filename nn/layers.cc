@@ -2,10 +2,10 @@
 
 #include <cmath>
 
-#include "lacuna/engine/detail/fused.h"
 #include "lacuna/engine/modes.h"
 #include "lacuna/nn/detail/weights.h"
 #include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/detail/definition.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/feed_forward.h"
 #include "lacuna/ops/detail/fusing.h"
@@ -23,7 +23,7 @@
 #include "lacuna/tensor/create.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
-#include "lacuna/tensor/detail/rerun.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::nn {
 
@@ -148,7 +148,7 @@ Tensor BatchNorm::operator()(const TensorArg& x) const {
     const BatchStatistics batch(alias(lines));
     const Tensor scale = rsqrt(batch.variance + options_.eps), factor = scale * widened(alias(gain));
     // A checkpoint's second call must not count the batch again.
-    if (Rerun::current() == nullptr) {
+    if (!is_recomputing()) {
       const NoGrad no_grad;
       const auto update = [&](const Tensor& running, const Tensor& latest) {
         const Tensor own = reshape(running, column);

@@ -9,11 +9,10 @@
 #include <unordered_set>
 
 #include "lacuna/nn/detail/state_checks.h"
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw.h"
-#include "lacuna/tensor/detail/rerun.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::nn {
 
@@ -174,15 +173,15 @@ void Module::to(DType dtype) {
 void Module::train(bool on) {
   for (const auto& [prefix, module] : descendants()) {
     const std::shared_ptr<bool>& flag = module->training_;
-    if (Rerun* rerun = Rerun::current()) rerun->undo.emplace_back([flag, was = *flag] { *flag = was; });
+    after_recomputing([flag, was = *flag] { *flag = was; });
     *flag = on;
-    if (Capture* capture = current_capture()) capture->sets(flag.get(), [flag, on] { *flag = on; });
+    after_replays(flag.get(), [flag, on] { *flag = on; });
   }
 }
 
 bool Module::is_training() const {
-  if (Capture* capture = current_capture()) {
-    capture->reads(
+  if (is_capturing()) {
+    before_replays(
         training_.get(), [flag = training_, on = *training_] { return *flag == on; },
         "a module has changed between train() and eval() since the capture; change it back, or make a new "
         "CapturedStep");

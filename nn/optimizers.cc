@@ -16,10 +16,10 @@
 #include "lacuna/ops/in_place.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/select.h"
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna {
 namespace detail {
@@ -105,7 +105,7 @@ class StagedState {
   /// It starts as `value`, and follows its parameter to another device or dtype.
   void* ready(Tensor& state, const Shape& shape, TensorOptions options, double value = 0) {
     const Tensor usable = [&] {
-      const Override outside(current_capture(), nullptr);  // Or each replay would start it again.
+      const NoCapture outside;  // Or each replay would start it again.
       if (!state.defined()) return full(shape, value, options);
       require_in_range("a moment", state, options.dtype);
       return packed(state, options);

@@ -11,9 +11,9 @@
 #include "lacuna/ops/views.h"
 #include "lacuna/sparse/conversions.h"
 #include "lacuna/sparse/products.h"
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::nn {
 
@@ -71,11 +71,9 @@ CsrTensor SparseLinear::weight() const {
     built_->pattern = Pattern::from_csr(row_offsets, columns, shape_);
     built_->stamps = stamps();
   }
-  if (Capture* capture = current_capture()) {
-    capture->reads(
-        built_.get(), [stamps, seen = stamps()] { return stamps() == seen; },
-        "a SparseLinear has been given a pattern since the capture; make a new CapturedStep");
-  }
+  before_replays(
+      built_.get(), [stamps, seen = stamps()] { return stamps() == seen; },
+      "a SparseLinear has been given a pattern since the capture; make a new CapturedStep");
   return {*built_->pattern, values};
 }
 

@@ -135,8 +135,8 @@ Tensor MultiheadAttention::project_out(const Tensor& mixed, const Tensor& residu
                  out_proj.weight.size(0));
 }
 
-Tensor MultiheadAttention::attend_to_itself(const TensorArg& x, const Pattern& pattern, const Rotary* rotary,
-                                            const AttentionOptions& given, KVCache* cache,
+Tensor MultiheadAttention::attend_to_itself(const TensorArg& x, const AttentionStructure& structure,
+                                            const Rotary* rotary, const AttentionOptions& given, KVCache* cache,
                                             const Tensor& residual) const {
   const OpScope scope("MultiheadAttention", x);
   require_tokens(x, "x", in_proj_weight.size(1));
@@ -146,40 +146,41 @@ Tensor MultiheadAttention::attend_to_itself(const TensorArg& x, const Pattern& p
   const bool is_plain = rotary == nullptr && !q_norm;
   const std::vector<Tensor> parts = prepared_parts(heads, rotary);
   const Tensor &q = parts[0], &k = parts[1], &v = parts[2];
-  if (cache == nullptr) return project_out(attention(q, k, v, pattern, options), residual);
+  if (cache == nullptr) return project_out(attention(q, k, v, structure, options), residual);
 
   const CacheUpdate update(cache);
   const std::vector<Tensor> weights{in_proj_weight, in_proj_bias, k_norm ? k_norm->weight : Tensor()};
-  if (is_fixed(cache)) return project_out(update.attend(q, k, v, pattern, options, weights), residual);
+  if (is_fixed(cache)) return project_out(update.attend(q, k, v, structure, options, weights), residual);
   const Tensor fresh = is_plain ? transposed(narrowed(heads, -2, heads_, 2 * kv_heads_), -3, -2) : cat({k, v}, -3);
   const std::vector<Tensor> kv = split(update.tokens(fresh, weights), kv_heads_, -3);
-  return project_out(attention(q, kv[0], kv[1], pattern, options), residual);
+  return project_out(attention(q, kv[0], kv[1], structure, options), residual);
 }
 
-Tensor MultiheadAttention::operator()(const TensorArg& x, const Pattern& pattern, KVCache* cache) const {
-  return attend_to_itself(x, pattern, nullptr, {}, cache);
+Tensor MultiheadAttention::operator()(const TensorArg& x, const AttentionStructure& structure, KVCache* cache) const {
+  return attend_to_itself(x, structure, nullptr, {}, cache);
 }
 
-Tensor MultiheadAttention::operator()(const TensorArg& x, const Pattern& pattern, const Rotary& rotary,
+Tensor MultiheadAttention::operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
                                       KVCache* cache) const {
-  return attend_to_itself(x, pattern, &rotary, {}, cache);
+  return attend_to_itself(x, structure, &rotary, {}, cache);
 }
 
-Tensor MultiheadAttention::operator()(const TensorArg& x, const Pattern& pattern, const AttentionOptions& options,
-                                      KVCache* cache) const {
-  return attend_to_itself(x, pattern, nullptr, options, cache);
-}
-
-Tensor MultiheadAttention::operator()(const TensorArg& x, const Pattern& pattern, const Rotary& rotary,
+Tensor MultiheadAttention::operator()(const TensorArg& x, const AttentionStructure& structure,
                                       const AttentionOptions& options, KVCache* cache) const {
-  return attend_to_itself(x, pattern, &rotary, options, cache);
+  return attend_to_itself(x, structure, nullptr, options, cache);
 }
 
-Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context, const Pattern& pattern) const {
-  return (*this)(x, context, pattern, AttentionOptions());
+Tensor MultiheadAttention::operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
+                                      const AttentionOptions& options, KVCache* cache) const {
+  return attend_to_itself(x, structure, &rotary, options, cache);
 }
 
-Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context, const Pattern& pattern,
+Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context,
+                                      const AttentionStructure& structure) const {
+  return (*this)(x, context, structure, AttentionOptions());
+}
+
+Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context, const AttentionStructure& structure,
                                       const AttentionOptions& options) const {
   const OpScope scope("MultiheadAttention", x);
   require_tokens(x, "x", in_proj_weight.size(1));
@@ -194,7 +195,7 @@ Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context,
   };
   const std::vector<Tensor> kv = split(heads_of(context, 1), kv_heads_, -2);
   const Tensor q = prepared(heads_of(x, 0), q_norm, nullptr), k = prepared(kv[0], k_norm, nullptr);
-  return project_out(attention(q, k, swapped(kv[1]), pattern, with_dropout(options)));
+  return project_out(attention(q, k, swapped(kv[1]), structure, with_dropout(options)));
 }
 
 TransformerBlock::Norm::Norm(int64_t width, const TransformerBlockOptions& options)
@@ -244,35 +245,35 @@ Tensor TransformerBlock::through(const std::function<Tensor(const Tensor&, const
   return place_ == NormPlace::after_sum ? norm(out) : out;
 }
 
-Tensor TransformerBlock::run(const TensorArg& x, const Pattern& pattern, const Rotary* rotary,
+Tensor TransformerBlock::run(const TensorArg& x, const AttentionStructure& structure, const Rotary* rotary,
                              const AttentionOptions& options, KVCache* cache) const {
   const OpScope scope("TransformerBlock", x);
   require_tokens(x, "x", norm1.weight.numel());
   const CacheUpdate undone_if_the_mlp_throws(cache);
   const auto attend = [&](const Tensor& input, const Tensor& residual) {
-    return self_attn.attend_to_itself(input, pattern, rotary, options, cache, residual);
+    return self_attn.attend_to_itself(input, structure, rotary, options, cache, residual);
   };
   const auto transform = [&](const Tensor& input, const Tensor& residual) { return mlp.added_to(residual, input); };
   return through(transform, through(attend, x, norm1, post_norm1), norm2, post_norm2);
 }
 
-Tensor TransformerBlock::operator()(const TensorArg& x, const Pattern& pattern, KVCache* cache) const {
-  return run(x, pattern, nullptr, {}, cache);
+Tensor TransformerBlock::operator()(const TensorArg& x, const AttentionStructure& structure, KVCache* cache) const {
+  return run(x, structure, nullptr, {}, cache);
 }
 
-Tensor TransformerBlock::operator()(const TensorArg& x, const Pattern& pattern, const Rotary& rotary,
+Tensor TransformerBlock::operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
                                     KVCache* cache) const {
-  return run(x, pattern, &rotary, {}, cache);
+  return run(x, structure, &rotary, {}, cache);
 }
 
-Tensor TransformerBlock::operator()(const TensorArg& x, const Pattern& pattern, const AttentionOptions& options,
-                                    KVCache* cache) const {
-  return run(x, pattern, nullptr, options, cache);
-}
-
-Tensor TransformerBlock::operator()(const TensorArg& x, const Pattern& pattern, const Rotary& rotary,
+Tensor TransformerBlock::operator()(const TensorArg& x, const AttentionStructure& structure,
                                     const AttentionOptions& options, KVCache* cache) const {
-  return run(x, pattern, &rotary, options, cache);
+  return run(x, structure, nullptr, options, cache);
+}
+
+Tensor TransformerBlock::operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
+                                    const AttentionOptions& options, KVCache* cache) const {
+  return run(x, structure, &rotary, options, cache);
 }
 
 }  // namespace lacuna::nn

@@ -9,7 +9,6 @@
 #include "lacuna/nn/layers.h"
 #include "lacuna/nn/rotary.h"
 #include "lacuna/sparse/attention.h"
-#include "lacuna/sparse/pattern.h"
 
 namespace lacuna::nn {
 
@@ -37,18 +36,19 @@ class MultiheadAttention : public Module {
 
   /// Self-attention. A cache needs NoGrad. With one that grows, the pattern is [tokens, cache->size() + tokens]. With
   /// one of fixed capacity it is that of the whole text, as for KVCache::attend().
-  Tensor operator()(const TensorArg& x, const Pattern& pattern, KVCache* cache = nullptr) const;
+  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, KVCache* cache = nullptr) const;
   /// Likewise, with the queries and keys turned by the positions of x's tokens.
-  Tensor operator()(const TensorArg& x, const Pattern& pattern, const Rotary& rotary, KVCache* cache = nullptr) const;
+  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
+                    KVCache* cache = nullptr) const;
   /// Queries come from x, and keys and values from the context.
-  Tensor operator()(const TensorArg& x, const Tensor& context, const Pattern& pattern) const;
+  Tensor operator()(const TensorArg& x, const Tensor& context, const AttentionStructure& structure) const;
 
   /// These pass a mask and the other options on to attention(). The dropout stays the module's own.
-  Tensor operator()(const TensorArg& x, const Pattern& pattern, const AttentionOptions& options,
+  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, const AttentionOptions& options,
                     KVCache* cache = nullptr) const;
-  Tensor operator()(const TensorArg& x, const Pattern& pattern, const Rotary& rotary, const AttentionOptions& options,
-                    KVCache* cache = nullptr) const;
-  Tensor operator()(const TensorArg& x, const Tensor& context, const Pattern& pattern,
+  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
+                    const AttentionOptions& options, KVCache* cache = nullptr) const;
+  Tensor operator()(const TensorArg& x, const Tensor& context, const AttentionStructure& structure,
                     const AttentionOptions& options) const;
 
   const Tensor in_proj_weight;  ///< The rows for q, then k, then v.
@@ -61,7 +61,7 @@ class MultiheadAttention : public Module {
  private:
   friend class TransformerBlock;
 
-  Tensor attend_to_itself(const TensorArg& x, const Pattern& pattern, const Rotary* rotary,
+  Tensor attend_to_itself(const TensorArg& x, const AttentionStructure& structure, const Rotary* rotary,
                           const AttentionOptions& given, KVCache* cache, const Tensor& residual = {}) const;
   Tensor split_heads(const Tensor& x) const;
   Tensor prepared(const Tensor& heads, const std::optional<RMSNorm>& norm, const Rotary* rotary) const;
@@ -120,12 +120,13 @@ class TransformerBlock : public Module {
   TransformerBlock(std::int64_t width, std::int64_t heads, const TransformerBlockOptions& options = {});
 
   /// The arguments after x are those of self_attn.
-  Tensor operator()(const TensorArg& x, const Pattern& pattern, KVCache* cache = nullptr) const;
-  Tensor operator()(const TensorArg& x, const Pattern& pattern, const Rotary& rotary, KVCache* cache = nullptr) const;
-  Tensor operator()(const TensorArg& x, const Pattern& pattern, const AttentionOptions& options,
+  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, KVCache* cache = nullptr) const;
+  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
                     KVCache* cache = nullptr) const;
-  Tensor operator()(const TensorArg& x, const Pattern& pattern, const Rotary& rotary, const AttentionOptions& options,
+  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, const AttentionOptions& options,
                     KVCache* cache = nullptr) const;
+  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
+                    const AttentionOptions& options, KVCache* cache = nullptr) const;
 
   Norm norm1;
   MultiheadAttention self_attn;
@@ -134,8 +135,8 @@ class TransformerBlock : public Module {
   std::optional<Norm> post_norm1, post_norm2;  ///< For NormPlace::around_branch.
 
  private:
-  Tensor run(const TensorArg& x, const Pattern& pattern, const Rotary* rotary, const AttentionOptions& options,
-             KVCache* cache) const;
+  Tensor run(const TensorArg& x, const AttentionStructure& structure, const Rotary* rotary,
+             const AttentionOptions& options, KVCache* cache) const;
   /// A branch is given its input, and what to add to its result or an undefined tensor.
   Tensor through(const std::function<Tensor(const Tensor&, const Tensor&)>& branch, const Tensor& x, const Norm& norm,
                  const std::optional<Norm>& post_norm) const;

@@ -2,8 +2,8 @@
 
 #include <functional>
 
-#include "lacuna/engine/detail/number_annotation.h"
 #include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/number_annotation.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "lacuna/engine/detail/anomaly.h"
+#include "lacuna/observers/detail/anomaly.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/op_tracer.h"
 #include "lacuna/ops/views.h"

@@ -5,8 +5,8 @@
 #include "lacuna/ops/detail/dropout_mask.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/widen.h"
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna {
 

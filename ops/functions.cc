@@ -2,11 +2,11 @@
 
 #include <numbers>
 
-#include "lacuna/engine/detail/number_annotation.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/fusing.h"
+#include "lacuna/ops/detail/number_annotation.h"
 #include "lacuna/ops/select.h"
 #include "lacuna/tensor/create.h"
 

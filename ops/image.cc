@@ -3,8 +3,8 @@
 #include <array>
 #include <ranges>
 
-#include "lacuna/engine/detail/fused.h"
 #include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/detail/definition.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/resize_kernels.h"
 #include "lacuna/ops/detail/slides.h"

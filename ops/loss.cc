@@ -2,11 +2,11 @@
 
 #include <span>
 
-#include "lacuna/engine/detail/fused.h"
 #include "lacuna/ops/activations.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/definition.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/fusing.h"
 #include "lacuna/ops/detail/output_product.h"
@@ -23,9 +23,10 @@
 #include "lacuna/ops/select.h"
 #include "lacuna/ops/softmax.h"
 #include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/capture.h"
+#include "lacuna/tensor/detail/branches.h"
 #include "lacuna/tensor/detail/early_casts.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna {
 

@@ -4,10 +4,10 @@
 #include <cfloat>
 #include <cmath>
 
-#include "lacuna/engine/detail/fused.h"
 #include "lacuna/engine/detail/running_rule.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/definition.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/op_tracer.h"
 #include "lacuna/ops/detail/row_kernels.h"
@@ -15,8 +15,9 @@
 #include "lacuna/ops/functions.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/select.h"
-#include "lacuna/tensor/detail/capture.h"
+#include "lacuna/tensor/detail/branches.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna {
 

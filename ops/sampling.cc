@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "lacuna/engine/detail/anomaly.h"
+#include "lacuna/observers/detail/anomaly.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/count_kernels.h"

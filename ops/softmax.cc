@@ -1,6 +1,6 @@
 #include "lacuna/ops/softmax.h"
 
-#include "lacuna/engine/detail/anomaly.h"
+#include "lacuna/observers/detail/anomaly.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"

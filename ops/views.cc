@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "lacuna/engine/detail/cuts.h"
 #include "lacuna/engine/detail/gradient_sum.h"
 #include "lacuna/engine/modes.h"
+#include "lacuna/observers/detail/cuts.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/op_tracer.h"

@@ -5,6 +5,7 @@ lacuna_folder(
     cuda_deps = ["@lacuna_env//:cute"],
     layers = [
         "engine",
+        "observers",
         "ops",
         "tensor",
     ],
@@ -16,6 +17,7 @@ lacuna_folder(
             "pattern.h",
             "patterns.h",
             "selection.h",
+            "structure.h",
         ],
         "plan": [],
         "products": [

@@ -5,9 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "lacuna/sparse/block_pattern.h"
-#include "lacuna/sparse/pattern.h"
-#include "lacuna/sparse/selection.h"
+#include "lacuna/sparse/structure.h"
 #include "lacuna/sparse/tensors.h"
 #include "lacuna/tensor/call.h"
 
@@ -32,7 +30,7 @@ struct AttentionOptions {
   std::optional<double> scale = {};  ///< 1 / sqrt(D) if absent.
   Tensor bias = {};  ///< Added to the scaled scores; broadcasts to [..., H, M, N] without being expanded.
   /// One value for each entry of the pattern, added likewise. It broadcasts to [..., H, nnz], or is [nnz] if the
-  /// pattern has leading dimensions. Only the row kernel takes it.
+  /// pattern has leading dimensions. Only the row kernel takes it, and a Selection does not.
   Tensor entry_bias = {};
   double dropout = 0;  ///< Of the attention weights.
   AttentionKernel kernel = AttentionKernel::automatic;
@@ -55,41 +53,34 @@ struct AttentionResult {
   Tensor lse;
 };
 
-/// softmax(scores) v over the pairs in the pattern, as one node that never stores the scores.
+/// softmax(scores) v over the pairs in the structure, as one node that never stores the scores.
 ///
 /// q is [..., H, M, D], k is [..., Hk, N, D] and v is [..., Hk, N, Dv]; the result is [..., H, M, Dv]. Hk divides H,
-/// and query head h uses key head h / (H / Hk). The pattern is [M, N], or has q's rank with 1s that broadcast.
-/// A query with nothing to attend to gives zeros. What the pattern or the mask hides has no effect, even if it is NaN.
-Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
-                 const AttentionOptions& options = {});
-Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const BlockPattern& pattern,
-                 const AttentionOptions& options = {});
-/// Over the pairs that a selection names. It takes every option but entry_bias.
-Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Selection& selection,
+/// and query head h uses key head h / (H / Hk). A pattern is [M, N], or has q's rank with 1s that broadcast.
+/// A query with nothing to attend to gives zeros. What the structure or the mask hides has no effect, even if it is
+/// NaN.
+Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionStructure& structure,
                  const AttentionOptions& options = {});
 /// Over every pair.
 Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionOptions& options = {});
 
 /// attention(), which also returns what merge_attention() needs. Both results are differentiable.
 /// It needs query_offset with ALiBi, a relative bias or a causal selection.
-AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
-                                   const AttentionOptions& options = {});
-AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const BlockPattern& pattern,
-                                   const AttentionOptions& options = {});
-AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const Selection& selection,
-                                   const AttentionOptions& options = {});
+AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v,
+                                   const AttentionStructure& structure, const AttentionOptions& options = {});
 AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v,
                                    const AttentionOptions& options = {});
 
 /// From the same queries' attention over disjoint sets of keys, their attention over all of those keys.
 AttentionResult merge_attention(const std::vector<AttentionResult>& parts);
 
-/// The softmax that attention() applies to v, before dropout: [..., H, M, N] on the pattern. It is differentiable.
-CsrTensor attention_weights(const TensorArg& q, const Tensor& k, const Pattern& pattern,
+/// The softmax that attention() applies to v, before dropout: [..., H, M, N] on the structure's pairs. It is
+/// differentiable. A Selection makes it wait for a GPU.
+CsrTensor attention_weights(const TensorArg& q, const Tensor& k, const AttentionStructure& structure,
                             const AttentionOptions& options = {});
 
 /// The kernel that attention() runs for these arguments. The choice follows the pattern's structure, never a timing.
-AttentionKernel attention_kernel(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
-                                 const AttentionOptions& options = {});
+AttentionKernel attention_kernel(const TensorArg& q, const Tensor& k, const Tensor& v,
+                                 const AttentionStructure& structure, const AttentionOptions& options = {});
 
 }  // namespace lacuna

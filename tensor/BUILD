@@ -11,6 +11,7 @@ lacuna_folder(
         "engine",
         "io",
         "nn",
+        "observers",
         "ops",
         "sparse",
     ],

@@ -95,7 +95,7 @@ Tensor arange(std::int64_t begin, std::int64_t end, std::int64_t step, TensorOpt
           " is too long");
   const std::int64_t count = (span > 0) == (step > 0) ? span / step + (span % step != 0 ? 1 : 0) : 0;
   if (count > 0) detail::require_whole_numbers(begin, begin + (count - 1) * step, step, options.dtype);
-  detail::mark_numbers({static_cast<double>(begin), static_cast<double>(step)});
+  mark_numbers({static_cast<double>(begin), static_cast<double>(step)});
   const Tensor out = empty({count}, {DType::i64, options.device});
   if (count > 0) detail::kernels<detail::TensorKernels>(options.device).count(out, begin, step);
   return detail::packed(out, options);
@@ -143,11 +143,11 @@ Tensor detail::from_host(const void* values, std::size_t count, const Shape& sha
   require(static_cast<std::size_t>(shape.numel()) == count, "shape ", shape, " needs ", shape.numel(),
           " values, but there are ", count);
   const std::size_t bytes = count * element_size(options.dtype);
-  if (current_capture() != nullptr && options.device.is_cuda()) {
+  if (is_capturing() && options.device.is_cuda()) {
     current_capture()->mark(std::hash<std::string_view>()({static_cast<const char*>(values), bytes}));
     // The values go to the GPU now, and each replay copies them from there.
     const Tensor constant = [&] {
-      const Override outside(current_capture(), nullptr);
+      const NoCapture outside;
       return from_host(values, count, shape, options);
     }();
     return cloned(constant);

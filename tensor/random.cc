@@ -7,7 +7,6 @@
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/random_replay.h"
 #include "lacuna/tensor/detail/raw.h"
-#include "lacuna/tensor/detail/rerun.h"
 #include "lacuna/tensor/detail/tensor_kernels.h"
 #include "lacuna/tensor/detail/trial.h"
 
@@ -30,7 +29,7 @@ Tensor sample(const Shape& shape, TensorOptions options, Generator& generator, D
 
 Generator& Generator::operator=(const Generator& other) {
   detail::require_no_capture("seeding a generator");
-  if (this == &other || detail::Rerun::current() != nullptr) return *this;  // A rerun repeats the first call's draws.
+  if (this == &other || is_recomputing()) return *this;  // A rerun repeats the first call's draws.
   detail::Trial::keep(*this);
   seed_ = other.seed();
   draws_ = other.draws();
@@ -99,7 +98,7 @@ Tensor randn(const Shape& shape, Generator& generator, TensorOptions options) {
 Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, Generator& generator, TensorOptions options) {
   const OpScope scope("randint");
   require(low < high, "low must be below high, but they are ", low, " and ", high);
-  detail::mark_numbers({static_cast<double>(low), static_cast<double>(high)});
+  mark_numbers({static_cast<double>(low), static_cast<double>(high)});
   detail::require_whole_numbers(low, high - 1, 1, options.dtype);
   const std::uint64_t count = static_cast<std::uint64_t>(high) - static_cast<std::uint64_t>(low);
   return sample(shape, options, generator,

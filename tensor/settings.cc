@@ -6,6 +6,7 @@
 #include <atomic>
 
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/instruction_set.h"
 #include "lacuna/tensor/detail/rerun.h"
 
 namespace lacuna {
@@ -32,6 +33,20 @@ void set_num_threads(int count) {
 int num_threads() {
   const detail::Rerun* rerun = detail::Rerun::current();
   return rerun != nullptr ? rerun->threads : threads().load();
+}
+
+detail::InstructionSet& detail::instruction_set() {
+  static InstructionSet best = [] {
+#ifdef __x86_64__
+    __builtin_cpu_init();
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
+      return InstructionSet::avx512;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2"))
+      return InstructionSet::avx2;
+#endif
+    return InstructionSet::baseline;
+  }();
+  return best;
 }
 
 void set_deterministic(bool on) { deterministic = on; }

@@ -94,7 +94,7 @@ void Tensor::set_grad(const Tensor& gradient) const {
   require(gradient.defined(), "the gradient is undefined; zero_grad() is what removes one");
   require(slot->fits(gradient), "the tensor is ", slot->described(), ", but the gradient is ",
           detail::Described{gradient.shape(), gradient.options()});
-  if (detail::Rerun::current() != nullptr) return;
+  if (is_recomputing()) return;
   const Tensor own = detail::copied_gradient(gradient);
   if (detail::Capture* capture = detail::current_capture()) capture->sets_gradient(slot);
   slot->set_gradient(own);
@@ -102,7 +102,7 @@ void Tensor::set_grad(const Tensor& gradient) const {
 
 void Tensor::zero_grad() const {
   const auto& slot = impl().own_slot();
-  if (slot == nullptr || detail::Rerun::current() != nullptr) return;
+  if (slot == nullptr || is_recomputing()) return;
   if (detail::Capture* capture = detail::current_capture()) capture->sets_gradient(slot);
   slot->set_gradient({});
 }

@@ -40,7 +40,6 @@ cc_library(
         "//:headers",
         "@lacuna_env//:dlpack",
         "@lacuna_env//:gtest",
-        "@lacuna_env//:highway",
     ],
     alwayslink = True,
 )

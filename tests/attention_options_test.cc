@@ -3,7 +3,7 @@
 #include <cmath>
 #include <cstdlib>
 
-#include "lacuna/sparse/attention/route_control.h"
+#include "lacuna/sparse/attention/route/control.h"
 #include "tests/support/checks.h"
 
 namespace lacuna::test {
@@ -31,7 +31,7 @@ DType tiled_dtype(Device device) { return device.is_cpu() ? DType::f32 : DType::
 TEST_P(AttentionOptionEdges, ARouteThatCannotRunIsRefused) {
   const Tensor x = zeros({64, 8}, {DType::f64, device()});
   const RouteControl control(Route{.tile = 32});
-  EXPECT_REFUSED(attention(x, x, x), "tiles32_general", "cannot run");
+  EXPECT_REFUSED(attention(x, x, x), "tiles32", "cannot run");
 }
 
 TEST_P(AttentionOptionEdges, TheRowKernelNeverReadsAKeyThatTheMaskHides) {

@@ -1,6 +1,6 @@
 // Gradients that add up over all the rows do not collect the rounding of a 16-bit output.
 
-#include "lacuna/sparse/attention/route_control.h"
+#include "lacuna/sparse/attention/route/control.h"
 #include "tests/support/checks.h"
 
 namespace lacuna::test {

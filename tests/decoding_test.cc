@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "lacuna/nn/detail/cache_update.h"
-#include "lacuna/sparse/attention/route_control.h"
+#include "lacuna/sparse/attention/route/control.h"
 #include "tests/support/checks.h"
 
 namespace lacuna::test {
@@ -208,7 +208,7 @@ TEST_P(Decoding, ARefusedCallLeavesTheCacheOfALearnedMethod) {
   EXPECT_REFUSED(methods.moba(all.q, all.k, rest.v, &methods.means), "q, k and v must be");
   EXPECT_REFUSED(methods.indexer(slice(rest.x, 0, 0, 1), &methods.index_keys), "another shape");
   {
-    const detail::RouteControl impossible(detail::Route{.tile = 16, .is_mixed = true, .one_pass = true, .splits = 7});
+    const detail::RouteControl impossible(detail::Route{.tile = 16, .mixed = 1, .one_pass = 1, .splits = 7});
     EXPECT_REFUSED(methods.nsa(all.x, all.q, all.k, all.v, &methods.compressed), "route");
   }
   EXPECT_EQ(sizes(), before);

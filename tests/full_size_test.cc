@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "lacuna/sparse/attention/one_pass_proof.h"
-#include "lacuna/sparse/attention/route_control.h"
+#include "lacuna/sparse/attention/route/control.h"
 #include "lacuna/sparse/plan/range_plan.h"
 #include "tests/support/checks.h"
 
@@ -112,9 +112,7 @@ void expect_close_in_norm(const Op& op, const Tensors& inputs,
 
 TEST_F(FullSize, SharedBiasesMayBroadcastInAnyWay) {
   const Shape shape(2, 5, 70, 3, 32);
-  const auto shares = [](const detail::Route& route) {
-    EXPECT_EQ(route.variant == detail::Variant::shared, route.tile == 64) << route;
-  };
+  const auto shares = [](const detail::Route& route) { EXPECT_EQ(route.shared_bias != 0, route.tile == 64) << route; };
   const auto with_bias = [&](const Shape& bias) {
     return Tensors{normal(shape, DType::f16), normal(shape, DType::f16), normal(shape, DType::f16),
                    normal(bias, DType::f16)};
@@ -151,7 +149,7 @@ TEST_F(FullSize, LongBandsOfTiles) {
                            normal({2, 2, keys, std::get<1>(setting)}, dtype),
                            normal({2, 2, keys, std::get<2>(setting)}, dtype), normal({4, 101}, dtype)};
       const auto takes_one_pass = [](const detail::Route& route) {
-        EXPECT_EQ(route.one_pass, route.tile == 64) << route;
+        EXPECT_EQ(route.one_pass != 0, route.tile == 64) << route;
       };
       expect_close_in_norm([&](const Tensors& x) { return attention(x[0], x[1], x[2], pattern); },
                            {inputs[0], inputs[1], inputs[2]}, takes_one_pass);
@@ -233,7 +231,7 @@ TEST_F(FullSize, LongBandsTakeScoresOfAnySize) {
                          {.scale = setting.second});
       };
       const Tensor q = normal({4, kLength, width}, dtype), k = normal(q.shape(), dtype), v = normal(q.shape(), dtype);
-      const auto takes_one_pass = [](const detail::Route& route) { EXPECT_EQ(route.one_pass, route.tile == 64); };
+      const auto takes_one_pass = [](const detail::Route& route) { EXPECT_EQ(route.one_pass != 0, route.tile == 64); };
       expect_close_in_norm(op, {q, k, v}, takes_one_pass);
     }
   }
@@ -293,7 +291,7 @@ TEST_F(FullSize, DecodingSplitsTheKeysAndPacksTheHeads) {
     expect_close_in_norm(
         [](const Tensors& x) { return attention(x[0], x[1], x[2]); },
         {normal({1, 8, 1, 128}, dtype), normal({1, 2, 9001, 128}, dtype), normal({1, 2, 9001, 128}, dtype)},
-        [](const detail::Route& route) { EXPECT_TRUE(route.splits > 8 && route.packs_heads) << route; });
+        [](const detail::Route& route) { EXPECT_TRUE(route.splits > 8 && route.packed_heads) << route; });
   }
 }
 

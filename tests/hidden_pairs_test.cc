@@ -3,7 +3,7 @@
 #include <optional>
 #include <variant>
 
-#include "lacuna/sparse/attention/route_control.h"
+#include "lacuna/sparse/attention/route/control.h"
 #include "tests/support/checks.h"
 
 namespace lacuna::test {

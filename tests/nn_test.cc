@@ -1,5 +1,3 @@
-#include <hwy/targets.h>
-
 #include <cmath>
 
 #include "tests/support/checks.h"
@@ -265,11 +263,8 @@ void expect_float32_weights_rounded(Device device) {
 }
 
 TEST_P(Optimizers, A16BitWeightIsTheFloat32OneRounded) {
-  for (const int64_t target : {HWY_AVX3, HWY_AVX2, HWY_SSE2}) {
-    hwy::SetSupportedTargetsForTest(target & hwy::SupportedTargets());  // 0 is the machine's best.
-    expect_float32_weights_rounded(device());
-    hwy::SetSupportedTargetsForTest(0);
-  }
+  expect_float32_weights_rounded(device());
+  on_older_instruction_sets([&] { expect_float32_weights_rounded(device()); });
 }
 
 TEST_P(Optimizers, AMasterCopyFollowsWhatIsWrittenToItsWeight) {

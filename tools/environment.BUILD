@@ -1,22 +1,5 @@
 package(default_visibility = ["//visibility:public"])
 
-exports_files(["bin/patchelf"])
-
-# What a program linked with Lacuna loads at run time.
-filegroup(
-    name = "runtime",
-    srcs = glob(
-        ["lib/*.so*"],
-        exclude = [
-            "lib/libbenchmark*",
-            "lib/libgmock*",
-            "lib/libgtest*",
-            "lib/libpng*",
-            "lib/libstdc++*",
-        ],
-    ),
-)
-
 filegroup(
     name = "all_libraries",
     srcs = glob(["lib/*.so*"]),
@@ -90,7 +73,7 @@ cc_library(
         (
             "highway",
             ["hwy"],
-            ["lib/libhwy*"],
+            [],
         ),
         (
             "json",
@@ -101,19 +84,8 @@ cc_library(
 ]
 
 cc_library(
-    name = "zip",
-    srcs = glob([
-        "lib/libbz2*",
-        "lib/libno_cipher*",
-        "lib/libz*",
-    ]),
-    hdrs = glob(["include/zip*.h"]),
-    includes = ["include"],
-)
-
-cc_library(
     name = "zlib",
-    srcs = glob(["lib/libz.*"]),
+    srcs = ["lib/libz.a"],
     hdrs = [
         "include/zconf.h",
         "include/zlib.h",
@@ -123,12 +95,10 @@ cc_library(
 
 cc_library(
     name = "png",
-    srcs = glob([
-        "lib/libpng*",
-        "lib/libz.*",
-    ]),
+    srcs = ["lib/libpng16.a"],
     hdrs = glob(["include/png*.h"]),
     includes = ["include"],
+    deps = [":zlib"],
 )
 
 cc_library(

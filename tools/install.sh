@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Usage: ./bazelw run //:install -- DIR
 #        ./bazelw run //:install -- --archive FILE.tar.gz
-# Writes a package that can be moved: headers, the library and those it loads, and files for CMake and pkg-config.
+# Writes a package that can be moved: headers, the library, and files for CMake and pkg-config.
 set -euo pipefail
 
 version=$(awk '/^#define LACUNA_VERSION_/ { print $3 }' tensor/version.h | paste -sd .)
@@ -17,27 +17,10 @@ else
   exit 2
 fi
 
-# A process has one library of each name and one symbol of each name, so the package's get names of their own.
-install_libraries() {
-  local patchelf=../lacuna_env/bin/patchelf libraries=(../lacuna_env/lib/*.so*) replacements=() name file
-  for file in "${libraries[@]}"; do
-    name=$(basename "$file")
-    replacements+=(--replace-needed "$name" "lacuna-$name")
-    install -D -m 755 "$file" "$prefix/lib/lacuna/lacuna-$name"
-    "$patchelf" --set-soname "lacuna-$name" "$prefix/lib/lacuna/lacuna-$name"
-  done
-  install -D -m 755 liblacuna.so "$prefix/lib/liblacuna.so"
-  nm -D --defined-only "${libraries[@]}" | awk -F '[ @]' 'NF > 2 && $2 != "A" { print $3, "lacuna_" $3 }' | sort -u >"$work/renamed"
-  for file in "$prefix"/lib/liblacuna.so "$prefix"/lib/lacuna/lacuna-*; do
-    "$patchelf" --rename-dynamic-symbols "$work/renamed" "$file"
-    "$patchelf" "${replacements[@]}" "$file"
-  done
-}
-
-for header in lacuna.h {engine,inspect,io,nn,ops,sparse,tensor}/*.h; do
+for header in lacuna.h {engine,inspect,io,nn,observers,ops,sparse,tensor}/*.h; do
   install -D -m 644 "$header" "$prefix/include/lacuna/$header"
 done
-install_libraries
+install -D -m 755 liblacuna.so "$prefix/lib/liblacuna.so"
 install -D -m 644 -t "$prefix/lib/cmake/Lacuna" tools/package/LacunaConfig{,Version}.cmake
 install -D -m 644 -t "$prefix/lib/pkgconfig" tools/package/lacuna.pc
 sed -i "s/@VERSION@/$version/" "$prefix/lib/cmake/Lacuna/LacunaConfigVersion.cmake" "$prefix/lib/pkgconfig/lacuna.pc"

@@ -15,7 +15,7 @@ tidy() {
   work=$(mktemp -d)
   trap 'rm -rf "$work"' EXIT
   ln -s "$PWD" "$work/lacuna" # Headers are included as lacuna/<folder>/<file>.h.
-  local flags=(-std=c++20 -fopenmp -Wno-deprecated-declarations -DHWY_COMPILE_ONLY_STATIC -DCLI11_COMPILE -I. -I "$work" --gcc-toolchain=/usr
+  local flags=(-std=c++20 -fopenmp -Wno-deprecated-declarations -DHWY_COMPILE_ONLY_STATIC -DHWY_HEADER_ONLY -DCLI11_COMPILE -I. -I "$work" --gcc-toolchain=/usr
     "--target=$(gcc -dumpmachine)" -isystem "$(tools/environment.sh build)/include" -isystem "${CUDA_HOME:-/usr/local/cuda}/include"
     -idirafter "$(tools/environment.sh mpi)/include")
 

@@ -20,22 +20,18 @@ def _environment(ctx):
     root = ctx.os.environ.get("LACUNA_ENV") or _run(ctx, Label("//tools:environment.sh"), "build")
 
     # Only what Lacuna uses is linked, so that the environment's other headers never shadow the system's.
-    headers = ["CLI", "benchmark", "cblas.h", "cute", "cutlass", "dlpack", "gmock", "gtest", "hwy", "nlohmann", "oniguruma.h", "openblas_config.h", "png.h", "pngconf.h", "pnglibconf.h", "zconf.h", "zip.h", "zipconf.h", "zlib.h"]
+    headers = ["CLI", "benchmark", "cblas.h", "cute", "cutlass", "dlpack", "gmock", "gtest", "hwy", "nlohmann", "oniguruma.h", "openblas_config.h", "png.h", "pngconf.h", "pnglibconf.h", "zconf.h", "zlib.h"]
     _link_existing(ctx, root, ["include/" + name for name in headers])
     _link_existing(ctx, root, ["lib/" + name for name in [
         "libbenchmark.so.1",
-        "libbz2.so.1.0",
         "libgmock.so.1.18.0",
         "libgtest.so.1.18.0",
-        "libhwy.so.1",
         "libonig.a",
         "libopenblas.a",
-        "libpng16.so.16",
+        "libpng16.a",
         "libstdc++.so.6",
-        "libz.so.1",
+        "libz.a",
     ]])
-    _link_existing(ctx, root, ["bin/patchelf"])
-    _run(ctx, Label("//tools:without_openssl.sh"), root, "lib")
     ctx.symlink(Label("//tools:environment.BUILD"), "BUILD")
 
 def _cuda_home(ctx):

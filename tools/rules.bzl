@@ -100,6 +100,7 @@ def lacuna_library(name, copts = [], **kwargs):
     """A cc_library that starts from the precompiled standard headers, unless it has options that they were not made with."""
     native.cc_library(
         name = name,
+        local_defines = ["HWY_HEADER_ONLY"],
         copts = LIBRARY_COPTS + (copts or _if_precompiled(["-include", "tools/standard_library.h"])),
         additional_compiler_inputs = [] if copts else _if_precompiled([Label("//tools:standard_library")]),
         **kwargs
@@ -112,6 +113,11 @@ def _part(prefix, folder, public, below, visibility, deps, cuda_deps, kernel_cop
     def files(*patterns):
         return native.glob([folder + pattern for pattern in patterns])
 
+    def host_files(suffix):
+        if not folder:
+            return files("*" + suffix, "detail/*" + suffix)
+        return native.glob([folder + "**/*" + suffix], exclude = [folder + "cpu/**", folder + "cuda/**"])
+
     def header_library(name, hdrs, own_deps, **kwargs):
         native.cc_library(
             name = prefix + name,
@@ -123,25 +129,25 @@ def _part(prefix, folder, public, below, visibility, deps, cuda_deps, kernel_cop
         )
 
     headers = ":" + prefix + "headers"
-    header_library("headers", public + files("*.h", "detail/*.h"), [])
+    header_library("headers", public + host_files(".h"), [])
 
     # Highway includes a kernel's source file once per instruction set, so those count as headers too.
     header_library("cpu_headers", files("cpu/*.h", "cpu/*.cc"), [headers])
-    header_library("cuda_headers", files("cuda/*.h", "cuda/*.cuh"), [headers, "@lacuna_cuda//:runtime"], tags = ["manual"])
+    header_library("cuda_headers", files("cuda/**/*.h", "cuda/**/*.cuh"), [headers, "@lacuna_cuda//:runtime"], tags = ["manual"])
     _cuda_objects(
         name = prefix + "cuda_objects",
-        srcs = files("cuda/*.cu"),
+        srcs = files("cuda/**/*.cu"),
         hopper_only = select({_HOPPER: True, "//conditions:default": False}),
         options = select({_STRICT: ["-Werror=all-warnings"], "//conditions:default": []}),
         deps = [prefix + "cuda_headers"] + cuda_deps,
         tags = ["manual"],
     )
     absent = files("cuda/absent.cc")
-    launchers = [file for file in files("cuda/*.cc") if file not in absent]
+    launchers = [file for file in files("cuda/**/*.cc") if file not in absent]
     lacuna_library(
         name = prefix + "gpu",
         srcs = select({
-            _CUDA_ON: launchers + ([prefix + "cuda_objects"] if files("cuda/*.cu") else []),
+            _CUDA_ON: launchers + ([prefix + "cuda_objects"] if files("cuda/**/*.cu") else []),
             "//conditions:default": absent,
         }),
         deps = select({_CUDA_ON: [prefix + "cuda_headers"], "//conditions:default": [headers]}),
@@ -159,7 +165,7 @@ def _part(prefix, folder, public, below, visibility, deps, cuda_deps, kernel_cop
     )
     lacuna_library(
         name = prefix + native.package_name(),
-        srcs = files("*.cc", "detail/*.cc"),
+        srcs = host_files(".cc"),
         deps = [prefix + "cpu"],
         alwayslink = True,
         linkstatic = True,
@@ -169,8 +175,8 @@ def _part(prefix, folder, public, below, visibility, deps, cuda_deps, kernel_cop
 def lacuna_folder(name, users, layers = [], rooms = {}, deps = [], cuda_deps = [], kernel_copts = []):
     """Builds one folder of the library, with the GPU back end chosen at link time.
 
-    The folder's own headers are public; those in its subfolders are not. A build with CUDA links cuda/*.cc and
-    cuda/*.cu, and one without links cuda/absent.cc in their place.
+    The folder's own headers are public; those in its subfolders are not. Only a build with CUDA links what is
+    under cuda/, and one without links cuda/absent.cc if there is one.
 
     Args:
       name: the folder's name.

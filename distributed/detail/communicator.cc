@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::detail {
 
@@ -62,13 +62,13 @@ int64_t Communicator::agree(const std::string& action) {
   require_working();
   const std::string complaint = disagreement(action);
   require(complaint.empty(), complaint);
-  if (Capture* capture = current_capture()) {
+  if (is_capturing()) {
     // A replay makes none of these calls, so the ranks agree on it as a whole.
     const auto agree_on_replay = [self = shared_from_this(), first = collectives_] {
       self->agree(text("a replay of the step that was captured at collective ", first));
       return true;
     };
-    capture->reads(this, agree_on_replay, "");
+    before_replays(this, agree_on_replay, "");
   }
   return collectives_++;
 }
@@ -95,19 +95,18 @@ bool Communicator::uses_nccl(Device device) {
 }
 
 void Communicator::carry(Device device, int64_t incoming_bytes, const std::function<void(Transport&)>& transfer) {
-  Capture* capture = current_capture();
-  require(capture == nullptr || (device.is_cuda() && nccl_ != nullptr),
+  require(!is_capturing() || (device.is_cuda() && nccl_ != nullptr),
           "only NCCL can be part of a CapturedStep, but these tensors go through MPI, as those on the CPU or on a GPU "
           "that ranks share do; see World::uses_nccl");
   is_broken_ = true;
   transfer(uses_nccl(device) ? *nccl_ : mpi_);
   is_broken_ = false;
-  if (capture == nullptr) {
+  if (!is_capturing()) {
     bytes_received_ += incoming_bytes;
     return;
   }
-  capture->keep(nccl_);  // Destroying it waits for every graph that holds its work.
-  capture->sets(&bytes_received_,
+  keep_for_replays(nccl_, 0);  // Destroying it waits for every graph that holds its work.
+  after_replays(&bytes_received_,
                 [self = shared_from_this(), incoming_bytes] { self->bytes_received_ += incoming_bytes; });
 }
 

@@ -10,10 +10,10 @@
 #include "lacuna/ops/detail/row_gradient.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/in_place.h"
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::detail {
 
@@ -40,7 +40,7 @@ TableRows rows_to_send(const Tensor& parameter) {
   const TensorOptions whole(DType::i64, parameter.device());
   const Tensor gradient = parameter.grad();
   if (!gradient.defined()) return {empty({0}, whole), empty({0, parameter.size(1)}, parameter.options())};
-  if (current_capture() == nullptr) return nonzero_rows(gradient);
+  if (!is_capturing()) return nonzero_rows(gradient);
   const auto [indices, values] = RowGradient::of(gradient)->rows();
   return {indices.defined() ? indices : arange(values.size(0), whole), values};
 }

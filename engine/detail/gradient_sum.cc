@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "lacuna/engine/detail/anomaly.h"
+#include "lacuna/engine/detail/thread_modes.h"
 #include "lacuna/engine/record.h"
 #include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw.h"

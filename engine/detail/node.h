@@ -13,7 +13,15 @@
 
 namespace lacuna::detail {
 
-struct Recipe;
+/// How a checkpoint makes again the memory that its nodes have dropped.
+struct Recipe {
+  virtual ~Recipe() = default;
+  /// `inputs` are what `arguments` saved.
+  virtual std::vector<std::shared_ptr<Storage>> follow(std::vector<Tensor> inputs) const = 0;
+
+  /// It is on no tape, and only saves the function's arguments, which lets an outer checkpoint drop them too.
+  std::shared_ptr<Node> arguments;
+};
 
 /// A tensor as it was when a node saved it.
 struct Saved {

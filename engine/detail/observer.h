@@ -6,7 +6,8 @@
 #include "lacuna/engine/detail/node.h"
 #include "lacuna/engine/detail/thread_modes.h"
 
-// All that watches the tape. It may take notes or throw, but decides nothing about what is recorded or computed.
+// The calls that show the tape to observers/, which defines them. An observer may take notes or throw, but decides
+// nothing about what is recorded or computed.
 
 namespace lacuna::detail {
 
@@ -17,6 +18,9 @@ inline bool are_ops_noticed() {
 
 /// Is shown each op that has called record(). The node is null if there was nothing to record.
 void observe_op(std::span<Tensor> outs, TensorList inputs, Node* node);
+
+/// Is shown each leaf before backward() adds to its grad().
+void observe_leaf(const std::shared_ptr<GradSlot>& slot);
 
 /// Calls the node's rule.
 std::vector<Tensor> run_observed(const Node& node, const RuleContext& context);

@@ -36,4 +36,6 @@ inline ThreadModes& thread_modes() {
   return modes;
 }
 
+inline bool is_detecting_anomalies() { return thread_modes().anomaly_scopes > 0; }
+
 }  // namespace lacuna::detail

@@ -4,7 +4,6 @@
 #include <ranges>
 #include <unordered_set>
 
-#include "lacuna/engine/detail/anomaly.h"
 #include "lacuna/engine/detail/hook_list.h"
 #include "lacuna/engine/detail/in_place.h"
 #include "lacuna/engine/detail/observer.h"
@@ -150,10 +149,24 @@ void Walk::step(std::vector<Tensor>* passed) {
     if (inputs[i] != nullptr) inputs[i]->sum.add(std::move(results[i]), node.inputs[i]->options.dtype);
   }
   if (!retain_graph_) node.free();
-  recomputed_.forget_after(node);
+  if (!recomputed_.empty()) recomputed_.erase(recomputed_.upper_bound(node.order), recomputed_.end());
   for (Destination* input : inputs) {
     if (input != nullptr && input->is_open_end && input->sum.is_complete()) complete(*input);
   }
+}
+
+/// Each tensor that a checkpoint has dropped is handed out once, and the first calls the checkpoint's function.
+Tensor Walk::read_saved(Node& node, const Saved& saved) {
+  if (saved.recipe == nullptr) return node.read(saved);
+  Node& arguments = *saved.recipe->arguments;
+  if (!recomputed_.contains(arguments.order)) {
+    const Override caller(current_call(), Call{arguments.name, arguments.location});
+    arguments.require_intact();
+    std::vector<Tensor> inputs;
+    for (const Saved& item : arguments.saved) inputs.push_back(read_saved(arguments, item));
+    recomputed_.emplace(arguments.order, saved.recipe->follow(std::move(inputs)));
+  }
+  return node.read(saved, std::move(recomputed_.at(arguments.order)[saved.position]));
 }
 
 Tensor Walk::take_gradient(const GradSlot& slot) {
@@ -189,7 +202,7 @@ std::vector<Tensor> Walk::apply_rule(Node& node, std::span<Destination* const> i
   }
   context_.grad = context_.grads[0];
   for (const Saved& item : node.saved) {
-    context_.saved.push_back(recomputed_.read(node, item));
+    context_.saved.push_back(read_saved(node, item));
     lend_if_shared(context_.saved.back(), item.recipe == nullptr ? 2 : 1);
   }
   context_.needed_.clear();

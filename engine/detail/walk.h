@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <memory>
 #include <span>
 #include <unordered_map>
@@ -8,7 +9,6 @@
 #include "lacuna/engine/backward.h"
 #include "lacuna/engine/detail/gradient_sum.h"
 #include "lacuna/engine/detail/node.h"
-#include "lacuna/engine/detail/recomputation.h"
 #include "lacuna/engine/detail/running_rule.h"
 #include "lacuna/engine/detail/thread_modes.h"
 
@@ -61,6 +61,7 @@ class Walk {
   /// The walk whose rule has this context, unless someone watches what each rule is given and returns.
   static Walk* unwatched(const RuleContext& context);
 
+  Tensor read_saved(Node& node, const Saved& saved);
   Tensor take_gradient(const GradSlot& slot);
   Tensor complete(Destination& destination);
   std::vector<Tensor> apply_rule(Node& node, std::span<Destination* const> inputs);
@@ -77,7 +78,8 @@ class Walk {
   std::vector<Destination*> edges_;
   std::size_t next_node_ = 0, next_edge_ = 0;
   std::vector<std::shared_ptr<GradSlot>> reached_;
-  Recomputed recomputed_;
+  /// What checkpoints have made again, by the order of their first nodes.
+  std::map<std::uint64_t, std::vector<std::shared_ptr<Storage>>> recomputed_;
   /// Reused by every step, which spares their allocations.
   RuleContext context_;
   std::span<Destination* const> inputs_;

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <lacuna/io/text.h>
+
 #include <algorithm>
-#include <fstream>
+#include <locale>
 #include <sstream>
 #include <vector>
 
@@ -13,15 +15,8 @@ namespace examples {
 inline std::string read_text(const std::filesystem::path& path) {
   require(std::filesystem::exists(path), path.string() + " does not exist");
   require(!std::filesystem::is_directory(path), path.string() + " is a folder, not a text file");
-  const std::ifstream file(path, std::ios::binary);
-  require(file.good(), path.string() + " cannot be read");
-  std::ostringstream contents;
-  contents << file.rdbuf();
-  std::string text = std::move(contents).str();
-  if (constexpr std::string_view kMark = "\xef\xbb\xbf"; text.starts_with(kMark)) text.erase(0, kMark.size());
+  std::string text = lacuna::load_text(path);
   require(!text.empty(), path.string() + " is empty");
-  require(!text.starts_with("\xff\xfe") && !text.starts_with("\xfe\xff"),
-          path.string() + " is UTF-16; save it as UTF-8");
   return text;
 }
 
@@ -40,17 +35,10 @@ inline std::vector<std::string> read_lines(const std::filesystem::path& path) {
 
 /// The bytes of the character that begins `rest`, or 0 if it is not valid UTF-8.
 inline std::size_t character_length(std::string_view rest) {
-  const auto byte = [&](std::size_t at) { return static_cast<unsigned char>(rest[at]); };
-  const unsigned lead = byte(0);
-  if (lead < 0x80) return 1;
-  const std::size_t length = lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
-  if (lead < 0xc2 || lead > 0xf4 || rest.size() < length) return 0;
-  for (std::size_t at = 1; at < length; ++at) {
-    if (byte(at) < 0x80 || byte(at) > 0xbf) return 0;
-  }
-  const bool overlong = (lead == 0xe0 && byte(1) < 0xa0) || (lead == 0xf0 && byte(1) < 0x90);
-  const bool no_character = (lead == 0xed && byte(1) > 0x9f) || (lead == 0xf4 && byte(1) > 0x8f);
-  return overlong || no_character ? 0 : length;
+  const auto& utf8 = std::use_facet<std::codecvt<char32_t, char8_t, std::mbstate_t>>(std::locale::classic());
+  const auto* first = reinterpret_cast<const char8_t*>(rest.data());
+  std::mbstate_t state{};
+  return utf8.length(state, first, first + rest.size(), 1);
 }
 
 /// `name` says in an error which text is not UTF-8.

@@ -4,9 +4,9 @@
 #include <map>
 
 #include "lacuna/engine/detail/node.h"
-#include "lacuna/engine/detail/number_annotation.h"
 #include "lacuna/inspect/detail/markup.h"
 #include "lacuna/inspect/detail/numbers.h"
+#include "lacuna/ops/detail/number_annotation.h"
 
 namespace lacuna::detail {
 namespace {

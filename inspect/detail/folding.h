@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "lacuna/engine/tape.h"
+#include "lacuna/inspect/tape.h"
 
 namespace lacuna::detail {
 

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "lacuna/engine/detail/tape_state.h"
+#include "lacuna/inspect/detail/tape_state.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/tensor/detail/raw.h"
 

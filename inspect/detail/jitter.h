@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "lacuna/engine/hooks.h"
-#include "lacuna/engine/tape.h"
+#include "lacuna/inspect/tape.h"
 #include "lacuna/tensor/random.h"
 
 namespace lacuna::detail {

@@ -1,6 +1,7 @@
 #include "lacuna/inspect/detail/markup.h"
 
 #include <algorithm>
+#include <locale>
 #include <vector>
 
 #include "lacuna/tensor/detail/check.h"
@@ -10,19 +11,14 @@ namespace {
 
 /// The bytes of the first character; 0 if it is not UTF-8, or not one that XML can hold.
 std::size_t printable_length(std::string_view rest) {
-  const auto lead = static_cast<unsigned char>(rest[0]);
-  if (lead < 0x80) return lead >= ' ' && lead != 0x7f ? 1 : 0;
-  const std::size_t length = lead < 0xe0 ? 2 : lead < 0xf0 ? 3 : 4;
-  if (lead < 0xc2 || lead > 0xf4 || rest.size() < length) return 0;
-  char32_t code = lead & (0x7f >> length);
-  for (const char byte : rest.substr(1, length - 1)) {
-    if ((byte & 0xc0) != 0x80) return 0;
-    code = code << 6 | (byte & 0x3f);
-  }
-  const bool is_overlong = (length == 3 && code < 0x800) || (length == 4 && code < 0x10000);
-  return is_overlong || (code >= 0xd800 && code < 0xe000) || code == 0xfffe || code == 0xffff || code > 0x10ffff
+  const auto& utf8 = std::use_facet<std::codecvt<char32_t, char8_t, std::mbstate_t>>(std::locale::classic());
+  const auto *first = reinterpret_cast<const char8_t*>(rest.data()), *next = first;
+  std::mbstate_t state{};
+  char32_t code = 0, *written = nullptr;
+  utf8.in(state, first, first + rest.size(), next, &code, &code + 1, written);
+  return code < ' ' || code == 0x7f || (code >= 0xd800 && code < 0xe000) || code == 0xfffe || code == 0xffff
              ? 0
-             : length;
+             : next - first;
 }
 
 std::vector<std::string_view> characters_of(std::string_view words) {

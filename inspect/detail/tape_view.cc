@@ -4,9 +4,9 @@
 #include <map>
 #include <set>
 
-#include "lacuna/engine/detail/anomaly.h"
-#include "lacuna/engine/detail/tape_state.h"
+#include "lacuna/inspect/detail/tape_state.h"
 #include "lacuna/inspect/jacobian.h"
+#include "lacuna/observers/detail/anomaly.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/tensor/detail/raw.h"
 

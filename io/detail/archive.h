@@ -2,21 +2,15 @@
 
 #include <filesystem>
 #include <map>
-#include <memory>
 #include <string>
 #include <vector>
 
+#include "lacuna/io/detail/files.h"
 #include "lacuna/io/detail/npy.h"
 
-struct zip;
-
-// An .npz file is a ZIP archive of .npy files.
+// An .npz file is a ZIP archive of .npy files, each stored or deflated.
 
 namespace lacuna::detail {
-
-struct DiscardArchive {
-  void operator()(zip* archive) const;
-};
 
 class NpzReader {
  public:
@@ -24,7 +18,7 @@ class NpzReader {
 
   /// Without ".npy".
   std::vector<std::string> names() const;
-  bool contains(const std::string& name) const { return indices_.contains(name); }
+  bool contains(const std::string& name) const { return members_.contains(name); }
   Tensor tensor(const std::string& name) const;
   std::string ascii(const std::string& name) const;
 
@@ -32,10 +26,12 @@ class NpzReader {
   template <class Read>
   auto read_member(const std::string& name, const Read& read) const;
 
-  std::filesystem::path path_;
-  std::int64_t file_size_;
-  std::unique_ptr<zip, DiscardArchive> archive_;
-  std::map<std::string, std::uint64_t> indices_;
+  struct Member {
+    std::uint64_t method, checksum, size, packed_size, offset;
+  };
+
+  InputFile file_;
+  std::map<std::string, Member> members_;
 };
 
 void write_npz(const std::filesystem::path& path, const std::map<std::string, NpyBytes>& members, bool compress);

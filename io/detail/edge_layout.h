@@ -1,16 +1,31 @@
 #pragma once
 
 #include <string>
-#include <utility>
 #include <vector>
 
-#include "lacuna/io/detail/fields.h"
 #include "lacuna/io/detail/lines.h"
 #include "lacuna/io/edge_list.h"
 
-// What the comments, titles and header above an edge list's first edge say about its lines.
+// How the lines of an edge list are cut, and what the lines above its first edge say about them.
 
 namespace lacuna::detail {
+
+struct Fields {
+  /// A space as the separator stands for any blanks. NetworkX's dictionary is one field.
+  void split(std::string_view line, char separator);
+
+  /// Empty ones at the end do not count.
+  std::size_t size() const { return words.size(); }
+  /// Without its quotes; empty if there is none.
+  std::string_view operator[](std::size_t column) const { return column < size() ? words[column] : ""; }
+
+  HostVector<std::string_view> words;
+  bool ends_in_quotes = false;
+};
+
+bool is_comment(std::string_view line);
+/// Also true of what tools write for a missing number.
+bool looks_numeric(std::string_view field);
 
 struct EdgeLayout {
   static constexpr std::size_t kNone = SIZE_MAX;
@@ -21,28 +36,25 @@ struct EdgeLayout {
     bipartite,   ///< KONECT's bip, whose targets are numbered apart from its sources.
   };
 
+  /// Moves `lines` past the titles and the header.
+  EdgeLayout(Lines& lines, const EdgeListOptions& options, bool has_names);
+
   char separator = ' ';
+  std::string_view header_line;  ///< Empty if there is none.
+  Fields header;                 ///< It may also come from a comment.
   std::size_t source = 0, target = 1, weight = kNone;
-  std::size_t type = kNone;  ///< Where Gephi says whether an edge is directed.
-  std::size_t width = 0;     ///< The most fields on a line.
+  std::size_t type = kNone;              ///< Where Gephi says whether an edge is directed.
+  std::size_t width = kNone;             ///< The most fields on a line.
+  std::vector<std::size_t> unexplained;  ///< Numbers in these columns might be the weights.
   std::int64_t first_id = 0;
-  bool has_header = false;
-  /// The header, which comes again where files were joined. Empty if an edge could look the same.
-  std::string_view repeated_line;
-  std::string other_separators;   ///< Those that may be the true one, if they stand in every line's names.
-  bool begins_with_text = false;  ///< The first column may hold anything, even what looks like a comment.
   Direction direction = Direction::as_listed;
-  /// Columns and their names. Numbers in one might be the weights.
-  std::vector<std::pair<std::size_t, std::string>> unexplained;
+
+ private:
+  void read_comment(const Lines& at, bool has_names);
+  void read_columns(const Lines& at, const Fields& edge, bool has_names);
 };
 
-/// Moves `lines` past the titles and the header.
-EdgeLayout read_edge_layout(Lines& lines, const EdgeListOptions& options, bool has_names);
-
-/// Whether these two words head a source and a target, in either order.
-bool are_headings(std::string_view first, std::string_view second);
-
-/// Whether a column or an attribute of this name is known not to hold weights.
-bool is_incidental(std::string_view name);
+/// Whether the line has headings for both a source and a target.
+bool names_ends(const Fields& line);
 
 }  // namespace lacuna::detail

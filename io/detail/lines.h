@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <filesystem>
 #include <string>
 #include <string_view>
 
@@ -10,6 +11,9 @@
 // What the readers of text formats share.
 
 namespace lacuna::detail {
+
+/// As load_text does, but counted against the memory limit. Its errors leave the file unnamed.
+HostVector<char> read_text(const std::filesystem::path& path);
 
 /// A place in a text with any line ends. Its errors name the line.
 class Lines {

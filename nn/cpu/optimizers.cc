@@ -98,8 +98,6 @@ namespace {
 
 using std::int64_t;
 
-HWY_EXPORT(update_chunk);
-
 /// Calls body.operator()<T>(slot, begin, count, chunk) for every chunk, in parallel.
 template <class Body>
 void for_chunks(std::span<const Slot> slots, DType dtype, const Body& body) {
@@ -123,7 +121,7 @@ void advance_steps(std::span<const Slot> slots, const UpdateRule& rule) {
 void update_parameters(std::span<const Slot> slots, DType dtype, const UpdateRule& rule, const double* learning_rate) {
   for_chunks(slots, dtype, [&]<class T>(const Slot& slot, int64_t begin, int64_t count, int64_t /*chunk*/) {
     const void* grad = static_cast<const std::byte*>(slot.grad) + begin * element_size(dtype);
-    HWY_DYNAMIC_DISPATCH(update_chunk)(slot, dtype, rule, *learning_rate, grad, begin, count);
+    LACUNA_BEST(update_chunk)(slot, dtype, rule, *learning_rate, grad, begin, count);
   });
 }
 
@@ -149,7 +147,7 @@ void update_nonzero_rows(const Slot& slot, const SlotRows& rows, DType dtype, co
         prefetch(state, later, width, element_size(compute_dtype(dtype)));
       for (int64_t at = 0; at < width; at += kSlotChunk) {
         const int64_t count = std::min(kSlotChunk, width - at);
-        HWY_DYNAMIC_DISPATCH(update_chunk)(slot, dtype, rule, rate, grad + at, first + at, count);
+        LACUNA_BEST(update_chunk)(slot, dtype, rule, rate, grad + at, first + at, count);
       }
     }
   });

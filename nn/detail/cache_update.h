@@ -32,7 +32,7 @@ class CacheUpdate {
   /// so it is an Error if they came from other weights.
   Tensor tokens(const Tensor& fresh, Tensors weights) const;
   /// Likewise for KVCache::attend().
-  Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
+  Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const AttentionStructure& structure,
                 const AttentionOptions& options, Tensors weights) const;
 
   /// All the summaries [..., count, width] of some inputs [..., tokens, width]. The cache gives those whose tokens and

@@ -2,17 +2,18 @@
 
 #include <bit>
 
-#include "lacuna/engine/detail/fused.h"
 #include "lacuna/nn/detail/head_kernels.h"
 #include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/detail/definition.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/products.h"
 #include "lacuna/ops/norm.h"
 #include "lacuna/ops/rearrange.h"
 #include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/capture.h"
+#include "lacuna/tensor/detail/branches.h"
 #include "lacuna/tensor/detail/gpu.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::detail {
 namespace {

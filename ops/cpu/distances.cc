@@ -41,11 +41,7 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace lacuna::detail {
-namespace {
-
-HWY_EXPORT(finish);
-
-}  // namespace
+namespace {}  // namespace
 
 constinit const DistanceKernels DistanceKernels::cpu{LACUNA_BEST_TARGET(finish)};
 

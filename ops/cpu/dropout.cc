@@ -38,7 +38,6 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-HWY_EXPORT(drop_elements);
 constinit const DropoutKernels DropoutKernels::cpu{LACUNA_BEST_TARGET(drop_elements)};
 
 }  // namespace lacuna::detail

@@ -135,8 +135,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-HWY_EXPORT(multiply_in_place);
-void multiply_few_rows(const Product& product) { HWY_DYNAMIC_DISPATCH(multiply_in_place)(product); }
+void multiply_few_rows(const Product& product) { LACUNA_BEST(multiply_in_place)(product); }
 
 }  // namespace lacuna::detail
 #endif

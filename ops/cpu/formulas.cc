@@ -221,12 +221,10 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-HWY_EXPORT(any_block_function);
 cpu::AnyBlockFunction cpu::formula_block(Formula formula, DType dtype) {
-  return HWY_DYNAMIC_DISPATCH(any_block_function)(formula, dtype);
+  return LACUNA_BEST(any_block_function)(formula, dtype);
 }
 
-HWY_EXPORT(evaluate_formula);
 constinit const FormulaKernels FormulaKernels::cpu{LACUNA_BEST_TARGET(evaluate_formula)};
 
 }  // namespace lacuna::detail

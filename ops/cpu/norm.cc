@@ -144,8 +144,6 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-HWY_EXPORT(norm_forward);
-HWY_EXPORT(norm_backward);
 constinit const NormKernels NormKernels::cpu{LACUNA_BEST_TARGET(norm_forward), LACUNA_BEST_TARGET(norm_backward)};
 
 }  // namespace lacuna::detail

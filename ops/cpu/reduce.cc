@@ -116,9 +116,6 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-HWY_EXPORT(reduce_middle);
-HWY_EXPORT(sum_middle);
-HWY_EXPORT(find_extremes);
 constinit const ReduceKernels ReduceKernels::cpu{LACUNA_BEST_TARGET(reduce_middle), LACUNA_BEST_TARGET(sum_middle),
                                                  LACUNA_BEST_TARGET(find_extremes)};
 

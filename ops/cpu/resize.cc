@@ -103,11 +103,7 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace lacuna::detail {
-namespace {
-
-HWY_EXPORT(resize);
-
-}  // namespace
+namespace {}  // namespace
 
 constinit const ResizeKernels ResizeKernels::cpu{LACUNA_BEST_TARGET(resize)};
 

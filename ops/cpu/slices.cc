@@ -95,9 +95,6 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-HWY_EXPORT(take_slices);
-HWY_EXPORT(add_slices);
-HWY_EXPORT(correlate_slices);
 constinit const SliceKernels SliceKernels::cpu{LACUNA_BEST_TARGET(take_slices), LACUNA_BEST_TARGET(add_slices),
                                                LACUNA_BEST_TARGET(correlate_slices)};
 

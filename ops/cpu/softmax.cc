@@ -136,9 +136,6 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-HWY_EXPORT(softmax_forward);
-HWY_EXPORT(softmax_backward);
-HWY_EXPORT(cross_entropy_rows);
 constinit const SoftmaxKernels SoftmaxKernels::cpu{
     LACUNA_BEST_TARGET(softmax_forward), LACUNA_BEST_TARGET(softmax_backward), LACUNA_BEST_TARGET(cross_entropy_rows)};
 

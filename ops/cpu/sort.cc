@@ -111,12 +111,11 @@ void find_best_positions(const RawArray& out, const RawArray& x, bool largest) {
   with_compute_type(x.dtype(), [&]<class T>() { rank_rows<T>(out, x, largest); });
 }
 
-HWY_EXPORT(fill_shuffled);
 void shuffle_numbers(const RawArray& out, const RandomStream& stream) {
   Shuffle shuffle(out.numel());
   shuffle.draw_keys(stream);
   cpu::parallel_for(out.numel(), 4, [&](int64_t begin, int64_t end) {
-    HWY_DYNAMIC_DISPATCH(fill_shuffled)(elements<int64_t>(out), shuffle, begin, end);
+    LACUNA_BEST(fill_shuffled)(elements<int64_t>(out), shuffle, begin, end);
   });
 }
 

@@ -403,17 +403,7 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace lacuna::detail {
-namespace {
-
-HWY_EXPORT(unfold);
-HWY_EXPORT(fold);
-HWY_EXPORT(convolve);
-HWY_EXPORT(convolve_wide);
-HWY_EXPORT(correlate);
-HWY_EXPORT(max_pool);
-HWY_EXPORT(max_pool_backward);
-
-}  // namespace
+namespace {}  // namespace
 
 constinit const WindowKernels WindowKernels::cpu{LACUNA_BEST_TARGET(unfold),   LACUNA_BEST_TARGET(fold),
                                                  LACUNA_BEST_TARGET(convolve), LACUNA_BEST_TARGET(correlate),

@@ -23,7 +23,7 @@ struct BentProductKernels {
   /// result is [parts, width], whose rows add up to those of hidden_grad. A gated product cannot do that.
   Buffer (*backward)(const BentProduct& product, const RawArray& hidden_grad, bool sums_rows);
 
-  static const BentProductKernels cuda;
+  [[gnu::weak]] static const BentProductKernels cuda;
 };
 
 }  // namespace lacuna::detail

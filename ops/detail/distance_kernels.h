@@ -40,7 +40,7 @@ struct Distances {
 struct DistanceKernels {
   void (*finish)(const Distances& job);
 
-  static const DistanceKernels cpu, cuda;
+  [[gnu::weak]] static const DistanceKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

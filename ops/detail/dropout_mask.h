@@ -44,7 +44,7 @@ struct DropoutKernels {
   /// Both are contiguous, in kernel_dtype.
   void (*apply)(const RawArray& out, const RawArray& x, std::int64_t width, const DropoutMask& mask);
 
-  static const DropoutKernels cpu, cuda;
+  [[gnu::weak]] static const DropoutKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

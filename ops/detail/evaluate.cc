@@ -7,10 +7,10 @@
 #include "lacuna/ops/detail/op_tracer.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::detail {
 namespace {

@@ -21,7 +21,7 @@ struct ExtremeKernels {
   /// Each element of the table becomes the best of itself and those paired with it. The dtype is a compute dtype.
   void (*scatter)(const Lookup& lookup, bool largest);
 
-  static const ExtremeKernels cpu, cuda;
+  [[gnu::weak]] static const ExtremeKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

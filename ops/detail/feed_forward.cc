@@ -2,11 +2,11 @@
 
 #include <array>
 
-#include "lacuna/engine/detail/fused.h"
 #include "lacuna/engine/detail/running_rule.h"
 #include "lacuna/ops/activations.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/detail/bent_product.h"
+#include "lacuna/ops/detail/definition.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/linear_plus.h"
 #include "lacuna/ops/detail/products.h"

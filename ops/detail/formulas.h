@@ -154,7 +154,7 @@ struct FormulaKernels {
   /// Computes in compute_dtype(dtype).
   void (*evaluate)(Formula formula, const MapLayout& layout, DType dtype);
 
-  static const FormulaKernels cpu, cuda;
+  [[gnu::weak]] static const FormulaKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

@@ -1,15 +1,15 @@
 #pragma once
 
 #include "lacuna/ops/fuse.h"
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::detail {
 
 /// Whether the passes over x that fuse() saves a few elementwise ops take longer than its tracing, which no replay
 /// repeats.
 inline bool pays_to_fuse(const Tensor& x) {
-  return x.numel() >= (x.device().is_cpu() ? 1 << 16 : 1 << 21) || current_capture() != nullptr;
+  return x.numel() >= (x.device().is_cpu() ? 1 << 16 : 1 << 21) || is_capturing();
 }
 
 template <class Function>

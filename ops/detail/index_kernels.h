@@ -35,7 +35,7 @@ struct IndexKernels {
   /// and unless it is null, `stays` gets for each whether it did.
   void (*replace)(const Lookup& lookup, bool* stays);
 
-  static const IndexKernels cpu, cuda;
+  [[gnu::weak]] static const IndexKernels cpu, cuda;
 };
 
 struct SortKernels {
@@ -44,7 +44,7 @@ struct SortKernels {
   /// Writes a Shuffle to an i64 list.
   void (*shuffle)(const RawArray& out, const RandomStream& stream);
 
-  static const SortKernels cpu, cuda;
+  [[gnu::weak]] static const SortKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

@@ -20,7 +20,7 @@ struct OutputProduct {
 struct OutputProductKernels {
   void (*multiply)(const OutputProduct& product);
 
-  static const OutputProductKernels cuda;
+  [[gnu::weak]] static const OutputProductKernels cuda;
 };
 
 }  // namespace lacuna::detail

@@ -9,7 +9,7 @@ struct RangeKernels {
   /// That no element of a contiguous x is below 0 or above 1.
   void (*check_probabilities)(const RawArray& x, const char* op, const char* name);
 
-  static const RangeKernels cuda;
+  [[gnu::weak]] static const RangeKernels cuda;
 };
 
 }  // namespace lacuna::detail

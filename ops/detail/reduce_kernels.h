@@ -41,7 +41,7 @@ struct ReduceKernels {
   /// Likewise the first place that holds the maximum or the minimum, as i64.
   Buffer (*find)(Combine how, const RawArray& x);
 
-  static const ReduceKernels cpu, cuda;
+  [[gnu::weak]] static const ReduceKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

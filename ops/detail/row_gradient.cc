@@ -1,6 +1,6 @@
 #include "lacuna/ops/detail/row_gradient.h"
 
-#include "lacuna/engine/detail/anomaly.h"
+#include "lacuna/observers/detail/anomaly.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
@@ -9,7 +9,7 @@
 #include "lacuna/ops/select.h"
 #include "lacuna/ops/sorting.h"
 #include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/capture.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna {
 namespace detail {
@@ -64,9 +64,9 @@ Tensor RowGradient::holding(const Shape& table, TableRows rows) {
   Tensor out = deferred_tensor(table, options, std::make_unique<RowGradient>(table));
   RowGradient* self = of(out);
   self->state_.parts.push_back(std::move(rows));
-  if (Capture* capture = current_capture()) {
+  if (is_capturing()) {
     self->is_from_a_graph_ = true;
-    capture->sets(self, [self, storage = std::weak_ptr(impl(out).storage)] {
+    after_replays(self, [self, storage = std::weak_ptr(impl(out).storage)] {
       if (!storage.expired() && self->after_graph_) self->state_ = *self->after_graph_;
     });
   }
@@ -75,8 +75,8 @@ Tensor RowGradient::holding(const Shape& table, TableRows rows) {
 
 std::unique_lock<std::recursive_mutex> RowGradient::enter() {
   std::unique_lock lock(mutex_);
-  if (const Capture* capture = current_capture()) {
-    require(capture->has_made(*impl(state_.parts[0].values).storage),
+  if (is_capturing()) {
+    require(is_made_by_capture(state_.parts[0].values),
             "a CapturedStep cannot use a sparse gradient from outside it; put zero_grad() and backward() in the step");
   } else if (is_from_a_graph_ && !after_graph_) {
     after_graph_ = state_;

@@ -42,7 +42,7 @@ struct SoftmaxKernels {
   void (*backward)(const SoftmaxRows& rows, const RawArray& grad);
   void (*cross_entropy)(const CrossEntropyRows& rows);
 
-  static const SoftmaxKernels cpu, cuda;
+  [[gnu::weak]] static const SoftmaxKernels cpu, cuda;
 };
 
 /// A softmax along the middle of [outer, length, inner], for a GPU, where moving that dimension last costs more.
@@ -50,7 +50,7 @@ struct ColumnSoftmaxKernels {
   /// Without `grad`, out = softmax(x). With it, x holds a softmax and out = x * (grad - sum(grad * x)).
   void (*run)(const RawArray& out, const RawArray& x, const RawArray& grad, std::int64_t length, std::int64_t inner);
 
-  static const ColumnSoftmaxKernels cuda;
+  [[gnu::weak]] static const ColumnSoftmaxKernels cuda;
 };
 
 struct NormRows {
@@ -67,7 +67,7 @@ struct NormKernels {
   /// is added to x_grad.
   Buffer (*backward)(const NormRows& rows, const RawArray& x_grad, const RawArray& grad, const RawArray& addend);
 
-  static const NormKernels cpu, cuda;
+  [[gnu::weak]] static const NormKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "lacuna/ops/detail/window_kernels.h"
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::detail {
 

@@ -81,7 +81,7 @@ struct FusedKernels {
   Split (*split)(const Kernel& kernel);
   void (*run)(const Kernel& kernel);
 
-  static const FusedKernels cpu, cuda;
+  [[gnu::weak]] static const FusedKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail::fusion

@@ -4,9 +4,10 @@
 
 #include "lacuna/ops/fuse/source.h"
 #include "lacuna/ops/fuse/stages.h"
-#include "lacuna/tensor/detail/capture.h"
+#include "lacuna/tensor/detail/branches.h"
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::detail::fusion {
 namespace {

@@ -3,9 +3,9 @@
 #include "lacuna/engine/detail/thread_modes.h"
 #include "lacuna/ops/detail/positions.h"
 #include "lacuna/ops/fuse/stages.h"
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::detail::fusion {
 namespace {
@@ -61,7 +61,7 @@ class Trace final : public OpTracer {
 
   /// A checkpoint or a capture that begins inside the function must see its own kernels run.
   bool is_listening() const override {
-    return thread_modes().checkpoint == checkpoint_ && current_capture() == capture_;
+    return thread_modes().checkpoint == checkpoint_ && is_capturing() == is_captured_;
   }
 
   void before_access(const Tensor& x) override {
@@ -164,7 +164,7 @@ class Trace final : public OpTracer {
   Tracer* const outer_ = current_tracer();
   const Override<Tracer*> listens_{current_tracer(), this};
   const CheckpointRun* const checkpoint_ = thread_modes().checkpoint;
-  const Capture* const capture_ = current_capture();
+  const bool is_captured_ = is_capturing();
   std::vector<std::weak_ptr<Value>> values_;
 };
 

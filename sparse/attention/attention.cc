@@ -3,13 +3,13 @@
 #include <cmath>
 
 #include "lacuna/ops/detail/widen.h"
-#include "lacuna/sparse/attention/choose_kernel.h"
 #include "lacuna/sparse/attention/definition.h"
 #include "lacuna/sparse/attention/node.h"
+#include "lacuna/sparse/attention/route/families.h"
 #include "lacuna/sparse/elementwise.h"
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna {
 
@@ -44,12 +44,6 @@ void check_positions(const Pattern& pattern, const AttentionOptions& options) {
   require(shift == 0 || options.query_offset.has_value(), "the pattern is a slice whose last query does not stand at ",
           "its last key, so set query_offset; by the slice it is ",
           shift.value_or(0) + pattern.shape()[-1] - pattern.shape()[-2]);
-}
-
-/// A part cannot tell where its keys stand among those of the other parts.
-void require_offset_of_part(bool needs_it, const AttentionOptions& options) {
-  require(!needs_it || options.query_offset.has_value(), "distances and causal selections need query_offset here, ",
-          "which is the position of the first query less that of this part's first key");
 }
 
 void check_pairs(const Tensor& q, const Tensor& k, const Pattern& pattern, const AttentionOptions& options) {
@@ -108,102 +102,77 @@ void check_score_options(const Tensor& q, const Tensor& k, const AttentionOption
 }
 
 /// Checks the arguments, and draws no random number.
-template <class Pairs>
-AttentionCall call_for(const AttentionInputs& inputs, const Pairs& pairs, const AttentionOptions& options) {
-  check_inputs(inputs.q, inputs.k, inputs.v);
-  check_pairs(inputs.q, inputs.k, pairs, options);
-  check_score_options(inputs.q, inputs.k, options);
-  const int64_t offset = options.query_offset.value_or(inputs.k.size(-2) - inputs.q.size(-2));
+AttentionCall call_for(const AttentionInputs& inputs, const AttentionStructure& structure,
+                       const AttentionOptions& options) {
+  const Tensor &q = inputs.q, &k = inputs.k;
+  check_inputs(q, k, inputs.v);
+  const Selection* selection = structure.selection();
+  const bool is_every_pair = selection == nullptr && structure.pattern() == nullptr;
+  const AttentionStructure pairs = is_every_pair ? full_pattern(q.size(-2), k.size(-2)) : structure;
+  selection != nullptr ? check_pairs(q, k, *selection, options) : check_pairs(q, k, *pairs.pattern(), options);
+  check_score_options(q, k, options);
+  const int64_t offset = options.query_offset.value_or(k.size(-2) - q.size(-2));
   mark_numbers({options.scale.value_or(0), options.softcap, static_cast<double>(offset)});
-  return {
-      pairs, options.kernel, {inputs, options.scale.value_or(default_scale(inputs.q)), options.softcap, offset}, {}};
+  AttentionCall call{
+      pairs, options.kernel, {inputs, options.scale.value_or(default_scale(q)), options.softcap, offset}, {}};
+  if (needs_a_pattern(call, inputs))
+    call.pairs = call.pattern_for(q, k);
+  else if (selection != nullptr)
+    call.pairs = moved_to(*selection, q.device());
+  if (call.kernel == AttentionKernel::automatic) return call;
+  if (const char* why_not = obstacle(call.kernel, inputs, call.selection()))
+    fail("kernel ", call.kernel, " cannot run here: ", why_not);
+  return call;
 }
 
-AttentionResult run(const AttentionInputs& inputs, const Pattern& pattern, const AttentionOptions& options,
+AttentionResult run(const AttentionInputs& inputs, const AttentionStructure& structure, const AttentionOptions& options,
                     const NodeOptions& node) {
-  AttentionCall call = call_for(inputs, pattern, options);
-  call.kernel = choose_kernel(inputs, pattern, options.kernel);
+  AttentionCall call = call_for(inputs, structure, options);
   call.dropout = DropoutMask::draw(options.dropout, default_generator(), inputs.q.device());
   return record_attention(call, inputs, node);
-}
-
-AttentionResult run(const AttentionInputs& inputs, const Selection& selection, const AttentionOptions& options,
-                    const NodeOptions& node) {
-  AttentionCall call = call_for(inputs, selection, options);
-  const std::optional<AttentionKernel> kernel = choose_kernel(inputs, selection.impl(), options.kernel);
-  if (!kernel) return run(inputs, call.pattern_for(inputs.q, inputs.k), options, node);
-  call.pairs = moved_to(selection, inputs.q.device());
-  call.kernel = *kernel;
-  call.dropout = DropoutMask::draw(options.dropout, default_generator(), inputs.q.device());
-  return record_attention(call, inputs, node);
-}
-
-Pattern every_pair(const Tensor& q, const Tensor& k, const Tensor& v) {
-  check_inputs(q, k, v);
-  return full_pattern(q.size(-2), k.size(-2));
 }
 
 }  // namespace
 
-Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
+Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionStructure& structure,
                  const AttentionOptions& options) {
   const OpScope scope("attention", q);
-  return run({q, k, v, options}, pattern, options, {.name = "attention"}).out;
-}
-
-Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const BlockPattern& pattern,
-                 const AttentionOptions& options) {
-  return attention(q, k, v, pattern.pattern(), options);
-}
-
-Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Selection& selection,
-                 const AttentionOptions& options) {
-  const OpScope scope("attention", q);
-  return run({q, k, v, options}, selection, options, {.name = "attention"}).out;
+  return run({q, k, v, options}, structure, options, {.name = "attention"}).out;
 }
 
 Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionOptions& options) {
-  const OpScope scope("attention", q);
-  return attention(q, k, v, every_pair(q, k, v), options);
+  return attention(q, k, v, EveryPair(), options);
 }
 
-AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
-                                   const AttentionOptions& options) {
+AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v,
+                                   const AttentionStructure& structure, const AttentionOptions& options) {
   const OpScope scope("attention_with_lse", q);
-  require_offset_of_part(goes_by_distance(options), options);
-  return run({q, k, v, options}, pattern, options, {.name = "attention_with_lse", .with_lse = true});
-}
-
-AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const BlockPattern& pattern,
-                                   const AttentionOptions& options) {
-  return attention_with_lse(q, k, v, pattern.pattern(), options);
-}
-
-AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v, const Selection& selection,
-                                   const AttentionOptions& options) {
-  const OpScope scope("attention_with_lse", q);
-  require_offset_of_part(goes_by_distance(options) || selection.impl().options.causal, options);
-  return run({q, k, v, options}, selection, options, {.name = "attention_with_lse", .with_lse = true});
+  // A part cannot tell where its keys stand among those of the other parts.
+  const bool is_causal = structure.selection() != nullptr && structure.selection()->impl().options.causal;
+  require(!(goes_by_distance(options) || is_causal) || options.query_offset.has_value(),
+          "distances and causal selections need query_offset here, ",
+          "which is the position of the first query less that of this part's first key");
+  return run({q, k, v, options}, structure, options, {.name = "attention_with_lse", .with_lse = true});
 }
 
 AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Tensor& v,
                                    const AttentionOptions& options) {
-  const OpScope scope("attention_with_lse", q);
-  return attention_with_lse(q, k, v, every_pair(q, k, v), options);
+  return attention_with_lse(q, k, v, EveryPair(), options);
 }
 
-CsrTensor attention_weights(const TensorArg& q, const Tensor& k, const Pattern& pattern,
+CsrTensor attention_weights(const TensorArg& q, const Tensor& k, const AttentionStructure& structure,
                             const AttentionOptions& options) {
   const OpScope scope("attention_weights", q);
   const AttentionInputs inputs(q, k, k, options);
-  return to(attention_weights_of(call_for(inputs, pattern, options), inputs), q.dtype());
+  return to(attention_weights_of(call_for(inputs, structure, options), inputs), q.dtype());
 }
 
-AttentionKernel attention_kernel(const TensorArg& q, const Tensor& k, const Tensor& v, const Pattern& pattern,
-                                 const AttentionOptions& options) {
+AttentionKernel attention_kernel(const TensorArg& q, const Tensor& k, const Tensor& v,
+                                 const AttentionStructure& structure, const AttentionOptions& options) {
   const OpScope scope("attention_kernel", q);
   const AttentionInputs inputs(q, k, v, options);
-  return choose_kernel(inputs, pattern, call_for(inputs, pattern, options).kernel);
+  const AttentionCall call = call_for(inputs, structure, options);
+  return call.kernel == AttentionKernel::automatic ? cheapest_family(call, inputs) : call.kernel;
 }
 
 }  // namespace lacuna

@@ -44,7 +44,7 @@ std::vector<Tensor> AttentionInputs::listed() const {
 
 Pattern AttentionCall::pattern_for(const Tensor& q, const Tensor& k) const {
   if (selection() == nullptr) return pattern();
-  return selected_pattern(std::get<Selection>(pairs), q.size(-2), k.size(-2), numbers.query_offset, heads_of(q));
+  return selected_pattern(*pairs.selection(), q.size(-2), k.size(-2), numbers.query_offset, heads_of(q));
 }
 
 double default_scale(const Tensor& q) { return 1 / std::sqrt(std::max(1.0, static_cast<double>(q.size(-1)))); }

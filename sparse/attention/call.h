@@ -2,14 +2,13 @@
 
 #include <array>
 #include <span>
-#include <variant>
 #include <vector>
 
 #include "lacuna/ops/detail/dropout_mask.h"
 #include "lacuna/sparse/attention.h"
-#include "lacuna/sparse/attention/route.h"
-#include "lacuna/sparse/attention/score.h"
+#include "lacuna/sparse/attention/score/score.h"
 #include "lacuna/sparse/pattern/selection_impl.h"
+#include "lacuna/tensor/settings.h"
 
 namespace lacuna::detail {
 
@@ -30,19 +29,18 @@ struct AttentionInputs : ScoreTables<Tensor, Tensor> {
 /// The rest of a call whose arguments have been checked. It holds no Tensor that a user can reach, so a gradient rule
 /// may capture it.
 struct AttentionCall {
-  const Pattern& pattern() const { return std::get<Pattern>(pairs); }
+  const Pattern& pattern() const { return *pairs.pattern(); }
   /// Null for a pattern.
-  const SelectionImpl* selection() const {
-    return std::holds_alternative<Pattern>(pairs) ? nullptr : &std::get<Selection>(pairs).impl();
-  }
+  const SelectionImpl* selection() const { return pairs.selection() == nullptr ? nullptr : &pairs.selection()->impl(); }
   /// For a selection, this waits for the GPU.
   Pattern pattern_for(const Tensor& q, const Tensor& k) const;
 
-  std::variant<Pattern, Selection> pairs;
-  AttentionKernel kernel;
+  AttentionStructure pairs;  ///< A pattern or a selection.
+  AttentionKernel kernel;    ///< As the user gave it.
   ScoreNumbers numbers;
   DropoutMask dropout;
-  bool is_forward_only = false;
+  bool is_forward_only = false;  ///< No gradient will be wanted, so nothing is planned for backward.
+  bool allows_tf32 = allow_tf32();
 };
 
 /// H, which is 1 where q has no such dimension.

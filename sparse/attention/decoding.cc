@@ -1,7 +1,7 @@
 #include "lacuna/sparse/attention/decoding.h"
 
-#include "lacuna/sparse/attention/arrangement.h"
-#include "lacuna/sparse/attention/decoding_kernels.h"
+#include "lacuna/sparse/attention/kernels/decoding.h"
+#include "lacuna/sparse/attention/run/arrangement.h"
 #include "lacuna/sparse/plan/row_plan.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"

@@ -1,7 +1,7 @@
 #include "lacuna/sparse/attention/definition.h"
 
-#include "lacuna/engine/detail/anomaly.h"
 #include "lacuna/engine/modes.h"
+#include "lacuna/observers/detail/anomaly.h"
 #include "lacuna/ops/activations.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
@@ -14,7 +14,7 @@
 #include "lacuna/ops/select.h"
 #include "lacuna/ops/softmax.h"
 #include "lacuna/ops/views.h"
-#include "lacuna/sparse/attention/problem.h"
+#include "lacuna/sparse/attention/kernels/problem.h"
 #include "lacuna/sparse/pattern/csr.h"
 #include "lacuna/sparse/products.h"
 #include "lacuna/sparse/products/places.h"
@@ -31,7 +31,7 @@ Tensor mul_sub(const Tensor& a, const Tensor& b, const Tensor& c) { return c - a
 Tensor magnitude(const Tensor& x) { return abs(x); }
 
 #define LACUNA_SCORE_FUNCTION
-#include "lacuna/sparse/attention/score.h"
+#include "lacuna/sparse/attention/score/score.h"
 
 struct TensorRule : ScoreNumbers, AttentionInputs {};
 

@@ -1,6 +1,5 @@
 #include "lacuna/sparse/evoformer.h"
 
-#include "lacuna/sparse/attention/choose_kernel.h"
 #include "lacuna/sparse/attention/node.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -37,9 +36,8 @@ Tensor evoformer_attention(const TensorArg& q, const Tensor& k, const Tensor& v,
   check_arguments(q, k, v, biases);
   AttentionInputs inputs(q, k, v, {.bias = biases.pair});
   (is_boolean(biases.mask) ? inputs.mask : inputs.key_bias) = biases.mask;
-  const Pattern pattern = full_pattern(q.size(2), k.size(2));
   const AttentionCall call{
-      pattern, choose_kernel(inputs, pattern, AttentionKernel::automatic), {inputs, default_scale(q), 0, 0}, {}};
+      full_pattern(q.size(2), k.size(2)), AttentionKernel::automatic, {inputs, default_scale(q), 0, 0}, {}};
   return record_attention(call, inputs, {.name = "evoformer_attention", .heads_last = true}).out;
 }
 

@@ -1,4 +1,4 @@
-#include "lacuna/engine/detail/anomaly.h"
+#include "lacuna/observers/detail/anomaly.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/widen.h"

@@ -2,14 +2,16 @@
 
 #include <algorithm>
 
-#include "lacuna/engine/detail/anomaly.h"
-#include "lacuna/engine/detail/fused.h"
 #include "lacuna/engine/modes.h"
+#include "lacuna/observers/detail/anomaly.h"
 #include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/definition.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/sparse/attention/definition.h"
-#include "lacuna/sparse/attention/fused.h"
+#include "lacuna/sparse/attention/one_pass_proof.h"
+#include "lacuna/sparse/attention/route/table.h"
+#include "lacuna/sparse/attention/run/run.h"
 #include "lacuna/sparse/products/pattern_annotation.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -30,7 +32,12 @@ struct Rule {
     if (is_grad_enabled()) return by_definition(c);
     std::vector<Tensor> wanted(AttentionInputs::kCount);
     for (int i = 0; i < AttentionInputs::kCount; ++i) wanted[i] = c.needs(i) ? c.saved[i] : Tensor();
-    const Attended attended{c.saved[AttentionInputs::kCount], c.saved[AttentionInputs::kCount + 1], route};
+    Attended attended{c.saved[AttentionInputs::kCount], c.saved[AttentionInputs::kCount + 1], route};
+    // Deterministic mode may have begun since the forward pass.
+    if (const Device device = c.grad.device(); route.one_pass && device.is_cuda()) {
+      const bool is_trusted = TileAttentionKernels::cuda.is_compiler_tried || is_one_pass_proven(device);
+      attended.route.one_pass = is_trusted && !is_deterministic();
+    }
     const AttentionResult upstream{turned(c.grad), options.with_lse ? c.grads[1] : Tensor()};
     return turned(attention_gradients(call, turned(AttentionInputs(c.saved)), attended, upstream,
                                       turned(AttentionInputs(wanted))))
@@ -76,7 +83,7 @@ AttentionResult record_attention(const AttentionCall& call, const AttentionInput
     result.out = record(options.name, result.out, inputs.listed(), saved, rule);
   }
   if (call.selection() != nullptr) return result;
-  annotated(result.out, call.kernel, call.pattern(), [rule](const std::vector<Tensor>& kept) {
+  annotated(result.out, family_of(rule.route), call.pattern(), [rule](const std::vector<Tensor>& kept) {
     return attention_weights_of(rule.call, rule.turned(AttentionInputs(kept)));
   });
   return result;

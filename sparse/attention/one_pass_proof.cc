@@ -3,11 +3,10 @@
 #include <algorithm>
 
 #include "lacuna/engine/modes.h"
-#include "lacuna/sparse/attention/fused.h"
-#include "lacuna/sparse/attention/route_control.h"
+#include "lacuna/sparse/attention/run/run.h"
 #include "lacuna/sparse/patterns.h"
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::detail {
 namespace {
@@ -41,11 +40,12 @@ bool agrees_with_two_passes(const Pattern& pattern, Variant variant, Terms term,
   if (term == Terms::relative) inputs.relative_bias = narrowed(noise(5, 33, wide), 0, 0, 1);
   const double softcap = term == Terms::cap ? 2 : 0;
   const AttentionCall call{pattern, AttentionKernel::tiles64, {inputs, default_scale(inputs.q), softcap, 0}, {}};
-  const RouteControl control(Route{.tile = 64, .variant = variant, .key_variant = variant});
-  Attended attended = attend(call, inputs);
+  const Route route{
+      .tile = 64, .plain_tiles = variant == Variant::plain, .computed_terms = variant == Variant::computed};
+  Attended attended = attend(call, inputs, route);
   const AttentionResult upstream{noise(4, width, options), {}};
   const AttentionInputs two = attention_gradients(call, inputs, attended, upstream, inputs);
-  attended.route.one_pass = true;
+  attended.route.one_pass = 1;
   const AttentionInputs one = attention_gradients(call, inputs, attended, upstream, inputs);
   return std::ranges::equal(one.listed(), two.listed(),
                             [](const Tensor& a, const Tensor& b) { return !b.defined() || agree(a, b); });
@@ -55,7 +55,7 @@ bool agrees_with_two_passes(const Pattern& pattern, Variant variant, Terms term,
 
 bool is_one_pass_proven(Device device) {
   static const bool proven = [&] {
-    const Override outside(current_capture(), nullptr);
+    const NoCapture outside;
     const NoGrad unrecorded;
     const Pattern pattern = patterns::causal(kLength);
     using enum Variant;

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "lacuna/engine/detail/anomaly.h"
 #include "lacuna/engine/modes.h"
+#include "lacuna/observers/detail/anomaly.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/detail/widen.h"

@@ -36,7 +36,7 @@ struct CsrKernels {
   void (*find_rows)(std::int64_t* out, const Entries& csr);
   void (*order_rows)(std::int64_t* out, const Entries& csr, std::int64_t longest);
 
-  static const CsrKernels cpu, cuda;
+  [[gnu::weak]] static const CsrKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

@@ -40,7 +40,7 @@ class BroadcastRows {
 
 /// The union or the intersection of two graphs of one shape, on a GPU.
 Pattern merged_lists(const PatternImpl& a, const PatternImpl& b, bool is_union, Device device) {
-  const Override outside(current_capture(), nullptr);  // The result is a constant, as a plan is.
+  const NoCapture outside;  // The result is a constant, as a plan is.
   const Tensor &rows = entry_rows(a, device), &columns = a.csr(device).columns;
   if (is_union)
     return Pattern::from_coo(cat({rows, entry_rows(b, device)}), cat({columns, b.csr(device).columns}), a.shape);

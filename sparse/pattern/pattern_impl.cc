@@ -106,12 +106,14 @@ std::uint64_t PatternImpl::fingerprint() const {
   });
 }
 
-void PatternImpl::show_to(Capture& capture) const {
+void PatternImpl::show_to_capture() const {
   const auto self = weak_from_this().lock();
   if (self == nullptr) return;  // It is still being made.
-  capture.keep(self);
-  const Override outside(current_capture(), nullptr);
-  capture.mark(fingerprint());
+  const auto hash = [&] {
+    const NoCapture outside;
+    return fingerprint();
+  };
+  keep_for_replays(self, hash());
 }
 
 int64_t checked_pattern_shape(const Shape& shape) {

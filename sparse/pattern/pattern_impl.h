@@ -10,8 +10,8 @@
 #include "lacuna/sparse/pattern.h"
 #include "lacuna/sparse/pattern/runs.h"
 #include "lacuna/tensor/create.h"
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/override.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::detail {
 
@@ -38,8 +38,8 @@ class PatternImpl : public std::enable_shared_from_this<PatternImpl> {
   template <class Plan, class Build>
   const Plan& plan(Device on, int variant, const Build& build) const {
     // A graph holds the addresses of plans. They are built outside it, and live as long as it does.
-    if (Capture* capture = current_capture()) show_to(*capture);
-    const Override outside(current_capture(), nullptr);
+    if (is_capturing()) show_to_capture();
+    const NoCapture outside;
     const std::scoped_lock lock(mutex_);
     std::shared_ptr<const void>& kept = plans_[{typeid(Plan), on.is_cpu() ? -1 : on.index(), variant}];
     if (kept == nullptr) kept = std::make_shared<const Plan>(build());
@@ -59,7 +59,7 @@ class PatternImpl : public std::enable_shared_from_this<PatternImpl> {
  private:
   using PlanKey = std::tuple<std::type_index, int, int>;
 
-  void show_to(Capture& capture) const;
+  void show_to_capture() const;
 
   bool born_as_csr_ = false;
   bool structured_ = false;

@@ -38,7 +38,7 @@ struct SegmentKernels {
   /// Sorts pairs of i64 that are in range, and merges repeats.
   CsrBuffers (*merge_pairs)(const RawArray& rows, const RawArray& columns, std::int64_t row_count, std::int64_t width);
 
-  static const SegmentKernels cpu, cuda;
+  [[gnu::weak]] static const SegmentKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

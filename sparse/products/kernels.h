@@ -78,7 +78,7 @@ struct ProductKernels {
   using Multiply = void (*)(const SparseProduct& product);
   Multiply rows, entries, tiles, cusparse = nullptr, tiny = nullptr;
 
-  static const ProductKernels cpu, cuda;
+  [[gnu::weak]] static const ProductKernels cpu, cuda;
 };
 
 /// Arrays are [batch, stored], and not empty.
@@ -86,7 +86,7 @@ struct SparseSoftmaxKernels {
   /// Without `grad`, out = softmax(x). With it, x holds a softmax and out = x * (grad - sum(grad * x)).
   void (*run)(const RawArray& out, const RawArray& x, const RawArray& grad, const Entries& entries);
 
-  static const SparseSoftmaxKernels cpu, cuda;
+  [[gnu::weak]] static const SparseSoftmaxKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

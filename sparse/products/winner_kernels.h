@@ -21,7 +21,7 @@ struct WinnerSearch {
 struct WinnerKernels {
   void (*find)(const WinnerSearch& search);
 
-  static const WinnerKernels cpu, cuda;
+  [[gnu::weak]] static const WinnerKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

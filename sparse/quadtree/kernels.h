@@ -57,7 +57,7 @@ struct QuadTreeKernels {
   void (*forward)(const QuadTreeProblem& problem);
   void (*backward)(const QuadTreeProblem& problem);
 
-  static const QuadTreeKernels cpu, cuda;
+  [[gnu::weak]] static const QuadTreeKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

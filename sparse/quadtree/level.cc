@@ -2,10 +2,10 @@
 
 #include <algorithm>
 
-#include "lacuna/engine/detail/fused.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/definition.h"
 #include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/image.h"
 #include "lacuna/ops/index.h"

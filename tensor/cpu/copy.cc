@@ -53,9 +53,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-HWY_EXPORT(move_patch);
 void cpu::copy_patch(const Patch& to, const Patch& from, int64_t rows, int64_t columns) {
-  HWY_DYNAMIC_DISPATCH(move_patch)(to, from, rows, columns);
+  LACUNA_BEST(move_patch)(to, from, rows, columns);
 }
 
 void cpu::copy_elements(const MapLayout& layout) {

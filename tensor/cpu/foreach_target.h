@@ -7,6 +7,10 @@
 
 #include <hwy/foreach_target.h>
 
-// A function pointer that calls the best version of a function that HWY_EXPORT has listed.
+#include "lacuna/tensor/detail/instruction_set.h"
+
+// The best version of a function for this processor, and a constant function pointer that calls that.
+#define LACUNA_BEST(function) \
+  best_version(&HWY_STATIC_DISPATCH(function), HWY_CHOOSE_AVX2(function), HWY_CHOOSE_AVX3(function))
 #define LACUNA_BEST_TARGET(function) \
-  []<class... Arguments>(Arguments... arguments) { return HWY_DYNAMIC_DISPATCH(function)(arguments...); }
+  []<class... Arguments>(Arguments... arguments) { return LACUNA_BEST(function)(arguments...); }

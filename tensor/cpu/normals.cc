@@ -55,9 +55,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-HWY_EXPORT(fill_with_normals);
 void cpu::draw_normals(float* out, RandomStream stream, std::int64_t begin, std::int64_t end) {
-  HWY_DYNAMIC_DISPATCH(fill_with_normals)(out, stream, begin, end);
+  LACUNA_BEST(fill_with_normals)(out, stream, begin, end);
 }
 
 }  // namespace lacuna::detail

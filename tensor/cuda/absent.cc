@@ -1,10 +1,8 @@
 // The GPU back end of a build without CUDA. No Device can name a GPU there, so only the first three are ever called.
 
 #include "lacuna/tensor/detail/branches.h"
-#include "lacuna/tensor/detail/cast_kernels.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/gpu.h"
-#include "lacuna/tensor/detail/tensor_kernels.h"
 
 namespace lacuna::detail {
 namespace gpu {
@@ -36,8 +34,4 @@ void begin_range(const char* /*name*/) { fail(why_absent()); }
 void end_range() { fail(why_absent()); }
 
 }  // namespace gpu
-
-const CastKernels CastKernels::cuda{};
-const TensorKernels TensorKernels::cuda{};
-
 }  // namespace lacuna::detail

@@ -162,7 +162,7 @@ void check(cudaError_t status) {
 }
 
 int current_device() { return selected; }
-cudaStream_t stream() { return capturing != nullptr && current_capture() != nullptr ? capturing : context().stream; }
+cudaStream_t stream() { return capturing != nullptr && is_capturing() ? capturing : context().stream; }
 int multiprocessor_count() { return context().multiprocessors; }
 bool can_launch_early() { return context().can_launch_early; }
 BadIndex* bad_index_report() { return context().report; }

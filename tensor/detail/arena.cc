@@ -2,9 +2,9 @@
 
 #include <algorithm>
 
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/portable.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::detail {
 
@@ -21,7 +21,7 @@ void* Arena::take(Device device, std::int64_t bytes, bool is_untouched) {
     if (fits && (gap == gaps_.end() || size < gap->second)) gap = each;
   }
   if (gap == gaps_.end()) {
-    const Override from_the_device(current_capture(), nullptr);
+    const NoCapture from_the_device;
     segments_.emplace_back(device, bytes);
     gap = gaps_.emplace(Place{segments_.size() - 1, 0}, bytes).first;
   }

@@ -1,7 +1,6 @@
 #include "lacuna/tensor/detail/capture.h"
 
 #include <algorithm>
-#include <bit>
 
 #include "lacuna/tensor/detail/gpu.h"
 #include "lacuna/tensor/detail/random_stream.h"
@@ -18,17 +17,6 @@ const Storage* storage_of(const Tensor& x) { return x.defined() ? impl(x).storag
 }  // namespace
 
 Capture*& current_capture() { return capturing; }
-
-void require_no_capture(const char* what) {
-  require(capturing == nullptr, what, " cannot be part of a CapturedStep; do it between the calls");
-}
-
-void mark_numbers(std::initializer_list<double> numbers) {
-  if (capturing == nullptr) return;
-  std::uint64_t hash = 0;
-  for (const double number : numbers) hash = split_mix(hash, std::bit_cast<std::uint64_t>(number));
-  capturing->mark(hash);
-}
 
 Capture::Capture(CaptureHistory& history)
     : device(history.device), arena(history.arena), history_(history), epoch_(begin_epoch()) {
@@ -158,8 +146,7 @@ void Capture::require_same_start() const {
 bool Capture::is_in_doubt() const {
   const auto has_moved = [](const auto& found) { return storage_of(found.first->gradient()) != found.second; };
   const auto is_dropped = [](const auto& each) { return each.first.use_count() < each.second; };
-  return std::ranges::any_of(found_gradients_, has_moved) ||
-         (!is_collective && std::ranges::any_of(watched_, is_dropped));
+  return std::ranges::any_of(found_gradients_, has_moved) || std::ranges::any_of(watched_, is_dropped);
 }
 
 void Capture::before_replay() {

@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <functional>
-#include <initializer_list>
 #include <map>
 #include <memory>
 #include <optional>
@@ -14,6 +13,7 @@
 #include "lacuna/tensor/detail/branches.h"
 #include "lacuna/tensor/detail/early_casts.h"
 #include "lacuna/tensor/random.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::detail {
 
@@ -77,8 +77,6 @@ class Capture {
 
   const Device device;
   const std::shared_ptr<Arena> arena;
-  /// Set if other processes capture the same step. They must all do so at the same calls, so it is never in doubt.
-  bool is_collective = false;
   /// One for each random op, or null if it has been destroyed. Before a replay, each draws a key for `keys`.
   std::vector<Generator*> generators;
   Tensor keys;
@@ -107,11 +105,5 @@ class Capture {
 
 /// The capture that this thread is making, or null.
 Capture*& current_capture();
-
-/// For the arguments of an op that a graph holds by value. It does nothing outside a capture.
-void mark_numbers(std::initializer_list<double> numbers);
-
-/// Refuses work that a replay could not repeat.
-void require_no_capture(const char* what);
 
 }  // namespace lacuna::detail

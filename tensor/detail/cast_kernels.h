@@ -20,7 +20,7 @@ struct CastKernels {
   /// The list is in the GPU's memory.
   void (*run)(const Cast* casts, std::int64_t count);
 
-  static const CastKernels cuda;
+  [[gnu::weak]] static const CastKernels cuda;
 };
 
 }  // namespace lacuna::detail

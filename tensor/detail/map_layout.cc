@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::detail {
 

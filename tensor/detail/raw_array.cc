@@ -1,8 +1,8 @@
 #include "lacuna/tensor/detail/raw_array.h"
 
 #include "lacuna/tensor/create.h"
-#include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/override.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::detail {
 
@@ -24,7 +24,7 @@ Buffer Buffer::zeros(const Shape& shape, DType dtype, Device device) {
 Buffer Buffer::from_host(const void* data, std::size_t bytes, Device device) {
   // Kernels only read it, so a graph can keep it as it is. It may hold addresses, which differ from capture to capture.
   return Buffer([&] {
-    const Override outside(current_capture(), nullptr);
+    const NoCapture outside;
     return detail::from_host(data, bytes, {bytes}, {DType::u8, device});
   }());
 }

@@ -15,7 +15,7 @@ struct TensorKernels {
   void (*count)(const RawArray& out, std::int64_t begin, std::int64_t step);
   void (*sample)(const RawArray& out, const Distribution& distribution);
 
-  static const TensorKernels cpu, cuda;
+  [[gnu::weak]] static const TensorKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

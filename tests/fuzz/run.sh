@@ -14,7 +14,7 @@ trap 'rm -rf "$work"' EXIT
 # The readers, and what checks their results, are compiled again with coverage, and take the place of the library's own.
 ./bazelw run --noshow_progress //:install -- "$work/package"
 ln -s "$PWD" "$work/lacuna"
-sources=(tests/fuzz/fuzzer.cc io/{checkpoint,edge_list,matrix_market,numpy,safetensors,sparse_files}.cc io/detail/*.cc
+sources=(tests/fuzz/fuzzer.cc io/{checkpoint,edge_list,matrix_market,numpy,safetensors,sparse_files,text}.cc io/detail/*.cc
   sparse/pattern/{pattern,block_pattern,runs,pattern_impl,tile_layout}.cc tensor/{memory,shape}.cc tensor/detail/{raw,recycling}.cc)
 compiler=("$tools/bin/clang-22" --driver-mode=g++ --gcc-toolchain=/usr "--target=$(gcc -dumpmachine)" "-fsanitize=fuzzer,address,undefined")
 mkdir -p "$work"/objects/{tests/fuzz,sparse/pattern,{io,tensor}/detail}
@@ -22,7 +22,7 @@ mkdir -p "$work"/objects/{tests/fuzz,sparse/pattern,{io,tensor}/detail}
 printf '%s\n' "${sources[@]}" | xargs -P "$(nproc)" -I {} "${compiler[@]}" -std=c++20 -w "-O$((seconds > 60))" -gline-tables-only \
   -fno-sanitize-recover=all -D_GLIBCXX_ASSERTIONS -I . -I "$work" -idirafter "$libraries/include" -c {} -o "$work/objects/{}.o"
 mapfile -t objects < <(find "$work/objects" -name '*.o')
-"${compiler[@]}" "${objects[@]}" -o "$work/fuzzer" -rdynamic -L "$work/package/lib" -llacuna "$libraries/lib/"{libzip.so.5,libz.so.1} \
+"${compiler[@]}" "${objects[@]}" -o "$work/fuzzer" -rdynamic -L "$work/package/lib" -llacuna "$libraries/lib/libz.a" \
   -Wl,-rpath,"$work/package/lib:$libraries/lib"
 
 fuzz() {

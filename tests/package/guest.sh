@@ -12,7 +12,7 @@ bytes=$(du -sb "$package" | cut -f 1)
 echo "The package takes $bytes bytes."
 if ! ldd "$package/lib/liblacuna.so" | grep -q cublas; then ((bytes <= 35000000)) || fail "That is too large."; fi
 
-if nm -D --defined-only "$package"/lib/liblacuna.so "$package"/lib/lacuna/* | awk 'NF == 3 && $2 != "A"' | grep -v lacuna; then
+if nm -D --defined-only "$package"/lib/liblacuna.so | awk 'NF == 3 && $2 != "A"' | grep -v lacuna; then
   fail "The package defines these names, which are not its own."
 fi
 
@@ -25,5 +25,5 @@ grep -qx 'threads 4 4 4' said || fail "The program asked for 4 threads."
 (($(awk '/^standard/ { print $2 }' said) > 202002)) || fail "The program asked for C++23."
 grep -qE '^/(usr/)?lib.*/libcrypto' said || fail "The system's OpenSSL is not loaded."
 if grep '^leaked' said; then fail "The program can see these names."; fi
-if grep -F "$package" said | grep -vE '/(liblacuna|lacuna-[^/]*)\.so[.0-9]*$'; then fail "These have others' names."; fi
+if grep -F "$package" said | grep -vE '/liblacuna\.so$'; then fail "These have others' names."; fi
 if grep '^/' said | grep -vF "$package" | grep -vE '^/(usr/)?lib|/cuda'; then fail "These are not the system's."; fi

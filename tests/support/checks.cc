@@ -4,6 +4,9 @@
 #include <cmath>
 #include <fstream>
 
+#include "lacuna/tensor/detail/instruction_set.h"
+#include "lacuna/tensor/detail/override.h"
+
 namespace lacuna::test {
 namespace {
 
@@ -121,6 +124,15 @@ AttentionKernel runnable(AttentionKernel wanted, const Tensor& q) {
   // The largest tiles that the device has are the choice for a full pattern.
   const Tensor probe = empty({64, 8}, q.options());
   return attention_kernel(probe, probe, probe, patterns::full(64, 64));
+}
+
+void on_older_instruction_sets(const std::function<void()>& body) {
+  for (const auto older : {detail::InstructionSet::avx2, detail::InstructionSet::baseline}) {
+    if (older >= detail::instruction_set()) continue;
+    SCOPED_TRACE(older == detail::InstructionSet::avx2 ? "AVX2" : "the baseline instruction set");
+    const detail::Override lowered(detail::instruction_set(), older);
+    body();
+  }
 }
 
 }  // namespace lacuna::test

@@ -68,6 +68,9 @@ AttentionKernel runnable(AttentionKernel wanted, const Tensor& q);
 /// Likewise for sddmm and spmm.
 ProductKernel runnable(ProductKernel wanted, const Tensor& x, const Pattern& pattern);
 
+/// Calls the body once for each instruction set below the processor's best.
+void on_older_instruction_sets(const std::function<void()>& body);
+
 inline constexpr std::array kProductKernels{ProductKernel::rows, ProductKernel::entries, ProductKernel::tiles,
                                             ProductKernel::cusparse, ProductKernel::tiny};
 inline constexpr std::array kAttentionKernels{AttentionKernel::rows, AttentionKernel::tiles16, AttentionKernel::tiles32,

@@ -1,12 +1,10 @@
 #include "tests/support/op_case.h"
 
-#include <hwy/targets.h>
-
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
-#include "lacuna/sparse/attention/route_control.h"
+#include "lacuna/sparse/attention/route/control.h"
 
 namespace lacuna::test {
 namespace {
@@ -221,15 +219,7 @@ void check_device(const OpCase& op_case, Device device) {
       expected.check(op_case, {dtype, device}, false, only);
     }
     if (device.is_cuda() || element_size(dtype) == 2) continue;
-    // The best instruction set, which has the lowest bit, has run above.
-    const int64_t usable = hwy::SupportedTargets() & HWY_TARGETS & (HWY_AVX3 | HWY_AVX2 | HWY_SSE2);
-    for (const int64_t target : {HWY_AVX2, HWY_SSE2}) {
-      if ((usable & (usable - 1) & target) == 0) continue;
-      SCOPED_TRACE(hwy::TargetName(target));
-      hwy::SetSupportedTargetsForTest(target);
-      expected.check(op_case, {dtype, device}, false);
-      hwy::SetSupportedTargetsForTest(0);
-    }
+    on_older_instruction_sets([&] { expected.check(op_case, {dtype, device}, false); });
   }
 }
 

@@ -296,8 +296,6 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-HWY_EXPORT(split_of);
-HWY_EXPORT(interpret);
 constinit const fusion::FusedKernels fusion::FusedKernels::cpu{LACUNA_BEST_TARGET(split_of),
                                                                LACUNA_BEST_TARGET(interpret)};
 

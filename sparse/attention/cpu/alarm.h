@@ -8,7 +8,7 @@
 
 #include <atomic>
 
-#include "lacuna/sparse/attention/problem.h"
+#include "lacuna/sparse/attention/kernels/problem.h"
 #include "lacuna/sparse/products/cpu/small_matrices.h"
 
 HWY_BEFORE_NAMESPACE();

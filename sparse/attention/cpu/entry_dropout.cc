@@ -1,4 +1,4 @@
-#include "lacuna/sparse/attention/problem.h"
+#include "lacuna/sparse/attention/kernels/problem.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
 namespace lacuna::detail {

@@ -7,7 +7,7 @@
 #include <numeric>
 #include <utility>
 
-#include "lacuna/sparse/attention/selected_kernels.h"
+#include "lacuna/sparse/attention/kernels/selections.h"
 #include "lacuna/sparse/plan/takers.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
@@ -348,8 +348,6 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-HWY_EXPORT(gathered_forward);
-HWY_EXPORT(gathered_backward);
 constinit const SelectionKernels SelectionKernels::cpu{LACUNA_BEST_TARGET(gathered_forward),
                                                        LACUNA_BEST_TARGET(gathered_backward)};
 

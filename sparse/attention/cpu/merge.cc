@@ -1,4 +1,4 @@
-#include "lacuna/sparse/attention/merge.h"
+#include "lacuna/sparse/attention/kernels/merge.h"
 
 #include <algorithm>
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <array>
 
-#include "lacuna/sparse/attention/problem.h"
+#include "lacuna/sparse/attention/kernels/problem.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -295,8 +295,6 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-HWY_EXPORT(narrow_forward);
-HWY_EXPORT(narrow_backward);
 constinit const RowAttentionKernels RowAttentionKernels::narrow_on_cpu{LACUNA_BEST_TARGET(narrow_forward),
                                                                        LACUNA_BEST_TARGET(narrow_backward)};
 

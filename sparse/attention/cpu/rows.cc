@@ -9,7 +9,7 @@
 #include <utility>
 #include <vector>
 
-#include "lacuna/sparse/attention/few_keys.h"
+#include "lacuna/sparse/attention/kernels/stored_keys.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -472,14 +472,11 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-HWY_EXPORT(row_forward);
-HWY_EXPORT(row_backward);
 constinit const RowAttentionKernels RowAttentionKernels::cpu{LACUNA_BEST_TARGET(row_forward),
                                                              LACUNA_BEST_TARGET(row_backward)};
 
-HWY_EXPORT(forward_on_stored_keys);
 void attend_to_stored_keys(const AttentionProblem& problem, const RowLists& rows, const StoredKeys& stored) {
-  HWY_DYNAMIC_DISPATCH(forward_on_stored_keys)(problem, rows, stored);
+  LACUNA_BEST(forward_on_stored_keys)(problem, rows, stored);
 }
 
 }  // namespace lacuna::detail

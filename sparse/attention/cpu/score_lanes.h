@@ -8,7 +8,7 @@
 
 #include <array>
 
-#include "lacuna/sparse/attention/score.h"
+#include "lacuna/sparse/attention/score/score.h"
 #include "lacuna/tensor/cpu/vectors.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -28,7 +28,7 @@ HWY_INLINE V magnitude(V x) {
 }
 
 #define LACUNA_SCORE_FUNCTION HWY_INLINE
-#include "lacuna/sparse/attention/score.h"
+#include "lacuna/sparse/attention/score/score.h"
 
 /// The pairs in a vector's lanes. Their distances are listed, or else fall by one from each lane to the next.
 template <class T, bool kWithTerms>

@@ -9,8 +9,7 @@
 #include <span>
 #include <utility>
 
-#include "lacuna/sparse/attention/cpu/tiled_bias.h"
-#include "lacuna/sparse/attention/problem.h"
+#include "lacuna/sparse/attention/kernels/problem.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
 #undef HWY_TARGET_INCLUDE
@@ -42,16 +41,14 @@ class LongColumns {
     bool any = false;
     for (int64_t band = 0; band < problem.pattern_matrix.count() * lists_.bands; ++band) any = any || is_long(band);
     if (!any) return;
-    earlier_ = Buffer::zeros({heads(), p_.k.rows, p_.k.width + p_.v.width}, DType::f32, Device::cpu());
-    visits_ = Buffer::zeros({heads(), lists_.bands}, DType::i64, Device::cpu());
+    earlier_ = Buffer::zeros({p_.head_count, p_.k.rows, p_.k.width + p_.v.width}, DType::f32, Device::cpu());
+    visits_ = Buffer::zeros({p_.head_count, lists_.bands}, DType::i64, Device::cpu());
   }
 
   /// After a tile has added to a column's gradients.
   void visit(const Head& head, int64_t column) const {
     if (!earlier_.defined() || !is_long(p_.pattern_matrix(head.flat) * lists_.bands + column)) return;
-    if (++elements<int64_t>(visits_)[head.flat / p_.route.folds * lists_.bands + column] * p_.route.tile % kStretch !=
-        0)
-      return;
+    if (++elements<int64_t>(visits_)[head.flat * lists_.bands + column] * p_.route.tile % kStretch != 0) return;
     for (int64_t key = column * p_.route.tile; key < std::min((column + 1) * p_.route.tile, p_.k.rows); ++key)
       for_gradients(head, key,
                     [](float* earlier, float* recent, int64_t width) HWY_ATTR { carry(earlier, recent, width); });
@@ -59,22 +56,18 @@ class LongColumns {
 
   void finish() const {
     if (!earlier_.defined()) return;
-    cpu::parallel_for(heads() * p_.k.rows, p_.k.width, [&](int64_t begin, int64_t end) {
+    cpu::parallel_for(p_.head_count * p_.k.rows, p_.k.width, [&](int64_t begin, int64_t end) {
       for (int64_t at = begin; at < end; ++at)
-        for_gradients(p_.head(at / p_.k.rows * p_.route.folds), at % p_.k.rows, add_earlier<float>);
+        for_gradients(p_.head(at / p_.k.rows), at % p_.k.rows, add_earlier<float>);
     });
   }
 
  private:
-  int64_t heads() const { return p_.head_count / p_.route.folds; }
-  bool is_long(int64_t band) const {
-    return (lists_.ends[band] - lists_.offsets[band]) * p_.route.tile * p_.route.folds > kLongSum;
-  }
+  bool is_long(int64_t band) const { return (lists_.ends[band] - lists_.offsets[band]) * p_.route.tile > kLongSum; }
 
   template <class Body>
   void for_gradients(const Head& head, int64_t key, const Body& body) const {
-    float* earlier =
-        elements<float>(earlier_) + (head.flat / p_.route.folds * p_.k.rows + key) * (p_.k.width + p_.v.width);
+    float* earlier = elements<float>(earlier_) + (head.flat * p_.k.rows + key) * (p_.k.width + p_.v.width);
     body(earlier, p_.k_grad.row<float>(head, key), p_.k.width);
     body(earlier + p_.k.width, p_.v_grad.row<float>(head, key), p_.v.width);
   }
@@ -92,8 +85,7 @@ class Band {
     return Buffer::zeros({threads, tile * 4 * (p.q.width + p.v.width + tile)}, DType::f32, Device::cpu());
   }
 
-  Band(const AttentionProblem& problem, const TilePlan& plan, const cpu::TiledBias& tiled_bias, int64_t flat_head,
-       int64_t band, float* scratch)
+  Band(const AttentionProblem& problem, const TilePlan& plan, int64_t flat_head, int64_t band, float* scratch)
       : p_(problem),
         rule_(problem.rule),
         masks_(plan.by_column.masks),
@@ -106,8 +98,6 @@ class Band {
         bias_start_(rule_.bias.start(head_)),
         key_bias_start_(rule_.key_bias.start(head_)),
         mask_start_(rule_.mask.start(head_)),
-        tiled_bias_(tiled_bias.values(head_, band)),
-        tiled_bias_grad_(tiled_bias.gradient(head_, band)),
         statistics_(problem.statistics_of<float>(head_) + top_) {
     const int64_t* offsets = plan.by_row.offsets + problem.pattern_matrix(flat_head) * plan.by_row.bands + band;
     steps_ = {plan.by_row.steps + 2 * offsets[0], plan.by_row.steps + 2 * offsets[1]};
@@ -272,7 +262,7 @@ class Band {
   void find_products() {
     Product{scores_, tile_, p_.k.row<float>(head_, left_), p_.k.row_stride, 1, q_across_, tile_, keys_, width_, tile_}
         .assign();
-    if (rule_.bias.defined() && tiled_bias_ == nullptr) load_bias();
+    if (rule_.bias.defined()) load_bias();
     for (int64_t key = 0; key < keys_ && rule_.key_bias.defined(); ++key)
       key_biases_[key] =
           static_cast<const float*>(rule_.key_bias.data)[key_bias_start_ + rule_.key_bias.place(0, left_ + key)];
@@ -321,11 +311,10 @@ class Band {
 
   template <bool kComputes>
   HWY_INLINE Scores<kComputes> scores_of(int64_t i) const {
-    const float* biases = tiled_bias_ == nullptr ? biases_ : tiled_bias_ + left_ * tile_;
     return {rule_,
             head_,
             scores_ + i,
-            rule_.bias.defined() ? biases + i : nullptr,
+            rule_.bias.defined() ? biases_ + i : nullptr,
             key_biases_.data(),
             mask_,
             tile_,
@@ -415,10 +404,6 @@ class Band {
   }
 
   void add_to_bias_gradient() const {
-    if (tiled_bias_grad_ != nullptr) {
-      return for_spans<float>(keys_ * tile_, [to = tiled_bias_grad_ + left_ * tile_, from = slopes_](auto span)
-                                                 HWY_ATTR { span.store(to, span.load(to) + span.load(from)); });
-    }
     transpose_matrix(biases_, slopes_, tile_, tile_, tile_);
     float* gradient = rule_.bias.grad_of<float>(head_);
     for (int64_t i = 0; i < queries_; ++i) {
@@ -433,8 +418,6 @@ class Band {
   const std::uint64_t* masks_;
   Head head_;
   int64_t tile_, top_, queries_, width_, value_width_, bias_start_, key_bias_start_, mask_start_;
-  const float* tiled_bias_;
-  float* tiled_bias_grad_;
   Statistics<float>* statistics_;
   std::span<const std::int32_t> steps_;
   bool is_long_ = false;
@@ -463,14 +446,13 @@ float* part_of(const Buffer& scratch, int thread) { return elements<float>(scrat
 void tile_forward(const AttentionProblem& problem, const TilePlan& plan) {
   const int threads = threads_for_tiles(problem, plan);
   const Buffer scratch = Band::scratch_for(problem, threads);
-  const cpu::TiledBias bias(problem, problem.route.variant);
   // A task takes neighbouring bands, which mostly read the same keys. The last go first: they tend to be the longest.
   const int64_t bands = plan.by_row.bands, count = problem.head_count * bands,
                 per_task = std::clamp<int64_t>(count / (int64_t{16} * threads), 1, 16);
   cpu::parallel_tasks(ceil_div(count, per_task), threads, [&](int64_t task, int thread) {
     const int64_t end = count - task * per_task;
     for (int64_t at = std::max<int64_t>(0, end - per_task); at < end; ++at)
-      Band(problem, plan, bias, at / bands, at % bands, part_of(scratch, thread)).forward();
+      Band(problem, plan, at / bands, at % bands, part_of(scratch, thread)).forward();
   });
 }
 
@@ -487,7 +469,6 @@ void tile_backward(const AttentionProblem& problem, const TilePlan& plan) {
   for (const Heads* gradient : {&problem.q_grad, &problem.k_grad, &problem.v_grad}) clear(*gradient);
   const int threads = threads_for_tiles(problem, plan);
   const Buffer scratch = Band::scratch_for(problem, threads);
-  const cpu::TiledBias bias(problem, problem.route.key_variant);
   const LongColumns long_columns(problem, plan);
   const int64_t apart = ceil_div(problem.head_count, problem.heads_in_turn);
   const int64_t parts =
@@ -497,13 +478,12 @@ void tile_backward(const AttentionProblem& problem, const TilePlan& plan) {
       const int64_t part = task % parts, first = task / parts * problem.heads_in_turn;
       for (int64_t head = first; head < std::min(problem.head_count, first + problem.heads_in_turn); ++head) {
         for (int64_t band = part; band < plan.by_row.bands; band += parts) {
-          Band(problem, plan, bias, head, band, part_of(scratch, thread))
+          Band(problem, plan, head, band, part_of(scratch, thread))
               .backward((part + round) % parts, parts, long_columns);
         }
       }
     });
   }
-  bias.write_gradient();
   long_columns.finish();
 }
 
@@ -514,8 +494,6 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-HWY_EXPORT(tile_forward);
-HWY_EXPORT(tile_backward);
 constinit const TileAttentionKernels TileAttentionKernels::cpu{LACUNA_BEST_TARGET(tile_forward),
                                                                LACUNA_BEST_TARGET(tile_backward)};
 

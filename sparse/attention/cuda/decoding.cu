@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "lacuna/sparse/attention/cuda/entry_pair.cuh"
-#include "lacuna/sparse/attention/decoding_kernels.h"
+#include "lacuna/sparse/attention/kernels/decoding.h"
 #include "lacuna/tensor/cuda/early_launch.cuh"
 
 namespace lacuna::detail {

@@ -1,4 +1,4 @@
-#include "lacuna/sparse/attention/problem.h"
+#include "lacuna/sparse/attention/kernels/problem.h"
 #include "lacuna/sparse/products/cuda/lanes.cuh"
 
 namespace lacuna::detail {

@@ -1,7 +1,7 @@
 // Works out again each row of a result that a tile kernel left not finite, from the pairs that are not hidden.
 
 #include "lacuna/sparse/attention/cuda/entry_pair.cuh"
-#include "lacuna/sparse/attention/repair.h"
+#include "lacuna/sparse/attention/kernels/repair.h"
 #include "lacuna/tensor/cuda/early_launch.cuh"
 
 namespace lacuna::detail {
@@ -36,7 +36,7 @@ class Line {
     const auto for_results = [&](const auto& body) {
       for (int which = 0; which < 2; ++which) {
         if (results[which] == nullptr || column() >= results[which]->width) continue;
-        if (is_key_ && p_.route.is_gathered)
+        if (is_key_ && p_.route.gathered)
           body(results[which]->row<float>(stored, own_) + column(), sums_[which]);
         else
           body(results[which]->row<T>(stored, own_) + column(), sums_[which]);

@@ -2,7 +2,7 @@
 
 #include <concepts>
 
-#include "lacuna/sparse/attention/score.h"
+#include "lacuna/sparse/attention/score/score.h"
 #include "lacuna/tensor/cuda/launch.cuh"
 
 // The score rule on a GPU.
@@ -23,7 +23,7 @@ __device__ Real magnitude(Real x) {
 }
 
 #define LACUNA_SCORE_FUNCTION __device__ __forceinline__
-#include "lacuna/sparse/attention/score.h"
+#include "lacuna/sparse/attention/score/score.h"
 
 /// One pair, in a kernel that computes no terms.
 struct BiasedPair {

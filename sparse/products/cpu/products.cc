@@ -154,9 +154,6 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-HWY_EXPORT(by_rows);
-HWY_EXPORT(by_entries);
-HWY_EXPORT(by_tiles);
 constinit const ProductKernels ProductKernels::cpu{LACUNA_BEST_TARGET(by_rows), LACUNA_BEST_TARGET(by_entries),
                                                    LACUNA_BEST_TARGET(by_tiles)};
 

@@ -92,7 +92,6 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-HWY_EXPORT(normalise_rows);
 constinit const SparseSoftmaxKernels SparseSoftmaxKernels::cpu{LACUNA_BEST_TARGET(normalise_rows)};
 
 }  // namespace lacuna::detail

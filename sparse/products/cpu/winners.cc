@@ -54,7 +54,6 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-HWY_EXPORT(find_winners);
 constinit const WinnerKernels WinnerKernels::cpu{LACUNA_BEST_TARGET(find_winners)};
 
 }  // namespace lacuna::detail

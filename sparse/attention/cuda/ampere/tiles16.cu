@@ -1,0 +1,13 @@
+#include "lacuna/sparse/attention/cuda/ampere/mma_engine.cuh"
+#include "lacuna/sparse/attention/cuda/tiles/passes.cuh"
+
+namespace lacuna::detail::cuda {
+
+template <class T, int kWidth, TilePass kPass>
+using Engine16 = MmaEngine<T, 16, kWidth, kPass>;
+
+void launch_tiles16(TilePass pass, const AttentionProblem& problem, const TileLaunch& work) {
+  launch_pass<Engine16, Variant::plain, Variant::general>(pass, problem, work);
+}
+
+}  // namespace lacuna::detail::cuda

@@ -1,0 +1,78 @@
+#pragma once
+
+#include <numbers>
+
+#include "lacuna/sparse/attention/cuda/tiles/bands_and_fragments.cuh"
+
+namespace lacuna::detail::cuda {
+
+/// The softmax of a thread's two rows, a tile at a time. Scores are taken relative to the largest one so far, and when
+/// that changes, what has been summed is rescaled. To make this rare, it may lag until the weights would pass 2^8.
+struct OnlineSoftmax {
+  template <class Scores, class Result>
+  __device__ void exponentiate(Scores& scores, Result& out) {
+    keep_up(scores, out);
+    scores.for_each([&](float& x, int half, int, int) { totals[half] += x = weight(x, half); });
+  }
+
+  /// Likewise, but it looks for the largest score only if the weights turn out too large. That takes more registers.
+  template <class T, int kTile, class Result>
+  __device__ Rounded<T, kTile> guess_weights(Fragment<kTile>& scores, Result& out) {
+    constexpr float kLargestSum = 4096;
+    for (bool looks = must_look;; looks = true) {
+      if (looks) keep_up(scores, out);
+      Fragment<kTile> weights;
+      float sums[2] = {-0.0F, -0.0F};
+      scores.for_each([&](float x, int half, int, int i) { sums[half] += weights[i] = weight(x, half); });
+      Rounded<T, kTile> rounded(weights);
+      for (std::uint32_t& word : rounded.words)
+        asm volatile("" : "+r"(word));  // Or it would be rounded after the test.
+      if (looks || __all_sync(kWholeWarp, sums[0] + sums[1] <= kLargestSum)) {
+        totals[0] += sums[0], totals[1] += sums[1];
+        return rounded;
+      }
+    }
+  }
+
+  __device__ float weight(float score, int half) const { return fast_exp2(fmaf(score, to_log2, -shifts[half])); }
+
+  template <class Scores, class Result>
+  __device__ void keep_up(Scores& scores, Result& out) {
+    constexpr float kMostLag = 8;
+    float largest[2] = {tops[0], tops[1]};
+    scores.for_each([&](float x, int half, int, int) { largest[half] = fmaxf(largest[half], x); });
+    if (__any_sync(kWholeWarp, fmaxf(largest[0] - tops[0], largest[1] - tops[1]) * to_log2 > kMostLag)) {
+      float kept[2];
+      for (int half = 0; half < 2; ++half) {
+        const float top = across_lanes(largest[half], Larger(), 4);
+        kept[half] = fast_exp2((tops[half] - finite_top(top)) * to_log2);
+        totals[half] *= kept[half];
+        tops[half] = top;
+        shifts[half] = finite_top(top) * to_log2;
+      }
+      out.for_each([&](float& value, int half, int, int) { value *= kept[half]; });
+      subtracts_first = __any_sync(kWholeWarp, fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) > kLargestFusedShift);
+      if (subtracts_first) shifts[0] = shifts[1] = 0;
+      must_look = subtracts_first || __any_sync(kWholeWarp, fminf(tops[0], tops[1]) == -kInfinity<float>);
+    }
+    if (subtracts_first) scores.for_each([&](float& x, int half, int, int) { x -= finite_top(tops[half]); });
+  }
+
+  /// Saves one row's statistics, and returns the factor for its result. Each split of the keys has its own.
+  __device__ float finish(const AttentionProblem& p, const Head& head, int64_t row, int half) const {
+    Statistics<float> saved;
+    const float factor =
+        finish_row(p.rule, head, blockIdx.y == 0, tops[half], across_lanes(totals[half], Plus(), 4), saved);
+    if (threadIdx.x % 4 == 0 && row < p.q.rows)
+      p.statistics_of<float>(head)[blockIdx.y * p.head_count * p.q.rows + row] = saved;
+    return factor;
+  }
+
+  float to_log2 = std::numbers::log2e_v<float>;
+  float tops[2] = {-kInfinity<float>, -kInfinity<float>};
+  float shifts[2] = {};
+  float totals[2] = {};  ///< Of this thread's columns.
+  bool subtracts_first = false, must_look = true;
+};
+
+}  // namespace lacuna::detail::cuda

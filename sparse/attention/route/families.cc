@@ -1,0 +1,165 @@
+#include "lacuna/sparse/attention/route/families.h"
+
+#include <algorithm>
+#include <array>
+#include <ostream>
+
+#include "lacuna/sparse/attention/route/route.h"
+#include "lacuna/sparse/pattern/tile_layout.h"
+#include "lacuna/sparse/plan/tile_split.h"
+#include "lacuna/tensor/detail/gpu.h"
+
+namespace lacuna {
+namespace detail {
+namespace {
+
+using enum AttentionKernel;
+
+/// The time that a kernel takes for one pair, forward and backward, in units of the fastest kernel's. Tile kernels pay
+/// for every pair in a tile that they visit. Measured at width 64 with the `dispatch` benchmarks.
+struct Costs {
+  double tiles64, tiles32, tiles16, rows;
+  /// With fewer rows than this, tiles cost their reads of the keys. So a tall tile then costs no more for its height.
+  int least_rows;
+  double merging;  ///< For each row of a pattern that two kernels share.
+};
+constexpr double kAbsent = kInfinity<double>;
+constexpr std::array kCosts{
+    Costs{1, 1.1, 1.5, 8, 64, 100},           // The CPU
+    Costs{1, 2.3, 3.4, 80, 32, 350},          // Hopper
+    Costs{kAbsent, 2.3, 3.4, 80, 32, 350},    // Other GPUs
+    Costs{kAbsent, 1, kAbsent, 10, 32, 60},   // Float32 on a GPU
+    Costs{1, kAbsent, kAbsent, 30, 32, 200},  // Wide heads on Hopper
+};
+
+bool is_hopper(Device device) { return gpu::architecture(device.index()) == 90; }
+std::int64_t width_of(const AttentionInputs& inputs) { return std::max(inputs.q.size(-1), inputs.v.size(-1)); }
+
+/// Which of the costs apply.
+int costs_index(const AttentionInputs& inputs) {
+  if (inputs.q.device().is_cpu()) return 0;
+  return inputs.q.dtype() == DType::f32 ? 3 : width_of(inputs) > kWidestTile ? 4 : is_hopper(inputs.q.device()) ? 1 : 2;
+}
+
+struct Choice {
+  AttentionKernel kernel;
+  double cost;
+};
+
+/// The best tile kernel, if one costs less than the choice so far.
+Choice with_tiles(Choice best, const PatternImpl& pattern, const Costs& costs) {
+  for (const auto& [kernel, cost] :
+       {Choice{tiles64, costs.tiles64}, Choice{tiles32, costs.tiles32}, Choice{tiles16, costs.tiles16}}) {
+    // Even full tiles may not be enough to win.
+    if (cost == kAbsent || static_cast<double>(pattern.nnz) * cost >= best.cost) continue;
+    const int tile = tile_size(kernel);
+    const double tile_cost =
+        cost * tile * (pattern.height <= costs.least_rows ? std::min(tile, costs.least_rows) : tile);
+    if (!has_at_most_tiles(pattern, tile, static_cast<std::int64_t>(std::min(best.cost / tile_cost, 0x1p62)))) continue;
+    best = {kernel, tile_cost * static_cast<double>(tile_layout(pattern, tile).nnz())};
+  }
+  return best;
+}
+
+PatternParts split(const PatternImpl& pattern, const Costs& costs) {
+  const int tile = costs.tiles64 == kAbsent ? 32 : 64;
+  const double tile_cost = (tile == 64 ? costs.tiles64 : costs.tiles32) * tile * tile;
+  const auto [tiled, scattered] = split_by_tiles(pattern, tile, static_cast<std::int64_t>(tile_cost / costs.rows));
+  const Choice best = with_tiles({tiles16, kInfinity<double>}, tiled.impl(), costs);
+  return {tiled, scattered, tile_size(best.kernel),
+          best.cost + costs.rows * static_cast<double>(scattered.nnz()) +
+              costs.merging * static_cast<double>(pattern.row_count())};
+}
+
+AttentionKernel cheapest(const Pattern& pattern, const Costs& costs) {
+  // Splitting takes time and memory, so it is tried only where tiles would be mostly empty.
+  constexpr double kLeastWaste = 3.5, kLeastGain = 0.9;
+  const auto entries = static_cast<double>(pattern.nnz());
+  const Choice whole = with_tiles({rows, entries * costs.rows}, pattern.impl(), costs);
+  const double least_split = kLeastWaste * entries + costs.merging * static_cast<double>(pattern.impl().row_count());
+  if (whole.cost <= least_split || pattern.impl().height <= costs.least_rows ||
+      (!pattern.impl().is_structured() && entries < 32 * static_cast<double>(pattern.impl().row_count())))
+    return whole.kernel;
+  return split(pattern.impl(), costs).cost < kLeastGain * whole.cost ? mixed : whole.kernel;
+}
+
+/// A gathered tile costs as much however few keys it has.
+bool pays_to_gather(const AttentionInputs& inputs, const SelectionImpl& selection) {
+  return selection.options.block_size >= 8 && obstacle(tiles64, inputs, &selection) == nullptr;
+}
+
+}  // namespace
+
+int tile_size(AttentionKernel kernel) {
+  return kernel == tiles64 ? 64 : kernel == tiles32 ? 32 : kernel == tiles16 ? 16 : 0;
+}
+
+const char* obstacle(AttentionKernel kernel, const AttentionInputs& inputs, const SelectionImpl* selection) {
+  const Tensor& q = inputs.q;
+  const int tile = tile_size(kernel);
+  if (selection != nullptr && q.device().is_cpu() && tile != 64) return "on the CPU it takes only patterns";
+  if (kernel == rows) return nullptr;
+  if (inputs.entry_bias.defined()) return "only the row kernel takes an entry_bias";
+  if (q.dtype() == DType::f64) return "only the row kernel takes f64";
+  if (q.device().is_cpu()) return nullptr;
+  if (selection != nullptr && kernel == mixed) return "on a GPU it takes no selection";
+  if (selection != nullptr && !selection->fills_tiles(tile) && (tile != 64 || width_of(inputs) > kWidestTile))
+    return "the selection's block_size and queries are not multiples of its tile; only tiles64 can do without that, up "
+           "to width 128";
+  const bool is_float32 = q.dtype() == DType::f32;
+  if (is_float32 && (tile == 16 || tile == 64)) return "on a GPU it takes only f16 and bf16; tiles32 takes f32";
+  if (tile == 64 && !is_hopper(q.device())) return "it needs a Hopper GPU";
+  const bool can_be_wide = is_hopper(q.device()) && (is_float32 || (tile != 16 && tile != 32));
+  return width_of(inputs) > (can_be_wide ? kWidestOnHopper : kWidestTile)
+             ? "on Hopper, tiles64 takes widths up to 256, as tiles32 does in f32; otherwise a GPU's tiles take 128"
+             : nullptr;
+}
+
+AttentionKernel cheapest_family(const AttentionCall& call, const AttentionInputs& inputs) {
+  if (const SelectionImpl* selection = call.selection()) {
+    for (const AttentionKernel kernel : {tiles64, tiles32, tiles16}) {
+      if (selection->fills_tiles(tile_size(kernel)) && obstacle(kernel, inputs, selection) == nullptr) return kernel;
+    }
+    return pays_to_gather(inputs, *selection) ? tiles64 : rows;
+  }
+  if (obstacle(mixed, inputs, nullptr) != nullptr || reads_few_keys(inputs, call)) return rows;
+  const int index = costs_index(inputs);
+  return call.pattern().impl().plan<AttentionKernel>(inputs.q.device(), index,
+                                                     [&] { return cheapest(call.pattern(), kCosts[index]); });
+}
+
+bool reads_few_keys(const AttentionInputs& inputs, const AttentionCall& call) {
+  const Tensor &q = inputs.q, &k = inputs.k;
+  if (k.device().is_cuda() || element_size(k.dtype()) != 2) return false;
+  const SelectionImpl* selection = call.selection();
+  const double pairs = selection != nullptr
+                           ? static_cast<double>(q.size(-2) * selection->given.size(-1)) * selection->options.block_size
+                           : static_cast<double>(call.pattern().nnz()) /
+                                 static_cast<double>(std::max<std::int64_t>(call.pattern().impl().matrices, 1));
+  // Widening a key and a value for each pair takes about twice as long as doing so for each of a whole array's.
+  return 2 * pairs * static_cast<double>(heads_of(q)) < static_cast<double>(heads_of(k) * k.size(-2));
+}
+
+bool needs_a_pattern(const AttentionCall& call, const AttentionInputs& inputs) {
+  const SelectionImpl* selection = call.selection();
+  if (selection == nullptr || inputs.q.device().is_cuda()) return false;
+  return !pays_to_gather(inputs, *selection) || selection->fills_tiles(16) ||
+         (call.kernel == automatic ? reads_few_keys(inputs, call) : call.kernel != tiles64);
+}
+
+const PatternParts& pattern_parts(const Pattern& pattern, const AttentionInputs& inputs) {
+  const int index = costs_index(inputs);
+  return pattern.impl().plan<PatternParts>(inputs.q.device(), index,
+                                           [&] { return split(pattern.impl(), kCosts[index]); });
+}
+
+}  // namespace detail
+
+std::ostream& operator<<(std::ostream& stream, AttentionKernel kernel) {
+  if (const int tile = detail::tile_size(kernel); tile > 0) return stream << "tiles" << tile;
+  return stream << (kernel == AttentionKernel::rows    ? "rows"
+                    : kernel == AttentionKernel::mixed ? "mixed"
+                                                       : "automatic");
+}
+
+}  // namespace lacuna

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "lacuna/sparse/attention/call.h"
+
+// For the first rows of the table: which families of kernels can take a call, and what each would cost.
+
+namespace lacuna::detail {
+
+/// 0 for the row kernel.
+int tile_size(AttentionKernel kernel);
+
+/// Why a kernel cannot run; null if it can.
+const char* obstacle(AttentionKernel kernel, const AttentionInputs& inputs, const SelectionImpl* selection);
+
+/// The one with the least estimated cost.
+AttentionKernel cheapest_family(const AttentionCall& call, const AttentionInputs& inputs);
+
+/// Whether the CPU should leave 16-bit keys and values as they are stored: see stored_keys.h.
+bool reads_few_keys(const AttentionInputs& inputs, const AttentionCall& call);
+
+/// The CPU's kernels take only the selections that they can gather into tiles. A Pattern of any other takes little more
+/// memory than its indices.
+bool needs_a_pattern(const AttentionCall& call, const AttentionInputs& inputs);
+
+/// How a mixed route shares out a pattern.
+struct PatternParts {
+  Pattern tiled, scattered;
+  int tile;
+  double cost;
+};
+const PatternParts& pattern_parts(const Pattern& pattern, const AttentionInputs& inputs);
+
+}  // namespace lacuna::detail
