@@ -1,3 +1,5 @@
+load("//tools:rules.bzl", "COPTS")
+
 FOLDERS = [
     "engine",
     "inspect",
@@ -19,10 +21,25 @@ cc_library(
     deps = ["//%s:headers" % folder for folder in FOLDERS],
 )
 
+genrule(
+    name = "absent_kernels",
+    srcs = ["//%s:sources" % folder for folder in FOLDERS],
+    outs = ["absent_kernels.cc"],
+    cmd = "$(location //tools:absent_kernels.sh) $(SRCS) >$@",
+    tools = ["//tools:absent_kernels.sh"],
+)
+
 cc_library(
     name = "lacuna",
+    srcs = select({
+        "//tools:cuda": [],
+        "//conditions:default": [":absent_kernels"],
+    }),
+    copts = COPTS,
+    linkstatic = True,
     visibility = ["//visibility:public"],
     deps = [":headers"] + ["//%s:%s" % (folder, part) for folder in FOLDERS for part in (folder, "gpu")],
+    alwayslink = True,
 )
 
 cc_binary(

@@ -36,8 +36,9 @@ class EdgeReader {
   NamedGraph read() {
     std::optional<Lines> doubtful;
     // Any of these that cuts every line into an edge too may be the true separator.
-    std::string rivals =
-        has_names_ && !options_.separator && layout_.header_line.empty() && layout_.separator != '\t' ? " ,;|" : "";
+    std::string rivals = has_names_ && !options_.separator && layout_.separator != '\t' ? " ,;|" : "";
+    if (const std::string_view header = layout_.header_line; !header.empty())
+      std::erase_if(rivals, [&](char other) { return header.find(other) == header.npos; });
     while (lines_.next()) {
       // Files may be joined. But a header of numbers may also be an edge.
       if (lines_.line() == layout_.header_line && (has_names_ || !looks_numeric(layout_.header[0]))) continue;

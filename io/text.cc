@@ -38,7 +38,7 @@ HostVector<char> detail::read_text(const std::filesystem::path& path) {
   HostVector<char> bytes = read_bytes(path);
   const std::string_view start(bytes.data(), bytes.size());
   const char* encoding = start.starts_with("\xff\xfe") || start.starts_with("\xfe\xff") ? "UTF-16" : "UTF-8";
-  HostVector<char> decoded(bytes.size() + bytes.size() / 2);
+  HostVector<char> decoded(bytes.size() + bytes.size() / 2 + 1);
   char *from = bytes.data(), *to = decoded.data();
   std::size_t unread = bytes.size(), room = decoded.size();
   iconv_t converter = iconv_open("UTF-8", encoding);

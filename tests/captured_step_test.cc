@@ -134,5 +134,21 @@ TEST(CapturingOnAGpu, RefusesWhatAReplayCannotRepeat_cuda) {
   EXPECT_REFUSED(cuda_stream(Device::cpu()), "not a GPU");
 }
 
+TEST_P(Capturing, AUsersLayerCanKeepStateOnTheHost) {
+  int count = 0;
+  double factor = 2;
+  CapturedStep step(device(), [&](const Tensor& x) {
+    before_replays(&factor, [&, seen = factor] { return factor == seen; }, "the factor has changed");
+    is_capturing() ? after_replays(&count, [&] { ++count; }) : void(++count);
+    return x * factor;
+  });
+  for (int call = 0; call < 6; ++call) EXPECT_CLOSE(step(constant({1})), std::vector{2.0});
+  EXPECT_EQ(count, 6);
+  factor = 3;
+  if (device().is_cuda()) {
+    EXPECT_REFUSED(step(constant({1})), "the factor has changed");
+  }
+}
+
 }  // namespace
 }  // namespace lacuna::test

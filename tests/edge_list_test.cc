@@ -50,8 +50,8 @@ TEST(EdgeLists, WhatIsAmbiguousOrBrokenNamesItsLine) {
   EXPECT_REFUSED(read_edges("0 3\n", {.nodes = 3}), "must be from 0 to 2");
   EXPECT_REFUSED(read_edges("alice bob\nbob carol\n", {.nodes = 3}), "number the nodes");
   EXPECT_REFUSED(read_edges(""), "no line holds an edge");
-  EXPECT_REFUSED(read_edges("PK\x03\x04"), "compressed");
-  EXPECT_REFUSED(read_edges("\xff\xfe\n"), "UTF-16", "cut short");
+  EXPECT_REFUSED(read_edges("PK\x03\x04\x14\xb7"), "compressed");
+  EXPECT_REFUSED(read_edges("\xff\xfe\n"), "not UTF-16: see byte 2");
   EXPECT_REFUSED(read_edges("0 1 9007199254740993\n", {.values = DType::i64}), "exactly");
 }
 

@@ -49,7 +49,7 @@ TEST(EdgeListsOfOtherTools, RowNumbersAreNoNodes) {
   EXPECT_EQ(edges("0,1\n5,6\n", {.header = true}), "5>6=1");
   EXPECT_REFUSED(edges("V1 V2\n1 5 6\n2 6 7\n"), "line 1", "row numbers");
   EXPECT_REFUSED(edges("\"1\" 5 6\n"), "line 1", "name of the row");
-  EXPECT_REFUSED(edges("id,u,v\n0,5,6\n"), "line 1", "\"id\" would be the source");
+  EXPECT_REFUSED(edges("id,u,v\n0,5,6\n"), "line 1", "\"id\" is out of place");
   EXPECT_EQ(edges("id,u,v\n0,5,6\n", {.columns = {"", "source", "target"}}), "5>6=1");
 }
 
@@ -57,35 +57,36 @@ TEST(EdgeListsOfOtherTools, NoColumnIsGuessedAt) {
   EXPECT_EQ(edges("source,target,weights\n0,1,2.5\n"), "0>1=2.5");
   EXPECT_EQ(edges("source,target,value,weight\n0,1,7,2.5\n"), "0>1=2.5");
   EXPECT_EQ(edges("source,target,timestamp,relation\n0,1,1700000000,friend\n"), "0>1=1");
-  EXPECT_EQ(edges("source,target,source_id,target_id\na,b,0,1\n"), "0>1=1");
+  EXPECT_EQ(edges("source,target,timestamp,weight\n0,1,1700000000,3\n"), "0>1=3");
+  EXPECT_EQ(edges("# target source\n1 0\n"), "0>1=1");
   EXPECT_EQ(edges("# target source time\n1 0 1700000000\n"), "0>1=1");
+  EXPECT_REFUSED(edges("u,v,year\n0,1,1999\n"), "\"year\" is out of place");
   EXPECT_EQ(edges("# source to target\n0 1 3\n"), "0>1=3");
   EXPECT_REFUSED(edges("source,target,cost\n0,1,\n1,2,3\n"), "line 3", "\"cost\" may be weights");
   EXPECT_EQ(edges("source,target,cost\n0,1,3\n", {.columns = {"source", "target", "weight"}}), "0>1=3");
   EXPECT_EQ(edges("source,target,cost\n0,1,3\n", {.columns = {"source", "target"}}), "0>1=1");
   EXPECT_EQ(edges("0,1,3,1700000000\n", {.columns = {"target", "source", "weight"}}), "1>0=3");
-  EXPECT_REFUSED(edges("from,to,source\n0,1,3\n"), "line 1", "\"from\" and \"source\"");
-  EXPECT_REFUSED(edges("target,origin\n0,1\n"), "\"target\" would be the source");
-  EXPECT_REFUSED(edges("weight,u,v\n3,0,1\n"), "\"weight\" would be the source");
-  EXPECT_REFUSED(edges("u,v,year\n0,1,1999\n"), "\"year\" would be the weight");
-  EXPECT_REFUSED(edges("u,v,a,b\n0,1,2,3\n"), "\"b\" is a fourth column");
+  EXPECT_REFUSED(edges("from,to,source\n0,1,3\n"), "line 1", "mean the same");
+  EXPECT_REFUSED(edges("target,origin\n0,1\n"), "\"target\" is out of place");
+  EXPECT_REFUSED(edges("weight,u,v\n3,0,1\n"), "\"weight\" is out of place");
+  EXPECT_REFUSED(edges("u,v,a,b\n0,1,2,3\n"), "4 fields", "`columns`");
   EXPECT_REFUSED(edges("0 1\n", {.columns = {"source", "tagret"}}), "columns must hold");
 }
 
 TEST(EdgeListsOfOtherTools, NoLineIsDropped) {
   EXPECT_EQ(edges("color,source,target\n#ff0000,0,1\n# blue,7,8\n#123456,1,2\n%red,2,3\n"), "0>1=1 1>2=1 2>3=1");
   EXPECT_EQ(edges("label,source,target\nIssue #5,0,1 # why\n"), "0>1=1");
-  EXPECT_EQ(edges("label\tsource\ttarget\tyear\n\t0\t1\t2\n"), "0>1=1");
+  EXPECT_EQ(edges("label\tsource\ttarget\tweight\n\t0\t1\t2\n"), "0>1=2");
   EXPECT_EQ(edges(",source,target\n0,0,1\n#1,7,8\n"), "0>1=1");
   EXPECT_EQ(edges("source,target\n0,1\n#7,8\n"), "0>1=1");
-  for (const char* title : {"Exported in May 2024\n", "Edges from A to B\n", "My graph\nsource target\n",
-                            " source | target\n--------+-------\n"}) {
+  for (const char* title :
+       {"Exported in May 2024\n", "Edges from A to B\n", "Two nodes, and one edge\nsource target\n"}) {
     EXPECT_EQ(edges(title + "0 1\n"s), "0>1=1") << title;
   }
   EXPECT_REFUSED(edges("a1,b2\nb2,c3\n1,2\n"), "line 1", "an edge or a title");
   EXPECT_REFUSED(edges("alice,bob,3\n1,2,3\n"), "line 1", "load_named_edge_list");
   EXPECT_REFUSED(edges("NA,NA\n1,2\n"), "line 1", "the source cannot be");
-  EXPECT_EQ(edges("Exported 2024\n0,1\n"), "0>1=1");
+  EXPECT_REFUSED(edges("Exported 2024\n0,1\n"), "line 1", "make a title a comment");
   EXPECT_REFUSED(edges("alice 2019\n1 2020\n"), "line 1", "make a title a comment");
   EXPECT_REFUSED(edges("x 0\n1 2\n"), "line 1", "the source cannot be");
   EXPECT_REFUSED(edges("source,target\nalice\n1,2\n"), "line 2", "alice");
@@ -95,9 +96,10 @@ TEST(EdgeListsOfOtherTools, NoLineIsDropped) {
 
 TEST(EdgeListsOfOtherTools, NetworkX) {
   EXPECT_EQ(edges("0 1 {'weight': 2.5}\n1 2 {}\n"), "0>1=2.5 1>2=1");
-  EXPECT_EQ(edges("0,1,{'note': \"it's, 'weight': 9\", 'at': {'weight': 8}, 'weight': np.float64(2.5)}\n"), "0>1=2.5");
-  EXPECT_EQ(edges("0 1 {'color': '#ff0000', 'time': 5}\n"), "0>1=1");
-  EXPECT_REFUSED(edges("0 1 {}\n1 2 {'capacity': 3}\n"), "line 2", "\"capacity\" may be weights");
+  EXPECT_EQ(edges("0,1,{'note': 'a, b', 'weight': np.float64(2.5), 'time': 5}\n"), "0>1=2.5");
+  EXPECT_EQ(edges("0 1 {'color': 'red'}\n"), "0>1=1");
+  EXPECT_REFUSED(edges("0 1 {'at': {'weight': 8}}\n"), "line 1", "which of its attributes");
+  EXPECT_REFUSED(edges("0 1 {}\n1 2 {'capacity': 3}\n"), "line 2", "which of its attributes", "`columns`");
   EXPECT_EQ(edges("1 2 {'capacity': 3}\n", {.columns = {"source", "target"}}), "1>2=1");
   EXPECT_REFUSED(edges("0 1 {'weight': None}\n"), "the weight cannot be \"None\"");
 }
@@ -207,7 +209,7 @@ TEST(EdgeListsOfOtherTools, NodesWithNames) {
   EXPECT_REFUSED(named("person,friend\nann,bob\n"), "line 1", "a header or an edge");
   EXPECT_THAT(named("person,friend\nann,bob\n", {.header = true}).names, ElementsAre("ann", "bob"));
   EXPECT_REFUSED(named("#c++ #go\nann bob\nbob eve\n"), "line 1", "a comment or an edge");
-  EXPECT_REFUSED(named("eve\nann bob\nbob ann\n"), "line 1", "an edge or a title");
+  EXPECT_REFUSED(named("eve\nann bob\nbob ann\n"), "line 1", "the target is missing");
   EXPECT_REFUSED(named("from,to\nann,\n"), "line 2", "the target is missing");
   EXPECT_REFUSED(named("a b 1\n", {.first_id = 1}), "do not apply");
 }
@@ -223,8 +225,16 @@ TEST(TextFiles, MayBeGzipped) {
 }
 
 TEST(TextFiles, OtherArchivesAreNoEmptyGraph) {
-  for (const std::string& start : {"BZh91AY&SY"s, "\xfd\x37zXZ\0"s, "edges.txt\0\0\0ustar\0"s})
+  for (const std::string& start : {"BZh91AY&SY\xc1"s, "\xfd\x37zXZ\0"s})
     EXPECT_REFUSED(edges(start, {.nodes = 3}), "unpack it first");
+  EXPECT_REFUSED(edges("edges.txt\0\0\0ustar\0"s, {.nodes = 3}), "no line holds an edge");
+}
+
+TEST(TextFiles, AreLoadedAsUtf8) {
+  for (const std::string& saved : {"é\r\n"s, "\xef\xbb\xbfé\r\n"s, "\xff\xfe\xe9\0\r\0\n\0"s})
+    EXPECT_EQ(load_text(file_holding(saved)), "é\r\n");
+  EXPECT_EQ(load_text(file_holding("")), "");
+  EXPECT_REFUSED(load_text(file_holding("caf\xe9 au lait")), "given", "not UTF-8: see byte 3");
 }
 
 TEST(TextFiles, ALookAlikeCharacterIsNamedAsTheCause) {

@@ -271,5 +271,18 @@ TEST_P(Checkpointing, IsOneEntryOfATape) {
   EXPECT_FALSE(tape.step());
 }
 
+TEST_P(Checkpointing, AUsersLayerCanKeepState) {
+  int calls = 0, counted = 0, level = 0;
+  const Tensor x = learnable({1, 2});
+  const auto layer = [&](const std::vector<Tensor>& in) {
+    ++calls, ++level;
+    if (!is_recomputing()) ++counted;
+    after_recomputing([&] { --level; });
+    return needing_a_rerun(in[0]);
+  };
+  backward(sum(checkpoint(layer, {x})));
+  EXPECT_THAT((std::array{calls, counted, level}), ElementsAre(2, 1, 1));
+}
+
 }  // namespace
 }  // namespace lacuna::test

@@ -292,5 +292,24 @@ TEST(TransformerOptions, AreChecked) {
   EXPECT_EQ(nn::TransformerBlock(8, 3, {.head_width = 4}).self_attn.out_proj.weight.shape(), Shape(8, 12));
 }
 
+TEST_P(Transformer, TakesEveryKindOfStructure) {
+  nn::TransformerBlock block(16, 2);
+  block.to(device());
+  const Tensor x = randn({2, 24, 16}, device()).requires_grad(true), seed = randn_like(x);
+  const Selection chosen = Selection::blocks(randint(0, 3, {24, 2}, {DType::i64, device()}), {.block_size = 8});
+  const Pattern listed = to_pattern(chosen, 24, 24);
+  for (const auto& [structure, same] : std::vector<std::pair<AttentionStructure, Pattern>>{
+           {chosen, listed}, {BlockPattern(listed, 4), listed}, {EveryPair(), patterns::full(24, 24)}}) {
+    const Tensor out = block(x, structure), expected = block(x, same);
+    EXPECT_CLOSE(out, expected);
+    EXPECT_CLOSE(grad(out, {x}, {.seed = seed})[0], grad(expected, {x}, {.seed = seed})[0]);
+    EXPECT_CLOSE(block.self_attn(x, 2 * x, structure), block.self_attn(x, 2 * x, same));
+    EXPECT_CLOSE(to_dense(attention_weights(x, x, structure)), to_dense(attention_weights(x, x, same)));
+  }
+  const NoGrad no_grad;
+  nn::KVCache fixed(32, device());
+  EXPECT_REFUSED(block(x, chosen, &fixed), "pattern of the whole text");
+}
+
 }  // namespace
 }  // namespace lacuna::test

@@ -191,7 +191,7 @@ def lacuna_folder(name, users, layers = [], rooms = {}, deps = [], cuda_deps = [
     visibility = ["//:__pkg__"] + ["//%s:__pkg__" % user for user in users]
     header_readers = ["//:__pkg__", "//benchmarks/ops:__pkg__", "//tests:__pkg__"]
     native.filegroup(name = "public_headers", srcs = native.glob(["*.h"]), visibility = header_readers)
-    native.filegroup(name = "sources", srcs = native.glob(["**/*.cc", "**/*.h"]), visibility = ["//examples:__pkg__"])
+    native.filegroup(name = "sources", srcs = native.glob(["**/*.cc", "**/*.h"]), visibility = ["//:__pkg__", "//examples:__pkg__"])
     below = ["//%s:" % layer for layer in layers]
     if not rooms:
         _part("", "", [], below, visibility, deps, cuda_deps, kernel_copts)

@@ -8,7 +8,7 @@ namespace {
 
 constexpr const char* kSayColumns = "; say which is which with `columns`";
 
-enum class Role { source, target, weight, value, row_number, type, other };
+enum class Role { source, target, weight, time, value, row_number, type, other };
 
 Role role_of(std::string_view heading) {
   std::string name = lower_case(heading);
@@ -22,6 +22,7 @@ Role role_of(std::string_view heading) {
   if (name == "target" || name == "dst" || name == "to") return Role::target;
   if (name == "weight" || name == "weights") return Role::weight;
   if (name == "value" || name == "w" || name == "sign") return Role::value;
+  if (name == "time" || name == "timestamp" || name == "date" || name == "year") return Role::time;
   return name == "type" ? Role::type : Role::other;
 }
 
@@ -99,14 +100,11 @@ EdgeLayout::EdgeLayout(Lines& lines, const EdgeListOptions& options, bool has_na
   // A line that may be an edge is one, right or wrong, so that a broken edge is an error.
   const auto is_edge = [&](Lines at, const Fields& line, bool is_first) {
     if (options.header) return !*options.header || !is_first;
-    if (names_ends(line) || (is_first && line[0].empty())) return false;
-    if (!has_names)
-      return std::ranges::any_of(
-          std::span(line.words).first(own_separator(at) == ' ' ? std::min<std::size_t>(line.size(), 2) : line.size()),
-          looks_numeric);
-    const bool is_quoted = at.line().starts_with('"');
+    const bool is_quoted = at.line().starts_with('"'), is_prose = own_separator(at) == ' ' && line.size() > 2;
     while (at.next() && is_comment(at.line())) continue;
     const Fields next = fields_of(at.whole_line(), own_separator(at));
+    if (names_ends(line) || (is_first && line[0].empty() && !next[0].empty())) return false;
+    if (!has_names) return std::ranges::any_of(std::span(line.words).first(is_prose ? 2 : line.size()), looks_numeric);
     const bool heads_weights = line.size() == 3 && !looks_numeric(line[2]) && looks_numeric(next[2]);
     const bool heads_row_names = is_quoted && next.size() == line.size() + 1;
     return !is_first || !(heads_weights || heads_row_names || (names_ends(next) && next.size() != line.size()));
@@ -129,7 +127,7 @@ EdgeLayout::EdgeLayout(Lines& lines, const EdgeListOptions& options, bool has_na
     else
       above.push_back(lines = at);
   }
-  require(edge.size() > 0 || above.size() <= 1,
+  require(edge.size() > 0 || above.empty() || (above.size() == 1 && fields_of(lines.line(), separator).size() > 1),
           "no line holds an edge as two whole numbers; number the nodes, or call load_named_edge_list");
 
   // The last line above the edges is their header if it is cut as they are. Any other such line may be an edge.
@@ -151,7 +149,7 @@ EdgeLayout::EdgeLayout(Lines& lines, const EdgeListOptions& options, bool has_na
       separator);
   if (above.empty() && commented.size() == edge.size() && names_ends(commented) &&
       std::ranges::count(commented.words, Role::target, role_of) == 1)
-    header = commented;
+    header = commented, lines = comment;
 
   type = std::ranges::find(header.words, Role::type, role_of) - header.words.begin();
   if (const std::vector<std::string>& given = options.columns; !given.empty()) {
@@ -168,7 +166,7 @@ EdgeLayout::EdgeLayout(Lines& lines, const EdgeListOptions& options, bool has_na
     return;
   Lines next = at;
   const bool is_unlike = next.next() && next.line().find_first_not_of("0123456789,;| \t") != std::string_view::npos &&
-                         !is_comment(next.line());
+                         !is_comment(next.line()) && !next.line().starts_with('#');
   at.require(has_names + (separator != ' ') + is_unlike < 2,
              "it may be an edge, or the numbers that pandas gives its columns; set `header`");
 }
@@ -203,7 +201,7 @@ void EdgeLayout::read_columns(const Lines& at, const Fields& edge, bool has_name
     }
     return;
   }
-  while (header.size() > source + 2 && role_of(header[source]) == Role::row_number) ++source;
+  while (width > source + 2 && role_of((header.size() > 0 ? header : edge)[source]) == Role::row_number) ++source;
   target = source + 1, weight = width > source + 2 ? source + 2 : kNone, type = kNone;
   const bool is_konect = first_id == 1;  // Its fourth column is a time.
   at.require(width <= source + (is_konect ? 4 : 3), "it has ", width,
@@ -216,7 +214,7 @@ void EdgeLayout::read_columns(const Lines& at, const Fields& edge, bool has_name
     const Role role = role_of(header[column]);
     const bool is_id = column == source && width == source + 3 &&
                        (lower_case(header[column]) == "id" || lower_case(header[column]) == "index");
-    at.require(!is_id && (role > Role::weight || role == static_cast<Role>(column - source)),
+    at.require(!is_id && (role > Role::time || role == static_cast<Role>(column - source)),
                "it names no source and target, and ", excerpt(header[column]), " is out of place", kSayColumns);
   }
 }

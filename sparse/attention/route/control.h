@@ -1,7 +1,8 @@
 #pragma once
 
+#include <map>
 #include <optional>
-#include <utility>
+#include <string>
 #include <vector>
 
 #include "lacuna/sparse/attention/route/route.h"
@@ -23,8 +24,8 @@ class RouteControl {
   std::optional<Route> forced;
   // Of the last call.
   Route taken;
-  /// For each of the taken route's shortcuts: its name, and the best route that does without it.
-  std::vector<std::pair<const char*, Route>> next_best;
+  /// By the name of each of the taken route's shortcuts, the best route that does without it.
+  std::map<std::string, Route> next_best;
   std::vector<Route> possible;  ///< Each shortcut with each other. It is not filled while a route is forced.
 
  private:

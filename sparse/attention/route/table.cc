@@ -250,7 +250,7 @@ Route choose_route(const AttentionCall& call, const AttentionInputs& inputs, con
   control->taken = best_route(s), control->possible = possible_routes(s), control->next_best.clear();
   for (const Row& row : kTable) {
     if (row.is_shortcut && control->taken.*row.member != row.off())
-      control->next_best.emplace_back(row.name, best_route(s, &row));
+      control->next_best.emplace(row.name, best_route(s, &row));
   }
   return control->taken;
 }
