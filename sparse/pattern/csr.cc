@@ -26,7 +26,9 @@ const Tensor& entry_rows(const PatternImpl& pattern, Device device) {
   return pattern.plan<Tensor>(device, kEntryRows, [&] {
     Tensor rows = empty({pattern.nnz}, {DType::i64, device});
     const Entries csr = entries_of(pattern, device);
-    if (pattern.nnz > 0) kernels<CsrKernels>(device).find_rows(elements<int64_t>(rows), csr);
+    const RawSegments segments{csr.offsets, csr.rows, csr.nnz, csr.width};
+    if (pattern.nnz > 0)
+      kernels<SegmentKernels>(device).for_positions(segments, steps::EntryRow{elements<int64_t>(rows)});
     return rows;
   });
 }
@@ -36,7 +38,7 @@ const Tensor& rows_by_length(const PatternImpl& pattern, Device device) {
     Tensor order = empty({pattern.row_count()}, {DType::i64, device});
     const Entries csr = entries_of(pattern, device);
     const int64_t longest = row_lengths(pattern).longest;
-    if (order.numel() > 0) kernels<CsrKernels>(device).order_rows(elements<int64_t>(order), csr, longest);
+    if (order.numel() > 0) kernels<SegmentKernels>(device).order_rows(elements<int64_t>(order), csr, longest);
     return order;
   });
 }
@@ -64,9 +66,8 @@ const TransposedCsr& transposed_csr(const PatternImpl& pattern, Device device) {
                       empty({pattern.nnz}, {DType::i64, device})};
     if (pattern.nnz == 0) return out;
     const Entries csr = entries_of(pattern, device);
-    kernels<CsrKernels>(device).transpose({elements<int64_t>(out.csr.offsets), out.csr.offsets.numel(),
-                                           elements<std::int32_t>(out.csr.columns), elements<int64_t>(out.entries)},
-                                          csr);
+    kernels<SegmentKernels>(device).transpose(out.csr.offsets, elements<std::int32_t>(out.csr.columns),
+                                              elements<int64_t>(out.entries), csr);
     return out;
   });
 }

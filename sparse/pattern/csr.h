@@ -18,7 +18,7 @@ const TransposedCsr& transposed_csr(const PatternImpl& pattern, Device device);
 
 /// i64 [nnz]: each entry's row.
 const Tensor& entry_rows(const PatternImpl& pattern, Device device);
-/// i64 [rows]: the rows, longest first.
+/// i64 [rows]: the rows, longest first, on a GPU.
 const Tensor& rows_by_length(const PatternImpl& pattern, Device device);
 
 struct RowLengths {

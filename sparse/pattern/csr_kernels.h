@@ -22,21 +22,4 @@ struct Entries {
   int side;  ///< Of the tile that each entry stands for.
 };
 
-/// The arrays of a TransposedCsr. The offsets are zero at first.
-struct TransposedEntries {
-  std::int64_t* offsets;
-  std::int64_t offset_count;
-  std::int32_t* rows;
-  std::int64_t* entries;
-};
-
-/// No output is empty.
-struct CsrKernels {
-  void (*transpose)(const TransposedEntries& out, const Entries& csr);
-  void (*find_rows)(std::int64_t* out, const Entries& csr);
-  void (*order_rows)(std::int64_t* out, const Entries& csr, std::int64_t longest);
-
-  [[gnu::weak]] static const CsrKernels cpu, cuda;
-};
-
 }  // namespace lacuna::detail

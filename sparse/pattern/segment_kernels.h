@@ -17,8 +17,8 @@ struct RawSegments {
 using ItemStep = std::variant<steps::RowLength, steps::GroupLength, steps::Bound, steps::Find, steps::CheckIndex,
                               steps::CheckCsr, steps::ListedColumns, steps::UsedColumns, steps::CountUsed,
                               steps::NumberUsed, steps::ListUsed, steps::CountPieces>;
-using SegmentStep =
-    std::variant<steps::DrawSkips, steps::CopyRows, steps::MatchColumns, steps::FindMatches, steps::ListPieces>;
+using SegmentStep = std::variant<steps::EntryRow, steps::DrawSkips, steps::CopyRows, steps::MatchColumns,
+                                 steps::FindMatches, steps::ListPieces>;
 
 /// The arrays of a Csr.
 struct CsrBuffers {
@@ -37,6 +37,10 @@ struct SegmentKernels {
   void (*sort_each)(const RawSegments& segments, std::int32_t* values, std::int64_t size);
   /// Sorts pairs of i64 that are in range, and merges repeats.
   CsrBuffers (*merge_pairs)(const RawArray& rows, const RawArray& columns, std::int64_t row_count, std::int64_t width);
+  /// Writes the arrays of a TransposedCsr. The offsets are zero at first.
+  void (*transpose)(const RawArray& offsets, std::int32_t* rows, std::int64_t* entries, const Entries& csr);
+  /// Lists the rows, longest first. Only a GPU needs that.
+  void (*order_rows)(std::int64_t* out, const Entries& csr, std::int64_t longest) = nullptr;
 
   [[gnu::weak]] static const SegmentKernels cpu, cuda;
 };

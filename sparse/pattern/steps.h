@@ -131,6 +131,12 @@ struct CheckCsr {
 
 // Rows and samples of them.
 
+struct EntryRow {
+  LACUNA_HOST_DEVICE void operator()(int64_t row, int64_t /*k*/, int64_t entry) const { rows[entry] = row; }
+
+  int64_t* rows;
+};
+
 /// To choose c of n entries is to choose how many are skipped before each: a multiset of c numbers from 0 to n - c.
 /// Polya's urn makes all multisets equally likely. Draw k is one of those numbers, or repeats one of the k before it.
 struct DrawSkips {

@@ -2,6 +2,9 @@
 
 #include <algorithm>
 #include <numeric>
+#include <span>
+
+#include "lacuna/tensor/detail/allocator.h"
 
 namespace lacuna::detail {
 namespace {
@@ -75,9 +78,29 @@ CsrBuffers sort_and_merge(const RawArray& rows, const RawArray& columns, int64_t
   return {all_offsets, distinct};
 }
 
+/// A counting sort by column.
+void transpose_entries(const RawArray& offsets, int32_t* rows, int64_t* entries, const Entries& csr) {
+  const auto for_entries = [&](const auto& visit) {
+    for (int64_t row = 0; row < csr.rows; ++row) {
+      const int64_t first_column = csr.first_column(row), own_row = row % csr.height;
+      for (int64_t entry = csr.offsets[row], end = csr.offsets[row + 1]; entry < end; ++entry)
+        visit(own_row, first_column + csr.columns[entry], entry);
+    }
+  };
+  const std::span starts(elements<int64_t>(offsets), offsets.numel());
+  for_entries([&](int64_t /*row*/, int64_t column, int64_t /*entry*/) { ++starts[column + 1]; });
+  std::partial_sum(starts.begin(), starts.end(), starts.begin());
+
+  HostVector<int64_t> next(starts.begin(), starts.end());
+  for_entries([&](int64_t row, int64_t column, int64_t entry) {
+    rows[next[column]] = static_cast<int32_t>(row);
+    entries[next[column]++] = entry;
+  });
+}
+
 }  // namespace
 
-constinit const SegmentKernels SegmentKernels::cpu{run_items, run_positions, accumulate_lengths, sort_segments,
-                                                   sort_and_merge};
+constinit const SegmentKernels SegmentKernels::cpu{run_items,     run_positions,  accumulate_lengths,
+                                                   sort_segments, sort_and_merge, transpose_entries};
 
 }  // namespace lacuna::detail

@@ -3,6 +3,7 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_select.cuh>
 
+#include "lacuna/ops/cuda/sort.h"
 #include "lacuna/ops/cuda/workspace.cuh"
 #include "lacuna/sparse/pattern/cuda/segments.cuh"
 
@@ -167,13 +168,52 @@ CsrBuffers sort_and_merge(const RawArray& rows, const RawArray& columns, int64_t
   return csr_of(sorted(keys, row_count, shift), row_count, shift);
 }
 
+__device__ int64_t row_of(const Entries& csr, int64_t entry) {
+  return steps::first_at_least(csr.offsets, 0, csr.rows, entry + 1) - 1;
+}
+
+__global__ void columns_kernel(int64_t* keys, Entries csr) {
+  for (int64_t entry = thread_index(); entry < csr.nnz; entry += thread_count())
+    keys[entry] = (csr.rows == csr.height ? 0 : csr.first_column(row_of(csr, entry))) + csr.columns[entry];
+}
+
+__global__ void own_rows_kernel(int32_t* rows, const int64_t* entries, Entries csr) {
+  for (int64_t i = thread_index(); i < csr.nnz; i += thread_count())
+    rows[i] = static_cast<int32_t>(row_of(csr, entries[i]) % csr.height);
+}
+
+void transpose_entries(const RawArray& offsets, int32_t* rows, int64_t* entries, const Entries& csr) {
+  const Buffer keys({csr.nnz}, DType::i64, device());
+  launch(columns_kernel, Grid::of_threads(csr.nnz), elements<int64_t>(keys), csr);
+  group_by_key(entries, elements<int64_t>(offsets), keys, offsets.numel() - 1);
+  launch(own_rows_kernel, Grid::of_threads(csr.nnz), rows, entries, csr);
+}
+
+__global__ void shortfall_kernel(int64_t* keys, Entries csr, int64_t longest) {
+  for (int64_t row = thread_index(); row < csr.rows; row += thread_count())
+    keys[row] = longest - (csr.offsets[row + 1] - csr.offsets[row]);
+}
+
+void order_longest_first(int64_t* out, const Entries& csr, int64_t longest) {
+  const Buffer keys({csr.rows}, DType::i64, device());
+  launch(shortfall_kernel, Grid::of_threads(csr.rows), elements<int64_t>(keys), csr, longest);
+  sort_keys(out, keys, longest);
+}
+
 }  // namespace
+
+Buffer cuda::group_by_key(int64_t* places, int64_t* offsets, const RawArray& keys, int64_t largest) {
+  const Buffer ordered = sort_keys(places, keys, largest);
+  for_items(largest + 1, steps::Bound{elements<int64_t>(ordered), keys.numel(), 1, offsets});
+  return ordered;
+}
 
 CsrBuffers cuda::merge_rows(const RawSegments& rows, const int32_t* columns, int64_t width) {
   const int shift = bits_below(width);
   return csr_of(sorted_keys(rows, columns, shift), rows.count, shift);
 }
 
-const SegmentKernels SegmentKernels::cuda{run_items, run_positions, accumulate_lengths, sort_segments, sort_and_merge};
+const SegmentKernels SegmentKernels::cuda{run_items,      run_positions,     accumulate_lengths, sort_segments,
+                                          sort_and_merge, transpose_entries, order_longest_first};
 
 }  // namespace lacuna::detail

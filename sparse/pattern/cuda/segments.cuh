@@ -27,6 +27,9 @@ void for_positions(const RawSegments& segments, const Step& step) {
          step);
 }
 
+/// sort_keys, which also writes where each key from 0 to `largest` begins in that order.
+Buffer group_by_key(int64_t* places, int64_t* offsets, const RawArray& keys, int64_t largest);
+
 /// Sorts each row's columns, and merges repeats.
 CsrBuffers merge_rows(const RawSegments& rows, const std::int32_t* columns, int64_t width);
 

@@ -1,9 +1,6 @@
-#include <thrust/binary_search.h>
-#include <thrust/execution_policy.h>
-
 #include <cub/warp/warp_scan.cuh>
 
-#include "lacuna/ops/cuda/sort.h"
+#include "lacuna/sparse/pattern/cuda/segments.cuh"
 #include "lacuna/sparse/plan/cuda/block_lists.cuh"
 
 namespace lacuna::detail::cuda {
@@ -61,11 +58,6 @@ __global__ void keys_kernel(const __grid_constant__ BlockLists lists, Takers tak
   }
 }
 
-__global__ void offsets_kernel(int64_t* offsets, int64_t last, const int64_t* keys, int64_t count) {
-  for (int64_t key = thread_index(); key <= last; key += thread_count())
-    offsets[key] = thrust::lower_bound(thrust::seq, keys, keys + count, key) - keys;
-}
-
 }  // namespace
 
 BlockLists tidy_lists(const Selected& selected, const char* op, PlanMemory& memory) {
@@ -84,8 +76,7 @@ Takers find_takers(const BlockLists& lists, int64_t first_list, int64_t count, P
   const Buffer keys({slots}, DType::i64, device());
   launch(keys_kernel, Grid::of_threads(slots), lists, takers, elements<int64_t>(keys), slots);
   auto *places = memory.allocate<int64_t>({slots}), *offsets = memory.allocate<int64_t>({last + 1});
-  takers.keys = elements<int64_t>(memory.keep(sort_keys(places, keys, last)));
-  launch(offsets_kernel, Grid::of_threads(last + 1), offsets, last, takers.keys, slots);
+  takers.keys = elements<int64_t>(memory.keep(group_by_key(places, offsets, keys, last)));
   takers.places = places, takers.offsets = offsets;
   return takers;
 }

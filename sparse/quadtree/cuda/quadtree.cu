@@ -1,6 +1,6 @@
+#include "lacuna/sparse/pattern/cuda/segments.cuh"
 #include "lacuna/sparse/products/cuda/lanes.cuh"
 #include "lacuna/sparse/quadtree/cuda/listed_products.h"
-#include "lacuna/sparse/quadtree/cuda/ordered_scatter.h"
 #include "lacuna/sparse/quadtree/tasks.h"
 #include "lacuna/tensor/settings.h"
 
@@ -110,6 +110,103 @@ __global__ void level_kernel(const __grid_constant__ QuadTreeProblem p, Queries 
   });
 }
 
+/// Targets are [lists, candidates, heads], weights [lists, family, candidates, heads], and the vectors
+/// [lists, family, heads, width].
+struct ScatterLayout {
+  int64_t family = 1, candidates = 1, heads = 1;
+};
+
+template <class T>
+struct Sums {
+  ScatterLayout layout;
+  const int64_t *offsets, *places;
+  int64_t rows, width;
+  T* table;
+  const T *weights, *vectors;
+  T scale;
+};
+
+constexpr int kTermsAtOnce = 4;
+using Team = Slots<kTermsAtOnce, true>;
+
+/// A team takes one row, with a pack in each lane. Each of its slots looks up one term for them all.
+template <class T, int kCount>
+__global__ void __launch_bounds__(Lanes::kBlock) sums_kernel(const __grid_constant__ Sums<T> p, Team team) {
+  using Values = Pack<T, kCount>;
+  const auto [family, candidates, heads] = p.layout;
+  team.for_tasks(round_up(p.rows, kWarp), [&](int64_t row) {
+    const int64_t begin = row < p.rows ? p.offsets[row] : 0, end = row < p.rows ? p.offsets[row + 1] : 0;
+    for (int64_t left = 0; left < p.width; left += team.size * kCount) {
+      const int64_t column = left + team.lane() * kCount;
+      Values total{};
+      for (int64_t next = begin; __any_sync(kWholeWarp, next < end); next += kTermsAtOnce) {
+        const bool has_term = next + team.slot() < end;
+        int64_t list = has_term ? p.places[next + team.slot()] : 0;
+        const int64_t within = take_digit(list, candidates * heads);
+        int64_t candidate = within;
+        const int64_t own_first = (list * family * heads + take_digit(candidate, heads)) * p.width;
+        const T* weights = p.weights + list * family * candidates * heads + within;
+        int64_t firsts[kTermsAtOnce];
+#pragma unroll
+        for (int i = 0; i < kTermsAtOnce; ++i) firsts[i] = team.from_slot(own_first, i) + column;
+#pragma unroll 1
+        for (int member = 0; member < family; ++member) {
+          const T own_weight = has_term ? weights[member * candidates * heads] : 0;
+          Values vectors[kTermsAtOnce] = {};
+#pragma unroll
+          for (int i = 0; i < kTermsAtOnce; ++i) {
+            if (next + i >= end || column >= p.width) continue;
+            vectors[i] = kCount == 1 && p.vectors == nullptr
+                             ? Values{1}
+                             : load_raw<kCount>(p.vectors + firsts[i] + member * heads * p.width);
+          }
+#pragma unroll
+          for (int i = 0; i < kTermsAtOnce; ++i) {
+            const T weight = team.from_slot(own_weight, i);
+            for (int j = 0; j < kCount; ++j) total[j] += weight * vectors[i][j];
+          }
+        }
+      }
+      for (T& value : total.values) value *= p.scale;
+      if (end > begin && column < p.width) store_pack(p.table + row * p.width + column, total);
+    }
+  });
+}
+
+Buffer scratch(int64_t count, DType dtype) { return {{count}, dtype, device()}; }
+
+/// Adds weighted vectors into the rows of a table without atomics, so that the order of each sum is fixed.
+class OrderedScatter {
+ public:
+  /// `targets` holds a row for each candidate, or `rows` to skip it.
+  OrderedScatter(const RawArray& targets, int64_t rows, const ScatterLayout& layout)
+      : layout_(layout), places_(scratch(targets.numel(), DType::i64)), offsets_(scratch(rows + 1, DType::i64)) {
+    group_by_key(elements<int64_t>(places_), elements<int64_t>(offsets_), targets, rows);
+  }
+
+  /// Writes the rows that are targets. Null vectors count as ones.
+  void run(DType dtype, void* table, const void* weights, const void* vectors, int64_t width, double scale = 1) const {
+    with_real_type(dtype, [&]<class T>() {
+      const Sums<T> sums{layout_,
+                         elements<int64_t>(offsets_),
+                         elements<int64_t>(places_),
+                         offsets_.numel() - 1,
+                         width,
+                         static_cast<T*>(table),
+                         static_cast<const T*>(weights),
+                         static_cast<const T*>(vectors),
+                         static_cast<T>(scale)};
+      const bool in_packs = width % kPerLane<T> == 0 && vectors != nullptr && is_aligned(table) && is_aligned(vectors);
+      const Team team{Lanes(std::max<int64_t>(width / (in_packs ? kPerLane<T> : 1), kTermsAtOnce))};
+      launch(in_packs ? sums_kernel<T, kPerLane<T>> : sums_kernel<T, 1>, team.grid(sums.rows), sums, team);
+    });
+  }
+
+ private:
+  ScatterLayout layout_;
+  Buffer places_, offsets_;
+};
+
 /// A bad index gets the row after the last.
 __global__ void key_rows_kernel(const __grid_constant__ ListedProduct p, int64_t* rows, int64_t count,
                                 Warp<float> warp) {
@@ -121,8 +218,6 @@ __global__ void key_rows_kernel(const __grid_constant__ ListedProduct p, int64_t
                                                    : p.batch * p.keys * p.heads;
   }
 }
-
-Buffer scratch(int64_t count, DType dtype) { return {{count}, dtype, device()}; }
 
 void scatter_in_order(const ListedProduct& p) {
   const int64_t family = p.siblings_share_index ? p.siblings : 1;
@@ -153,7 +248,7 @@ void run_level(const QuadTreeProblem& p) {
            Lists<T>{elements<int64_t>(key_rows), elements<int64_t>(bias_places), elements<T>(weights)});
   });
   if (listed == 0) return;
-  const OrderedScatter::Layout layout{.candidates = p.candidates};
+  const ScatterLayout layout{.candidates = p.candidates};
   const OrderedScatter by_key(key_rows, p.batch * p.key_grid.rows * p.key_grid.columns * p.heads, layout);
   by_key.run(p.dtype, p.k_grad, p.score_grads, p.q, p.width, p.scale);
   by_key.run(p.dtype, p.v_grad, weights.data_ptr(), p.message_grad, p.value_width);
