@@ -7,10 +7,6 @@ namespace lacuna::detail {
 
 using std::int64_t;
 
-namespace {
-enum TensorPlan { kEntryRows, kRowOrder };
-}
-
 Entries entries_of(const PatternImpl& pattern, Device device, int side) {
   const Csr& csr = pattern.csr(device);
   return {csr.offsets.data<int64_t>(),
@@ -23,7 +19,7 @@ Entries entries_of(const PatternImpl& pattern, Device device, int side) {
 }
 
 const Tensor& entry_rows(const PatternImpl& pattern, Device device) {
-  return pattern.plan<Tensor>(device, kEntryRows, [&] {
+  return pattern.plan(device, 0, [&] {
     Tensor rows = empty({pattern.nnz}, {DType::i64, device});
     const Entries csr = entries_of(pattern, device);
     const RawSegments segments{csr.offsets, csr.rows, csr.nnz, csr.width};
@@ -34,7 +30,7 @@ const Tensor& entry_rows(const PatternImpl& pattern, Device device) {
 }
 
 const Tensor& rows_by_length(const PatternImpl& pattern, Device device) {
-  return pattern.plan<Tensor>(device, kRowOrder, [&] {
+  return pattern.plan(device, 0, [&] {
     Tensor order = empty({pattern.row_count()}, {DType::i64, device});
     const Entries csr = entries_of(pattern, device);
     const int64_t longest = row_lengths(pattern).longest;
@@ -60,7 +56,7 @@ Pattern pattern_with_lengths(const Shape& shape, Csr csr, RowLengths lengths) {
 }
 
 const TransposedCsr& transposed_csr(const PatternImpl& pattern, Device device) {
-  return pattern.plan<TransposedCsr>(device, 0, [&] {
+  return pattern.plan(device, 0, [&] {
     TransposedCsr out{{zeros({pattern.matrices * pattern.width + 1}, {DType::i64, device}),
                        empty({pattern.nnz}, {DType::i32, device})},
                       empty({pattern.nnz}, {DType::i64, device})};

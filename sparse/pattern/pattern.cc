@@ -26,25 +26,20 @@ void require_pairs(const Tensor& rows, const Tensor& columns) {
   require(rows.shape() == columns.shape(), "rows has shape ", rows.shape(), " but columns has ", columns.shape());
 }
 
-/// The number of each run's first entry.
-struct RunStarts {
-  HostVector<int64_t> entries;
-};
-
 /// Replaces each column with the number of its entry, or -1.
 void find_in_runs(const PatternImpl& pattern, const HostVector<int64_t>& rows, HostVector<int64_t>& columns) {
   const RunRows& runs = pattern.runs();
-  const RunStarts& starts = pattern.plan<RunStarts>(Device::cpu(), 0, [&] {
+  const HostVector<int64_t>& first_entries = pattern.plan(Device::cpu(), 0, [&] {
     HostVector<int64_t> entries(runs.runs().size());
     std::transform_exclusive_scan(runs.runs().begin(), runs.runs().end(), entries.begin(), int64_t{0}, std::plus(),
                                   [](Run run) { return int64_t{run.count}; });
-    return RunStarts{std::move(entries)};
+    return entries;
   });
   for (std::size_t i = 0; i < rows.size(); ++i) {
     const RunRow row = runs[rows[i]];
     const auto run = std::ranges::lower_bound(row, columns[i], {}, &Run::last);
     columns[i] = run != row.end() && run->contains(columns[i])
-                     ? starts.entries[&*run - runs.runs().data()] + (columns[i] - run->first) / run->step
+                     ? first_entries[&*run - runs.runs().data()] + (columns[i] - run->first) / run->step
                      : -1;
   }
 }

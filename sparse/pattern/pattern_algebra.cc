@@ -118,20 +118,15 @@ Pattern transpose(const Pattern& pattern) {
   using Source = std::weak_ptr<const PatternImpl>;
   if (auto source = self.plan<Source>(Device::cpu(), 0, [] { return Source(); }).lock())
     return Pattern(std::move(source)).at(positions);
-  // Tile layouts are plans of this type too, with their tile's size as the variant.
-  return self
-      .plan<Pattern>(Device::cpu(), 0,
-                     [&] {
-                       Pattern turned =
-                           self.is_structured()
-                               ? make_pattern(shape,
-                                              transposed_runs(self.runs(), self.matrices, self.height, self.width),
-                                              self.device)
-                               : make_pattern(shape, transposed_csr(self, self.device).csr);
-                       turned.impl().plan<Source>(Device::cpu(), 0, [&] { return self.weak_from_this(); });
-                       return turned;
-                     })
-      .at(positions);
+  const auto build = [&] {
+    Pattern turned =
+        self.is_structured()
+            ? make_pattern(shape, transposed_runs(self.runs(), self.matrices, self.height, self.width), self.device)
+            : make_pattern(shape, transposed_csr(self, self.device).csr);
+    turned.impl().plan<Source>(Device::cpu(), 0, [&] { return self.weak_from_this(); });
+    return turned;
+  };
+  return self.plan(Device::cpu(), 0, build).at(positions);
 }
 
 Pattern unsqueeze(const Pattern& pattern, int dim) {

@@ -81,7 +81,7 @@ const Csr& PatternImpl::csr(Device on) const {
 }
 
 std::uint64_t PatternImpl::fingerprint() const {
-  return plan<std::uint64_t>(Device::cpu(), 0, [&] {
+  return plan(Device::cpu(), 0, [&] {
     std::uint64_t hash = width;
     const auto add = [&](const auto& row, const auto& as_run) {
       std::uint64_t sum = 0, count = 0, last = 0;

@@ -34,14 +34,17 @@ class PatternImpl : public std::enable_shared_from_this<PatternImpl> {
   /// Whether it was born as CSR on a GPU, so that the host may never have seen its entries.
   bool is_listed_on_a_gpu() const { return born_as_csr_ && device.is_cuda(); }
 
-  /// The plan of this type for a device and a variant, which `build` returns the first time.
-  template <class Plan, class Build>
-  const Plan& plan(Device on, int variant, const Build& build) const {
+  /// The plan for a device and a variant, which `build` returns the first time. Each builder has a plan of its own,
+  /// but those that name the plan's type share one.
+  template <class Shared = void, class Build>
+  const auto& plan(Device on, int variant, const Build& build) const {
+    using Plan = std::conditional_t<std::is_void_v<Shared>, std::invoke_result_t<Build>, Shared>;
+    using Key = std::conditional_t<std::is_void_v<Shared>, Build, Shared>;
     // A graph holds the addresses of plans. They are built outside it, and live as long as it does.
     if (is_capturing()) show_to_capture();
     const NoCapture outside;
     const std::scoped_lock lock(mutex_);
-    std::shared_ptr<const void>& kept = plans_[{typeid(Plan), on.is_cpu() ? -1 : on.index(), variant}];
+    std::shared_ptr<const void>& kept = plans_[{typeid(Key), on.is_cpu() ? -1 : on.index(), variant}];
     if (kept == nullptr) kept = std::make_shared<const Plan>(build());
     return *static_cast<const Plan*>(kept.get());
   }

@@ -90,10 +90,6 @@ Shape layout_shape(const PatternImpl& pattern, int tile) {
   return concatenated(leading(pattern.shape, 2), {ceil_div(pattern.height, tile), ceil_div(pattern.width, tile)});
 }
 
-struct SmallTiles {
-  int64_t count;
-};
-
 }  // namespace
 
 int64_t least_tiles(const PatternImpl& pattern, int tile) {
@@ -103,9 +99,9 @@ int64_t least_tiles(const PatternImpl& pattern, int tile) {
   const auto tile_of = [](const Tensor& lines) { return to(to(lines, DType::f64) / kSmall, DType::i64); };
   const auto count = [&] {
     const Tensor &rows = entry_rows(pattern, pattern.device), &columns = pattern.csr(pattern.device).columns;
-    return SmallTiles{Pattern::from_coo(tile_of(rows), tile_of(columns), layout_shape(pattern, kSmall)).nnz()};
+    return Pattern::from_coo(tile_of(rows), tile_of(columns), layout_shape(pattern, kSmall)).nnz();
   };
-  return pattern.plan<SmallTiles>(pattern.device, 0, count).count * kSmall * kSmall / tile / tile;
+  return pattern.plan(pattern.device, 0, count) * kSmall * kSmall / tile / tile;
 }
 
 const Pattern& tile_layout(const PatternImpl& pattern, int tile) {

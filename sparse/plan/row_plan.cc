@@ -67,7 +67,7 @@ const RowLists& row_lists(const PatternImpl& pattern, Along along, bool numbered
     if (device.is_cuda() && pattern.nnz > 0) plan.cut_long_rows(pattern.nnz, device);
     return plan;
   };
-  return pattern.plan<RowPlan>(device, 2 * static_cast<int>(along) + (as_runs ? 1 : 0), build).lists;
+  return pattern.plan(device, 2 * static_cast<int>(along) + (as_runs ? 1 : 0), build).lists;
 }
 
 }  // namespace lacuna::detail

@@ -298,42 +298,36 @@ class Packer {
   std::vector<std::function<void(const int64_t*)>> pointers_;
 };
 
-int most_groups(int tile, Device device) { return device.is_cpu() ? 1 : tile == 16 ? 4 : 2; }
+KeptPlan plan_passes(const PatternImpl& pattern, int tile, Device device, bool is_forward_only, int folds) {
+  if (const auto made = folds == 1 ? plan_as_ranges(pattern, tile, device, is_forward_only) : std::nullopt)
+    return *made;
+  KeptPlan plan{};
+  const Tiles tiles = std::move(TileCutter(pattern, tile).result);
+  const int groups = device.is_cpu() ? 1 : tile == 16 ? 4 : 2, backward_groups = tile == 64 ? 1 : groups;
+  Packer packer;
+  packer.add(plan.forward, best_bands(tiles, groups), tiles);
+  const bool rows_differ = !is_forward_only && plan.forward.groups > backward_groups;
+  if (rows_differ) packer.add(plan.by_row, best_bands(tiles, backward_groups), tiles);
+  if (!is_forward_only) {
+    Tiles turned = transposed_tiles(tiles, tile);
+    turned.most_partial *= folds;
+    packer.add(plan.by_column, best_bands(turned, backward_groups).repeated(folds, tiles.height), turned);
+    if (groups > backward_groups)
+      packer.add(plan.by_column_pairs, best_bands(turned, groups).repeated(folds, tiles.height), turned);
+  }
+  plan.memory = {packer.finish(device)};
+  if (!rows_differ) plan.by_row = plan.forward;
+  return plan;
+}
 
 }  // namespace
 
 const TilePlan& forward_tile_plan(const PatternImpl& pattern, int tile, Device device) {
-  return pattern.plan<KeptPlan>(device, tile / 32, [&] {
-    if (const auto made = plan_as_ranges(pattern, tile, device, true)) return *made;
-    KeptPlan plan{};
-    const Tiles tiles = std::move(TileCutter(pattern, tile).result);
-    Packer packer;
-    packer.add(plan.forward, best_bands(tiles, most_groups(tile, device)), tiles);
-    plan.memory = {packer.finish(device)};
-    plan.by_row = plan.forward;
-    return plan;
-  });
+  return pattern.plan(device, tile, [&] { return plan_passes(pattern, tile, device, true, 1); });
 }
 
 const TilePlan& tile_plan(const PatternImpl& pattern, int tile, Device device, int folds) {
-  return pattern.plan<KeptPlan>(device, 4 * folds + tile / 32, [&] {
-    if (const auto made = folds == 1 ? plan_as_ranges(pattern, tile, device, false) : std::nullopt) return *made;
-    KeptPlan plan{};
-    const Tiles tiles = std::move(TileCutter(pattern, tile).result);
-    const int groups = most_groups(tile, device), backward_groups = tile == 64 ? 1 : groups;
-    Tiles turned = transposed_tiles(tiles, tile);
-    turned.most_partial *= folds;
-    Packer packer;
-    packer.add(plan.forward, best_bands(tiles, groups), tiles);
-    const bool rows_differ = plan.forward.groups > backward_groups;
-    if (rows_differ) packer.add(plan.by_row, best_bands(tiles, backward_groups), tiles);
-    packer.add(plan.by_column, best_bands(turned, backward_groups).repeated(folds, tiles.height), turned);
-    if (groups > backward_groups)
-      packer.add(plan.by_column_pairs, best_bands(turned, groups).repeated(folds, tiles.height), turned);
-    plan.memory = {packer.finish(device)};
-    if (!rows_differ) plan.by_row = plan.forward;
-    return plan;
-  });
+  return pattern.plan(device, 4 * folds + tile / 32, [&] { return plan_passes(pattern, tile, device, false, folds); });
 }
 
 }  // namespace lacuna::detail

@@ -52,14 +52,10 @@ bool fills_tiles(const PatternImpl& pattern, int tile, double share) {
                            static_cast<std::int64_t>(static_cast<double>(pattern.nnz) / share / tile / tile));
 }
 
-struct TileVerdict {
-  bool wins;
-};
-
 }  // namespace
 
 int product_tile(const Pattern& pattern) {
-  return pattern.impl().plan<int>(Device::cpu(), 0, [&] { return fills_tiles(pattern.impl(), 32, 0.7) ? 32 : 16; });
+  return pattern.impl().plan(Device::cpu(), 0, [&] { return fills_tiles(pattern.impl(), 32, 0.7) ? 32 : 16; });
 }
 
 ProductKernel choose_product_kernel(Product product, const Pattern& pattern, int block_size, const Tensor& x,
@@ -74,9 +70,9 @@ ProductKernel choose_product_kernel(Product product, const Pattern& pattern, int
   const auto can_run = [&](ProductKernel kernel) { return obstacle(kernel, self, block_size, x) == nullptr; };
   if (can_run(ProductKernel::tiles)) {
     if (block_size > 0) return ProductKernel::tiles;
-    const auto judge = [&] { return TileVerdict{fills_tiles(self, 16, on_gpu ? kLeastGpuFill : kLeastCpuFill)}; };
+    const auto judge = [&] { return fills_tiles(self, 16, on_gpu ? kLeastGpuFill : kLeastCpuFill); };
     const bool is_wide = x.size(-1) >= (is_gpu_sddmm ? kLeastWidthForGpuSddmmTiles : kLeastWidthForTiles);
-    if (is_wide && self.plan<TileVerdict>(x.device(), 0, judge).wins) return ProductKernel::tiles;
+    if (is_wide && self.plan(x.device(), 0, judge)) return ProductKernel::tiles;
   }
   const bool has_hubs =
       row_lengths(self).longest > (on_gpu ? std::clamp(self.nnz / kGpuTeams, kShortestHub, kLongestPlainRow)

@@ -12,14 +12,6 @@ namespace {
 
 using std::int64_t;
 
-struct Slots {
-  Tensor positions;
-};
-
-struct SlotMask {
-  Tensor present;
-};
-
 /// Calls visit(slot) for each entry in order.
 template <class Visit>
 void for_slots(const BlockPattern& blocks, const Visit& visit) {
@@ -67,9 +59,9 @@ const Tensor& entry_slots(const BlockPattern& pattern, Device device) {
     const Tensor positions = empty({pattern.nnz()}, DType::i64);
     auto* next = elements<int64_t>(positions);
     for_slots(pattern, [&](int64_t slot) { *next++ = slot; });
-    return Slots{packed(positions, {DType::i64, device})};
+    return packed(positions, {DType::i64, device});
   };
-  return pattern.pattern().impl().plan<Slots>(device, pattern.block_size(), build).positions;
+  return pattern.pattern().impl().plan(device, pattern.block_size(), build);
 }
 
 Tensor present_slots(const BlockPattern& pattern, Device device) {
@@ -79,9 +71,9 @@ Tensor present_slots(const BlockPattern& pattern, Device device) {
     const Tensor mask = zeros(slots, DType::boolean);
     bool* present = elements<bool>(mask);
     for_slots(pattern, [&](int64_t slot) { present[slot] = true; });
-    return SlotMask{packed(mask, {DType::boolean, device})};
+    return packed(mask, {DType::boolean, device});
   };
-  return pattern.pattern().impl().plan<SlotMask>(device, pattern.block_size(), build).present;
+  return pattern.pattern().impl().plan(device, pattern.block_size(), build);
 }
 
 Tensor with_absent_slots(const BlockPattern& pattern, const Tensor& values, double fill) {

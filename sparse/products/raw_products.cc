@@ -44,15 +44,11 @@ Tensor dense_operand(const RawProduct& call, const Tensor& x) {
   return flat_rows(call, padded);
 }
 
-struct NarrowOffsets {
-  Tensor offsets;
-};
-
 void add_plan(SparseProduct& problem, ProductKernel kernel, const PatternImpl& pattern, Device device) {
   const bool is_sddmm = problem.product == Product::sddmm;
   if (kernel == ProductKernel::cusparse) {
-    const auto narrow = [&] { return NarrowOffsets{packed(pattern.csr(device).offsets, DType::i32)}; };
-    problem.narrow_offsets = elements<std::int32_t>(pattern.plan<NarrowOffsets>(device, 0, narrow).offsets);
+    const auto narrow = [&] { return packed(pattern.csr(device).offsets, DType::i32); };
+    problem.narrow_offsets = elements<std::int32_t>(pattern.plan(device, 0, narrow));
   } else if (kernel == ProductKernel::entries || (device.is_cuda() && is_sddmm && kernel != ProductKernel::rows)) {
     problem.entry_rows = elements<int64_t>(entry_rows(pattern, device));
   } else if (device.is_cuda() && kernel != ProductKernel::tiny) {
