@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lacuna/sparse/pattern/csr_kernels.h"
+#include "lacuna/sparse/pattern/entries.h"
 #include "lacuna/sparse/pattern/pattern_impl.h"
 
 // What follows from a pattern's CSR. Each is found on first use, and kept with the pattern.

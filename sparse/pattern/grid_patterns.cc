@@ -7,6 +7,7 @@
 #include "lacuna/ops/functions.h"
 #include "lacuna/sparse/pattern/pattern_impl.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::patterns {
 
@@ -18,15 +19,6 @@ namespace {
 int64_t point_count(const Shape& sizes) {
   require(!sizes.empty(), "a grid needs a dimension");
   return sizes.numel();
-}
-
-Shape coordinates(int64_t point, Shape sizes) {
-  for (int dim = static_cast<int>(sizes.size()) - 1; dim >= 0; --dim) {
-    const int64_t size = sizes[dim];
-    sizes[dim] = point % size;
-    point /= size;
-  }
-  return sizes;
 }
 
 void check_options(const Shape& sizes, const DistanceOptions& options) {

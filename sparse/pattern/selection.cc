@@ -87,13 +87,6 @@ Selection moved_to(const Selection& selection, Device device) {
   return Selection(moved);
 }
 
-void tidy_list(const Selected& selected, int64_t list, std::vector<int64_t>& blocks) {
-  blocks.assign(selected.given + list * selected.listed, selected.given + (list + 1) * selected.listed);
-  std::erase(blocks, -1);
-  std::ranges::sort(blocks);
-  blocks.erase(std::ranges::unique(blocks).begin(), blocks.end());
-}
-
 Pattern selected_pattern(const Selection& selection, int64_t rows, int64_t columns, int64_t query_offset,
                          int64_t heads) {
   const Selection on_host = moved_to(selection, Device::cpu());
@@ -101,12 +94,18 @@ Pattern selected_pattern(const Selection& selection, int64_t rows, int64_t colum
   Shape shape = on_host.impl().matrices();
   const int64_t copies = shape.empty() || shape[-1] <= 1 ? 1 : std::max<int64_t>(heads / shape[-1], 1);
   if (copies > 1) shape[-1] = heads;
-  std::vector<int64_t> blocks;
+  std::vector<int64_t> blocks;  // Of the current list: in order, and without padding or repeats.
   const auto fill = [&](RunRows& runs, int64_t row) {
     const int64_t matrix = row / rows / copies, query = row % rows, size = selected.block_size;
     const auto [begin, end] = selected.range(matrix, query);
     if (selected.is_ranges) return runs.add(Run::of(begin, end - begin));
-    if (query % selected.queries == 0) tidy_list(selected, matrix * selected.lists + query / selected.queries, blocks);
+    if (query % selected.queries == 0) {
+      const int64_t* list = selected.given + (matrix * selected.lists + query / selected.queries) * selected.listed;
+      blocks.assign(list, list + selected.listed);
+      std::erase(blocks, -1);
+      std::ranges::sort(blocks);
+      blocks.erase(std::ranges::unique(blocks).begin(), blocks.end());
+    }
     for (const int64_t block : blocks) runs.add(Run::of(block * size, std::min(size, end - block * size)));
   };
   return pattern_by_rows(concatenated(shape, {rows, columns}), fill, selection.impl().given.device());

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <optional>
-#include <vector>
 
 #include "lacuna/sparse/pattern/selected.h"
 #include "lacuna/sparse/selection.h"
@@ -26,9 +25,6 @@ struct SelectionImpl {
 };
 
 Selection moved_to(const Selection& selection, Device device);
-
-/// On the CPU: the blocks of one list, in order and without padding or repeats. Lists count through all the matrices.
-void tidy_list(const Selected& selected, std::int64_t list, std::vector<std::int64_t>& blocks);
 
 /// Each of the selection's matrices is repeated for `heads` in all, unless they all share one.
 Pattern selected_pattern(const Selection& selection, std::int64_t rows, std::int64_t columns, std::int64_t query_offset,

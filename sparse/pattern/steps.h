@@ -5,7 +5,7 @@
 #include <bit>
 #include <cstdint>
 
-#include "lacuna/sparse/pattern/csr_kernels.h"
+#include "lacuna/sparse/pattern/entries.h"
 #include "lacuna/tensor/detail/random_stream.h"
 
 // The loop bodies from which patterns are built. Both devices compile them, so they find the same patterns. A step

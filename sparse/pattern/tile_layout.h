@@ -1,5 +1,7 @@
 #pragma once
 
+#include <utility>
+
 #include "lacuna/sparse/pattern/pattern_impl.h"
 
 // Which tiles of a pattern hold entries.
@@ -12,8 +14,8 @@ const Pattern& tile_layout(const PatternImpl& pattern, int tile);
 /// Whether at most `limit` tiles hold entries. It stops counting there, so a scattered graph is dismissed quickly.
 bool has_at_most_tiles(const PatternImpl& pattern, int tile, std::int64_t limit);
 
-/// A lower bound on the tiles of 16, 32 or 64, by which a large graph on a GPU is seen to be scattered without a copy
-/// on the host. It is 0 for other patterns.
-std::int64_t least_tiles(const PatternImpl& pattern, int tile);
+/// The entries of the tiles that hold at least `least` of them, and the other entries. A large graph on a GPU is left
+/// whole, as the second, if the first is sure to have under a tenth of it.
+std::pair<Pattern, Pattern> split_by_tiles(const PatternImpl& pattern, int tile, std::int64_t least);
 
 }  // namespace lacuna::detail

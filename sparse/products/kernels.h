@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lacuna/sparse/pattern/csr_kernels.h"
+#include "lacuna/sparse/pattern/entries.h"
 #include "lacuna/tensor/detail/raw_array.h"
 
 // The kernels of sddmm, spmm and the sparse softmax. They see CSR as block storage with tiles of side 1.

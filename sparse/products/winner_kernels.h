@@ -1,6 +1,6 @@
 #pragma once
 
-#include "lacuna/sparse/pattern/csr_kernels.h"
+#include "lacuna/sparse/pattern/entries.h"
 
 namespace lacuna::detail {
 

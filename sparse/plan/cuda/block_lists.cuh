@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "lacuna/sparse/pattern/selected.h"
+#include "lacuna/sparse/plan/tile_lists.h"
 #include "lacuna/tensor/cuda/launch.cuh"
 
 // A selection of blocks, planned on the GPU in both directions. Every array's size follows from shapes alone.
@@ -83,5 +84,11 @@ struct Takers {
 };
 
 Takers find_takers(const BlockLists& lists, int64_t first_list, int64_t count, PlanMemory& memory);
+
+/// The lists of tiles that some passes walk.
+enum class Walk { forward, two_passes, one_pass };
+
+/// For ranges, and for blocks that are made of whole tiles. It makes only the lists of that walk.
+TilePlan plan_tiles(const BlockLists& lists, int tile, Walk walk, PlanMemory& memory);
 
 }  // namespace lacuna::detail::cuda

@@ -4,7 +4,7 @@
 #include <thrust/binary_search.h>
 #include <thrust/execution_policy.h>
 
-#include "lacuna/sparse/plan/cuda/selected_tiles.cuh"
+#include "lacuna/sparse/plan/cuda/block_lists.cuh"
 #include "lacuna/sparse/plan/range_plan.h"
 
 namespace lacuna::detail::cuda {
