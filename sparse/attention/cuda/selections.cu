@@ -2,7 +2,7 @@
 
 #include "lacuna/sparse/attention/cuda/selections.cuh"
 #include "lacuna/sparse/attention/kernels/selections.h"
-#include "lacuna/sparse/plan/cuda/selected_tiles.cuh"
+#include "lacuna/sparse/plan/cuda/block_lists.cuh"
 
 namespace lacuna::detail {
 namespace {

@@ -5,7 +5,7 @@
 #include "lacuna/ops/detail/dropout_mask.h"
 #include "lacuna/sparse/attention/kernels/statistics.h"
 #include "lacuna/sparse/attention/route/route.h"
-#include "lacuna/sparse/pattern/csr_kernels.h"
+#include "lacuna/sparse/pattern/entries.h"
 #include "lacuna/sparse/plan/row_lists.h"
 #include "lacuna/sparse/plan/tile_lists.h"
 

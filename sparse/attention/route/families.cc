@@ -6,7 +6,6 @@
 
 #include "lacuna/sparse/attention/route/route.h"
 #include "lacuna/sparse/pattern/tile_layout.h"
-#include "lacuna/sparse/plan/tile_split.h"
 #include "lacuna/tensor/detail/gpu.h"
 
 namespace lacuna {
