@@ -10,8 +10,8 @@
 #include "lacuna/sparse/elementwise.h"
 #include "lacuna/sparse/pattern/csr.h"
 #include "lacuna/sparse/products.h"
+#include "lacuna/sparse/products/kernels.h"
 #include "lacuna/sparse/products/places.h"
-#include "lacuna/sparse/products/winner_kernels.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -46,9 +46,10 @@ Tensor row_extremes(const CsrTensor& sparse, const Tensor& x, bool largest) {
   const Tensor best_entries = empty({members, rows * channels}, {DType::i64, x.device()});
   const Tensor best_columns = empty({members, rows, channels}, best_entries.options());
   if (best_entries.numel() > 0) {
-    kernels<WinnerKernels>(x.device())
-        .find({entries_of(pattern.impl(), x.device()), members, channels, columns, largest ? 1.0 : -1.0, table.dtype(),
-               values.data_ptr(), table.data_ptr(), elements<int64_t>(best_entries), elements<int64_t>(best_columns)});
+    kernels<RowReductionKernels>(x.device())
+        .winners({entries_of(pattern.impl(), x.device()), members, channels, columns, largest ? 1.0 : -1.0,
+                  table.dtype(), values.data_ptr(), table.data_ptr(), elements<int64_t>(best_entries),
+                  elements<int64_t>(best_columns)});
   }
   const Shape shape = concatenated(outer, {pattern.shape()[-2], channels});
   return to(reshape(gather(values, 1, best_entries), shape) * reshape(gather(table, 1, best_columns), shape),

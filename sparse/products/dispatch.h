@@ -3,7 +3,7 @@
 #include "lacuna/sparse/products.h"
 #include "lacuna/sparse/products/kernels.h"
 
-// Every choice between the kernels of sddmm and spmm, and the figures behind it.
+// Chooses a kernel for sddmm or spmm, and calls it.
 
 namespace lacuna::detail {
 
@@ -14,5 +14,22 @@ int product_tile(const Pattern& pattern);
 /// The block size is 0 for a CsrTensor.
 ProductKernel choose_product_kernel(Product product, const Pattern& pattern, int block_size, const Tensor& x,
                                     ProductKernel forced);
+
+/// One product with checked arguments, which the tape does not see. It lays tensors out as the kernels need them.
+struct RawProduct {
+  /// Returns [batch..., stored].
+  Tensor sddmm(const Tensor& a, const Tensor& b) const;
+  /// Takes values [..., stored].
+  Tensor spmm(const Tensor& values, const Tensor& x) const;
+
+  ProductKernel kernel;
+  Pattern layout;  ///< The pattern itself if the side is 1.
+  int side;
+  Shape batch;  ///< The result's dimensions before the pattern's.
+  Shape shape;  ///< The pattern's.
+  // As in SparseProduct.
+  const bool* present = nullptr;
+  const std::int64_t* turned_entries = nullptr;
+};
 
 }  // namespace lacuna::detail

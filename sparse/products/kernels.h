@@ -73,6 +73,12 @@ struct ProductArrays {
   std::int64_t strides[3];
 };
 
+namespace cuda {
+void multiply_tiles(const SparseProduct& problem);
+void multiply_tiny(const SparseProduct& problem);
+void multiply_with_cusparse(const SparseProduct& problem);
+}  // namespace cuda
+
 /// One for each ProductKernel. In spmm, `entries` leaves rows that have none as they are.
 struct ProductKernels {
   using Multiply = void (*)(const SparseProduct& product);
@@ -81,12 +87,28 @@ struct ProductKernels {
   [[gnu::weak]] static const ProductKernels cpu, cuda;
 };
 
-/// Arrays are [batch, stored], and not empty.
-struct SparseSoftmaxKernels {
-  /// Without `grad`, out = softmax(x). With it, x holds a softmax and out = x * (grad - sum(grad * x)).
-  void (*run)(const RawArray& out, const RawArray& x, const RawArray& grad, const Entries& entries);
+/// For each row of a product, and each of x's channels, the search for the entry whose value times x is the best: the
+/// first NaN, or else the first of the largest. Arrays are contiguous and in a compute dtype, and no size is 0.
+struct WinnerSearch {
+  Entries entries;
+  std::int64_t batch, channels;
+  std::int64_t columns;  ///< In all the matrices.
+  double sign;           ///< -1 finds the smallest.
+  DType dtype;
+  /// [batch, 1 + nnz] and [batch, 1 + columns, channels]. The first of each is for the rows that have no entries.
+  const void *values, *x;
+  /// The results [batch, rows, channels], as positions in those two.
+  std::int64_t *best_entries, *best_columns;
+};
 
-  [[gnu::weak]] static const SparseSoftmaxKernels cpu, cuda;
+/// Reductions over the entries of each row.
+struct RowReductionKernels {
+  /// Without `grad`, out = softmax(x). With it, x holds a softmax and out = x * (grad - sum(grad * x)).
+  /// Arrays are [batch, stored], and not empty.
+  void (*softmax)(const RawArray& out, const RawArray& x, const RawArray& grad, const Entries& entries);
+  void (*winners)(const WinnerSearch& search);
+
+  [[gnu::weak]] static const RowReductionKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

@@ -10,9 +10,9 @@
 #include "lacuna/ops/views.h"
 #include "lacuna/sparse/conversions.h"
 #include "lacuna/sparse/pattern/csr.h"
+#include "lacuna/sparse/products/dispatch.h"
 #include "lacuna/sparse/products/pattern_annotation.h"
 #include "lacuna/sparse/products/places.h"
-#include "lacuna/sparse/products/raw_products.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {

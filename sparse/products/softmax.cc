@@ -28,7 +28,7 @@ struct SparseRows {
     const Tensor out = empty(x.shape(), {kernel_dtype(x), x.device()});
     if (x.numel() > 0) {
       const Entries entries = entries_of(layout.impl(), x.device(), std::max(side, 1));
-      kernels<SparseSoftmaxKernels>(x.device()).run(out, packed(x, out.dtype()), packed(grad, out.dtype()), entries);
+      kernels<RowReductionKernels>(x.device()).softmax(out, packed(x, out.dtype()), packed(grad, out.dtype()), entries);
     }
     return packed(out, x.dtype());
   }

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "lacuna/sparse/products/cuda/products.h"
+#include "lacuna/sparse/products/kernels.h"
 #include "lacuna/sparse/products/sparse_product_kernels.h"
 #include "lacuna/tensor/cuda/runtime.h"
 #include "lacuna/tensor/detail/check.h"

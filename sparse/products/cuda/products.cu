@@ -2,7 +2,7 @@
 // 16-byte packs and keeps several rows in flight. A team takes either a row or a fixed number of entries.
 
 #include "lacuna/sparse/products/cuda/lanes.cuh"
-#include "lacuna/sparse/products/cuda/products.h"
+#include "lacuna/sparse/products/kernels.h"
 
 namespace lacuna::detail {
 namespace {

@@ -2,7 +2,7 @@
 // does as little as it can, in as little code.
 
 #include "lacuna/sparse/products/cuda/lanes.cuh"
-#include "lacuna/sparse/products/cuda/products.h"
+#include "lacuna/sparse/products/kernels.h"
 
 namespace lacuna::detail::cuda {
 namespace {
