@@ -23,6 +23,11 @@ struct ListedProduct {
   std::int64_t batch, query_count, siblings, candidates, heads, width, keys;  ///< query_count is N * F.
 };
 
+namespace cuda {
+/// The fast way, for float32 rows that one load of each lane covers. It returns false, having done nothing, for others.
+bool multiply_listed_in_packs(const ListedProduct& product);
+}  // namespace cuda
+
 struct Grid2d {
   std::int64_t rows, columns;
 };

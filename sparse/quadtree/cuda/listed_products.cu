@@ -2,7 +2,7 @@
 // adds to each of their keys once, 16 bytes to a lane.
 
 #include "lacuna/sparse/products/cuda/lanes.cuh"
-#include "lacuna/sparse/quadtree/cuda/listed_products.h"
+#include "lacuna/sparse/quadtree/kernels.h"
 
 namespace lacuna::detail::cuda {
 namespace {

@@ -1,6 +1,5 @@
 #include "lacuna/sparse/pattern/cuda/segments.cuh"
 #include "lacuna/sparse/products/cuda/lanes.cuh"
-#include "lacuna/sparse/quadtree/cuda/listed_products.h"
 #include "lacuna/sparse/quadtree/tasks.h"
 #include "lacuna/tensor/settings.h"
 
