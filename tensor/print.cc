@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <iomanip>
 #include <sstream>
 
@@ -72,6 +73,11 @@ struct Grid {
 };
 
 }  // namespace
+
+std::ostream& operator<<(std::ostream& stream, DType dtype) {
+  static constexpr std::array kNames{"f64", "f32", "f16", "bf16", "i64", "i32", "u8", "boolean"};
+  return stream << kNames.at(static_cast<std::size_t>(dtype));
+}
 
 std::ostream& operator<<(std::ostream& stream, const Tensor& tensor) {
   if (!tensor.defined()) return stream << "(undefined tensor)";

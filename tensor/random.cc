@@ -5,8 +5,8 @@
 #include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/override.h"
-#include "lacuna/tensor/detail/random_replay.h"
 #include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/detail/rerun.h"
 #include "lacuna/tensor/detail/tensor_kernels.h"
 #include "lacuna/tensor/detail/trial.h"
 
@@ -64,8 +64,8 @@ RandomStream RandomStream::draw(Generator& generator, Device device) {
   return {.key_on_gpu = elements<std::uint64_t>(capture->keys) + capture->generators.size() - 1};
 }
 
-RandomReplay::RandomReplay(std::vector<RandomStream>& log) : log_(log), outer_(std::exchange(current_replay, this)) {}
-RandomReplay::~RandomReplay() { current_replay = outer_; }
+RandomReplay::RandomReplay(std::vector<RandomStream>& log)
+    : log_(log), outer_(current_replay), innermost_(current_replay, this) {}
 
 RandomStream RandomReplay::draw(Generator& generator, Device device) {
   if (next_ == log_.size()) {

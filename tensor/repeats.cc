@@ -1,6 +1,7 @@
 #include "lacuna/tensor/repeats.h"
 
 #include <bit>
+#include <ranges>
 
 #include "lacuna/tensor/detail/capture.h"
 #include "lacuna/tensor/detail/random_stream.h"
@@ -10,6 +11,27 @@
 namespace lacuna {
 
 using namespace detail;
+
+namespace {
+
+constinit thread_local Rerun* innermost = nullptr;
+
+}  // namespace
+
+Rerun::Rerun(std::uint64_t epoch_of_first_call, int threads_of_first_call)
+    : threads(threads_of_first_call), epoch_(epoch_of_first_call), outer_(std::exchange(innermost, this)) {}
+
+Rerun::~Rerun() {
+  innermost = outer_;
+  for (const auto& step : std::views::reverse(undo)) step();
+}
+
+Rerun* Rerun::current() { return innermost; }
+
+void Rerun::require_unchanged(const Storage& storage) const {
+  require(storage.made_in >= epoch_ || storage.written_in < epoch_,
+          "a tensor that the function uses has been changed in place since its first call began");
+}
 
 bool is_recomputing() { return Rerun::current() != nullptr; }
 

@@ -1,7 +1,6 @@
-#include "lacuna/tensor/cpu/copy.h"
-
 #include <algorithm>
 
+#include "lacuna/tensor/cpu/map.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
 #undef HWY_TARGET_INCLUDE

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <array>
 
-#include "lacuna/tensor/cpu/copy.h"
 #include "lacuna/tensor/cpu/elements.h"
 #include "lacuna/tensor/cpu/parallel.h"
 

@@ -18,4 +18,17 @@ using BlockFunction = void (*)(T* out, const T* a, const T* b, const T* c, std::
 template <class T>
 void map(const MapLayout& layout, BlockFunction<T> function);
 
+/// Rows and columns of an array, from an offset on.
+struct Patch {
+  void* data;
+  DType dtype;
+  std::int64_t offset, between_columns, between_rows;
+};
+
+/// Converts as needed, on this thread.
+void copy_patch(const Patch& to, const Patch& from, std::int64_t rows, std::int64_t columns);
+
+/// Likewise a layout's first input into its output, in parallel.
+void copy_elements(const MapLayout& layout);
+
 }  // namespace lacuna::detail::cpu

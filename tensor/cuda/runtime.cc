@@ -132,24 +132,10 @@ void release_kept(int device) noexcept {
   released.swap(state.kept_until_idle);
 }
 
-class CountedCapture {
- public:
-  explicit CountedCapture(int device) : device_(device) { count(1); }
-  CountedCapture(const CountedCapture&) = delete;
-  CountedCapture& operator=(const CountedCapture&) = delete;
-  ~CountedCapture() {
-    count(-1);
-    release_kept(device_);
-  }
-
- private:
-  void count(int change) const {
-    const std::scoped_lock lock(context_of(device_).mutex);
-    context_of(device_).captures += change;
-  }
-
-  int device_;
-};
+void count_captures(int device, int change) {
+  const std::scoped_lock lock(context_of(device).mutex);
+  context_of(device).captures += change;
+}
 
 }  // namespace
 
@@ -284,7 +270,11 @@ CUstream_st* stream(int device) {
 
 std::shared_ptr<void> capture(int device, const std::function<void()>& work) {
   select(device);
-  const CountedCapture counted(device);
+  count_captures(device, 1);
+  const std::shared_ptr<void> at_the_end(nullptr, [device](void* /*none*/) {
+    count_captures(device, -1);
+    release_kept(device);
+  });
   const OwnedStream trunk = new_stream(-1);
   cudaStream_t created = trunk.get();
   std::vector<OwnedStream> sides;

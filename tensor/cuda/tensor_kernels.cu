@@ -36,6 +36,23 @@ __global__ void fill_kernel(void* out, DType dtype, double number, int64_t count
   });
 }
 
+__global__ void cast_kernel(const Cast* casts) {
+  constexpr int kStep = kThreads * Cast::kPack, kTurns = Cast::kLongest / kStep;
+  const Cast cast = casts[blockIdx.x];
+  const int first = threadIdx.x * Cast::kPack;
+  Pack<float, Cast::kPack> packs[kTurns];
+#pragma unroll
+  for (int i = 0; i < kTurns; ++i) packs[i] = load_raw<Cast::kPack>(cast.from + (first + i * kStep) % cast.count);
+#pragma unroll
+  for (int i = 0; i < kTurns; ++i) {
+    if (first + i * kStep >= cast.count) return;
+    if (cast.dtype == DType::f16)
+      store_pack(reinterpret_cast<__half*>(cast.to + first + i * kStep), packs[i]);
+    else
+      store_pack(reinterpret_cast<__nv_bfloat16*>(cast.to + first + i * kStep), packs[i]);
+  }
+}
+
 __global__ void count_kernel(int64_t* out, int64_t count, int64_t begin, int64_t step) {
   for (int64_t i = thread_index(); i < count; i += thread_count()) out[i] = begin + i * step;
 }
@@ -164,10 +181,12 @@ void draw_samples(const RawArray& out, const Distribution& distribution) {
   });
 }
 
+void cast_stretches(const Cast* casts, int64_t count) { launch(cast_kernel, Grid(count), casts); }
+
 }  // namespace
 
 const void* cuda::any_kernel() { return reinterpret_cast<const void*>(count_kernel); }
 
-const TensorKernels TensorKernels::cuda{copy_elements, add_elements, count_up, draw_samples};
+const TensorKernels TensorKernels::cuda{copy_elements, add_elements, count_up, draw_samples, cast_stretches};
 
 }  // namespace lacuna::detail

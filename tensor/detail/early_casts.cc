@@ -4,7 +4,6 @@
 
 #include "lacuna/tensor/create.h"
 #include "lacuna/tensor/detail/capture.h"
-#include "lacuna/tensor/detail/gpu.h"
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
@@ -61,9 +60,7 @@ void EarlyCasts::upload(Device device) {
 }
 
 void EarlyCasts::run(Device device) const {
-  if (list.empty()) return;
-  gpu::select(device.index());
-  CastKernels::cuda.run(elements<Cast>(on_device), std::ssize(list));
+  if (!list.empty()) kernels<TensorKernels>(device).cast(elements<Cast>(on_device), std::ssize(list));
 }
 
 }  // namespace lacuna::detail

@@ -3,8 +3,8 @@
 #include <set>
 #include <vector>
 
-#include "lacuna/tensor/detail/cast_kernels.h"
 #include "lacuna/tensor/detail/raw_array.h"
+#include "lacuna/tensor/detail/tensor_kernels.h"
 #include "lacuna/tensor/tensor.h"
 
 namespace lacuna::detail {

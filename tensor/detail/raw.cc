@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "lacuna/tensor/detail/capture.h"
+#include "lacuna/tensor/detail/raw_array.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 #include "lacuna/tensor/detail/tensor_kernels.h"
 
@@ -163,6 +164,29 @@ Tensor packed(const Tensor& x, TensorOptions options) {
 
 Tensor packed(const Tensor& x, DType dtype) { return x.defined() ? packed(x, {dtype, x.device()}) : x; }
 Tensor packed(const Tensor& x) { return x.defined() ? packed(x, x.options()) : x; }
+
+RawArray::RawArray(const Tensor& x) {
+  if (!x.defined()) return;
+  data_ = x.data_ptr();
+  dtype_ = x.dtype();
+  numel_ = x.numel();
+  shape_ = x.shape();
+}
+
+Buffer::Buffer(const Tensor& x) : RawArray(x), owner_(std::make_shared<const Tensor>(x)) {}
+Buffer::Buffer(const Shape& shape, DType dtype, Device device) : Buffer(empty(shape, {dtype, device})) {}
+
+Buffer Buffer::zeros(const Shape& shape, DType dtype, Device device) {
+  return Buffer(lacuna::zeros(shape, {dtype, device}));
+}
+
+Buffer Buffer::from_host(const void* data, std::size_t bytes, Device device) {
+  // Kernels only read it, so a graph can keep it as it is. It may hold addresses, which differ from capture to capture.
+  return Buffer([&] {
+    const NoCapture outside;
+    return detail::from_host(data, bytes, {bytes}, {DType::u8, device});
+  }());
+}
 
 bool is_exclusive(const Tensor& x) {
   const TensorImpl& self = impl(x);

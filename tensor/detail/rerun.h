@@ -5,10 +5,29 @@
 #include <memory>
 #include <vector>
 
+#include "lacuna/tensor/detail/override.h"
+#include "lacuna/tensor/detail/random_stream.h"
+
 namespace lacuna::detail {
 
 class Storage;
 struct GradSlot;
+
+/// Lets a function run again with the same random numbers, from whichever generators it draws. While it lives, this
+/// thread's draws repeat those in the log; further ones are fresh, and are added to it.
+class RandomReplay {
+ public:
+  explicit RandomReplay(std::vector<RandomStream>& log);
+
+  RandomStream draw(Generator& generator, Device device);
+  std::size_t draws() const { return next_; }
+
+ private:
+  std::vector<RandomStream>& log_;
+  std::size_t next_ = 0;
+  RandomReplay* outer_;
+  Override<RandomReplay*> innermost_;
+};
 
 /// While it lives, this thread calls a checkpoint's function for the second time. That call must find the tensors as
 /// the first one did, and must change nothing.

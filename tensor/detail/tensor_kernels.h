@@ -6,6 +6,16 @@
 
 namespace lacuna::detail {
 
+/// A stretch of floats to round to 16 bits. It is a whole number of packs, which are aligned at both ends.
+struct Cast {
+  static constexpr std::int64_t kPack = 4, kLongest = 4096;
+
+  const float* from;
+  std::uint16_t* to;
+  int count;
+  DType dtype;
+};
+
 /// No kernel of any family is called with an empty output.
 struct TensorKernels {
   /// Both compute in compute_dtype(dtype).
@@ -14,6 +24,8 @@ struct TensorKernels {
   /// Both write a contiguous tensor whose dtype is a compute dtype; count's is i64.
   void (*count)(const RawArray& out, std::int64_t begin, std::int64_t step);
   void (*sample)(const RawArray& out, const Distribution& distribution);
+  /// Only for a GPU, in whose memory the list is.
+  void (*cast)(const Cast* casts, std::int64_t count) = nullptr;
 
   [[gnu::weak]] static const TensorKernels cpu, cuda;
 };

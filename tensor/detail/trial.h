@@ -6,7 +6,8 @@
 #include <vector>
 
 #include "lacuna/tensor/call.h"
-#include "lacuna/tensor/detail/random_replay.h"
+#include "lacuna/tensor/detail/rerun.h"
+#include "lacuna/tensor/random.h"
 
 namespace lacuna::detail {
 
