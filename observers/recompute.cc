@@ -9,7 +9,6 @@
 #include "lacuna/observers/detail/fingerprint.h"
 #include "lacuna/tensor/detail/call_observer.h"
 #include "lacuna/tensor/detail/override.h"
-#include "lacuna/tensor/detail/random_replay.h"
 #include "lacuna/tensor/detail/rerun.h"
 #include "lacuna/tensor/settings.h"
 
