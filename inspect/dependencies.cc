@@ -7,7 +7,6 @@
 #include <set>
 
 #include "lacuna/inspect/detail/numbers.h"
-#include "lacuna/inspect/detail/positions.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/override.h"
@@ -30,8 +29,7 @@ constexpr int kChanges = 4, kChangesInDoubt = 20;
 /// the later ones, every second is larger than the last, to magnify a slight dependency.
 Tensor other_floats(const Tensor& x, int change) {
   std::vector<double> values = x.to_vector<double>();
-  double size = 0;
-  for (const double value : values) size = std::isfinite(value) ? std::max(size, std::abs(value)) : size;
+  double size = largest_finite(values);
   if (size == 0) size = 1;
   const RandomStream stream{split_mix(change, 0)};
   for (int64_t i = 0; i < std::ssize(values); ++i) {

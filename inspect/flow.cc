@@ -4,10 +4,9 @@
 #include <cmath>
 #include <unordered_set>
 
-#include "lacuna/inspect/detail/jitter.h"
+#include "lacuna/engine/hooks.h"
 #include "lacuna/inspect/detail/numbers.h"
-#include "lacuna/inspect/detail/positions.h"
-#include "lacuna/inspect/detail/tape_state.h"
+#include "lacuna/inspect/detail/tape_listing.h"
 #include "lacuna/observers/detail/anomaly.h"
 #include "lacuna/observers/detail/cuts.h"
 #include "lacuna/ops/arithmetic.h"
@@ -31,6 +30,36 @@ Tensor random_seed(const Tensor& out, int dim, std::optional<std::int64_t> from)
   if (out.requires_grad()) copy(chosen, randn(chosen.shape(), generator, chosen.options()));
   return seed;
 }
+
+/// While it lives, each gradient between the ops of a tape is changed at random in its last digits. That hardly moves
+/// a true gradient, but it swamps one that is what rounding has left of terms that cancel.
+class Jitter {
+ public:
+  explicit Jitter(const Tape& tape) {
+    const auto shake = [this](const Tensor& gradient) {
+      const double size = std::exp2(-0.8 * mantissa_digits(gradient.dtype()));  // The last fifth of the digits.
+      return gradient * (1 + size * randn(gradient.shape(), generator_, gradient.options()));
+    };
+    for (Node* node : tape.impl().nodes) {
+      for (GradSlot& output : node->outputs) {
+        if (!is_floating_point(output.options.dtype)) continue;
+        // A tape does not keep its tensors, but a hook needs only their slots.
+        const Tensor stand_in = empty({0});
+        impl(stand_in).slot = {node->shared_from_this(), &output};
+        hooks_.push_back(register_hook(stand_in, shake));
+      }
+    }
+  }
+  Jitter(const Jitter&) = delete;
+  Jitter& operator=(const Jitter&) = delete;
+  ~Jitter() {
+    for (HookHandle& hook : hooks_) hook.remove();
+  }
+
+ private:
+  Generator generator_;
+  std::vector<HookHandle> hooks_;
+};
 
 /// One backward pass, and what it shows about a gradient that is missing, tiny or not finite.
 class Flow {
@@ -107,7 +136,7 @@ class Flow {
 
   /// The ops that lead to x, nearest to the output first, for which the test holds on the norms of their gradients.
   std::vector<Passage> ops_before(const Tensor& x, bool (*test)(double received, double passed)) const {
-    const std::vector<GradSlot*>& slots = TapeState::listing_of(tape_).slots;
+    const std::vector<GradSlot*>& slots = tape_.impl().slots;
     std::vector<bool> follows_x(slots.size());
     for (std::size_t i = 0; i < slots.size(); ++i) follows_x[i] = slots[i] == impl(x).slot.get();
     std::vector<Passage> found;
@@ -134,7 +163,7 @@ std::string unlisted_leaves(const Tape& tape, std::unordered_set<const GradSlot*
   std::string faults;
   for (const TapeEntry& entry : tape) {
     for (const std::size_t input : entry.inputs) {
-      const GradSlot* slot = TapeState::listing_of(tape).slots[input];
+      const GradSlot* slot = tape.impl().slots[input];
       if (slot == nullptr || slot->producer != nullptr || slot->state != GradSlot::State::learnable) continue;
       if (!known.insert(slot).second) continue;
       faults += text("a learnable leaf of shape ", slot->shape, ", which ", entry.name, " reads at ", entry.location,

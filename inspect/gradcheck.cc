@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <deque>
 
-#include "lacuna/engine/backward.h"
 #include "lacuna/engine/modes.h"
-#include "lacuna/inspect/detail/seeded.h"
 #include "lacuna/inspect/detail/slope_check.h"
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -112,18 +110,15 @@ CheckResult check_second_order(const Function& function, Tensors inputs, SlopeNa
     inputs.push_back(randn(out.shape(), generator, out.options()).requires_grad(true));
   }
   const auto gradients = [&](const Tensors& at) {
-    Tensors moving(at.begin(), at.begin() + count);
-    std::erase_if(moving, [](const Tensor& x) { return !x.requires_grad(); });
-    const Tensor joined = seeded(float_outputs(at), Tensors(at.begin() + count, at.end()));
-    if (joined.requires_grad()) return grad(joined, moving, {.create_graph = true});
-    for (Tensor& x : moving) x = zeros_like(x);
-    return moving;
+    return weighted_gradients(float_outputs(at), {at.begin() + count, at.end()}, {at.begin(), at.begin() + count},
+                              {.create_graph = true});
   };
-  return check_slopes(gradients, inputs, names, options);
+  return SlopeCheck(gradients, inputs, names, options).run();
 }
 
 CheckResult check(const Function& function, const Tensors& inputs, const TensorMap& state,
                   const GradcheckOptions& options) {
+  require(function != nullptr, "gradcheck: the function is empty");
   require(options.dtype == DType::f64 || options.dtype == DType::f32, "gradcheck: dtype must be f64 or f32, not ",
           options.dtype);
   const GradMode recording(true);
@@ -135,7 +130,7 @@ CheckResult check(const Function& function, const Tensors& inputs, const TensorM
 
   Trial trial;
   const Function repeatable = [&](const Tensors& at) { return trial.call([&] { return opened(at); }); };
-  CheckResult first = check_slopes(repeatable, opened.inputs, opened.names, options);
+  CheckResult first = SlopeCheck(repeatable, opened.inputs, opened.names, options).run();
   if (!first || !options.second_order) return first;
   const CheckResult second = check_second_order(repeatable, opened.inputs, opened.names, options);
   if (!second) return {false, "in the second derivatives, " + second.message};
@@ -143,14 +138,12 @@ CheckResult check(const Function& function, const Tensors& inputs, const TensorM
 }
 
 Function with_listed_result(const std::function<Tensor(const Tensors&)>& function) {
-  require(function != nullptr, "gradcheck: the function is empty");
-  return [&function](const Tensors& at) { return Tensors{function(at)}; };
+  return function == nullptr ? Function() : [&function](const Tensors& at) { return Tensors{function(at)}; };
 }
 
 }  // namespace
 
 CheckResult gradcheck(const Function& function, const Tensors& inputs, const GradcheckOptions& options) {
-  require(function != nullptr, "gradcheck: the function is empty");
   return check(function, inputs, {}, options);
 }
 
@@ -160,15 +153,11 @@ CheckResult gradcheck(const std::function<Tensor(const Tensors&)>& function, con
 }
 
 CheckResult gradcheck(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
-                      const nn::Module& module, const GradcheckOptions& options) {
-  return check(with_listed_result(function), inputs, module.state_dict(), options);
-}
-
-CheckResult gradcheck(const std::function<Tensor(const Tensors&)>& function, const Tensors& inputs,
                       const Modules& modules, const GradcheckOptions& options) {
   TensorMap state;
   for (std::size_t i = 0; i < modules.list.size(); ++i) {
-    for (const auto& [name, x] : modules.list[i]->state_dict()) state[text(name, " of module ", i)] = x;
+    for (const auto& [name, x] : modules.list[i]->state_dict())
+      state[modules.list.size() == 1 ? name : text(name, " of module ", i)] = x;
   }
   return check(with_listed_result(function), inputs, state, options);
 }

@@ -32,10 +32,10 @@ struct GradcheckOptions {
   DType dtype = DType::f64;  ///< f32 is for a kernel that has no f64.
 };
 
-/// Two or more modules, written as {encoder, decoder}. They must outlive it.
+/// A module, or several written as {encoder, decoder}. They must outlive it.
 struct Modules {
   template <std::derived_from<nn::Module>... Each>
-    requires(sizeof...(Each) > 1)
+    requires(sizeof...(Each) > 0)
   Modules(const Each&... modules) : list{&modules...} {}
 
   std::vector<const nn::Module*> list;
@@ -48,11 +48,8 @@ CheckResult gradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& f
 CheckResult gradcheck(const std::function<std::vector<Tensor>(const std::vector<Tensor>&)>& function,
                       const std::vector<Tensor>& inputs, const GradcheckOptions& options = {});
 
-/// For a function that uses a module. Messages name its parameters, and a learnable one is checked even if a detach()
+/// For a function that uses modules. Messages name their parameters, and a learnable one is checked even if a detach()
 /// keeps it off the tape.
-CheckResult gradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& function,
-                      const std::vector<Tensor>& inputs, const nn::Module& module,
-                      const GradcheckOptions& options = {});
 CheckResult gradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& function,
                       const std::vector<Tensor>& inputs, const Modules& modules, const GradcheckOptions& options = {});
 

@@ -1,9 +1,7 @@
 #include "lacuna/inspect/jacobian.h"
 
 #include "lacuna/engine/backward.h"
-#include "lacuna/engine/modes.h"
 #include "lacuna/inspect/detail/numbers.h"
-#include "lacuna/inspect/detail/seeded.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/allocator.h"
@@ -27,16 +25,6 @@ void require_directions(const Tensor& out, const Tensors& xs, const Tensors& vs)
     require_alike(xs[i], "x", vs[i], "v");
     require(xs[i].shape() == vs[i].shape(), "x has shape ", xs[i].shape(), ", but v has ", vs[i].shape());
   }
-}
-
-/// The gradients, in `inputs`, of the sum of each of `gradients` times its v.
-Tensors differentiate_again(const Tensors& gradients, const Tensors& vs, Tensors inputs, JacobianOptions options) {
-  const GradMode recording(true);
-  const Tensor product = seeded(gradients, vs);
-  if (product.requires_grad())
-    return grad(product, inputs, {.retain_graph = true, .create_graph = options.create_graph});
-  for (Tensor& x : inputs) x = zeros_like(x);
-  return inputs;
 }
 
 }  // namespace
@@ -77,7 +65,7 @@ Tensor jvp(const TensorArg& out, const Tensors& xs, const Tensors& vs, JacobianO
     require(gradient.requires_grad() || norm_of(gradient) == 0,
             "a gradient rule between x and out is not written in recorded ops, so it has no derivative");
   }
-  return differentiate_again(gradients, vs, {seed}, options)[0];
+  return weighted_gradients(gradients, vs, {seed}, {.retain_graph = true, .create_graph = options.create_graph})[0];
 }
 
 Tensor jvp(const TensorArg& out, const Tensor& x, const Tensor& v, JacobianOptions options) {
@@ -89,7 +77,7 @@ Tensors hvp(const TensorArg& out, const Tensors& xs, const Tensors& vs, Jacobian
   require_directions(out, xs, vs);
   require(out.numel() == 1, "out must have one element, but its shape is ", out.shape());
   const Tensors gradients = out.requires_grad() ? grad(out, xs, {.create_graph = true}) : Tensors(xs.size());
-  return differentiate_again(gradients, vs, xs, options);
+  return weighted_gradients(gradients, vs, xs, {.retain_graph = true, .create_graph = options.create_graph});
 }
 
 Tensor hvp(const TensorArg& out, const Tensor& x, const Tensor& v, JacobianOptions options) {

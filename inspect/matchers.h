@@ -54,12 +54,6 @@ auto HasCorrectGradients(const std::tuple<Inputs...>& inputs, const GradcheckOpt
   return detail::gradient_matcher([=](const auto& function) { return gradcheck(function, inputs, options); });
 }
 
-inline auto HasCorrectGradients(const std::vector<Tensor>& inputs, const nn::Module& module,
-                                const GradcheckOptions& options = {}) {
-  return detail::gradient_matcher(
-      [inputs, &module, options](const auto& function) { return gradcheck(function, inputs, module, options); });
-}
-
 inline auto HasCorrectGradients(const std::vector<Tensor>& inputs, const Modules& modules,
                                 const GradcheckOptions& options = {}) {
   return detail::gradient_matcher([=](const auto& function) { return gradcheck(function, inputs, modules, options); });

@@ -86,14 +86,13 @@ Picture values_of(const CsrTensor& x, PictureOptions options) {
   const auto* columns = csr.columns.data<std::int32_t>();
   for (int64_t matrix = 0; matrix < picture.shown; ++matrix) {
     const int64_t* offsets = csr.offsets.data<int64_t>() + matrix % own * height;
-    const auto size_of = [&](int64_t entry) { return std::abs(values[matrix / own * x.nnz() + entry]); };
-    double largest = std::numeric_limits<double>::min();
-    for (int64_t entry = offsets[0]; entry < offsets[height]; ++entry)
-      largest = std::isfinite(size_of(entry)) ? std::max(largest, size_of(entry)) : largest;
+    const double* member = values.data() + matrix / own * x.nnz();
+    const double largest =
+        std::max(std::numeric_limits<double>::min(), largest_finite({member + offsets[0], member + offsets[height]}));
     for (int64_t row = 0; row < height; ++row) {
       for (int64_t entry = offsets[row]; entry < offsets[row + 1]; ++entry) {
         double& shade = picture.at(matrix, row / picture.side, columns[entry] / picture.side);
-        shade = std::max(shade, std::fmin(1.0, size_of(entry) / largest));
+        shade = std::max(shade, std::fmin(1.0, std::abs(member[entry]) / largest));
       }
     }
   }

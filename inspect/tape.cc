@@ -4,7 +4,7 @@
 #include <ranges>
 #include <unordered_set>
 
-#include "lacuna/inspect/detail/tape_state.h"
+#include "lacuna/inspect/detail/tape_listing.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/table.h"
 
@@ -179,51 +179,53 @@ Tensor gradient_so_far(const Walk* walk, const GradSlot* slot) {
 
 }  // namespace
 
-Tape::Tape(const Tensor& out, const TensorMap& names) : state_(std::make_unique<TapeState>()) {
+Tape::Tape(const Tensor& out, const TensorMap& names) {
   const OpScope scope("Tape");
   require_defined(out, "out");
-  state_->listing = std::make_shared<const TapeListing>(std::move(Lister(out, names).listing));
+  listing_ = std::make_shared<const TapeListing>(std::move(Lister(out, names).listing));
 }
 
-Tape::Tape(const Tape& other) : state_(std::make_unique<TapeState>()) { state_->listing = other.state_->listing; }
+Tape::Tape(const Tape& other) : listing_(other.listing_) {}
 
 Tape& Tape::operator=(const Tape& other) {
-  if (this != &other) *state_ = {other.state_->listing};
+  if (this == &other) return *this;
+  walk_ = nullptr;
+  steps_ = 0;
+  listing_ = other.listing_;
   return *this;
 }
 
 Tape::~Tape() = default;
 
-std::size_t Tape::size() const { return state_->listing->entries.size(); }
-std::vector<TapeEntry>::const_iterator Tape::begin() const { return state_->listing->entries.begin(); }
-std::vector<TapeEntry>::const_iterator Tape::end() const { return state_->listing->entries.end(); }
-const std::vector<TapeTensor>& Tape::tensors() const { return state_->listing->tensors; }
+std::size_t Tape::size() const { return listing_->entries.size(); }
+std::vector<TapeEntry>::const_iterator Tape::begin() const { return listing_->entries.begin(); }
+std::vector<TapeEntry>::const_iterator Tape::end() const { return listing_->entries.end(); }
+const std::vector<TapeTensor>& Tape::tensors() const { return listing_->tensors; }
 
 const TapeEntry& Tape::operator[](std::size_t entry) const {
   require(entry < size(), "Tape: entry ", entry, " is out of range for ", size(), " ops");
-  return state_->listing->entries[entry];
+  return listing_->entries[entry];
 }
 
 void Tape::rewind(const Tensor& seed) {
   const OpScope scope("Tape::rewind");
-  const Tensor& out = state_->listing->out;
-  state_->walk =
-      std::make_unique<Walk>(out, GradOptions{.seed = seed.defined() ? seed : ones_like(out), .retain_graph = true},
-                             Targets{Targets::Kind::all});
-  state_->steps = 0;
+  const Tensor& out = listing_->out;
+  walk_ = std::make_unique<Walk>(out, GradOptions{.seed = seed.defined() ? seed : ones_like(out), .retain_graph = true},
+                                 Targets{Targets::Kind::all});
+  steps_ = 0;
 }
 
 std::optional<TapeStep> Tape::step() {
   const OpScope scope("Tape::step");
-  if (state_->steps == size()) return std::nullopt;
-  if (state_->walk == nullptr) rewind();
-  TapeStep taken{size() - 1 - state_->steps++};
-  const Node& first = *state_->listing->nodes_of[taken.entry][0];
+  if (steps_ == size()) return std::nullopt;
+  if (walk_ == nullptr) rewind();
+  TapeStep taken{size() - 1 - steps_++};
+  const Node& first = *listing_->nodes_of[taken.entry][0];
   try {
-    taken.passed = group_of(first) == nullptr ? step_over_op(*state_->walk, first)
-                                              : step_over_group(*state_->walk, *state_->listing, taken.entry);
+    taken.passed =
+        group_of(first) == nullptr ? step_over_op(*walk_, first) : step_over_group(*walk_, *listing_, taken.entry);
   } catch (...) {
-    *state_ = {state_->listing};  // The pass has lost a gradient, so the next step starts a new one.
+    *this = Tape(*this);  // The pass has lost a gradient, so the next step starts a new one.
     throw;
   }
   for (const std::size_t output : (*this)[taken.entry].outputs) taken.received.push_back(grad(output));
@@ -231,12 +233,12 @@ std::optional<TapeStep> Tape::step() {
 }
 
 Tensor Tape::grad(const Tensor& x) const {
-  return gradient_so_far(state_->walk.get(), x.defined() ? impl(x).slot.get() : nullptr);
+  return gradient_so_far(walk_.get(), x.defined() ? detail::impl(x).slot.get() : nullptr);
 }
 
 Tensor Tape::grad(std::size_t tensor) const {
   require(tensor < tensors().size(), "Tape: tensor ", tensor, " is out of range for ", tensors().size());
-  return gradient_so_far(state_->walk.get(), state_->listing->slots[tensor]);
+  return gradient_so_far(walk_.get(), listing_->slots[tensor]);
 }
 
 std::ostream& operator<<(std::ostream& stream, const Tape& tape) {

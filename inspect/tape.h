@@ -12,8 +12,9 @@
 
 namespace lacuna {
 namespace detail {
-struct TapeState;
-}
+class Walk;
+struct TapeListing;
+}  // namespace detail
 
 /// A tensor on a tape: a learnable leaf, an op's result, or a constant that KeepValues has kept.
 struct TapeTensor {
@@ -67,9 +68,12 @@ class Tape {
   Tensor grad(const Tensor& x) const;
   Tensor grad(std::size_t tensor) const;
 
+  const detail::TapeListing& impl() const { return *listing_; }
+
  private:
-  friend struct detail::TapeState;
-  std::unique_ptr<detail::TapeState> state_;
+  std::shared_ptr<const detail::TapeListing> listing_;
+  std::unique_ptr<detail::Walk> walk_;
+  std::size_t steps_ = 0;
 };
 
 /// Prints a table with one row for each op.

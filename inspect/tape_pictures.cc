@@ -1,6 +1,6 @@
 #include "lacuna/inspect/tape_pictures.h"
 
-#include "lacuna/inspect/detail/box_drawing.h"
+#include "lacuna/inspect/detail/boxes.h"
 #include "lacuna/inspect/detail/markup.h"
 #include "lacuna/io/detail/files.h"
 

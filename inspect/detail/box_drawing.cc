@@ -1,9 +1,8 @@
-#include "lacuna/inspect/detail/box_drawing.h"
-
 #include <algorithm>
 #include <array>
 #include <cmath>
 
+#include "lacuna/inspect/detail/boxes.h"
 #include "lacuna/inspect/detail/layered_layout.h"
 #include "lacuna/inspect/detail/markup.h"
 #include "lacuna/tensor/detail/check.h"

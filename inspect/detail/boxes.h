@@ -5,7 +5,7 @@
 
 #include "lacuna/inspect/detail/tape_view.h"
 
-// What a tape's picture says, apart from where it stands and how it is written down.
+// What a tape's picture says, and its drawing.
 
 namespace lacuna::detail {
 
@@ -42,5 +42,14 @@ std::vector<Box> boxes_of(const TapeView& view);
 std::string title_of(const TapeView& view, const TapeView::Step& step);
 /// The name, and the shape unless it is a scalar.
 std::string title_of(const TapeTensor& tensor);
+
+/// As SVG, from left to right, or from top to bottom if that would be too wide for a screen.
+/// With `for_steps`, it holds the gradients of every step, each marked with the steps `data-from` and `data-until`.
+std::string draw_boxes(const std::vector<Box>& boxes, const Lines& notices, bool for_steps);
+
+/// The colour of a box's ground.
+const char* fill_of(Box::Kind kind);
+
+inline constexpr const char* kGradientColour = "#b3261e";
 
 }  // namespace lacuna::detail

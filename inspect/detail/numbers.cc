@@ -5,6 +5,8 @@
 #include <charconv>
 #include <cmath>
 
+#include "lacuna/engine/modes.h"
+#include "lacuna/engine/record.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/functions.h"
 #include "lacuna/ops/reduce.h"
@@ -17,18 +19,6 @@ std::string spelled(double number, int digits) {
   std::array<char, 32> letters{};
   return {letters.data(),
           std::to_chars(letters.begin(), letters.end(), number + 0.0, std::chars_format::general, digits).ptr};
-}
-
-std::string preview(const Tensor& x, std::int64_t most) {
-  Tensor corner = x;
-  for (int dim = 0; dim < x.dim(); ++dim) {
-    const std::int64_t inner = std::max<std::int64_t>(1, product(x.shape(), dim + 1, x.dim()));
-    corner = narrowed(corner, dim, 0, std::min(x.size(dim), (most - 1) / inner + 1));
-  }
-  const std::vector<double> values = corner.to_vector<double>();
-  std::string line;
-  for (std::int64_t i = 0; i < std::min(most, x.numel()); ++i) line += (i > 0 ? ", " : "") + spelled(values[i]);
-  return x.dim() == 0 ? line : "[" + line + (x.numel() > most ? ", ...]" : "]");
 }
 
 bool is_small(const Tensor& x) {
@@ -64,12 +54,28 @@ double usual_size(const std::vector<double>& values) {
   return count == 0 ? 0 : static_cast<double>(std::min(1.0L, std::sqrt(squares / count)));
 }
 
+double largest_finite(std::span<const double> values) {
+  double largest = 0;
+  for (const double value : values) largest = std::isfinite(value) ? std::max(largest, std::abs(value)) : largest;
+  return largest;
+}
+
 double norm_of(const Tensor& x) {
   if (!x.defined() || x.numel() == 0) return 0;
   const Tensor wide = packed(alias(x), DType::f64);
   const auto largest = amax(abs(wide)).item<double>();  // Squares of a vanishing gradient would round to 0.
   if (largest == 0 || !std::isfinite(largest)) return largest;
   return largest * std::sqrt(sum(pow(wide / largest, 2)).item<double>());
+}
+
+std::vector<Tensor> weighted_gradients(const std::vector<Tensor>& outs, const std::vector<Tensor>& seeds,
+                                       std::vector<Tensor> inputs, const GradOptions& options) {
+  const GradMode recording(true);
+  std::erase_if(inputs, [](const Tensor& x) { return !x.requires_grad(); });
+  const Tensor joined = record("seeds", zeros({}), outs, seeds, [](const RuleContext& c) { return c.saved; });
+  if (joined.requires_grad()) return grad(joined, inputs, options);
+  for (Tensor& x : inputs) x = zeros_like(x);
+  return inputs;
 }
 
 }  // namespace lacuna::detail

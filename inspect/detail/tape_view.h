@@ -3,12 +3,10 @@
 #include <string>
 #include <vector>
 
-#include "lacuna/inspect/detail/folding.h"
+#include "lacuna/inspect/detail/tape_listing.h"
 #include "lacuna/inspect/tape_pictures.h"
 
 namespace lacuna::detail {
-
-struct Node;
 
 /// The part of a tape that a picture shows, and what a backward pass does there.
 struct TapeView {
@@ -26,7 +24,10 @@ struct TapeView {
     Tensor upstream = {};
   };
 
-  struct Step : OpGroup {
+  /// The entries of the tape from `first` to `last`: one op, or one call of a module.
+  struct Step {
+    std::size_t first, last;
+    std::string module = {};
     std::vector<Input> inputs = {};
     std::vector<Output> outputs = {};
   };
@@ -37,7 +38,7 @@ struct TapeView {
   TapeView(const Tape& whole, const TapePictureOptions& options);
 
   /// The first of an op's nodes; only a checkpoint has more.
-  Node& node_of(std::size_t op) const;
+  Node& node_of(std::size_t op) const { return *tape.impl().nodes_of[op][0]; }
 
   const Tape& tape;
   /// In the order of the backward pass.

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <span>
 #include <vector>
 
@@ -16,14 +15,6 @@ struct TapeListing {
   std::vector<Node*> nodes;
   std::vector<std::span<Node* const>> nodes_of;  ///< For each entry: one, or those of a checkpoint or a fuse().
   std::vector<GradSlot*> slots;                  ///< For each tensor; null for a constant.
-};
-
-struct TapeState {
-  static const TapeListing& listing_of(const Tape& tape) { return *tape.state_->listing; }
-
-  std::shared_ptr<const TapeListing> listing;
-  std::unique_ptr<Walk> walk = nullptr;
-  std::size_t steps = 0;
 };
 
 }  // namespace lacuna::detail
