@@ -14,15 +14,6 @@ namespace {
 
 constexpr const char* kKind = "checkpoint";
 
-Tensor stored(const Generator& generator) {
-  return tensor({static_cast<int64_t>(generator.seed()), static_cast<int64_t>(generator.draws())});
-}
-
-Generator generator_at(const Document& document, const std::string& name) {
-  const std::vector<int64_t> numbers = document.list(name, DType::i64, 2).to_vector<int64_t>();
-  return Generator(numbers[0], numbers[1]);
-}
-
 void put_schedule(TensorMap& tensors, const TrainingState& state) {
   if (const auto* warmup = std::get_if<nn::WarmupSchedule>(&state.schedule)) {
     put_below(tensors, "schedule.warmup.",
@@ -39,29 +30,12 @@ void read_schedule(const Document& document, TrainingState& state) {
   if (!is_cosine && !document.tensors.contains("schedule.warmup.rates")) return;
   const std::string prefix = is_cosine ? "schedule.cosine." : "schedule.warmup.";
   const std::vector<double> rates = document.list(prefix + "rates", DType::f64, is_cosine ? 2 : 1).to_vector<double>();
-  const std::vector<int64_t> steps =
-      document.list(prefix + "steps", DType::i64, is_cosine ? 2 : 1).to_vector<int64_t>();
+  const std::vector<int64_t> steps = document.numbers(prefix + "steps", is_cosine ? 2 : 1);
   if (is_cosine) {
     state.schedule = nn::CosineSchedule{rates[0], steps[0], steps[1], rates[1]};
   } else {
     state.schedule = nn::WarmupSchedule{rates[0], steps[0]};
   }
-}
-
-TrainingState state_in(const Document& document) {
-  TrainingState state{.step = document.list("step", DType::i64, 1).item<int64_t>(),
-                      .data_position = document.list("data_position", DType::i64, 1).item<int64_t>(),
-                      .tensors = below(document.tensors, "tensors."),
-                      .metadata = below(document.metadata, "user.")};
-  read_schedule(document, state);
-  for (const auto& [name, numbers] : below(document.tensors, "generators."))
-    state.generators[name] = generator_at(document, "generators." + name);
-  for (const auto& [name, part] : below(document.tensors, "patterns.")) {
-    if (!name.ends_with(".shape")) continue;
-    const std::string own = name.substr(0, name.rfind('.'));
-    state.patterns.emplace(own, document.pattern("patterns." + own + "."));
-  }
-  return state;
 }
 
 TensorMap saved_part(const nn::Module& model, CheckpointOptions options) {
@@ -77,8 +51,12 @@ TrainingState load(const std::filesystem::path& path, nn::Module* model, nn::Opt
   const OpScope scope("load_checkpoint");
   const Document document = Document::load(path, kKind);
   return blaming(path, [&] {
-    TrainingState state = state_in(document);
-    const Generator generator = generator_at(document, "default_generator");
+    TrainingState state{.step = document.numbers("step", 1)[0],
+                        .data_position = document.numbers("data_position", 1)[0],
+                        .metadata = below(document.metadata, "user.")};
+    read_schedule(document, state);
+    document.read_named(state);
+    const Generator generator = document.generator("default_generator");
     const TensorMap weights = below(document.tensors, "model.");
     if (model != nullptr) ModuleChecks::require_loadable(*model, saved_part(*model, options), weights);
     if (optimizer != nullptr) {
@@ -103,16 +81,13 @@ void save_checkpoint(const std::filesystem::path& path, const nn::Module& model,
     ModuleChecks::require_savable(model, weights);
     for (const auto& [name, x] : moments) require_not_diverged("the optimizer's " + name, x);
   });
-  Document document{{{"step", tensor({state.step})},
-                     {"data_position", tensor({state.data_position})},
-                     {"default_generator", stored(default_generator())}}};
+  Document document{{{"step", tensor({state.step})}, {"data_position", tensor({state.data_position})}}};
+  document.put_generator("default_generator", default_generator());
   put_below(document.tensors, "model.", weights);
   put_below(document.tensors, "optimizer.", moments);
-  put_below(document.tensors, "tensors.", state.tensors);
   put_below(document.metadata, "user.", state.metadata);
   put_schedule(document.tensors, state);
-  for (const auto& [name, generator] : state.generators) document.tensors["generators." + name] = stored(generator);
-  for (const auto& [name, pattern] : state.patterns) document.put_pattern("patterns." + name + ".", pattern);
+  document.put_named(state);
   document.save(path, kKind);
 }
 

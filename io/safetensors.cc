@@ -3,10 +3,8 @@
 #include "lacuna/io/safetensors.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <nlohmann/json.hpp>
-#include <span>
 
 #include "lacuna/io/detail/document.h"
 #include "lacuna/io/detail/elements.h"
@@ -27,25 +25,6 @@ static_assert(std::endian::native == std::endian::little);
 
 constexpr int64_t kLongestHeader = 100'000'000;  // The format's own limit.
 constexpr const char* kMetadataKey = "__metadata__";
-
-struct NamedType {
-  std::string_view name;
-  StoredType stored;
-};
-// The first eight are in DType's order.
-constexpr std::array<NamedType, 13> kTypes{{{"F64", {'f', 8, DType::f64}},
-                                            {"F32", {'f', 4, DType::f32}},
-                                            {"F16", {'f', 2, DType::f16}},
-                                            {"BF16", {'f', 2, DType::bf16}},
-                                            {"I64", {'i', 8, DType::i64}},
-                                            {"I32", {'i', 4, DType::i32}},
-                                            {"U8", {'u', 1, DType::u8}},
-                                            {"BOOL", {'b', 1, DType::boolean}},
-                                            {"I8", {'i', 1, DType::i32}},
-                                            {"I16", {'i', 2, DType::i32}},
-                                            {"U16", {'u', 2, DType::i32}},
-                                            {"U32", {'u', 4, DType::i64}},
-                                            {"U64", {'u', 8, DType::i64}}}};
 
 struct Entry {
   std::string name;
@@ -108,11 +87,11 @@ class Header {
 
   Entry parse_entry(const std::string& name, const json& value) const {
     const auto dtype = value.at("dtype").get<std::string>();
-    const auto* known = std::ranges::find(kTypes, dtype, &NamedType::name);
-    file_.require(known != kTypes.end(), name, " has dtype ", dtype.substr(0, 20), ", which Lacuna lacks");
+    const auto* known = std::ranges::find(kStoredTypes, dtype, &StoredType::safetensors_name);
+    file_.require(known != kStoredTypes.end(), name, " has dtype ", dtype.substr(0, 20), ", which Lacuna lacks");
     const Shape offsets = sizes(name, value.at("data_offsets"));
     file_.require(offsets.size() == 2 && offsets[0] <= offsets[1], name, " has data_offsets ", offsets);
-    return {name, known->stored, sizes(name, value.at("shape")), offsets[0], offsets[1]};
+    return {name, *known, sizes(name, value.at("shape")), offsets[0], offsets[1]};
   }
 
   void check_layout() {
@@ -120,11 +99,8 @@ class Header {
     const int64_t available = file_.size() - data_start;
     int64_t next = 0;
     for (const Entry& entry : entries) {
-      int64_t bytes = entry.type.size;
-      for (const int64_t size : entry.shape)
-        file_.require(size == 0 || !__builtin_mul_overflow(bytes, size, &bytes), entry.name,
-                      " has the impossible shape ", entry.shape);
-      if (entry.shape.numel() == 0) bytes = 0;
+      const int64_t bytes = entry.type.bytes_of(entry.shape);
+      file_.require(bytes >= 0, entry.name, " has the impossible shape ", entry.shape);
       file_.require(entry.begin == next, entry.name, " begins at offset ", entry.begin,
                     ", but the tensor before it ends at ", next);
       file_.require(bytes <= available - next, "it is truncated: ", entry.name, " needs ", bytes, " bytes, but ",
@@ -181,7 +157,7 @@ void save_safetensors(const std::filesystem::path& path, const TensorMap& tensor
   for (const auto& [name, x] : ordered) {
     const Shape shape = x.shape();
     if (!x.is_contiguous()) require_memory(Device::cpu(), x.numel(), element_size(x.dtype()));
-    root[name] = {{"dtype", kTypes.at(static_cast<int>(x.dtype())).name},
+    root[name] = {{"dtype", stored_type(x.dtype()).safetensors_name},
                   {"shape", std::vector<int64_t>(shape.begin(), shape.end())},
                   {"data_offsets", {offset, offset + byte_count(x)}}};
     offset += byte_count(x);

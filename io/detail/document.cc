@@ -64,6 +64,30 @@ Tensor Document::list(const std::string& name, DType dtype, int64_t length) cons
   return x;
 }
 
+void Document::put_generator(const std::string& name, const Generator& generator) {
+  tensors[name] = lacuna::tensor({static_cast<int64_t>(generator.seed()), static_cast<int64_t>(generator.draws())});
+}
+
+Generator Document::generator(const std::string& name) const {
+  const std::vector<int64_t> seed_and_draws = numbers(name, 2);
+  return Generator(seed_and_draws[0], seed_and_draws[1]);
+}
+
+void Document::put_named(const TrainingState& state) {
+  put_below(tensors, "tensors.", state.tensors);
+  for (const auto& [name, generator] : state.generators) put_generator("generators." + name, generator);
+  for (const auto& [name, pattern] : state.patterns) put_pattern("patterns." + name + ".", pattern);
+}
+
+void Document::read_named(TrainingState& state) const {
+  for (const auto& [name, x] : below(tensors, "tensors.")) state.tensors[name] = x;
+  for (const auto& [name, x] : below(tensors, "generators.")) state.generators[name] = generator("generators." + name);
+  for (const auto& [name, x] : below(tensors, "patterns.")) {
+    const std::string own = name.substr(0, name.rfind('.'));
+    if (name.ends_with(".shape")) state.patterns.insert_or_assign(own, pattern("patterns." + own + "."));
+  }
+}
+
 void Document::put_pattern(const std::string& prefix, const Pattern& pattern) {
   const PatternImpl& self = pattern.impl();
   tensors[prefix + "shape"] = lacuna::tensor(std::vector(self.shape.begin(), self.shape.end()));
@@ -78,7 +102,7 @@ void Document::put_pattern(const std::string& prefix, const Pattern& pattern) {
 }
 
 Pattern Document::pattern(const std::string& prefix) const {
-  const Shape shape(list(prefix + "shape", DType::i64).to_vector<int64_t>());
+  const Shape shape(numbers(prefix + "shape"));
   if (tensors.contains(prefix + "runs"))
     return pattern_of_runs(shape, list(prefix + "run_offsets", DType::i64), tensor(prefix + "runs"));
   return Pattern::from_csr(tensor(prefix + "row_offsets"), tensor(prefix + "columns"), shape);

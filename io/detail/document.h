@@ -3,8 +3,7 @@
 #include <filesystem>
 #include <string>
 
-#include "lacuna/io/safetensors.h"
-#include "lacuna/sparse/pattern.h"
+#include "lacuna/io/checkpoint.h"
 
 namespace lacuna::detail {
 
@@ -21,7 +20,15 @@ struct Document {
   Tensor tensor(const std::string& name) const;
   /// A one-dimensional tensor of exactly this dtype, and this length unless it is -1.
   Tensor list(const std::string& name, DType dtype, std::int64_t length = -1) const;
+  std::vector<std::int64_t> numbers(const std::string& name, std::int64_t length = -1) const {
+    return list(name, DType::i64, length).to_vector<std::int64_t>();
+  }
 
+  void put_generator(const std::string& name, const Generator& generator);
+  Generator generator(const std::string& name) const;
+  /// A state's tensors, generators and patterns. Reading adds to those that it has, or replaces them.
+  void put_named(const TrainingState& state);
+  void read_named(TrainingState& state) const;
   void put_pattern(const std::string& prefix, const Pattern& pattern);
   Pattern pattern(const std::string& prefix) const;
 

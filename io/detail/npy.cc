@@ -1,7 +1,6 @@
 #include "lacuna/io/detail/npy.h"
 
 #include <algorithm>
-#include <array>
 #include <charconv>
 #include <cstring>
 
@@ -18,24 +17,6 @@ using std::int64_t;
 
 constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr int64_t kLongestHeader = 1 << 20;
-
-struct NumpyType {
-  std::string_view code;
-  DType dtype;
-};
-
-constexpr std::array<NumpyType, 12> kTypes{{{"f8", DType::f64},
-                                            {"f4", DType::f32},
-                                            {"f2", DType::f16},
-                                            {"i8", DType::i64},
-                                            {"i4", DType::i32},
-                                            {"u1", DType::u8},
-                                            {"b1", DType::boolean},
-                                            {"i1", DType::i32},
-                                            {"i2", DType::i32},
-                                            {"u2", DType::i32},
-                                            {"u4", DType::i64},
-                                            {"u8", DType::i64}}};
 
 class NpyReader {
  public:
@@ -63,23 +44,20 @@ class NpyReader {
   }
 
   Tensor tensor() {
-    const auto* type = std::ranges::find(kTypes, code_, &NumpyType::code);
-    require(type != kTypes.end(), "it has dtype ", excerpt(code_),
+    const auto* type = std::ranges::find(kStoredTypes, code_, &StoredType::numpy_code);
+    require(type != kStoredTypes.end() && !code_.empty(), "it has dtype ", excerpt(code_),
             code_.starts_with('c')           ? " (complex numbers)"
             : code_.find_first_of("SU") == 0 ? " (text)"
                                              : "",
             ", which Lacuna lacks");
-    const int64_t size = code_[1] - '0';
-    int64_t bytes = size;
-    for (const int64_t length : shape_)
-      require(length == 0 || !__builtin_mul_overflow(bytes, length, &bytes), "it has the impossible shape ", shape_);
-    if (shape_.numel() == 0) bytes = 0;
+    const int64_t size = type->size, bytes = type->bytes_of(shape_);
+    require(bytes >= 0, "it has the impossible shape ", shape_);
     require_left(bytes);
     const Tensor flat = empty({bytes / size}, type->dtype);
     auto* data = static_cast<std::uint8_t*>(flat.data_ptr());
     if (bytes > 0) source_.read(data, bytes);
     for (int64_t at = 0; is_big_endian_ && at < bytes; at += size) std::reverse(data + at, data + at + size);
-    require(widen_in_place(flat, {code_[0], size, type->dtype}), "it holds a uint64 that does not fit i64");
+    require(widen_in_place(flat, *type), "it holds a uint64 that does not fit i64");
 
     if (!is_fortran_) return owning(reshaped(flat, shape_));
     Shape strides;
@@ -165,9 +143,8 @@ std::string read_npy_string(const NpySource& source) { return NpyReader(source).
 
 NpyBytes::NpyBytes(const Tensor& x)
     : data(packed(x, {x.dtype() == DType::bf16 ? DType::f32 : x.dtype(), Device::cpu()})) {
-  header = header_for(text(element_size(data.dtype()) == 1 ? '|' : '<',
-                           std::ranges::find(kTypes, data.dtype(), &NumpyType::dtype)->code),
-                      x.shape());
+  header =
+      header_for(text(element_size(data.dtype()) == 1 ? '|' : '<', stored_type(data.dtype()).numpy_code), x.shape());
 }
 
 NpyBytes::NpyBytes(const std::string& ascii)
