@@ -36,10 +36,7 @@ cc_library(
     srcs = glob([
         "*.cc",
         "detail/*.cc",
-    ]) + select({
-        "//tools:cuda": [],
-        "//conditions:default": ["cuda/absent.cc"],
-    }),
+    ]),
     copts = COPTS,
     linkstatic = True,
     tags = ["manual"],

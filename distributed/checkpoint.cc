@@ -1,16 +1,20 @@
 #include "lacuna/distributed/checkpoint.h"
 
+#include <bit>
+#include <iomanip>
+#include <locale>
+#include <set>
+#include <sstream>
+
 #include "lacuna/distributed/detail/generators.h"
-#include "lacuna/distributed/detail/inventory.h"
-#include "lacuna/distributed/detail/rank_state.h"
 #include "lacuna/io/detail/document.h"
 #include "lacuna/nn/detail/state_checks.h"
-#include "lacuna/tensor/create.h"
-#include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::distributed {
 
 using namespace detail;
+using std::int64_t;
 
 namespace {
 
@@ -20,7 +24,173 @@ constexpr const char* kRank = "distributed.rank.";
 /// How far the run had come when the ranks saved these. A program without ranks may carry them on into its own files.
 constexpr const char* kProgress = "distributed.rank.progress";
 
-std::vector<std::int64_t> progress_of(const TrainingState& state) { return {state.step, state.data_position}; }
+/// What ranks tell each other of a tensor, to find out whether theirs are the same bit for bit.
+struct TensorSummary {
+  DType dtype;
+  Shape shape;
+  std::size_t hash;
+
+  bool operator==(const TensorSummary&) const = default;
+};
+
+using Inventory = std::map<std::string, TensorSummary>;
+
+std::string listing_of(const TensorMap& tensors) {
+  std::ostringstream listing;
+  listing.imbue(std::locale::classic());
+  for (const auto& [name, x] : tensors) {
+    require_defined(x, name.c_str());
+    const Tensor host = packed(x, {x.dtype(), Device::cpu()});
+    const std::string_view bytes(elements<char>(host), x.numel() * element_size(x.dtype()));
+    listing << std::quoted(name) << ' ' << std::hash<std::string_view>()(bytes) << ' ' << static_cast<int>(x.dtype())
+            << ' ' << x.dim() << ' ';
+    for (const int64_t size : x.shape()) listing << size << ' ';
+  }
+  return listing.str();
+}
+
+Inventory inventory_in(const std::string& words) {
+  std::istringstream listing(words);
+  listing.imbue(std::locale::classic());
+  Inventory inventory;
+  std::string name;
+  std::size_t hash = 0, dims = 0;
+  for (int dtype = 0; listing >> std::quoted(name) >> hash >> dtype >> dims;) {
+    std::vector<int64_t> sizes(dims);
+    for (int64_t& size : sizes) listing >> size;
+    inventory.emplace(name, TensorSummary{static_cast<DType>(dtype), sizes, hash});
+  }
+  return inventory;
+}
+
+/// Collective: of the tensors that `own` gives on each rank, in order. A failure on one rank is an Error on all. A lone
+/// rank has none to differ from, and lists nothing.
+std::vector<Inventory> inventories(Communicator& ranks, const std::function<TensorMap()>& own) {
+  if (ranks.size == 1) return {Inventory()};
+  std::string listing;
+  ranks.share_failure([&] { listing = listing_of(own()); });
+  std::vector<Inventory> all;
+  for (const std::string& words : ranks.gathered_words(listing)) all.push_back(inventory_in(words));
+  return all;
+}
+
+/// The names that only one has, or under which they have different tensors.
+std::set<std::string> differences(const Inventory& a, const Inventory& b) {
+  std::set<std::string> names;
+  for (const Inventory* each : {&a, &b}) {
+    for (const auto& [name, summary] : *each) {
+      if (!a.contains(name) || !b.contains(name) || a.at(name) != b.at(name)) names.insert(name);
+    }
+  }
+  return names;
+}
+
+/// What may differ between the ranks of a run, beside their default generators.
+struct RankState {
+  TrainingState state;
+  TensorMap buffers;
+};
+
+using Schedule = decltype(TrainingState::schedule);
+
+/// The peak, the steps of warm-up, and for a cosine the total steps and the floor. Rates are given by their bits.
+std::vector<int64_t> numbers_of(const Schedule& schedule) {
+  const auto bits = [](double rate) { return std::bit_cast<int64_t>(rate); };
+  if (const auto* warmup = std::get_if<nn::WarmupSchedule>(&schedule))
+    return {bits(warmup->peak), warmup->warmup_steps};
+  if (const auto* cosine = std::get_if<nn::CosineSchedule>(&schedule))
+    return {bits(cosine->peak), cosine->warmup_steps, cosine->total_steps, bits(cosine->floor)};
+  return {};
+}
+
+Schedule schedule_of(const std::vector<int64_t>& numbers) {
+  const auto rate = [&](int at) { return std::bit_cast<double>(numbers[at]); };
+  if (numbers.size() == 2) return nn::WarmupSchedule{rate(0), numbers[1]};
+  if (numbers.size() == 4) return nn::CosineSchedule{rate(0), numbers[1], numbers[2], rate(3)};
+  require(numbers.empty(), "a schedule cannot have ", numbers.size(), " numbers");
+  return {};
+}
+
+TensorMap as_tensors(const RankState& own) {
+  const TrainingState& state = own.state;
+  Document all{{{"data_position", tensor({state.data_position})}, {"schedule", tensor(numbers_of(state.schedule))}}};
+  put_below(all.tensors, "buffers.", own.buffers);
+  all.put_named(state);
+  for (const auto& [name, words] : state.metadata)
+    all.tensors["metadata." + name] = tensor(std::vector<std::uint8_t>(words.begin(), words.end()));
+  return all.tensors;
+}
+
+/// The tensors of a pattern change together.
+std::string item_of(const std::string& name) {
+  return name.starts_with("patterns.") ? name.substr(0, name.rfind('.')) : name;
+}
+
+/// Room for the tensors of the items in which `other` differs, and a mark for each that it lacks.
+TensorMap room_for_changes(const Inventory& first, const Inventory& other, bool allocates) {
+  TensorMap changes;
+  std::set<std::string> items;
+  for (const std::string& name : differences(first, other)) {
+    items.insert(item_of(name));
+    if (!other.contains(name)) changes["lacks." + item_of(name)] = empty({0});
+  }
+  for (const auto& [name, summary] : other) {
+    if (items.contains(item_of(name))) changes[name] = allocates ? empty(summary.shape, summary.dtype) : Tensor();
+  }
+  return changes;
+}
+
+/// Collective. On rank 0, returns for each rank the tensors that say how its state differs from rank 0's. They are
+/// stored in checkpoints, so their names and layouts must stay readable.
+std::vector<TensorMap> gather_changes(Communicator& ranks, const RankState& own) {
+  std::vector<TensorMap> changes(ranks.size);
+  TensorMap tensors;
+  const std::vector<Inventory> all = inventories(ranks, [&] { return tensors = as_tensors(own); });
+  ranks.share_failure([&] {
+    for (int rank = 1; rank < ranks.size; ++rank) {
+      if (ranks.rank == 0 || ranks.rank == rank) changes[rank] = room_for_changes(all[0], all[rank], ranks.rank == 0);
+    }
+  });
+  ranks.carry(Device::cpu(), 0, [&](Transport& /*mpi*/) {
+    for (int rank = 1; rank < ranks.size; ++rank) {
+      for (const auto& [name, room] : changes[rank]) {
+        if (all[rank].contains(name)) ranks.host().pass(ranks.rank == 0 ? room : tensors.at(name), rank, 0);
+      }
+    }
+  });
+  return changes;
+}
+
+/// Rank 0's state with one rank's changes. The buffers are only those that have changed.
+RankState with_changes(TrainingState first, const TensorMap& changes) {
+  const Document own{changes};
+  RankState result{std::move(first), below(changes, "buffers.")};
+  TrainingState& state = result.state;
+  const auto drop_lacking = [&](auto& member, const std::string& prefix) {
+    for (const auto& [name, mark] : below(changes, "lacks." + prefix)) member.erase(name);
+  };
+  drop_lacking(state.tensors, "tensors.");
+  drop_lacking(state.generators, "generators.");
+  drop_lacking(state.metadata, "metadata.");
+  drop_lacking(state.patterns, "patterns.");
+
+  if (changes.contains("data_position")) state.data_position = own.numbers("data_position", 1)[0];
+  if (changes.contains("schedule")) state.schedule = schedule_of(own.numbers("schedule"));
+  own.read_named(state);
+  for (const auto& [name, x] : below(changes, "metadata.")) {
+    const auto bytes = own.list("metadata." + name, DType::u8).to_vector<std::uint8_t>();
+    state.metadata[name].assign(bytes.begin(), bytes.end());
+  }
+  return result;
+}
+
+/// Whether the change of that name is only to the statistics of a BatchNorm, of which any rank's serve all.
+bool is_batch_statistic(const std::string& name) {
+  return name.starts_with("buffers.") &&
+         (name.ends_with(".running_mean") || name.ends_with(".running_var") || name.ends_with(".num_batches_tracked"));
+}
+
+std::vector<int64_t> progress_of(const TrainingState& state) { return {state.step, state.data_position}; }
 
 void drop_ranks(TrainingState& state) {
   const auto is_a_ranks = [](const auto& named) { return named.first.starts_with(kRank); };
@@ -106,7 +276,7 @@ TrainingState load_checkpoint(const std::filesystem::path& path, const World& wo
   ranks.share_failure([&] {
     whole = lacuna::load_checkpoint(path);
     const auto saved_at = whole.tensors.find(kProgress);
-    if (saved_at != whole.tensors.end() && saved_at->second.to_vector<std::int64_t>() != progress_of(whole))
+    if (saved_at != whole.tensors.end() && saved_at->second.to_vector<int64_t>() != progress_of(whole))
       drop_ranks(whole);
     own = own_part(whole, ranks);
   });

@@ -2,7 +2,6 @@
 
 // Training on several processes. This is a library of its own, which needs MPI: link it beside Lacuna's.
 
-#include "lacuna/distributed/attention.h"
 #include "lacuna/distributed/checkpoint.h"
 #include "lacuna/distributed/collectives.h"
 #include "lacuna/distributed/data_parallel.h"

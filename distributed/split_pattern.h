@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "lacuna/distributed/world.h"
-#include "lacuna/sparse/pattern.h"
+#include "lacuna/sparse/attention.h"
 
 namespace lacuna {
 namespace detail {
@@ -50,6 +50,12 @@ class SplitPattern {
  private:
   std::shared_ptr<const detail::SplitPatternImpl> impl_;
 };
+
+/// Collective. This rank's rows of attention() over the whole pattern, from its own rows of q and its own keys of k and
+/// v. Positions are those of the whole pattern. A bias or a mask has this rank's rows and all N columns, and an
+/// entry_bias has the entries of this rank's rows.
+Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const SplitPattern& pattern,
+                 const AttentionOptions& options = {});
 
 }  // namespace distributed
 }  // namespace lacuna

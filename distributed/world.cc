@@ -3,7 +3,6 @@
 #include <exception>
 
 #include "lacuna/distributed/detail/communicator.h"
-#include "lacuna/distributed/detail/shares.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/gpu.h"
 

@@ -87,7 +87,7 @@ void Communicator::share_failure(const std::function<void()>& work) {
 bool Communicator::uses_nccl(Device device) {
   if (device.is_cpu()) return false;
   if (!gpu_) {
-    nccl_ = connect_nccl(mpi_, device);
+    if (connect_nccl != nullptr) nccl_ = connect_nccl(mpi_, device);
     gpu_ = device;
   }
   require(device == *gpu_, "a rank has one GPU, and this one has used ", *gpu_, ", so it cannot use ", device);

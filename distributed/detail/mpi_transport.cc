@@ -97,7 +97,6 @@ struct MpiTransport::State {
   bool started_mpi = false;
   int threading = MPI_THREAD_SINGLE;
   MPI_Comm ranks = MPI_COMM_NULL;
-  int rank = 0, size = 1, local_rank = 0;
   std::vector<Staged> sums;
   std::vector<MPI_Request> requests;
 };
@@ -121,11 +120,11 @@ MpiTransport::MpiTransport() : state_(std::make_unique<State>()) {
   // A copy, so that these calls and this error handler never meet the program's own.
   check(MPI_Comm_dup(MPI_COMM_WORLD, &state_->ranks));
   check(MPI_Comm_set_errhandler(state_->ranks, MPI_ERRORS_RETURN));
-  check(MPI_Comm_rank(state_->ranks, &state_->rank));
-  check(MPI_Comm_size(state_->ranks, &state_->size));
+  check(MPI_Comm_rank(state_->ranks, &rank_));
+  check(MPI_Comm_size(state_->ranks, &size_));
   MPI_Comm machine = MPI_COMM_NULL;
   check(MPI_Comm_split_type(state_->ranks, MPI_COMM_TYPE_SHARED, 0, MPI_INFO_NULL, &machine));
-  check(MPI_Comm_rank(machine, &state_->local_rank));
+  check(MPI_Comm_rank(machine, &local_rank_));
   check(MPI_Comm_free(&machine));
 }
 
@@ -146,10 +145,6 @@ void MpiTransport::abort_job_at_exit() {
   };
   if (std::atexit(abort_job) != 0) abort_job();
 }
-
-int MpiTransport::rank() const { return state_->rank; }
-int MpiTransport::size() const { return state_->size; }
-int MpiTransport::local_rank() const { return state_->local_rank; }
 
 void MpiTransport::require_allowed_thread() const {
   if (state_->threading >= MPI_THREAD_SERIALIZED) return;

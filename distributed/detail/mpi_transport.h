@@ -22,9 +22,9 @@ class MpiTransport final : public Transport {
   /// For when other ranks may be waiting for this one. The program can still report its error first.
   static void abort_job_at_exit();
 
-  int rank() const;
-  int size() const;
-  int local_rank() const;
+  int rank() const { return rank_; }
+  int size() const { return size_; }
+  int local_rank() const { return local_rank_; }
 
   /// MPI may have been started for its first thread alone.
   void require_allowed_thread() const;
@@ -60,6 +60,7 @@ class MpiTransport final : public Transport {
   void gather_bytes(std::span<const std::byte> own, void* all);
 
   std::unique_ptr<State> state_;
+  int rank_ = 0, size_ = 1, local_rank_ = 0;
 };
 
 }  // namespace lacuna::detail

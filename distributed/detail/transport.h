@@ -1,11 +1,31 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
+#include <numeric>
+#include <vector>
 
 #include "lacuna/distributed/collectives.h"
-#include "lacuna/distributed/detail/shares.h"
 
 namespace lacuna::detail {
+
+/// A number for each rank: the lengths of pieces that lie one after another.
+using Shares = std::vector<std::int64_t>;
+
+inline Shares even_shares(std::int64_t count, int ranks) {
+  Shares shares(ranks, count / ranks);
+  for (int rank = 0; rank < count % ranks; ++rank) ++shares[rank];
+  return shares;
+}
+
+inline std::int64_t total_of(const Shares& shares) {
+  return std::accumulate(shares.begin(), shares.end(), std::int64_t{0});
+}
+
+inline distributed::Range range_of(const Shares& shares, int rank) {
+  const std::int64_t begin = std::accumulate(shares.begin(), shares.begin() + rank, std::int64_t{0});
+  return {begin, begin + shares[rank]};
+}
 
 /// What MPI and NCCL both do. Tensors are contiguous, shares count elements, and the ranks have agreed on the call.
 /// Reductions are never given a 16-bit dtype or ReduceOp::mean, and max and min may drop a NaN.
@@ -32,7 +52,7 @@ class Transport {
 
 class MpiTransport;
 
-/// Collective. Null if two ranks share a GPU, which NCCL refuses. A build without CUDA links cuda/absent.cc for it.
-std::shared_ptr<Transport> connect_nccl(MpiTransport& mpi, Device device);
+/// Collective. Null if two ranks share a GPU, which NCCL refuses. A build without CUDA lacks it.
+[[gnu::weak]] std::shared_ptr<Transport> connect_nccl(MpiTransport& mpi, Device device);
 
 }  // namespace lacuna::detail
