@@ -5,8 +5,8 @@
 #include "lacuna/engine/modes.h"
 #include "lacuna/nn/detail/weights.h"
 #include "lacuna/ops/in_place.h"
+#include "lacuna/tensor/create.h"
 #include "lacuna/tensor/detail/check.h"
-#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {
 
@@ -29,8 +29,8 @@ Tensor by_fan(std::string_view name, const TensorArg& weight, double gain, bool 
   const OpScope scope(name, weight);
   require(weight.dim() >= 2, "the weight must be [out, in, ...], not ", weight.shape());
   const auto in = static_cast<double>(weight.size(1)), out = static_cast<double>(weight.size(0));
-  const double fan =
-      (with_fan_out ? (in + out) / 2 : in) * static_cast<double>(product(weight.shape(), 2, weight.dim()));
+  const double taps = weight.numel() == 0 ? 0 : static_cast<double>(weight.numel()) / (in * out);
+  const double fan = (with_fan_out ? (in + out) / 2 : in) * taps;
   const double deviation = fan > 0 ? gain / std::sqrt(fan) : 0, bound = std::numbers::sqrt3 * deviation;
   return is_uniform ? nn::init::uniform_(weight, -bound, bound) : nn::init::normal_(weight, 0, deviation);
 }

@@ -6,7 +6,6 @@
 #include "lacuna/nn/detail/weights.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/detail/definition.h"
-#include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/feed_forward.h"
 #include "lacuna/ops/detail/fusing.h"
 #include "lacuna/ops/detail/linear_plus.h"
@@ -45,6 +44,7 @@ bool trains_as_one_op(const Tensor& x, const Activation& activation) {
 
 // BatchNorm takes x as [outer, channels, inner], and what belongs to a channel as [channels, 1].
 
+Tensor channel_sums(const Tensor& x) { return unsqueeze(sum(x, {0, 2}), 1); }
 Tensor channel_means(const Tensor& x) { return unsqueeze(mean(x, {0, 2}), 1); }
 
 Tensor normalised(const Tensor& x, const Tensor& centre, const Tensor& factor, const Tensor& bias) {
@@ -62,7 +62,7 @@ struct BatchStatistics {
 
 /// The op has saved x, the weight, the bias, the batch's means, the inverses of its deviations, and those times the
 /// weight.
-Gradients batch_norm_gradients(const RuleContext& c, double eps) {
+std::vector<Tensor> batch_norm_gradients(const RuleContext& c, double eps) {
   if (is_grad_enabled()) {
     return differentiate_definition(c, 3, [eps](const auto& in) {
       const BatchStatistics batch(in[0]);
@@ -72,10 +72,10 @@ Gradients batch_norm_gradients(const RuleContext& c, double eps) {
   const Tensor &x = c.saved[0], &centre = c.saved[3], &scale = c.saved[4], &factor = c.saved[5];
   const std::vector<Tensor> sums = fuse_over(x, [&] {
     const Tensor grad = widened(c.grad);
-    return std::vector{sum_to(grad * (widened(x) - centre), centre.shape()), sum_to(grad, centre.shape())};
+    return std::vector{channel_sums(grad * (widened(x) - centre)), channel_sums(grad)};
   });
   const Tensor of_weight = sums[0] * scale, &of_bias = sums[1];
-  Gradients gradients{{}, to(of_weight, c.saved[1].dtype()), to(of_bias, c.saved[2].dtype())};
+  std::vector<Tensor> gradients{{}, to(of_weight, c.saved[1].dtype()), to(of_bias, c.saved[2].dtype())};
   if (!c.needs(0)) return gradients;
   const auto count = static_cast<double>(x.size(0) * x.size(2));
   const Tensor slope = of_weight * scale / count, level = of_bias / count;
@@ -106,17 +106,15 @@ Embedding::Embedding(int64_t count, int64_t width, EmbeddingOptions options)
 
 Tensor Embedding::operator()(const TensorArg& index) const { return embedding(index, weight, options_); }
 
-LayerNorm::LayerNorm(int64_t width, LayerNormOptions options)
+Norm::Norm(int64_t width, NormKind kind, double eps, bool has_bias)
     : weight(add_parameter("weight", ones({width}))),
-      bias(add_parameter("bias", options.bias ? zeros({width}) : Tensor())),
-      eps_(options.eps) {}
+      bias(add_parameter("bias", has_bias ? zeros({width}) : Tensor())),
+      kind_(kind),
+      eps_(eps) {}
 
-Tensor LayerNorm::operator()(const TensorArg& x) const { return layer_norm(x, {weight, bias, eps_}); }
-
-RMSNorm::RMSNorm(int64_t width, RMSNormOptions options)
-    : weight(add_parameter("weight", ones({width}))), eps_(options.eps) {}
-
-Tensor RMSNorm::operator()(const TensorArg& x) const { return rms_norm(x, {.weight = weight, .eps = eps_}); }
+Tensor Norm::operator()(const TensorArg& x) const {
+  return (kind_ == NormKind::layer ? layer_norm : rms_norm)(x, {weight, bias, eps_});
+}
 
 BatchNorm::BatchNorm(int64_t channels, BatchNormOptions options)
     : weight(add_parameter("weight", ones({channels}))),
@@ -150,12 +148,13 @@ Tensor BatchNorm::operator()(const TensorArg& x) const {
     // A checkpoint's second call must not count the batch again.
     if (!is_recomputing()) {
       const NoGrad no_grad;
-      const auto update = [&](const Tensor& running, const Tensor& latest) {
-        const Tensor own = reshape(running, column);
-        copy_(own, evaluate(Formula::mix, {own, latest, options_.momentum}));
+      const auto update = [&](const Tensor& running, const Tensor& latest, double correction) {
+        const Tensor share = flatten(latest) * (options_.momentum * correction);
+        running *= 1 - options_.momentum;
+        running += share;
       };
-      update(running_mean, batch.centre);
-      update(running_var, batch.variance * (count / (count - 1)));
+      update(running_mean, batch.centre, 1);
+      update(running_var, batch.variance, count / (count - 1));
       num_batches_tracked += 1;
     }
     out = record("BatchNorm", normalised(alias(lines), batch.centre, factor, alias(shift)), {lines, gain, shift},

@@ -40,40 +40,43 @@ class Embedding : public Module {
   EmbeddingOptions options_;
 };
 
+enum class NormKind { layer, rms };
+
+/// A LayerNorm or an RMSNorm, for a model that chooses as it runs.
+class Norm : public Module {
+ public:
+  Norm(std::int64_t width, NormKind kind, double eps, bool has_bias);
+
+  Tensor operator()(const TensorArg& x) const;
+
+  const Tensor weight;
+  const Tensor bias;  ///< Or undefined.
+
+ private:
+  friend class MultiheadAttention;
+
+  NormKind kind_;
+  double eps_;
+};
+
 struct LayerNormOptions {
   double eps = 1e-5;
   bool bias = true;
 };
 
-class LayerNorm : public Module {
+class LayerNorm : public Norm {
  public:
-  explicit LayerNorm(std::int64_t width, LayerNormOptions options = {});
-
-  Tensor operator()(const TensorArg& x) const;
-
-  const Tensor weight;
-  const Tensor bias;
-
- private:
-  double eps_;
+  explicit LayerNorm(std::int64_t width, LayerNormOptions options = {})
+      : Norm(width, NormKind::layer, options.eps, options.bias) {}
 };
 
 struct RMSNormOptions {
   double eps = 1e-5;
 };
 
-class RMSNorm : public Module {
+class RMSNorm : public Norm {
  public:
-  explicit RMSNorm(std::int64_t width, RMSNormOptions options = {});
-
-  Tensor operator()(const TensorArg& x) const;
-
-  const Tensor weight;
-
- private:
-  friend class MultiheadAttention;
-
-  double eps_;
+  explicit RMSNorm(std::int64_t width, RMSNormOptions options = {}) : Norm(width, NormKind::rms, options.eps, false) {}
 };
 
 struct BatchNormOptions {

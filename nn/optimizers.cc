@@ -315,18 +315,17 @@ namespace nn {
 
 using namespace detail;
 
-Optimizer::Optimizer(const std::vector<ParameterGroup>& groups, const UpdateRule& rule, double rate,
-                     double weight_decay)
+Optimizer::Optimizer(const ParameterGroups& groups, const UpdateRule& rule, double rate, double weight_decay)
     : state_(std::make_unique<OptimizerState>()) {
   const OpScope scope(rule.is_adam ? "AdamW" : "Optimizer");
   state_->rule = rule;
   for (const auto& [name, value] : settings_of(rule)) state_->settings[kSettings + name] = value;
   set_learning_rate(rate);
   std::map<const TensorImpl*, const ParameterGroup*> group_of;
-  for (const ParameterGroup& group : groups) {
+  for (const ParameterGroup& group : groups.list) {
     require_not_negative(group.weight_decay.value_or(weight_decay), "weight_decay");
     require_not_negative(group.learning_rate_scale, "learning_rate_scale");
-    const std::string number = text(&group - groups.data(), ".");
+    const std::string number = text(&group - groups.list.data(), ".");
     state_->settings[kSettings + number + "weight_decay"] = group.weight_decay.value_or(weight_decay);
     state_->settings[kSettings + number + "learning_rate_scale"] = group.learning_rate_scale;
     for (const auto& [name, parameter] : group.parameters) {
@@ -451,28 +450,15 @@ void Optimizer::load(const TensorMap& state) {
   set_learning_rate(rate);
 }
 
-SGD::SGD(const TensorMap& parameters, SGDOptions options) : SGD(std::vector{ParameterGroup{parameters}}, options) {}
-
-SGD::SGD(const std::vector<Tensor>& parameters, SGDOptions options) : SGD(numbered(parameters), options) {}
-
-SGD::SGD(const std::vector<ParameterGroup>& groups, SGDOptions options)
+SGD::SGD(const ParameterGroups& groups, SGDOptions options)
     : Optimizer(groups, checked("SGD", {.beta1 = options.momentum, .nesterov = options.nesterov}),
                 options.learning_rate, options.weight_decay) {}
 
-AdamW::AdamW(const TensorMap& parameters, AdamWOptions options)
-    : AdamW(std::vector{ParameterGroup{parameters}}, options) {}
-
-AdamW::AdamW(const std::vector<Tensor>& parameters, AdamWOptions options) : AdamW(numbered(parameters), options) {}
-
-AdamW::AdamW(const std::vector<ParameterGroup>& groups, AdamWOptions options)
+AdamW::AdamW(const ParameterGroups& groups, AdamWOptions options)
     : Optimizer(groups, checked("AdamW", {true, options.beta1, options.beta2, options.eps}), options.learning_rate,
                 options.weight_decay) {}
 
-CustomOptimizer::CustomOptimizer(const TensorMap& parameters, const Rule& rule, const CustomOptimizerOptions& options)
-    : CustomOptimizer(std::vector{ParameterGroup{parameters}}, rule, options) {}
-
-CustomOptimizer::CustomOptimizer(const std::vector<ParameterGroup>& groups, const Rule& rule,
-                                 const CustomOptimizerOptions& options)
+CustomOptimizer::CustomOptimizer(const ParameterGroups& groups, const Rule& rule, const CustomOptimizerOptions& options)
     : Optimizer(groups, {}, options.learning_rate, options.weight_decay) {
   const OpScope scope("CustomOptimizer");
   require(rule != nullptr, "the rule is empty");

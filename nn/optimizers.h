@@ -27,6 +27,19 @@ struct ParameterGroup {
   double learning_rate_scale = 1;           ///< Times the optimizer's learning rate, so that one schedule serves all.
 };
 
+/// What an optimizer is given: a module's parameters(), a list of groups, or tensors without names, as in SGD({w, b}),
+/// which are called 0, 1, 2 and so on.
+struct ParameterGroups {
+  ParameterGroups(std::vector<ParameterGroup> groups) : list(std::move(groups)) {}
+  ParameterGroups(std::initializer_list<ParameterGroup> groups) : list(groups) {}
+  ParameterGroups(const TensorMap& named) : list{ParameterGroup{named}} {}
+  ParameterGroups(std::initializer_list<TensorMap::value_type> named) : ParameterGroups(TensorMap(named)) {}
+  ParameterGroups(const std::vector<Tensor>& tensors) : ParameterGroups(detail::numbered(tensors)) {}
+  ParameterGroups(std::initializer_list<Tensor> tensors) : ParameterGroups(detail::numbered(tensors)) {}
+
+  std::vector<ParameterGroup> list;
+};
+
 /// What an optimizer of your own is given for one parameter. All are on its device, and in float32 if it has 16 bits.
 struct ParameterUpdate {
   Tensor parameter;  ///< To change in place.
@@ -66,8 +79,7 @@ class Optimizer {
   void load(const TensorMap& state);
 
  protected:
-  Optimizer(const std::vector<ParameterGroup>& groups, const detail::UpdateRule& rule, double rate,
-            double weight_decay);
+  Optimizer(const ParameterGroups& groups, const detail::UpdateRule& rule, double rate, double weight_decay);
 
  private:
   friend class CustomOptimizer;
@@ -84,15 +96,7 @@ struct SGDOptions {
 
 class SGD : public Optimizer {
  public:
-  explicit SGD(const TensorMap& parameters, SGDOptions options = {});
-  explicit SGD(const std::vector<ParameterGroup>& groups, SGDOptions options = {});
-  explicit SGD(std::initializer_list<ParameterGroup> groups, SGDOptions options = {})
-      : SGD(std::vector(groups), options) {}
-  /// Parameters without names, as in SGD({w, b}), are called 0, 1, 2 and so on.
-  explicit SGD(const std::vector<Tensor>& parameters, SGDOptions options = {});
-  template <std::same_as<Tensor> Parameter>
-  explicit SGD(std::initializer_list<Parameter> parameters, SGDOptions options = {})
-      : SGD(std::vector(parameters), options) {}
+  explicit SGD(const ParameterGroups& groups, SGDOptions options = {});
 };
 
 struct AdamWOptions {
@@ -105,15 +109,7 @@ struct AdamWOptions {
 
 class AdamW : public Optimizer {
  public:
-  explicit AdamW(const TensorMap& parameters, AdamWOptions options = {});
-  explicit AdamW(const std::vector<ParameterGroup>& groups, AdamWOptions options = {});
-  explicit AdamW(std::initializer_list<ParameterGroup> groups, AdamWOptions options = {})
-      : AdamW(std::vector(groups), options) {}
-  /// Parameters without names, as in AdamW({w, b}), are called 0, 1, 2 and so on.
-  explicit AdamW(const std::vector<Tensor>& parameters, AdamWOptions options = {});
-  template <std::same_as<Tensor> Parameter>
-  explicit AdamW(std::initializer_list<Parameter> parameters, AdamWOptions options = {})
-      : AdamW(std::vector(parameters), options) {}
+  explicit AdamW(const ParameterGroups& groups, AdamWOptions options = {});
 };
 
 struct CustomOptimizerOptions {
@@ -128,12 +124,7 @@ class CustomOptimizer : public Optimizer {
  public:
   using Rule = std::function<void(const ParameterUpdate&)>;
 
-  CustomOptimizer(const TensorMap& parameters, const Rule& rule, const CustomOptimizerOptions& options = {});
-  CustomOptimizer(const std::vector<ParameterGroup>& groups, const Rule& rule,
-                  const CustomOptimizerOptions& options = {});
-  CustomOptimizer(std::initializer_list<ParameterGroup> groups, const Rule& rule,
-                  const CustomOptimizerOptions& options = {})
-      : CustomOptimizer(std::vector(groups), rule, options) {}
+  CustomOptimizer(const ParameterGroups& groups, const Rule& rule, const CustomOptimizerOptions& options = {});
 };
 
 /// Scales the gradients so that their joint Euclidean norm is at most `max_norm`. Returns the norm that they had, as

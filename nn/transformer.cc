@@ -5,13 +5,12 @@
 #include "lacuna/nn/detail/cache_update.h"
 #include "lacuna/nn/detail/prepare_heads.h"
 #include "lacuna/nn/detail/weights.h"
+#include "lacuna/nn/init.h"
 #include "lacuna/ops/detail/fusing.h"
 #include "lacuna/ops/detail/linear_plus.h"
 #include "lacuna/ops/matmul.h"
-#include "lacuna/ops/norm.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/check.h"
-#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::nn {
 
@@ -54,7 +53,8 @@ Tensor adapted(const Tensor& projected, const std::function<Tensor(const Tensor&
                int64_t whole_width, int64_t begin = 0) {
   if (adapter == nullptr) return projected;
   const Tensor correction = adapter(x);
-  const Shape whole = concatenated(leading(x.shape(), 1), whole_width);
+  Shape whole = x.shape();
+  whole[-1] = whole_width;
   require(correction.shape() == whole, "the adapter returned shape ", correction.shape(), ", not ", whole);
   return projected +
          (projected.shape() == whole ? correction : slice(correction, -1, begin, begin + projected.size(-1)));
@@ -81,7 +81,7 @@ MultiheadAttention::MultiheadAttention(int64_t width, int64_t heads, MultiheadAt
       head_width_(out_proj.weight.size(1) / heads),
       dropout_(options.dropout) {
   add_module("out_proj", out_proj);
-  if (out_proj.bias.defined()) fill(out_proj.bias, 0);
+  if (out_proj.bias.defined()) init::constant_(out_proj.bias, 0);
   if (options.qk_norm == QKNorm::none) return;
   const bool spans_heads = options.qk_norm == QKNorm::all_heads;
   add_module("q_norm", q_norm.emplace((spans_heads ? heads_ : 1) * head_width_, RMSNormOptions{options.eps}));
@@ -89,7 +89,10 @@ MultiheadAttention::MultiheadAttention(int64_t width, int64_t heads, MultiheadAt
 }
 
 Tensor MultiheadAttention::split_heads(const Tensor& x) const {
-  return reshape(x, concatenated(leading(x.shape(), 1), {x.size(-1) / head_width_, head_width_}));
+  Shape shape = x.shape();
+  shape[-1] /= head_width_;
+  shape.push_back(head_width_);
+  return reshape(x, shape);
 }
 
 /// Queries or keys [..., tokens, heads, width], as attention takes them.
@@ -151,33 +154,9 @@ Tensor MultiheadAttention::attend_to_itself(const TensorArg& x, const AttentionS
   const CacheUpdate update(cache);
   const std::vector<Tensor> weights{in_proj_weight, in_proj_bias, k_norm ? k_norm->weight : Tensor()};
   if (is_fixed(cache)) return project_out(update.attend(q, k, v, structure, options, weights), residual);
-  const Tensor fresh = is_plain ? transposed(narrowed(heads, -2, heads_, 2 * kv_heads_), -3, -2) : cat({k, v}, -3);
+  const Tensor fresh = is_plain ? swapped(slice(heads, -2, heads_, heads.size(-2))) : cat({k, v}, -3);
   const std::vector<Tensor> kv = split(update.tokens(fresh, weights), kv_heads_, -3);
   return project_out(attention(q, kv[0], kv[1], structure, options), residual);
-}
-
-Tensor MultiheadAttention::operator()(const TensorArg& x, const AttentionStructure& structure, KVCache* cache) const {
-  return attend_to_itself(x, structure, nullptr, {}, cache);
-}
-
-Tensor MultiheadAttention::operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
-                                      KVCache* cache) const {
-  return attend_to_itself(x, structure, &rotary, {}, cache);
-}
-
-Tensor MultiheadAttention::operator()(const TensorArg& x, const AttentionStructure& structure,
-                                      const AttentionOptions& options, KVCache* cache) const {
-  return attend_to_itself(x, structure, nullptr, options, cache);
-}
-
-Tensor MultiheadAttention::operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
-                                      const AttentionOptions& options, KVCache* cache) const {
-  return attend_to_itself(x, structure, &rotary, options, cache);
-}
-
-Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context,
-                                      const AttentionStructure& structure) const {
-  return (*this)(x, context, structure, AttentionOptions());
 }
 
 Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context, const AttentionStructure& structure,
@@ -198,18 +177,8 @@ Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context,
   return project_out(attention(q, k, swapped(kv[1]), structure, with_dropout(options)));
 }
 
-TransformerBlock::Norm::Norm(int64_t width, const TransformerBlockOptions& options)
-    : weight(add_parameter("weight", ones({width}))),
-      bias(add_parameter("bias", options.bias && options.norm == NormKind::layer ? zeros({width}) : Tensor())),
-      kind_(options.norm),
-      eps_(options.eps) {}
-
-Tensor TransformerBlock::Norm::operator()(const TensorArg& x) const {
-  return (kind_ == NormKind::layer ? layer_norm : rms_norm)(x, {weight, bias, eps_});
-}
-
 TransformerBlock::TransformerBlock(int64_t width, int64_t heads, const TransformerBlockOptions& options)
-    : norm1(width, options),
+    : norm1(width, options.norm, options.eps, options.bias && options.norm == NormKind::layer),
       self_attn(width, heads,
                 {.bias = options.qkv_bias.value_or(options.bias),
                  .dropout = options.attention_dropout.value_or(options.dropout),
@@ -218,7 +187,7 @@ TransformerBlock::TransformerBlock(int64_t width, int64_t heads, const Transform
                  .out_bias = options.out_bias.value_or(options.bias),
                  .qk_norm = options.qk_norm,
                  .eps = options.eps}),
-      norm2(width, options),
+      norm2(width, options.norm, options.eps, norm1.bias.defined()),
       mlp(width, hidden_features(width, options), width, {options.bias, options.activation, options.gated}),
       dropout_(options.dropout),
       drops_(options.dropout > 0),
@@ -229,8 +198,8 @@ TransformerBlock::TransformerBlock(int64_t width, int64_t heads, const Transform
   add_module("mlp", mlp);
   add_module("dropout", dropout_);
   if (place_ != NormPlace::around_branch) return;
-  add_module("post_norm1", post_norm1.emplace(width, options));
-  add_module("post_norm2", post_norm2.emplace(width, options));
+  add_module("post_norm1", post_norm1.emplace(width, options.norm, options.eps, norm1.bias.defined()));
+  add_module("post_norm2", post_norm2.emplace(width, options.norm, options.eps, norm1.bias.defined()));
 }
 
 Tensor TransformerBlock::through(const std::function<Tensor(const Tensor&, const Tensor&)>& branch, const Tensor& x,
@@ -255,25 +224,6 @@ Tensor TransformerBlock::run(const TensorArg& x, const AttentionStructure& struc
   };
   const auto transform = [&](const Tensor& input, const Tensor& residual) { return mlp.added_to(residual, input); };
   return through(transform, through(attend, x, norm1, post_norm1), norm2, post_norm2);
-}
-
-Tensor TransformerBlock::operator()(const TensorArg& x, const AttentionStructure& structure, KVCache* cache) const {
-  return run(x, structure, nullptr, {}, cache);
-}
-
-Tensor TransformerBlock::operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
-                                    KVCache* cache) const {
-  return run(x, structure, &rotary, {}, cache);
-}
-
-Tensor TransformerBlock::operator()(const TensorArg& x, const AttentionStructure& structure,
-                                    const AttentionOptions& options, KVCache* cache) const {
-  return run(x, structure, nullptr, options, cache);
-}
-
-Tensor TransformerBlock::operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
-                                    const AttentionOptions& options, KVCache* cache) const {
-  return run(x, structure, &rotary, options, cache);
 }
 
 }  // namespace lacuna::nn

@@ -29,27 +29,43 @@ struct MultiheadAttentionOptions {
   double eps = 1e-5;  ///< Of those norms.
 };
 
-/// Inputs are [..., tokens, width]. A pattern for each head or sample has the rank of [..., H, M, N].
-class MultiheadAttention : public Module {
+/// The ways to call a MultiheadAttention or a TransformerBlock for self-attention. Inputs are [..., tokens, width]. A
+/// pattern for each head or sample has the rank of [..., H, M, N].
+class AttentionLayer : public Module {
+ public:
+  /// A cache needs NoGrad. With one that grows, the pattern is [tokens, cache->size() + tokens]. With one of fixed
+  /// capacity it is that of the whole text, as for KVCache::attend().
+  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, KVCache* cache = nullptr) const {
+    return run(x, structure, nullptr, {}, cache);
+  }
+  /// Likewise, with the queries and keys turned by the positions of x's tokens.
+  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
+                    KVCache* cache = nullptr) const {
+    return run(x, structure, &rotary, {}, cache);
+  }
+  /// These pass a mask and the other options on to attention(). The dropout stays the module's own.
+  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, const AttentionOptions& options,
+                    KVCache* cache = nullptr) const {
+    return run(x, structure, nullptr, options, cache);
+  }
+  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
+                    const AttentionOptions& options, KVCache* cache = nullptr) const {
+    return run(x, structure, &rotary, options, cache);
+  }
+
+ private:
+  virtual Tensor run(const TensorArg& x, const AttentionStructure& structure, const Rotary* rotary,
+                     const AttentionOptions& options, KVCache* cache) const = 0;
+};
+
+class MultiheadAttention : public AttentionLayer {
  public:
   MultiheadAttention(std::int64_t width, std::int64_t heads, MultiheadAttentionOptions options = {});
 
-  /// Self-attention. A cache needs NoGrad. With one that grows, the pattern is [tokens, cache->size() + tokens]. With
-  /// one of fixed capacity it is that of the whole text, as for KVCache::attend().
-  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, KVCache* cache = nullptr) const;
-  /// Likewise, with the queries and keys turned by the positions of x's tokens.
-  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
-                    KVCache* cache = nullptr) const;
+  using AttentionLayer::operator();
   /// Queries come from x, and keys and values from the context.
-  Tensor operator()(const TensorArg& x, const Tensor& context, const AttentionStructure& structure) const;
-
-  /// These pass a mask and the other options on to attention(). The dropout stays the module's own.
-  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, const AttentionOptions& options,
-                    KVCache* cache = nullptr) const;
-  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
-                    const AttentionOptions& options, KVCache* cache = nullptr) const;
   Tensor operator()(const TensorArg& x, const Tensor& context, const AttentionStructure& structure,
-                    const AttentionOptions& options) const;
+                    const AttentionOptions& options = {}) const;
 
   const Tensor in_proj_weight;  ///< The rows for q, then k, then v.
   const Tensor in_proj_bias;
@@ -61,8 +77,12 @@ class MultiheadAttention : public Module {
  private:
   friend class TransformerBlock;
 
+  Tensor run(const TensorArg& x, const AttentionStructure& structure, const Rotary* rotary,
+             const AttentionOptions& options, KVCache* cache) const override {
+    return attend_to_itself(x, structure, rotary, options, cache, {});
+  }
   Tensor attend_to_itself(const TensorArg& x, const AttentionStructure& structure, const Rotary* rotary,
-                          const AttentionOptions& given, KVCache* cache, const Tensor& residual = {}) const;
+                          const AttentionOptions& given, KVCache* cache, const Tensor& residual) const;
   Tensor split_heads(const Tensor& x) const;
   Tensor prepared(const Tensor& heads, const std::optional<RMSNorm>& norm, const Rotary* rotary) const;
   std::vector<Tensor> prepared_parts(const Tensor& heads, const Rotary* rotary) const;
@@ -72,8 +92,6 @@ class MultiheadAttention : public Module {
   std::int64_t heads_, kv_heads_, head_width_;
   double dropout_;
 };
-
-enum class NormKind { layer, rms };
 
 /// Where a block has its norms, for each of its two branches f.
 enum class NormPlace {
@@ -100,33 +118,9 @@ struct TransformerBlockOptions {
 };
 
 /// Attention, then an MLP, each added to x. By default, x += self_attn(norm1(x)), then x += mlp(norm2(x)).
-class TransformerBlock : public Module {
+class TransformerBlock : public AttentionLayer {
  public:
-  /// A LayerNorm or an RMSNorm.
-  class Norm : public Module {
-   public:
-    Norm(std::int64_t width, const TransformerBlockOptions& options);
-
-    Tensor operator()(const TensorArg& x) const;
-
-    const Tensor weight;
-    const Tensor bias;  ///< Or undefined.
-
-   private:
-    NormKind kind_;
-    double eps_;
-  };
-
   TransformerBlock(std::int64_t width, std::int64_t heads, const TransformerBlockOptions& options = {});
-
-  /// The arguments after x are those of self_attn.
-  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, KVCache* cache = nullptr) const;
-  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
-                    KVCache* cache = nullptr) const;
-  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, const AttentionOptions& options,
-                    KVCache* cache = nullptr) const;
-  Tensor operator()(const TensorArg& x, const AttentionStructure& structure, const Rotary& rotary,
-                    const AttentionOptions& options, KVCache* cache = nullptr) const;
 
   Norm norm1;
   MultiheadAttention self_attn;
@@ -136,7 +130,7 @@ class TransformerBlock : public Module {
 
  private:
   Tensor run(const TensorArg& x, const AttentionStructure& structure, const Rotary* rotary,
-             const AttentionOptions& options, KVCache* cache) const;
+             const AttentionOptions& options, KVCache* cache) const override;
   /// A branch is given its input, and what to add to its result or an undefined tensor.
   Tensor through(const std::function<Tensor(const Tensor&, const Tensor&)>& branch, const Tensor& x, const Norm& norm,
                  const std::optional<Norm>& post_norm) const;

@@ -5,8 +5,8 @@
 #include "lacuna/nn/detail/weights.h"
 #include "lacuna/ops/image.h"
 #include "lacuna/ops/views.h"
+#include "lacuna/tensor/create.h"
 #include "lacuna/tensor/detail/check.h"
-#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::nn {
 
@@ -15,7 +15,7 @@ using std::int64_t;
 
 namespace {
 
-double bound_for(const Shape& filter) { return 1 / std::sqrt(static_cast<double>(product(filter, 1, 4))); }
+double bound_for(const Shape& filter) { return 1 / std::sqrt(filter[1] * filter[2] * filter[3]); }
 
 Tensor initial_filter(int64_t in, int64_t out, int64_t size, int64_t groups) {
   const OpScope scope("Conv2d");
@@ -73,7 +73,7 @@ Tensor QuadTreeAttention::operator()(const TensorArg& x, const Tensor& context) 
   const OpScope scope("QuadTreeAttention", x);
   const auto heads = [&](const Linear& projection, const Tensor& map) {
     require(map.defined() && map.dim() == 4, "a map must be [B, rows, columns, width]");
-    return reshape(projection(map), concatenated(leading(map.shape(), 1), {heads_, map.size(3) / heads_}));
+    return reshape(projection(map), {map.size(0), map.size(1), map.size(2), heads_, map.size(3) / heads_});
   };
   const Tensor other = context.defined() ? context : Tensor(x);
   const std::vector<QuadTreeLevel> levels = quadtree_pyramid(heads(q_proj, x), heads(k_proj, other),

@@ -2,11 +2,13 @@
 
 #include <bit>
 
+#include "lacuna/engine/modes.h"
 #include "lacuna/nn/detail/head_kernels.h"
 #include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/definition.h"
-#include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/products.h"
+#include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/norm.h"
 #include "lacuna/ops/rearrange.h"
 #include "lacuna/ops/views.h"
@@ -42,14 +44,14 @@ struct Rule {
     return cat(parts, -2);
   }
 
-  Gradients operator()(const RuleContext& c) const {
+  Tensors operator()(const RuleContext& c) const {
     if (is_grad_enabled()) {
       RuleContext joined = c;
       joined.grad = cat(c.grads, -2);
       return differentiate_definition(joined, 3,
                                       [&](const Tensors& in) { return definition(in, c.saved[3], c.saved[4]); });
     }
-    Gradients gradients{empty(c.saved[0].shape(), c.grad.options()), {}, {}};
+    Tensors gradients{empty(c.saved[0].shape(), c.grad.options()), {}, {}};
     const Tensor of_q = in_packs(c.grads[0]), of_k = in_packs(c.grads[1]), of_v = in_packs(c.grads[2]);
     const std::array<Buffer, 2> parts = HeadKernels::cuda.backward(rows(c.saved), gradients[0], {of_q, of_k, of_v});
     beside([&] {
