@@ -3,6 +3,7 @@
 #include <concepts>
 #include <functional>
 #include <initializer_list>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -32,7 +33,7 @@ struct ParameterGroup {
 struct ParameterGroups {
   ParameterGroups(std::vector<ParameterGroup> groups) : list(std::move(groups)) {}
   ParameterGroups(std::initializer_list<ParameterGroup> groups) : list(groups) {}
-  ParameterGroups(const TensorMap& named) : list{ParameterGroup{named}} {}
+  ParameterGroups(const std::map<std::string, Tensor>& named) : list{ParameterGroup{named}} {}
   ParameterGroups(std::initializer_list<TensorMap::value_type> named) : ParameterGroups(TensorMap(named)) {}
   ParameterGroups(const std::vector<Tensor>& tensors) : ParameterGroups(detail::numbered(tensors)) {}
   ParameterGroups(std::initializer_list<Tensor> tensors) : ParameterGroups(detail::numbered(tensors)) {}
@@ -54,7 +55,7 @@ struct ParameterUpdate {
 /// moments and a master copy in float32, so that small steps add up; what you write to the parameter overrides that.
 class Optimizer {
  public:
-  Optimizer(const Optimizer&) = delete;
+  Optimizer(Optimizer&) = delete;  // With const, SGD({{.parameters = p}}) could also mean a copy.
   Optimizer& operator=(const Optimizer&) = delete;
   virtual ~Optimizer();
 

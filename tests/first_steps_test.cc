@@ -24,6 +24,7 @@ TEST_P(FirstSteps, OptimizersTakeParametersWithoutNames) {
   nn::SGD({w, b}, {.learning_rate = 0.25}).step();
   EXPECT_CLOSE(cat({w, b}), {0.25, 1.5});
   nn::AdamW listed(Tensors{w, b}), braced({w, b});
+  const nn::SGD one_group({{.parameters = {{"w", w}}}});
   listed.step();
   braced.step();
   EXPECT_TRUE(listed.state().contains("0.1.steps"));
