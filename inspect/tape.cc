@@ -225,7 +225,8 @@ std::optional<TapeStep> Tape::step() {
     taken.passed =
         group_of(first) == nullptr ? step_over_op(*walk_, first) : step_over_group(*walk_, *listing_, taken.entry);
   } catch (...) {
-    *this = Tape(*this);  // The pass has lost a gradient, so the next step starts a new one.
+    walk_ = nullptr;  // The pass has lost a gradient, so the next step starts a new one.
+    steps_ = 0;
     throw;
   }
   for (const std::size_t output : (*this)[taken.entry].outputs) taken.received.push_back(grad(output));
