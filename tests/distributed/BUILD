@@ -43,9 +43,8 @@ cc_binary(
     linkopts = ["-Wl,--allow-multiple-definition"],
     tags = ["manual"],
     deps = [
-        # do not sort: without CUDA, the second has a stand-in for the first
-        "//distributed:nccl",
         "//distributed",
+        "//distributed:nccl",
         "//tests:checks",
     ],
 )
