@@ -8,7 +8,7 @@
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
-#include "lacuna/ops/select.h"
+#include "lacuna/ops/where.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/portable.h"

@@ -15,9 +15,9 @@
 #include "lacuna/ops/index.h"
 #include "lacuna/ops/matmul.h"
 #include "lacuna/ops/reduce.h"
-#include "lacuna/ops/select.h"
 #include "lacuna/ops/softmax.h"
 #include "lacuna/ops/views.h"
+#include "lacuna/ops/where.h"
 #include "lacuna/sparse/pattern/selection_impl.h"
 #include "lacuna/sparse/top_blocks.h"
 

@@ -11,9 +11,9 @@
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/matmul.h"
 #include "lacuna/ops/reduce.h"
-#include "lacuna/ops/select.h"
 #include "lacuna/ops/softmax.h"
 #include "lacuna/ops/views.h"
+#include "lacuna/ops/where.h"
 #include "lacuna/sparse/top_blocks.h"
 
 namespace lacuna::nn {

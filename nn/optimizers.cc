@@ -15,7 +15,7 @@
 #include "lacuna/ops/functions.h"
 #include "lacuna/ops/in_place.h"
 #include "lacuna/ops/reduce.h"
-#include "lacuna/ops/select.h"
+#include "lacuna/ops/where.h"
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/detail/tensor_impl.h"

@@ -9,8 +9,8 @@
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
 #include "lacuna/ops/rearrange.h"
-#include "lacuna/ops/select.h"
 #include "lacuna/ops/views.h"
+#include "lacuna/ops/where.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
 

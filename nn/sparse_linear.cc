@@ -7,7 +7,7 @@
 #include "lacuna/nn/detail/weights.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
-#include "lacuna/ops/index.h"
+#include "lacuna/ops/sorting.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/sparse/conversions.h"
 #include "lacuna/sparse/products.h"

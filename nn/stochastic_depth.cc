@@ -5,9 +5,9 @@
 
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/index.h"
-#include "lacuna/ops/select.h"
-#include "lacuna/ops/slices.h"
+#include "lacuna/ops/sorting.h"
 #include "lacuna/ops/views.h"
+#include "lacuna/ops/where.h"
 #include "lacuna/tensor/create.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/random.h"

@@ -7,7 +7,7 @@
 #include "lacuna/nn/detail/weights.h"
 #include "lacuna/nn/init.h"
 #include "lacuna/ops/detail/fusing.h"
-#include "lacuna/ops/detail/linear_plus.h"
+#include "lacuna/ops/detail/products.h"
 #include "lacuna/ops/matmul.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/check.h"

@@ -2,12 +2,7 @@
 
 #include <numbers>
 
-#include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/compare.h"
-#include "lacuna/ops/detail/evaluate.h"
-#include "lacuna/ops/functions.h"
-#include "lacuna/ops/select.h"
-#include "lacuna/tensor/detail/tracer.h"
+#include "lacuna/ops/detail/vocabulary.h"
 
 namespace lacuna {
 
@@ -33,22 +28,17 @@ Tensor relu(const TensorArg& x) {
 }
 
 Tensor leaky_relu(const TensorArg& x, double negative_slope) {
-  const OpScope scope("leaky_relu", x);
-  return record("leaky_relu", evaluate(Formula::leaky_relu, {x, negative_slope}), {x}, {x},
-                [negative_slope](const RuleContext& c) {
-                  if (!is_grad_enabled())
-                    return Gradients{evaluate(Formula::leaky_relu_backward, {c.grad, c.saved[0], negative_slope})};
-                  return Gradients{where(c.saved[0] > 0, c.grad, c.grad * negative_slope)};
-                });
+  const auto rule = [=](auto& g, auto& in) { return where(in > 0, g, g * negative_slope); };
+  return unary_op("leaky_relu", x, Formula::leaky_relu, Keep::input, rule, Formula::leaky_relu_backward,
+                  negative_slope);
 }
 
 Tensor elu(const TensorArg& x, double alpha) {
-  const OpScope scope("elu", x);
-  return record("elu", evaluate(Formula::elu, {x, alpha}), {x}, {x}, [alpha](const RuleContext& c) {
-    if (!is_grad_enabled()) return Gradients{evaluate(Formula::elu_backward, {c.grad, c.saved[0], alpha})};
-    const Tensor in = widened(c.saved[0]), positive = in > 0;
-    return Gradients{to(widened(c.grad) * where(positive, 1, alpha * exp(where(positive, 0, in))), c.grad.dtype())};
-  });
+  const auto rule = [=](auto& g, auto& in) {
+    const Tensor positive = in > 0;
+    return g * where(positive, 1, alpha * exp(where(positive, 0, in)));
+  };
+  return unary_op("elu", x, Formula::elu, Keep::input, rule, Formula::elu_backward, alpha);
 }
 
 Tensor sigmoid(const TensorArg& x) {

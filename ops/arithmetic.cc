@@ -2,9 +2,8 @@
 
 #include <functional>
 
-#include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/number_annotation.h"
-#include "lacuna/ops/reduce.h"
+#include "lacuna/ops/detail/vocabulary.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
 namespace lacuna {
@@ -13,11 +12,13 @@ using namespace detail;
 
 namespace {
 
-/// Records an op on two tensors that broadcast. Each `rule(context, dtype)` gives one input's gradient in the shape of
-/// the output, rounded no further than to that dtype: the terms of a sum stay in float32.
+/// A whole op on two tensors that broadcast. Each `rule(context, dtype)` gives one input's gradient in the shape of the
+/// output, rounded no further than to that dtype: the terms of a sum stay in float32.
 template <class RuleA, class RuleB>
-Tensor record_binary(std::string_view name, Tensor out, const Tensor& a, const Tensor& b, TensorList saved, RuleA for_a,
-                     RuleB for_b) {
+Tensor binary_op(std::string_view name, Formula formula, const TensorArg& a, const Tensor& b, TensorList saved,
+                 RuleA for_a, RuleB for_b) {
+  const OpScope scope(name, a);
+  Tensor out = evaluate(formula, {a, b});
   // Without the shapes, the rule fits inside std::function and needs no allocation.
   if (impl(a).shape == impl(b).shape) {
     return record(name, std::move(out), {a, b}, saved, [for_a, for_b](const RuleContext& c) {
@@ -52,10 +53,14 @@ Tensor divisor_gradient(const Tensor& g, Operand a, const Tensor& b, DType dtype
   return to(-widened(g) * (a.tensor == nullptr ? a.number / wide : widened(*a.tensor) / wide) / wide, dtype);
 }
 
-/// Records an op on one tensor and a number.
+/// A whole op on x and a number. `rule(context)` gives the gradient of x.
 template <class Rule>
-Tensor record_with_number(std::string_view name, Tensor out, const Tensor& x, Rule rule) {
-  return record(name, std::move(out), {x}, {}, [rule](const RuleContext& c) { return Gradients{rule(c)}; });
+Tensor number_op(std::string_view name, Formula formula, const TensorArg& x, double number, Rule rule,
+                 bool number_comes_first = false, TensorList saved = {}) {
+  const OpScope scope(name, x);
+  Tensor out = number_comes_first ? evaluate(formula, {number, x}) : evaluate(formula, {x, number});
+  out = record(name, std::move(out), {x}, saved, [rule](const RuleContext& c) { return Gradients{rule(c)}; });
+  return with_number(std::move(out), number, number_comes_first);
 }
 
 Tensor divide_whole(std::string_view name, Formula formula, const TensorArg& a, Operand b) {
@@ -72,74 +77,50 @@ Tensor divide_whole(std::string_view name, Formula formula, const TensorArg& a, 
 }  // namespace
 
 Tensor operator+(const TensorArg& a, const Tensor& b) {
-  const OpScope scope("add", a);
-  return record_binary("add", evaluate(Formula::add, {a, b}), a, b, {}, kPassedOn, kPassedOn);
+  return binary_op("add", Formula::add, a, b, {}, kPassedOn, kPassedOn);
 }
 
 Tensor operator-(const TensorArg& a, const Tensor& b) {
-  const OpScope scope("sub", a);
-  return record_binary("sub", evaluate(Formula::subtract, {a, b}), a, b, {}, kPassedOn, kNegated);
+  return binary_op("sub", Formula::subtract, a, b, {}, kPassedOn, kNegated);
 }
 
 Tensor operator*(const TensorArg& a, const Tensor& b) {
-  const OpScope scope("mul", a);
-  return record_binary(
-      "mul", evaluate(Formula::multiply, {a, b}), a, b, {only_if(b.requires_grad(), a), only_if(a.requires_grad(), b)},
+  return binary_op(
+      "mul", Formula::multiply, a, b, {only_if(b.requires_grad(), a), only_if(a.requires_grad(), b)},
       [](auto& c, DType dtype) { return term(std::multiplies(), Formula::multiply, c.grad, c.saved[1], dtype); },
       [](auto& c, DType dtype) { return term(std::multiplies(), Formula::multiply, c.grad, c.saved[0], dtype); });
 }
 
 Tensor operator/(const TensorArg& a, const Tensor& b) {
-  const OpScope scope("div", a);
-  return record_binary(
-      "div", evaluate(Formula::divide, {a, b}), a, b, {only_if(b.requires_grad(), a), b},
+  return binary_op(
+      "div", Formula::divide, a, b, {only_if(b.requires_grad(), a), b},
       [](auto& c, DType dtype) { return term(std::divides(), Formula::divide, c.grad, c.saved[1], dtype); },
       [](auto& c, DType dtype) { return divisor_gradient(c.grad, c.saved[0], c.saved[1], dtype); });
 }
 
-Tensor operator+(const TensorArg& a, double b) {
-  const OpScope scope("add", a);
-  return with_number(record_with_number("add", evaluate(Formula::add, {a, b}), a, kPassedOn), b);
-}
-
-Tensor operator-(const TensorArg& a, double b) {
-  const OpScope scope("sub", a);
-  return with_number(record_with_number("sub", evaluate(Formula::subtract, {a, b}), a, kPassedOn), b);
-}
+Tensor operator+(const TensorArg& a, double b) { return number_op("add", Formula::add, a, b, kPassedOn); }
+Tensor operator-(const TensorArg& a, double b) { return number_op("sub", Formula::subtract, a, b, kPassedOn); }
 
 Tensor operator*(const TensorArg& a, double b) {
-  const OpScope scope("mul", a);
-  return with_number(record_with_number("mul", evaluate(Formula::multiply, {a, b}), a,
-                                        [b](const RuleContext& c) { return c.grad * b; }),
-                     b);
+  return number_op("mul", Formula::multiply, a, b, [b](auto& c) { return c.grad * b; });
 }
 
 Tensor operator/(const TensorArg& a, double b) {
-  const OpScope scope("div", a);
-  return with_number(
-      record_with_number("div", evaluate(Formula::divide, {a, b}), a, [b](const RuleContext& c) { return c.grad / b; }),
-      b);
+  return number_op("div", Formula::divide, a, b, [b](auto& c) { return c.grad / b; });
 }
 
 Tensor operator+(double a, const TensorArg& b) { return b + a; }
+Tensor operator-(double a, const TensorArg& b) { return number_op("sub", Formula::subtract, b, a, kNegated, true); }
 Tensor operator*(double a, const TensorArg& b) { return b * a; }
 
-Tensor operator-(double a, const TensorArg& b) {
-  const OpScope scope("sub", b);
-  return with_number(record_with_number("sub", evaluate(Formula::subtract, {a, b}), b, kNegated), a, true);
-}
-
 Tensor operator/(double a, const TensorArg& b) {
-  const OpScope scope("div", b);
-  Tensor out = record("div", evaluate(Formula::divide, {a, b}), {b}, {b}, [a](const RuleContext& c) {
-    return Gradients{divisor_gradient(c.grad, a, c.saved[0], c.grad.dtype())};
-  });
-  return with_number(std::move(out), a, true);
+  const auto rule = [a](auto& c) { return divisor_gradient(c.grad, a, c.saved[0], c.grad.dtype()); };
+  return number_op("div", Formula::divide, b, a, rule, true, {b});
 }
 
 Tensor operator-(const TensorArg& x) {
   const OpScope scope("neg", x);
-  return record_with_number("neg", evaluate(Formula::negate, {x}), x, kNegated);
+  return record("neg", evaluate(Formula::negate, {x}), {x}, {}, [](auto& c) { return Gradients{-c.grad}; });
 }
 
 Tensor floor_divide(const TensorArg& a, const Tensor& b) {

@@ -2,9 +2,7 @@
 
 #include <cmath>
 
-#include "lacuna/ops/detail/evaluate.h"
-#include "lacuna/ops/reduce.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/ops/detail/vocabulary.h"
 
 namespace lacuna {
 

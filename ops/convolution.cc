@@ -2,13 +2,10 @@
 #include <bit>
 #include <numeric>
 
-#include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/products.h"
 #include "lacuna/ops/detail/slides.h"
+#include "lacuna/ops/detail/vocabulary.h"
 #include "lacuna/ops/image.h"
-#include "lacuna/ops/reduce.h"
-#include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/settings.h"
 
 // The general way copies the windows of some rows side by side, and multiplies that matrix of patches by the filter.
@@ -25,12 +22,6 @@ namespace {
 /// The images and the results are [B, rows, columns, channels], and the filter is as conv2d takes it.
 enum Role : std::uint8_t { kImages, kFilter, kResults };
 using Operands = std::array<Tensor, 3>;
-
-Tensor reordered(const Tensor& x, std::initializer_list<int> order) {
-  Shape shape, strides;
-  for (const int dim : order) shape.push_back(x.size(dim)), strides.push_back(x.strides()[dim]);
-  return view(x, shape, strides);
-}
 
 void* part_of(const Tensor& x, int64_t group) { return narrowed(x, 0, group, 1).data_ptr(); }
 
@@ -115,11 +106,11 @@ struct Convolution {
     NarrowGroups job{{batch, groups, y, x, working.dtype}, ins, outs};
     if (wanted == kFilter) {
       const Buffer parts = family.correlate(job, arranged(kImages).data_ptr(), arranged(kResults).data_ptr());
-      return reordered(reshaped(sum_rows(parts.tensor(), wide), {y.size, x.size, ins, outs, groups}), {4, 3, 2, 0, 1});
+      return permuted(reshaped(sum_rows(parts.tensor(), wide), {y.size, x.size, ins, outs, groups}), {4, 3, 2, 0, 1});
     }
     const bool is_adjoint = wanted == kImages;
     if (is_adjoint) std::swap(job.ins, job.outs);
-    const Tensor filter = reordered(is_adjoint ? transposed(known[kFilter], 1, 2) : known[kFilter], {3, 4, 2, 1, 0}),
+    const Tensor filter = permuted(is_adjoint ? transposed(known[kFilter], 1, 2) : known[kFilter], {3, 4, 2, 1, 0}),
                  shifts = bias.defined() ? packed(transposed(reshaped(bias, {groups, outs}), 0, 1), wide) : bias,
                  out = empty(concatenated(leading(split_shape(wanted), 2), {job.outs, groups}), working);
     family.convolve(job, is_adjoint, arranged(is_adjoint ? kResults : kImages).data_ptr(),
@@ -132,18 +123,18 @@ struct Convolution {
     const auto arranged = [&](Role role) {
       const Shape shape = split_shape(role);
       return role == wanted ? empty({groups, shape[0], shape[1], shape[3]}, working)
-                            : packed(reordered(known[role], {2, 0, 1, 3}), working);
+                            : packed(permuted(known[role], {2, 0, 1, 3}), working);
     };
     const Tensor images = arranged(kImages), results = arranged(kResults);
     if (wanted == kFilter)
-      return reordered(reshaped(find_filter(images, results), {groups, outs, y.size, x.size, ins}), {0, 1, 4, 2, 3});
-    const Tensor filter = packed(reordered(known[kFilter], {0, 1, 3, 4, 2}), working);
+      return permuted(reshaped(find_filter(images, results), {groups, outs, y.size, x.size, ins}), {0, 1, 4, 2, 3});
+    const Tensor filter = packed(permuted(known[kFilter], {0, 1, 3, 4, 2}), working);
     if (wanted == kImages) {
       find_images(images, filter, results);
     } else {
       find_results(images, filter, results, packed(only_if(groups == 1, bias), working));
     }
-    return reordered(wanted == kImages ? images : results, {1, 2, 0, 3});
+    return permuted(wanted == kImages ? images : results, {1, 2, 0, 3});
   }
 
   /// Those kernels take one group at a time, which on a GPU is a launch.

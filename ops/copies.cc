@@ -4,10 +4,7 @@
 #include <cmath>
 
 #include "lacuna/observers/detail/anomaly.h"
-#include "lacuna/ops/detail/evaluate.h"
-#include "lacuna/ops/detail/op_tracer.h"
-#include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/ops/detail/vocabulary.h"
 
 namespace lacuna {
 

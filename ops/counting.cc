@@ -2,15 +2,9 @@
 
 #include <algorithm>
 
-#include "lacuna/ops/compare.h"
-#include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/count_kernels.h"
 #include "lacuna/ops/detail/positions.h"
-#include "lacuna/ops/index.h"
-#include "lacuna/ops/reduce.h"
-#include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/check.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/ops/detail/vocabulary.h"
 
 namespace lacuna {
 
@@ -47,8 +41,9 @@ Tensor one_hot(const TensorArg& index, int64_t classes) {
   const OpScope scope("one_hot", index);
   require(classes > 0, "classes must be positive, not ", classes);
   require_index(index, "index");
-  return added_to_zeros("one_hot", concatenated(index.shape(), classes), index,
-                        ones(concatenated(index.shape(), 1), {DType::i64, index.device()}));
+  const Shape picked = concatenated(index.shape(), 1);
+  const Pairing pairing{"one_hot", index.dim(), false, concatenated(index.shape(), classes), picked};
+  return pairing.add({}, reshaped(index, picked), ones(picked, {DType::i64, index.device()}));
 }
 
 }  // namespace lacuna

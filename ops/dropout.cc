@@ -2,10 +2,8 @@
 
 #include <algorithm>
 
-#include "lacuna/ops/detail/dropout_mask.h"
-#include "lacuna/ops/detail/evaluate.h"
-#include "lacuna/ops/detail/widen.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/ops/detail/random_kernels.h"
+#include "lacuna/ops/detail/vocabulary.h"
 #include "lacuna/tensor/repeats.h"
 
 namespace lacuna {
@@ -22,7 +20,7 @@ DropoutMask DropoutMask::draw(double p, Generator& generator, Device device) {
 Tensor detail::apply_dropout(const Tensor& x, const DropoutMask& mask) {
   if (!mask.drops_any()) return x;
   const Tensor input = packed(x, kernel_dtype(x)), out = empty_like(input);
-  if (x.numel() > 0) kernels<DropoutKernels>(x.device()).apply(out, input, x.dim() == 0 ? 1 : x.size(-1), mask);
+  if (x.numel() > 0) kernels<RandomKernels>(x.device()).dropout(out, input, x.dim() == 0 ? 1 : x.size(-1), mask);
   return record("dropout", packed(out, x.dtype()), {x}, {},
                 [mask](const RuleContext& c) { return Gradients{apply_dropout(c.grad, mask)}; });
 }

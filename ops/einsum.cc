@@ -5,14 +5,8 @@
 #include <map>
 #include <string>
 
-#include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/copies.h"
-#include "lacuna/ops/detail/widen.h"
+#include "lacuna/ops/detail/vocabulary.h"
 #include "lacuna/ops/matmul.h"
-#include "lacuna/ops/reduce.h"
-#include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/check.h"
-#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {
 

@@ -2,13 +2,8 @@
 
 #include <numbers>
 
-#include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/compare.h"
-#include "lacuna/ops/detail/evaluate.h"
-#include "lacuna/ops/detail/fusing.h"
 #include "lacuna/ops/detail/number_annotation.h"
-#include "lacuna/ops/select.h"
-#include "lacuna/tensor/create.h"
+#include "lacuna/ops/detail/vocabulary.h"
 
 namespace lacuna {
 
@@ -43,27 +38,38 @@ Gradients power_gradients(const RuleContext& c) {
   return gradients;
 }
 
-Tensor rounded(std::string_view name, const TensorArg& x, Formula formula) {
+/// A function that is constant between its steps.
+Tensor stepwise(std::string_view name, const TensorArg& x, Formula formula) {
   const OpScope scope(name, x);
-  if (!is_floating_point(x.dtype())) return clone(x);
+  if (needs_real_numbers(formula) && !is_floating_point(x.dtype())) return clone(x);
   return record(name, evaluate(formula, {x}), {x}, {},
                 [](const RuleContext& c) { return Gradients{zeros_like(c.grad)}; });
 }
 
+Tensor extreme(std::string_view name, const TensorArg& first, const Tensor& second, Formula formula) {
+  const OpScope scope(name, first);
+  return record(
+      name, evaluate(formula, {first, second}), {first, second}, {first, second}, [formula](const RuleContext& c) {
+        return fuse_over(c.grad, [&] {
+          const Tensor &a = c.saved[0], &b = c.saved[1];
+          const Tensor share = where(eq(a, b), c.grad / 2, c.grad);
+          const auto for_input = [&](const Tensor& own, const Tensor& other) {
+            return sum_to(where(formula == Formula::maximum ? own < other : own > other, 0, share), own.shape());
+          };
+          return Gradients{c.needs(0) ? for_input(a, b) : Tensor(), c.needs(1) ? for_input(b, a) : Tensor()};
+        });
+      });
+}
+
 }  // namespace
 
-Tensor floor(const TensorArg& x) { return rounded("floor", x, Formula::floor); }
-Tensor round(const TensorArg& x) { return rounded("round", x, Formula::round); }
+Tensor sign(const TensorArg& x) { return stepwise("sign", x, Formula::sign); }
+Tensor floor(const TensorArg& x) { return stepwise("floor", x, Formula::floor); }
+Tensor round(const TensorArg& x) { return stepwise("round", x, Formula::round); }
 
 Tensor abs(const TensorArg& x) {
   const auto rule = [](auto& g, auto& in) { return g * sign(in); };
   return unary_op("abs", x, Formula::abs, Keep::input, rule, Formula::abs_backward);
-}
-
-Tensor sign(const TensorArg& x) {
-  const OpScope scope("sign", x);
-  return record("sign", evaluate(Formula::sign, {x}), {x}, {},
-                [](const RuleContext& c) { return Gradients{zeros_like(c.grad)}; });
 }
 
 Tensor exp(const TensorArg& x) {
@@ -132,6 +138,27 @@ Tensor pow(const TensorArg& base, const Tensor& exponent) {
   const Tensor out = evaluate(Formula::pow, {base, exponent});
   return record("pow", out, {base, exponent}, {base, exponent, out},
                 [](const RuleContext& c) { return fuse_over(c.grad, [&] { return power_gradients(c); }); });
+}
+
+Tensor maximum(const TensorArg& a, const Tensor& b) { return extreme("maximum", a, b, Formula::maximum); }
+Tensor minimum(const TensorArg& a, const Tensor& b) { return extreme("minimum", a, b, Formula::minimum); }
+
+Tensor clamp(const TensorArg& x, double low, double high) {
+  const OpScope scope("clamp", x);
+  require_defined(x, "x");
+  require(low <= high, "low is ", low, " but high is ", high);
+  if (!is_floating_point(x.dtype())) {
+    // A bound beyond the dtype's range, such as infinity, is no bound.
+    if (low > 0) require_representable(low, x.dtype());
+    if (high < 0) require_representable(high, x.dtype());
+    const Tensor wide = packed(x, DType::i64);
+    const Tensor raised = low < -0x1p63 ? wide : evaluate(Formula::maximum, {wide, low});
+    return cloned(high >= 0x1p63 ? raised : evaluate(Formula::minimum, {raised, high}), x.options());
+  }
+  const Tensor out = evaluate(Formula::clamp, {x, low, high});
+  return record("clamp", out, {x}, {x}, [low, high](const RuleContext& c) {
+    return Gradients{fuse_over(c.grad, [&] { return where((c.saved[0] >= low) & (c.saved[0] <= high), c.grad, 0); })};
+  });
 }
 
 }  // namespace lacuna

@@ -2,7 +2,7 @@
 
 #include "lacuna/tensor/call.h"
 
-// Elementwise functions. abs, sign, floor and round take any dtype; the others need floats.
+// Elementwise functions. abs, sign, floor, round, maximum, minimum and clamp take any dtype; the others need floats.
 
 namespace lacuna {
 
@@ -22,5 +22,11 @@ Tensor cos(const TensorArg& x);
 Tensor erf(const TensorArg& x);
 Tensor pow(const TensorArg& base, double exponent);
 Tensor pow(const TensorArg& base, const Tensor& exponent);
+
+/// NaN wins. Equal inputs share the gradient evenly.
+Tensor maximum(const TensorArg& a, const Tensor& b);
+Tensor minimum(const TensorArg& a, const Tensor& b);
+/// Either bound may be infinite.
+Tensor clamp(const TensorArg& x, double low, double high);
 
 }  // namespace lacuna

@@ -3,15 +3,10 @@
 #include <array>
 #include <ranges>
 
-#include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/detail/definition.h"
-#include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/resize_kernels.h"
 #include "lacuna/ops/detail/slides.h"
-#include "lacuna/ops/index.h"
-#include "lacuna/ops/reduce.h"
-#include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/ops/detail/vocabulary.h"
 
 namespace lacuna {
 

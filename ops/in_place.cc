@@ -3,11 +3,7 @@
 #include <functional>
 
 #include "lacuna/engine/detail/in_place.h"
-#include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/copies.h"
-#include "lacuna/ops/detail/evaluate.h"
-#include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/ops/detail/vocabulary.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
 namespace lacuna {

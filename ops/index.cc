@@ -1,18 +1,9 @@
 #include "lacuna/ops/index.h"
 
 #include "lacuna/engine/detail/running_rule.h"
-#include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/compare.h"
-#include "lacuna/ops/copies.h"
-#include "lacuna/ops/detail/evaluate.h"
-#include "lacuna/ops/detail/index_kernels.h"
-#include "lacuna/ops/detail/op_tracer.h"
 #include "lacuna/ops/detail/positions.h"
 #include "lacuna/ops/detail/row_gradient.h"
-#include "lacuna/ops/select.h"
-#include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/portable.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/ops/detail/vocabulary.h"
 
 namespace lacuna {
 
@@ -21,63 +12,14 @@ using std::int64_t;
 
 namespace {
 
-/// How an index pairs a table with what is picked from it. Reading and adding are each other's gradient.
-struct Pairing {
-  const char* op;
-  int dim;
-  bool by_slice;
-  Shape table;
-  Shape picked;
-
-  Lookup lookup(const Tensor& from, const Tensor& to, const Tensor& positions) const {
-    const int64_t outer = product(table, 0, dim), inner = product(table, dim + 1, static_cast<int>(table.size()));
-    return {op,       from.data_ptr(), to.data_ptr(), elements<int64_t>(positions),
-            by_slice, outer,           table[dim],    to.numel() / outer / inner,
-            inner,    from.dtype()};
-  }
-
-  Tensor elements_at(const Tensor& x, const Tensor& index) const {
-    if (OpTracer* tracer = by_slice && x.numel() > 0 ? tracer_for(picked.numel()) : nullptr)
-      return tracer->look_up(op, x, dim, index);
-    const Tensor positions = checked_positions(index, table[dim]);
-    Tensor out = empty(picked, x.options());
-    if (out.numel() > 0) kernels<IndexKernels>(x.device()).gather(lookup(packed(x), out, positions));
-    return out;
-  }
-
-  Tensor read(const Tensor& x, const Tensor& index) const {
-    return record(op, elements_at(x, index), {x}, {index}, [*this](const RuleContext& c) {
-      const Tensor so_far = take_gradient_so_far(c, 0);
-      return Gradients{add(so_far, c.saved[0], c.grad, so_far.defined() && is_exclusive(so_far))};
-    });
-  }
-
-  /// An undefined x stands for zeros.
-  Tensor add(const Tensor& x, const Tensor& index, const Tensor& source, bool may_overwrite = false) const {
-    const Tensor positions = checked_positions(index, table[dim]);
-    const bool is_long = piles_up(positions, by_slice ? index.numel() : index.size(dim), source.dtype());
-    const TensorOptions wide(is_long ? DType::f64 : compute_dtype(source.dtype()), source.device());
-    const Tensor total = may_overwrite ? packed(x, wide) : x.defined() ? cloned(x, wide) : zeros(table, wide);
-    if (source.numel() > 0)
-      kernels<IndexKernels>(wide.device).scatter_add(lookup(total, packed(source, wide), positions));
-    return record(
-        by_slice ? "index_add" : "scatter_add", packed(total, source.dtype()), {x, source}, {index},
-        [*this](const RuleContext& c) { return Gradients{c.grad, c.needs(1) ? read(c.grad, c.saved[0]) : Tensor()}; });
-  }
-};
-
 void require_index_for(const Tensor& x, const Tensor& index) {
   require_index(index, "index");
   require_same_device(x, "the input", index, "index");
 }
 
-void require_source(const Tensor& x, const Tensor& source, const Shape& shape) {
-  require_alike(x, "x", source, "source");
-  require(source.shape() == shape, "source has shape ", source.shape(), ", but x and index call for ", shape);
-}
+}  // namespace
 
-/// The table is x cut down to the index's sizes in the other dimensions.
-Pairing by_element(const char* op, const Tensor& x, int dim, const Tensor& index) {
+Pairing Pairing::of_elements(const char* op, const Tensor& x, int dim, const Tensor& index) {
   require_index_for(x, index);
   dim = wrap_dim(dim, x.shape());
   bool fits = index.dim() == x.dim();
@@ -88,7 +30,7 @@ Pairing by_element(const char* op, const Tensor& x, int dim, const Tensor& index
   return {op, dim, false, table, index.shape()};
 }
 
-Pairing by_slice(const char* op, const Tensor& x, int dim, const Tensor& index) {
+Pairing Pairing::of_slices(const char* op, const Tensor& x, int dim, const Tensor& index) {
   require_index_for(x, index);
   require(index.dim() == 1, "index must have one dimension, but its shape is ", index.shape());
   Shape picked = x.shape();
@@ -96,11 +38,55 @@ Pairing by_slice(const char* op, const Tensor& x, int dim, const Tensor& index) 
   return {op, dim, true, x.shape(), picked};
 }
 
-}  // namespace
+void Pairing::require_source(const Tensor& x, const Tensor& source) const {
+  require_alike(x, "x", source, "source");
+  require(source.shape() == picked, "source has shape ", source.shape(), ", but x and index call for ", picked);
+}
+
+Lookup Pairing::lookup(const Tensor& x, const Tensor& source, const Tensor& positions) const {
+  const int64_t outer = product(table, 0, dim), inner = product(table, dim + 1, static_cast<int>(table.size()));
+  const int64_t count = by_slice ? positions.numel() : picked[dim];
+  return {op,    x.data_ptr(), elements<void>(source), elements<int64_t>(positions), by_slice, outer, table[dim], count,
+          inner, x.dtype()};
+}
+
+Tensor Pairing::elements_at(const Tensor& x, const Tensor& index) const {
+  if (OpTracer* tracer = by_slice && x.numel() > 0 ? tracer_for(picked.numel()) : nullptr)
+    return tracer->look_up(op, x, dim, index);
+  const Tensor positions = checked_positions(index, table[dim]);
+  Tensor out = empty(picked, x.options());
+  if (out.numel() > 0) kernels<IndexKernels>(x.device()).gather(lookup(packed(x), out, positions));
+  return out;
+}
+
+Tensor Pairing::read(const Tensor& x, const Tensor& index) const {
+  return record(op, elements_at(x, index), {x}, {index}, [*this](const RuleContext& c) {
+    const Tensor so_far = take_gradient_so_far(c, 0);
+    return Gradients{add(so_far, c.saved[0], c.grad, so_far.defined() && is_exclusive(so_far))};
+  });
+}
+
+Tensor Pairing::add(const Tensor& x, const Tensor& index, const Tensor& source, bool may_overwrite) const {
+  const Tensor positions = checked_positions(index, table[dim]);
+  const bool is_long = piles_up(positions, by_slice ? index.numel() : index.size(dim), source.dtype());
+  const TensorOptions wide(is_long ? DType::f64 : compute_dtype(source.dtype()), source.device());
+  const Tensor total = may_overwrite ? packed(x, wide) : x.defined() ? cloned(x, wide) : zeros(table, wide);
+  if (source.numel() > 0)
+    kernels<IndexKernels>(wide.device).scatter_add(lookup(total, packed(source, wide), positions));
+  return record(
+      by_slice ? "index_add" : "scatter_add", packed(total, source.dtype()), {x, source}, {index},
+      [*this](const RuleContext& c) { return Gradients{c.grad, c.needs(1) ? read(c.grad, c.saved[0]) : Tensor()}; });
+}
+
+Tensor detail::added_to_zeros(int64_t length, const Tensor& index, const Tensor& terms) {
+  Shape table = terms.shape();
+  table[0] = length;
+  return Pairing{"index_add", 0, true, table, terms.shape()}.add({}, index, terms);
+}
 
 Tensor gather(const TensorArg& x, int dim, const Tensor& index) {
   const OpScope scope("gather", x);
-  const Pairing pairing = by_element("gather", x, dim, index);
+  const Pairing pairing = Pairing::of_elements("gather", x, dim, index);
   Tensor table = x;
   for (int at = 0; at < x.dim(); ++at) {
     if (pairing.table[at] < x.size(at)) table = slice(table, at, 0, pairing.table[at]);
@@ -108,26 +94,15 @@ Tensor gather(const TensorArg& x, int dim, const Tensor& index) {
   return pairing.read(table, index);
 }
 
-Tensor scatter_add(const TensorArg& x, int dim, const Tensor& index, const Tensor& source) {
-  const OpScope scope("scatter_add", x);
-  const Pairing pairing = by_element("scatter_add", x, dim, index);
-  require_source(x, source, pairing.picked);
-  if (pairing.table == x.shape()) return pairing.add(x, index, source);
-  // A smaller index reaches a corner of x.
-  std::vector<int64_t> widths;
-  for (int at = x.dim() - 1; at >= 0; --at) widths.insert(widths.end(), {0, x.size(at) - pairing.table[at]});
-  return to(widened(x) + pad(pairing.add({}, index, widened(source)), widths), x.dtype());
-}
-
 Tensor index_select(const TensorArg& x, int dim, const Tensor& index) {
   const OpScope scope("index_select", x);
-  return by_slice("index_select", x, dim, index).read(x, index);
+  return Pairing::of_slices("index_select", x, dim, index).read(x, index);
 }
 
 Tensor index_add(const TensorArg& x, int dim, const Tensor& index, const Tensor& source) {
   const OpScope scope("index_add", x);
-  const Pairing pairing = by_slice("index_add", x, dim, index);
-  require_source(x, source, pairing.picked);
+  const Pairing pairing = Pairing::of_slices("index_add", x, dim, index);
+  pairing.require_source(x, source);
   return pairing.add(x, index, source);
 }
 
@@ -168,14 +143,6 @@ Tensor take(const TensorArg& x, const std::vector<Tensor>& indices) {
   Shape slice = table.shape();
   slice.erase(0);
   return Pairing{"take", 0, true, table.shape(), concatenated(position.shape(), slice)}.read(table, position);
-}
-
-TopK topk(const TensorArg& x, int64_t k, TopKOptions options) {
-  const OpScope scope("topk", x);
-  const int dim = wrap_dim(options.dim, x.shape());
-  require(k >= 0 && k <= x.size(dim), "k is ", k, ", but dim ", dim, " of shape ", x.shape(), " has ", x.size(dim));
-  const Tensor indices = best_positions(x, k, dim, options.largest);
-  return {gather(x, dim, indices), indices};
 }
 
 }  // namespace lacuna

@@ -1,17 +1,10 @@
 #include "lacuna/ops/matmul.h"
 
 #include "lacuna/engine/detail/running_rule.h"
-#include "lacuna/engine/modes.h"
-#include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/copies.h"
-#include "lacuna/ops/detail/evaluate.h"
-#include "lacuna/ops/detail/linear_plus.h"
 #include "lacuna/ops/detail/products.h"
-#include "lacuna/ops/detail/widen.h"
-#include "lacuna/ops/views.h"
+#include "lacuna/ops/detail/vocabulary.h"
 #include "lacuna/tensor/detail/branches.h"
 #include "lacuna/tensor/detail/early_casts.h"
-#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna {
 

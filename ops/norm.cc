@@ -5,18 +5,10 @@
 #include <cmath>
 
 #include "lacuna/engine/detail/running_rule.h"
-#include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/definition.h"
-#include "lacuna/ops/detail/evaluate.h"
-#include "lacuna/ops/detail/op_tracer.h"
 #include "lacuna/ops/detail/row_kernels.h"
-#include "lacuna/ops/detail/widen.h"
-#include "lacuna/ops/functions.h"
-#include "lacuna/ops/reduce.h"
-#include "lacuna/ops/select.h"
+#include "lacuna/ops/detail/vocabulary.h"
 #include "lacuna/tensor/detail/branches.h"
-#include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/repeats.h"
 
 namespace lacuna {

@@ -3,16 +3,8 @@
 #include <algorithm>
 #include <array>
 
-#include "lacuna/ops/compare.h"
-#include "lacuna/ops/copies.h"
-#include "lacuna/ops/detail/evaluate.h"
-#include "lacuna/ops/detail/triangle_kernels.h"
-#include "lacuna/ops/index.h"
-#include "lacuna/ops/reduce.h"
-#include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/check.h"
-
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/ops/detail/index_kernels.h"
+#include "lacuna/ops/detail/vocabulary.h"
 
 namespace lacuna {
 
@@ -28,7 +20,7 @@ Tensor triangle(std::string_view name, const TensorArg& x, int64_t diagonal, boo
   diagonal = std::clamp(diagonal, -rows, columns);
   const Tensor out = empty(x.shape(), x.options());
   if (x.numel() > 0)
-    kernels<TriangleKernels>(x.device())
+    kernels<IndexKernels>(x.device())
         .keep_diagonals(out, packed(x), is_lower ? -rows : diagonal, is_lower ? diagonal : columns);
   return record(name, out, {x}, {}, [name, diagonal, is_lower](const RuleContext& c) {
     return Gradients{triangle(name, c.grad, diagonal, is_lower)};

@@ -7,19 +7,9 @@
 #include <optional>
 
 #include "lacuna/ops/activations.h"
-#include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/compare.h"
-#include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/count_kernels.h"
-#include "lacuna/ops/detail/evaluate.h"
-#include "lacuna/ops/detail/fusing.h"
-#include "lacuna/ops/detail/op_tracer.h"
 #include "lacuna/ops/detail/reduce_kernels.h"
-#include "lacuna/ops/detail/widen.h"
-#include "lacuna/ops/functions.h"
-#include "lacuna/ops/select.h"
-#include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/ops/detail/vocabulary.h"
 
 namespace lacuna {
 
@@ -87,15 +77,13 @@ struct Reducing {
     const auto [first, last] = span();
     if (const int64_t outer = product(input, 0, first); product(input, first, last) == count)
       return packed(reshaped(x, {outer, count, kept.numel() / outer}));
-    Shape shape, strides;
+    Dims order;
     for (const bool reduced : {false, true}) {
       for (int dim = 0; dim < x.dim(); ++dim) {
-        if (reduces[dim] != reduced) continue;
-        shape.push_back(input[dim]);
-        strides.push_back(x.strides()[dim]);
+        if (reduces[dim] == reduced) order.push_back(dim);
       }
     }
-    return packed(reshaped(view(x, shape, strides), {kept.numel(), count, 1}));
+    return packed(reshaped(permuted(x, order), {kept.numel(), count, 1}));
   }
 
   void require_elements() const { require(count > 0, "shape ", input, " has no elements along a reduced dimension"); }

@@ -3,20 +3,10 @@
 #include <cmath>
 
 #include "lacuna/observers/detail/anomaly.h"
-#include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/count_kernels.h"
-#include "lacuna/ops/detail/evaluate.h"
-#include "lacuna/ops/detail/fusing.h"
-#include "lacuna/ops/detail/index_kernels.h"
-#include "lacuna/ops/functions.h"
-#include "lacuna/ops/index.h"
-#include "lacuna/ops/reduce.h"
-#include "lacuna/ops/select.h"
-#include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/check.h"
-#include "lacuna/tensor/detail/portable.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/ops/detail/random_kernels.h"
+#include "lacuna/ops/detail/vocabulary.h"
+#include "lacuna/ops/sorting.h"
 
 namespace lacuna {
 
@@ -41,7 +31,7 @@ Tensor randperm(int64_t count, Generator& generator, TensorOptions options) {
   if (count > 0) require_whole_numbers(0, count - 1, 1, options.dtype);
   const Tensor order = empty({count}, {DType::i64, options.device});
   const RandomStream stream = RandomStream::draw(generator, options.device);
-  if (count > 0) kernels<SortKernels>(options.device).shuffle(order, stream);
+  if (count > 0) kernels<RandomKernels>(options.device).shuffle(order, stream);
   return packed(order, options);
 }
 

@@ -2,21 +2,26 @@
 
 #include <cmath>
 
-#include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/compare.h"
-#include "lacuna/ops/copies.h"
 #include "lacuna/ops/counting.h"
 #include "lacuna/ops/detail/positions.h"
-#include "lacuna/ops/reduce.h"
-#include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/check.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/ops/detail/sort_kernels.h"
+#include "lacuna/ops/detail/vocabulary.h"
 
 namespace lacuna {
 
 using namespace detail;
 
 namespace {
+
+/// The indices of topk(), for a dimension from 0 on.
+Tensor best_positions(const Tensor& x, std::int64_t k, int dim, bool largest) {
+  require(x.device().is_cpu() || k == 0 || x.size(dim) <= INT32_MAX, "a GPU sorts rows of up to ", INT32_MAX,
+          " elements, not ", x.size(dim));
+  const Tensor rows = packed(transposed(x, dim, -1), compute_dtype(x.dtype()));
+  const Tensor best = empty(concatenated(leading(rows.shape(), 1), k), {DType::i64, x.device()});
+  if (best.numel() > 0) kernels<SortKernels>(x.device()).best_positions(best, rows, largest);
+  return owning(packed(transposed(best, dim, -1)));
+}
 
 /// For whole numbers from `low` on, which span so few values that counting them costs less than sorting them.
 Unique unique_by_counts(const Tensor& x, std::int64_t low) {
@@ -27,6 +32,14 @@ Unique unique_by_counts(const Tensor& x, std::int64_t low) {
 }
 
 }  // namespace
+
+TopK topk(const TensorArg& x, std::int64_t k, TopKOptions options) {
+  const OpScope scope("topk", x);
+  const int dim = wrap_dim(options.dim, x.shape());
+  require(k >= 0 && k <= x.size(dim), "k is ", k, ", but dim ", dim, " of shape ", x.shape(), " has ", x.size(dim));
+  const Tensor indices = best_positions(x, k, dim, options.largest);
+  return {gather(x, dim, indices), indices};
+}
 
 TopK sort(const TensorArg& x, SortOptions options) {
   const OpScope scope("sort", x);
@@ -50,7 +63,7 @@ Unique unique(const TensorArg& x) {
   const std::int64_t count = x.numel(), any = count > 0 ? 1 : 0;
   const Tensor is_first = pad(ne(sorted[{1, count}], sorted[{0, -1}]), {any, 0}, 1);
   const Tensor places = cumsum(is_first, 0) - 1, starts = flatten(nonzero(is_first));
-  return {index_select(sorted, 0, starts), owning(reshape(added_to_zeros("unique", {count}, order, places), x.shape())),
+  return {index_select(sorted, 0, starts), owning(reshape(added_to_zeros(count, order, places), x.shape())),
           pad(starts, {-any, any}, static_cast<double>(count)) - starts};
 }
 

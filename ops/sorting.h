@@ -1,10 +1,25 @@
 #pragma once
 
-#include "lacuna/ops/index.h"
+#include <cstdint>
 
-// Sorts are stable, and NaN counts as the largest.
+#include "lacuna/tensor/call.h"
+
+// Ties go to the lower index, and NaN counts as the largest.
 
 namespace lacuna {
+
+struct TopKOptions {
+  int dim = -1;
+  bool largest = true;
+};
+
+struct TopK {
+  Tensor values = {};
+  Tensor indices = {};
+};
+
+/// The k largest or smallest elements, best first.
+TopK topk(const TensorArg& x, std::int64_t k, TopKOptions options = {});
 
 struct SortOptions {
   int dim = -1;

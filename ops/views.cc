@@ -3,12 +3,8 @@
 #include <algorithm>
 
 #include "lacuna/engine/detail/gradient_sum.h"
-#include "lacuna/engine/modes.h"
 #include "lacuna/observers/detail/cuts.h"
-#include "lacuna/ops/copies.h"
-#include "lacuna/ops/detail/evaluate.h"
-#include "lacuna/ops/detail/op_tracer.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/ops/detail/vocabulary.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
 namespace lacuna {
@@ -129,16 +125,13 @@ Tensor transpose(const TensorArg& x, int a, int b) {
 Tensor permute(const TensorArg& x, const Dims& order) {
   const OpScope scope("permute", x);
   require(order.size() == x.shape().size(), "the order ", order, " does not list every dimension of shape ", x.shape());
-  Shape shape, strides;
   Dims inverse(std::vector<int>(order.size(), -1));
   for (int to = 0; to < x.dim(); ++to) {
     const int from = wrap_dim(order[to], x.shape());
     require(inverse[from] == -1, "the order ", order, " lists dimension ", from, " twice");
     inverse[from] = to;
-    shape.push_back(x.size(from));
-    strides.push_back(x.strides()[from]);
   }
-  return record("permute", view(x, shape, strides), {x}, {},
+  return record("permute", permuted(x, order), {x}, {},
                 [inverse](const RuleContext& c) { return Gradients{permute(c.grad, inverse)}; });
 }
 

@@ -2,7 +2,7 @@
 
 #include <iosfwd>
 
-#include "lacuna/ops/scatter.h"
+#include "lacuna/ops/index.h"
 #include "lacuna/sparse/tensors.h"
 
 // A pattern's leading dimensions P are taken as they stand: expand() it to broadcast it. Dense operands and values

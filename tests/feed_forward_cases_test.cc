@@ -4,7 +4,7 @@
 #include <numbers>
 #include <numeric>
 
-#include "lacuna/ops/detail/feed_forward.h"
+#include "lacuna/ops/detail/products.h"
 #include "tests/support/op_case.h"
 
 namespace lacuna::test {

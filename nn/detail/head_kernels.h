@@ -23,7 +23,7 @@ struct HeadKernels {
   std::array<Buffer, 2> (*backward)(const HeadRows& rows, const RawArray& projected_grad,
                                     const std::array<RawArray, 3>& grads);
 
-  [[gnu::weak]] static const HeadKernels cuda;
+  static const HeadKernels cuda;
 };
 
 }  // namespace lacuna::detail

@@ -134,7 +134,7 @@ struct OptimizerKernels {
   /// Copies `grad` to `parameter` if the step is skipped, which it never is on the CPU.
   void (*copy_if_skipped)(std::span<const Slot> slots, DType dtype) = nullptr;
 
-  [[gnu::weak]] static const OptimizerKernels cpu, cuda;
+  static const OptimizerKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

@@ -6,7 +6,7 @@
 #include "lacuna/engine/modes.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/reduce.h"
-#include "lacuna/ops/select.h"
+#include "lacuna/ops/where.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
 namespace lacuna::detail {

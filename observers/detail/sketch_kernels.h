@@ -16,7 +16,7 @@ struct SketchKernels {
   /// Writes f64 [stretches, kSketchSums + 1] for x, which is cut into that many equal stretches.
   void (*sketch)(const RawArray& out, const RawArray& x);
 
-  [[gnu::weak]] static const SketchKernels cuda;
+  static const SketchKernels cuda;
 };
 
 }  // namespace lacuna::detail

@@ -6,6 +6,8 @@
 #define LACUNA_OPS_CPU_COMBINE_H
 #endif
 
+#include <algorithm>
+#include <array>
 #include <limits>
 
 #include "lacuna/ops/detail/reduce_kernels.h"
@@ -22,15 +24,17 @@ HWY_INLINE V combine_lanes(Combine how, V a, V b) {
   return best;
 }
 
-/// Only sums widen, so `fill` is then 0.
+/// span.load() of a row that may be narrower than T. Only sums widen, so `fill` is then 0.
 template <class T, class In, bool kWhole>
 HWY_INLINE Vec<T> load_as(Span<T, kWhole> span, const In* row, T fill = 0) {
   if constexpr (std::is_same_v<T, In>) {
     return span.load(row, fill);
   } else {
-    const hn::Rebind<In, Tag<T>> narrow;
-    return hn::PromoteTo(
-        Tag<T>(), kWhole ? hn::LoadU(narrow, row + span.begin) : hn::LoadN(narrow, row + span.begin, span.count));
+    using Bits = hwy::MakeUnsigned<In>;  // Not every instruction set loads 16-bit floats as such.
+    const hn::Rebind<Bits, Tag<T>> bits;
+    const auto* from = reinterpret_cast<const Bits*>(row) + span.begin;
+    return hn::PromoteTo(Tag<T>(), hn::BitCast(hn::Rebind<In, Tag<T>>(),
+                                               kWhole ? hn::LoadU(bits, from) : hn::LoadN(bits, from, span.count)));
   }
 }
 
@@ -62,6 +66,31 @@ void combine_rows(Combine how, T* totals, const In* x, int64_t rows, int64_t wid
       span.store(totals, combine_lanes(how, span.load(totals), load_as(span, row)));
     });
   }
+}
+
+/// Calls add(span, first, second), which adds to either vector, along a row, and returns the two totals. A long row is
+/// summed in pieces, or its later terms would be lost in rounding.
+template <class T, class Add>
+HWY_INLINE std::array<T, 2> row_sums(int64_t width, const Add& add) {
+  constexpr int64_t kPiece = 128 * kLanes<T>;
+  std::array<double, 2> totals{};
+  for (int64_t begin = 0; begin < width; begin += kPiece) {
+    Vec<T> first = splat<T>(0), second = first;
+    for_spans<T>(std::min(kPiece, width - begin), [&](auto span) HWY_ATTR {
+      span.begin += begin;
+      add(span, first, second);
+    });
+    if (width <= kPiece) return {sum_lanes(first), sum_lanes(second)};
+    totals[0] += sum_lanes(first);
+    totals[1] += sum_lanes(second);
+  }
+  return {static_cast<T>(totals[0]), static_cast<T>(totals[1])};
+}
+
+/// Likewise for add(span, sum).
+template <class T, class Add>
+HWY_INLINE T row_sum(int64_t width, const Add& add) {
+  return row_sums<T>(width, [&](auto span, Vec<T>& sum, Vec<T>& /*unused*/) HWY_ATTR { add(span, sum); })[0];
 }
 
 }  // namespace lacuna::detail::HWY_NAMESPACE

@@ -9,7 +9,7 @@
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/few_rows.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // This must follow the header above.
-#include "lacuna/tensor/cpu/vectors.h"
+#include "lacuna/ops/cpu/combine.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
@@ -17,19 +17,6 @@ namespace {
 
 /// The lines of b that are read side by side.
 constexpr int kLines = 4;
-
-template <class Weight, bool kWhole>
-HWY_INLINE Vec<float> load_widened(Span<float, kWhole> span, const Weight* line) {
-  if constexpr (std::is_same_v<Weight, float>) {
-    return span.load(line);
-  } else {
-    const hn::Rebind<Weight, Tag<float>> narrow;
-    const hn::RebindToUnsigned<decltype(narrow)> bits;
-    const auto* from = reinterpret_cast<const std::uint16_t*>(line) + span.begin;
-    return hn::PromoteTo(Tag<float>(),
-                         hn::BitCast(narrow, kWhole ? hn::LoadU(bits, from) : hn::LoadN(bits, from, span.count)));
-  }
-}
 
 /// Some columns of one matrix of the result, which holds the bias already.
 template <class Weight>
@@ -51,7 +38,7 @@ struct Strip {
       HWY_UNROLL(4)
       for (int j = 0; j < kLines; ++j) {
         __builtin_prefetch(lines[j] + span.begin + ahead);
-        const Vec<float> weights = load_widened(span, lines[j]);
+        const Vec<float> weights = load_as(span, lines[j]);
         HWY_UNROLL(2)
         for (int i = 0; i < kRows; ++i) sums[i][j] = hn::MulAdd(span.load(rows + i * k), weights, sums[i][j]);
       }
@@ -72,10 +59,10 @@ struct Strip {
       for (int i = 0; i < kTerms; ++i) factors[i] = splat(a[row * p.k + first + i]);
       for_spans<float>(columns,
                        [&, to = out + row * p.n, lines = b + first * p.b.pitch, pitch = p.b.pitch](auto span) HWY_ATTR {
-                         Vec<float> sum = factors[0] * load_widened(span, lines);
+                         Vec<float> sum = factors[0] * load_as(span, lines);
                          HWY_UNROLL(8)
                          for (int i = 1; i < kTerms; ++i)
-                           sum = hn::MulAdd(factors[i], load_widened(span, lines + i * pitch), sum);
+                           sum = hn::MulAdd(factors[i], load_as(span, lines + i * pitch), sum);
                          span.store(to, span.load(to) + sum);
                        });
     }

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "lacuna/ops/cpu/formula_blocks.h"
+#include "lacuna/tensor/cpu/map.h"
 
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/formulas.cc"
@@ -190,9 +190,9 @@ cpu::BlockFunction<T> block_function(Formula formula) {
 #undef LACUNA_ADDRESS
 }
 
-cpu::AnyBlockFunction any_block_function(Formula formula, DType dtype) {
-  return with_compute_type(
-      dtype, [&]<class T>() { return reinterpret_cast<cpu::AnyBlockFunction>(block_function<T>(formula)); });
+AnyBlockFunction any_block_function(Formula formula, DType dtype) {
+  return with_compute_type(dtype,
+                           [&]<class T>() { return reinterpret_cast<AnyBlockFunction>(block_function<T>(formula)); });
 }
 
 template <Formula kFormula>
@@ -221,9 +221,7 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-cpu::AnyBlockFunction cpu::formula_block(Formula formula, DType dtype) {
-  return LACUNA_BEST(any_block_function)(formula, dtype);
-}
+AnyBlockFunction formula_block(Formula formula, DType dtype) { return LACUNA_BEST(any_block_function)(formula, dtype); }
 
 constinit const FormulaKernels FormulaKernels::cpu{LACUNA_BEST_TARGET(evaluate_formula)};
 

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <utility>
 
-#include "lacuna/ops/detail/extreme_kernels.h"
+#include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
 namespace lacuna::detail {
@@ -83,7 +83,7 @@ void scatter_add_elements(const Lookup& lookup) {
                     [&]<class T>() { merge_pairs<T>(lookup, [](T total, T term) { return total + term; }); });
 }
 
-void scatter_extremes(const Lookup& lookup, bool largest) {
+void keep_extremes(const Lookup& lookup, bool largest) {
   with_compute_type(lookup.dtype, [&]<class T>() {
     // These compile to one instruction, where a branch would be mispredicted. They keep a NaN that is there.
     if (largest) return merge_pairs<T>(lookup, [](T best, T x) { return std::isnan(x) ? x : std::max(best, x); });
@@ -104,9 +104,25 @@ void replace_elements(const Lookup& lookup, bool* stays) {
   });
 }
 
+void copy_diagonals(const RawArray& out, const RawArray& x, int64_t low, int64_t high) {
+  const int64_t rows = x.size(-2), columns = x.size(-1), size = element_size(x.dtype());
+  cpu::parallel_for(x.numel() / columns, columns, [&](int64_t begin, int64_t end) {
+    for (int64_t line = begin; line < end; ++line) {
+      const auto bytes_before = [&](int64_t diagonal) {
+        return std::clamp<int64_t>(line % rows + diagonal, 0, columns) * size;
+      };
+      const int64_t first = bytes_before(low), last = std::max(first, bytes_before(high + 1));
+      char* to = elements<char>(out) + line * columns * size;
+      std::fill(to, to + first, 0);
+      std::copy_n(elements<char>(x) + line * columns * size + first, last - first, to + first);
+      std::fill(to + last, to + columns * size, 0);
+    }
+  });
+}
+
 }  // namespace
 
-constinit const IndexKernels IndexKernels::cpu{gather_elements, scatter_add_elements, replace_elements};
-constinit const ExtremeKernels ExtremeKernels::cpu{scatter_extremes};
+constinit const IndexKernels IndexKernels::cpu{gather_elements, scatter_add_elements, replace_elements, keep_extremes,
+                                               copy_diagonals};
 
 }  // namespace lacuna::detail

@@ -8,7 +8,7 @@
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/norm.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // Highway's headers come after the one above.
-#include "lacuna/ops/cpu/row_sums.h"
+#include "lacuna/ops/cpu/combine.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
@@ -137,6 +137,31 @@ Buffer norm_backward(const NormRows& rows, const RawArray& x_grad, const RawArra
   return parts;
 }
 
+template <class T>
+void distances_in_row(const Distances& job, int64_t row) {
+  const int64_t first = row / job.m * job.n;
+  const T* b_squares = static_cast<const T*>(job.b_squares) + first;
+  T* out = static_cast<T*>(job.products) + row * job.n;
+  for_spans<T>(job.n, [&](auto span) HWY_ATTR {
+    const Vec<T> both = splat(static_cast<const T*>(job.a_squares)[row]) + span.load(b_squares),
+                 found = hn::NegMulAdd(splat<T>(2), span.load(out), both);
+    const auto is_sound = hn::And(
+        found > hn::MulAdd(both, splat<T>(Distances::kLeastShare), splat(Distances::kLeast<T>)), hn::IsFinite(found));
+    span.store(out, hn::IfThenElse(is_sound, hn::Sqrt(found), splat<T>(-1)));
+    if (hn::AllTrue(Tag<T>(), is_sound)) return;
+    for (int64_t column = span.begin; column < span.begin + span.count; ++column) {
+      if (out[column] < 0) out[column] = job.exact<T>(row, first + column);
+    }
+  });
+}
+
+void distances_from_products(const Distances& job) {
+  cpu::parallel_for(job.batch * job.m, job.n, [&](int64_t begin, int64_t end) HWY_ATTR {
+    for (int64_t row = begin; row < end; ++row)
+      (job.dtype == DType::f64 ? distances_in_row<double> : distances_in_row<float>)(job, row);
+  });
+}
+
 }  // namespace
 }  // namespace lacuna::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -144,7 +169,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-constinit const NormKernels NormKernels::cpu{LACUNA_BEST_TARGET(norm_forward), LACUNA_BEST_TARGET(norm_backward)};
+constinit const NormKernels NormKernels::cpu{LACUNA_BEST_TARGET(norm_forward), LACUNA_BEST_TARGET(norm_backward),
+                                             LACUNA_BEST_TARGET(distances_from_products)};
 
 }  // namespace lacuna::detail
 #endif

@@ -103,7 +103,6 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace lacuna::detail {
-namespace {}  // namespace
 
 constinit const ResizeKernels ResizeKernels::cpu{LACUNA_BEST_TARGET(resize)};
 

@@ -8,7 +8,7 @@
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/softmax.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // Highway's headers come after the one above.
-#include "lacuna/ops/cpu/row_sums.h"
+#include "lacuna/ops/cpu/combine.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
@@ -106,24 +106,15 @@ void softmax_row_gradient(SoftmaxResult result, T* out, const T* y, const T* gra
   for_spans<T>(width, [&](auto span) HWY_ATTR { span.store(out, span.load(y) * (span.load(grad) - dot)); });
 }
 
-void softmax_forward(const SoftmaxRows& rows) {
-  const int64_t width = rows.x.size(-1);
-  with_real_type(rows.x.dtype(), [&]<class T>() {
-    cpu::parallel_for(rows.x.numel() / width, 4 * width, [&](int64_t begin, int64_t end) {
-      for (int64_t at = begin * width; at < end * width; at += width)
-        softmax_row(rows.result, elements<T>(rows.out) + at, elements<T>(rows.x) + at, width);
-    });
-  });
-}
-
-void softmax_backward(const SoftmaxRows& rows, const RawArray& grad) {
-  const RawArray& y = rows.x;
-  const int64_t width = y.size(-1);
-  with_real_type(y.dtype(), [&]<class T>() {
-    cpu::parallel_for(y.numel() / width, width, [&](int64_t begin, int64_t end) {
+void softmax_rows(SoftmaxResult result, const RawArray& out, const RawArray& x, const RawArray& grad) {
+  const int64_t width = x.size(-1);
+  with_real_type(x.dtype(), [&]<class T>() {
+    cpu::parallel_for(x.numel() / width, grad.defined() ? width : 4 * width, [&](int64_t begin, int64_t end) {
       for (int64_t at = begin * width; at < end * width; at += width) {
-        softmax_row_gradient(rows.result, elements<T>(rows.out) + at, elements<T>(y) + at, elements<T>(grad) + at,
-                             width);
+        if (grad.defined())
+          softmax_row_gradient(result, elements<T>(out) + at, elements<T>(x) + at, elements<T>(grad) + at, width);
+        else
+          softmax_row(result, elements<T>(out) + at, elements<T>(x) + at, width);
       }
     });
   });
@@ -136,8 +127,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-constinit const SoftmaxKernels SoftmaxKernels::cpu{
-    LACUNA_BEST_TARGET(softmax_forward), LACUNA_BEST_TARGET(softmax_backward), LACUNA_BEST_TARGET(cross_entropy_rows)};
+constinit const SoftmaxKernels SoftmaxKernels::cpu{LACUNA_BEST_TARGET(softmax_rows)};
+constinit const LossKernels LossKernels::cpu{LACUNA_BEST_TARGET(cross_entropy_rows)};
 
 }  // namespace lacuna::detail
 #endif

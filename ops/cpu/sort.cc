@@ -4,32 +4,9 @@
 #include <numeric>
 #include <utility>
 
-#include "lacuna/ops/detail/index_kernels.h"
-#include "lacuna/ops/detail/shuffle.h"
-#include "lacuna/ops/detail/sort_key.h"
+#include "lacuna/ops/detail/sort_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
-#undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "lacuna/ops/cpu/sort.cc"
-#include "lacuna/tensor/cpu/foreach_target.h"
-// This must follow the header above.
-#include "lacuna/tensor/cpu/vectors.h"
-
-HWY_BEFORE_NAMESPACE();
-namespace lacuna::detail::HWY_NAMESPACE {
-namespace {
-
-HWY_FLATTEN void fill_shuffled(int64_t* out, const Shuffle shuffle, int64_t begin, int64_t end) {
-#pragma omp simd
-  for (int64_t i = begin; i < end; ++i) out[i] = shuffle.enciphered(i);
-  for (int64_t i = begin; i < end; ++i) out[i] = shuffle.within_range(out[i]);
-}
-
-}  // namespace
-}  // namespace lacuna::detail::HWY_NAMESPACE
-HWY_AFTER_NAMESPACE();
-
-#if HWY_ONCE
 namespace lacuna::detail {
 namespace {
 
@@ -111,17 +88,8 @@ void find_best_positions(const RawArray& out, const RawArray& x, bool largest) {
   with_compute_type(x.dtype(), [&]<class T>() { rank_rows<T>(out, x, largest); });
 }
 
-void shuffle_numbers(const RawArray& out, const RandomStream& stream) {
-  Shuffle shuffle(out.numel());
-  shuffle.draw_keys(stream);
-  cpu::parallel_for(out.numel(), 4, [&](int64_t begin, int64_t end) {
-    LACUNA_BEST(fill_shuffled)(elements<int64_t>(out), shuffle, begin, end);
-  });
-}
-
 }  // namespace
 
-constinit const SortKernels SortKernels::cpu{find_best_positions, shuffle_numbers};
+constinit const SortKernels SortKernels::cpu{find_best_positions};
 
 }  // namespace lacuna::detail
-#endif

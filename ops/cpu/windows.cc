@@ -403,7 +403,6 @@ HWY_AFTER_NAMESPACE();
 
 #if HWY_ONCE
 namespace lacuna::detail {
-namespace {}  // namespace
 
 constinit const WindowKernels WindowKernels::cpu{LACUNA_BEST_TARGET(unfold),   LACUNA_BEST_TARGET(fold),
                                                  LACUNA_BEST_TARGET(convolve), LACUNA_BEST_TARGET(correlate),

@@ -3,7 +3,7 @@
 #include <cuda_pipeline_primitives.h>
 
 #include "lacuna/ops/cuda/overlapped_product.cuh"
-#include "lacuna/ops/detail/bent_product.h"
+#include "lacuna/ops/detail/hopper_products.h"
 
 namespace lacuna::detail {
 namespace {

@@ -56,23 +56,10 @@ bool with_element_type(const WideGroup& job, std::initializer_list<const void*> 
 conv::Conv2dProblemSize problem_of(const WideGroup& job, int parts = 1) {
   const auto& [outer, inner, y, x, dtype] = job.windows;
   const conv::Mode mode = job.turns_filter ? conv::Mode::kConvolution : conv::Mode::kCrossCorrelation;
-  return {static_cast<int>(outer),
-          y.in,
-          x.in,
-          static_cast<int>(inner),
-          static_cast<int>(job.outs),
-          y.size,
-          x.size,
-          y.out,
-          x.out,
-          y.padding,
-          x.padding,
-          y.stride,
-          x.stride,
-          y.dilation,
-          x.dilation,
-          mode,
-          parts};
+  const auto images = static_cast<int>(outer), ins = static_cast<int>(inner), outs = static_cast<int>(job.outs);
+  const cutlass::Tensor4DCoord read(images, y.in, x.in, ins), filter(outs, y.size, x.size, ins),
+      padding(y.padding, y.padding, x.padding, x.padding), written(images, y.out, x.out, outs);
+  return {read, filter, padding, {y.stride, x.stride}, {y.dilation, x.dilation}, written, mode, parts};
 }
 
 template <class T>

@@ -268,8 +268,30 @@ Buffer norm_backward(const NormRows& rows, const RawArray& x_grad, const RawArra
   return parts;
 }
 
+template <class T>
+__global__ void distances_kernel(Distances job) {
+  for (int64_t at = thread_index(); at < job.batch * job.m * job.n; at += thread_count()) {
+    T& out = static_cast<T*>(job.products)[at];
+    const T product = out;
+    int64_t a_row = at;
+    const int64_t column = take_digit(a_row, job.n);
+    int64_t batch = a_row;
+    take_digit(batch, job.m);
+    const int64_t b_row = batch * job.n + column;
+    const T both = static_cast<const T*>(job.a_squares)[a_row] + static_cast<const T*>(job.b_squares)[b_row],
+            found = both - 2 * product;
+    const bool is_sound = found > both * Distances::kLeastShare + Distances::kLeast<T> && isfinite(found);
+    out = is_sound ? sqrt(found) : job.exact<T>(a_row, b_row);
+  }
+}
+
+void distances_from_products(const Distances& job) {
+  launch(job.dtype == DType::f64 ? distances_kernel<double> : distances_kernel<float>,
+         Grid::of_threads(job.batch * job.m * job.n), job);
+}
+
 }  // namespace
 
-const NormKernels NormKernels::cuda{norm_forward, norm_backward};
+const NormKernels NormKernels::cuda{norm_forward, norm_backward, distances_from_products};
 
 }  // namespace lacuna::detail

@@ -3,7 +3,7 @@
 // run again.
 
 #include "lacuna/ops/cuda/overlapped_product.cuh"
-#include "lacuna/ops/detail/output_product.h"
+#include "lacuna/ops/detail/hopper_products.h"
 
 namespace lacuna::detail {
 namespace {

@@ -1,6 +1,5 @@
 #include <bit>
 
-#include "lacuna/ops/detail/extreme_kernels.h"
 #include "lacuna/ops/detail/reduce_kernels.h"
 #include "lacuna/tensor/cuda/early_launch.cuh"
 

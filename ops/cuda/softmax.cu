@@ -15,11 +15,11 @@ __global__ void softmax_kernel(Teams teams, SoftmaxResult result, T* __restrict_
     teams.for_packs<kCount>([&](int64_t column) {
       for (const Real value : load_pack<kCount>(x + column).values) shift = fmax(shift, value);
     });
-    shift = teams.combine(shift, Larger());
+    shift = across_team(shift, Larger(), teams.size);
     if (shift == -kInfinity<Real>) shift = 0;
-    Real total = teams.sums<kCount, Real, 1>([&](int64_t column, Pack<Real, 1>& sums) {
-      for (const Real value : load_pack<kCount>(x + column).values) sums[0] += exp(value - shift);
-    })[0];
+    Real total = teams.sum<kCount, Real>([&](int64_t column, Real& sum) {
+      for (const Real value : load_pack<kCount>(x + column).values) sum += exp(value - shift);
+    });
     if (total == 0) total = 1;
     if (!is_real) return;
 
@@ -39,10 +39,10 @@ __global__ void softmax_backward_kernel(Teams teams, bool of_logarithms, T* __re
                                         const T* __restrict__ grad) {
   teams.for_rows([&](int64_t row, bool is_real) {
     const int64_t start = row * teams.width;
-    const Real dot = teams.sums<kCount, Real, 1>([&](int64_t column, Pack<Real, 1>& sums) {
+    const Real dot = teams.sum<kCount, Real>([&](int64_t column, Real& sum) {
       const auto p = load_pack<kCount>(y + start + column), g = load_pack<kCount>(grad + start + column);
-      for (int i = 0; i < kCount; ++i) sums[0] += (of_logarithms ? 1 : p[i]) * g[i];
-    })[0];
+      for (int i = 0; i < kCount; ++i) sum += (of_logarithms ? 1 : p[i]) * g[i];
+    });
     if (!is_real) return;
     teams.for_packs<kCount>([&](int64_t column) {
       auto p = load_pack<kCount>(y + start + column);
@@ -53,166 +53,53 @@ __global__ void softmax_backward_kernel(Teams teams, bool of_logarithms, T* __re
   });
 }
 
-constexpr int kPacksInFlight = 4, kLargestTeam = 512;
+void softmax_rows(SoftmaxResult result, const RawArray& out, const RawArray& x, const RawArray& grad) {
+  const int64_t width = x.size(-1);
+  with_packs(x.dtype(), width, {x.data_ptr(), grad.data_ptr()}, [&]<class T, int kCount>() {
+    const Teams teams(x.numel() / width, width, kCount);
+    if (!grad.defined())
+      return launch(softmax_kernel<T, kCount>, teams.grid(), teams, result, elements<T>(out), elements<T>(x));
+    launch(softmax_backward_kernel<T, kCount>, teams.grid(), teams, result == SoftmaxResult::logarithms,
+           elements<T>(out), elements<T>(x), elements<T>(grad));
+  });
+}
 
-/// CrossEntropyRows, as its kernel reads it.
+/// A thread takes one column, which it reads from the L1 cache after the first time.
 template <class T, class Real = Compute<T>>
-struct Classified {
-  const T* logits;
-  T* gradient;
-  Real* losses;
-  const int64_t* targets;
-  const Real* weights;
-  int64_t rows, width, classes, ignored;
-  int team, weight_stride;
-  Real smoothing, cap, scale;
-  const char* op;
-  BadIndex* report;
-
-  /// -1 for a row that takes no part.
-  __device__ int64_t target_of(int64_t row) const {
-    if (row >= rows || targets[row] == ignored) return -1;
-    if (targets[row] >= 0 && targets[row] < classes) return targets[row];
-    report_bad_index(report, op, targets[row], classes);
-    return -1;
-  }
-
-  __device__ static Real exponential(Real x) {
-    if constexpr (kIsHalf<T>)
-      return fast_exp2(x * 1.44269504F);
-    else
-      return exp(x);
-  }
-
-  template <int kCount>
-  __device__ void fill_padding(Pack<Real, kCount>& pack, int64_t column, Real value) const {
-    if (column + kCount <= classes) return;
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) pack[i] = column + i < classes ? pack[i] : value;
-  }
-
-  /// Calls body(column, pack) for this thread's packs of a row. It asks for several before it waits for one.
-  template <int kCount, class Body>
-  __device__ void for_packs(const T* x, const Body& body) const {
-    const int step = team * kCount;
-    for (int64_t column = (threadIdx.x & (team - 1)) * kCount; column < width; column += kPacksInFlight * step) {
-      Pack<T, kCount> packs[kPacksInFlight];
-#pragma unroll
-      for (int i = 0; i < kPacksInFlight; ++i) {
-        if (column + i * step < width) packs[i] = load_raw<kCount>(x + column + i * step);
-      }
-#pragma unroll
-      for (int i = 0; i < kPacksInFlight; ++i) {
-        if (column + i * step < width) body(column + i * step, packs[i].template as<Real>());
-      }
-    }
-  }
-};
-
-/// A team of threads reads a row for its largest score and its total, and again, from the caches, for the gradient.
-template <class T, int kCount, bool kCapped, class Real = Compute<T>>
-__global__ void __launch_bounds__(kLargestTeam, 2) cross_entropy_kernel(const __grid_constant__ Classified<T> p) {
-  const int per_block = blockDim.x / p.team, member = threadIdx.x & (p.team - 1);
-  const Real per_cap = kCapped ? 1 / p.cap : 0, per_class = 1 / static_cast<Real>(p.classes);
-  const auto score_of = [&](Real logit) { return kCapped ? p.cap * tanh(logit * per_cap) : logit; };
-  const auto finite = [](Real top) { return top == -kInfinity<Real> ? 0 : top; };
-  for (int64_t first = int64_t{blockIdx.x} * per_block; first < p.rows; first += int64_t{gridDim.x} * per_block) {
-    const int64_t row = first + threadIdx.x / p.team, target = p.target_of(row), start = row * p.width;
-    // Only the thread that will overwrite the target's logit may read it.
-    const bool has_target = target >= 0 && (target / kCount & (p.team - 1)) == member;
-    const Real at_target = has_target ? score_of(convert_element<Real>(p.logits[start + target])) : 0;
-
-    Real top = -kInfinity<Real>, total = 0;
-    const auto add_to_total = [&](int64_t column, Pack<Real, kCount> scores) {
-      for (Real& score : scores.values) score = score_of(score);
-      p.fill_padding(scores, column, -kInfinity<Real>);
-      const Real earlier = top;
-      for (const Real score : scores.values) top = fmax(top, score);
-      Real sum = 0;
-      for (const Real score : scores.values) sum += p.exponential(score - finite(top));
-      total = total * p.exponential(earlier - finite(top)) + sum;
+__global__ void columns_kernel(T* __restrict__ out, const T* __restrict__ x, const T* __restrict__ grad,
+                               int64_t columns, int length, int64_t inner) {
+  for (int64_t column = thread_index(); column < columns; column += thread_count()) {
+    const int64_t first = column / inner * length * inner + column % inner;
+    const auto for_each = [&](const auto& body) {
+#pragma unroll 8
+      for (int i = 0; i < length; ++i) body(first + i * inner, convert_element<Real>(x[first + i * inner]));
     };
-    if (target >= 0) p.template for_packs<kCount>(p.logits + start, add_to_total);
-    const Real shift = finite(across_team(top, Larger(), p.team));
-    total = across_team(total * p.exponential(top - shift), Plus(), p.team);
-    if (total == 0) total = 1;
-
-    Real mean_gap = 0;
-    const auto add_gaps = [&](int64_t column, Pack<Real, kCount> gaps) {
-      for (Real& gap : gaps.values) gap = shift - score_of(gap);
-      p.fill_padding(gaps, column, 0);
-      Real sum = 0;
-      for (const Real gap : gaps.values) sum += gap * per_class;
-      mean_gap += sum;
-    };
-    if (p.losses != nullptr && p.smoothing > 0) {
-      if (target >= 0) p.template for_packs<kCount>(p.logits + start, add_gaps);
-      mean_gap = across_team(mean_gap, Plus(), p.team);
-    }
-    if (row >= p.rows) continue;
-    if (p.losses != nullptr && (target < 0 ? member == 0 : has_target)) {
-      const Real own_gap = p.smoothing < 1 ? (1 - p.smoothing) * (shift - at_target) : 0;
-      p.losses[row] = target < 0 ? 0 : log(total) + own_gap + p.smoothing * mean_gap;
-    }
-
-    if (p.gradient == nullptr) continue;
-    if (target < 0) {
-      for (int64_t column = member * kCount; column < p.width; column += p.team * kCount)
-        store_pack(p.gradient + start + column, Pack<Real, kCount>{});
+    Real total = 0;
+    if (grad != nullptr) {
+      for_each([&](int64_t at, Real y) { total += y * convert_element<Real>(grad[at]); });
+      for_each(
+          [&](int64_t at, Real y) { out[at] = convert_element<T>(y * (convert_element<Real>(grad[at]) - total)); });
       continue;
     }
-    const Real weight = p.scale * (p.weights == nullptr ? 1 : p.weights[row * p.weight_stride]);
-    const Real inverse = 1 / total, spread = p.smoothing * per_class;
-    const auto slope = [&](Real score, Real wanted) {
-      const Real of_score = weight * (p.exponential(score - shift) * inverse - wanted);
-      return kCapped ? of_score * (1 - score * per_cap * (score * per_cap)) : of_score;
-    };
-    p.template for_packs<kCount>(p.logits + start, [&](int64_t column, Pack<Real, kCount> values) {
-      for (Real& value : values.values) value = slope(score_of(value), spread);
-      p.fill_padding(values, column, 0);
-      store_pack(p.gradient + start + column, values);
-    });
-    if (has_target) p.gradient[start + target] = convert_element<T>(slope(at_target, 1 - p.smoothing + spread));
+    Real top = -kInfinity<Real>;
+    for_each([&](int64_t, Real score) { top = fmax(top, score); });
+    if (top == -kInfinity<Real>) top = 0;
+    for_each([&](int64_t, Real score) { total += exp(score - top); });
+    const Real inverse = total == 0 ? 0 : 1 / total;
+    for_each([&](int64_t at, Real score) { out[at] = convert_element<T>(exp(score - top) * inverse); });
   }
 }
 
-void cross_entropy_rows(const CrossEntropyRows& rows) {
-  const int64_t width = rows.logits.size(-1), count = rows.targets.numel();
-  with_packs(rows.logits.dtype(), width, {rows.logits.data_ptr()}, [&]<class T, int kCount>() {
-    using Real = Compute<T>;
-    const auto wanted = std::clamp<int64_t>(width / kCount / kPacksInFlight, 1, kLargestTeam);
-    const auto team = static_cast<int>(std::bit_floor(static_cast<unsigned>(wanted)));
-    const int threads = team > kWarp ? team : kThreads;
-    launch(rows.softcap > 0 ? cross_entropy_kernel<T, kCount, true> : cross_entropy_kernel<T, kCount, false>,
-           Grid(ceil_div(count * team, threads), threads),
-           Classified<T>{elements<T>(rows.logits), elements<T>(rows.gradient), elements<Real>(rows.losses),
-                         elements<int64_t>(rows.targets), elements<Real>(rows.row_weights), count, width, rows.classes,
-                         rows.ignored, team, rows.row_weights.numel() > 1, static_cast<Real>(rows.smoothing),
-                         static_cast<Real>(rows.softcap), static_cast<Real>(rows.scale), "cross_entropy",
-                         bad_index_report()});
-  });
-}
-
-void softmax_forward(const SoftmaxRows& rows) {
-  const int64_t width = rows.x.size(-1);
-  with_packs(rows.x.dtype(), width, {rows.x.data_ptr()}, [&]<class T, int kCount>() {
-    const Teams teams(rows.x.numel() / width, width, kCount);
-    launch(softmax_kernel<T, kCount>, teams.grid(), teams, rows.result, elements<T>(rows.out), elements<T>(rows.x));
-  });
-}
-
-void softmax_backward(const SoftmaxRows& rows, const RawArray& grad) {
-  const RawArray& y = rows.x;
-  const int64_t width = y.size(-1);
-  with_packs(y.dtype(), width, {y.data_ptr(), grad.data_ptr()}, [&]<class T, int kCount>() {
-    const Teams teams(y.numel() / width, width, kCount);
-    launch(softmax_backward_kernel<T, kCount>, teams.grid(), teams, rows.result == SoftmaxResult::logarithms,
-           elements<T>(rows.out), elements<T>(y), elements<T>(grad));
+void run_columns(const RawArray& out, const RawArray& x, const RawArray& grad, int64_t length, int64_t inner) {
+  with_float_type(x.dtype(), [&]<class T>() {
+    const int64_t columns = x.numel() / length;
+    launch(columns_kernel<T>, Grid::of_threads(columns), elements<T>(out), elements<T>(x), elements<T>(grad), columns,
+           static_cast<int>(length), inner);
   });
 }
 
 }  // namespace
 
-const SoftmaxKernels SoftmaxKernels::cuda{softmax_forward, softmax_backward, cross_entropy_rows};
+const SoftmaxKernels SoftmaxKernels::cuda{softmax_rows, run_columns};
 
 }  // namespace lacuna::detail

@@ -16,7 +16,7 @@ struct Teams {
 
   Grid grid() const { return Grid::of_threads(rows * size); }
 
-  /// Calls body(row, is_real). All threads of a block take the same number of turns, as `combine` needs.
+  /// Calls body(row, is_real). All threads of a block take the same number of turns, as across_team() needs.
   template <class Body>
   __device__ void for_rows(const Body& body) const {
     const int per_block = kThreads / size;
@@ -44,28 +44,20 @@ struct Teams {
     for (; column < end; column += size * kCount) body(column);
   }
 
-  template <class T, class Merge>
-  __device__ T combine(T value, Merge merge) const {
-    return across_team(value, merge, size);
-  }
-
-  /// Calls add(column, sums) for each of those packs, with kSums numbers to add to, and gives the whole team their
-  /// totals. A long row is summed in pieces, or its later terms would be lost in rounding.
-  template <int kCount, class Real, int kSums, class Add>
-  __device__ Pack<Real, kSums> sums(const Add& add) const {
+  /// Calls add(column, sum) for each of those packs, and gives the whole team the total. A long row is summed in
+  /// pieces, or its later terms would be lost in rounding.
+  template <int kCount, class Real, class Add>
+  __device__ Real sum(const Add& add) const {
     constexpr int kPacksInAPiece = 32;
     const int step = size * kCount;
-    Pack<Real, kSums> totals{};
+    Real total = 0;
     for (int64_t column = (threadIdx.x & (size - 1)) * kCount; column < width; column += kPacksInAPiece * step) {
-      Pack<Real, kSums> piece{};
+      Real piece = 0;
       for_range<kCount>(column, min(width, column + kPacksInAPiece * step), [&](int64_t at) { add(at, piece); });
-      for (int i = 0; i < kSums; ++i) totals[i] += piece[i];
+      total += piece;
     }
-    for (Real& total : totals.values) total = combine(total, Plus());
-    return totals;
+    return across_team(total, Plus(), size);
   }
-
-  __device__ bool is_leader() const { return (threadIdx.x & (size - 1)) == 0; }
 
   int64_t rows;
   int64_t width;

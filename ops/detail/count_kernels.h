@@ -25,7 +25,7 @@ struct CountKernels {
   /// above that share of its last. Both are f64.
   void (*find_shares)(const RawArray& out, const RawArray& sums, const RawArray& shares);
 
-  [[gnu::weak]] static const CountKernels cpu, cuda;
+  static const CountKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

@@ -40,11 +40,4 @@ struct DropoutMask {
 /// The recorded op with a given mask.
 Tensor apply_dropout(const Tensor& x, const DropoutMask& mask);
 
-struct DropoutKernels {
-  /// Both are contiguous, in kernel_dtype.
-  void (*apply)(const RawArray& out, const RawArray& x, std::int64_t width, const DropoutMask& mask);
-
-  [[gnu::weak]] static const DropoutKernels cpu, cuda;
-};
-
 }  // namespace lacuna::detail

@@ -4,11 +4,7 @@
 #include <array>
 #include <cmath>
 
-#include "lacuna/ops/detail/op_tracer.h"
-#include "lacuna/ops/reduce.h"
-#include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/portable.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/ops/detail/vocabulary.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 #include "lacuna/tensor/repeats.h"
 

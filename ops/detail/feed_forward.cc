@@ -1,22 +1,14 @@
-#include "lacuna/ops/detail/feed_forward.h"
-
 #include <array>
 
 #include "lacuna/engine/detail/running_rule.h"
 #include "lacuna/ops/activations.h"
-#include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/detail/bent_product.h"
 #include "lacuna/ops/detail/definition.h"
-#include "lacuna/ops/detail/evaluate.h"
-#include "lacuna/ops/detail/linear_plus.h"
+#include "lacuna/ops/detail/hopper_products.h"
 #include "lacuna/ops/detail/products.h"
-#include "lacuna/ops/fuse.h"
+#include "lacuna/ops/detail/vocabulary.h"
 #include "lacuna/ops/matmul.h"
-#include "lacuna/ops/reduce.h"
-#include "lacuna/ops/views.h"
 #include "lacuna/tensor/detail/branches.h"
 #include "lacuna/tensor/detail/early_casts.h"
-#include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
 namespace {

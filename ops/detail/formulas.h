@@ -150,11 +150,17 @@ LACUNA_HOST_DEVICE Word logic_of(Formula formula, Word a, Word b) {
   return formula == Formula::both ? a & b : formula == Formula::either ? a | b : a ^ b ^ kAllTrue;
 }
 
+/// A cpu::BlockFunction that is to be cast back to its type.
+using AnyBlockFunction = void (*)();
+
+/// A formula's, for the compute type of a dtype, on the best instruction set.
+AnyBlockFunction formula_block(Formula formula, DType dtype);
+
 struct FormulaKernels {
   /// Computes in compute_dtype(dtype).
   void (*evaluate)(Formula formula, const MapLayout& layout, DType dtype);
 
-  [[gnu::weak]] static const FormulaKernels cpu, cuda;
+  static const FormulaKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

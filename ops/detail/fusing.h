@@ -1,8 +1,18 @@
 #pragma once
 
+#include <bitset>
+#include <cstdint>
+#include <initializer_list>
+#include <vector>
+
+#include "lacuna/ops/detail/formulas.h"
+#include "lacuna/ops/detail/reduce_kernels.h"
 #include "lacuna/ops/fuse.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/tracer.h"
 #include "lacuna/tensor/repeats.h"
+
+// How ops call fuse(), and how it hears of them.
 
 namespace lacuna::detail {
 
@@ -21,6 +31,31 @@ auto fuse_if(bool condition, const Function& f) {
 template <class Function>
 auto fuse_over(const Tensor& x, const Function& f) {
   return fuse_if(pays_to_fuse(x), f);
+}
+
+using DimSet = std::bitset<kMaxRank>;
+
+/// What an op calls in place of its kernel inside fuse(), once it has checked its arguments. Each function returns a
+/// contiguous tensor that has no memory yet. Neither that nor any input may be empty.
+class OpTracer : public Tracer {
+ public:
+  static constexpr std::size_t kMostPieces = 4;
+
+  /// The formula is computed as for operands of dtype `in`.
+  virtual Tensor apply(Formula formula, std::initializer_list<Operand> operands, DType in, const Shape& shape,
+                       TensorOptions result) = 0;
+  virtual Tensor convert(const Tensor& x, DType dtype) = 0;
+  /// The result has x's compute dtype.
+  virtual Tensor reduce(Combine how, const Tensor& x, DimSet dims, const Shape& shape) = 0;
+  /// The pieces side by side along `dim`, from position `begin` on, and zeros round them.
+  virtual Tensor join(const std::vector<Tensor>& pieces, int dim, std::int64_t begin, const Shape& shape) = 0;
+  /// The table with `dim` replaced by the dimensions of the index. `op` names it if a GPU meets a bad index.
+  virtual Tensor look_up(const char* op, const Tensor& table, int dim, const Tensor& index) = 0;
+};
+
+/// The tracer that is to note an op on so many elements, or null if the op runs now.
+inline OpTracer* tracer_for(std::int64_t numel) {
+  return is_tracing() && numel > 0 ? static_cast<OpTracer*>(current_tracer()) : nullptr;
 }
 
 }  // namespace lacuna::detail

@@ -27,6 +27,17 @@ void with_word(std::int64_t bytes, const Body& body) {
   bytes == 2 ? body.template operator()<std::uint16_t>() : body.template operator()<std::uint8_t>();
 }
 
+// A pile is a place to which an index sends so many terms that their sum would drift in float32.
+inline constexpr std::int64_t kMostTerms = 4096;
+
+/// One term of each stretch of an index is enough to find the piles.
+inline constexpr std::int64_t kStretch = 256;
+
+/// That term is picked by a hash, so that no period in the index can hide a pile.
+LACUNA_HOST_DEVICE std::int64_t sampled_term(std::int64_t stretch) {
+  return stretch * kStretch + static_cast<std::int64_t>(split_mix(0, stretch) % kStretch);
+}
+
 struct IndexKernels {
   void (*gather)(const Lookup& lookup);
   /// The dtype is a compute dtype.
@@ -34,17 +45,12 @@ struct IndexKernels {
   /// Writes each picked element to the table, or zeros if `picked` is null. Of several for one place the last stays,
   /// and unless it is null, `stays` gets for each whether it did.
   void (*replace)(const Lookup& lookup, bool* stays);
+  /// Each element of the table becomes the best of itself and those paired with it. The dtype is a compute dtype.
+  void (*scatter_extremes)(const Lookup& lookup, bool largest);
+  /// Copies the elements of a contiguous x [..., M, N] with `low` <= column - row <= `high`, and zeroes the others.
+  void (*keep_diagonals)(const RawArray& out, const RawArray& x, std::int64_t low, std::int64_t high);
 
-  [[gnu::weak]] static const IndexKernels cpu, cuda;
-};
-
-struct SortKernels {
-  /// Writes the positions of the best elements of each row of x [rows, length], a compute dtype, to `out` [rows, k].
-  void (*best_positions)(const RawArray& out, const RawArray& x, bool largest);
-  /// Writes a Shuffle to an i64 list.
-  void (*shuffle)(const RawArray& out, const RandomStream& stream);
-
-  [[gnu::weak]] static const SortKernels cpu, cuda;
+  static const IndexKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

@@ -31,7 +31,7 @@ struct MatmulKernels {
   /// The CPU's takes only compute dtypes.
   void (*multiply)(const Product& product);
 
-  [[gnu::weak]] static const MatmulKernels cpu, cuda;
+  static const MatmulKernels cpu, cuda;
 };
 
 /// For the CPU, when `a` has so few rows that the time goes on reading `b`. That is read in place, in `dtype`, which is

@@ -4,8 +4,6 @@
 #include <span>
 #include <vector>
 
-#include "lacuna/ops/detail/index_kernels.h"
-#include "lacuna/ops/detail/piles.h"
 #include "lacuna/ops/detail/reduce_kernels.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/override.h"
@@ -38,25 +36,6 @@ Tensor checked_positions(const Tensor& index, std::int64_t size, std::optional<s
 void require_positions(const Tensor& index, std::int64_t size) {
   const Override untraced(current_tracer(), nullptr);
   if (index.device().is_cpu()) checked_positions(index, size);
-}
-
-Tensor added_to_zeros(const char* op, const Shape& shape, const Tensor& index, const Tensor& terms) {
-  const Tensor positions = checked_positions(index, shape[-1]);
-  Tensor out = zeros(shape, terms.options());
-  if (terms.numel() == 0) return out;
-  kernels<IndexKernels>(out.device())
-      .scatter_add({op, out.data_ptr(), terms.data_ptr(), elements<std::int64_t>(positions), false,
-                    leading(shape, 1).numel(), shape[-1], terms.size(-1), 1, out.dtype()});
-  return out;
-}
-
-Tensor best_positions(const Tensor& x, std::int64_t k, int dim, bool largest) {
-  require(x.device().is_cpu() || k == 0 || x.size(dim) <= INT32_MAX, "a GPU sorts rows of up to ", INT32_MAX,
-          " elements, not ", x.size(dim));
-  const Tensor rows = packed(transposed(x, dim, -1), compute_dtype(x.dtype()));
-  const Tensor best = empty(concatenated(leading(rows.shape(), 1), k), {DType::i64, x.device()});
-  if (best.numel() > 0) kernels<SortKernels>(x.device()).best_positions(best, rows, largest);
-  return owning(packed(transposed(best, dim, -1)));
 }
 
 bool piles_up(const Tensor& index, std::int64_t count, DType dtype) {

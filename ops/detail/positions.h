@@ -3,7 +3,10 @@
 #include <cstdint>
 #include <optional>
 
+#include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/tensor/tensor.h"
+
+// What the indexing ops share. Pairing and added_to_zeros are defined beside those ops, in index.cc.
 
 namespace lacuna::detail {
 
@@ -17,14 +20,33 @@ Tensor checked_positions(const Tensor& index, std::int64_t size, std::optional<s
 /// That check alone. It only reads, so inside fuse() it ends no kernel but the one that makes the index.
 void require_positions(const Tensor& index, std::int64_t size);
 
-/// scatter_add into zeros, along the last dimension, of contiguous i64 terms.
-Tensor added_to_zeros(const char* op, const Shape& shape, const Tensor& index, const Tensor& terms);
-
-/// The indices of topk(), for a dimension from 0 on.
-Tensor best_positions(const Tensor& x, std::int64_t k, int dim, bool largest);
+/// index_add along dim 0, into so many slices of zeros.
+Tensor added_to_zeros(std::int64_t length, const Tensor& index, const Tensor& terms);
 
 /// Whether the index may send so many of `count` terms to one place that the CPU's kernels need float64 for them.
 /// It is false for a GPU, whose index cannot be read without waiting, and whose kernels see to that themselves.
 bool piles_up(const Tensor& index, std::int64_t count, DType dtype);
+
+/// How an index pairs a table with what is picked from it. Reading and adding are each other's gradient.
+struct Pairing {
+  /// Checks an index as gather takes it. The table is x cut down to the index's sizes in the other dimensions.
+  static Pairing of_elements(const char* op, const Tensor& x, int dim, const Tensor& index);
+  /// Likewise as index_select takes it.
+  static Pairing of_slices(const char* op, const Tensor& x, int dim, const Tensor& index);
+  void require_source(const Tensor& x, const Tensor& source) const;
+
+  /// For contiguous tensors.
+  Lookup lookup(const Tensor& x, const Tensor& source, const Tensor& positions) const;
+  /// read(), not recorded.
+  Tensor elements_at(const Tensor& x, const Tensor& index) const;
+  Tensor read(const Tensor& x, const Tensor& index) const;
+  /// An undefined x stands for zeros.
+  Tensor add(const Tensor& x, const Tensor& index, const Tensor& source, bool may_overwrite = false) const;
+
+  const char* op;
+  int dim;
+  bool by_slice;
+  Shape table, picked;
+};
 
 }  // namespace lacuna::detail

@@ -1,8 +1,11 @@
 #pragma once
 
-#include "lacuna/tensor/tensor.h"
+#include <functional>
+#include <vector>
 
-// Matrix products that the tape does not see, for the ops that are built on them.
+#include "lacuna/tensor/call.h"
+
+// Matrix products that the tape does not see, and the recorded ops of layers that are built on them.
 
 namespace lacuna::detail {
 
@@ -30,5 +33,22 @@ void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, const Ep
 
 /// That product, rounded to `dtype`.
 Tensor product_of(const Tensor& a, const Tensor& b, DType dtype, const Epilogue& epilogue = {});
+
+/// Whether a product that makes x's rows so wide can add this tensor as it writes them.
+bool can_add_in_product(const Tensor& residual, const Tensor& x, std::int64_t width);
+
+/// residual + linear(x, weight, bias), as one op where it can be. The residual may be undefined.
+Tensor linear_plus(const Tensor& residual, const TensorArg& x, const Tensor& weight, const Tensor& bias);
+
+using Activation = std::function<Tensor(const Tensor&)>;
+
+/// Whether it is one of the library's functions that feed_forward can compute again.
+bool is_known(const Activation& activation);
+
+/// down(activation(up(x))) or down(activation(gate(x)) * up(x)) as one op, which keeps only x and its projections.
+/// `layers` has the weight and the optional bias of each layer in turn: up and down, or gate, up and down. An up
+/// with twice the rows that down takes holds the gate's first. The residual, if defined, is added to the result.
+Tensor feed_forward(const Tensor& x, const std::vector<Tensor>& layers, const Activation& activation,
+                    const Tensor& residual = {});
 
 }  // namespace lacuna::detail

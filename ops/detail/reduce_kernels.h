@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <type_traits>
 
 #include "lacuna/tensor/detail/gpu.h"
 #include "lacuna/tensor/detail/portable.h"
@@ -30,6 +31,15 @@ LACUNA_HOST_DEVICE T combine(Combine how, T a, T b) {
   return how == Combine::sum ? total : unless_nan;
 }
 
+/// Whether a value takes the place of the best so far. NaN wins, and a tie does not.
+template <class T>
+LACUNA_HOST_DEVICE bool beats(T value, T best, bool largest) {
+  if constexpr (std::is_floating_point_v<T>) {
+    if (std::isnan(best)) return false;
+  }
+  return !(largest ? value <= best : value >= best);
+}
+
 struct ReduceKernels {
   /// Reduces a contiguous [outer, length, inner] to [outer, inner] in its compute dtype, in an order that its shape
   /// fixes. No size is 0. The dtype is a compute dtype or, on a GPU, any floating-point one. Booleans can be summed
@@ -41,7 +51,7 @@ struct ReduceKernels {
   /// Likewise the first place that holds the maximum or the minimum, as i64.
   Buffer (*find)(Combine how, const RawArray& x);
 
-  [[gnu::weak]] static const ReduceKernels cpu, cuda;
+  static const ReduceKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

@@ -112,7 +112,7 @@ struct Resize {
 struct ResizeKernels {
   void (*resize)(const Resize& job, const void* from, void* to);
 
-  [[gnu::weak]] static const ResizeKernels cpu, cuda;
+  static const ResizeKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

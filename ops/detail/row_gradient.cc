@@ -1,14 +1,10 @@
 #include "lacuna/ops/detail/row_gradient.h"
 
 #include "lacuna/observers/detail/anomaly.h"
-#include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/compare.h"
-#include "lacuna/ops/copies.h"
 #include "lacuna/ops/counting.h"
-#include "lacuna/ops/reduce.h"
-#include "lacuna/ops/select.h"
+#include "lacuna/ops/detail/positions.h"
+#include "lacuna/ops/detail/vocabulary.h"
 #include "lacuna/ops/sorting.h"
-#include "lacuna/ops/views.h"
 #include "lacuna/tensor/repeats.h"
 
 namespace lacuna {
@@ -23,12 +19,6 @@ struct Unseen {
   Override<Tracer*> untraced{current_tracer(), nullptr};
   Override<int> unchecked = allow_anomalies();
 };
-
-Tensor added_to_zeros(int64_t length, const Tensor& index, const Tensor& terms) {
-  Shape shape = terms.shape();
-  shape[0] = length;
-  return index_add(broadcast(zeros({}, terms.options()), shape), 0, index, terms);
-}
 
 TableRows joined(const std::vector<TableRows>& parts) {
   std::vector<Tensor> indices, values;

@@ -1,8 +1,11 @@
 #pragma once
 
+#include <cmath>
 #include <cstdint>
+#include <limits>
 
 #include "lacuna/tensor/detail/gpu.h"
+#include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw_array.h"
 
 // Kernels that work along the last dimension. Arrays are contiguous. Those shaped like x are in kernel_dtype(x),
@@ -14,12 +17,6 @@ namespace lacuna::detail {
 enum class SoftmaxResult {
   probabilities,  ///< p
   logarithms,     ///< log p
-};
-
-struct SoftmaxRows {
-  SoftmaxResult result;
-  RawArray out;
-  RawArray x;
 };
 
 /// An ignored row gives zeros, and is not read.
@@ -37,20 +34,23 @@ struct CrossEntropyRows {
 };
 
 struct SoftmaxKernels {
-  void (*forward)(const SoftmaxRows& rows);
-  /// For an x that holds the result: out = x * (grad - sum(grad * x)), or for logarithms grad - exp(x) * sum(grad).
-  void (*backward)(const SoftmaxRows& rows, const RawArray& grad);
-  void (*cross_entropy)(const CrossEntropyRows& rows);
+  /// Without `grad`, out is the result for x. With it, x holds that result, and out = x * (grad - sum(grad * x)), or
+  /// for logarithms grad - exp(x) * sum(grad).
+  void (*rows)(SoftmaxResult result, const RawArray& out, const RawArray& x, const RawArray& grad);
+  /// Likewise for probabilities along the middle of [outer, length, inner]. Only a GPU has it, where moving that
+  /// dimension last costs more.
+  void (*columns)(const RawArray& out, const RawArray& x, const RawArray& grad, std::int64_t length,
+                  std::int64_t inner) = nullptr;
 
-  [[gnu::weak]] static const SoftmaxKernels cpu, cuda;
+  static const SoftmaxKernels cpu, cuda;
 };
 
-/// A softmax along the middle of [outer, length, inner], for a GPU, where moving that dimension last costs more.
-struct ColumnSoftmaxKernels {
-  /// Without `grad`, out = softmax(x). With it, x holds a softmax and out = x * (grad - sum(grad * x)).
-  void (*run)(const RawArray& out, const RawArray& x, const RawArray& grad, std::int64_t length, std::int64_t inner);
+struct LossKernels {
+  void (*cross_entropy)(const CrossEntropyRows& rows);
+  /// Only a GPU has it. If an element is below 0 or above 1, the next synchronisation throws. The strings are literals.
+  void (*check_probabilities)(const RawArray& x, const char* op, const char* name) = nullptr;
 
-  [[gnu::weak]] static const ColumnSoftmaxKernels cuda;
+  static const LossKernels cpu, cuda;
 };
 
 struct NormRows {
@@ -60,14 +60,43 @@ struct NormRows {
   bool centred;         ///< False for RMS norm, which takes the mean to be 0.
 };
 
+/// Turns the products of the rows of a [batch, m, width] and b [batch, n, width] into their Euclidean distances. All
+/// arrays are contiguous and in one compute dtype.
+struct Distances {
+  const void *a, *b, *a_squares, *b_squares;  ///< The last two are the squared lengths of the rows.
+  void* products;                             ///< [batch, m, n]
+  std::int64_t batch, m, n, width;
+  DType dtype;
+
+  /// A squared distance is taken from the product if it is finite, and above this share of the two squared lengths plus
+  /// kLeast. Below that it has lost too many digits.
+  static constexpr float kLeastShare = 1.0F / 32;
+  template <class T>
+  static constexpr T kLeast = std::numeric_limits<T>::min() / std::numeric_limits<T>::epsilon();
+
+  /// From the differences themselves. Rows count through the batch.
+  template <class T>
+  LACUNA_HOST_DEVICE T exact(std::int64_t a_row, std::int64_t b_row) const {
+    const T *u = static_cast<const T*>(a) + a_row * width, *v = static_cast<const T*>(b) + b_row * width;
+    double total = 0;
+    for (std::int64_t i = 0; i < width; ++i) total += (double{u[i]} - v[i]) * (double{u[i]} - v[i]);
+    if (sizeof(T) == 4 || !(total < kLeast<double> || total == kInfinity<double>))
+      return static_cast<T>(std::sqrt(total));
+    total = 0;
+    for (std::int64_t i = 0; i < width; ++i) total = std::hypot(total, double{u[i]} - v[i]);
+    return static_cast<T>(total);
+  }
+};
+
 struct NormKernels {
   /// Also writes the statistics.
   void (*forward)(const NormRows& rows, const RawArray& out, const RawArray& bias, double eps);
   /// Returns [2, parts, width], whose rows add up to the gradients of the weight and the bias. The addend, if defined,
   /// is added to x_grad.
   Buffer (*backward)(const NormRows& rows, const RawArray& x_grad, const RawArray& grad, const RawArray& addend);
+  void (*finish_distances)(const Distances& job);
 
-  [[gnu::weak]] static const NormKernels cpu, cuda;
+  static const NormKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

@@ -1,12 +1,7 @@
 #include "lacuna/ops/detail/widen.h"
 
-#include "lacuna/engine/modes.h"
-#include "lacuna/ops/copies.h"
-#include "lacuna/ops/detail/op_tracer.h"
 #include "lacuna/ops/detail/reduce_kernels.h"
-#include "lacuna/ops/reduce.h"
-#include "lacuna/tensor/detail/check.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/ops/detail/vocabulary.h"
 
 namespace lacuna::detail {
 

@@ -76,7 +76,7 @@ struct WindowKernels {
   void (*max_pool_backward)(const Windows& windows, const void* images, const void* results, const void* ties,
                             const void* results_grad, void* images_grad);
 
-  [[gnu::weak]] static const WindowKernels cpu, cuda;
+  static const WindowKernels cpu, cuda;
 };
 
 /// A convolution of one group, whose results have `outs` channels.
@@ -97,7 +97,7 @@ struct PatchlessKernels {
   /// Returns float32 rows that add up to the filter's gradient.
   Buffer (*correlate)(const WideGroup& group, const void* images, const void* results);
 
-  [[gnu::weak]] static const PatchlessKernels cpu, cuda;
+  static const PatchlessKernels cpu, cuda;
 };
 
 /// WindowKernels::correlate shares out rows in pieces of so many columns.

@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "lacuna/engine/detail/node.h"
-#include "lacuna/ops/fuse/stages.h"
+#include "lacuna/ops/fuse/value.h"
 #include "lacuna/tensor/detail/call_observer.h"
 #include "lacuna/tensor/detail/override.h"
 

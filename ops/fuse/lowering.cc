@@ -1,9 +1,14 @@
 #include <algorithm>
+#include <bit>
 #include <cstring>
+#include <ostream>
 #include <span>
 
-#include "lacuna/ops/fuse/stages.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/fuse/value.h"
+#include "lacuna/tensor/detail/branches.h"
+#include "lacuna/tensor/detail/override.h"
+#include "lacuna/tensor/repeats.h"
 
 namespace lacuna::detail::fusion {
 namespace {
@@ -49,11 +54,11 @@ struct Place {
 /// Turns values that share a loop into the instructions of one kernel.
 class Lowering {
  public:
-  explicit Lowering(const Shape& loop) : loop_(loop) {}
+  explicit Lowering(const Value& first) : first_(first), loop_(loop_of(first)) {}
 
-  /// Whether the value has this loop, and accumulates over the same rows as the others, if over any.
+  /// Whether the value has this device and loop, and accumulates over the same rows as the others, if over any.
   bool suits(const Value& value) const {
-    if (loop_of(value) != loop_) return false;
+    if (value.options.device != first_.options.device || loop_of(value) != loop_) return false;
     return !value.accumulates() || !accumulated_ || accumulated_ == rows_of(value);
   }
 
@@ -61,7 +66,6 @@ class Lowering {
   /// returns that one.
   ValuePtr add(const ValuePtr& value) {
     const auto before = static_cast<int>(body_.size());
-    if (before == 0) first_ = value.get();
     const DType dtype = value->options.dtype;
     try {
       if (value->accumulates()) {
@@ -89,23 +93,20 @@ class Lowering {
 
   /// The kernel, with as few dimensions as its arrays allow.
   Kernel finish() && {
-    Kernel kernel{.body = body_};
-    const bool keeps_columns = std::ranges::any_of(body_, [](const Instruction& instruction) {
+    Kernel kernel{.body = std::move(body_)};
+    const bool keeps_columns = std::ranges::any_of(kernel.body, [](const Instruction& instruction) {
       return instruction.kind == Kind::reduce || (instruction.kind == Kind::accumulate && !instruction.per_row);
     });
-    std::vector<std::pair<const Shape*, Shape*>> strides;  // Old and new.
-    for (std::size_t i = 0; i < body_.size(); ++i) {
-      if (!body_[i].at.strides.empty()) strides.emplace_back(&body_[i].at.strides, &(kernel.body[i].at.strides = {}));
-    }
+    Dims kept;  // Those of the loop whose strides the kernel's dimensions have.
     // A dimension merges with the one before if every position runs on from that one.
     const auto append = [&](int dim, bool may_merge) {
-      const auto runs_on = [&](const auto& pair) { return (*pair.second)[-1] == (*pair.first)[dim] * loop_[dim]; };
-      if (!may_merge || !std::ranges::all_of(strides, runs_on)) {
-        kernel.sizes.push_back(1);
-        for (const auto& [from, to] : strides) to->push_back(0);
-      }
+      const auto runs_on = [&](const Affine& at) {
+        return at.strides.empty() || at.strides[static_cast<int>(kept[-1])] == at.strides[dim] * loop_[dim];
+      };
+      if (!may_merge || !std::ranges::all_of(kernel.body, runs_on, &Instruction::at))
+        kernel.sizes.push_back(1), kept.push_back(dim);
       kernel.sizes[-1] *= loop_[dim];
-      for (const auto& [from, to] : strides) (*to)[-1] = (*from)[dim];
+      kept[-1] = dim;
     };
     for (const bool is_inner : {false, true}) {
       int64_t& rows = is_inner ? kernel.inner : kernel.outer;
@@ -116,6 +117,9 @@ class Lowering {
       }
     }
     append(-1, kernel.inner > 1 && !keeps_columns);
+    for (Instruction& instruction : kernel.body) {
+      if (!instruction.at.strides.empty()) instruction.at.strides = in_order(instruction.at.strides, kept);
+    }
     kernel.columns = kernel.sizes[-1];
     kernel.inner = loop_.numel() / kernel.outer / kernel.columns;
     return kernel;
@@ -135,7 +139,7 @@ class Lowering {
     const int result = translate(value, place);
     std::size_t size = body_.size();
     for (const Instruction& instruction : body_) size += instruction.at.strides.size();
-    if (size > kLargestKernel && !value->arguments.empty() && value.get() != first_) throw Needs{value};
+    if (size > kLargestKernel && !value->arguments.empty() && value.get() != &first_) throw Needs{value};
     lowered_.emplace_back(value.get(), std::move(place), result);
     return result;
   }
@@ -289,31 +293,63 @@ class Lowering {
 
   DimSet rows_of(const Value& reduction) const { return DimSet(reduction.reduced).reset(loop_.size() - 1); }
 
+  const Value& first_;
   const Shape loop_;
   std::vector<Instruction> body_;
   std::vector<std::tuple<const Value*, Place, int>> lowered_;
   std::optional<DimSet> accumulated_;
-  const Value* first_ = nullptr;
 };
+
+/// The kernel has a store or an accumulate for each of the values, in their order, which is given its memory here.
+void run(Kernel kernel, const std::vector<ValuePtr>& values) {
+  const Device device = values[0]->options.device;
+  const FusedKernels& back_end = kernels<FusedKernels>(device);
+  const auto [parts, chunks] = back_end.split(kernel);
+  std::vector<Tensor> results;
+  for (Instruction& instruction : kernel.body) {
+    mark_numbers({static_cast<double>(instruction.formula), std::bit_cast<double>(instruction.bits),
+                  static_cast<double>(instruction.at.offset)});
+    if (instruction.kind != Kind::store && instruction.kind != Kind::accumulate) continue;
+    const Value& value = *values[results.size()];
+    const Shape shape = instruction.kind == Kind::store ? Shape(1, 1, value.shape.numel())
+                        : instruction.per_row           ? Shape(kernel.outer, parts * chunks, 1)
+                                                        : Shape(kernel.outer, parts, kernel.columns);
+    instruction.data = results.emplace_back(empty(shape, value.options)).data_ptr();
+  }
+  if (kernel_printer != nullptr) *kernel_printer << write_source(kernel).text;
+  back_end.run(kernel);
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    const auto finish = [&] {
+      results[i] = kernels<ReduceKernels>(device).reduce(values[i]->how, results[i]).tensor();
+    };
+    if (results[i].size(1) > 1) beside(finish);
+    Promise::keep(*values[i], results[i]);
+  }
+}
 
 }  // namespace
 
-std::pair<Kernel, std::vector<ValuePtr>> lower_next(std::vector<ValuePtr>& wanted) {
-  // The earliest waits for none of the others.
-  std::ranges::sort(wanted, {}, &Value::order);
-  Lowering lowering(loop_of(*wanted[0]));
-  if (ValuePtr needed = lowering.add(wanted[0])) {
-    wanted.push_back(std::move(needed));
-    return lower_next(wanted);
+void compute(std::vector<ValuePtr> wanted) {
+  const Override untraced(current_tracer(), nullptr);
+  // A sum over many rows, such as a weight's gradient, is complete only when its kernel ends. Wanting those from the
+  // start lets them share that kernel with the other results.
+  for (const ValuePtr& value : values_behind(wanted)) {
+    if (value->accumulates() && std::ranges::count(wanted, value) == 0) wanted.push_back(value);
   }
-  std::vector<ValuePtr> together{wanted[0]}, later;
-  for (const ValuePtr& value : std::span(wanted).subspan(1)) {
-    const bool joins =
-        value->options.device == wanted[0]->options.device && lowering.suits(*value) && lowering.add(value) == nullptr;
-    (joins ? together : later).push_back(value);
+  while (!wanted.empty()) {
+    // The earliest waits for none of the others.
+    std::ranges::sort(wanted, {}, &Value::order);
+    Lowering lowering(*wanted[0]);
+    if (ValuePtr needed = lowering.add(wanted[0])) {
+      wanted.push_back(std::move(needed));
+      continue;
+    }
+    std::vector<ValuePtr> together{wanted[0]}, later;
+    for (const ValuePtr& value : std::span(wanted).subspan(1))
+      (lowering.suits(*value) && lowering.add(value) == nullptr ? together : later).push_back(value);
+    wanted = std::move(later);
+    run(std::move(lowering).finish(), together);
   }
-  wanted = std::move(later);
-  return {std::move(lowering).finish(), std::move(together)};
 }
 
 }  // namespace lacuna::detail::fusion

@@ -1,4 +1,4 @@
-#include "lacuna/ops/fuse/source.h"
+#include "lacuna/ops/fuse/kernel.h"
 
 namespace lacuna::detail::fusion {
 

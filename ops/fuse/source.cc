@@ -1,8 +1,8 @@
-#include "lacuna/ops/fuse/source.h"
-
 #include <algorithm>
 #include <bit>
 #include <sstream>
+
+#include "lacuna/ops/fuse/kernel.h"
 
 namespace lacuna::detail::fusion {
 namespace {

@@ -1,16 +1,19 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
+#include <iosfwd>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <vector>
 
-#include "lacuna/ops/detail/op_tracer.h"
+#include "lacuna/ops/detail/fusing.h"
 #include "lacuna/ops/fuse/kernel.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
 
 // What tracing makes: a graph of arrays, each with the rule for any one of its elements. Shapes here have no sizes
-// of 1.
+// of 1. trace() makes the graph, and compute() runs it.
 
 namespace lacuna::detail::fusion {
 
@@ -86,5 +89,18 @@ class Promise : public Deferred {
   std::shared_ptr<Storage> memory_;
   std::atomic<bool> is_pending_ = true;
 };
+
+/// Calls the function with this thread's ops turned into values, and returns those that tensors still stand for. If it
+/// throws, the tensors that it has let out still get their values.
+std::vector<ValuePtr> trace(const std::function<void()>& function);
+
+/// Puts the values in memory, with one kernel for all that share a loop. What lies between them is never stored.
+void compute(std::vector<ValuePtr> wanted);
+
+/// Held while a value is computed because someone asks for its address, which several threads may do at once.
+inline std::recursive_mutex demand_mutex;
+
+/// Where this thread prints its kernels, or null.
+inline constinit thread_local std::ostream* kernel_printer = nullptr;
 
 }  // namespace lacuna::detail::fusion

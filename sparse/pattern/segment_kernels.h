@@ -42,7 +42,7 @@ struct SegmentKernels {
   /// Lists the rows, longest first. Only a GPU needs that.
   void (*order_rows)(std::int64_t* out, const Entries& csr, std::int64_t longest) = nullptr;
 
-  [[gnu::weak]] static const SegmentKernels cpu, cuda;
+  static const SegmentKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

@@ -22,7 +22,7 @@ std::optional<KeptPlan> plan_as_ranges(const PatternImpl& pattern, int tile, Dev
 struct RangePlanKernels {
   KeptPlan (*plan)(const Selected& ranges, int tile, bool is_forward_only, std::int64_t masks_per_row);
 
-  [[gnu::weak]] static const RangePlanKernels cuda;
+  static const RangePlanKernels cuda;
 };
 
 }  // namespace lacuna::detail

@@ -84,7 +84,7 @@ struct ProductKernels {
   using Multiply = void (*)(const SparseProduct& product);
   Multiply rows, entries, tiles, cusparse = nullptr, tiny = nullptr;
 
-  [[gnu::weak]] static const ProductKernels cpu, cuda;
+  static const ProductKernels cpu, cuda;
 };
 
 /// For each row of a product, and each of x's channels, the search for the entry whose value times x is the best: the
@@ -108,7 +108,7 @@ struct RowReductionKernels {
   void (*softmax)(const RawArray& out, const RawArray& x, const RawArray& grad, const Entries& entries);
   void (*winners)(const WinnerSearch& search);
 
-  [[gnu::weak]] static const RowReductionKernels cpu, cuda;
+  static const RowReductionKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

@@ -2,8 +2,8 @@
 
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/index.h"
-#include "lacuna/ops/select.h"
 #include "lacuna/ops/views.h"
+#include "lacuna/ops/where.h"
 #include "lacuna/sparse/pattern/csr.h"
 #include "lacuna/tensor/detail/raw.h"
 

@@ -48,7 +48,7 @@ struct SparseProductKernels {
   void (*find_sums)(const SparseProductSums& sums);
   std::optional<WholeProduct> (*cusparse)(const NarrowCsr& a, const NarrowCsr& b) = nullptr;
 
-  [[gnu::weak]] static const SparseProductKernels cpu, cuda;
+  static const SparseProductKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

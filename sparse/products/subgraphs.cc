@@ -5,6 +5,7 @@
 
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/positions.h"
+#include "lacuna/ops/index.h"
 #include "lacuna/ops/sorting.h"
 #include "lacuna/sparse/pattern/segments.h"
 #include "lacuna/sparse/tensors.h"

@@ -62,7 +62,7 @@ struct QuadTreeKernels {
   void (*forward)(const QuadTreeProblem& problem);
   void (*backward)(const QuadTreeProblem& problem);
 
-  [[gnu::weak]] static const QuadTreeKernels cpu, cuda;
+  static const QuadTreeKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

@@ -52,7 +52,6 @@ void end_range();
 }  // namespace gpu
 
 /// A family of kernels is a struct of function pointers with two instances, `cpu` and `cuda`. This picks one.
-/// They are weak symbols, so a build without CUDA links without the second. No Device can name a GPU there.
 template <class Family>
 const Family& kernels(Device device) {
   if (device.is_cpu()) return Family::cpu;

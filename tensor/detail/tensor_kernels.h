@@ -27,7 +27,7 @@ struct TensorKernels {
   /// Only for a GPU, in whose memory the list is.
   void (*cast)(const Cast* casts, std::int64_t count) = nullptr;
 
-  [[gnu::weak]] static const TensorKernels cpu, cuda;
+  static const TensorKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

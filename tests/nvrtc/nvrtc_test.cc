@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "lacuna/ops/detail/formulas.h"
-#include "lacuna/ops/fuse/source.h"
+#include "lacuna/ops/fuse/kernel.h"
 #include "lacuna/tensor/cuda/compile.h"
 #include "tests/support/checks.h"
 #include "tests/support/random_function.h"

@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
-#include "lacuna/ops/cpu/formula_blocks.h"
 #include "lacuna/ops/fuse/kernel.h"
+#include "lacuna/tensor/cpu/map.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
 #undef HWY_TARGET_INCLUDE

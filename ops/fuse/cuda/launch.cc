@@ -1,6 +1,6 @@
 #include <cstddef>
 
-#include "lacuna/ops/fuse/source.h"
+#include "lacuna/ops/fuse/kernel.h"
 #include "lacuna/tensor/cuda/compile.h"
 #include "lacuna/tensor/cuda/runtime.h"
 #include "lacuna/tensor/detail/check.h"

@@ -19,7 +19,7 @@ struct DecodingStep {
 struct DecodingKernels {
   void (*attend_and_append)(const AttentionProblem& problem, const DecodingStep& step);
 
-  [[gnu::weak]] static const DecodingKernels cuda;
+  static const DecodingKernels cuda;
 };
 
 }  // namespace lacuna::detail

@@ -90,7 +90,7 @@ struct RowAttentionKernels {
   /// One pass needs no columns.
   void (*backward)(const AttentionProblem& problem, const RowLists& rows, const RowLists& columns);
 
-  [[gnu::weak]] static const RowAttentionKernels cpu, cuda, narrow_on_cpu;
+  static const RowAttentionKernels cpu, cuda, narrow_on_cpu;
 };
 
 struct TileAttentionKernels {
@@ -100,21 +100,21 @@ struct TileAttentionKernels {
   /// Whether the one-pass kernel has been tested with the compiler that built it.
   bool is_compiler_tried = true;
 
-  [[gnu::weak]] static const TileAttentionKernels cpu, cuda;
+  static const TileAttentionKernels cpu, cuda;
 };
 
 struct MergeKernels {
   /// Writes `out`, and the problem's statistics if the parts have any.
   void (*merge)(const AttentionProblem& problem, const Parts& parts, const Heads& out);
 
-  [[gnu::weak]] static const MergeKernels cpu, cuda;
+  static const MergeKernels cpu, cuda;
 };
 
 struct EntryDropoutKernels {
   /// Writes the mask's factor for each entry of each member of a batch, to [batch, nnz] in a compute dtype.
   void (*find_factors)(const RawArray& out, const Entries& entries, const DropoutMask& mask);
 
-  [[gnu::weak]] static const EntryDropoutKernels cpu, cuda;
+  static const EntryDropoutKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

@@ -20,7 +20,7 @@ struct RepairKernels {
   /// It mends the output, or in backward the gradients of q, k and v.
   void (*repair)(const AttentionProblem& problem, const RepairedPairs& pairs, bool is_backward);
 
-  [[gnu::weak]] static const RepairKernels cuda;
+  static const RepairKernels cuda;
 };
 
 }  // namespace lacuna::detail

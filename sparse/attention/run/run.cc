@@ -8,7 +8,7 @@
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/functions.h"
 #include "lacuna/ops/reduce.h"
-#include "lacuna/ops/select.h"
+#include "lacuna/ops/where.h"
 #include "lacuna/sparse/attention/kernels/repair.h"
 #include "lacuna/sparse/attention/kernels/selections.h"
 #include "lacuna/sparse/attention/route/families.h"

@@ -7,7 +7,7 @@
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
 #include "lacuna/ops/reduce.h"
-#include "lacuna/ops/select.h"
+#include "lacuna/ops/where.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/settings.h"
 

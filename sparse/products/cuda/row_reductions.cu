@@ -1,6 +1,6 @@
 #include <numbers>
 
-#include "lacuna/ops/detail/extreme_kernels.h"
+#include "lacuna/ops/detail/reduce_kernels.h"
 #include "lacuna/sparse/products/cuda/lanes.cuh"
 #include "lacuna/sparse/products/kernels.h"
 

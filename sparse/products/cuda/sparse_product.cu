@@ -1,7 +1,6 @@
 // A thread takes one pair of entries that meet, so a hub costs what its pairs do.
 
 #include "lacuna/ops/detail/index_kernels.h"
-#include "lacuna/ops/detail/piles.h"
 #include "lacuna/sparse/pattern/cuda/segments.cuh"
 #include "lacuna/sparse/products/sparse_product_kernels.h"
 #include "lacuna/tensor/settings.h"

@@ -1,19 +1,10 @@
-#include "lacuna/ops/distances.h"
-
 #include <cfloat>
 
-#include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/compare.h"
-#include "lacuna/ops/detail/distance_kernels.h"
-#include "lacuna/ops/detail/evaluate.h"
 #include "lacuna/ops/detail/products.h"
-#include "lacuna/ops/functions.h"
-#include "lacuna/ops/fuse.h"
+#include "lacuna/ops/detail/row_kernels.h"
+#include "lacuna/ops/detail/vocabulary.h"
 #include "lacuna/ops/matmul.h"
-#include "lacuna/ops/reduce.h"
-#include "lacuna/ops/select.h"
-#include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/ops/norm.h"
 
 namespace lacuna {
 
@@ -51,9 +42,9 @@ Tensor euclidean(const Tensor& a, const Tensor& b) {
   const Tensor u = alias(packed(a)), v = alias(packed(b)), out = product_of(u, transposed(v, -2, -1), a.dtype());
   if (out.numel() > 0) {
     const Tensor u_squares = packed(total_of(u, 2, -1)), v_squares = packed(total_of(v, 2, -1));
-    kernels<DistanceKernels>(a.device())
-        .finish({u.data_ptr(), v.data_ptr(), u_squares.data_ptr(), v_squares.data_ptr(), out.data_ptr(),
-                 leading(a.shape(), 2).numel(), a.size(-2), b.size(-2), a.size(-1), a.dtype()});
+    kernels<NormKernels>(a.device())
+        .finish_distances({u.data_ptr(), v.data_ptr(), u_squares.data_ptr(), v_squares.data_ptr(), out.data_ptr(),
+                           leading(a.shape(), 2).numel(), a.size(-2), b.size(-2), a.size(-1), a.dtype()});
   }
   return record("cdist", out, {a, b}, {a, b, out}, [](const RuleContext& c) {
     const Tensor pulls = fuse([&] { return c.grad / where(eq(c.saved[2], 0), kInfinity<double>, c.saved[2]); });

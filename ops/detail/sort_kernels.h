@@ -5,7 +5,9 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "lacuna/tensor/detail/gpu.h"
 #include "lacuna/tensor/detail/portable.h"
+#include "lacuna/tensor/detail/raw_array.h"
 
 namespace lacuna::detail {
 
@@ -21,5 +23,12 @@ LACUNA_HOST_DEVICE Key sort_key(T value, bool largest) {
   if constexpr (std::is_floating_point_v<T>) key = std::isnan(value) ? ~Key{0} : key ^ (-(bits >> kSignBit) >> 1);
   return largest ? ~key : key;
 }
+
+struct SortKernels {
+  /// Writes the positions of the best elements of each row of x [rows, length], a compute dtype, to `out` [rows, k].
+  void (*best_positions)(const RawArray& out, const RawArray& x, bool largest);
+
+  static const SortKernels cpu, cuda;
+};
 
 }  // namespace lacuna::detail

@@ -1,11 +1,11 @@
 #include <algorithm>
 
-#include "lacuna/ops/detail/slice_kernels.h"
+#include "lacuna/ops/detail/scaled_index_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
 #include "lacuna/tensor/detail/allocator.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "lacuna/ops/cpu/slices.cc"
+#define HWY_TARGET_INCLUDE "lacuna/ops/cpu/scaled_index.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 #include "lacuna/tensor/cpu/vectors.h"
 

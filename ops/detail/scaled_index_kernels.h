@@ -36,7 +36,7 @@ struct SliceKernels {
   /// `take`, which also returns [parts, period] that add up to the sum of alpha * table[index[i]] * source[i].
   Buffer (*take_and_correlate)(const SliceJob& job, const SliceScaling& scaling, const void* source);
 
-  [[gnu::weak]] static const SliceKernels cpu, cuda;
+  static const SliceKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

@@ -5,7 +5,9 @@
 #include <bit>
 #include <cstdint>
 
-#include "lacuna/tensor/detail/random_stream.h"
+#include "lacuna/ops/detail/dropout_mask.h"
+#include "lacuna/tensor/detail/gpu.h"
+#include "lacuna/tensor/detail/raw_array.h"
 
 namespace lacuna::detail {
 
@@ -51,6 +53,15 @@ class Shuffle {
   int low_bits_;
   std::uint32_t base_;
   std::array<std::uint64_t, 4> keys_{};
+};
+
+struct RandomKernels {
+  /// Both are contiguous, in kernel_dtype.
+  void (*dropout)(const RawArray& out, const RawArray& x, std::int64_t width, const DropoutMask& mask);
+  /// Writes a Shuffle to an i64 list.
+  void (*shuffle)(const RawArray& out, const RandomStream& stream);
+
+  static const RandomKernels cpu, cuda;
 };
 
 }  // namespace lacuna::detail

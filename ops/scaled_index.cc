@@ -1,18 +1,10 @@
-#include "lacuna/ops/slices.h"
-
 #include "lacuna/engine/detail/in_place.h"
-#include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/copies.h"
-#include "lacuna/ops/detail/evaluate.h"
-#include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/ops/detail/positions.h"
-#include "lacuna/ops/detail/slice_kernels.h"
-#include "lacuna/ops/detail/widen.h"
-#include "lacuna/ops/index.h"
-#include "lacuna/ops/reduce.h"
-#include "lacuna/ops/views.h"
-#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/ops/detail/scaled_index_kernels.h"
+#include "lacuna/ops/detail/vocabulary.h"
 #include "lacuna/tensor/detail/tensor_impl.h"
+
+// scaled_index_add and index_select_cat, whose kernels scale and move whole slices along dim 0.
 
 namespace lacuna {
 
@@ -21,20 +13,6 @@ using std::int64_t;
 
 namespace {
 
-int64_t width_of(const Shape& shape) { return product(shape, 1, static_cast<int>(shape.size())); }
-
-/// The shape of the slices that the index picks from x.
-Shape checked_picks(const Tensor& x, const char* name, const Tensor& index) {
-  require_float(x, name);
-  require_index(index, "index");
-  require_same_device(x, name, index, "index");
-  require(x.dim() > 0 && index.dim() == 1, name, " needs a dimension and index just one, but their shapes are ",
-          x.shape(), " and ", index.shape());
-  Shape picked = x.shape();
-  picked[0] = index.numel();
-  return picked;
-}
-
 /// Jobs, and the tensors that they point into.
 struct Jobs {
   void* ready(const Tensor& x) { return kept.emplace_back(packed(x, kernel_dtype(x))).data_ptr(); }
@@ -42,7 +20,8 @@ struct Jobs {
   void add(void* table, void* picked, const Tensor& index, const Shape& shape, const void* base = nullptr) {
     const auto* positions = elements<int64_t>(kept.emplace_back(checked_positions(index, shape[0])));
     require(shape[0] > 0 || index.numel() == 0, "the index lists slices, but shape ", shape, " has none");
-    if (shape.numel() > 0) list.push_back({table, picked, positions, shape[0], index.numel(), width_of(shape), base});
+    if (shape.numel() > 0)
+      list.push_back({table, picked, positions, shape[0], index.numel(), shape.numel() / shape[0], base});
   }
 
   SliceScaling scaling(const Tensor& like, const IndexAddOptions& options) {
@@ -61,9 +40,8 @@ struct Jobs {
 };
 
 void check_arguments(const Tensor& x, const Tensor& index, const Tensor& source, const Tensor& scaling) {
-  const Shape picked = checked_picks(x, "x", index);
-  require_alike(x, "x", source, "source");
-  require(source.shape() == picked, "source has shape ", source.shape(), ", but x and index call for ", picked);
+  require_float(x, "x");
+  Pairing::of_slices("scaled_index_add", x, 0, index).require_source(x, source);
   if (!scaling.defined()) return;
   require_parameter_for(x, scaling, "scaling", scaling.shape());
   require(scaling.dim() < x.dim() && concatenated(leading(x.shape(), scaling.dim()), scaling.shape()) == x.shape(),
@@ -80,7 +58,7 @@ Gradients scaled_add_gradients(const RuleContext& c, double alpha) {
   }
   Jobs jobs;
   const Tensor source_grad =
-      empty(checked_picks(c.grad, "the gradient", index), {kernel_dtype(c.grad), c.grad.device()});
+      empty(Pairing::of_slices("scaled_index_add", c.grad, 0, index).picked, {kernel_dtype(c.grad), c.grad.device()});
   jobs.add(jobs.ready(c.grad), source_grad.data_ptr(), index, c.grad.shape());
   const SliceScaling factors = jobs.scaling(c.grad, {scaling, alpha});
   const SliceKernels& run = kernels<SliceKernels>(c.grad.device());
@@ -103,10 +81,9 @@ Tensor add_and_record(const Tensor& out, const Tensor& x, const Tensor& index, c
   } else if (out.data_ptr() == x.data_ptr() && element_size(x.dtype()) > 2 && !options.scaling.defined() &&
              options.alpha == 1 && source.numel() > 0 && x.numel() > 0) {
     // Nothing is scaled, copied or rounded, so one kernel is enough.
-    const Tensor terms = packed(source), positions = checked_positions(index, x.size(0));
+    const Pairing pairing = Pairing::of_slices("scaled_index_add", x, 0, index);
     kernels<IndexKernels>(x.device())
-        .scatter_add({"scaled_index_add", out.data_ptr(), terms.data_ptr(), elements<int64_t>(positions), true, 1,
-                      x.size(0), index.numel(), width_of(x.shape()), x.dtype()});
+        .scatter_add(pairing.lookup(out, packed(source), checked_positions(index, x.size(0))));
   } else {
     Jobs jobs;
     jobs.add(out.data_ptr(), jobs.ready(source), index, x.shape(), jobs.ready(x));
@@ -178,7 +155,8 @@ Tensor index_select_cat(const std::vector<Tensor>& sources, const std::vector<Te
   std::vector<int64_t> ends{0};
   for (std::size_t i = 0; i < sources.size(); ++i) {
     require_alike(sources[0], "the first source", sources[i], "another");
-    const int64_t count = checked_picks(sources[i], "a source", indices[i]).numel();
+    require_float(sources[i], "a source");
+    const int64_t count = Pairing::of_slices("index_select_cat", sources[i], 0, indices[i]).picked.numel();
     require_memory(sources[i].device(), count, 1);
     shapes.push_back(sources[i].shape());
     ends.push_back(ends.back() + count);

@@ -12,10 +12,4 @@ Tensor where(const TensorArg& condition, const Tensor& yes, double no);
 Tensor where(const TensorArg& condition, double yes, const Tensor& no);
 Tensor masked_fill(const TensorArg& x, const Tensor& mask, double value);
 
-/// NaN wins. Equal inputs share the gradient evenly.
-Tensor maximum(const TensorArg& a, const Tensor& b);
-Tensor minimum(const TensorArg& a, const Tensor& b);
-/// Either bound may be infinite.
-Tensor clamp(const TensorArg& x, double low, double high);
-
 }  // namespace lacuna

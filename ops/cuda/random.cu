@@ -1,5 +1,5 @@
 #include "lacuna/ops/cuda/teams.cuh"
-#include "lacuna/ops/detail/dropout_mask.h"
+#include "lacuna/ops/detail/random_kernels.h"
 
 namespace lacuna::detail {
 namespace {
@@ -38,8 +38,18 @@ void drop_elements(const RawArray& out, const RawArray& x, int64_t width, const 
   });
 }
 
+__global__ void shuffle_kernel(int64_t* out, int64_t count, Shuffle shuffle, RandomStream random) {
+  shuffle.draw_keys(random);
+  for (int64_t i = thread_index(); i < count; i += thread_count()) out[i] = shuffle.within_range(shuffle.enciphered(i));
+}
+
+void shuffle_numbers(const RawArray& out, const RandomStream& random) {
+  launch(shuffle_kernel, Grid::of_threads(out.numel() / 4), elements<int64_t>(out), out.numel(), Shuffle(out.numel()),
+         random);
+}
+
 }  // namespace
 
-const DropoutKernels DropoutKernels::cuda{drop_elements};
+const RandomKernels RandomKernels::cuda{drop_elements, shuffle_numbers};
 
 }  // namespace lacuna::detail

@@ -5,8 +5,8 @@
 
 #include "lacuna/ops/cuda/sort.h"
 #include "lacuna/ops/cuda/teams.cuh"
-#include "lacuna/ops/detail/piles.h"
-#include "lacuna/ops/detail/slice_kernels.h"
+#include "lacuna/ops/detail/index_kernels.h"
+#include "lacuna/ops/detail/scaled_index_kernels.h"
 #include "lacuna/tensor/settings.h"
 
 namespace lacuna::detail {

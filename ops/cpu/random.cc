@@ -1,7 +1,8 @@
+#include "lacuna/ops/detail/random_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
 #undef HWY_TARGET_INCLUDE
-#define HWY_TARGET_INCLUDE "lacuna/ops/cpu/dropout.cc"
+#define HWY_TARGET_INCLUDE "lacuna/ops/cpu/random.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // This must follow the header above.
 #include "lacuna/ops/cpu/dropout_lanes.h"
@@ -31,6 +32,19 @@ void drop_elements(const RawArray& out, const RawArray& x, int64_t width, const 
   });
 }
 
+HWY_FLATTEN void fill_shuffled(int64_t* out, const Shuffle shuffle, int64_t begin, int64_t end) {
+#pragma omp simd
+  for (int64_t i = begin; i < end; ++i) out[i] = shuffle.enciphered(i);
+  for (int64_t i = begin; i < end; ++i) out[i] = shuffle.within_range(out[i]);
+}
+
+void shuffle_numbers(const RawArray& out, const RandomStream& stream) {
+  Shuffle shuffle(out.numel());
+  shuffle.draw_keys(stream);
+  cpu::parallel_for(out.numel(), 4,
+                    [&](int64_t begin, int64_t end) { fill_shuffled(elements<int64_t>(out), shuffle, begin, end); });
+}
+
 }  // namespace
 }  // namespace lacuna::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
@@ -38,7 +52,8 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 
-constinit const DropoutKernels DropoutKernels::cpu{LACUNA_BEST_TARGET(drop_elements)};
+constinit const RandomKernels RandomKernels::cpu{LACUNA_BEST_TARGET(drop_elements),
+                                                 LACUNA_BEST_TARGET(shuffle_numbers)};
 
 }  // namespace lacuna::detail
 #endif
