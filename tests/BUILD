@@ -3,7 +3,7 @@ load("//tools:rules.bzl", "COPTS", "lacuna_program")
 # Tests spend their time in the library, and compile faster with less optimisation.
 TEST_COPTS = COPTS + ["-O1"]
 
-AREAS = [source.removesuffix("_test.cc") for source in glob(["*_test.cc"])]
+AREAS = {source.split("/")[1].removesuffix("_test.cc"): source for source in glob(["*/*_test.cc"])}
 
 STORED_FILES = glob([
     "data/fuzz/**",
@@ -48,7 +48,7 @@ cc_library(
     cc_library(
         name = area,
         testonly = True,
-        srcs = [area + "_test.cc"],
+        srcs = [AREAS[area]],
         copts = TEST_COPTS,
         deps = [":support"],
         alwayslink = True,
@@ -87,7 +87,7 @@ lacuna_program(
     sh_test(
         name = example + "_test",
         size = "large",
-        srcs = [example + "_test.sh"],
+        srcs = ["examples/%s_test.sh" % example],
         args = ["$(location //examples:%s)" % example],
         data = [
             "support/example.sh",
@@ -108,9 +108,9 @@ lacuna_program(
 sh_test(
     name = "every_op_test",
     size = "small",
-    srcs = ["every_op_test.sh"],
-    data = glob(["*_cases_test.cc"]) + [
-        "special_values_test.cc",
+    srcs = ["ops/every_op_test.sh"],
+    data = glob(["*/*_cases_test.cc"]) + [
+        "ops/special_values_test.cc",
         "//ops:public_headers",
         "//sparse:public_headers",
     ],
@@ -119,12 +119,12 @@ sh_test(
 sh_test(
     name = "cuda_serves_test",
     size = "small",
-    srcs = ["cuda_serves_test.sh"],
+    srcs = ["package/cuda_serves_test.sh"],
     data = ["//tools:cuda_serves.sh"],
 )
 
 sh_test(
     name = "lessons_test",
-    srcs = ["lessons_test.sh"],
+    srcs = ["examples/lessons_test.sh"],
     data = ["//examples/lessons"],
 )

@@ -38,7 +38,7 @@ format)
 check)
   cpp_files | xargs clang-format --dry-run --Werror
   bazel_files | xargs buildifier -mode=check
-  sources '*.sh' bazelw .ci/run | xargs shellcheck -x
+  sources '*.sh' bazelw .ci/run .ci/thorough | xargs shellcheck -x
   ruff format --check --no-cache
   ruff check --no-cache
   sources '*.py' ':!tests' | xargs mypy --cache-dir=/dev/null

@@ -39,7 +39,6 @@
   X(divide, a / b)                                                                                \
   X(divide_backward, (N(-1) * LACUNA_TIMES_OVER(a, b / c, c)))                                    \
   X(times_over, LACUNA_TIMES_OVER(a, b, c))                                                       \
-  X(mix, (a * (N(1) - c) + b * c))                                                                \
   X(abs_backward, (a * pick(b > N(0), N(1), pick(b < N(0), N(-1), b))))                           \
   X(floor, floor(a))                                                                              \
   X(round, rint(a))                                                                               \

@@ -15,7 +15,7 @@ mkdir "$work/moved"
 tar -xf "$work/an archive.tar" -C "$work/moved" --strip-components 1
 tests/package/guest.sh "$work/moved"
 ./bazelw run "$@" //distributed:install -- "$work/moved"
-"$(tools/environment.sh lint)/bin/python" tests/manual.py "$work/moved" "$libraries"
+"$(tools/environment.sh lint)/bin/python" tests/package/manual.py "$work/moved" "$libraries"
 tests/package/released.sh "$work/moved"
 
 # The working tree as it is, committed or not.

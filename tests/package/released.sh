@@ -21,7 +21,7 @@ sed -i -f "$checkout/tests/package/upgrade.sed" docs/*.md
 code_of() { sed -n '/^```c/,/^```$/p' "$1"; }
 pages=()
 for page in README.md docs/*.md; do cmp -s <(code_of "$page") <(code_of "$checkout/$page") || pages+=("$page"); done
-((${#pages[@]} == 0)) || "$python" "$checkout/tests/manual.py" "$package" "$libraries" --update "${pages[@]}" | tail -n 1
+((${#pages[@]} == 0)) || "$python" "$checkout/tests/package/manual.py" "$package" "$libraries" --update "${pages[@]}" | tail -n 1
 
 # shellcheck disable=SC2016
 printf '%s\0' examples/lessons/*.cc examples/starter/main.cc | xargs -0 -n 1 -P "$(nproc)" sh -c \

@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Usage: tests/real_data.sh FOLDER [BAZEL_OPTION...]
+# Usage: tests/examples/real_data.sh FOLDER [BAZEL_OPTION...]
 # Trains the examples on public data and checks what they reach. docs/contributing.md says what FOLDER holds.
 set -euo pipefail
 data=$(realpath "$1")/data
-cd "$(dirname "${BASH_SOURCE[0]}")/.."
+cd "$(dirname "${BASH_SOURCE[0]}")/../.."
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
@@ -20,7 +20,7 @@ awk -v mean="$mean" 'BEGIN { exit !(mean >= 0.815) }'
 
 python=$(tools/environment.sh lint)/bin/python
 "$python" examples/graph_attention/planetoid.py cora "$work" --source "file://$data/graphs/cora_planetoid"
-"$python" tests/same_graph.py "$work" "$data/graphs/cora"
+"$python" tests/examples/same_graph.py "$work" "$data/graphs/cora"
 
 result=$(./bazelw run "${@:2}" //examples:protein_contacts -- --data "$data/protein/1dtx" --out "$work" --device cpu | tail -n 1)
 echo "Dendrotoxin: $result"

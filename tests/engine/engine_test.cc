@@ -71,7 +71,7 @@ TEST(Tape, ListsOpsWithTheirLines) {
   ASSERT_EQ(tape.size(), 3);
   for (const TapeEntry& entry : tape) EXPECT_EQ(entry.location.line, line) << entry.name;
   EXPECT_EQ(tape.begin()->saved_bytes, 16);
-  EXPECT_THAT(printed(tape), testing::ContainsRegex("0 +exp +leaf0 +.2. +16 +tests/engine_test.cc"));
+  EXPECT_THAT(printed(tape), testing::ContainsRegex("0 +exp +leaf0 +.2. +16 +tests/engine/engine_test.cc"));
   EXPECT_EQ(Tape(x).size(), 0);
 }
 

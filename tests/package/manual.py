@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Usage: tests/manual.py PACKAGE LIBRARIES [--update] [PAGE...]
+"""Usage: tests/package/manual.py PACKAGE LIBRARIES [--update] [PAGE...]
 
 Compiles and runs the C++ in the README and the manual against an installed package; LIBRARIES has GoogleTest.
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Usage: tests/formats.py READ_ANY FOLDER
+"""Usage: tests/io/formats.py READ_ANY FOLDER
 
 Checks that each of the formats' public test files loads to SciPy's or NumPy's values, or is refused with a reason.
 """

@@ -10,16 +10,16 @@ ops=$(declared_in ops/*.h sparse/*.h)
 status=0
 for op in $ops; do
   [[ " $constants " == *" $op "* ]] && continue
-  if ! grep -qE "(^|[^\"[:alnum:]_])${op}([(,)]| :)" tests/*_cases_test.cc; then
-    echo "$op has no case in tests/*_cases_test.cc"
+  if ! grep -qE "(^|[^\"[:alnum:]_])${op}([(,)]| :)" tests/*/*_cases_test.cc; then
+    echo "$op has no case in tests/*/*_cases_test.cc"
     status=1
   fi
 done
 takes_no_special_values='floor_divide multinomial one_hot randperm remainder'
 for op in $(declared_in ops/*.h); do
   [[ " $takes_no_special_values " == *" $op "* ]] && continue
-  if ! grep -qE "(^|[^[:alnum:]_:])${op}\(" tests/special_values_test.cc; then
-    echo "$op has no case in tests/special_values_test.cc"
+  if ! grep -qE "(^|[^[:alnum:]_:])${op}\(" tests/ops/special_values_test.cc; then
+    echo "$op has no case in tests/ops/special_values_test.cc"
     status=1
   fi
 done

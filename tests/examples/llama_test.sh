@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the example as a user does, on a tiny random model. `tests/llama.py tiny` made it, and found what transformers gives.
+# Runs the example as a user does, on a tiny random model. `tests/examples/llama.py tiny` made it, and found what transformers gives.
 set -euo pipefail
 source tests/support/example.sh
 

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the example as a user does, on a tiny random model. `tests/gpt2.py tiny` made it, and found its loss with transformers.
+# Runs the example as a user does, on a tiny random model. `tests/examples/gpt2.py tiny` made it, and found its loss with transformers.
 set -euo pipefail
 source tests/support/example.sh
 

@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Checks the llama example against transformers, which this script needs, with PyTorch.
 
-Usage: tests/llama.py compare PROGRAM MODEL_FOLDER TEXT
-       tests/llama.py tiny FOLDER    writes the model of llama_test.sh, and prints what that expects
+Usage: tests/examples/llama.py compare PROGRAM MODEL_FOLDER TEXT
+       tests/examples/llama.py tiny FOLDER    writes the model of llama_test.sh, and prints what that expects
 """
 
 import random
