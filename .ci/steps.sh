@@ -19,6 +19,13 @@ step() {
   fi
 }
 
+# The longest repetitions are slow under the sanitizers. The cases with one-word names stand for the others in the checks
+# by finite differences.
+sanitize() {
+  local repetitive='*OnRealMatrices*:AttentionCases.*_*/derivatives:SelectionCases.*_*/derivatives:*MemoryIsFlatOver*'
+  ./bazelw test --config=asan "$1" --test_filter="-$repetitive" --test_sharding_strategy=forced=2 --noshow_progress "${test_options[@]}"
+}
+
 finish() {
   echo "$passed passed, $failed failed, $skipped skipped"
   ((failed == 0))

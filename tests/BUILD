@@ -68,6 +68,19 @@ lacuna_program(
     }),
 )
 
+# What .ci/run has the time to sanitize: the owners of memory, the parsers, and a first file of each other subject.
+cc_test(
+    name = "core_tests",
+    size = "large",
+    data = STORED_FILES,
+    tags = ["manual"],
+    deps = ["//:lacuna"] + [
+        ":" + area
+        for area, source in AREAS.items()
+        if source.split("/")[0] in ("tensor", "engine", "io") or area in ("ops", "fuse", "pattern", "sparse", "attention", "nn")
+    ],
+)
+
 # One file's tests alone, which build sooner. ThreadSanitizer runs threads_test.
 [
     cc_test(
