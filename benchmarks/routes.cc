@@ -89,7 +89,6 @@ void add_route_benchmarks() {
   add("cuda", "computed_terms", {.q = wide, .structure = recent, .softcap = 50});
   add("cuda", "shared_bias", {.q = {384, 4, 384, 32}, .structure = every_pair, .bias = Shape(1, 4, 384, 384)});
   add("cuda", "staged_biases", {.q = {16, 8, 1024, 64}, .structure = every_pair, .bias = Shape(1, 8, 1024, 1024)});
-  add("cuda", "one_stage", {wide, blocks(8192, 64)});
   add("cuda", "plain_rows", {{8, 8192, 64}, graph(8192, 82), automatic, DType::f32});
   add("cuda", "narrow_rows", {{8, 200000, 8}, graph(200000, 10)});
   add("cuda", "one_pass", {wide, recent});

@@ -156,19 +156,19 @@ TEST_F(FullSize, LongBandsOfTiles) {
       expect_close_in_norm(
           [&](const Tensors& x) {
             return attention(x[0], x[1], x[2], pattern,
-                             {.dropout = 0.1, .mask = padding, .softcap = 5, .relative_bias = x[3]});
+                             {.dropout = 0.1, .mask = padding, .softcap = 5, .relative_bias = x[3], .query_offset = 0});
           },
           inputs, takes_one_pass);
       expect_close_in_norm(
           [&](const Tensors& x) {
-            return attention(x[0], x[1], x[2], pattern, {.dropout = 0.1, .relative_bias = x[3]});
+            return attention(x[0], x[1], x[2], pattern, {.dropout = 0.1, .relative_bias = x[3], .query_offset = 0});
           },
           inputs, takes_one_pass);
     }
   }
 }
 
-/// Neighbouring rows of blocks want different keys, and there are enough of them for Hopper to keep a single stage.
+/// Neighbouring rows of blocks want different keys.
 TEST_F(FullSize, ManyBandsOfScatteredBlocks) {
   constexpr int64_t kQueries = 1250, kKeys = 1050;
   const Pattern blocks = BlockPattern::from_layout(patterns::random(20, 17, 0.2), 64).pattern(),

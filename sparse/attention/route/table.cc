@@ -112,10 +112,6 @@ constexpr std::array kTable{
           return !s.rule.bias.defined() ||
                  static_cast<double>(s.p.head_count) * s.tiles_per_matrix(r) >= 2 * static_cast<double>(staged);
         }},
-    // A block that has a single row of tiles keeps one tile of keys. Enough blocks must fill each other's waits.
-    Row{"one_stage", &Route::one_stage,
-        [](S s, R r) { return r.plain_tiles && r.tile == 64 && !r.gathered && s.width > 96 && s.width <= kWidestTile; },
-        [](S s, R) -> int { return s.p.head_count * ceil_div(s.p.q.rows, 64) > 3 * s.multiprocessors(); }},
 
     // A GPU's rows, for no bias, term, dropout or mask.
     Row{"plain_rows", &Route::plain_rows,

@@ -28,8 +28,6 @@ class CopiedStages {
     stage_ = stages() + step % kStages;
   }
   __device__ void refill(int /*step*/) {}
-  __device__ void release_used() {}
-  __device__ void skip(int /*step*/) {}
 
   template <int kStillRunning = 0, class... Fragments>
   __device__ static void wait(Fragments&...) {}

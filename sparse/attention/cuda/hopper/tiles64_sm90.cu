@@ -1,4 +1,3 @@
-#include "lacuna/sparse/attention/cuda/hopper/one_stage_engine.cuh"
 #include "lacuna/sparse/attention/cuda/hopper/wgmma_engine.cuh"
 #include "lacuna/sparse/attention/cuda/tiles/passes.cuh"
 
@@ -11,10 +10,6 @@ void launch_tiles64(TilePass pass, const AttentionProblem& problem, const TileLa
   with_pass(pass, [&]<TilePass kPass>() {
     with_half_type(problem.dtype, [&]<class T>() {
       using enum Variant;
-      if constexpr (!owns_keys(kPass)) {
-        if (problem.route.one_stage && work.lists.groups == 1)
-          return launch_tiles<OneStageEngine<T, kWidestTile, kPass>, plain>(problem, work);
-      }
       if (width > 64) {
         using Engine = WgmmaEngine<T, kWidestTile, kPass>;
         if constexpr (kPass != TilePass::forward) {

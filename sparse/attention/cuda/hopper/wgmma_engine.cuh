@@ -68,8 +68,6 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
     }
     __syncwarp();
   }
-  __device__ void release_used() {}
-  __device__ void skip(int step) { refill(step); }
 
   /// Starts out = own[which] streamed[which]^T.
   __device__ void multiply_own(Fragment<kTile>& out, int which) const {

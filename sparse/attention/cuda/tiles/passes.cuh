@@ -46,7 +46,6 @@ class TileWorker {
     };
     for_tiles<1>(carry_sums, [&](Scores& scores, Scores& /*slopes*/, int left, const TileMask<kTile>& mask) {
       engine_.wait(scores);
-      engine_.release_used();
       maths_.template adjust<true>(scores, left, mask);
       if constexpr (kIsHalf<T> && kVariant == Variant::plain && Engine::kWidth <= 64) {
         engine_.add_product(out, softmax.guess_weights<T>(scores, out), 1);
@@ -82,7 +81,6 @@ class TileWorker {
       maths_.differentiate_tile(scores, slopes, left, mask, records,
                                 [&](int, int offset) { return left + Scores::first_column() + offset; });
       engine_.add_product(q_grad, Rounded<T, kTile>(slopes), 0);
-      engine_.release_used();
       engine_.wait(q_grad);
     });
     store_rows<T>(p_.q_grad, head_of_part(), band_.row(0), q_grad, {p_.rule.scale.narrow, p_.rule.scale.narrow});
@@ -167,7 +165,7 @@ class TileWorker {
       engine_.acquire(step);
       if (number == kAbsentTile) {
         if constexpr (Engine::kRunsOn) look_ahead();
-        engine_.skip(step);
+        engine_.refill(step);
         maths_.fetch_next();
         continue;
       }
