@@ -14,7 +14,6 @@
 namespace lacuna::distributed {
 
 using namespace detail;
-using std::int64_t;
 
 namespace {
 

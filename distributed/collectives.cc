@@ -17,7 +17,6 @@
 namespace lacuna::detail {
 
 using distributed::ReduceOp;
-using std::int64_t;
 
 namespace {
 

@@ -21,8 +21,6 @@
 
 namespace lacuna::detail {
 
-using std::int64_t;
-
 namespace {
 
 constexpr int kDense = 1, kSparse = 2;

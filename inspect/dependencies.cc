@@ -17,7 +17,6 @@
 namespace lacuna {
 
 using namespace detail;
-using std::int64_t;
 
 namespace {
 

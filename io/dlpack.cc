@@ -2,7 +2,6 @@
 
 #include <dlpack/dlpack.h>
 
-#include <algorithm>
 #include <array>
 
 #include "lacuna/tensor/detail/gpu.h"
@@ -13,7 +12,6 @@
 namespace lacuna {
 
 using namespace detail;
-using std::int64_t;
 
 namespace {
 

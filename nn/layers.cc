@@ -26,7 +26,6 @@
 namespace lacuna::nn {
 
 using namespace detail;
-using std::int64_t;
 
 namespace {
 

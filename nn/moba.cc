@@ -11,7 +11,6 @@
 namespace lacuna::nn {
 
 using namespace detail;
-using std::int64_t;
 
 MoBA::MoBA(MoBAOptions options) : options_(options) {
   const OpScope scope("MoBA");

@@ -17,7 +17,6 @@
 namespace lacuna::nn {
 
 using namespace detail;
-using std::int64_t;
 
 Rotary::Rotary(const TensorArg& positions, int64_t width, const RotaryOptions& options) {
   const OpScope scope("Rotary", positions);

@@ -18,7 +18,6 @@
 namespace lacuna::nn {
 
 using namespace detail;
-using std::int64_t;
 
 namespace {
 

@@ -9,7 +9,6 @@
 namespace lacuna {
 
 using namespace detail;
-using std::int64_t;
 
 Tensor nonzero(const TensorArg& x) {
   const OpScope scope("nonzero", x);

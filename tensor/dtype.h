@@ -8,6 +8,8 @@
 
 namespace lacuna {
 
+using std::int32_t, std::int64_t, std::uint32_t, std::uint64_t;
+
 enum class DType { f64, f32, f16, bf16, i64, i32, u8, boolean };
 
 std::ostream& operator<<(std::ostream& stream, DType dtype);

@@ -24,8 +24,6 @@
 namespace lacuna {
 namespace {
 
-using std::int64_t;
-
 constexpr int64_t kAlignment = 64;
 /// Gathers from a large tensor would otherwise miss the cache of page addresses.
 constexpr int64_t kLeastForHugePages = 4 << 20;

@@ -7,8 +7,6 @@
 
 namespace lacuna::detail {
 
-using std::int64_t;
-
 void Communicator::end(bool has_failed) noexcept {
   has_ended_ = true;
   try {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <map>
 
-#include "lacuna/engine/detail/node.h"
 #include "lacuna/inspect/detail/markup.h"
 #include "lacuna/inspect/detail/numbers.h"
 #include "lacuna/ops/detail/number_annotation.h"

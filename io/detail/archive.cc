@@ -14,8 +14,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t, std::uint64_t;
-
 constexpr std::string_view kSuffix = ".npy";
 constexpr uint64_t kLocal = 0x04034b50, kCentral = 0x02014b50, kEnd = 0x06054b50, kWideEnd = 0x06064b50,
                    kLocator = 0x07064b50, kElsewhere = UINT32_MAX;

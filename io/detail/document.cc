@@ -9,8 +9,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 constexpr const char *kKindKey = "lacuna.kind", *kVersionKey = "lacuna.version";
 
 Pattern pattern_of_runs(const Shape& shape, const Tensor& offsets, const Tensor& triples) {

@@ -7,8 +7,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 bool is_digit(char letter) { return letter >= '0' && letter <= '9'; }
 
 /// Fortran writes D or Q for E, and leaves the letter out before an exponent of three digits.

@@ -13,8 +13,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr int64_t kLongestHeader = 1 << 20;
 

@@ -96,8 +96,6 @@ HWY_AFTER_NAMESPACE();
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 /// Calls body.operator()<T>(slot, begin, count, chunk) for every chunk, in parallel.
 template <class Body>
 void for_chunks(std::span<const Slot> slots, DType dtype, const Body& body) {

@@ -20,7 +20,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
 using Tensors = std::vector<Tensor>;
 
 Tensor in_packs(const Tensor& x) { return !x.defined() || is_in_packs(x) ? x : cloned(x); }

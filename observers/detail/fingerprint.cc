@@ -14,8 +14,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 /// x's elements in the order of its memory, which mostly needs no copy. An expanded dimension is read once.
 Tensor stored_elements(const Tensor& x) {
   const Shape given = x.strides();

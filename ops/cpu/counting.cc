@@ -7,8 +7,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 template <class T>
 void scan_lines(T* out, const T* x, int64_t outer, int64_t length, int64_t inner, bool backwards) {
   constexpr int64_t kStrip = 512;

@@ -8,8 +8,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 template <class Word>
 void gather_words(const Lookup lookup, int64_t begin, int64_t end) {
   const int64_t inner = lookup.inner, count = lookup.count;

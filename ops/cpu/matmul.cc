@@ -9,8 +9,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 /// OpenBLAS has buffers for only so many calls at once, from all of the program's threads together.
 template <class Call>
 void in_turn(const Call& call) {

@@ -10,8 +10,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 struct Ranked {
   bool operator<(const Ranked& other) const { return key != other.key ? key < other.key : position < other.position; }
 

@@ -13,7 +13,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
 using Tensors = std::vector<Tensor>;
 
 struct Bend {

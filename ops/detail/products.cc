@@ -11,8 +11,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 /// x [batch, rows, columns] as BLAS can read it. It is replaced by a copy if its strides or its dtype do not suit.
 Matrices for_blas(Tensor& x, DType dtype) {
   if (x.dtype() != dtype) x = cloned(x, {dtype, x.device()});

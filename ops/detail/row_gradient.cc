@@ -11,8 +11,6 @@ namespace lacuna {
 namespace detail {
 namespace {
 
-using std::int64_t;
-
 /// The ops here may run in the middle of any other, so neither the tape nor fuse() may see them.
 struct Unseen {
   Override<Recording> unrecorded{thread_modes().recording, Recording::off_in_a_walk};

@@ -13,8 +13,6 @@
 
 namespace lacuna::detail::fusion {
 
-using std::int64_t;
-
 /// offset + strides[0] i + strides[1] j + ..., at the point (i, j, ...) of a loop.
 struct Affine {
   bool operator==(const Affine&) const = default;

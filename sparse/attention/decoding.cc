@@ -8,8 +8,6 @@
 
 namespace lacuna::detail {
 
-using std::int64_t;
-
 Tensor decoding_counters(Device device) { return zeros({2 + kMostSplitTasks}, {DType::i64, device}); }
 
 void check_decoding(const AttentionInputs& fresh, int64_t capacity, const Pattern& pattern,

@@ -24,8 +24,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 Tensor mul_add(const Tensor& a, const Tensor& b, const Tensor& c) { return a * b + c; }
 Tensor mul_sub(const Tensor& a, const Tensor& b, const Tensor& c) { return c - a * b; }
 Tensor magnitude(const Tensor& x) { return abs(x); }

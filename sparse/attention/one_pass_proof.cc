@@ -11,8 +11,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 /// Long enough to go round the kernel's stages several times.
 constexpr int64_t kLength = 700;
 

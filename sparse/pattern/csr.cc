@@ -5,8 +5,6 @@
 
 namespace lacuna::detail {
 
-using std::int64_t;
-
 Entries entries_of(const PatternImpl& pattern, Device device, int side) {
   const Csr& csr = pattern.csr(device);
   return {csr.offsets.data<int64_t>(),

@@ -12,7 +12,6 @@
 namespace lacuna::patterns {
 
 using namespace detail;
-using std::int64_t;
 
 namespace {
 

@@ -11,7 +11,6 @@
 namespace lacuna::layouts {
 
 using namespace detail;
-using std::int64_t;
 
 namespace {
 

@@ -12,8 +12,6 @@
 
 namespace lacuna::detail {
 
-using std::int64_t;
-
 namespace {
 
 constexpr int64_t kEntriesPerStructuredRun = 4;

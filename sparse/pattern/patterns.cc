@@ -13,7 +13,6 @@
 namespace lacuna::patterns {
 
 using namespace detail;
-using std::int64_t;
 
 Pattern full(int64_t rows, int64_t columns) {
   const OpScope scope("patterns::full");

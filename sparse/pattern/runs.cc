@@ -6,8 +6,6 @@
 
 namespace lacuna::detail {
 
-using std::int64_t;
-
 namespace {
 
 constexpr int64_t kNoColumn = INT32_MAX;

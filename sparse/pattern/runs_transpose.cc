@@ -6,8 +6,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 struct ColumnRun {
   int64_t column;
   Run rows;

@@ -4,8 +4,6 @@
 
 namespace lacuna::detail {
 
-using std::int64_t;
-
 void for_items(Device device, int64_t count, const ItemStep& step) {
   if (count > 0) kernels<SegmentKernels>(device).for_items(count, step);
 }

@@ -8,7 +8,6 @@
 namespace lacuna {
 
 using namespace detail;
-using std::int64_t;
 
 Selection Selection::blocks(const TensorArg& indices, BlockSelectionOptions options) {
   const OpScope scope("Selection::blocks", indices);

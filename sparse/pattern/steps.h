@@ -13,10 +13,6 @@
 
 namespace lacuna::detail::steps {
 
-using std::int32_t;
-using std::int64_t;
-using std::uint32_t;
-
 /// The first place from `begin` to `end` whose sorted value is at least this.
 template <class T>
 LACUNA_HOST_DEVICE int64_t first_at_least(const T* sorted, int64_t begin, int64_t end, int64_t value) {

@@ -12,8 +12,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 /// Finds the tiles of one row of tiles after another.
 class TileFinder {
  public:

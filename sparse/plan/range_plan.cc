@@ -9,8 +9,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 /// The GPU's lists have room for every tile, and launching its kernels takes as long as listing a few thousand here.
 bool pays(const PatternImpl& layout) {
   constexpr int64_t kLeastTiles = 4096, kLeastSide = 16, kMostRoomPerTile = 4;

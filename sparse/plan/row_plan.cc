@@ -7,8 +7,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 struct RowPlan {
   RowLists lists;
   std::vector<Tensor> memory;

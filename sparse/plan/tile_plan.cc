@@ -16,10 +16,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int32_t;
-using std::int64_t;
-using std::uint64_t;
-
 struct Tile {
   int32_t column;
   int32_t mask;

@@ -15,8 +15,6 @@ namespace lacuna {
 namespace detail {
 namespace {
 
-using std::int64_t;
-
 // The thresholds for sddmm and spmm, measured with the `products` benchmarks.
 
 /// A CsrTensor's values must move to tiles and back. That pays only for well filled tiles and wide operands.

@@ -10,8 +10,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 /// Calls visit(slot) for each entry in order.
 template <class Visit>
 void for_slots(const BlockPattern& blocks, const Visit& visit) {

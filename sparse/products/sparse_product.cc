@@ -19,7 +19,6 @@
 namespace lacuna {
 
 using namespace detail;
-using std::int64_t;
 
 namespace {
 

@@ -14,8 +14,6 @@
 namespace lacuna {
 
 using namespace detail;
-using std::int32_t;
-using std::int64_t;
 
 namespace {
 

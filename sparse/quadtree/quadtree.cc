@@ -26,8 +26,6 @@ using namespace detail;
 
 namespace {
 
-using std::int64_t;
-
 /// Applies an op on images to x [B, rows, columns, H, D].
 template <class Op>
 Tensor as_image(const Tensor& x, const Op& op) {

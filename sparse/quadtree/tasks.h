@@ -24,7 +24,6 @@ namespace lacuna::detail {
 template <class T, class Team>
 LACUNA_TASK void multiply_listed(const ListedProduct& p, const Team& team, std::int64_t batch, std::int64_t query,
                                  std::int64_t head) {
-  using std::int64_t;
   const int64_t flat = batch * p.query_count + query;
   const int64_t* index = p.index + (p.siblings_share_index ? flat / p.siblings : flat) * p.candidates * p.heads + head;
   T* own = static_cast<T*>(p.queries) + (flat * p.heads + head) * p.width;

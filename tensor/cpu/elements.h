@@ -10,8 +10,6 @@
 
 namespace lacuna::detail::cpu {
 
-using std::int64_t;
-
 template <class Body>
 void with_element_type(DType dtype, const Body& body) {
   switch (dtype) {

@@ -16,8 +16,6 @@ HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
 namespace {
 
-using std::uint64_t;
-
 /// From the first sum of split_mix.
 HWY_INLINE Vec<double> uniforms(Vec<uint64_t> x) {
   x = (x ^ hn::ShiftRight<30>(x)) * splat(kSplitMixFirst);
@@ -57,8 +55,6 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace lacuna::detail {
 namespace {
-
-using std::int64_t;
 
 template <class T>
 void add_block(T* out, const T* a, const T* b, const T* /*unused*/, int64_t count) {

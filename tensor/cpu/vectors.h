@@ -18,7 +18,6 @@ HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
 
 namespace hn = hwy::HWY_NAMESPACE;
-using std::int64_t;
 
 template <class T>
 using Tag = hn::ScalableTag<T>;

@@ -14,8 +14,6 @@
 
 namespace lacuna::detail::cuda {
 
-using std::int64_t;
-
 inline constexpr int kWarp = 32;
 inline constexpr int kThreads = 256;
 inline constexpr unsigned kWholeWarp = 0xffffffff;

@@ -10,8 +10,6 @@
 
 namespace lacuna::detail {
 
-using std::int64_t;
-
 namespace {
 
 bool can_come_first(const Capture& capture, const Tensor& weight) {

@@ -12,7 +12,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
 namespace fs = std::filesystem;
 
 /// A group is held to the limit of each group above it too. "max" is no number, and so no limit.

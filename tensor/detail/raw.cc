@@ -13,8 +13,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 /// The strides that show x's elements, in row-major order, in another shape.
 std::optional<Shape> strides_for(const TensorImpl& x, const Shape& shape) {
   Shape strides = contiguous_strides(shape);

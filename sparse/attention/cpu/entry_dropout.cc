@@ -4,8 +4,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 void find_all_factors(const RawArray& out, const Entries& entries, const DropoutMask& mask) {
   with_real_type(out.dtype(), [&]<class T>() {
     cpu::parallel_for(out.size(0) * entries.rows, entries.nnz / entries.rows, [&](int64_t begin, int64_t end) {

@@ -15,7 +15,6 @@
 #define HWY_TARGET_INCLUDE "lacuna/sparse/attention/cpu/gathered.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // These must follow the header above.
-#include "lacuna/sparse/attention/cpu/alarm.h"
 #include "lacuna/sparse/attention/cpu/long_sums.h"
 #include "lacuna/sparse/attention/cpu/score_lanes.h"
 #include "lacuna/sparse/products/cpu/gathered_rows.h"

@@ -7,8 +7,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 /// On the CPU, parts always have statistics.
 template <class T>
 void merge_row(const AttentionProblem& p, const Parts& parts, const Heads& out, int64_t task) {

@@ -1,4 +1,4 @@
-// The score rule on vectors. It is compiled once for each instruction set, hence the toggling guard.
+// The score rule and the alarm on vectors. This is compiled once for each instruction set, hence the toggling guard.
 #if defined(LACUNA_SPARSE_CPU_SCORE_LANES_H) == defined(HWY_TARGET_TOGGLE)
 #ifdef LACUNA_SPARSE_CPU_SCORE_LANES_H
 #undef LACUNA_SPARSE_CPU_SCORE_LANES_H
@@ -7,9 +7,10 @@
 #endif
 
 #include <array>
+#include <atomic>
 
-#include "lacuna/sparse/attention/score/score.h"
-#include "lacuna/tensor/cpu/vectors.h"
+#include "lacuna/sparse/attention/kernels/problem.h"
+#include "lacuna/sparse/products/cpu/small_matrices.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
@@ -89,6 +90,11 @@ struct LanePairs {
   int64_t first;
   const int64_t* listed = nullptr;
 };
+
+/// Raises the problem's alarm unless all of these values are finite.
+inline void watch(const AttentionProblem& p, const float* values, int64_t count) {
+  if (p.alarm != nullptr && !are_finite(values, count)) std::atomic_ref(*p.alarm) = kAlarm;
+}
 
 }  // namespace lacuna::detail::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 #include <functional>
 #include <numeric>
 #include <span>
@@ -17,7 +16,6 @@
 #include "lacuna/tensor/cpu/foreach_target.h"
 // These must follow the header above.
 #include "lacuna/ops/cpu/dropout_lanes.h"
-#include "lacuna/sparse/attention/cpu/alarm.h"
 #include "lacuna/sparse/attention/cpu/long_sums.h"
 #include "lacuna/sparse/attention/cpu/score_lanes.h"
 #include "lacuna/sparse/products/cpu/small_matrices.h"

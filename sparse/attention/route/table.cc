@@ -13,7 +13,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
 using S = const Situation&;
 using R = const Route&;
 

@@ -9,8 +9,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 /// [..., H, rows, width] as [B, H, rows, width].
 Shape four_dimensional(const Shape& shape) {
   return {leading(shape, 3).numel(), shape.size() > 2 ? shape[-3] : 1, shape[-2], shape[-1]};

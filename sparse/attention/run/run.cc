@@ -23,8 +23,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 /// One pass of a call. The tiles and the rows each have a share of its pattern, which is null if they have none.
 struct Pass {
   Pass(const AttentionCall& of, const AttentionInputs& inputs, const Route& route, bool backward)

@@ -14,8 +14,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 /// The shared kernels keep sums of their own, and then write the bias's gradient in its dtype.
 bool is_written_whole(const AttentionProblem& p, const PairTable& table) {
   return &table == &p.rule.bias && p.route.shared_bias;

@@ -9,9 +9,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int32_t;
-using std::int64_t;
-
 /// In simple operations. Most steps wait for memory.
 constexpr int64_t kStepCost = 8;
 

@@ -11,7 +11,6 @@ namespace lacuna::detail {
 namespace {
 
 using namespace cuda;
-using std::int32_t;
 
 template <class Step>
 __global__ void items_kernel(int64_t count, Step step) {

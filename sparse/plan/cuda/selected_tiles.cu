@@ -10,9 +10,6 @@
 namespace lacuna::detail::cuda {
 namespace {
 
-using std::int32_t;
-using std::uint64_t;
-
 constexpr int kLargestTile = 64, kEdgesPerRow = 4, kMostGroups = 4;
 
 /// Along a row of tiles, what the ranges cover changes only at the tile where one begins or ends, and at the next.

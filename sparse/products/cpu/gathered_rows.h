@@ -7,7 +7,6 @@
 #define LACUNA_SPARSE_CPU_GATHERED_ROWS_H
 #endif
 
-#include <algorithm>
 #include "lacuna/tensor/cpu/vectors.h"
 
 HWY_BEFORE_NAMESPACE();

@@ -12,10 +12,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int32_t;
-using std::int64_t;
-using std::uint64_t;
-
 /// A bit for each column, and two more levels with a bit for each word below, so that listing them in order skips the
 /// empty stretches.
 class ColumnSet {

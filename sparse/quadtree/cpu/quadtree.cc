@@ -8,8 +8,6 @@
 namespace lacuna::detail {
 namespace {
 
-using std::int64_t;
-
 /// A team of one. Its loops go eight elements at a time, which the compiler turns into vectors.
 template <class T>
 struct Thread {

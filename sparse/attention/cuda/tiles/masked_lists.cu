@@ -4,9 +4,6 @@
 namespace lacuna::detail::cuda {
 namespace {
 
-using std::int32_t;
-using std::uint64_t;
-
 constexpr int kMostGroups = 4;
 
 /// Each matrix has room for as many steps as the pattern's longest, and each band starts where it does there.
