@@ -112,14 +112,14 @@ class GradientBuckets {
   struct Member {
     Tensor parameter;
     std::size_t bucket = 0;
-    std::int64_t offset = 0;
+    int64_t offset = 0;
     bool travels_alone = false;  ///< It has had a sparse gradient, and since then no place in a bucket.
     HookHandle hook = {};
     bool has_arrived = false;
   };
   struct Bucket {
     TensorOptions options;
-    std::int64_t size = 0;
+    int64_t size = 0;
     std::size_t members = 0, arrived = 0;
     Tensor own = {}, total = {};  // Only during a walk.
   };
@@ -246,7 +246,7 @@ class GradientBuckets {
   std::vector<Member> members_;
   std::vector<Bucket> buckets_;
   std::size_t sent_ = 0;
-  std::int64_t bucket_bytes_;
+  int64_t bucket_bytes_;
   bool overlaps_, is_listening_ = false;
 };
 

@@ -140,7 +140,7 @@ struct detail::SplitPatternImpl {
   }
 
   const std::shared_ptr<Communicator> ranks;
-  const std::int64_t number;  ///< Of the collective that made it, by which the ranks tell two splits apart.
+  const int64_t number;  ///< Of the collective that made it, by which the ranks tell two splits apart.
   const Shape whole_shape;
   const Shares key_shares;
   const distributed::Range rows, keys;

@@ -20,7 +20,7 @@ World::~World() { impl_->end(std::uncaught_exceptions() > exceptions_at_start_);
 int World::rank() const { return impl_->rank; }
 int World::size() const { return impl_->size; }
 int World::local_rank() const { return impl_->local_rank; }
-std::int64_t World::bytes_received() const { return impl_->bytes_received(); }
+int64_t World::bytes_received() const { return impl_->bytes_received(); }
 
 Device World::device() const {
   if (cuda_device_count() == 0) return Device::best();
@@ -33,7 +33,7 @@ Device World::device() const {
   }
 }
 
-Range World::share(std::int64_t count) const {
+Range World::share(int64_t count) const {
   const OpScope scope("World::share");
   require(count >= 0, "count must not be negative, but it is ", count);
   return range_of(even_shares(count, size()), rank());

@@ -41,7 +41,7 @@ CheckResult allclose(const Tensor& actual, const Tensor& expected, const CloseOp
   // A long double holds every i64, as well as every float.
   const auto exactly = [](const Tensor& x) {
     if (is_floating_point(x.dtype())) return x.to_vector<long double>();
-    const std::vector<std::int64_t> whole = x.to_vector<std::int64_t>();
+    const std::vector<int64_t> whole = x.to_vector<int64_t>();
     return std::vector<long double>(whole.begin(), whole.end());
   };
   const std::vector<long double> found = exactly(actual), wanted = exactly(expected);

@@ -113,7 +113,7 @@ struct Response {
 
   bool is_large = false;
   std::size_t most_roundings = 6;
-  std::set<std::uint64_t> slight_results;  ///< Their hashes.
+  std::set<uint64_t> slight_results;  ///< Their hashes.
 };
 
 /// The most that another order of rounding moves a result by, as a share of its size. 16 bits are summed in float32.
@@ -156,13 +156,13 @@ class Experiment {
     require(out.shape() == shape_, "the output's shape changes with the input's values");
     if (!std::ranges::equal(found, values_, [](double now, double was) { return std::isfinite(now) || now == was; }))
       return false;
-    std::vector<std::uint64_t> hashes(positions);
+    std::vector<uint64_t> hashes(positions);
     for (int64_t i = 0; i < std::ssize(found); ++i) {
       const double change = std::abs(found[i] - values_[i]);
       if (found[i] == values_[i] || change <= tolerance_) continue;
       const int64_t row = i / inner_ % positions;
       if (change >= rounding_ * std::max(size_, std::abs(values_[i]))) responses[row].is_large = true;
-      hashes[row] = split_mix(split_mix(hashes[row], i), std::bit_cast<std::uint64_t>(found[i]));
+      hashes[row] = split_mix(split_mix(hashes[row], i), std::bit_cast<uint64_t>(found[i]));
     }
     for (int64_t row = 0; row < positions; ++row) {
       if (hashes[row] != 0) responses[row].slight_results.insert(hashes[row]);

@@ -20,11 +20,11 @@ using namespace detail;
 
 namespace {
 
-Tensor part_of(const Tensor& x, int dim, std::optional<std::int64_t> position) {
+Tensor part_of(const Tensor& x, int dim, std::optional<int64_t> position) {
   return position && x.defined() ? select(alias(x), dim, *position) : x;
 }
 
-Tensor random_seed(const Tensor& out, int dim, std::optional<std::int64_t> from) {
+Tensor random_seed(const Tensor& out, int dim, std::optional<int64_t> from) {
   const Tensor seed = zeros_like(out), chosen = part_of(seed, dim, from);
   Generator generator;
   if (out.requires_grad()) copy(chosen, randn(chosen.shape(), generator, chosen.options()));
@@ -102,7 +102,7 @@ class Flow {
     for (std::size_t i = 0; i < std::min<std::size_t>(dead.size(), 3); ++i) {
       add(text(place(dead[i]), " receives a gradient and passes on only zeros"));
     }
-    const std::uint64_t leaves = impl(x).slot->leaves;
+    const uint64_t leaves = impl(x).slot->leaves;
     for (const Cut& cut : impl(out_).cuts == nullptr ? std::vector<Cut>() : impl(out_).cuts->places) {
       if ((leaves & ~cut.leaves) == 0) add(text("the way is cut by ", cut));
     }

@@ -38,7 +38,7 @@ Tensor jacobian(const TensorArg& out, const Tensor& x, JacobianOptions options) 
   if (!out.requires_grad() || shape.numel() == 0) return zeros(shape, x.options());
 
   std::vector<Tensor> rows;
-  for (std::int64_t i = 0; i < out.numel(); ++i) {
+  for (int64_t i = 0; i < out.numel(); ++i) {
     const Tensor seed = zeros_like(out);
     fill(view(seed, {}, {}, i), 1);
     rows.push_back(grad(out, {x}, {.seed = seed, .retain_graph = true, .create_graph = options.create_graph})[0]);

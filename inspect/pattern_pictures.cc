@@ -82,7 +82,7 @@ Picture values_of(const CsrTensor& x, PictureOptions options) {
   const int64_t own = pattern.impl().matrices, height = picture.shape[-2];
   const Tensor members = reshaped(x.values(), {picture.matrices / own, x.nnz()});
   const std::vector<double> values = narrowed(members, 0, 0, ceil_div(picture.shown, own)).to_vector<double>();
-  const auto* columns = csr.columns.data<std::int32_t>();
+  const auto* columns = csr.columns.data<int32_t>();
   for (int64_t matrix = 0; matrix < picture.shown; ++matrix) {
     const int64_t* offsets = csr.offsets.data<int64_t>() + matrix % own * height;
     const double* member = values.data() + matrix / own * x.nnz();

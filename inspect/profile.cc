@@ -93,7 +93,7 @@ std::ostream& operator<<(std::ostream& stream, const Profile& profile) {
   const std::vector<ProfileRow> rows = profile.rows();
   double total = 0;
   for (const ProfileRow& row : rows) total += row.seconds;
-  const auto mebibytes = [](std::int64_t bytes) { return spelled(static_cast<double>(bytes) / (1 << 20)); };
+  const auto mebibytes = [](int64_t bytes) { return spelled(static_cast<double>(bytes) / (1 << 20)); };
   std::vector<std::vector<std::string>> table{{"op", "calls", "ms", "share", "allocated MiB", "kept MiB"}};
   for (const ProfileRow& row : rows) {
     table.push_back({row.name + (row.is_backward ? " backward" : ""), text(row.calls), spelled(1000 * row.seconds),

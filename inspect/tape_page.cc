@@ -88,15 +88,15 @@ show(+location.hash.slice(1) || 0);
 )html";
 
 /// The first few elements, on one line.
-std::string preview(const Tensor& x, std::int64_t most) {
+std::string preview(const Tensor& x, int64_t most) {
   Tensor corner = x;
   for (int dim = 0; dim < x.dim(); ++dim) {
-    const std::int64_t inner = std::max<std::int64_t>(1, product(x.shape(), dim + 1, x.dim()));
+    const int64_t inner = std::max<int64_t>(1, product(x.shape(), dim + 1, x.dim()));
     corner = narrowed(corner, dim, 0, std::min(x.size(dim), (most - 1) / inner + 1));
   }
   const std::vector<double> values = corner.to_vector<double>();
   std::string line;
-  for (std::int64_t i = 0; i < std::min(most, x.numel()); ++i) line += (i > 0 ? ", " : "") + spelled(values[i]);
+  for (int64_t i = 0; i < std::min(most, x.numel()); ++i) line += (i > 0 ? ", " : "") + spelled(values[i]);
   return x.dim() == 0 ? line : "[" + line + (x.numel() > most ? ", ...]" : "]");
 }
 
@@ -112,7 +112,7 @@ std::string figure(const std::string& caption, const Tensor& x, bool in_full = f
 std::string factors(const Tensor& upstream, const Tensor& local, const Shape& shape) {
   const std::vector<double> slopes = local.to_vector<double>();
   bool is_diagonal = upstream.shape() == shape;
-  for (std::int64_t i = 0; i < local.numel(); ++i)
+  for (int64_t i = 0; i < local.numel(); ++i)
     is_diagonal = is_diagonal && (i % (local.size(1) + 1) == 0 || slopes[i] == 0);
   if (!is_diagonal)
     return figure("upstream, as a row", reshaped(upstream, {upstream.numel()}), true) + "×" +
@@ -139,7 +139,7 @@ class Sections {
 
  private:
   void add_step(const TapeView::Step& step) {
-    std::int64_t saved_bytes = 0;
+    int64_t saved_bytes = 0;
     std::string ops;
     for (std::size_t op = step.first; op <= step.last; ++op) {
       saved_bytes += view_.tape[op].saved_bytes;

@@ -108,7 +108,7 @@ void write_matrix(const std::filesystem::path& path, const Shape& shape, const P
   require(shape.size() == 2, "the format holds one matrix, not shape ", shape);
   const Csr& csr = pattern.impl().csr(Device::cpu());
   const auto* offsets = csr.offsets.data<int64_t>();
-  const auto* columns = csr.columns.data<std::int32_t>();
+  const auto* columns = csr.columns.data<int32_t>();
   const bool is_real = given.defined() && is_floating_point(given.dtype());
   const Tensor values = packed(given, {is_real ? DType::f64 : DType::i64, Device::cpu()});
 

@@ -38,7 +38,7 @@ class Header {
     int64_t length = 0;
     file.read(0, &length, sizeof(length));
     file.require(length >= 0 && length <= kLongestHeader, "it is not a safetensors file: its header would take ",
-                 static_cast<std::uint64_t>(length), " bytes");
+                 static_cast<uint64_t>(length), " bytes");
     data_start = length + int64_t{sizeof(length)};
     file.require(data_start <= file.size(), "it is truncated: its header should end at byte ", data_start, " of its ",
                  file.size());
@@ -77,7 +77,7 @@ class Header {
                   " must be lists of at most ", kMaxRank, " numbers");
     Shape numbers;
     for (const json& number : list) {
-      file_.require(number.is_number_unsigned() && number.get<std::uint64_t>() <= INT64_MAX, name, " has ",
+      file_.require(number.is_number_unsigned() && number.get<uint64_t>() <= INT64_MAX, name, " has ",
                     number.is_number() ? number.dump() : number.type_name(), " where a size should be");
       numbers.push_back(number.get<int64_t>());
     }

@@ -51,7 +51,7 @@ class Overwrites {
   }
 
   /// How many of the first tokens of a view are as they were at an earlier version.
-  int64_t spared_since(std::uint64_t version, const Tensor& view) const {
+  int64_t spared_since(uint64_t version, const Tensor& view) const {
     if (!is_complete() || view.numel() == 0) return 0;
     // Places count elements from the start of their [capacity, width].
     const TensorImpl& self = impl(view);
@@ -65,7 +65,7 @@ class Overwrites {
 
  private:
   struct Entry {
-    std::uint64_t version;
+    uint64_t version;
     int64_t spared;
   };
 
@@ -111,7 +111,7 @@ class Stamp {
   bool sees_as(const Tensor& x) const { return storage_.lock() == impl(x).storage && view_ == view_of(x); }
 
   std::weak_ptr<Storage> storage_;
-  std::uint64_t version_ = 0;
+  uint64_t version_ = 0;
   View view_;
 };
 

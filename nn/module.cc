@@ -122,8 +122,8 @@ TensorMap Module::learnable_parameters() const {
   return found;
 }
 
-std::int64_t Module::parameter_count() const {
-  std::int64_t count = 0;
+int64_t Module::parameter_count() const {
+  int64_t count = 0;
   for (const auto& [name, parameter] : parameters()) count += parameter.numel();
   return count;
 }

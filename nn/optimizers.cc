@@ -45,7 +45,7 @@ struct OptimizerState {
 
 namespace {
 
-constexpr std::int64_t kProgressSize = sizeof(Progress) / sizeof(double);
+constexpr int64_t kProgressSize = sizeof(Progress) / sizeof(double);
 constexpr const char* kMaster = "master.";
 
 void require_not_negative(double value, const char* name) {
@@ -245,8 +245,7 @@ void take_step(OptimizerState& state, const Tensor& factor) {
     if (sparse == nullptr) {
       lists.by_dtype[grad.dtype()].push_back(slot);
     } else {
-      tables.emplace_back(slot, SlotRows{elements<std::int64_t>(indices), values.size(0), values.size(1)},
-                          grad.dtype());
+      tables.emplace_back(slot, SlotRows{elements<int64_t>(indices), values.size(0), values.size(1)}, grad.dtype());
     }
   }
   if (lists.by_dtype.empty() && tables.empty()) return;
@@ -269,7 +268,7 @@ struct Clipping {
   Clipping(const TensorMap& parameters, double max_norm, bool will_write) {
     require(max_norm >= 0, "max_norm must not be negative, but is ", max_norm);
     std::map<const void*, bool> seen;
-    std::map<DType, std::int64_t> chunks;
+    std::map<DType, int64_t> chunks;
     for (const auto& [name, parameter] : parameters) {
       require_defined(parameter, name.c_str());
       const Tensor grad = stored_numbers(gradient_to_use(parameter), will_write);

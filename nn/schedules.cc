@@ -9,14 +9,14 @@ namespace lacuna::nn {
 
 using detail::require;
 
-double WarmupSchedule::operator()(std::int64_t step) const {
+double WarmupSchedule::operator()(int64_t step) const {
   const OpScope scope("WarmupSchedule");
   require(step >= 0 && warmup_steps >= 0, "step and warmup_steps must not be negative, but are ", step, " and ",
           warmup_steps);
   return step >= warmup_steps ? peak : peak * static_cast<double>(step + 1) / static_cast<double>(warmup_steps);
 }
 
-double CosineSchedule::operator()(std::int64_t step) const {
+double CosineSchedule::operator()(int64_t step) const {
   const OpScope scope("CosineSchedule");
   const double warm = WarmupSchedule{peak, warmup_steps}(step);
   require(total_steps > 0 && total_steps >= warmup_steps, "total_steps must be positive and at least the ",

@@ -30,7 +30,7 @@ CsrTensor pruned(const Tensor& weight, double density) {
 }
 
 /// It changes when a buffer is written to or moved.
-using Stamp = std::pair<std::shared_ptr<Storage>, std::uint64_t>;
+using Stamp = std::pair<std::shared_ptr<Storage>, uint64_t>;
 Stamp stamp_of(const Tensor& x) { return {impl(x).storage, impl(x).storage->version}; }
 
 }  // namespace

@@ -26,7 +26,7 @@ Tensor StochasticDepth::operator()(const TensorArg& x, const std::function<Tenso
   // There is no OpScope here, so that the branch's ops keep their own names and lines.
   require(x.defined() && x.dim() > 0 && branch != nullptr,
           "StochasticDepth: it needs an input [B, ...] and a branch (at ", x.location(), ")");
-  const std::int64_t batch = x.size(0);
+  const int64_t batch = x.size(0);
   const auto everyone = [&] { return arange(batch, {DType::i64, x.device()}); };
   // The mean number of samples that take the branch. A whole number must not be missed by rounding.
   const double exact = (1 - p_) * static_cast<double>(batch),
@@ -34,7 +34,7 @@ Tensor StochasticDepth::operator()(const TensorArg& x, const std::function<Tenso
   if (!is_training() || takers == static_cast<double>(batch))
     return scaled_index_add(x, everyone(), branch(x), {scaling});
 
-  const auto chosen = std::max<std::int64_t>(1, std::llround(std::ceil(takers)));
+  const auto chosen = std::max<int64_t>(1, std::llround(std::ceil(takers)));
   const Tensor draws = rand({batch + 1}, {DType::f64, x.device()});
   const Tensor ranking = topk(slice(draws, 0, 0, batch), chosen).indices, index = chosen < batch ? ranking : everyone();
   Tensor result = branch(chosen < batch ? index_select(x, 0, index) : Tensor(x));

@@ -35,11 +35,11 @@ struct Repetition final : Recipe {
   }
 
   CheckpointRun::Function function;
-  const std::uint64_t epoch = begin_epoch();
+  const uint64_t epoch = begin_epoch();
   const int threads = num_threads();
   std::vector<RandomStream> random_log;
   std::vector<std::size_t> dropped, compared, compared_outs;  ///< Places in a run's lists.
-  std::uint64_t outline = 0;
+  uint64_t outline = 0;
   Fingerprint fingerprint;
 };
 
@@ -68,7 +68,7 @@ void CheckpointRun::note(std::span<const Tensor> op_outs, TensorList inputs, Nod
     const TensorImpl& x = node->saved[i].tensor;
     if (x.storage == nullptr) continue;
     for (const Shape& numbers : {x.shape, x.strides, Shape(i, x.offset, static_cast<int>(x.options.dtype))}) {
-      for (const std::int64_t number : numbers) outline = split_mix(outline, number);
+      for (const int64_t number : numbers) outline = split_mix(outline, number);
     }
     const auto is_x = [&](const Tensor& other) { return other.defined() && impl(other).storage == x.storage; };
     const bool is_value =
@@ -105,7 +105,7 @@ std::vector<std::shared_ptr<Storage>> Repetition::follow(Tensors inputs) const {
 
 /// Takes from the nodes the memory that the function made.
 void drop_saved(const CheckpointRun& run, const std::shared_ptr<Repetition>& recipe) {
-  std::set<std::tuple<const Storage*, std::int64_t, std::int64_t>> seen;
+  std::set<std::tuple<const Storage*, int64_t, int64_t>> seen;
   const auto is_made = [&](const TensorImpl& x) { return x.storage != nullptr && x.storage->made_in >= recipe->epoch; };
   const auto is_unseen = [&](const TensorImpl& x) { return seen.emplace(x.storage.get(), x.offset, x.numel).second; };
   for (std::size_t at = 0; at < run.places.size(); ++at) {

@@ -176,7 +176,7 @@ struct Convolution {
       }
       // cuBLAS splits a long sum among its processors only in a single product.
       const int64_t parts =
-          std::gcd(grads.size(1), std::bit_floor<std::uint64_t>(std::clamp<int64_t>(grads.size(1) / 512, 1, 64)));
+          std::gcd(grads.size(1), std::bit_floor<uint64_t>(std::clamp<int64_t>(grads.size(1) / 512, 1, 64)));
       const auto in_parts = [&](const Tensor& rows) {
         return reshaped(rows, {chunk.groups, parts, rows.size(1) / parts, rows.size(2)});
       };

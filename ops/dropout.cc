@@ -13,7 +13,7 @@ using namespace detail;
 DropoutMask DropoutMask::draw(double p, Generator& generator, Device device) {
   if (p == 0) return {};
   mark_numbers({p});
-  const auto threshold = static_cast<std::uint32_t>(std::clamp(p * 0x1p32, 1.0, 0x1p32 - 1));
+  const auto threshold = static_cast<uint32_t>(std::clamp(p * 0x1p32, 1.0, 0x1p32 - 1));
   return {RandomStream::draw(generator, device), threshold, p == 1 ? 0 : 1 / (1 - p)};
 }
 

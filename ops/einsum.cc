@@ -73,7 +73,7 @@ struct Term {
     for (int later = x.dim() - 1; later > 0; --later) {
       const int first = dim(labels[later]);
       if (first == later) continue;
-      const std::int64_t size = x.size(first);
+      const int64_t size = x.size(first);
       require(x.size(later) == size, labels[later], " stands for the sizes ", size, " and ", x.size(later));
       x = slice(flatten(transpose(x, first + 1, later), first, first + 1), first, 0, INT64_MAX, size + 1);
       std::swap(labels[first + 1], labels[later]);
@@ -98,12 +98,12 @@ Term contracted(Term a, Term b, const string& needed) {
 
 /// A dimension of size 1 that another operand has in full says nothing, and is dropped.
 void drop_broadcast_dimensions(std::vector<Term>& terms) {
-  std::map<char, std::int64_t> sizes;
+  std::map<char, int64_t> sizes;
   for (const Term& term : terms) {
     for (const char label : term.labels) {
-      const std::int64_t size = term.x.size(term.dim(label));
+      const int64_t size = term.x.size(term.dim(label));
       if (size == 1) continue;
-      const std::int64_t known = sizes.emplace(label, size).first->second;
+      const int64_t known = sizes.emplace(label, size).first->second;
       require(known == size, has(kUnnamed, label) ? "..." : string{label}, " stands for the sizes ", known, " and ",
               size);
     }

@@ -90,7 +90,7 @@ Tensor matmul(const TensorArg& a, const Tensor& b) {
 
 Tensor linear(const TensorArg& x, const Tensor& weight, const Tensor& bias) { return linear_op(x, weight, bias, {}); }
 
-bool detail::can_add_in_product(const Tensor& residual, const Tensor& x, std::int64_t width) {
+bool detail::can_add_in_product(const Tensor& residual, const Tensor& x, int64_t width) {
   return residual.defined() && x.device().is_cuda() && residual.device() == x.device() &&
          residual.dtype() == x.dtype() && residual.is_contiguous() &&
          residual.shape() == concatenated(leading(x.shape(), 1), {width});

@@ -102,7 +102,7 @@ struct Reducing {
   Tensor divided_sum(const Tensor& x, double divisor) const {
     if (x.numel() == 0) return full(output, divisor == 0 ? NAN : 0, {compute_dtype(x.dtype()), x.device()});
     if (is_tracing()) {
-      const double unit = 1 / static_cast<double>(std::bit_ceil(static_cast<std::uint64_t>(count)));
+      const double unit = 1 / static_cast<double>(std::bit_ceil(static_cast<uint64_t>(count)));
       const Tensor total = apply(Combine::sum, evaluate(Formula::multiply, {x, unit}, compute_dtype(x.dtype())));
       return evaluate(Formula::divide, {total, divisor * unit});
     }

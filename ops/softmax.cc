@@ -16,8 +16,8 @@ Tensor by_kernels(const Tensor& x, const Tensor& grad, int dim, SoftmaxResult re
   if (x.numel() == 0) return empty_like(x);
   const SoftmaxKernels& family = kernels<SoftmaxKernels>(x.device());
   // A GPU takes columns as they lie if they are short, and enough lie side by side to fill its loads.
-  constexpr std::int64_t kLongest = 64, kLeastBytes = 32;
-  const std::int64_t inner = product(x.shape(), dim + 1, x.dim());
+  constexpr int64_t kLongest = 64, kLeastBytes = 32;
+  const int64_t inner = product(x.shape(), dim + 1, x.dim());
   if (x.device().is_cuda() && result == SoftmaxResult::probabilities && x.size(dim) <= kLongest &&
       inner * element_size(x.dtype()) >= kLeastBytes) {
     Tensor out = empty_like(x);

@@ -68,7 +68,7 @@ class CapturedStep::Replay {
 
   const std::vector<Tensor> inputs_;
   CaptureHistory history_;
-  std::uint64_t calls_ = 1;
+  uint64_t calls_ = 1;
   bool is_due_ = false;
   std::unique_ptr<Capture> capture_;
   std::shared_ptr<void> kernels_;

@@ -17,8 +17,8 @@ using detail::require;
 
 namespace {
 
-inline std::int64_t bytes_of(const Shape& shape, std::int64_t numel, DType dtype) {
-  std::int64_t bytes = 0;
+inline int64_t bytes_of(const Shape& shape, int64_t numel, DType dtype) {
+  int64_t bytes = 0;
   require(!__builtin_mul_overflow(numel, element_size(dtype), &bytes), "shape ", shape, " takes more than 2^63 bytes");
   return bytes;
 }
@@ -26,7 +26,7 @@ inline std::int64_t bytes_of(const Shape& shape, std::int64_t numel, DType dtype
 }  // namespace
 
 Tensor detail::deferred_tensor(const Shape& shape, TensorOptions options, std::unique_ptr<Deferred> result) {
-  const std::int64_t numel = shape.numel();
+  const int64_t numel = shape.numel();
   return TensorAccess::wrap(
       {.storage = make_recycled<Storage>(bytes_of(shape, numel, options.dtype), std::move(result)),
        .shape = shape,
@@ -36,8 +36,8 @@ Tensor detail::deferred_tensor(const Shape& shape, TensorOptions options, std::u
        .slot = nullptr});
 }
 
-Tensor detail::allocate(const Shape& shape, std::int64_t numel, TensorOptions options) {
-  const std::int64_t bytes = bytes_of(shape, numel, options.dtype);
+Tensor detail::allocate(const Shape& shape, int64_t numel, TensorOptions options) {
+  const int64_t bytes = bytes_of(shape, numel, options.dtype);
   static const TensorImpl& blank = *new TensorImpl;  // Copying it is faster than clearing.
   auto impl = make_recycled<TensorImpl>(blank);
   impl->storage = make_recycled<Storage>(options.device, bytes);
@@ -73,7 +73,7 @@ Tensor ones(const Shape& shape, TensorOptions options) {
   return full(shape, 1, options);
 }
 
-Tensor eye(std::int64_t n, TensorOptions options) {
+Tensor eye(int64_t n, TensorOptions options) {
   const OpScope scope("eye");
   Tensor out = zeros({n, n}, options);
   detail::fill(detail::view(out, {n}, {n + 1}), 1);
@@ -85,15 +85,15 @@ Tensor full_like(const Tensor& x, double value) { return full(x.shape(), value, 
 Tensor zeros_like(const Tensor& x) { return zeros(x.shape(), x.options()); }
 Tensor ones_like(const Tensor& x) { return ones(x.shape(), x.options()); }
 
-Tensor arange(std::int64_t end, TensorOptions options) { return arange(0, end, 1, options); }
+Tensor arange(int64_t end, TensorOptions options) { return arange(0, end, 1, options); }
 
-Tensor arange(std::int64_t begin, std::int64_t end, std::int64_t step, TensorOptions options) {
+Tensor arange(int64_t begin, int64_t end, int64_t step, TensorOptions options) {
   const OpScope scope("arange");
   require(step != 0, "step must not be 0");
-  std::int64_t span = 0;
+  int64_t span = 0;
   require(!__builtin_sub_overflow(end, begin, &span) && span != INT64_MIN, "the range from ", begin, " to ", end,
           " is too long");
-  const std::int64_t count = (span > 0) == (step > 0) ? span / step + (span % step != 0 ? 1 : 0) : 0;
+  const int64_t count = (span > 0) == (step > 0) ? span / step + (span % step != 0 ? 1 : 0) : 0;
   if (count > 0) detail::require_whole_numbers(begin, begin + (count - 1) * step, step, options.dtype);
   mark_numbers({static_cast<double>(begin), static_cast<double>(step)});
   const Tensor out = empty({count}, {DType::i64, options.device});
@@ -111,30 +111,30 @@ Tensor detail::real_range(double begin, double end, double step, TensorOptions o
   const auto is_whole = [](double x) { return x == std::trunc(x) && std::abs(x) < 0x1p53; };
   if (const double stop = step > 0 ? std::ceil(end) : std::floor(end);
       is_whole(begin) && is_whole(stop) && is_whole(step))
-    return arange(convert<std::int64_t>(begin), convert<std::int64_t>(stop), convert<std::int64_t>(step), options);
+    return arange(convert<int64_t>(begin), convert<int64_t>(stop), convert<int64_t>(step), options);
   require(is_floating_point(options.dtype), "a range from ", begin, " in steps of ", step,
           " needs a floating-point dtype, or arguments that are all integers, but the dtype is ", options.dtype);
 
-  const auto at = [&](std::int64_t i) { return begin + static_cast<double>(i) * step; };
-  auto count = static_cast<std::int64_t>(std::max(steps, 0.0));
+  const auto at = [&](int64_t i) { return begin + static_cast<double>(i) * step; };
+  auto count = static_cast<int64_t>(std::max(steps, 0.0));
   // Rounding can make one step too many, as from 1 to 1.3 by 0.1.
   if (count > 0 && (step > 0 ? at(count - 1) >= end : at(count - 1) <= end)) --count;
   if (count > 0) require_representable(std::max(std::abs(begin), std::abs(at(count - 1))), options.dtype);
   const Tensor values = empty({count}, DType::f64);
   auto* const data = elements<double>(values);
-  for (std::int64_t i = 0; i < count; ++i) data[i] = at(i);
+  for (int64_t i = 0; i < count; ++i) data[i] = at(i);
   return packed(from_host(data, count, {count}, {DType::f64, options.device}), options);
 }
 
-Tensor linspace(double first, double last, std::int64_t count, TensorOptions options) {
+Tensor linspace(double first, double last, int64_t count, TensorOptions options) {
   const OpScope scope("linspace");
   require(is_floating_point(options.dtype), "the dtype must be floating-point, not ", options.dtype);
   require(std::isfinite(first) && std::isfinite(last), "the ends must be finite, not ", first, " and ", last);
   detail::require_representable(std::max(std::abs(first), std::abs(last)), options.dtype);
   const Tensor values = empty({count}, DType::f64);
   auto* const data = detail::elements<double>(values);
-  const auto steps = static_cast<double>(std::max<std::int64_t>(count - 1, 1));
-  for (std::int64_t i = 0; i < count; ++i) data[i] = std::lerp(first, last, static_cast<double>(i) / steps);
+  const auto steps = static_cast<double>(std::max<int64_t>(count - 1, 1));
+  for (int64_t i = 0; i < count; ++i) data[i] = std::lerp(first, last, static_cast<double>(i) / steps);
   return detail::packed(detail::from_host(data, count, {count}, {DType::f64, options.device}), options);
 }
 

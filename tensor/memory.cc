@@ -32,7 +32,7 @@ std::atomic<bool> memory_checks{false};
 
 /// Sixteen sizes for each power of two, so that tensors of nearly one size share blocks.
 int64_t size_class(int64_t bytes) {
-  const auto power = static_cast<int64_t>(std::bit_floor(static_cast<std::uint64_t>(bytes)));
+  const auto power = static_cast<int64_t>(std::bit_floor(static_cast<uint64_t>(bytes)));
   return detail::round_up(bytes, std::max(kAlignment, power / 16));
 }
 

@@ -9,8 +9,8 @@
 namespace lacuna {
 namespace {
 
-constexpr std::int64_t kMostInFull = 1000;
-constexpr std::int64_t kEdge = 3;
+constexpr int64_t kMostInFull = 1000;
+constexpr int64_t kEdge = 3;
 
 /// The first and last kEdge places of every longer dimension, gathered on the tensor's own device.
 Tensor edges(Tensor x) {
@@ -24,7 +24,7 @@ Tensor edges(Tensor x) {
       if (other != dim && x.strides()[other] == 0) stored[other] = 1;
     }
     const Tensor kept = empty(stored, x.options());
-    for (const auto& [to, from] : {std::pair{std::int64_t{0}, std::int64_t{0}}, {kEdge, x.size(dim) - kEdge}}) {
+    for (const auto& [to, from] : {std::pair{int64_t{0}, int64_t{0}}, {kEdge, x.size(dim) - kEdge}}) {
       stored[dim] = kEdge;
       detail::copy(detail::narrowed(kept, dim, to, kEdge),
                    detail::view(x, stored, x.strides(), from * x.strides()[dim]));
@@ -63,7 +63,7 @@ struct Grid {
         dim == rank - 1 ? ", " : "," + std::string(rank - dim - 1, '\n') + std::string(dim + 1, ' ');
     const bool cut = shortened && shape[dim] > 2 * kEdge;
     stream << '[';
-    for (std::int64_t at = 0; at < (cut ? 2 * kEdge : shape[dim]); ++at) {
+    for (int64_t at = 0; at < (cut ? 2 * kEdge : shape[dim]); ++at) {
       if (at > 0) stream << separator;
       if (cut && at == kEdge) stream << "..." << separator;
       print(stream, dim + 1);
@@ -88,7 +88,7 @@ std::ostream& operator<<(std::ostream& stream, const Tensor& tensor) {
     const Tensor shown = grid.shortened ? edges(tensor) : tensor;
     const auto spell_cells = is_floating_point(tensor.dtype())  ? spell<double>
                              : tensor.dtype() == DType::boolean ? spell<bool>
-                                                                : spell<std::int64_t>;
+                                                                : spell<int64_t>;
     grid.cells = spell_cells(shown, stream.precision());
     for (const std::string& cell : grid.cells) grid.width = std::max(grid.width, cell.size());
     grid.print(stream, 0);

@@ -61,7 +61,7 @@ RandomStream RandomStream::draw(Generator& generator, Device device) {
   require(std::ssize(capture->generators) < Capture::kMostDraws, "a CapturedStep holds at most ", Capture::kMostDraws,
           " random ops");
   capture->generators.push_back(&generator);
-  return {.key_on_gpu = elements<std::uint64_t>(capture->keys) + capture->generators.size() - 1};
+  return {.key_on_gpu = elements<uint64_t>(capture->keys) + capture->generators.size() - 1};
 }
 
 RandomReplay::RandomReplay(std::vector<RandomStream>& log)
@@ -82,7 +82,7 @@ Generator& default_generator() {
   return generator;
 }
 
-void manual_seed(std::uint64_t seed) { default_generator() = Generator(seed); }
+void manual_seed(uint64_t seed) { default_generator() = Generator(seed); }
 
 Tensor rand(const Shape& shape, Generator& generator, TensorOptions options) {
   const OpScope scope("rand");
@@ -95,19 +95,19 @@ Tensor randn(const Shape& shape, Generator& generator, TensorOptions options) {
   return sample(shape, options, generator, {.kind = Distribution::Kind::normal, .stream = {}});
 }
 
-Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, Generator& generator, TensorOptions options) {
+Tensor randint(int64_t low, int64_t high, const Shape& shape, Generator& generator, TensorOptions options) {
   const OpScope scope("randint");
   require(low < high, "low must be below high, but they are ", low, " and ", high);
   mark_numbers({static_cast<double>(low), static_cast<double>(high)});
   detail::require_whole_numbers(low, high - 1, 1, options.dtype);
-  const std::uint64_t count = static_cast<std::uint64_t>(high) - static_cast<std::uint64_t>(low);
+  const uint64_t count = static_cast<uint64_t>(high) - static_cast<uint64_t>(low);
   return sample(shape, options, generator,
                 {.kind = Distribution::Kind::integer, .stream = {}, .low = low, .count = count});
 }
 
 Tensor rand(const Shape& shape, TensorOptions options) { return rand(shape, default_generator(), options); }
 Tensor randn(const Shape& shape, TensorOptions options) { return randn(shape, default_generator(), options); }
-Tensor randint(std::int64_t low, std::int64_t high, const Shape& shape, TensorOptions options) {
+Tensor randint(int64_t low, int64_t high, const Shape& shape, TensorOptions options) {
   return randint(low, high, shape, default_generator(), options);
 }
 

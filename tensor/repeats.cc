@@ -18,7 +18,7 @@ constinit thread_local Rerun* innermost = nullptr;
 
 }  // namespace
 
-Rerun::Rerun(std::uint64_t epoch_of_first_call, int threads_of_first_call)
+Rerun::Rerun(uint64_t epoch_of_first_call, int threads_of_first_call)
     : threads(threads_of_first_call), epoch_(epoch_of_first_call), outer_(std::exchange(innermost, this)) {}
 
 Rerun::~Rerun() {
@@ -51,15 +51,15 @@ void after_replays(const void* variable, std::function<void()> set_again) {
 
 void mark_numbers(std::initializer_list<double> numbers) {
   if (!is_capturing()) return;
-  std::uint64_t hash = 0;
-  for (const double number : numbers) hash = split_mix(hash, std::bit_cast<std::uint64_t>(number));
+  uint64_t hash = 0;
+  for (const double number : numbers) hash = split_mix(hash, std::bit_cast<uint64_t>(number));
   current_capture()->mark(hash);
 }
 
 NoCapture::NoCapture() : capture_(std::exchange(current_capture(), nullptr)) {}
 NoCapture::~NoCapture() { current_capture() = capture_; }
 
-void detail::keep_for_replays(std::shared_ptr<const void> owner, std::uint64_t hash) {
+void detail::keep_for_replays(std::shared_ptr<const void> owner, uint64_t hash) {
   current_capture()->keep(std::move(owner));
   current_capture()->mark(hash);
 }

@@ -9,17 +9,17 @@ namespace lacuna {
 
 using detail::require;
 
-Shape::Shape(const std::int64_t* first, const std::int64_t* last) {
+Shape::Shape(const int64_t* first, const int64_t* last) {
   require(last - first <= kMaxRank, "a shape has at most ", kMaxRank, " dimensions, not ", last - first);
   std::copy(first, last, sizes_.begin());
   rank_ = static_cast<int>(last - first);
 }
 
-std::int64_t Shape::numel() const {
+int64_t Shape::numel() const {
   // Zeros are left out of the overflow check, because strides are products of the other sizes.
-  std::int64_t product = 1;
+  int64_t product = 1;
   bool has_zero = false;
-  for (const std::int64_t size : *this) {
+  for (const int64_t size : *this) {
     require(size >= 0, "shape ", *this, " has a negative size");
     has_zero |= size == 0;
     require(size == 0 || !__builtin_mul_overflow(product, size, &product), "shape ", *this,
@@ -28,7 +28,7 @@ std::int64_t Shape::numel() const {
   return has_zero ? 0 : product;
 }
 
-void Shape::insert(int dim, std::int64_t size) {
+void Shape::insert(int dim, int64_t size) {
   require(rank_ < kMaxRank, "a shape has at most ", kMaxRank, " dimensions, and ", *this, " cannot take another");
   if (dim < -rank_ - 1 || dim > rank_) refuse(dim);
   const int at = dim < 0 ? dim + rank_ + 1 : dim;
@@ -48,7 +48,7 @@ void Shape::refuse(int dim) const { detail::fail("dim ", dim, " is out of range 
 std::ostream& operator<<(std::ostream& stream, const Shape& shape) {
   const char* separator = "";
   stream << '[';
-  for (const std::int64_t size : shape) {
+  for (const int64_t size : shape) {
     stream << separator << size;
     separator = ", ";
   }

@@ -13,7 +13,7 @@ namespace lacuna {
 
 using detail::require;
 
-constinit std::atomic<std::uint64_t> detail::current_epoch{0};
+constinit std::atomic<uint64_t> detail::current_epoch{0};
 
 namespace {
 
@@ -31,15 +31,15 @@ const detail::TensorImpl& Tensor::impl() const { return detail::impl(*this); }
 Shape Tensor::shape() const { return impl().shape; }
 Shape Tensor::strides() const { return impl().strides; }
 int Tensor::dim() const { return static_cast<int>(impl().shape.size()); }
-std::int64_t Tensor::size(int dim) const { return impl().shape[dim]; }
-std::int64_t Tensor::numel() const { return impl().numel; }
+int64_t Tensor::size(int dim) const { return impl().shape[dim]; }
+int64_t Tensor::numel() const { return impl().numel; }
 DType Tensor::dtype() const { return impl().options.dtype; }
 Device Tensor::device() const { return impl().options.device; }
 
 bool Tensor::is_contiguous() const {
   const detail::TensorImpl& self = impl();
   if (self.numel == 0) return true;
-  std::int64_t expected = 1;
+  int64_t expected = 1;
   for (int at = dim() - 1; at >= 0; --at) {
     if (self.shape[at] != 1 && self.strides[at] != expected) return false;
     expected *= self.shape[at];
@@ -58,7 +58,7 @@ Tensor Tensor::requires_grad(bool on) const {
   if (on && impl_->own_slot() == nullptr) {
     static std::atomic<unsigned> leaf_count{0};
     impl_->slot = std::make_shared<detail::GradSlot>(*impl_, nullptr);
-    impl_->slot->leaves = std::uint64_t{1} << (leaf_count++ % 64);
+    impl_->slot->leaves = uint64_t{1} << (leaf_count++ % 64);
     if (rerun != nullptr) rerun->keepers.push_back(impl_->slot);
   } else if (rerun != nullptr) {
     rerun->undo.emplace_back([weak = std::weak_ptr(impl_), was_frozen = !requires_grad()] {
@@ -125,7 +125,7 @@ void* Tensor::data_ptr() const {
   return self.storage->data() + (self.offset == 0 ? 0 : self.offset * element_size(self.options.dtype));
 }
 
-void Tensor::read(DType type, void* destination, std::int64_t count) const {
+void Tensor::read(DType type, void* destination, int64_t count) const {
   if (detail::Capture* capture = detail::current_capture()) capture->reads(*this);
   require(numel() == count, "item: the tensor must have one element, but its shape is ", impl().shape);
   const Tensor host = detail::packed(*this, {type, Device::cpu()});
@@ -134,7 +134,7 @@ void Tensor::read(DType type, void* destination, std::int64_t count) const {
 
 std::size_t Tensor::checked_length(std::size_t element_bytes) const {
   const OpScope scope("to_vector");
-  detail::require_memory(Device::cpu(), numel(), static_cast<std::int64_t>(element_bytes));
+  detail::require_memory(Device::cpu(), numel(), static_cast<int64_t>(element_bytes));
   return numel();
 }
 

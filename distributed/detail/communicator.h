@@ -21,7 +21,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   /// Comes before every collective, since ranks that differ would hang or mix their data. Unless all give the same
   /// words, all throw. Returns the collective's number.
-  std::int64_t agree(const std::string& action);
+  int64_t agree(const std::string& action);
   /// Runs work that may fail on some ranks alone. Then all throw.
   void share_failure(const std::function<void()>& work);
 
@@ -31,12 +31,12 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
   /// Collective the first time that it is given a GPU.
   bool uses_nccl(Device device);
   /// Runs the transfer that the ranks have agreed on.
-  void carry(Device device, std::int64_t incoming_bytes, const std::function<void(Transport&)>& transfer);
+  void carry(Device device, int64_t incoming_bytes, const std::function<void(Transport&)>& transfer);
   /// Whether a transfer has failed halfway, so that the other ranks may still be inside it.
   bool is_broken() const { return is_broken_; }
   /// What an all-reduce of that many bytes brings to each rank of a ring.
-  std::int64_t ring_bytes(std::int64_t bytes) const { return 2 * bytes * (size - 1) / size; }
-  std::int64_t bytes_received() const { return bytes_received_; }
+  int64_t ring_bytes(int64_t bytes) const { return 2 * bytes * (size - 1) / size; }
+  int64_t bytes_received() const { return bytes_received_; }
 
   /// For small lists that the host needs, even in a capture.
   MpiTransport& host() { return mpi_; }
@@ -54,7 +54,7 @@ class Communicator : public std::enable_shared_from_this<Communicator> {
 
   std::shared_ptr<Transport> nccl_;
   std::optional<Device> gpu_;
-  std::int64_t collectives_ = 0, bytes_received_ = 0;
+  int64_t collectives_ = 0, bytes_received_ = 0;
   bool has_ended_ = false, is_broken_ = false;
 };
 

@@ -14,7 +14,7 @@ namespace lacuna::detail {
 /// Collective: each rank's, as it is now.
 inline std::vector<Generator> default_generators(Communicator& ranks) {
   const Generator& own = default_generator();
-  const std::vector<std::uint64_t> numbers = ranks.host().gathered(std::vector{own.seed(), own.draws()});
+  const std::vector<uint64_t> numbers = ranks.host().gathered(std::vector{own.seed(), own.draws()});
   std::vector<Generator> generators;
   for (std::size_t at = 0; at < numbers.size(); at += 2) generators.emplace_back(numbers[at], numbers[at + 1]);
   return generators;
@@ -35,7 +35,7 @@ inline void separate_seeds(Communicator& ranks) {
 
 /// Collective.
 inline void require_separate_seeds(Communicator& ranks) {
-  std::vector<std::uint64_t> seeds = ranks.host().gathered(std::vector{default_generator().seed()});
+  std::vector<uint64_t> seeds = ranks.host().gathered(std::vector{default_generator().seed()});
   std::ranges::sort(seeds);
   if (const auto shared = std::ranges::adjacent_find(seeds); shared != seeds.end())
     fail("several ranks have the seed ", *shared,

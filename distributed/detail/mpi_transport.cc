@@ -26,7 +26,7 @@ void check(int status) {
   fail("MPI error: ", message.data());
 }
 
-int as_count(std::int64_t count) {
+int as_count(int64_t count) {
   require(count <= INT_MAX, "MPI takes fewer than 2^31 items at once, not ", count);
   return static_cast<int>(count);
 }
@@ -42,13 +42,13 @@ MPI_Datatype type_of(const Tensor& x) {
 }
 
 /// The address of an element of a contiguous tensor.
-void* at(const Tensor& x, std::int64_t element) { return elements<std::byte>(x) + element * element_size(x.dtype()); }
+void* at(const Tensor& x, int64_t element) { return elements<std::byte>(x) + element * element_size(x.dtype()); }
 
 /// Checks call(first, count) for each part of that many elements.
 template <class Call>
-void in_parts(std::int64_t total, int part_size, const Call& call) {
-  for (std::int64_t first = 0; first < total; first += part_size)
-    check(call(first, static_cast<int>(std::min<std::int64_t>(part_size, total - first))));
+void in_parts(int64_t total, int part_size, const Call& call) {
+  for (int64_t first = 0; first < total; first += part_size)
+    check(call(first, static_cast<int>(std::min<int64_t>(part_size, total - first))));
 }
 
 /// Without a way to reach its launcher, MPI takes each task for a job of its own.
@@ -66,8 +66,8 @@ void require_joined_tasks() {
 
 struct Layout {
   explicit Layout(const Shares& shares) {
-    std::int64_t offset = 0;
-    for (const std::int64_t share : shares) {
+    int64_t offset = 0;
+    for (const int64_t share : shares) {
       counts.push_back(as_count(share));
       offsets.push_back(as_count(offset));
       offset += share;
@@ -174,7 +174,7 @@ void MpiTransport::pass(const Tensor& x, int from, int to) {
 void MpiTransport::all_reduce(const Tensor& in, const Tensor& out, ReduceOp op) {
   const Staged host(in, out);
   MPI_Op how = op == ReduceOp::max ? MPI_MAX : op == ReduceOp::min ? MPI_MIN : MPI_SUM;
-  in_parts(in.numel(), part_size, [&](std::int64_t first, int count) {
+  in_parts(in.numel(), part_size, [&](int64_t first, int count) {
     return MPI_Allreduce(at(host.in, first), at(host.out, first), count, type_of(in), how, state_->ranks);
   });
   host.deliver();
@@ -203,7 +203,7 @@ void MpiTransport::reduce_scatter(const Tensor& in, const Tensor& out, const Sha
                              MPI_SUM, state_->ranks));
   } else {
     for (int root = 0; root < size(); ++root) {
-      in_parts(shares[root], part_size, [&](std::int64_t first, int count) {
+      in_parts(shares[root], part_size, [&](int64_t first, int count) {
         return MPI_Reduce(at(host.in, range_of(shares, root).begin + first),
                           root == rank() ? at(host.out, first) : nullptr, count, type_of(in), MPI_SUM, root,
                           state_->ranks);
@@ -216,7 +216,7 @@ void MpiTransport::reduce_scatter(const Tensor& in, const Tensor& out, const Sha
 void MpiTransport::broadcast(const Tensor& in_out, int root) {
   const Staged host(rank() == root ? in_out : empty({0}), in_out);
   const Tensor& buffer = rank() == root ? host.in : host.out;
-  in_parts(buffer.numel(), part_size, [&](std::int64_t first, int count) {
+  in_parts(buffer.numel(), part_size, [&](int64_t first, int count) {
     return MPI_Bcast(at(buffer, first), count, type_of(buffer), root, state_->ranks);
   });
   if (rank() != root) host.deliver();
@@ -227,9 +227,9 @@ void MpiTransport::all_to_all(const Tensor& in, const Shares& sent, const Tensor
   const Staged host(in, out);
   std::vector<MPI_Request> requests;
   const auto post = [&](const auto& start, const Tensor& x, const Shares& shares) {
-    std::int64_t begin = 0;
+    int64_t begin = 0;
     for (int peer = 0; peer < size(); begin += shares[peer++]) {
-      in_parts(shares[peer], part_size, [&](std::int64_t first, int count) {
+      in_parts(shares[peer], part_size, [&](int64_t first, int count) {
         return start(at(x, begin + first), count, type_of(x), peer, 0, state_->ranks, &requests.emplace_back());
       });
     }
@@ -242,7 +242,7 @@ void MpiTransport::all_to_all(const Tensor& in, const Shares& sent, const Tensor
 
 void MpiTransport::start_sum(const Tensor& in, const Tensor& out) {
   const Staged& host = state_->sums.emplace_back(in, out);
-  in_parts(in.numel(), part_size, [&](std::int64_t first, int count) {
+  in_parts(in.numel(), part_size, [&](int64_t first, int count) {
     return MPI_Iallreduce(at(host.in, first), at(host.out, first), count, type_of(in), MPI_SUM, state_->ranks,
                           &state_->requests.emplace_back(MPI_REQUEST_NULL));
   });

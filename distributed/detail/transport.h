@@ -10,20 +10,18 @@
 namespace lacuna::detail {
 
 /// A number for each rank: the lengths of pieces that lie one after another.
-using Shares = std::vector<std::int64_t>;
+using Shares = std::vector<int64_t>;
 
-inline Shares even_shares(std::int64_t count, int ranks) {
+inline Shares even_shares(int64_t count, int ranks) {
   Shares shares(ranks, count / ranks);
   for (int rank = 0; rank < count % ranks; ++rank) ++shares[rank];
   return shares;
 }
 
-inline std::int64_t total_of(const Shares& shares) {
-  return std::accumulate(shares.begin(), shares.end(), std::int64_t{0});
-}
+inline int64_t total_of(const Shares& shares) { return std::accumulate(shares.begin(), shares.end(), int64_t{0}); }
 
 inline distributed::Range range_of(const Shares& shares, int rank) {
-  const std::int64_t begin = std::accumulate(shares.begin(), shares.begin() + rank, std::int64_t{0});
+  const int64_t begin = std::accumulate(shares.begin(), shares.begin() + rank, int64_t{0});
   return {begin, begin + shares[rank]};
 }
 

@@ -24,12 +24,12 @@ class Turn {
  private:
   Turn for_gradient() const;
   /// `prepare` makes the tensors for the transfer. A large one may not fit, so the ranks first hear whether all did.
-  void carry(Device device, std::int64_t incoming_bytes, bool may_be_large, const std::function<void()>& prepare,
+  void carry(Device device, int64_t incoming_bytes, bool may_be_large, const std::function<void()>& prepare,
              const std::function<void(Transport&)>& transfer) const;
 
   std::shared_ptr<Communicator> ranks_;
   const char* name_;
-  std::int64_t number_;
+  int64_t number_;
 };
 
 }  // namespace lacuna::detail

@@ -9,7 +9,7 @@ namespace lacuna::detail {
 /// Where a view lies in a contiguous tensor of that shape.
 struct Place {
   Shape whole, strides;
-  std::int64_t offset;
+  int64_t offset;
 };
 
 /// Zeros with `piece` in its place, for a rule to return. A GradientSum adds just the piece, where it belongs.
@@ -30,8 +30,8 @@ class GradientSum {
 
  private:
   Tensor value_;
-  std::uint64_t version_ = 0;
-  std::int64_t missing_ = 0;
+  uint64_t version_ = 0;
+  int64_t missing_ = 0;
 };
 
 }  // namespace lacuna::detail

@@ -6,7 +6,7 @@
 namespace lacuna::detail {
 namespace {
 
-std::atomic<std::uint64_t> node_count{0};
+std::atomic<uint64_t> node_count{0};
 
 }  // namespace
 
@@ -56,11 +56,11 @@ void annotate(const Tensor& out, std::shared_ptr<const Annotation> annotation) {
   impl(out).slot->producer->annotation = std::move(annotation);
 }
 
-std::uint64_t next_node_order() { return node_count; }
+uint64_t next_node_order() { return node_count; }
 
-std::vector<Node*> nodes_behind(const GradSlot& root, std::uint64_t earliest) {
+std::vector<Node*> nodes_behind(const GradSlot& root, uint64_t earliest) {
   // Taking the latest first, all the users of a node come before it, so its repeats leave the queue together.
-  std::priority_queue<std::pair<std::uint64_t, Node*>> waiting;
+  std::priority_queue<std::pair<uint64_t, Node*>> waiting;
   const auto reach = [&](const GradSlot* slot) {
     Node* node = slot == nullptr ? nullptr : slot->producer;
     if (node != nullptr && node->order >= earliest) waiting.emplace(node->order, node);

@@ -26,7 +26,7 @@ struct Recipe {
 /// A tensor as it was when a node saved it.
 struct Saved {
   TensorImpl tensor;  ///< Without storage if it was undefined, or if a checkpoint has dropped that.
-  std::uint64_t version = 0;
+  uint64_t version = 0;
   /// Which of the node's own outputs it is, if any. Holding that output's slot would make the node own itself.
   int output = -1;
   /// How to make a dropped storage again, and which of the recipe's it is.
@@ -66,7 +66,7 @@ struct Node : Link, std::enable_shared_from_this<Node> {
   const std::string name;
   const SourceLocation location;
   /// Grows with time, so every node comes after those of its inputs.
-  const std::uint64_t order;
+  const uint64_t order;
   RecycledVector<std::shared_ptr<GradSlot>> inputs;  ///< Null where no gradient is required.
   RecycledVector<GradSlot> outputs;
   RecycledVector<Saved> saved;
@@ -75,16 +75,16 @@ struct Node : Link, std::enable_shared_from_this<Node> {
   std::shared_ptr<Region> region;
 
   // No walk depends on these.
-  const std::uint64_t epoch = current_epoch;
+  const uint64_t epoch = current_epoch;
   std::shared_ptr<const Annotation> annotation;
   std::unique_ptr<KeptValues> values;
   std::shared_ptr<const SourceLocation> checkpoint;  ///< Shared by the nodes of one outermost checkpoint.
 };
 
 /// No node that is recorded from now on has a lower order.
-std::uint64_t next_node_order();
+uint64_t next_node_order();
 
 /// The nodes that `root` depends on, latest first, leaving out those before `earliest`.
-std::vector<Node*> nodes_behind(const GradSlot& root, std::uint64_t earliest = 0);
+std::vector<Node*> nodes_behind(const GradSlot& root, uint64_t earliest = 0);
 
 }  // namespace lacuna::detail

@@ -40,7 +40,7 @@ Tensor checked_seed(const Tensor& out, const Tensor& seed) {
 class Selection {
  public:
   Selection(const GradSlot& root, const Targets& targets) : kind_(targets.kind) {
-    std::uint64_t earliest = is_listed() ? UINT64_MAX : 0;
+    uint64_t earliest = is_listed() ? UINT64_MAX : 0;
     for (const Tensor& target : targets.list) {
       const GradSlot* slot = impl(target).slot.get();
       listed_.insert(slot);

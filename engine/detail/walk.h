@@ -79,7 +79,7 @@ class Walk {
   std::size_t next_node_ = 0, next_edge_ = 0;
   std::vector<std::shared_ptr<GradSlot>> reached_;
   /// What checkpoints have made again, by the order of their first nodes.
-  std::map<std::uint64_t, std::vector<std::shared_ptr<Storage>>> recomputed_;
+  std::map<uint64_t, std::vector<std::shared_ptr<Storage>>> recomputed_;
   /// Reused by every step, which spares their allocations.
   RuleContext context_;
   std::span<Destination* const> inputs_;

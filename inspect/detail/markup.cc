@@ -61,7 +61,7 @@ std::string shortened(std::string_view words, std::size_t most) {
 
 std::size_t letter_count(std::string_view words) { return characters_of(words).size(); }
 
-std::string svg_start(std::int64_t width, std::int64_t height, int font_size) {
+std::string svg_start(int64_t width, int64_t height, int font_size) {
   return text("<svg xmlns='http://www.w3.org/2000/svg' width='", width, "' height='", height, "' viewBox='0 0 ", width,
               " ", height, "' font-family='ui-monospace, Menlo, Consolas, monospace' font-size='", font_size,
               "' fill='#1c2330'><rect width='100%' height='100%' fill='#fff'/>\n");

@@ -21,6 +21,6 @@ std::string shortened(std::string_view words, std::size_t most);
 std::size_t letter_count(std::string_view words);
 
 /// Opens a drawing on a white ground.
-std::string svg_start(std::int64_t width, std::int64_t height, int font_size);
+std::string svg_start(int64_t width, int64_t height, int font_size);
 
 }  // namespace lacuna::detail

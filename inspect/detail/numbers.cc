@@ -22,8 +22,8 @@ std::string spelled(double number, int digits) {
 }
 
 bool is_small(const Tensor& x) {
-  constexpr std::int64_t kLongestSide = 6;
-  const std::int64_t columns = x.dim() == 0 ? 1 : x.size(-1), rows = x.dim() < 2 ? 1 : x.size(-2);
+  constexpr int64_t kLongestSide = 6;
+  const int64_t columns = x.dim() == 0 ? 1 : x.size(-1), rows = x.dim() < 2 ? 1 : x.size(-2);
   return x.numel() > 0 && x.numel() == rows * columns && std::max(rows, columns) <= kLongestSide;
 }
 

@@ -122,26 +122,26 @@ class SlopeCheck {
   }
 
   /// The elements that are judged at once. Their gradients are of a size, since a large one hides a small one's error.
-  std::map<std::int64_t, std::vector<Line>> batches_of(std::size_t input) const {
+  std::map<int64_t, std::vector<Line>> batches_of(std::size_t input) const {
     const Numbers &values = probe_.values(input), &gradients = judge_.gradients[input];
-    const auto size_of = [&](std::int64_t i) { return std::abs(gradients[i]) * speed_for(values[i]); };
+    const auto size_of = [&](int64_t i) { return std::abs(gradients[i]) * speed_for(values[i]); };
     double largest = 0;
-    for (std::int64_t i = 0; i < std::ssize(values); ++i)
+    for (int64_t i = 0; i < std::ssize(values); ++i)
       largest = std::max(largest, std::isfinite(values[i]) ? size_of(i) : 0);
-    std::map<std::int64_t, std::vector<Line>> batches;
-    for (std::int64_t i = 0; i < std::ssize(values); ++i) {
+    std::map<int64_t, std::vector<Line>> batches;
+    for (int64_t i = 0; i < std::ssize(values); ++i) {
       if (!std::isfinite(values[i])) continue;
       constexpr int kBitsInABatch = 6;
-      const std::int64_t batch = !options_.fast                     ? i
-                                 : size_of(i) <= judge_.limits.atol ? -1
-                                                                    : std::ilogb(largest / size_of(i)) / kBitsInABatch;
+      const int64_t batch = !options_.fast                     ? i
+                            : size_of(i) <= judge_.limits.atol ? -1
+                                                               : std::ilogb(largest / size_of(i)) / kBitsInABatch;
       batches[batch].push_back({{input, i, speed_for(values[i])}});
     }
     return batches;
   }
 
   Failure check_input(std::size_t input) {
-    for (std::int64_t i = 0; i < std::ssize(judge_.gradients[input]); ++i) {
+    for (int64_t i = 0; i < std::ssize(judge_.gradients[input]); ++i) {
       if (!std::isfinite(judge_.gradients[input][i]))
         return text("the gradient of ", element_name({input, i, 0}), " is ", spelled(judge_.gradients[input][i]));
     }
@@ -173,7 +173,7 @@ class SlopeCheck {
   Failure check_ties() {
     std::map<double, Line> by_size;
     for (std::size_t input = 0; input < inputs_.size(); ++input) {
-      for (std::int64_t i = 0; i < std::ssize(probe_.values(input)); ++i) {
+      for (int64_t i = 0; i < std::ssize(probe_.values(input)); ++i) {
         const double value = probe_.values(input)[i];
         if (std::isfinite(value))
           by_size[std::abs(value)].push_back({input, i, speed_for(value) * (value < 0 ? -1 : 1)});
@@ -199,7 +199,7 @@ class SlopeCheck {
     }
     const double largest = largest_slope();
     for (std::size_t input = 0; input < found.size(); ++input) {
-      for (std::int64_t i = 0; i < std::ssize(found[input]); ++i) {
+      for (int64_t i = 0; i < std::ssize(found[input]); ++i) {
         if (judge_.agree(found[input][i], {judge_.gradients[input][i], judge_.limits.rtol * largest})) continue;
         return text(kFault, "the gradient of ", element_name({input, i, 0}), " is ", spelled(found[input][i], 7),
                     ", not ", spelled(judge_.gradients[input][i], 7));
@@ -248,7 +248,7 @@ class SlopeCheck {
                 spelled(measured.slope / speed, digits), " by finite differences", hint);
   }
 
-  static std::string with_place(const std::string& name, std::int64_t element, const Shape& shape) {
+  static std::string with_place(const std::string& name, int64_t element, const Shape& shape) {
     return shape.empty() ? name : text(name, ", element ", coordinates(element, shape));
   }
 
@@ -257,7 +257,7 @@ class SlopeCheck {
            spelled(probe_.value(move), 7) + ")";
   }
 
-  std::string output_name(std::int64_t element) const {
+  std::string output_name(int64_t element) const {
     const std::vector<Tensor>& outputs = probe_.outputs();
     std::size_t at = 0;
     while (element >= outputs[at].numel()) element -= outputs[at++].numel();
@@ -272,7 +272,7 @@ class SlopeCheck {
   const SlopeNames& names_;
   const GradcheckOptions& options_;
   const RandomStream stream_;
-  std::int64_t drawn_ = 0;
+  int64_t drawn_ = 0;
   SlopeJudge judge_;
   int split_kinks_ = 0;
   bool has_checked_nearby_ = false;

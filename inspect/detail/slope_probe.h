@@ -12,7 +12,7 @@ using Numbers = std::vector<double>;
 
 struct Move {
   std::size_t input;
-  std::int64_t element;
+  int64_t element;
   double speed;
 };
 /// A line through the point, along which only these elements move.
@@ -140,7 +140,7 @@ class SlopeProbe {
   DType dtype_;
   std::vector<Tensor> inputs_, outputs_;
   std::vector<Numbers> values_;
-  std::int64_t output_count_ = 0;
+  int64_t output_count_ = 0;
 };
 
 }  // namespace lacuna::detail

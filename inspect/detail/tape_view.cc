@@ -78,9 +78,9 @@ Step with_tensors(const Tape& tape, Step step, const std::vector<std::size_t>& l
 
 /// Gives the rule to a node of its own, which has no history to walk and no hooks to run.
 Tensor local_jacobian(Node& node, const GradSlot* input, std::size_t earlier_uses) {
-  constexpr std::int64_t kMostElements = 9;
+  constexpr int64_t kMostElements = 9;
   const GradSlot& output = node.outputs[0];
-  const std::int64_t rows = output.shape.numel(), columns = input->shape.numel();
+  const int64_t rows = output.shape.numel(), columns = input->shape.numel();
   if (node.outputs.size() > 1 || node.checkpoint != nullptr || rows * columns == 0 ||
       std::max(rows, columns) > kMostElements)
     return {};

@@ -27,7 +27,7 @@ class NpzReader {
   auto read_member(const std::string& name, const Read& read) const;
 
   struct Member {
-    std::uint64_t method, checksum, size, packed_size, offset;
+    uint64_t method, checksum, size, packed_size, offset;
   };
 
   InputFile file_;

@@ -18,7 +18,7 @@ Pattern pattern_of_runs(const Shape& shape, const Tensor& offsets, const Tensor&
   require(std::ssize(starts) - 1 == checked_pattern_shape(shape) && starts.front() == 0 &&
               starts.back() == triples.size(0) && std::ranges::is_sorted(starts),
           "run_offsets must rise from 0 to the number of runs, with one step for each row of ", shape);
-  const auto* numbers = triples.data<std::int32_t>();
+  const auto* numbers = triples.data<int32_t>();
   return pattern_by_rows(shape, [&](RunRows& runs, int64_t row) {
     for (int64_t i = starts[row], next_free = 0; i < starts[row + 1]; ++i) {
       const Run run{numbers[3 * i], numbers[3 * i + 1], numbers[3 * i + 2]};

@@ -19,9 +19,9 @@ struct Document {
   /// These refuse what is missing.
   Tensor tensor(const std::string& name) const;
   /// A one-dimensional tensor of exactly this dtype, and this length unless it is -1.
-  Tensor list(const std::string& name, DType dtype, std::int64_t length = -1) const;
-  std::vector<std::int64_t> numbers(const std::string& name, std::int64_t length = -1) const {
-    return list(name, DType::i64, length).to_vector<std::int64_t>();
+  Tensor list(const std::string& name, DType dtype, int64_t length = -1) const;
+  std::vector<int64_t> numbers(const std::string& name, int64_t length = -1) const {
+    return list(name, DType::i64, length).to_vector<int64_t>();
   }
 
   void put_generator(const std::string& name, const Generator& generator);

@@ -45,7 +45,7 @@ struct EdgeLayout {
   std::size_t type = kNone;              ///< Where Gephi says whether an edge is directed.
   std::size_t width = kNone;             ///< The most fields on a line.
   std::vector<std::size_t> unexplained;  ///< Numbers in these columns might be the weights.
-  std::int64_t first_id = 0;
+  int64_t first_id = 0;
   Direction direction = Direction::as_listed;
 
  private:

@@ -14,16 +14,16 @@ struct StoredType {
   char kind() const { return numpy_code.empty() ? 'f' : numpy_code[0]; }
 
   /// Of an array of these; -1 if that overflows.
-  std::int64_t bytes_of(const Shape& shape) const {
-    std::int64_t bytes = size;
-    for (const std::int64_t length : shape) {
+  int64_t bytes_of(const Shape& shape) const {
+    int64_t bytes = size;
+    for (const int64_t length : shape) {
       if (length != 0 && __builtin_mul_overflow(bytes, length, &bytes)) return -1;
     }
     return shape.numel() * size;
   }
 
   std::string_view safetensors_name, numpy_code;
-  std::int64_t size;
+  int64_t size;
   DType dtype;
 };
 
@@ -47,16 +47,16 @@ inline const StoredType& stored_type(DType dtype) { return kStoredTypes.at(stati
 /// The contiguous tensor's memory begins with little-endian elements of that type, and is made to hold its own.
 /// Returns false for a uint64 that i64 lacks.
 [[nodiscard]] inline bool widen_in_place(const Tensor& x, const StoredType& stored) {
-  const std::int64_t size = stored.size, wide = element_size(stored.dtype);
+  const int64_t size = stored.size, wide = element_size(stored.dtype);
   const char kind = stored.kind();
   if (size == wide && kind != 'b' && (kind != 'u' || size != 8)) return true;
   auto* data = static_cast<std::uint8_t*>(x.data_ptr());
   // From the last, to overwrite none unread.
-  for (std::int64_t i = x.numel() - 1; i >= 0; --i) {
-    std::int64_t value = 0;
+  for (int64_t i = x.numel() - 1; i >= 0; --i) {
+    int64_t value = 0;
     std::memcpy(&value, data + i * size, size);
     if (value < 0) return false;
-    if (kind == 'i' && value >> (8 * size - 1) != 0) value -= std::int64_t{1} << (8 * size);
+    if (kind == 'i' && value >> (8 * size - 1) != 0) value -= int64_t{1} << (8 * size);
     if (kind == 'b' && value != 0) value = 1;
     std::memcpy(data + i * wide, &value, wide);
   }

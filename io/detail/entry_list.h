@@ -15,7 +15,7 @@ namespace lacuna::detail {
 template <class T>
 class EntryList {
  public:
-  void add(std::int64_t row, std::int64_t column, T value) {
+  void add(int64_t row, int64_t column, T value) {
     rows_.push_back(row);
     columns_.push_back(column);
     values_.push_back(value);
@@ -41,7 +41,7 @@ class EntryList {
   }
 
  private:
-  HostVector<std::int64_t> rows_, columns_;
+  HostVector<int64_t> rows_, columns_;
   HostVector<T> values_;
 };
 

@@ -46,7 +46,7 @@ InputFile::InputFile(const fs::path& path) : path_(path) {
   size_ = ftello(file_.get());
 }
 
-void InputFile::read(std::int64_t offset, void* to, std::int64_t bytes) const {
+void InputFile::read(int64_t offset, void* to, int64_t bytes) const {
   require(offset <= size_ && bytes <= size_ - offset, "it is truncated: ", bytes, " bytes should follow byte ", offset,
           " of its ", size_);
   if (bytes == 0) return;
@@ -87,7 +87,7 @@ AtomicOutputFile::~AtomicOutputFile() {
   fs::remove(temporary_, ignored);
 }
 
-void AtomicOutputFile::write(const void* from, std::int64_t bytes) {
+void AtomicOutputFile::write(const void* from, int64_t bytes) {
   check(bytes == 0 || std::fwrite(from, bytes, 1, file_.get()) == 1);
 }
 

@@ -29,8 +29,8 @@ class InputFile {
   explicit InputFile(const std::filesystem::path& path);
 
   const std::filesystem::path& path() const { return path_; }
-  std::int64_t size() const { return size_; }
-  void read(std::int64_t offset, void* to, std::int64_t bytes) const;
+  int64_t size() const { return size_; }
+  void read(int64_t offset, void* to, int64_t bytes) const;
 
   template <class... Parts>
   void require(bool holds, const Parts&... parts) const {
@@ -40,7 +40,7 @@ class InputFile {
  private:
   std::filesystem::path path_;
   std::unique_ptr<std::FILE, CloseFile> file_;
-  std::int64_t size_ = 0;
+  int64_t size_ = 0;
 };
 
 /// Writes beside the path, and moves the file there only once it is whole and on the disk.
@@ -51,7 +51,7 @@ class AtomicOutputFile {
   AtomicOutputFile& operator=(const AtomicOutputFile&) = delete;
   ~AtomicOutputFile();
 
-  void write(const void* from, std::int64_t bytes);
+  void write(const void* from, int64_t bytes);
   void commit();
 
  private:

@@ -29,16 +29,16 @@ class Lines {
   /// A decimal number of any length, with C's or Fortran's exponent; or a whole one, which may be written as such.
   template <class T>
   T number(std::string_view word, const char* what) const;
-  std::int64_t number_within(std::string_view word, const char* what, std::int64_t low, std::int64_t high) const;
+  int64_t number_within(std::string_view word, const char* what, int64_t low, int64_t high) const;
 
   template <class... Parts>
   void require(bool holds, const Parts&... parts) const {
-    if (!holds) fail("line ", std::max<std::int64_t>(number_, 1), ": ", parts...);
+    if (!holds) fail("line ", std::max<int64_t>(number_, 1), ": ", parts...);
   }
 
  private:
   std::string_view rest_, line_, whole_line_;
-  std::int64_t number_ = 0;
+  int64_t number_ = 0;
 };
 
 bool is_space(char letter);

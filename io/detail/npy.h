@@ -13,8 +13,8 @@ namespace lacuna::detail {
 /// A file, or a member of an archive, that is read once from its start.
 struct NpySource {
   std::string name;  ///< For errors.
-  std::int64_t size;
-  std::function<void(void* to, std::int64_t bytes)> read;
+  int64_t size;
+  std::function<void(void* to, int64_t bytes)> read;
 };
 
 Tensor read_npy(const NpySource& source);
@@ -25,7 +25,7 @@ struct NpyBytes {
   explicit NpyBytes(const Tensor& x);
   explicit NpyBytes(const std::string& ascii);
 
-  std::int64_t data_size() const { return data.numel() * element_size(data.dtype()); }
+  int64_t data_size() const { return data.numel() * element_size(data.dtype()); }
 
   std::string header;
   Tensor data;  ///< Contiguous, on the CPU.

@@ -6,7 +6,6 @@
 #include "lacuna/nn/detail/optimizer_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/nn/cpu/optimizers.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 #include "lacuna/tensor/cpu/vectors.h"
@@ -152,8 +151,8 @@ void update_nonzero_rows(const Slot& slot, const SlotRows& rows, DType dtype, co
 }
 
 void update_table(const Slot& slot, const SlotRows& rows, DType dtype, const UpdateRule& rule, const double* rate) {
-  const auto update = dtype == DType::f64   ? update_nonzero_rows<std::uint64_t>
-                      : dtype == DType::f32 ? update_nonzero_rows<std::uint32_t>
+  const auto update = dtype == DType::f64   ? update_nonzero_rows<uint64_t>
+                      : dtype == DType::f32 ? update_nonzero_rows<uint32_t>
                                             : update_nonzero_rows<std::uint16_t>;
   update(slot, rows, dtype, rule, *rate);
 }

@@ -13,9 +13,9 @@ struct CacheSources;
 /// Summary i stands for the `length` tokens from i * stride on.
 struct Spans {
   bool operator==(const Spans&) const = default;
-  std::int64_t count_in(std::int64_t tokens) const { return tokens < length ? 0 : (tokens - length) / stride + 1; }
+  int64_t count_in(int64_t tokens) const { return tokens < length ? 0 : (tokens - length) / stride + 1; }
 
-  std::int64_t length = 0, stride = 0;
+  int64_t length = 0, stride = 0;
 };
 
 /// What one call of a module does to its cache, which may be null. If an exception ends the scope, it is undone.
@@ -38,13 +38,13 @@ class CacheUpdate {
   /// All the summaries [..., count, width] of some inputs [..., tokens, width]. The cache gives those whose tokens and
   /// weights are still the same, and summarise(first) gives the rest.
   Tensor summaries(Tensors inputs, Tensors weights, Spans spans,
-                   const std::function<Tensor(std::int64_t first)>& summarise) const;
+                   const std::function<Tensor(int64_t first)>& summarise) const;
 
  private:
   nn::KVCache* cache_;
   // What it held before.
   Tensor store_;
-  std::int64_t size_ = 0;
+  int64_t size_ = 0;
   std::shared_ptr<const CacheSources> sources_;
   int exceptions_;
 };

@@ -37,7 +37,7 @@ struct Progress {
 
 /// One tensor's arrays, all contiguous. The moments are in the compute dtype, and null where the rule has none.
 struct Slot {
-  std::int64_t count;
+  int64_t count;
   void* grad = nullptr;
   void* parameter = nullptr;
   void* first_moment = nullptr;
@@ -52,10 +52,10 @@ struct Slot {
 
 /// The rows of a table that a slot's gradient holds. One that is all zeros rests, and no two others share an index.
 struct SlotRows {
-  const std::int64_t* indices;  ///< Null for all of the table's.
-  std::int64_t count, width;
+  const int64_t* indices;  ///< Null for all of the table's.
+  int64_t count, width;
 
-  LACUNA_HOST_DEVICE std::int64_t first_element(std::int64_t row) const {
+  LACUNA_HOST_DEVICE int64_t first_element(int64_t row) const {
     return (indices == nullptr ? row : indices[row]) * width;
   }
 };
@@ -63,7 +63,7 @@ struct SlotRows {
 /// One step of one slot.
 template <class Real>
 struct Update {
-  using Bits = std::conditional_t<sizeof(Real) == 4, std::int32_t, std::int64_t>;
+  using Bits = std::conditional_t<sizeof(Real) == 4, int32_t, int64_t>;
   /// Squares fit below this, and keep their digits above its inverse.
   static constexpr Real kLargeRoot = static_cast<Real>(sizeof(Real) == 4 ? 0x1p63 : 0x1p511);
 
@@ -119,7 +119,7 @@ struct Update {
 };
 
 /// Kernels share out a slot in chunks of this many elements.
-inline constexpr std::int64_t kSlotChunk = 4096;
+inline constexpr int64_t kSlotChunk = 4096;
 
 /// The slots of one call have one dtype, which but for the updates is a kernel_dtype, and none is empty.
 struct OptimizerKernels {

@@ -72,7 +72,7 @@ bool HeadPreparation::suits(const Tensor& projected) const {
   const int64_t width = projected.size(-1);
   const auto is_usable = [&](const Tensor& x) { return x.device() == projected.device() && is_in_packs(x); };
   if (projected.device().is_cpu() || element_size(projected.dtype()) != 2 || projected.numel() == 0 || width < 16 ||
-      width > 256 || !std::has_single_bit<std::uint64_t>(width) || projected.size(-2) > kMostHeads ||
+      width > 256 || !std::has_single_bit<uint64_t>(width) || projected.size(-2) > kMostHeads ||
       !is_usable(projected) || weights[0].defined() != weights[1].defined())
     return false;
   for (const Tensor& weight : weights) {

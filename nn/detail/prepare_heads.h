@@ -14,7 +14,7 @@ struct HeadPreparation {
   /// From [..., tokens, queries + 2 * keys, width], the queries, keys and values. It is one kernel each way.
   std::vector<Tensor> prepare(const Tensor& projected) const;
 
-  std::int64_t queries, keys;
+  int64_t queries, keys;
   std::array<Tensor, 2> weights = {};  ///< Of the two norms, or undefined.
   std::array<double, 2> eps = {};
   Tensor cosines = {}, sines = {};  ///< A Rotary's, in float32, whose pairs lie half the width apart. Or undefined.

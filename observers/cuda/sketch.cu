@@ -17,7 +17,7 @@ __global__ void sketch_kernel(double* sketches, const T* x, int64_t count) {
     T loaded[kTogether];
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) loaded[i] = x[first + i * kThreads < end ? first + i * kThreads : first];
-    const std::uint64_t bits = split_mix(0, first);
+    const uint64_t bits = split_mix(0, first);
 #pragma unroll
     for (int i = 0; i < kTogether; ++i) {
       if (first + i * kThreads >= end) continue;
@@ -48,7 +48,7 @@ void sketch_stretches(const RawArray& out, const RawArray& x) {
   };
   if (is_floating_point(x.dtype())) return with_float_type(x.dtype(), run);
   if (x.dtype() == DType::i64) return run.operator()<int64_t>();
-  x.dtype() == DType::i32 ? run.operator()<std::int32_t>() : run.operator()<std::uint8_t>();
+  x.dtype() == DType::i32 ? run.operator()<int32_t>() : run.operator()<std::uint8_t>();
 }
 
 }  // namespace

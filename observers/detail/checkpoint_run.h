@@ -39,7 +39,7 @@ class CheckpointRun {
   std::vector<Tensor> outs;
   std::vector<Place> places;
   /// A hash of the ops' names, the layouts of what they saved, and the numbers of draws and outputs.
-  std::uint64_t outline = 0;
+  uint64_t outline = 0;
 
  private:
   const std::shared_ptr<const SourceLocation> location_;

@@ -30,7 +30,7 @@ std::shared_ptr<const Cuts> with_cut(std::shared_ptr<const Cuts> cuts, const Cut
 
 void pass_on_cuts(std::span<Tensor> outs, TensorList inputs, bool is_recorded) {
   std::shared_ptr<const Cuts> cuts;
-  std::uint64_t leaves = 0;
+  uint64_t leaves = 0;
   for (const Tensor& input : inputs) {
     if (!input.defined()) continue;
     const TensorImpl& x = impl(input);

@@ -16,7 +16,7 @@ enum class CutKind { detach, no_grad, conversion };
 struct Cut {
   CutKind kind;
   SourceLocation location;
-  std::uint64_t leaves;  ///< Those behind it, as in GradSlot.
+  uint64_t leaves;  ///< Those behind it, as in GradSlot.
 };
 
 /// Immutable and shared. It holds no node alive, and only the latest few places.

@@ -28,11 +28,11 @@ Tensor stored_elements(const Tensor& x) {
   return view(x, shape, strides);
 }
 
-std::uint64_t hash_of(const Tensor& x) {
+uint64_t hash_of(const Tensor& x) {
   constexpr int64_t kChunk = 1 << 16;
   const Tensor flat = packed(stored_elements(x));
   const std::string_view bytes(elements<char>(flat), flat.numel() * element_size(flat.dtype()));
-  std::atomic<std::uint64_t> total = 0;
+  std::atomic<uint64_t> total = 0;
   cpu::parallel_for(ceil_div(std::ssize(bytes), kChunk), kChunk, [&](int64_t begin, int64_t end) {
     for (int64_t i = begin; i < end; ++i)
       total += split_mix(std::hash<std::string_view>()(bytes.substr(i * kChunk, kChunk)), i);

@@ -19,7 +19,7 @@ class Fingerprint {
   bool matches(const Fingerprint& other) const;
 
  private:
-  std::uint64_t hash_ = 0;
+  uint64_t hash_ = 0;
   Tensor sketches_;
   double tolerance_ = 0;
 };

@@ -14,7 +14,7 @@ namespace lacuna::detail::HWY_NAMESPACE {
 
 /// As many 32-bit lanes as a vector of T has lanes.
 template <class T>
-using WordTag = hn::Rebind<std::uint32_t, Tag<T>>;
+using WordTag = hn::Rebind<uint32_t, Tag<T>>;
 
 /// The mask's scale in the lanes that it keeps, and 0 in the others.
 template <class T, class Words>

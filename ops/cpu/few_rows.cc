@@ -5,7 +5,6 @@
 #include "lacuna/ops/detail/matmul_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/few_rows.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // This must follow the header above.

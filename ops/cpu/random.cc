@@ -1,7 +1,6 @@
 #include "lacuna/ops/detail/random_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/random.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // This must follow the header above.
@@ -12,11 +11,11 @@ namespace lacuna::detail::HWY_NAMESPACE {
 namespace {
 
 template <class T>
-void drop_in_row(T* out, const T* x, int64_t width, const DropoutMask& mask, std::uint32_t key) {
+void drop_in_row(T* out, const T* x, int64_t width, const DropoutMask& mask, uint32_t key) {
   const WordTag<T> words;
   for_spans<T>(width, [&](auto span) HWY_ATTR {
     const Vec<T> factors =
-        dropout_factors<T>(mask, hn::Set(words, key), hn::Iota(words, static_cast<std::uint32_t>(span.begin)));
+        dropout_factors<T>(mask, hn::Set(words, key), hn::Iota(words, static_cast<uint32_t>(span.begin)));
     span.store(out, hn::IfThenZeroElse(factors == splat<T>(0), span.load(x) * factors));
   });
 }

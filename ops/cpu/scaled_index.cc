@@ -4,7 +4,6 @@
 #include "lacuna/tensor/cpu/parallel.h"
 #include "lacuna/tensor/detail/allocator.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/scaled_index.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 #include "lacuna/tensor/cpu/vectors.h"

@@ -4,7 +4,6 @@
 #include "lacuna/ops/detail/row_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/softmax.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // Highway's headers come after the one above.

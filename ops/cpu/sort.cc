@@ -13,7 +13,7 @@ namespace {
 struct Ranked {
   bool operator<(const Ranked& other) const { return key != other.key ? key < other.key : position < other.position; }
 
-  std::uint64_t key;
+  uint64_t key;
   int64_t position;
 };
 
@@ -22,8 +22,8 @@ Ranked* sort_all(Ranked* items, Ranked* spare, int64_t count) {
   constexpr int kMostBits = 11;
   if (count < 32) return std::sort(items, items + count), items;
   const int bits = count < 1 << 14 ? 8 : kMostBits;
-  const std::uint64_t mask = (1U << bits) - 1;
-  std::uint64_t differing = 0;
+  const uint64_t mask = (1U << bits) - 1;
+  uint64_t differing = 0;
   for (int64_t i = 0; i < count; ++i) differing |= items[i].key ^ items[0].key;
   std::array<int64_t, 1 << kMostBits> starts;
   for (; differing != 0; std::swap(items, spare)) {

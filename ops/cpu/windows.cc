@@ -4,7 +4,6 @@
 #include "lacuna/ops/detail/window_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/windows.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 #include "lacuna/tensor/cpu/vectors.h"

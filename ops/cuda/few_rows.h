@@ -13,7 +13,7 @@ struct FewRows {
 
   void* out;
   const void *x, *weight, *bias, *addend;
-  std::int64_t x_pitch, weight_pitch, n;
+  int64_t x_pitch, weight_pitch, n;
   int m, k;
   DType dtype;
 };

@@ -184,7 +184,7 @@ struct Pixels {
 
   const T* row;
   unsigned width;
-  std::uint64_t pixel;
+  uint64_t pixel;
   unsigned spacing, stuffing = 1;
 };
 
@@ -274,7 +274,7 @@ __global__ void correlate_kernel(NarrowGroups groups, Points points, const T* __
       const T* grads = results + (row * w.x.out + x) * written + out * w.inner + group;
       pixels.slide(x * w.x.stride - w.x.padding + tap * w.x.dilation, w.x.stride, min(kCorrelatedColumns, w.x.out - x),
                    [&](unsigned column, const auto& values) {
-                     const auto grad = load_pack<kLanes>(grads + std::uint64_t{column} * written);
+                     const auto grad = load_pack<kLanes>(grads + uint64_t{column} * written);
 #pragma unroll
                      for (int k = 0; k < kTaps; ++k) {
 #pragma unroll

@@ -123,7 +123,7 @@ struct Piles {
   template <bool kInserts>
   __device__ Entry& find(int64_t target) const {
     const unsigned long long key = target + 1;
-    for (std::uint64_t at = split_mix(0, key);; ++at) {
+    for (uint64_t at = split_mix(0, key);; ++at) {
       Entry& entry = entries[at & mask];
       const unsigned long long found = kInserts ? atomicCAS(&entry.target, 0ULL, key) : entry.target;
       if (found == 0 || found == key) return entry;
@@ -132,7 +132,7 @@ struct Piles {
 
   unsigned long long* count = nullptr;  ///< Null if there can be no piles.
   Entry* entries = nullptr;
-  std::uint64_t mask = 0;
+  uint64_t mask = 0;
   int64_t* targets = nullptr;  ///< One for each pile.
   double* sums = nullptr;      ///< [piles, the elements of a target]
 };
@@ -276,7 +276,7 @@ void add_minding_piles(const Lookup& lookup) {
   const Lookup slices = as_slices(lookup);
   const int64_t samples = slices.count / kStretch, most = std::min(samples / Piles::kSamples, slices.size);
   const int64_t sums = most * slices.outer * slices.inner;
-  const auto entries = std::bit_ceil<std::uint64_t>(2 * samples);
+  const auto entries = std::bit_ceil<uint64_t>(2 * samples);
   const int64_t table_words = entries * sizeof(Piles::Entry) / sizeof(int64_t);
   const Buffer memory = Buffer::zeros({1 + table_words + most + sums}, DType::i64, device());
   auto* words = elements<int64_t>(memory);

@@ -47,7 +47,7 @@ cudaDataType data_type(DType dtype) {
 }
 
 /// In bytes, up to the most that cuBLAS can use.
-std::uint32_t alignment(const void* data) {
+uint32_t alignment(const void* data) {
   return 1U << std::min(8, std::countr_zero(reinterpret_cast<std::uintptr_t>(data)));
 }
 
@@ -62,7 +62,7 @@ bool multiply_with_epilogue(const Product& p, cublasComputeType_t compute) {
   // Given scratch memory, a kernel clears some before it starts. That pays only if the sums are worth splitting.
   const bool fills_the_gpu = p.m * p.n >= 1 << 21 && p.k <= std::max(p.m, p.n);
   const std::size_t workspace_bytes = fills_the_gpu ? 0 : 32 << 20;
-  const auto layout = [&](const Matrices& x, DType dtype, std::int64_t rows, std::int64_t columns) {
+  const auto layout = [&](const Matrices& x, DType dtype, int64_t rows, int64_t columns) {
     cublasLtMatrixLayoutOpaque_t described;
     if (x.column_major) std::swap(rows, columns);
     check(cublasLtMatrixLayoutInit(&described, data_type(dtype), columns, rows, x.pitch));
@@ -98,7 +98,7 @@ bool multiply_with_epilogue(const Product& p, cublasComputeType_t compute) {
     check(cublasLtMatmulPreferenceSetAttribute(&wishes, name, &value, sizeof(value)));
   };
   wish(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace_bytes);
-  wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, std::uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
+  wish(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
   wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(p.b.data));
   wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(p.a.data));
   wish(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(addend));

@@ -74,13 +74,13 @@ struct Tiles {
 
 template <bool kBackward>
 __device__ void load(const Tiles& p, Shared& shared) {
-  constexpr auto kHint = static_cast<std::uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  constexpr auto kHint = static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   constexpr int kShare = kColumns / kSide / kCluster;
   unsigned count = 0;
   p.for_tiles([&](int top, int left, int) {
     for (int depth = 0; depth < p.steps * kSide; depth += kSide, ++count) {
       Shared::Stage& stage = shared.stages[count % kStages];
-      auto* barrier = reinterpret_cast<std::uint64_t*>(&shared.loaded[count % kStages]);
+      auto* barrier = reinterpret_cast<uint64_t*>(&shared.loaded[count % kStages]);
       shared.used[count % kStages].wait((count / kStages + 1) % 2);
       shared.loaded[count % kStages].arrive_and_expect_tx(sizeof(stage));
       for (int i = 0; i < kRows / kSide; ++i)
@@ -96,7 +96,7 @@ __device__ void load(const Tiles& p, Shared& shared) {
 }
 
 /// Tells wgmma where a matrix is. Addresses and strides count 16 bytes.
-__device__ inline std::uint64_t descriptor(const Panel* first) {
+__device__ inline uint64_t descriptor(const Panel* first) {
   cute::GmmaDescriptor layout;
   layout.bitfield.leading_byte_offset_ = sizeof(Panel) >> 4;
   layout.bitfield.stride_byte_offset_ = 8 * kSide * 2 >> 4;
@@ -115,7 +115,7 @@ __device__ void multiply(const Tiles& p, Shared& shared, int warp) {
     float sums[kColumns / 2];
     for (int step = 0; step < p.steps; ++step, ++count) {
       const Shared::Stage& stage = shared.stages[count % kStages];
-      const std::uint64_t left = descriptor(&stage.left[warp / 4]), right = descriptor(stage.right);
+      const uint64_t left = descriptor(&stage.left[warp / 4]), right = descriptor(stage.right);
       shared.loaded[count % kStages].wait(count / kStages % 2);
       cute::warpgroup_arrive();
 #pragma unroll
@@ -142,9 +142,9 @@ __device__ void multiply(const Tiles& p, Shared& shared, int warp) {
     for (int i = 0; i < kColumns / 2; i += 8) {
       const auto word = [&](int at) {
         if constexpr (std::is_same_v<T, __half>)
-          return __builtin_bit_cast(std::uint32_t, __half2_raw(__floats2half2_rn(sums[at], sums[at + 1])));
+          return __builtin_bit_cast(uint32_t, __half2_raw(__floats2half2_rn(sums[at], sums[at + 1])));
         else
-          return __builtin_bit_cast(std::uint32_t, __nv_bfloat162_raw(__floats2bfloat162_rn(sums[at], sums[at + 1])));
+          return __builtin_bit_cast(uint32_t, __nv_bfloat162_raw(__floats2bfloat162_rn(sums[at], sums[at + 1])));
       };
       cute::SM90_U32x4_STSM_N::copy(
           word(i), word(i + 2), word(i + 4), word(i + 6),
@@ -159,7 +159,7 @@ __device__ Pack<float, kPack> unpacked(uint4 word) {
   auto values = load_pack<kPack>(reinterpret_cast<const T*>(&word));
   // For bf16, that would take two instructions for every other element.
   for (int i = 0; i < kPack && std::is_same_v<T, __nv_bfloat16>; ++i) {
-    const std::uint32_t pair = reinterpret_cast<const std::uint32_t*>(&word)[i / 2];
+    const uint32_t pair = reinterpret_cast<const uint32_t*>(&word)[i / 2];
     values[i] = __uint_as_float(i % 2 == 0 ? pair << 16 : pair & 0xffff0000);
   }
   return values;

@@ -15,11 +15,11 @@ __global__ void dropout_kernel(T* out, const T* x, int64_t begin, int64_t end, i
     int64_t row = at;
     const int64_t column = take_digit(row, width);
     const auto in_row = static_cast<int>(min(int64_t{kCount}, width - column));
-    const std::uint32_t key = mask.row_key(row), next_key = in_row < kCount ? mask.row_key(row + 1) : 0;
+    const uint32_t key = mask.row_key(row), next_key = in_row < kCount ? mask.row_key(row + 1) : 0;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const bool is_kept =
-          mask.keeps(i < in_row ? key : next_key, i < in_row ? static_cast<std::uint32_t>(column) + i : i - in_row);
+          mask.keeps(i < in_row ? key : next_key, i < in_row ? static_cast<uint32_t>(column) + i : i - in_row);
       values[i] = is_kept ? values[i] * scale : 0;
     }
     store_pack(out + at, values);

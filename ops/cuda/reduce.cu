@@ -26,11 +26,11 @@ struct Total {
 };
 
 /// Eight booleans, of which the total counts the true ones at once.
-enum class Booleans : std::uint64_t {};
+enum class Booleans : uint64_t {};
 
 /// For the word in which an array ends.
 __device__ Booleans first_bytes(const Booleans* word, int count) {
-  std::uint64_t bits = 0;
+  uint64_t bits = 0;
 #pragma unroll 1
   while (count-- > 0) bits = bits << 8 | reinterpret_cast<const std::uint8_t*>(word)[count];
   return Booleans{bits};
@@ -39,7 +39,7 @@ __device__ Booleans first_bytes(const Booleans* word, int count) {
 struct Count : Total<int64_t> {
   using Total::add;
   __device__ State add(State total, Booleans word, int64_t /*position*/) const {
-    return total + __popcll(static_cast<std::uint64_t>(word));
+    return total + __popcll(static_cast<uint64_t>(word));
   }
 };
 
@@ -147,7 +147,7 @@ __global__ void reduce_kernel(Rule rule, void* out, const In* x, Tiling tiling, 
       for (int i = 0; i < kTogether; ++i) {
         if (first + i >= steps) break;
         if constexpr (kIsRagged) {
-          auto& bits = reinterpret_cast<std::uint64_t&>(loaded[i]);
+          auto& bits = reinterpret_cast<uint64_t&>(loaded[i]);
           const int64_t word = begin + (first + i) * tiling.down;
           if (word == 0) bits &= ~0ULL << 8 * skipped;
           if (word == last_word) bits &= ~0ULL >> 8 * (-(skipped + tiling.booleans) & 7);
@@ -188,7 +188,7 @@ template <int kCount, int kKept, class Rule, class In>
 Buffer reduce_pieces(Rule rule, const In* x, Tiling tiling) {
   constexpr int64_t kSteps = 16, kMostSteps = 64, kSector = 32, kFewElements = 1 << 21, kEnoughBlocks = 512;
   const auto fitting = [](int64_t wanted, int64_t most) {
-    return static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::min(wanted, most))));
+    return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min(wanted, most))));
   };
   const bool is_small = tiling.outer * tiling.length * tiling.inner <= kFewElements;
   tiling.length /= kCount / kKept;

@@ -248,8 +248,7 @@ void find_best_positions(const RawArray& out, const RawArray& x, bool largest) {
   constexpr int64_t kEnoughRows = 4096, kShortestPart = 4096, kLeastParts = 4;
   const int64_t length = x.size(-1), k = out.size(-1), rows = x.numel() / length;
   if (k > kMostPicked || (k > kWarp && 4 * k > length))
-    return x.dtype() == DType::f32 ? sort_rows<std::uint32_t>(out, x, largest)
-                                   : sort_rows<std::uint64_t>(out, x, largest);
+    return x.dtype() == DType::f32 ? sort_rows<uint32_t>(out, x, largest) : sort_rows<uint64_t>(out, x, largest);
   const int64_t parts = std::min(kEnoughRows / rows, length / std::max(kShortestPart, 64 * k));
   if (parts < kLeastParts) return pick_best(out, x, 1, largest);
 
@@ -271,8 +270,8 @@ void find_best_positions(const RawArray& out, const RawArray& x, bool largest) {
 Buffer cuda::sort_keys(int64_t* places, const RawArray& keys, int64_t largest) {
   const Buffer numbers({keys.numel()}, DType::i64, device()), sorted({keys.numel()}, DType::i64, device());
   if (keys.numel() > 0) TensorKernels::cuda.count(numbers, 0, 1);
-  sort_pairs<std::uint64_t>(elements<std::uint64_t>(sorted), places, elements<std::uint64_t>(keys),
-                            elements<int64_t>(numbers), keys.numel(), largest);
+  sort_pairs<uint64_t>(elements<uint64_t>(sorted), places, elements<uint64_t>(keys), elements<int64_t>(numbers),
+                       keys.numel(), largest);
   return sorted;
 }
 

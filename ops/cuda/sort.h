@@ -5,6 +5,6 @@
 namespace lacuna::detail::cuda {
 
 /// Returns i64 keys from 0 to `largest` in order, and writes the place that each had. Equal keys keep their order.
-Buffer sort_keys(std::int64_t* places, const RawArray& keys, std::int64_t largest);
+Buffer sort_keys(int64_t* places, const RawArray& keys, int64_t largest);
 
 }  // namespace lacuna::detail::cuda

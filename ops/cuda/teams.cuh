@@ -10,8 +10,8 @@ namespace lacuna::detail::cuda {
 /// A row is read several times, from the L1 cache after the first.
 struct Teams {
   Teams(int64_t row_count, int64_t row_width, int pack) : rows(row_count), width(row_width) {
-    const auto packs = static_cast<std::uint64_t>(width / pack);
-    size = packs > 8 * kWarp ? kThreads : static_cast<int>(std::min<std::uint64_t>(kWarp, std::bit_floor(packs)));
+    const auto packs = static_cast<uint64_t>(width / pack);
+    size = packs > 8 * kWarp ? kThreads : static_cast<int>(std::min<uint64_t>(kWarp, std::bit_floor(packs)));
   }
 
   Grid grid() const { return Grid::of_threads(rows * size); }

@@ -10,7 +10,7 @@ namespace lacuna::detail {
 
 /// What running sums of a T are kept in, so that they do not drift.
 template <class T>
-using RunningSum = std::conditional_t<std::is_integral_v<T>, std::int64_t, double>;
+using RunningSum = std::conditional_t<std::is_integral_v<T>, int64_t, double>;
 
 /// Arrays are contiguous.
 struct CountKernels {

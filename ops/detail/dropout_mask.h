@@ -17,23 +17,21 @@ struct DropoutMask {
   LACUNA_HOST_DEVICE bool drops_any() const { return threshold != 0; }
 
   /// The costly part of the hash, once for a row.
-  LACUNA_HOST_DEVICE std::uint32_t row_key(std::int64_t row) const {
-    return static_cast<std::uint32_t>(stream.bits(row) >> 32);
-  }
+  LACUNA_HOST_DEVICE uint32_t row_key(int64_t row) const { return static_cast<uint32_t>(stream.bits(row) >> 32); }
 
   /// The multipliers are those of Wellons' lowbias32, and the golden ratio.
-  LACUNA_HOST_DEVICE bool keeps(std::uint32_t key, std::uint32_t column) const {
-    std::uint32_t x = (column + key) * kFirstMultiplier;
+  LACUNA_HOST_DEVICE bool keeps(uint32_t key, uint32_t column) const {
+    uint32_t x = (column + key) * kFirstMultiplier;
     x = (x ^ (x >> 15) ^ key) * kSecondMultiplier;
     return (x ^ (x >> 16)) * kThirdMultiplier >= threshold;
   }
 
-  static constexpr std::uint32_t kFirstMultiplier = 0x7feb352d;
-  static constexpr std::uint32_t kSecondMultiplier = 0x846ca68b;
-  static constexpr std::uint32_t kThirdMultiplier = 0x9e3779b1;
+  static constexpr uint32_t kFirstMultiplier = 0x7feb352d;
+  static constexpr uint32_t kSecondMultiplier = 0x846ca68b;
+  static constexpr uint32_t kThirdMultiplier = 0x9e3779b1;
 
   RandomStream stream;
-  std::uint32_t threshold = 0;
+  uint32_t threshold = 0;
   double scale = 1;  ///< For the elements that are kept.
 };
 

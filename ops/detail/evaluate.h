@@ -29,7 +29,7 @@ Tensor sum_to(const Tensor& gradient, const Shape& shape);
 /// The sizes or strides of those dimensions, in that order.
 inline Shape in_order(const Shape& shape, const Dims& order) {
   Shape picked;
-  for (const std::int64_t dim : order) picked.push_back(shape[static_cast<int>(dim)]);
+  for (const int64_t dim : order) picked.push_back(shape[static_cast<int>(dim)]);
   return picked;
 }
 

@@ -48,13 +48,13 @@ class OpTracer : public Tracer {
   /// The result has x's compute dtype.
   virtual Tensor reduce(Combine how, const Tensor& x, DimSet dims, const Shape& shape) = 0;
   /// The pieces side by side along `dim`, from position `begin` on, and zeros round them.
-  virtual Tensor join(const std::vector<Tensor>& pieces, int dim, std::int64_t begin, const Shape& shape) = 0;
+  virtual Tensor join(const std::vector<Tensor>& pieces, int dim, int64_t begin, const Shape& shape) = 0;
   /// The table with `dim` replaced by the dimensions of the index. `op` names it if a GPU meets a bad index.
   virtual Tensor look_up(const char* op, const Tensor& table, int dim, const Tensor& index) = 0;
 };
 
 /// The tracer that is to note an op on so many elements, or null if the op runs now.
-inline OpTracer* tracer_for(std::int64_t numel) {
+inline OpTracer* tracer_for(int64_t numel) {
   return is_tracing() && numel > 0 ? static_cast<OpTracer*>(current_tracer()) : nullptr;
 }
 

@@ -9,7 +9,7 @@ namespace lacuna::detail {
 /// dtype, and their rows are a multiple of 8 long. If it is gated, `hidden` is twice as wide, and has the gates first.
 struct BentProduct {
   Formula activation;  ///< gelu, gelu_tanh or silu.
-  std::int64_t width;
+  int64_t width;
   RawArray left;  ///< [rows, depth]
   RawArray weight;
   RawArray hidden;
@@ -30,9 +30,9 @@ struct BentProductKernels {
 /// gradient but for one factor in each row, so no further pass has to read them. The arrays are as for a BentProduct.
 struct OutputProduct {
   RawArray x, weight;
-  std::int64_t classes;  ///< The weight's other rows are padding.
+  int64_t classes;  ///< The weight's other rows are padding.
   RawArray targets;
-  std::int64_t ignored;
+  int64_t ignored;
   RawArray target_logits;  ///< In float32, as are the next two.
   RawArray losses;
   RawArray factors;   ///< 0 for an ignored row.

@@ -11,15 +11,15 @@ namespace lacuna::detail {
 struct Matrices {
   const void* data;
   bool column_major;
-  std::int64_t pitch;  ///< From one row to the next, or one column if column_major.
-  std::int64_t batch_stride;
+  int64_t pitch;  ///< From one row to the next, or one column if column_major.
+  int64_t batch_stride;
 };
 
 /// out [batch, m, n], which is contiguous, becomes a [batch, m, k] times b [batch, k, n]. No size is 0.
 struct Product {
   Tensor out;  ///< In the dtype of the others, or in their compute dtype.
   Matrices a, b;
-  std::int64_t batch, m, n, k;
+  int64_t batch, m, n, k;
   DType dtype;
   Tensor bias;  ///< If defined, a contiguous [n] to add to each row. Then the batch is 1, and there is one dtype.
   /// If defined, it is like `out`, and is added too. On the CPU it is `out` itself, and then there is no bias.

@@ -16,16 +16,16 @@ bool is_known_within(const Tensor& x, double low, double high);
 
 /// An index tensor as contiguous i64. On the CPU, it is an Error unless each is below `size` or is `ignored`;
 /// on a GPU the kernel that reads them checks.
-Tensor checked_positions(const Tensor& index, std::int64_t size, std::optional<std::int64_t> ignored = {});
+Tensor checked_positions(const Tensor& index, int64_t size, std::optional<int64_t> ignored = {});
 /// That check alone. It only reads, so inside fuse() it ends no kernel but the one that makes the index.
-void require_positions(const Tensor& index, std::int64_t size);
+void require_positions(const Tensor& index, int64_t size);
 
 /// index_add along dim 0, into so many slices of zeros.
-Tensor added_to_zeros(std::int64_t length, const Tensor& index, const Tensor& terms);
+Tensor added_to_zeros(int64_t length, const Tensor& index, const Tensor& terms);
 
 /// Whether the index may send so many of `count` terms to one place that the CPU's kernels need float64 for them.
 /// It is false for a GPU, whose index cannot be read without waiting, and whose kernels see to that themselves.
-bool piles_up(const Tensor& index, std::int64_t count, DType dtype);
+bool piles_up(const Tensor& index, int64_t count, DType dtype);
 
 /// How an index pairs a table with what is picked from it. Reading and adding are each other's gradient.
 struct Pairing {

@@ -47,8 +47,8 @@ bool is_in_packs(const Tensor& x) {
   return x.is_contiguous() && (std::bit_cast<int64_t>(x.data_ptr()) | x.size(-1) * element_size(x.dtype())) % 16 == 0;
 }
 
-bool can_overlap_epilogue(const Tensor& left, const Tensor& weight, std::int64_t width) {
-  constexpr std::int64_t kLongest = 1 << 22;  // The tiles are counted in 32 bits.
+bool can_overlap_epilogue(const Tensor& left, const Tensor& weight, int64_t width) {
+  constexpr int64_t kLongest = 1 << 22;  // The tiles are counted in 32 bits.
   return left.device().is_cuda() && gpu::architecture(left.device().index()) == 90 && element_size(left.dtype()) == 2 &&
          left.size(0) * width >= kLargeResult && std::max(left.size(0), width) <= kLongest && left.size(1) > 0 &&
          width % 8 == 0 && is_in_packs(left) && is_in_packs(weight);

@@ -16,10 +16,10 @@ void require_linear(const Tensor& x, const Tensor& weight, const Tensor& bias = 
 bool is_in_packs(const Tensor& x);
 
 /// From so many elements on, a pass over a result takes longer than tracing it, and Hopper's tiles fill the GPU.
-inline constexpr std::int64_t kLargeResult = 1 << 21;
+inline constexpr int64_t kLargeResult = 1 << 21;
 
 /// Whether BentProduct and OutputProduct take these, for a result of that width.
-bool can_overlap_epilogue(const Tensor& left, const Tensor& weight, std::int64_t width);
+bool can_overlap_epilogue(const Tensor& left, const Tensor& weight, int64_t width);
 
 /// What a product does as it writes its result. See Product.
 struct Epilogue {
@@ -35,7 +35,7 @@ void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, const Ep
 Tensor product_of(const Tensor& a, const Tensor& b, DType dtype, const Epilogue& epilogue = {});
 
 /// Whether a product that makes x's rows so wide can add this tensor as it writes them.
-bool can_add_in_product(const Tensor& residual, const Tensor& x, std::int64_t width);
+bool can_add_in_product(const Tensor& residual, const Tensor& x, int64_t width);
 
 /// residual + linear(x, weight, bias), as one op where it can be. The residual may be undefined.
 Tensor linear_plus(const Tensor& residual, const TensorArg& x, const Tensor& weight, const Tensor& bias);

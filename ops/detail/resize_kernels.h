@@ -49,7 +49,7 @@ struct Resizing {
     Taps found = has_boxes() ? box(at) : is_adjoint ? readers_of(at) : read_by(at);
     while (found.count > 0 && weight(found.first) == 0) ++found.first, --found.count;
     while (found.count > 0 && weight(found.first + found.count - 1) == 0) --found.count;
-    for (int tap = 0; tap < found.count; ++tap) weights[std::int64_t{tap} * to()] = weight(found.first + tap);
+    for (int tap = 0; tap < found.count; ++tap) weights[int64_t{tap} * to()] = weight(found.first + tap);
     return found;
   }
 
@@ -104,7 +104,7 @@ struct Resizing {
 
 /// From [outer, y.from(), x.from(), inner] to [outer, y.to(), x.to(), inner], both contiguous and in a kernel_dtype.
 struct Resize {
-  std::int64_t outer, inner;
+  int64_t outer, inner;
   Resizing y, x;
   DType dtype;
 };

@@ -11,7 +11,7 @@ namespace lacuna::detail {
 
 /// The same sum, in rows of which no two share an index, unless they are zeros. It does not wait for a GPU, so there
 /// the result is as long as what it is given, or as the table. There must be a row.
-TableRows merged(const TableRows& rows, std::int64_t table_rows);
+TableRows merged(const TableRows& rows, int64_t table_rows);
 
 /// The gradient of a table, as the rows that are added to zeros.
 class RowGradient final : public SparseGradient {

@@ -22,9 +22,9 @@ enum class SoftmaxResult {
 /// An ignored row gives zeros, and is not read.
 struct CrossEntropyRows {
   RawArray logits;
-  std::int64_t classes;  ///< On a GPU, rows may be longer. The rest takes no part, and its gradient is 0.
-  RawArray targets;      ///< i64
-  std::int64_t ignored;
+  int64_t classes;   ///< On a GPU, rows may be longer. The rest takes no part, and its gradient is 0.
+  RawArray targets;  ///< i64
+  int64_t ignored;
   double smoothing;
   double softcap;             ///< On the CPU, it overwrites the logits.
   RawArray losses = {};       ///< If defined, it gets each row's.
@@ -39,8 +39,8 @@ struct SoftmaxKernels {
   void (*rows)(SoftmaxResult result, const RawArray& out, const RawArray& x, const RawArray& grad);
   /// Likewise for probabilities along the middle of [outer, length, inner]. Only a GPU has it, where moving that
   /// dimension last costs more.
-  void (*columns)(const RawArray& out, const RawArray& x, const RawArray& grad, std::int64_t length,
-                  std::int64_t inner) = nullptr;
+  void (*columns)(const RawArray& out, const RawArray& x, const RawArray& grad, int64_t length,
+                  int64_t inner) = nullptr;
 
   static const SoftmaxKernels cpu, cuda;
 };
@@ -65,7 +65,7 @@ struct NormRows {
 struct Distances {
   const void *a, *b, *a_squares, *b_squares;  ///< The last two are the squared lengths of the rows.
   void* products;                             ///< [batch, m, n]
-  std::int64_t batch, m, n, width;
+  int64_t batch, m, n, width;
   DType dtype;
 
   /// A squared distance is taken from the product if it is finite, and above this share of the two squared lengths plus
@@ -76,14 +76,14 @@ struct Distances {
 
   /// From the differences themselves. Rows count through the batch.
   template <class T>
-  LACUNA_HOST_DEVICE T exact(std::int64_t a_row, std::int64_t b_row) const {
+  LACUNA_HOST_DEVICE T exact(int64_t a_row, int64_t b_row) const {
     const T *u = static_cast<const T*>(a) + a_row * width, *v = static_cast<const T*>(b) + b_row * width;
     double total = 0;
-    for (std::int64_t i = 0; i < width; ++i) total += (double{u[i]} - v[i]) * (double{u[i]} - v[i]);
+    for (int64_t i = 0; i < width; ++i) total += (double{u[i]} - v[i]) * (double{u[i]} - v[i]);
     if (sizeof(T) == 4 || !(total < kLeast<double> || total == kInfinity<double>))
       return static_cast<T>(std::sqrt(total));
     total = 0;
-    for (std::int64_t i = 0; i < width; ++i) total = std::hypot(total, double{u[i]} - v[i]);
+    for (int64_t i = 0; i < width; ++i) total = std::hypot(total, double{u[i]} - v[i]);
     return static_cast<T>(total);
   }
 };

@@ -12,8 +12,8 @@ namespace lacuna::detail {
 struct SliceJob {
   void* table;
   void* picked;
-  const std::int64_t* index;
-  std::int64_t rows, count, width;
+  const int64_t* index;
+  int64_t rows, count, width;
   const void* base = nullptr;  ///< What `add` starts from: null for zeros, or the table itself.
 };
 
@@ -23,7 +23,7 @@ struct SliceScaling {
   DType dtype;
   double alpha = 1;
   const void* values = nullptr;
-  std::int64_t period = 1;
+  int64_t period = 1;
   bool is_narrow = false;  ///< On a GPU, the values may be in a 16-bit dtype instead.
 };
 

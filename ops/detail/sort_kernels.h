@@ -12,7 +12,7 @@
 namespace lacuna::detail {
 
 template <class T>
-using SortKey = std::conditional_t<sizeof(T) == 4, std::uint32_t, std::uint64_t>;
+using SortKey = std::conditional_t<sizeof(T) == 4, uint32_t, uint64_t>;
 
 /// An unsigned number that is lower the better the value ranks. Both zeros share one, and so do all NaNs.
 template <class T, class Key = SortKey<T>>

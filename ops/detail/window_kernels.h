@@ -39,7 +39,7 @@ struct Slide {
 /// The images are [outer, y.in, x.in, inner], and the results [outer, y.out, x.out, inner]. A row counts through both
 /// of the first two dimensions.
 struct Windows {
-  std::int64_t outer, inner;
+  int64_t outer, inner;
   Slide y, x;
   DType dtype;  ///< A kernel_dtype.
 };
@@ -47,20 +47,20 @@ struct Windows {
 /// Some rows of the results, each with its window: [rows, x.out, y.size, x.size, inner].
 struct Patches {
   void* data;
-  std::int64_t first_row, rows;
+  int64_t first_row, rows;
 };
 
 /// A convolution whose groups are too narrow for matrix products. `inner` counts the groups, and each pixel has `ins`
 /// of those stretches in what is read, and `outs` in what is written.
 struct NarrowGroups {
   Windows windows;
-  std::int64_t ins, outs;
+  int64_t ins, outs;
 };
 
 struct WindowKernels {
   void (*unfold)(const Windows& windows, const void* images, const Patches& patches);
   /// Its adjoint, for those rows of the images. The patches hold all the windows that span them.
-  void (*fold)(const Windows& windows, const Patches& patches, void* images, std::int64_t first_row, std::int64_t rows);
+  void (*fold)(const Windows& windows, const Patches& patches, void* images, int64_t first_row, int64_t rows);
 
   /// The filter is [y.size, x.size, ins, outs, inner] and the bias [outs, inner] or null, both in the compute dtype.
   /// The adjoint reads results and writes images.
@@ -82,11 +82,11 @@ struct WindowKernels {
 /// A convolution of one group, whose results have `outs` channels.
 struct WideGroup {
   Windows windows;
-  std::int64_t outs;
+  int64_t outs;
   bool turns_filter = false;  ///< The taps go from the last to the first.
 
-  std::int64_t patch_size() const { return windows.inner * windows.y.size * windows.x.size; }
-  std::int64_t pixels() const { return windows.outer * windows.y.out * windows.x.out; }
+  int64_t patch_size() const { return windows.inner * windows.y.size * windows.x.size; }
+  int64_t pixels() const { return windows.outer * windows.y.out * windows.x.out; }
 };
 
 /// Products that read the patches from the images as they go. Where they do not suit the dtype or the sizes,

@@ -37,7 +37,7 @@ class FusedRegion : public Region {
 };
 
 /// Makes one region of the nodes from `first` on, and counts how often they have saved each storage.
-std::unordered_map<const Storage*, int64_t> enclose(const std::vector<Tensor>& results, std::uint64_t first,
+std::unordered_map<const Storage*, int64_t> enclose(const std::vector<Tensor>& results, uint64_t first,
                                                     SourceLocation location) {
   const auto region = std::make_shared<FusedRegion>(location);
   std::unordered_map<const Storage*, int64_t> saves;
@@ -56,7 +56,7 @@ std::unordered_map<const Storage*, int64_t> enclose(const std::vector<Tensor>& r
 std::vector<Tensor> fuse(const std::function<std::vector<Tensor>()>& f, SourceLocation location) {
   require(f != nullptr, "fuse: the function is empty (at ", location, ")");
   if (is_tracing()) return f();
-  const std::uint64_t first = next_node_order();
+  const uint64_t first = next_node_order();
   std::vector<Tensor> results;
   const std::vector<ValuePtr> pending = trace([&] { results = f(); });
 

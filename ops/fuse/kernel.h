@@ -54,7 +54,7 @@ struct Instruction {
   int mask = kNone;  ///< An `inside`.
   Formula formula = {};
   Combine how = {};
-  std::uint64_t bits = 0;  ///< Of a number, in its dtype.
+  uint64_t bits = 0;  ///< Of a number, in its dtype.
   void* data = nullptr;
   Affine at = {};  ///< Without strides if the instruction has no position.
   int64_t size = 0, step = 0;
@@ -97,8 +97,8 @@ struct Teams {
 };
 
 struct Source {
-  std::string text;                      ///< It defines the kernel `fused`.
-  std::vector<std::uint64_t> arguments;  ///< Each begins at the start of its word.
+  std::string text;                 ///< It defines the kernel `fused`.
+  std::vector<uint64_t> arguments;  ///< Each begins at the start of its word.
 };
 
 /// `report` is where the kernel leaves a bad index, its bound and the op's name.

@@ -142,7 +142,7 @@ class Trace final : public OpTracer {
 
  private:
   Tensor note(Value&& noted, const Shape& shape) {
-    static constinit std::atomic<std::uint64_t> count = 0;
+    static constinit std::atomic<uint64_t> count = 0;
     if (values_.size() == kMostValues) {
       compute(pending());
       values_.clear();

@@ -60,9 +60,9 @@ struct Value {
   const char* op = nullptr;
   Tensor stored = {};
   Shape strides = {};
-  std::uint64_t version = 0;
+  uint64_t version = 0;
 
-  std::uint64_t order = 0;           ///< Its arguments come earlier.
+  uint64_t order = 0;                ///< Its arguments come earlier.
   std::weak_ptr<Storage> home = {};  ///< Of the tensors that stand for it, while there are any.
   /// A reduction of rows that it follows from, if it has one element for each of them.
   std::weak_ptr<Value> row_reduction = {};

@@ -49,7 +49,7 @@ Pattern AttentionCall::pattern_for(const Tensor& q, const Tensor& k) const {
 
 double default_scale(const Tensor& q) { return 1 / std::sqrt(std::max(1.0, static_cast<double>(q.size(-1)))); }
 
-Pattern full_pattern(std::int64_t rows, std::int64_t columns) {
+Pattern full_pattern(int64_t rows, int64_t columns) {
   constexpr std::size_t kKept = 4;
   auto& recent = per_thread<std::deque<Pattern>>();
   const auto found = std::ranges::find(recent, Shape(rows, columns), &Pattern::shape);

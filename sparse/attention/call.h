@@ -43,11 +43,11 @@ struct AttentionCall {
 };
 
 /// H, which is 1 where q has no such dimension.
-inline std::int64_t heads_of(const Tensor& q) { return q.dim() > 2 ? q.size(-3) : 1; }
+inline int64_t heads_of(const Tensor& q) { return q.dim() > 2 ? q.size(-3) : 1; }
 /// 1 / sqrt(D)
 double default_scale(const Tensor& q);
 /// Every pair. The last few are kept, and their plans with them.
-Pattern full_pattern(std::int64_t rows, std::int64_t columns);
+Pattern full_pattern(int64_t rows, int64_t columns);
 /// The last `own_dims` of the shape are the pairs'. As a pattern does, a table has all of the others or none of them.
 void check_table_shape(const Tensor& table, const char* name, const Shape& shape, int own_dims = 2);
 void check_bias(const Tensor& q, const Tensor& bias, const char* name, const Shape& shape, int own_dims = 2);

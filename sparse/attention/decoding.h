@@ -10,7 +10,7 @@ namespace lacuna::detail {
 Tensor decoding_counters(Device device);
 
 /// The inputs are those of the new tokens, and the pattern is that of the whole text.
-void check_decoding(const AttentionInputs& fresh, std::int64_t capacity, const Pattern& pattern,
+void check_decoding(const AttentionInputs& fresh, int64_t capacity, const Pattern& pattern,
                     const AttentionOptions& options);
 
 /// `keys` and `values` are [..., Hk, capacity, width], laid out so that a kernel takes them as they are. The caller has

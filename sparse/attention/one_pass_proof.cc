@@ -15,7 +15,7 @@ namespace {
 constexpr int64_t kLength = 700;
 
 /// It draws from no generator, so a program's random numbers stay as they are.
-Tensor noise(std::uint64_t key, int64_t width, TensorOptions options) {
+Tensor noise(uint64_t key, int64_t width, TensorOptions options) {
   std::vector<double> values(kLength * width);
   for (std::size_t i = 0; i < values.size(); ++i)
     values[i] = 4 * RandomStream{key}.uniform(static_cast<int64_t>(i)) - 2;

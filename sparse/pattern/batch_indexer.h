@@ -13,7 +13,7 @@ class BatchIndexer {
  public:
   BatchIndexer() = default;
   BatchIndexer(const Shape& own, const Shape& whole) {
-    std::int64_t stride = 1;
+    int64_t stride = 1;
     for (int dim = -1; dim >= -static_cast<int>(whole.size()); --dim) {
       if (whole[dim] == 1) continue;
       const bool varies = -dim <= static_cast<int>(own.size()) && own[dim] != 1;
@@ -30,13 +30,13 @@ class BatchIndexer {
     while (rank_ > 0 && strides_[rank_ - 1] == 0) --rank_;
   }
 
-  LACUNA_HOST_DEVICE std::int64_t operator()(std::int64_t position) const {
-    std::int64_t own = 0;
+  LACUNA_HOST_DEVICE int64_t operator()(int64_t position) const {
+    int64_t own = 0;
 #ifdef __CUDA_ARCH__
 #pragma unroll 1
 #endif
     for (int dim = 0; dim < rank_; ++dim) {
-      const std::int64_t rest = position / sizes_[dim];
+      const int64_t rest = position / sizes_[dim];
       own += (position - rest * sizes_[dim]) * strides_[dim];
       position = rest;
     }
@@ -44,8 +44,8 @@ class BatchIndexer {
   }
 
   /// The first position that gives this one.
-  LACUNA_HOST_DEVICE std::int64_t first_with(std::int64_t own) const {
-    std::int64_t position = 0;
+  LACUNA_HOST_DEVICE int64_t first_with(int64_t own) const {
+    int64_t position = 0;
     for (int dim = rank_ - 1; dim >= 0; --dim)
       position = position * sizes_[dim] + (strides_[dim] == 0 ? 0 : own / strides_[dim] % sizes_[dim]);
     return position;
@@ -54,18 +54,18 @@ class BatchIndexer {
   /// Whether several positions give the same one.
   bool repeats() const { return repeats_; }
   /// How many different ones there are.
-  std::int64_t count() const { return count_; }
+  int64_t count() const { return count_; }
   /// Positions come in aligned stretches of this length that give no repeat.
-  std::int64_t stretch() const { return rank_ > 0 && strides_[0] != 0 ? sizes_[0] : 1; }
+  int64_t stretch() const { return rank_ > 0 && strides_[0] != 0 ? sizes_[0] : 1; }
 
   /// How many stretches in a row give the same ones.
-  std::int64_t repeat() const { return std::max<std::int64_t>(sizes_[strides_[0] != 0 ? 1 : 0], 1); }
+  int64_t repeat() const { return std::max<int64_t>(sizes_[strides_[0] != 0 ? 1 : 0], 1); }
 
  private:
   // Innermost first, with neighbours merged that both vary or both broadcast.
-  std::int64_t sizes_[kMaxRank] = {};
-  std::int64_t strides_[kMaxRank] = {};
-  std::int64_t count_ = 1;
+  int64_t sizes_[kMaxRank] = {};
+  int64_t strides_[kMaxRank] = {};
+  int64_t count_ = 1;
   int rank_ = 0;
   bool repeats_ = false;
 };

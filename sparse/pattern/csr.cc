@@ -8,7 +8,7 @@ namespace lacuna::detail {
 Entries entries_of(const PatternImpl& pattern, Device device, int side) {
   const Csr& csr = pattern.csr(device);
   return {csr.offsets.data<int64_t>(),
-          csr.columns.data<std::int32_t>(),
+          csr.columns.data<int32_t>(),
           pattern.row_count(),
           pattern.nnz,
           pattern.height,
@@ -60,7 +60,7 @@ const TransposedCsr& transposed_csr(const PatternImpl& pattern, Device device) {
                       empty({pattern.nnz}, {DType::i64, device})};
     if (pattern.nnz == 0) return out;
     const Entries csr = entries_of(pattern, device);
-    kernels<SegmentKernels>(device).transpose(out.csr.offsets, elements<std::int32_t>(out.csr.columns),
+    kernels<SegmentKernels>(device).transpose(out.csr.offsets, elements<int32_t>(out.csr.columns),
                                               elements<int64_t>(out.entries), csr);
     return out;
   });

@@ -22,7 +22,7 @@ const Tensor& entry_rows(const PatternImpl& pattern, Device device);
 const Tensor& rows_by_length(const PatternImpl& pattern, Device device);
 
 struct RowLengths {
-  std::int64_t shortest = 0, longest = 0;
+  int64_t shortest = 0, longest = 0;
 };
 
 const RowLengths& row_lengths(const PatternImpl& pattern);

@@ -18,16 +18,16 @@ constexpr int64_t kEntriesPerStructuredRun = 4;
 
 Csr csr_of(const RunRows& runs, int64_t nnz) {
   Csr csr{entry_offsets(runs), empty({nnz}, DType::i32)};
-  auto* column = csr.columns.data<std::int32_t>();
+  auto* column = csr.columns.data<int32_t>();
   for (const Run run : runs.runs()) {
-    for (int64_t i = 0; i < run.count; ++i) *column++ = static_cast<std::int32_t>(run.at(i));
+    for (int64_t i = 0; i < run.count; ++i) *column++ = static_cast<int32_t>(run.at(i));
   }
   return csr;
 }
 
 RunRows runs_of(const Csr& csr) {
   const auto* offsets = elements<int64_t>(csr.offsets);
-  const auto* columns = elements<std::int32_t>(csr.columns);
+  const auto* columns = elements<int32_t>(csr.columns);
   RunRows runs(csr.offsets.numel() - 1);
   for (int64_t row = 0; row + 1 < csr.offsets.numel(); ++row) {
     for (int64_t entry = offsets[row]; entry < offsets[row + 1]; ++entry) runs.add(Run::of(columns[entry], 1));
@@ -78,11 +78,11 @@ const Csr& PatternImpl::csr(Device on) const {
   });
 }
 
-std::uint64_t PatternImpl::fingerprint() const {
+uint64_t PatternImpl::fingerprint() const {
   return plan(Device::cpu(), 0, [&] {
-    std::uint64_t hash = width;
+    uint64_t hash = width;
     const auto add = [&](const auto& row, const auto& as_run) {
-      std::uint64_t sum = 0, count = 0, last = 0;
+      uint64_t sum = 0, count = 0, last = 0;
       for (const auto& each : row) {
         const Run run = as_run(each);
         sum += (run.first + run.last()) * run.count / 2, count += run.count, last = run.last();
@@ -95,10 +95,10 @@ std::uint64_t PatternImpl::fingerprint() const {
       return hash;
     }
     const std::vector<int64_t> offsets = csr(device).offsets.to_vector<int64_t>();
-    const std::vector<std::int32_t> columns = csr(device).columns.to_vector<std::int32_t>();
+    const std::vector<int32_t> columns = csr(device).columns.to_vector<int32_t>();
     for (int64_t row = 0; row < row_count(); ++row) {
       add(std::span(columns).subspan(offsets[row], offsets[row + 1] - offsets[row]),
-          [](std::int32_t column) { return Run::of(column, 1); });
+          [](int32_t column) { return Run::of(column, 1); });
     }
     return hash;
   });

@@ -50,14 +50,14 @@ class PatternImpl : public std::enable_shared_from_this<PatternImpl> {
   }
 
   /// A hash of the entries, whichever form they are in.
-  std::uint64_t fingerprint() const;
+  uint64_t fingerprint() const;
 
-  std::int64_t row_count() const { return matrices * height; }
+  int64_t row_count() const { return matrices * height; }
 
   const Shape shape;
-  const std::int64_t matrices, height, width;
+  const int64_t matrices, height, width;
   const Device device;
-  std::int64_t nnz = 0;
+  int64_t nnz = 0;
 
  private:
   using PlanKey = std::tuple<std::type_index, int, int>;
@@ -71,7 +71,7 @@ class PatternImpl : public std::enable_shared_from_this<PatternImpl> {
 };
 
 /// Returns the number of rows in all its matrices.
-std::int64_t checked_pattern_shape(const Shape& shape);
+int64_t checked_pattern_shape(const Shape& shape);
 void require_one_matrix(const Pattern& pattern);
 
 Pattern make_pattern(const Shape& shape, Csr csr);
@@ -80,9 +80,9 @@ Pattern make_pattern(const Shape& shape, RunRows runs, Device device = Device::c
 /// Builds a pattern by calling fill(runs, row) for each row in turn.
 template <class Fill>
 Pattern pattern_by_rows(const Shape& shape, const Fill& fill, Device device = Device::cpu()) {
-  const std::int64_t count = checked_pattern_shape(shape);
+  const int64_t count = checked_pattern_shape(shape);
   RunRows runs(count);
-  for (std::int64_t row = 0; row < count; ++row) {
+  for (int64_t row = 0; row < count; ++row) {
     fill(runs, row);
     runs.end_row();
   }
@@ -90,15 +90,15 @@ Pattern pattern_by_rows(const Shape& shape, const Fill& fill, Device device = De
 }
 
 /// About how many runs these rows will take, from a sample of them. Far too many for the memory limit is an Error.
-std::int64_t forecast_runs(std::int64_t rows, const std::function<void(RunRows&, std::int64_t)>& fill);
+int64_t forecast_runs(int64_t rows, const std::function<void(RunRows&, int64_t)>& fill);
 
 /// For rows that may take many runs each, so that too large a pattern is refused early. `fill` must give any row on its
 /// own, in any order and more than once.
 template <class Fill>
 Pattern sized_pattern_by_rows(const Shape& shape, const Fill& fill, Device device = Device::cpu()) {
-  constexpr std::int64_t kFewRuns = 1 << 16;
+  constexpr int64_t kFewRuns = 1 << 16;
   bool is_sized = false;
-  const auto fill_and_size = [&](RunRows& runs, std::int64_t row) {
+  const auto fill_and_size = [&](RunRows& runs, int64_t row) {
     fill(runs, row);
     if (is_sized || std::ssize(runs.runs()) < kFewRuns + 2 * row) return;
     is_sized = true;
@@ -108,7 +108,7 @@ Pattern sized_pattern_by_rows(const Shape& shape, const Fill& fill, Device devic
 }
 
 /// [n, n] with these columns full, and with `horizontal` the same rows too.
-Pattern striped_pattern(std::int64_t n, RunRow lines, bool horizontal);
+Pattern striped_pattern(int64_t n, RunRow lines, bool horizontal);
 
 /// Where each row's entries begin, as an i64 tensor on the CPU.
 Tensor entry_offsets(const RunRows& runs);
@@ -121,6 +121,6 @@ Tensor upload(const HostVector<T>& values, DType dtype, Device device) {
 }
 
 /// The elements of an index tensor on the CPU, each checked to be from 0 to `size` - 1.
-HostVector<std::int64_t> host_indices(const Tensor& index, const char* name, std::int64_t size);
+HostVector<int64_t> host_indices(const Tensor& index, const char* name, int64_t size);
 
 }  // namespace lacuna::detail

@@ -140,7 +140,7 @@ Tensor alibi_slopes(int64_t heads) {
   const OpScope scope("patterns::alibi_slopes");
   Tensor slopes = empty({heads}, DType::f64);
   // Heads beyond a power of two take every other slope of the next power's list.
-  const auto whole = static_cast<double>(std::bit_floor(static_cast<std::uint64_t>(heads)));
+  const auto whole = static_cast<double>(std::bit_floor(static_cast<uint64_t>(heads)));
   for (int64_t head = 0; head < heads; ++head) {
     const auto number = static_cast<double>(head);
     slopes.data<double>()[head] = std::exp2(-8 * (number < whole ? number + 1 : number - whole + 0.5) / whole);

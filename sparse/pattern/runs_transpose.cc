@@ -16,7 +16,7 @@ struct ColumnRun {
 class Sweep {
  public:
   Sweep(int64_t width, int64_t step, int64_t stride, int64_t many, HostVector<ColumnRun>& found,
-        HostVector<std::int32_t>& opened_at)
+        HostVector<int32_t>& opened_at)
       : step_(step),
         stride_(stride),
         class_size_(width / step + 2),
@@ -53,7 +53,7 @@ class Sweep {
 
  private:
   void toggle(int64_t column, int64_t row) {
-    std::int32_t& opened = opened_at_[column];
+    int32_t& opened = opened_at_[column];
     if (opened >= 0) {
       const Run rows = Run::of(opened, (row - opened) / stride_, stride_);
       if (std::ssize(found_) >= first_series_)
@@ -61,7 +61,7 @@ class Sweep {
       else
         found_.push_back({column, rows});
     }
-    opened = opened >= 0 ? -1 : static_cast<std::int32_t>(row);
+    opened = opened >= 0 ? -1 : static_cast<int32_t>(row);
   }
 
   /// Evenly spaced full rows would otherwise take a run each in every column. Looking for them takes time, so it
@@ -82,7 +82,7 @@ class Sweep {
 
   int64_t step_, stride_, class_size_, first_series_;
   HostVector<ColumnRun>& found_;
-  HostVector<std::int32_t>& opened_at_;
+  HostVector<int32_t>& opened_at_;
   HostVector<int64_t> latest_;  // Where each column's last series is in found_.
   HostVector<int64_t> bounds_, previous_, changes_;
 };
@@ -113,7 +113,7 @@ std::map<int64_t, int64_t> sweep_strides(const RunRows& rows, int64_t top, int64
 HostVector<ColumnRun> column_runs(const RunRows& rows, int64_t top, int64_t height, int64_t width) {
   const int64_t many = 2 * (rows.offsets()[top + height] - rows.offsets()[top] + width);
   HostVector<ColumnRun> found;
-  HostVector<std::int32_t> opened_at(width, -1);
+  HostVector<int32_t> opened_at(width, -1);
   for (const auto& [step, stride] : sweep_strides(rows, top, height)) {
     Sweep sweep(width, step, stride, many, found, opened_at);
     for (int64_t start = 0; start < std::min(stride, height); ++start) {

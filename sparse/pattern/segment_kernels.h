@@ -10,8 +10,8 @@ namespace lacuna::detail {
 
 /// Positions that are cut into segments, as entries are into rows.
 struct RawSegments {
-  const std::int64_t* offsets;
-  std::int64_t count, total, longest;
+  const int64_t* offsets;
+  int64_t count, total, longest;
 };
 
 using ItemStep = std::variant<steps::RowLength, steps::GroupLength, steps::Bound, steps::Find, steps::CheckIndex,
@@ -27,20 +27,20 @@ struct CsrBuffers {
 
 /// There is at least one item, position or pair.
 struct SegmentKernels {
-  void (*for_items)(std::int64_t count, const ItemStep& step);
+  void (*for_items)(int64_t count, const ItemStep& step);
   /// Shares out the positions evenly, however long the segments are.
   void (*for_positions)(const RawSegments& segments, const SegmentStep& step);
   /// Turns the lengths in offsets[1] to offsets[count] into offsets. The summary is their sum, and the least and the
   /// greatest of them, up to INT32_MAX.
-  void (*accumulate)(std::int64_t* offsets, std::int64_t count, std::int64_t* summary);
+  void (*accumulate)(int64_t* offsets, int64_t count, int64_t* summary);
   /// The values are from 0 to `size` - 1.
-  void (*sort_each)(const RawSegments& segments, std::int32_t* values, std::int64_t size);
+  void (*sort_each)(const RawSegments& segments, int32_t* values, int64_t size);
   /// Sorts pairs of i64 that are in range, and merges repeats.
-  CsrBuffers (*merge_pairs)(const RawArray& rows, const RawArray& columns, std::int64_t row_count, std::int64_t width);
+  CsrBuffers (*merge_pairs)(const RawArray& rows, const RawArray& columns, int64_t row_count, int64_t width);
   /// Writes the arrays of a TransposedCsr. The offsets are zero at first.
-  void (*transpose)(const RawArray& offsets, std::int32_t* rows, std::int64_t* entries, const Entries& csr);
+  void (*transpose)(const RawArray& offsets, int32_t* rows, int64_t* entries, const Entries& csr);
   /// Lists the rows, longest first. Only a GPU needs that.
-  void (*order_rows)(std::int64_t* out, const Entries& csr, std::int64_t longest) = nullptr;
+  void (*order_rows)(int64_t* out, const Entries& csr, int64_t longest) = nullptr;
 
   static const SegmentKernels cpu, cuda;
 };

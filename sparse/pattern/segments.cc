@@ -23,8 +23,7 @@ void Segments::for_positions(const SegmentStep& step) const {
 }
 
 void Segments::sort_each(const Tensor& values, int64_t size) const {
-  if (lengths.longest > 1)
-    kernels<SegmentKernels>(offsets.device()).sort_each(raw(), elements<std::int32_t>(values), size);
+  if (lengths.longest > 1) kernels<SegmentKernels>(offsets.device()).sort_each(raw(), elements<int32_t>(values), size);
 }
 
 Segments Segments::grouped(const Tensor& groups) const {

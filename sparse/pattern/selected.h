@@ -11,32 +11,30 @@ namespace lacuna::detail {
 /// in its blocks.
 struct Selected {
   struct Range {
-    std::int32_t begin, end;
+    int32_t begin, end;
   };
 
-  LACUNA_HOST_DEVICE Range range(std::int64_t matrix, std::int64_t query) const {
-    const auto cut = [&](std::int64_t key) {
-      return static_cast<std::int32_t>(std::clamp<std::int64_t>(key, 0, columns));
-    };
+  LACUNA_HOST_DEVICE Range range(int64_t matrix, int64_t query) const {
+    const auto cut = [&](int64_t key) { return static_cast<int32_t>(std::clamp<int64_t>(key, 0, columns)); };
     if (!is_ranges) return {0, cut(is_causal ? query + query_offset + 1 : columns)};
-    const std::int64_t* own = given + 2 * (matrix * rows + query);
+    const int64_t* own = given + 2 * (matrix * rows + query);
     return {cut(own[0]), std::max(cut(own[0]), cut(own[1]))};
   }
 
-  LACUNA_HOST_DEVICE bool has(std::int64_t matrix, std::int64_t query, std::int64_t key) const {
+  LACUNA_HOST_DEVICE bool has(int64_t matrix, int64_t query, int64_t key) const {
     if (const Range own = range(matrix, query); key < own.begin || key >= own.end) return false;
     if (is_ranges) return true;
-    const std::int64_t* list = given + (matrix * lists + query / queries) * listed;
+    const int64_t* list = given + (matrix * lists + query / queries) * listed;
     return std::find(list, list + listed, key / block_size) != list + listed;
   }
 
   /// The most that one list can hold without a repeat.
-  LACUNA_HOST_DEVICE std::int64_t most_blocks() const { return std::min(listed, block_count); }
+  LACUNA_HOST_DEVICE int64_t most_blocks() const { return std::min(listed, block_count); }
 
-  const std::int64_t* given;  ///< [matrices, rows, 2] for ranges, and [matrices, lists, listed] for blocks.
-  std::int64_t matrices, rows, columns, query_offset;
-  std::int64_t lists, listed, block_count;
-  std::int32_t block_size, queries;
+  const int64_t* given;  ///< [matrices, rows, 2] for ranges, and [matrices, lists, listed] for blocks.
+  int64_t matrices, rows, columns, query_offset;
+  int64_t lists, listed, block_count;
+  int32_t block_size, queries;
   bool is_ranges, is_causal;
 };
 

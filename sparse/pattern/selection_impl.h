@@ -16,18 +16,18 @@ struct SelectionImpl {
   }
 
   /// Checks that it suits these sizes, and on the CPU its indices too. The result points into `given`.
-  Selected selected(std::int64_t rows, std::int64_t columns, std::int64_t query_offset) const;
+  Selected selected(int64_t rows, int64_t columns, int64_t query_offset) const;
 
   Tensor given;  ///< Contiguous i64, laid out as in Selected.
   BlockSelectionOptions options;
   bool is_ranges;
-  std::optional<std::int64_t> keys = {};  ///< How many top_blocks() chose among.
+  std::optional<int64_t> keys = {};  ///< How many top_blocks() chose among.
 };
 
 Selection moved_to(const Selection& selection, Device device);
 
 /// Each of the selection's matrices is repeated for `heads` in all, unless they all share one.
-Pattern selected_pattern(const Selection& selection, std::int64_t rows, std::int64_t columns, std::int64_t query_offset,
-                         std::int64_t heads);
+Pattern selected_pattern(const Selection& selection, int64_t rows, int64_t columns, int64_t query_offset,
+                         int64_t heads);
 
 }  // namespace lacuna::detail

@@ -140,7 +140,7 @@ struct DrawSkips {
     const int64_t numbers = std::max<int64_t>(rows.length(i) - count, 0) + 1;
     int64_t drawn = numbers > 1 ? numbers + k : 0;
     while (drawn >= numbers) {
-      const Distribution urn{Distribution::Kind::integer, stream, 0, 0, static_cast<std::uint64_t>(drawn)};
+      const Distribution urn{Distribution::Kind::integer, stream, 0, 0, static_cast<uint64_t>(drawn)};
       drawn = urn.sample<int64_t>(position - k + drawn - numbers);
     }
     skips[position] = static_cast<int32_t>(drawn);

@@ -58,7 +58,7 @@ class TileFinder {
 
   void note_columns(int64_t first, int64_t end) {
     const auto* offsets = elements<int64_t>(csr_->offsets);
-    const auto* columns = elements<std::int32_t>(csr_->columns);
+    const auto* columns = elements<int32_t>(csr_->columns);
     for (int64_t entry = offsets[first]; entry < offsets[end]; ++entry) note(columns[entry], columns[entry]);
   }
 
@@ -160,7 +160,7 @@ std::pair<Pattern, Pattern> split_by_tiles(const PatternImpl& pattern, int tile,
   }
   const RunRows& runs = pattern.runs();
   RunRows tiled(runs.size()), scattered(runs.size());
-  HostVector<std::int32_t> counts(ceil_div(pattern.width, tile));
+  HostVector<int32_t> counts(ceil_div(pattern.width, tile));
   for (int64_t top = 0, bottom = 0; top < runs.size(); top = bottom) {
     bottom = top + std::min<int64_t>(tile, pattern.height - top % pattern.height);
     for (int64_t row = top; row < bottom; ++row)

@@ -20,7 +20,7 @@ struct KeptPlan : TilePlan {
 std::optional<KeptPlan> plan_as_ranges(const PatternImpl& pattern, int tile, Device device, bool is_forward_only);
 
 struct RangePlanKernels {
-  KeptPlan (*plan)(const Selected& ranges, int tile, bool is_forward_only, std::int64_t masks_per_row);
+  KeptPlan (*plan)(const Selected& ranges, int tile, bool is_forward_only, int64_t masks_per_row);
 
   static const RangePlanKernels cuda;
 };

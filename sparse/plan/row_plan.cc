@@ -24,7 +24,7 @@ struct RowPlan {
 
   void use_columns(const Csr& csr, const Tensor& entries) {
     lists.offsets = keep<int64_t>(csr.offsets);
-    lists.columns = keep<std::int32_t>(csr.columns);
+    lists.columns = keep<int32_t>(csr.columns);
     lists.entries = keep<int64_t>(entries);
   }
 

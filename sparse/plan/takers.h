@@ -15,30 +15,30 @@ class HostTakers {
     const auto for_indices = [&](const auto& visit) {
       const int64_t* index = selected.given;
       for (int64_t matrix = 0; matrix < selected.matrices; ++matrix) {
-        for (std::int32_t list = 0; list < selected.lists; ++list) {
+        for (int32_t list = 0; list < selected.lists; ++list) {
           for (const int64_t* end = index + selected.listed; index < end; ++index) {
             if (*index >= 0) visit(matrix * selected.block_count + *index, list);
           }
         }
       }
     };
-    for_indices([&](int64_t block, std::int32_t /*list*/) { ++begins_[block + 1]; });
+    for_indices([&](int64_t block, int32_t /*list*/) { ++begins_[block + 1]; });
     std::partial_sum(begins_.begin(), begins_.end(), begins_.begin());
     lists_.resize(begins_.back());
     ends_ = begins_;
-    for_indices([&](int64_t block, std::int32_t list) {
+    for_indices([&](int64_t block, int32_t list) {
       if (ends_[block] == begins_[block] || lists_[ends_[block] - 1] != list) lists_[ends_[block]++] = list;
     });
   }
 
   /// Blocks count through all the matrices, and lists within one.
-  std::span<const std::int32_t> of(std::int64_t block) const {
+  std::span<const int32_t> of(int64_t block) const {
     return {lists_.data() + begins_[block], lists_.data() + ends_[block]};
   }
 
  private:
-  HostVector<std::int64_t> begins_, ends_;
-  HostVector<std::int32_t> lists_;
+  HostVector<int64_t> begins_, ends_;
+  HostVector<int32_t> lists_;
 };
 
 }  // namespace lacuna::detail

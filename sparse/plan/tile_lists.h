@@ -7,26 +7,26 @@
 namespace lacuna::detail {
 
 /// In place of a mask's number. A tile that crosses the edge of the matrix is never full.
-inline constexpr std::int32_t kFullTile = -1;
-inline constexpr std::int32_t kAbsentTile = -2;
+inline constexpr int32_t kFullTile = -1;
+inline constexpr int32_t kAbsentTile = -2;
 
 /// A band is `groups` neighbouring rows of tiles, which one GPU block serves with one stream of loads.
 struct TileLists {
   /// Band b of matrix p takes the steps from offsets[p * bands + b] to its end. Without a mask, that is the next
   /// offset.
-  const std::int64_t *offsets, *ends;
+  const int64_t *offsets, *ends;
   /// A step is a column of tiles, then a mask's number for each group.
-  const std::int32_t* steps;
+  const int32_t* steps;
   /// Each matrix's bands, longest first.
-  const std::int32_t* order;
+  const int32_t* order;
   /// A mask is one word for each row of its tile, with a bit for each column. Equal masks are stored once.
-  const std::uint64_t* masks;
-  std::int64_t bands;
+  const uint64_t* masks;
+  int64_t bands;
   int groups;
   /// These two only guide speed. For lists that the GPU makes, they are guesses.
-  std::int64_t longest_band;
+  int64_t longest_band;
   double mean_band;
-  std::int64_t most_steps, most_partial_tiles;  ///< In one matrix.
+  int64_t most_steps, most_partial_tiles;  ///< In one matrix.
 };
 
 struct TilePlan {

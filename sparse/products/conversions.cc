@@ -28,11 +28,11 @@ Tensor to_dense(const BlockSparseArg& x) {
 
 CsrTensor to_csr(const TensorArg& x) {
   const OpScope scope("to_csr", x);
-  const std::int64_t rows = checked_pattern_shape(x.shape()), width = std::max<std::int64_t>(x.size(-1), 1);
+  const int64_t rows = checked_pattern_shape(x.shape()), width = std::max<int64_t>(x.size(-1), 1);
   const Tensor flat = flatten(x), places = packed(flatten(nonzero(flat))),
                offsets = empty({rows + 1}, places.options());
   for_items(x.device(), rows + 1,
-            steps::Bound{elements<std::int64_t>(places), places.numel(), width, elements<std::int64_t>(offsets)});
+            steps::Bound{elements<int64_t>(places), places.numel(), width, elements<int64_t>(offsets)});
   const Tensor columns = packed(remainder(places, static_cast<double>(width)), DType::i32);
   return {make_pattern(x.shape(), {offsets, columns}), index_select(flat, 0, places)};
 }

@@ -91,7 +91,7 @@ void add_plan(SparseProduct& problem, ProductKernel kernel, const PatternImpl& p
   const bool is_sddmm = problem.product == Product::sddmm;
   if (kernel == ProductKernel::cusparse) {
     const auto narrow = [&] { return packed(pattern.csr(device).offsets, DType::i32); };
-    problem.narrow_offsets = elements<std::int32_t>(pattern.plan(device, 0, narrow));
+    problem.narrow_offsets = elements<int32_t>(pattern.plan(device, 0, narrow));
   } else if (kernel == ProductKernel::entries || (device.is_cuda() && is_sddmm && kernel != ProductKernel::rows)) {
     problem.entry_rows = elements<int64_t>(entry_rows(pattern, device));
   } else if (device.is_cuda() && kernel != ProductKernel::tiny) {

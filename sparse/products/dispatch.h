@@ -29,7 +29,7 @@ struct RawProduct {
   Shape shape;  ///< The pattern's.
   // As in SparseProduct.
   const bool* present = nullptr;
-  const std::int64_t* turned_entries = nullptr;
+  const int64_t* turned_entries = nullptr;
 };
 
 }  // namespace lacuna::detail

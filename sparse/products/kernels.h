@@ -15,18 +15,18 @@ struct SparseProduct {
   Product product;
   DType dtype;
   Entries entries;
-  std::int64_t batch, width;
+  int64_t batch, width;
   /// The values [batch, stored], the rows [batch, rows * side, width] and the columns [batch, columns * side, width].
   /// For sddmm's tiles on the CPU, each tile of the last is transposed.
   void* data[3];
-  std::int64_t strides[3];  ///< Of the batch.
+  int64_t strides[3];  ///< Of the batch.
 
   // Each kernel is given the one that it reads.
-  const std::int64_t* entry_rows = nullptr;
-  const std::int64_t* rows_by_length = nullptr;
-  std::int32_t* narrow_offsets = nullptr;  ///< cuSPARSE wants them as wide as the columns.
+  const int64_t* entry_rows = nullptr;
+  const int64_t* rows_by_length = nullptr;
+  int32_t* narrow_offsets = nullptr;  ///< cuSPARSE wants them as wide as the columns.
   /// For spmm's tiles on a GPU. If it is set, the values are those of the transposed tensor, at these places.
-  const std::int64_t* turned_entries = nullptr;
+  const int64_t* turned_entries = nullptr;
   /// For spmm's tiles: which of the values' slots are entries, or null if all are. The others hold zero.
   const bool* present = nullptr;
 };
@@ -41,26 +41,26 @@ struct ProductArrays {
         data{static_cast<T*>(p.data[0]), static_cast<T*>(p.data[1]), static_cast<T*>(p.data[2])},
         strides{p.strides[0], p.strides[1], p.strides[2]} {}
 
-  LACUNA_HOST_DEVICE T* values(std::int64_t member) const { return data[0] + member * strides[0]; }
-  LACUNA_HOST_DEVICE T* by_row(std::int64_t member, std::int64_t row) const {
+  LACUNA_HOST_DEVICE T* values(int64_t member) const { return data[0] + member * strides[0]; }
+  LACUNA_HOST_DEVICE T* by_row(int64_t member, int64_t row) const {
     return data[1] + member * strides[1] + row * width;
   }
-  LACUNA_HOST_DEVICE T* by_column(std::int64_t member, std::int64_t column) const {
+  LACUNA_HOST_DEVICE T* by_column(int64_t member, int64_t column) const {
     return data[2] + member * strides[2] + column * width;
   }
 
   /// One element of spmm on a row of tiles, from the entries alone. Tile kernels fall back on it for a result that is
   /// not finite, which may come from the zero of an absent slot times a NaN or an infinity.
   template <class Real>
-  LACUNA_HOST_DEVICE Real sum_of_entries(const bool* present, const std::int64_t* turned_entries, std::int64_t member,
-                                         std::int64_t row, std::int64_t line, std::int64_t column) const {
-    const std::int64_t side = entries.side;
+  LACUNA_HOST_DEVICE Real sum_of_entries(const bool* present, const int64_t* turned_entries, int64_t member,
+                                         int64_t row, int64_t line, int64_t column) const {
+    const int64_t side = entries.side;
     Real total = 0;
-    for (std::int64_t tile = entries.offsets[row]; tile < entries.offsets[row + 1]; ++tile) {
+    for (int64_t tile = entries.offsets[row]; tile < entries.offsets[row + 1]; ++tile) {
       const T* x = by_column(member, (entries.first_column(row) + entries.columns[tile]) * side) + column;
-      for (std::int64_t i = 0; i < side; ++i) {
-        const std::int64_t slot = turned_entries == nullptr ? (tile * side + line) * side + i
-                                                            : (turned_entries[tile] * side + i) * side + line;
+      for (int64_t i = 0; i < side; ++i) {
+        const int64_t slot = turned_entries == nullptr ? (tile * side + line) * side + i
+                                                       : (turned_entries[tile] * side + i) * side + line;
         if (present[slot]) total += static_cast<Real>(values(member)[slot]) * static_cast<Real>(x[i * width]);
       }
     }
@@ -68,9 +68,9 @@ struct ProductArrays {
   }
 
   Entries entries;
-  std::int64_t batch, width;
+  int64_t batch, width;
   T* data[3];
-  std::int64_t strides[3];
+  int64_t strides[3];
 };
 
 namespace cuda {
@@ -91,14 +91,14 @@ struct ProductKernels {
 /// first NaN, or else the first of the largest. Arrays are contiguous and in a compute dtype, and no size is 0.
 struct WinnerSearch {
   Entries entries;
-  std::int64_t batch, channels;
-  std::int64_t columns;  ///< In all the matrices.
-  double sign;           ///< -1 finds the smallest.
+  int64_t batch, channels;
+  int64_t columns;  ///< In all the matrices.
+  double sign;      ///< -1 finds the smallest.
   DType dtype;
   /// [batch, 1 + nnz] and [batch, 1 + columns, channels]. The first of each is for the rows that have no entries.
   const void *values, *x;
   /// The results [batch, rows, channels], as positions in those two.
-  std::int64_t *best_entries, *best_columns;
+  int64_t *best_entries, *best_columns;
 };
 
 /// Reductions over the entries of each row.

@@ -17,7 +17,7 @@ void for_slots(const BlockPattern& blocks, const Visit& visit) {
   const RunRows& runs = pattern.impl().runs();
   const Csr& tiles = layout.impl().csr(Device::cpu());
   const auto* offsets = elements<int64_t>(tiles.offsets);
-  const auto* columns = elements<std::int32_t>(tiles.columns);
+  const auto* columns = elements<int32_t>(tiles.columns);
   const int64_t side = blocks.block_size(), height = pattern.impl().height;
   for (int64_t row = 0; row < runs.size(); ++row) {
     const int64_t own_row = row % height, inner_row = own_row % side;

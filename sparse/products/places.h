@@ -7,7 +7,7 @@
 namespace lacuna::detail {
 
 /// Values [..., count] added at these positions of zeros [..., size].
-Tensor spread(const Tensor& values, const Tensor& positions, std::int64_t size);
+Tensor spread(const Tensor& values, const Tensor& positions, int64_t size);
 
 /// The elements [..., nnz] at the entries, of a tensor that broadcasts to [..., P..., M, N]. It is not expanded.
 Tensor values_at(const Tensor& dense, const Pattern& pattern);

@@ -80,8 +80,8 @@ Tensor transposed_times(const BlockSparseTensor& sparse, const Tensor& x, Produc
   const BlockPattern turned = shuffled.pattern();
   const Tensor& places = transposed_csr(sparse.pattern().layout().impl(), x.device()).entries;
   const bool* present = elements<bool>(present_slots(sparse.pattern(), x.device()));
-  return RawProduct{ProductKernel::tiles, turned.layout(), turned.block_size(),           checked_batch(shuffled, x),
-                    turned.shape(),       present,         elements<std::int64_t>(places)}
+  return RawProduct{ProductKernel::tiles, turned.layout(), turned.block_size(),      checked_batch(shuffled, x),
+                    turned.shape(),       present,         elements<int64_t>(places)}
       .spmm(flatten(shuffled.values(), -3), x);
 }
 

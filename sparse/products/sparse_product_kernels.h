@@ -24,14 +24,14 @@ struct SparseProductSums {
   DType dtype;  ///< A compute dtype.
   void* values[3] = {};
   // For a GPU.
-  const std::int64_t* a_rows = nullptr;  ///< Each entry's row.
-  std::int64_t most_terms = 0;           ///< Of one sum.
+  const int64_t* a_rows = nullptr;  ///< Each entry's row.
+  int64_t most_terms = 0;           ///< Of one sum.
 };
 
 /// One matrix, with i32 offsets and columns.
 struct NarrowCsr {
   RawArray offsets, columns, values;
-  std::int64_t width;
+  int64_t width;
 };
 
 struct WholeProduct {

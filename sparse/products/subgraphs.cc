@@ -67,7 +67,7 @@ Sparse crossing(const Sparse& x, const Tensor& row_list, const Tensor& column_li
   const Rows rows(whole, row_list, count);
   const int64_t height = rows.segments.raw().count;
 
-  const auto bits = static_cast<int>(std::bit_width(static_cast<std::uint64_t>(count))) + 2;
+  const auto bits = static_cast<int>(std::bit_width(static_cast<uint64_t>(count))) + 2;
   const Tensor links = zeros({count + (int64_t{1} << bits)}, {DType::i32, device});
   const steps::ListedColumns wanted{elements<int64_t>(column_list), count, elements<int32_t>(links) + count,
                                     elements<int32_t>(links), 64 - bits};
@@ -166,7 +166,7 @@ CompactColumns compact_columns(const Pattern& pattern, const Tensor& kept) {
   if (constexpr int64_t kMostWordsPerItem = 32; word_count > 0 && word_count <= kMostWordsPerItem * items) {
     const Tensor bits = zeros({1 + word_count}, columns.options());
     const steps::UsedColumns used{entries_of(self, self.device), elements<int64_t>(extra),
-                                  elements<std::uint32_t>(bits) + 1};
+                                  elements<uint32_t>(bits) + 1};
     for_items(self.device, items, used);
     const Segments words(self.device, word_count, [&](const Tensor& counts) {
       for_items(self.device, word_count, steps::CountUsed{used.words, elements<int64_t>(counts)});

@@ -18,9 +18,9 @@ struct ListedProduct {
   const char* op;
   DType dtype;
   void *weights, *queries, *table;  ///< A table that is the result starts as zeros.
-  const std::int64_t* index;
+  const int64_t* index;
   bool siblings_share_index;
-  std::int64_t batch, query_count, siblings, candidates, heads, width, keys;  ///< query_count is N * F.
+  int64_t batch, query_count, siblings, candidates, heads, width, keys;  ///< query_count is N * F.
 };
 
 namespace cuda {
@@ -29,28 +29,28 @@ bool multiply_listed_in_packs(const ListedProduct& product);
 }  // namespace cuda
 
 struct Grid2d {
-  std::int64_t rows, columns;
+  int64_t rows, columns;
 };
 
 /// One level of QuadTree attention. Arrays by query are [B, queries, H, ...], and those by key [B, keys, H, ...].
 struct QuadTreeProblem {
   DType dtype;
-  std::int64_t batch, heads, width, value_width;
+  int64_t batch, heads, width, value_width;
   Grid2d query_grid, key_grid;
-  std::int64_t candidates;  ///< Every key, or four for each that the parent kept.
-  std::int64_t kept;
+  int64_t candidates;  ///< Every key, or four for each that the parent kept.
+  int64_t kept;
   bool splits_weight;  ///< Variant A.
   double scale;
   const void *q, *k, *v;
   /// By parent query; null at the coarsest level. A token is the number, at this level, of a kept key's first child.
-  const std::int64_t* parent_tokens;
+  const int64_t* parent_tokens;
   const void* parent_weights;
   const void* bias;  ///< [H, bias_grid], or null.
   Grid2d bias_grid;
 
   // Forward writes these. `probabilities` is the softmax, with the sign set where variant A passes the weight on.
   void *message, *weights, *probabilities;
-  std::int64_t *tokens, *slots;
+  int64_t *tokens, *slots;
 
   // Backward. k_grad, v_grad and bias_grad [B, H, bias_grid] start as zeros. parent_weights_grad is by query.
   const void *message_grad, *weights_grad;

@@ -34,7 +34,7 @@ Tensor multiply(int result, Operands operands, const Tensor& index, const Shapes
   if (has_work) {
     kernels<QuadTreeKernels>(wide.device)
         .multiply({static_cast<ListedProduct::Result>(result), kNames[result], wide.dtype, operands[0].data_ptr(),
-                   operands[1].data_ptr(), operands[2].data_ptr(), elements<std::int64_t>(positions), index.dim() == 4,
+                   operands[1].data_ptr(), operands[2].data_ptr(), elements<int64_t>(positions), index.dim() == 4,
                    weights[0], weights[1] * weights[2], weights[2], weights[3], weights[4], table[3], table[1]});
   }
   return record(kNames[result], packed(operands[result], a.dtype()), {a, b},

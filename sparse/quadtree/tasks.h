@@ -22,8 +22,7 @@
 namespace lacuna::detail {
 
 template <class T, class Team>
-LACUNA_TASK void multiply_listed(const ListedProduct& p, const Team& team, std::int64_t batch, std::int64_t query,
-                                 std::int64_t head) {
+LACUNA_TASK void multiply_listed(const ListedProduct& p, const Team& team, int64_t batch, int64_t query, int64_t head) {
   const int64_t flat = batch * p.query_count + query;
   const int64_t* index = p.index + (p.siblings_share_index ? flat / p.siblings : flat) * p.candidates * p.heads + head;
   T* own = static_cast<T*>(p.queries) + (flat * p.heads + head) * p.width;
@@ -47,8 +46,6 @@ LACUNA_TASK void multiply_listed(const ListedProduct& p, const Team& team, std::
 
 template <class T, class Team>
 class QuadTreeTask {
-  using int64_t = std::int64_t;
-
  public:
   LACUNA_TASK QuadTreeTask(const QuadTreeProblem& problem, const Team& team, int64_t batch, int64_t query, int64_t head)
       : p_(problem),

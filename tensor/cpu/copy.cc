@@ -3,7 +3,6 @@
 #include "lacuna/tensor/cpu/map.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/tensor/cpu/copy.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // This must follow the header above.

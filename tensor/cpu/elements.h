@@ -18,7 +18,7 @@ void with_element_type(DType dtype, const Body& body) {
     case DType::f16: return body.template operator()<hwy::float16_t>();
     case DType::bf16: return body.template operator()<hwy::bfloat16_t>();
     case DType::i64: return body.template operator()<int64_t>();
-    case DType::i32: return body.template operator()<std::int32_t>();
+    case DType::i32: return body.template operator()<int32_t>();
     case DType::u8: return body.template operator()<std::uint8_t>();
     case DType::boolean: return body.template operator()<bool>();
   }

@@ -17,20 +17,19 @@ bool has_lost_its_threads() {
 
 }  // namespace
 
-void run_tasks(std::int64_t count, int threads, void (*task)(const void*, std::int64_t, int), const void* context) {
+void run_tasks(int64_t count, int threads, void (*task)(const void*, int64_t, int), const void* context) {
   if (threads <= 1 || count <= 1 || has_lost_its_threads()) {
-    for (std::int64_t i = 0; i < count; ++i) task(context, i, 0);
+    for (int64_t i = 0; i < count; ++i) task(context, i, 0);
     return;
   }
   // Each thread starts with the task of its own number, so that successive kernels find their half in its cache.
-  std::atomic<std::int64_t> taken{0};
+  std::atomic<int64_t> taken{0};
   // A smaller team would make GCC's OpenMP end the other threads, and start them again for the next kernel.
 #pragma omp parallel num_threads(num_threads())
   {
     const int thread = omp_get_thread_num();
     const int team = std::min(threads, omp_get_num_threads());
-    for (std::int64_t i = thread; thread < team && i < count;
-         i = team + taken.fetch_add(1, std::memory_order_relaxed)) {
+    for (int64_t i = thread; thread < team && i < count; i = team + taken.fetch_add(1, std::memory_order_relaxed)) {
       task(context, i, thread);
     }
   }

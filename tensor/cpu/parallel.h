@@ -11,41 +11,40 @@
 namespace lacuna::detail::cpu {
 
 /// Work of fewer simple operations than this does not pay for waking another thread.
-inline constexpr std::int64_t kGrain = 16384;
+inline constexpr int64_t kGrain = 16384;
 
 /// Runs task(context, i, thread) for every i below `count`, each on whichever thread below `threads` is free.
-void run_tasks(std::int64_t count, int threads, void (*task)(const void*, std::int64_t, int), const void* context);
+void run_tasks(int64_t count, int threads, void (*task)(const void*, int64_t, int), const void* context);
 
 /// Calls body(task, thread). Results must not depend on `thread`, which only picks scratch memory.
 template <class Body>
-void parallel_tasks(std::int64_t count, int threads, const Body& body) {
-  const auto call = [](const void* context, std::int64_t task, int thread) {
+void parallel_tasks(int64_t count, int threads, const Body& body) {
+  const auto call = [](const void* context, int64_t task, int thread) {
     (*static_cast<const Body*>(context))(task, thread);
   };
   run_tasks(count, threads, call, &body);
 }
 
 /// How many threads are worth using for `count` items that each take about `cost` simple operations.
-inline int threads_for(std::int64_t count, std::int64_t cost) {
-  const std::int64_t worthwhile = count / std::max<std::int64_t>(1, kGrain / std::max<std::int64_t>(1, cost));
-  return worthwhile <= 1 ? 1 : static_cast<int>(std::min<std::int64_t>(worthwhile, num_threads()));
+inline int threads_for(int64_t count, int64_t cost) {
+  const int64_t worthwhile = count / std::max<int64_t>(1, kGrain / std::max<int64_t>(1, cost));
+  return worthwhile <= 1 ? 1 : static_cast<int>(std::min<int64_t>(worthwhile, num_threads()));
 }
 
 /// Calls body(begin, end, part) on `parts` equal ranges that cover 0 to `count`.
 template <class Body>
-void parallel_parts(std::int64_t count, int parts, const Body& body) {
+void parallel_parts(int64_t count, int parts, const Body& body) {
   if (parts == 1) return body(0, count, 0);
-  const std::int64_t length = ceil_div(count, parts);
-  parallel_tasks(parts, parts, [&](std::int64_t part, int /*thread*/) {
+  const int64_t length = ceil_div(count, parts);
+  parallel_tasks(parts, parts, [&](int64_t part, int /*thread*/) {
     body(std::min(count, part * length), std::min(count, (part + 1) * length), static_cast<int>(part));
   });
 }
 
 /// Calls body(begin, end) on ranges that cover 0 to `count`.
 template <class Body>
-void parallel_for(std::int64_t count, std::int64_t cost, const Body& body) {
-  parallel_parts(count, threads_for(count, cost),
-                 [&](std::int64_t begin, std::int64_t end, int /*part*/) { body(begin, end); });
+void parallel_for(int64_t count, int64_t cost, const Body& body) {
+  parallel_parts(count, threads_for(count, cost), [&](int64_t begin, int64_t end, int /*part*/) { body(begin, end); });
 }
 
 /// While it lives, OpenMP code that this thread calls, such as OpenBLAS, stays on this thread.

@@ -16,7 +16,7 @@ __device__ void with_element_type(DType dtype, const Body& body) {
     case DType::f16: return body(__half{});
     case DType::bf16: return body(__nv_bfloat16{});
     case DType::i64: return body(int64_t{});
-    case DType::i32: return body(std::int32_t{});
+    case DType::i32: return body(int32_t{});
     case DType::u8: return body(std::uint8_t{});
     case DType::boolean: return body(bool{});
   }

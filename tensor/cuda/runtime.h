@@ -27,8 +27,8 @@ const void* any_kernel();
 /// Where a kernel leaves an index that was out of range; the next synchronisation throws it. Until then, optimizers
 /// skip their steps.
 struct BadIndex {
-  std::int64_t index;
-  std::int64_t size;
+  int64_t index;
+  int64_t size;
   const char* op;                  ///< A host string; null while all is well.
   const char* argument = nullptr;  ///< If set, the fault is not an index but this argument's `probability`.
   double probability = 0;

@@ -57,12 +57,12 @@ __global__ void count_kernel(int64_t* out, int64_t count, int64_t begin, int64_t
   for (int64_t i = thread_index(); i < count; i += thread_count()) out[i] = begin + i * step;
 }
 
-__device__ __noinline__ float exact_normal(std::uint64_t key, int64_t position) {
+__device__ __noinline__ float exact_normal(uint64_t key, int64_t position) {
   return static_cast<float>(RandomStream{key}.normal(position));
 }
 
 /// RandomStream::normal in float32's own arithmetic, to about 1e-6. It is bound by its instructions.
-__device__ float normal_float(std::uint64_t key, int64_t position) {
+__device__ float normal_float(uint64_t key, int64_t position) {
   // The last step of split_mix changes only the lowest of these bits.
   const auto high_word = [&](int64_t at) { return static_cast<float>(static_cast<int>(mixed_twice(key, at) >> 32)); };
   // This is u where u is under a half, and u - 1 elsewhere. Very near 0 it has too few digits.
@@ -80,7 +80,7 @@ constexpr int kSamplesOfThread = 8;
 template <class T, bool kIsNormalFloat>
 __global__ void sample_kernel(T* out, int64_t count, Distribution distribution) {
   const RandomStream& given = distribution.stream;
-  const std::uint64_t key = given.key_on_gpu != nullptr ? *given.key_on_gpu : given.key;
+  const uint64_t key = given.key_on_gpu != nullptr ? *given.key_on_gpu : given.key;
   distribution.stream = {key};
   const int64_t first = int64_t{blockIdx.x} * kSamplesOfThread * kThreads + threadIdx.x;
   const auto left = static_cast<int>(min(count - first, int64_t{kSamplesOfThread} * kThreads));
@@ -149,8 +149,8 @@ bool copy_transposed(const MapLayout& layout) {
   const int64_t squares = layout.numel / (layout.sizes[0] * layout.sizes[along]) * ceil_div(layout.sizes[0], kSide) *
                           ceil_div(layout.sizes[along], kSide);
   launch_early(bytes == 2   ? transpose_kernel<std::uint16_t>
-               : bytes == 4 ? transpose_kernel<std::uint32_t>
-                            : transpose_kernel<std::uint64_t>,
+               : bytes == 4 ? transpose_kernel<uint32_t>
+                            : transpose_kernel<uint64_t>,
                Grid(squares), layout, along, squares);
   return true;
 }

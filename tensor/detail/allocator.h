@@ -14,19 +14,19 @@ namespace lacuna::detail {
 class Allocation {
  public:
   Allocation() = default;
-  Allocation(Device device, std::int64_t bytes);
+  Allocation(Device device, int64_t bytes);
   Allocation(void* borrowed, std::shared_ptr<void> owner) : data_(borrowed), owner_(std::move(owner)) {}
   Allocation(const Allocation&) = delete;
   Allocation& operator=(const Allocation&) = delete;
   ~Allocation();
 
   void* data() const { return data_; }
-  std::int64_t bytes() const { return bytes_; }
+  int64_t bytes() const { return bytes_; }
   bool is_in_an_arena() const { return bytes_ > 0 && owner_ != nullptr; }
 
  private:
   Device device_ = Device::cpu();
-  std::int64_t bytes_ = 0;
+  int64_t bytes_ = 0;
   bool cacheable_ = false;
   void* data_ = nullptr;
   std::shared_ptr<void> owner_;  // An Arena, or if bytes_ is 0 the lender.
@@ -35,11 +35,11 @@ class Allocation {
 bool memory_checks_enabled();
 
 /// Refuses `count` items of `size` bytes if they would not fit under the device's limit.
-void require_memory(Device device, std::int64_t count, std::int64_t size);
+void require_memory(Device device, int64_t count, int64_t size);
 
 /// Host memory that is not a tensor's, and counts against the limit. Failing to get it is an Error.
-void* allocate_charged(std::int64_t bytes);
-void release_charged(void* data, std::int64_t bytes);
+void* allocate_charged(int64_t bytes);
+void release_charged(void* data, int64_t bytes);
 
 template <class T>
 struct ChargedAllocator {

@@ -8,8 +8,8 @@
 
 namespace lacuna::detail {
 
-void* Arena::take(Device device, std::int64_t bytes, bool is_untouched) {
-  constexpr std::int64_t kAlignment = 256;  // As cuBLAS prefers.
+void* Arena::take(Device device, int64_t bytes, bool is_untouched) {
+  constexpr int64_t kAlignment = 256;  // As cuBLAS prefers.
   bytes = round_up(bytes, kAlignment);
   const std::scoped_lock lock(mutex_);
   auto gap = gaps_.end();
@@ -34,7 +34,7 @@ void* Arena::take(Device device, std::int64_t bytes, bool is_untouched) {
   return data;
 }
 
-std::int64_t Arena::hold(void* data) {
+int64_t Arena::hold(void* data) {
   const std::scoped_lock lock(mutex_);
   const auto block = taken_.find(data);
   if (block == taken_.end()) return 0;

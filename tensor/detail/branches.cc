@@ -15,7 +15,7 @@ void beside(const Work& side, const Work& main) {
 
 void Branches::fork(const Work& side, const Work& main) {
   // A branch keeps its memory from being used again, so it is soon joined if that is much.
-  constexpr std::int64_t kMostHeldBytes = 64 << 20;
+  constexpr int64_t kMostHeldBytes = 64 << 20;
   constexpr std::size_t kMostOpen = 8;
   if (growing_ != nullptr || sharing_ != nullptr) {
     side();
@@ -29,7 +29,7 @@ void Branches::fork(const Work& side, const Work& main) {
   }
   if (const Override shares(sharing_, &branch); main != nullptr) main();
   const auto held = [&] {
-    std::int64_t bytes = 0;
+    int64_t bytes = 0;
     for (const Branch& each : open_) bytes += each.bytes;
     return bytes;
   };

@@ -31,7 +31,7 @@ class Branches {
   struct Branch {
     std::shared_ptr<void> end;
     std::vector<void*> found, made;  ///< The arena holds these for it.
-    std::int64_t bytes = 0;
+    int64_t bytes = 0;
   };
 
   void join(std::list<Branch>::iterator branch);

@@ -56,8 +56,8 @@ void Capture::uses(const Tensor& x) {
   if (self.numel > 0) branches.touch(self.storage->data());
   // Memory that a capture has made, this step's or another's, moves when that is captured again.
   const bool stays = self.storage->made_in < history_.first_capture && !self.storage->is_in_an_arena();
-  std::uint64_t hash = split_mix(stays ? reinterpret_cast<std::uintptr_t>(self.storage->data()) : 0, self.offset);
-  for (const std::int64_t size : self.shape) hash = split_mix(hash, size);
+  uint64_t hash = split_mix(stays ? reinterpret_cast<std::uintptr_t>(self.storage->data()) : 0, self.offset);
+  for (const int64_t size : self.shape) hash = split_mix(hash, size);
   mark(hash);
 }
 
@@ -158,7 +158,7 @@ void Capture::before_replay() {
     const Tensor copy = cloned(gradient), held = std::exchange(gradient, owning(alias(gradient)));
     impl(held) = impl(copy);
   }
-  std::vector<std::uint64_t> fresh;
+  std::vector<uint64_t> fresh;
   fresh.reserve(generators.size());
   for (Generator* generator : generators) fresh.push_back(RandomStream::fresh(*generator).key);
   if (!fresh.empty()) gpu::upload(device.index(), keys.data_ptr(), fresh.data(), fresh.size() * sizeof(fresh[0]));

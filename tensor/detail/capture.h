@@ -23,23 +23,23 @@ struct GradSlot;
 /// What the captures of one step have in common.
 struct CaptureHistory {
   Device device;
-  std::uint64_t first_call;  ///< An epoch, as is the next.
-  std::uint64_t first_capture = 0;
+  uint64_t first_call;  ///< An epoch, as is the next.
+  uint64_t first_capture = 0;
   std::shared_ptr<Arena> arena = std::make_shared<Arena>();
   /// Hashes of the arrays, patterns and numbers that the first capture used. The others must use the same.
-  std::optional<std::unordered_set<std::uint64_t>> marks = {};
+  std::optional<std::unordered_set<uint64_t>> marks = {};
 };
 
 /// What a CUDA graph needs beside its kernels: their memory, and the work that the host did for them. What the step
 /// found on the host must be there before each replay, and what it left there is put back after each.
 class Capture {
  public:
-  static constexpr std::int64_t kMostDraws = 4096;
+  static constexpr int64_t kMostDraws = 4096;
 
   explicit Capture(CaptureHistory& history);
 
   /// Whether something from that epoch is younger than the step, but older than the capture.
-  bool is_since_first_call(std::uint64_t epoch) const { return epoch >= history_.first_call && epoch < epoch_; }
+  bool is_since_first_call(uint64_t epoch) const { return epoch >= history_.first_call && epoch < epoch_; }
   /// Whether it lies in this graph's own memory.
   bool has_made(const Storage& storage) const;
   /// Whether it is older than the graph, and no kernel of that can have changed it so far.
@@ -52,7 +52,7 @@ class Capture {
   /// For a tensor whose address a kernel is given.
   void uses(const Tensor& x);
   /// Takes the hash of something else that is built into the graph.
-  void mark(std::uint64_t hash) { marks_.insert(hash); }
+  void mark(uint64_t hash) { marks_.insert(hash); }
   void writes(const Tensor& x);
   /// An op's input: whether it is frozen, and on the CPU its values, are built into the graph.
   void reads(const Tensor& x);
@@ -88,10 +88,10 @@ class Capture {
   void watch(const Tensor& x);
 
   CaptureHistory& history_;
-  const std::uint64_t epoch_;
-  std::unordered_set<std::uint64_t> marks_;
+  const uint64_t epoch_;
+  std::unordered_set<uint64_t> marks_;
   /// The things from outside that the step uses, each with the number of its owners when the capture finished.
-  std::map<std::weak_ptr<const void>, std::int64_t, std::owner_less<>> watched_;
+  std::map<std::weak_ptr<const void>, int64_t, std::owner_less<>> watched_;
   std::vector<std::pair<std::shared_ptr<GradSlot>, const Storage*>> found_gradients_;
   std::unordered_set<std::shared_ptr<const void>> kept_;
   std::unordered_map<std::shared_ptr<Storage>, bool> is_written_;

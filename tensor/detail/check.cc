@@ -37,8 +37,8 @@ void require_probability(double p, const char* name) {
   require(p >= 0 && p <= 1, name, " must be from 0 to 1, not ", p);
 }
 
-int wrap_dim(std::int64_t dim, const Shape& shape) {
-  const auto rank = static_cast<std::int64_t>(shape.size());
+int wrap_dim(int64_t dim, const Shape& shape) {
+  const auto rank = static_cast<int64_t>(shape.size());
   require(dim >= -rank && dim < rank, "dim ", dim, " is out of range for shape ", shape);
   return static_cast<int>(dim < 0 ? dim + rank : dim);
 }

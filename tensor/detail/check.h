@@ -59,6 +59,6 @@ void require_broadcasts_to(const Shape& from, const char* name, const Shape& to)
 void require_probability(double p, const char* name);
 
 /// Turns a dimension number from -rank to rank - 1 into one from 0.
-int wrap_dim(std::int64_t dim, const Shape& shape);
+int wrap_dim(int64_t dim, const Shape& shape);
 
 }  // namespace lacuna::detail

@@ -1,6 +1,5 @@
 #include "lacuna/tensor/detail/map_layout.h"
 
-
 #include "lacuna/tensor/detail/tensor_impl.h"
 #include "lacuna/tensor/repeats.h"
 

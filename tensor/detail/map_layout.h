@@ -28,15 +28,15 @@ struct MapLayout {
     void* data;  ///< Null for a number.
     double number;
     DType dtype;
-    std::array<std::int64_t, kMaxRank> strides;
+    std::array<int64_t, kMaxRank> strides;
   };
 
   MapLayout(const Tensor& output, std::initializer_list<Operand> operands);
 
   int rank = 0;  ///< At least 1.
   int input_count = 0;
-  std::int64_t numel = 0;
-  std::array<std::int64_t, kMaxRank> sizes;
+  int64_t numel = 0;
+  std::array<int64_t, kMaxRank> sizes;
   std::array<Array, 1 + kMostInputs> arrays;  ///< The output, then the inputs.
 };
 

@@ -16,8 +16,8 @@
 
 namespace lacuna::detail {
 
-LACUNA_HOST_DEVICE constexpr std::int64_t ceil_div(std::int64_t a, std::int64_t b) { return (a + b - 1) / b; }
-LACUNA_HOST_DEVICE constexpr std::int64_t round_up(std::int64_t a, std::int64_t b) { return ceil_div(a, b) * b; }
+LACUNA_HOST_DEVICE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+LACUNA_HOST_DEVICE constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
 template <class T>
 inline constexpr T kInfinity = std::numeric_limits<T>::infinity();
@@ -50,7 +50,7 @@ decltype(auto) with_real_type(DType dtype, Body&& body) {
 /// Likewise for any dtype.
 template <class Body>
 decltype(auto) with_compute_type(DType dtype, Body&& body) {
-  return is_floating_point(dtype) ? with_real_type(dtype, body) : body.template operator()<std::int64_t>();
+  return is_floating_point(dtype) ? with_real_type(dtype, body) : body.template operator()<int64_t>();
 }
 
 }  // namespace lacuna::detail

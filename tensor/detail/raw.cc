@@ -225,10 +225,10 @@ void require_whole_numbers(int64_t first, int64_t last, int64_t step, DType dtyp
   require_representable(static_cast<double>(first), dtype);
   require_representable(static_cast<double>(last), dtype);
   if (!is_floating_point(dtype)) return;
-  const auto size = [](int64_t x) { return x < 0 ? -static_cast<std::uint64_t>(x) : static_cast<std::uint64_t>(x); };
+  const auto size = [](int64_t x) { return x < 0 ? -static_cast<uint64_t>(x) : static_cast<uint64_t>(x); };
   // The zero bits in which all the numbers end take no digits.
   const int zeros = std::countr_zero(size(first) | size(first == last ? INT64_MIN : step));
-  require(std::max(size(first), size(last)) >> zeros <= std::uint64_t{1} << mantissa_digits(dtype), dtype,
+  require(std::max(size(first), size(last)) >> zeros <= uint64_t{1} << mantissa_digits(dtype), dtype,
           " does not hold the whole numbers from ", first, " to ", last,
           " exactly; make them as i64, and round with to()");
 }

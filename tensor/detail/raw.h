@@ -11,18 +11,18 @@ namespace lacuna::detail {
 
 Shape contiguous_strides(const Shape& shape);
 /// The product of the sizes of dimensions `first` to `last` - 1.
-std::int64_t product(const Shape& shape, int first, int last);
+int64_t product(const Shape& shape, int first, int last);
 /// The shape without its last `count` dimensions.
 Shape leading(const Shape& shape, int count);
 Shape concatenated(Shape front, const Shape& back);
 /// The index of the element at a row-major position.
-Shape coordinates(std::int64_t position, Shape shape);
+Shape coordinates(int64_t position, Shape shape);
 
 /// `shift` counts elements from x's first.
-Tensor view(const Tensor& x, const Shape& shape, const Shape& strides, std::int64_t shift = 0);
+Tensor view(const Tensor& x, const Shape& shape, const Shape& strides, int64_t shift = 0);
 Tensor alias(const Tensor& x);
 Tensor broadcast(const Tensor& x, const Shape& shape);
-Tensor narrowed(const Tensor& x, int dim, std::int64_t begin, std::int64_t length);
+Tensor narrowed(const Tensor& x, int dim, int64_t begin, int64_t length);
 Tensor transposed(const Tensor& x, int a, int b);
 /// A view where the strides allow one, else a copy.
 Tensor reshaped(const Tensor& x, const Shape& shape);
@@ -58,6 +58,6 @@ int mantissa_digits(DType dtype);
 /// Refuses a number that an integer or boolean dtype would change, or that a floating-point one would make infinite.
 void require_representable(double value, DType dtype);
 /// Refuses a dtype that does not hold all of first, first + step, ..., last exactly.
-void require_whole_numbers(std::int64_t first, std::int64_t last, std::int64_t step, DType dtype);
+void require_whole_numbers(int64_t first, int64_t last, int64_t step, DType dtype);
 
 }  // namespace lacuna::detail

@@ -24,13 +24,13 @@ class RawArray {
   bool defined() const { return numel_ >= 0; }
   void* data_ptr() const { return data_; }
   DType dtype() const { return dtype_; }
-  std::int64_t size(int dim) const { return shape_[dim]; }
-  std::int64_t numel() const { return numel_; }
+  int64_t size(int dim) const { return shape_[dim]; }
+  int64_t numel() const { return numel_; }
 
  private:
   void* data_ = nullptr;
   DType dtype_ = DType::f32;
-  std::int64_t numel_ = -1;
+  int64_t numel_ = -1;
   Shape shape_;
 };
 

@@ -33,7 +33,7 @@ class RandomReplay {
 /// the first one did, and must change nothing.
 class Rerun {
  public:
-  Rerun(std::uint64_t epoch_of_first_call, int threads_of_first_call);
+  Rerun(uint64_t epoch_of_first_call, int threads_of_first_call);
   Rerun(const Rerun&) = delete;
   Rerun& operator=(const Rerun&) = delete;
   ~Rerun();
@@ -51,7 +51,7 @@ class Rerun {
   std::vector<std::weak_ptr<GradSlot>> keepers;
 
  private:
-  std::uint64_t epoch_;
+  uint64_t epoch_;
   Rerun* outer_;
 };
 

@@ -54,7 +54,7 @@ void note_lent(const std::shared_ptr<Storage>& storage) {
   known().put({storage->data(), storage->data() + storage->bytes, storage});
 }
 
-std::shared_ptr<Storage> storage_for(std::byte* data, std::int64_t bytes) {
+std::shared_ptr<Storage> storage_for(std::byte* data, int64_t bytes) {
   const std::scoped_lock lock(known().mutex);
   std::shared_ptr<Storage> storage;
   Ranges::Range whole{data, data + bytes, {}};

@@ -15,6 +15,6 @@ void note_lent(const std::shared_ptr<Storage>& storage);
 
 /// The living storage that has been lent or borrowed with some of these bytes, or else a new one that owns nothing.
 /// It is an Error if there are two. `bytes` is not 0.
-std::shared_ptr<Storage> storage_for(std::byte* data, std::int64_t bytes);
+std::shared_ptr<Storage> storage_for(std::byte* data, int64_t bytes);
 
 }  // namespace lacuna::detail

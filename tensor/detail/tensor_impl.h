@@ -17,13 +17,13 @@ namespace lacuna::detail {
 
 /// A coarse clock, which moves on when a checkpoint or a CapturedStep calls its function. It tells the memory that the
 /// function made from the memory that it found.
-extern constinit std::atomic<std::uint64_t> current_epoch;
-inline std::uint64_t begin_epoch() { return ++current_epoch; }
+extern constinit std::atomic<uint64_t> current_epoch;
+inline uint64_t begin_epoch() { return ++current_epoch; }
 
 /// The memory that a tensor and its views share.
 class Storage {
  public:
-  Storage(Device device, std::int64_t size)
+  Storage(Device device, int64_t size)
       : bytes(size),
         in_place_(device.is_cpu() && size <= kSmall && !memory_checks_enabled()),
         allocation_(in_place_ ? Allocation() : Allocation(device, size)) {}
@@ -31,7 +31,7 @@ class Storage {
   /// Memory that belongs to someone else, and stays valid while `owner` lives. None of its bytes count as ours.
   Storage(void* data, std::shared_ptr<void> owner) : bytes(0), in_place_(false), allocation_(data, std::move(owner)) {}
 
-  Storage(std::int64_t size, std::unique_ptr<Deferred> result)
+  Storage(int64_t size, std::unique_ptr<Deferred> result)
       : bytes(size), deferred(std::move(result)), in_place_(false) {}
 
   std::byte* data() {
@@ -50,20 +50,20 @@ class Storage {
     written_in = current_epoch.load();
   }
 
-  const std::int64_t bytes;
+  const int64_t bytes;
   const std::unique_ptr<Deferred> deferred;
   /// Counts writes in place, so that a node can tell that a tensor it saved has changed.
-  std::atomic<std::uint64_t> version{0};
+  std::atomic<uint64_t> version{0};
   /// Counts those that the tape should know of, and gives the number of the last that it recorded. They leave older
   /// aliases with a history that no longer fits their values.
-  std::atomic<std::uint64_t> rewrites{0}, last_recorded_rewrite{0};
+  std::atomic<uint64_t> rewrites{0}, last_recorded_rewrite{0};
   /// Epochs.
-  const std::uint64_t made_in = current_epoch;
-  std::atomic<std::uint64_t> written_in{0};
+  const uint64_t made_in = current_epoch;
+  std::atomic<uint64_t> written_in{0};
 
  private:
   // Scalars skip the allocator and its lock.
-  static constexpr std::int64_t kSmall = 16;
+  static constexpr int64_t kSmall = 16;
   bool in_place_;
   alignas(kSmall) std::array<std::byte, kSmall> small_{};
   Allocation allocation_;
@@ -99,7 +99,7 @@ struct GradSlot {
   TensorOptions options;
   Node* producer;  ///< Null for a leaf.
   /// Each leaf takes one of the 64 bits, in turn, and a result has those of its inputs. It only serves explanations.
-  std::uint64_t leaves = 0;
+  uint64_t leaves = 0;
   State state = State::learnable;
   bool retains = false;
   Tensor grad;  ///< Guarded by grad_mutex().
@@ -112,16 +112,16 @@ struct TensorImpl {
   const std::shared_ptr<GradSlot>& own_slot() const { return slot != nullptr ? slot : frozen_slot; }
 
   std::shared_ptr<Storage> storage;
-  std::int64_t offset = 0;  ///< In elements.
+  int64_t offset = 0;  ///< In elements.
   Shape shape;
   Shape strides;
-  std::int64_t numel = 0;
+  int64_t numel = 0;
   TensorOptions options;
   std::shared_ptr<GradSlot> slot;  ///< Null unless a gradient is required.
   bool is_view = false;
   /// Made by detach(), or a view of such a tensor: a constant on purpose, whatever is recorded on its storage later.
   bool is_detached = false;
-  std::uint64_t rewrites_seen = 0;
+  uint64_t rewrites_seen = 0;
   std::shared_ptr<const Cuts> cuts = nullptr;
   std::shared_ptr<GradSlot> frozen_slot = nullptr;  ///< Where a leaf's slot waits while it is frozen.
 };
@@ -142,7 +142,7 @@ struct TensorAccess {
   static Tensor wrap(const TensorImpl& impl) { return wrap(make_recycled<TensorImpl>(impl)); }
   static Tensor wrap(TensorImpl&& impl) { return wrap(make_recycled<TensorImpl>(std::move(impl))); }
   static std::weak_ptr<const void> owner(const Tensor& tensor) { return tensor.impl_; }
-  static std::int64_t handles(const Tensor& tensor) { return tensor.impl_.use_count(); }
+  static int64_t handles(const Tensor& tensor) { return tensor.impl_.use_count(); }
   static bool is_only_handle(const Tensor& tensor) { return handles(tensor) == 1; }
 };
 
@@ -155,7 +155,7 @@ inline TensorImpl& unshared(Tensor& x) {
 }
 
 /// empty(), for a shape whose count of elements is known.
-Tensor allocate(const Shape& shape, std::int64_t numel, TensorOptions options);
+Tensor allocate(const Shape& shape, int64_t numel, TensorOptions options);
 /// A contiguous tensor that gets its memory when someone asks for the address.
 Tensor deferred_tensor(const Shape& shape, TensorOptions options, std::unique_ptr<Deferred> result);
 

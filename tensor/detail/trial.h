@@ -59,7 +59,7 @@ class Trial {
 
   static inline constinit thread_local Trial* innermost_ = nullptr;
   Trial* const outer_;
-  std::uint64_t epoch_;
+  uint64_t epoch_;
   std::vector<RandomStream> random_log_;
   std::vector<Captured> captured_;
   std::unordered_map<const TensorImpl*, std::size_t> places_;  // In captured_.

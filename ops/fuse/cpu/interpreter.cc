@@ -10,7 +10,6 @@
 #include "lacuna/tensor/cpu/map.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/ops/fuse/cpu/interpreter.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // Highway's headers come after the one above.

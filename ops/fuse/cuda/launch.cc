@@ -19,7 +19,7 @@ void launch(const Kernel& kernel) {
   Source source = write_source(kernel, cuda::bad_index_report());
   std::vector<void*> arguments;
   arguments.reserve(source.arguments.size());
-  for (std::uint64_t& word : source.arguments) arguments.push_back(&word);
+  for (uint64_t& word : source.arguments) arguments.push_back(&word);
   cudaLaunchAttribute early{cudaLaunchAttributeProgrammaticStreamSerialization, {}, {}};
   early.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config{

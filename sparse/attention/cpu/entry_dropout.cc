@@ -10,7 +10,7 @@ void find_all_factors(const RawArray& out, const Entries& entries, const Dropout
       for (int64_t line = begin; line < end; ++line) {
         T* factors = elements<T>(out) + line / entries.rows * entries.nnz;
         const int64_t row = line % entries.rows;
-        const std::uint32_t key = mask.row_key(line);
+        const uint32_t key = mask.row_key(line);
         for (int64_t entry = entries.offsets[row]; entry < entries.offsets[row + 1]; ++entry)
           factors[entry] = mask.keeps(key, entries.columns[entry]) ? static_cast<T>(mask.scale) : 0;
       }

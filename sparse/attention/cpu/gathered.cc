@@ -11,7 +11,6 @@
 #include "lacuna/sparse/plan/takers.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/sparse/attention/cpu/gathered.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // These must follow the header above.
@@ -116,7 +115,7 @@ class Gatherer {
   void for_pieces(int64_t remainder, int64_t modulus, const Body& body) {
     const int64_t matrix = p_.pattern_matrix(head_.flat);
     for (int64_t block = remainder; block < selected_.block_count; block += modulus) {
-      const std::span<const std::int32_t> all = takers_.of(matrix * selected_.block_count + block);
+      const std::span<const int32_t> all = takers_.of(matrix * selected_.block_count + block);
       lists_ = {std::ranges::lower_bound(all, first_list_), std::ranges::lower_bound(all, end_list_)};
       const int64_t end = std::min((block + 1) * selected_.block_size, p_.k.rows);
       for (left_ = block * selected_.block_size; left_ < end && !lists_.empty(); left_ += kKeys) {
@@ -169,7 +168,7 @@ class Gatherer {
   void find_extras(int64_t i) {
     const int64_t query = queries_[i];
     const DropoutMask& dropout = p_.dropout;
-    const std::uint32_t row_key = dropout.drops_any() ? dropout.row_key(head_.flat * p_.q.rows + query) : 0;
+    const uint32_t row_key = dropout.drops_any() ? dropout.row_key(head_.flat * p_.q.rows + query) : 0;
     for (int64_t j = 0; j < seen_[i]; ++j) {
       const int64_t key = left_ + j;
       distances_[j] = rule_.distance(query, key);
@@ -177,7 +176,7 @@ class Gatherer {
         biases_[j] = static_cast<const float*>(rule_.bias.data)[bias_start_ + rule_.bias.place(query, key)];
       hidden_[j] = rule_.mask.defined() && rule_.hides(mask_start_, query, key) ? 1 : 0;
       if (dropout.drops_any())
-        factors_[j] = dropout.keeps(row_key, static_cast<std::uint32_t>(key)) ? static_cast<float>(dropout.scale) : 0;
+        factors_[j] = dropout.keeps(row_key, static_cast<uint32_t>(key)) ? static_cast<float>(dropout.scale) : 0;
     }
   }
 
@@ -290,7 +289,7 @@ class Gatherer {
   TermSums<float> term_sums_;
 
   // The piece and the tile in hand.
-  std::span<const std::int32_t> lists_;
+  std::span<const int32_t> lists_;
   int64_t left_ = 0, keys_ = 0, columns_ = 0, rows_ = 0;
   std::array<int64_t, kRows> queries_{}, seen_{};
   float *k_across_ = nullptr, *v_across_ = nullptr, *q_ = nullptr, *out_grad_ = nullptr, *k_grad_ = nullptr,

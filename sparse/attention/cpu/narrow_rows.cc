@@ -7,7 +7,6 @@
 #include "lacuna/sparse/attention/kernels/problem.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/sparse/attention/cpu/narrow_rows.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // These must follow the header above.
@@ -184,7 +183,7 @@ class NarrowLines {
   /// Calls body(whether it is the last) for each chunk of the line, and once for a line that is empty.
   template <class Body>
   HWY_INLINE void for_chunks(const Body& body) {
-    const auto length = static_cast<std::int32_t>(lists_.length(own_));
+    const auto length = static_cast<int32_t>(lists_.length(own_));
     RowCursor cursor(lists_, own_);
     for (done_ = 0; done_ == 0 || done_ < length; done_ += kChunk) {
       count_ = std::min(kChunk, length - done_);
@@ -227,7 +226,7 @@ class NarrowLines {
     const DropoutMask& mask = p_.dropout;
     if (!mask.drops_any()) return same(1);
     return by_head([&](int lane) {
-      return mask.keeps(mask.row_key(first_queries_[lane] + query_of(i)), static_cast<std::uint32_t>(key_of(i)))
+      return mask.keeps(mask.row_key(first_queries_[lane] + query_of(i)), static_cast<uint32_t>(key_of(i)))
                  ? static_cast<float>(mask.scale)
                  : 0;
     });
@@ -262,7 +261,7 @@ class NarrowLines {
 
   int64_t own_ = 0;
   int done_ = 0, count_ = 0;
-  std::array<std::int32_t, kChunk> others_{};
+  std::array<int32_t, kChunk> others_{};
   alignas(32) Weights weights_{}, slopes_{};
 };
 

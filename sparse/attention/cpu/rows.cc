@@ -11,7 +11,6 @@
 #include "lacuna/sparse/attention/kernels/stored_keys.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/sparse/attention/cpu/rows.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // These must follow the header above.
@@ -232,7 +231,7 @@ class Lines {
     for (int i = 0; rule_.computes_terms && i < count_; ++i) distances_[i] = rule_.distance(query_of(i), key_of(i));
     const DropoutMask& mask = p_.dropout;
     for (int i = 0; mask.drops_any() && i < count_; ++i) {
-      const bool keeps = mask.keeps(mask.row_key(first_query_ + query_of(i)), static_cast<std::uint32_t>(key_of(i)));
+      const bool keeps = mask.keeps(mask.row_key(first_query_ + query_of(i)), static_cast<uint32_t>(key_of(i)));
       dropout_factors_[i] = keeps ? static_cast<T>(mask.scale) : 0;
     }
   }
@@ -244,7 +243,7 @@ class Lines {
   }
 
   /// Lists the next entries that the mask lets through, and moves `next` past them.
-  HWY_INLINE int list_chunk(RowCursor& cursor, std::int32_t& next, std::int32_t length) {
+  HWY_INLINE int list_chunk(RowCursor& cursor, int32_t& next, int32_t length) {
     if (!rule_.mask.defined()) {
       const int count = std::min(kChunk, length - next);
       for (int i = 0; i < count; ++i) others_[i] = cursor.column(next + i);
@@ -281,12 +280,12 @@ class Lines {
     const T *first_rows = widens ? nullptr : first.row<T>(head_),
             *second_rows = widens ? nullptr : second.row<T>(head_), *own_first = own_row(kByRow ? p_.q : p_.k);
     const int64_t first_stride = first.row_stride, second_stride = second.row_stride, line = first_line_ + own_;
-    const auto length = static_cast<std::int32_t>(lists_.length(line));
+    const auto length = static_cast<int32_t>(lists_.length(line));
     const bool is_long = length > kLongSum;
     if (is_long) earlier_.assign(p_.q.width + p_.v.width, 0);
     begin_ = lists_.offsets[line];
     RowCursor cursor(lists_, line);
-    for (std::int32_t next = 0, chunks = 1; next < length; ++chunks) {
+    for (int32_t next = 0, chunks = 1; next < length; ++chunks) {
       const int count = count_ = list_chunk(cursor, next, length);
       // Among so many gathers, the processor loses track of the list itself.
       for (int ahead = kChunk; lists_.columns != nullptr && ahead < 2 * kChunk; ahead += kChunk / 2)
@@ -296,7 +295,7 @@ class Lines {
       if (widens)
         stored_->dtype == DType::f16 ? widen_chunk<hwy::float16_t>(padded) : widen_chunk<hwy::bfloat16_t>(padded);
       for (int i = 0; !widens && i < padded; ++i) {
-        const std::int32_t other = others_[i];
+        const int32_t other = others_[i];
         firsts_[i] = first_rows + other * first_stride;
         seconds_[i] = second_rows + other * second_stride;
         if (!prefetches_ || i >= count) continue;
@@ -334,7 +333,7 @@ class Lines {
 
   int64_t own_ = 0, begin_ = 0;
   int count_ = 0;
-  std::array<std::int32_t, kChunk> others_{}, indices_{};
+  std::array<int32_t, kChunk> others_{}, indices_{};
   std::array<int64_t, kChunk> distances_{};
   std::array<const T*, kChunk> firsts_{}, seconds_{};  // Rows of k and v, or of q and out_grad.
   alignas(64) std::array<T, kChunk> scores_{}, capped_{}, slopes_{}, score_grads_{}, bias_sums_{}, dropout_factors_{};

@@ -11,7 +11,6 @@
 #include "lacuna/sparse/attention/kernels/problem.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/sparse/attention/cpu/tiles.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // These must follow the header above.
@@ -246,12 +245,12 @@ class Band {
     mask_ = steps_[step + 1] == kFullTile ? nullptr : masks_ + steps_[step + 1] * tile_;
     if (!rule_.mask.defined()) return true;
     const bool rows_differ = rule_.mask.row_stride != 0;
-    std::uint64_t any = 0;
+    uint64_t any = 0;
     for (int64_t key = 0; key < keys_; ++key) {
-      std::uint64_t seen = 0;
+      uint64_t seen = 0;
       for (int64_t i = 0; i < (rows_differ ? queries_ : 1); ++i)
-        seen |= std::uint64_t{!rule_.hides(mask_start_, top_ + i, left_ + key)} << i;
-      any |= masked_[key] = (rows_differ ? seen : -seen) & (mask_ == nullptr ? ~std::uint64_t{0} : mask_[key]);
+        seen |= uint64_t{!rule_.hides(mask_start_, top_ + i, left_ + key)} << i;
+      any |= masked_[key] = (rows_differ ? seen : -seen) & (mask_ == nullptr ? ~uint64_t{0} : mask_[key]);
     }
     mask_ = masked_.data();
     return any != 0;
@@ -288,7 +287,7 @@ class Band {
     const ScoreRule& rule;
     const Head& head;
     const float *products, *biases, *key_biases;
-    const std::uint64_t* mask;
+    const uint64_t* mask;
     int64_t tile, first_query, first_distance;
 
     HWY_INLINE LanePairs<float, kComputes> pairs(int64_t key) const {
@@ -300,7 +299,7 @@ class Band {
     HWY_INLINE Score<Floats> operator()(int64_t key) const {
       Score<Floats> score = score_of(rule, load(products + key * tile), pairs(key));
       if (mask == nullptr) return score;
-      const std::uint64_t bits = mask[key] >> first_query;
+      const uint64_t bits = mask[key] >> first_query;
       score.value = hn::IfThenElse(hn::LoadMaskBits(Tag<float>(), reinterpret_cast<const std::uint8_t*>(&bits)),
                                    score.value, splat(-kInfinity<float>));
       return score;
@@ -323,7 +322,7 @@ class Band {
   HWY_INLINE Floats dropout_of(int64_t i, int64_t key) const {
     const WordTag<float> words;
     return dropout_factors<float>(p_.dropout, hn::Load(words, &row_keys_[i]),
-                                  hn::Set(words, static_cast<std::uint32_t>(left_ + key)));
+                                  hn::Set(words, static_cast<uint32_t>(left_ + key)));
   }
 
   /// The online softmax, for one vector of queries: what was summed under the old maximum is rescaled to the new.
@@ -413,25 +412,25 @@ class Band {
 
   const AttentionProblem& p_;
   const ScoreRule& rule_;
-  const std::uint64_t* masks_;
+  const uint64_t* masks_;
   Head head_;
   int64_t tile_, top_, queries_, width_, value_width_, bias_start_, key_bias_start_, mask_start_;
   Statistics<float>* statistics_;
-  std::span<const std::int32_t> steps_;
+  std::span<const int32_t> steps_;
   bool is_long_ = false;
   int64_t visits_ = 0;
 
   // The tile in hand.
   int64_t left_ = 0, keys_ = 0;
-  const std::uint64_t* mask_ = nullptr;
+  const uint64_t* mask_ = nullptr;
 
   // Backward keeps q times the scale in q_, and out_grad in out_.
   float *q_ = nullptr, *q_across_ = nullptr, *q_grad_across_ = nullptr;
   float *out_ = nullptr, *out_across_ = nullptr, *out_grad_across_ = nullptr;
   float *scores_ = nullptr, *slopes_ = nullptr, *biases_ = nullptr, *product_grads_ = nullptr, *earlier_ = nullptr;
   alignas(64) std::array<float, kLargestTile> tops_{}, earlier_tops_{}, totals_{}, deltas_{}, key_biases_{};
-  alignas(64) std::array<std::uint32_t, kLargestTile> row_keys_{};
-  std::array<std::uint64_t, kLargestTile> masked_{};  // The pattern's words, less what the mask hides.
+  alignas(64) std::array<uint32_t, kLargestTile> row_keys_{};
+  std::array<uint64_t, kLargestTile> masked_{};  // The pattern's words, less what the mask hides.
 };
 
 int threads_for_tiles(const AttentionProblem& problem, const TilePlan& plan) {

@@ -210,7 +210,7 @@ void launch_decoding(const AttentionProblem& p, const DecodingStep& step) {
   Grid grid(tasks, kBlock);
   grid.layers = static_cast<unsigned>(std::clamp<int64_t>(room / tasks, 1, ceil_div(step.keys.rows, kLeastKeys)));
   const Buffer parts({grid.layers > 1 ? tasks : 0, grid.layers, kSlice + 2}, compute_dtype(p.dtype), device());
-  const int team = static_cast<int>(std::bit_ceil<std::uint64_t>(std::min<int64_t>(width, kSlice) / kPack));
+  const int team = static_cast<int>(std::bit_ceil<uint64_t>(std::min<int64_t>(width, kSlice) / kPack));
   const bool is_plain = p.rule.is_plain && !p.rule.mask.defined() && !p.rule.sinks.defined() && width <= kSlice;
   with_float_type(p.dtype, [&]<class T>() {
     launch_early(is_plain ? decoding_kernel<T, true> : decoding_kernel<T, false>, grid, step, team,

@@ -9,7 +9,7 @@ using namespace cuda;
 template <class T>
 __global__ void factors_kernel(T* out, Entries entries, DropoutMask mask, Lanes team, int64_t lines) {
   team.for_tasks(lines, [&](int64_t line) {
-    const std::uint32_t key = mask.row_key(line);
+    const uint32_t key = mask.row_key(line);
     const int64_t row = take_digit(line, entries.rows);
     for (int64_t entry = entries.offsets[row] + team.lane(); entry < entries.offsets[row + 1]; entry += team.size)
       out[line * entries.nnz + entry] = mask.keeps(key, entries.columns[entry]) ? static_cast<T>(mask.scale) : 0;

@@ -82,10 +82,10 @@ class Line {
     const int tile = p_.route.tile;
     const int64_t band = matrix * lists.bands + own_ / tile / lists.groups;
     for (int64_t at = lists.offsets[band]; at < lists.ends[band]; ++at) {
-      const std::int32_t* step = lists.steps + at * (lists.groups + 1);
+      const int32_t* step = lists.steps + at * (lists.groups + 1);
       const int64_t number = step[1 + own_ / tile % lists.groups];
       if (number == kAbsentTile) continue;
-      const std::uint64_t word = number == kFullTile ? ~std::uint64_t{0} : lists.masks[number * tile + own_ % tile];
+      const uint64_t word = number == kFullTile ? ~uint64_t{0} : lists.masks[number * tile + own_ % tile];
       for (int bit = lane(); bit - lane() < tile; bit += kWarp) {
         const int64_t other = int64_t{step[0]} * tile + bit;
         if (!visit(other, bit < tile && other < others && (word >> bit & 1) != 0)) return;

@@ -8,18 +8,18 @@ namespace lacuna::detail {
 
 /// One query head of one sample.
 struct Head {
-  std::int64_t flat;  ///< batch * H + query
-  std::int64_t batch, query, key;
+  int64_t flat;  ///< batch * H + query
+  int64_t batch, query, key;
 };
 
 /// An array [B, heads, rows, width] whose rows are contiguous. On a GPU they are aligned to 8 elements.
 struct Heads {
   void* data = nullptr;
-  std::int64_t batch_stride = 0, head_stride = 0, row_stride = 0;
-  std::int64_t batch = 0, heads = 0, rows = 0, width = 0;
+  int64_t batch_stride = 0, head_stride = 0, row_stride = 0;
+  int64_t batch = 0, heads = 0, rows = 0, width = 0;
   bool by_key_head = false;
 
-  LACUNA_HOST_DEVICE std::int64_t own(const Head& head) const { return by_key_head ? head.key : head.query; }
+  LACUNA_HOST_DEVICE int64_t own(const Head& head) const { return by_key_head ? head.key : head.query; }
 
   void lay_out_densely(void* memory) {
     data = memory;
@@ -27,7 +27,7 @@ struct Heads {
   }
 
   template <class T>
-  LACUNA_HOST_DEVICE T* row(const Head& head, std::int64_t index = 0) const {
+  LACUNA_HOST_DEVICE T* row(const Head& head, int64_t index = 0) const {
     return static_cast<T*>(data) + head.batch * batch_stride + own(head) * head_stride + index * row_stride;
   }
 };

@@ -10,17 +10,17 @@ namespace lacuna::detail {
 template <class Real>
 class MergedRow {
  public:
-  LACUNA_HOST_DEVICE static std::int64_t tasks(const Parts& parts, const Heads& out) {
+  LACUNA_HOST_DEVICE static int64_t tasks(const Parts& parts, const Heads& out) {
     return parts.heads * (parts.count > 0 ? out.rows : parts.lists.piece_count);
   }
 
   /// A long line is the task of its first piece. The other tasks have a count of 0.
-  LACUNA_HOST_DEVICE MergedRow(const AttentionProblem& p, const Parts& parts, const Heads& out, std::int64_t task)
+  LACUNA_HOST_DEVICE MergedRow(const AttentionProblem& p, const Parts& parts, const Heads& out, int64_t task)
       : statistics_(static_cast<const Statistics<Real>*>(parts.statistics)),
         first_(task),
         stride_(parts.count > 0 ? tasks(parts, out) : 1),
         unit_(p.rule.unit.as<Real>()) {
-    const std::int64_t per_head = parts.count > 0 ? out.rows : parts.lists.piece_count;
+    const int64_t per_head = parts.count > 0 ? out.rows : parts.lists.piece_count;
     head = p.head(parts.first_head + task / per_head);
     row = task % per_head;
     count = parts.count;
@@ -32,25 +32,25 @@ class MergedRow {
   }
 
   /// A part's row among the values.
-  LACUNA_HOST_DEVICE std::int64_t place(std::int64_t part) const { return first_ + part * stride_; }
+  LACUNA_HOST_DEVICE int64_t place(int64_t part) const { return first_ + part * stride_; }
 
-  LACUNA_HOST_DEVICE Real top(std::int64_t part) const {
+  LACUNA_HOST_DEVICE Real top(int64_t part) const {
     const Statistics<Real> own = statistics_[place(part)];
     return own.inverse == 0 ? -kInfinity<Real> : own.top;
   }
 
   /// The sum of a part's exponentials, relative to the largest of the tops.
-  LACUNA_HOST_DEVICE Real total(std::int64_t part, Real largest) const {
+  LACUNA_HOST_DEVICE Real total(int64_t part, Real largest) const {
     const Statistics<Real> own = statistics_[place(part)];
     return own.inverse == 0 ? 0 : std::exp((own.top - largest) * unit_) / own.inverse;
   }
 
   Head head;
-  std::int64_t row, count;
+  int64_t row, count;
 
  private:
   const Statistics<Real>* statistics_;
-  std::int64_t first_, stride_;
+  int64_t first_, stride_;
   Real unit_;
 };
 

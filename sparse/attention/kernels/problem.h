@@ -16,12 +16,12 @@
 namespace lacuna::detail {
 
 /// Unlikely to lie in memory by chance, so a GPU need not clear an alarm first. A false one costs only time.
-inline constexpr std::uint64_t kAlarm = 0x9e37'79b9'0000'0000;
+inline constexpr uint64_t kAlarm = 0x9e37'79b9'0000'0000;
 
 struct AttentionProblem {
-  LACUNA_HOST_DEVICE Head head(std::int64_t flat) const { return head(flat, flat / q.heads); }
-  LACUNA_HOST_DEVICE Head head(std::int64_t flat, std::int64_t batch) const {
-    const std::int64_t query = flat - batch * q.heads;
+  LACUNA_HOST_DEVICE Head head(int64_t flat) const { return head(flat, flat / q.heads); }
+  LACUNA_HOST_DEVICE Head head(int64_t flat, int64_t batch) const {
+    const int64_t query = flat - batch * q.heads;
     return {flat, batch, query, k.heads == q.heads ? query : query / (q.heads / k.heads)};
   }
 
@@ -32,7 +32,7 @@ struct AttentionProblem {
 
   /// `query` counts through all the heads.
   template <class Real>
-  LACUNA_HOST_DEVICE Real delta_of(std::int64_t query, Real out_grad_dot_out) const {
+  LACUNA_HOST_DEVICE Real delta_of(int64_t query, Real out_grad_dot_out) const {
     return lse_grad == nullptr ? out_grad_dot_out : out_grad_dot_out - static_cast<const Real*>(lse_grad)[query];
   }
 
@@ -49,9 +49,9 @@ struct AttentionProblem {
   const void* lse_grad = nullptr;  ///< Null for zeros.
   void* deltas = nullptr;          ///< Backward writes them. Null will do, but for the CPU's rows.
   /// Tile kernels set it to kAlarm if a result is not finite: see repair.h. It is null if nothing is hidden.
-  std::uint64_t* alarm = nullptr;
+  uint64_t* alarm = nullptr;
 
-  std::int64_t head_count = 0;  ///< B * H
+  int64_t head_count = 0;  ///< B * H
   DType dtype = DType::f32;
   BatchIndexer pattern_matrix;
   BatchIndexer masked_matrix;  ///< Tells apart the heads that differ in their pattern or in their mask.
@@ -61,13 +61,13 @@ struct AttentionProblem {
   bool rounds_to_tf32 = false;  ///< A GPU's tiles take one product in float32, where they would take three.
   bool sums_deltas = false;     ///< In backward: see delta_rounding.h.
   /// The most that a GPU may run together while it finds the biases' gradients.
-  std::int64_t heads_at_once = INT64_MAX;
+  int64_t heads_at_once = INT64_MAX;
   /// On the CPU, each stretch of so many heads may add to the same gradients.
-  std::int64_t heads_in_turn = 1;
+  int64_t heads_in_turn = 1;
 };
 
 /// Whether the computed variant has registers for dropout beside a term.
-constexpr bool computes_with_dropout(Terms term, std::int64_t width) {
+constexpr bool computes_with_dropout(Terms term, int64_t width) {
   return term == Terms::none || (term != Terms::cap && width <= 64);
 }
 
@@ -76,9 +76,9 @@ struct Parts {
   const void* values;      ///< [..., width], contiguous.
   DType dtype;             ///< The problem's, or its compute dtype.
   const void* statistics;  ///< One for each row of the values.
-  std::int64_t first_head, heads;
+  int64_t first_head, heads;
   /// If this is set, the values are [count, heads, M, width].
-  std::int64_t count = 0;
+  int64_t count = 0;
   /// Otherwise they are [heads, pieces, width], for the long lines of these lists.
   RowLists lists = {};
 };

@@ -12,7 +12,7 @@ namespace lacuna::detail {
 /// How the rows that a problem's k and v point at are stored. The problem has their padded widths.
 struct StoredKeys {
   DType dtype;
-  std::int64_t widths[2], steps[2];
+  int64_t widths[2], steps[2];
 };
 
 void attend_to_stored_keys(const AttentionProblem& problem, const RowLists& rows, const StoredKeys& stored);

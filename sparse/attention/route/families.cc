@@ -32,7 +32,7 @@ constexpr std::array kCosts{
 };
 
 bool is_hopper(Device device) { return gpu::architecture(device.index()) == 90; }
-std::int64_t width_of(const AttentionInputs& inputs) { return std::max(inputs.q.size(-1), inputs.v.size(-1)); }
+int64_t width_of(const AttentionInputs& inputs) { return std::max(inputs.q.size(-1), inputs.v.size(-1)); }
 
 /// Which of the costs apply.
 int costs_index(const AttentionInputs& inputs) {
@@ -54,7 +54,7 @@ Choice with_tiles(Choice best, const PatternImpl& pattern, const Costs& costs) {
     const int tile = tile_size(kernel);
     const double tile_cost =
         cost * tile * (pattern.height <= costs.least_rows ? std::min(tile, costs.least_rows) : tile);
-    if (!has_at_most_tiles(pattern, tile, static_cast<std::int64_t>(std::min(best.cost / tile_cost, 0x1p62)))) continue;
+    if (!has_at_most_tiles(pattern, tile, static_cast<int64_t>(std::min(best.cost / tile_cost, 0x1p62)))) continue;
     best = {kernel, tile_cost * static_cast<double>(tile_layout(pattern, tile).nnz())};
   }
   return best;
@@ -63,7 +63,7 @@ Choice with_tiles(Choice best, const PatternImpl& pattern, const Costs& costs) {
 PatternParts split(const PatternImpl& pattern, const Costs& costs) {
   const int tile = costs.tiles64 == kAbsent ? 32 : 64;
   const double tile_cost = (tile == 64 ? costs.tiles64 : costs.tiles32) * tile * tile;
-  const auto [tiled, scattered] = split_by_tiles(pattern, tile, static_cast<std::int64_t>(tile_cost / costs.rows));
+  const auto [tiled, scattered] = split_by_tiles(pattern, tile, static_cast<int64_t>(tile_cost / costs.rows));
   const Choice best = with_tiles({tiles16, kInfinity<double>}, tiled.impl(), costs);
   return {tiled, scattered, tile_size(best.kernel),
           best.cost + costs.rows * static_cast<double>(scattered.nnz()) +
@@ -134,7 +134,7 @@ bool reads_few_keys(const AttentionInputs& inputs, const AttentionCall& call) {
   const double pairs = selection != nullptr
                            ? static_cast<double>(q.size(-2) * selection->given.size(-1)) * selection->options.block_size
                            : static_cast<double>(call.pattern().nnz()) /
-                                 static_cast<double>(std::max<std::int64_t>(call.pattern().impl().matrices, 1));
+                                 static_cast<double>(std::max<int64_t>(call.pattern().impl().matrices, 1));
   // Widening a key and a value for each pair takes about twice as long as doing so for each of a whole array's.
   return 2 * pairs * static_cast<double>(heads_of(q)) < static_cast<double>(heads_of(k) * k.size(-2));
 }

@@ -19,26 +19,26 @@ struct Situation {
     return (route.mixed ? parts().scattered : call.pattern()).impl();
   }
   const TilePlan& plan(const Route& route) const { return tile_plan(tiled(route), route.tile, device); }
-  std::int64_t multiprocessors() const { return gpu::multiprocessors(device.index()); }
+  int64_t multiprocessors() const { return gpu::multiprocessors(device.index()); }
 
   /// Only the GPU knows a selection's, so that is a guess.
   double tiles_per_matrix(const Route& route) const {
     if (selection == nullptr)
       return static_cast<double>(tile_layout(tiled(route), route.tile).nnz()) /
              static_cast<double>(tiled(route).matrices);
-    const std::int64_t listed = std::min(p.k.rows, selection->given.size(-1) * selection->options.block_size);
-    const std::int64_t keys = selection->is_ranges ? p.k.rows - std::min(p.q.rows, p.k.rows) / 2 : listed;
+    const int64_t listed = std::min(p.k.rows, selection->given.size(-1) * selection->options.block_size);
+    const int64_t keys = selection->is_ranges ? p.k.rows - std::min(p.q.rows, p.k.rows) / 2 : listed;
     return static_cast<double>(ceil_div(p.q.rows, route.tile) * ceil_div(keys, route.tile));
   }
 
-  bool has_columns_within(const PatternImpl& pattern, std::int64_t length) const {
+  bool has_columns_within(const PatternImpl& pattern, int64_t length) const {
     struct LongestColumn {
-      std::int64_t length = 0;
+      int64_t length = 0;
     };
     const auto measure = [&] {
       const RowLists& columns = row_lists(pattern, Along::columns, false, device);
       LongestColumn longest;
-      for (std::int64_t line = 0; line < pattern.matrices * pattern.width; ++line)
+      for (int64_t line = 0; line < pattern.matrices * pattern.width; ++line)
         longest.length = std::max(longest.length, columns.length(line));
       return longest;
     };
@@ -46,7 +46,7 @@ struct Situation {
   }
 
   /// The heads that share their keys, and on a GPU also their lists of a selection.
-  std::int64_t most_folds() const {
+  int64_t most_folds() const {
     const bool has_lists = on_gpu && selection != nullptr && !selection->matrices().empty();
     return has_lists ? std::gcd(group, p.q.heads / selection->matrices()[-1]) : group;
   }
@@ -61,7 +61,7 @@ struct Situation {
   const bool on_gpu = device.is_cuda(), drops = p.dropout.drops_any();
   const AttentionKernel family =
       call.kernel == AttentionKernel::automatic ? cheapest_family(call, inputs) : call.kernel;
-  const std::int64_t width = std::max(p.q.width, p.v.width), group = p.q.heads / p.k.heads;
+  const int64_t width = std::max(p.q.width, p.v.width), group = p.q.heads / p.k.heads;
   const bool has_full_bias = rule.bias.row_stride != 0 && rule.bias.column_stride != 0;
   const bool goes_by_distance = rule.alibi_slopes.defined() || rule.relative_bias.defined();
   /// Whether a launch can count the blocks of all the heads.

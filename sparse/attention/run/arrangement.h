@@ -44,7 +44,7 @@ class Arrangement {
 
   const AttentionCall& call_;
   const AttentionInputs& inputs_;
-  std::int64_t multiple_ = 8;  ///< Of the padded widths.
+  int64_t multiple_ = 8;  ///< Of the padded widths.
   std::vector<Tensor> kept_;
 };
 

@@ -87,14 +87,14 @@ class Alarm {
                                 call.pattern().nnz() / p.k.rows == call.pattern().impl().row_count();
     if (p.route.tile == 0 || has_every_pair) return;
     if (device.is_cuda()) on_gpu_ = empty({}, {DType::i64, device});
-    p.alarm = device.is_cuda() ? elements<std::uint64_t>(on_gpu_) : &on_cpu_;
+    p.alarm = device.is_cuda() ? elements<uint64_t>(on_gpu_) : &on_cpu_;
   }
 
   bool rang_on_the_cpu() const { return on_cpu_ != 0; }
 
  private:
   Tensor on_gpu_;
-  mutable std::uint64_t on_cpu_ = 0;
+  mutable uint64_t on_cpu_ = 0;
 };
 
 /// The same call for the CPU's row kernel, whose route is Route().

@@ -6,7 +6,7 @@
 namespace lacuna::detail {
 
 /// How many of a problem's heads can add to the learned biases' gradients at once, each to a copy of its own.
-std::int64_t heads_with_room(const AttentionProblem& problem, Device device);
+int64_t heads_with_room(const AttentionProblem& problem, Device device);
 
 /// The memory in which the kernels add up the gradients of a score's tables.
 class TableGradients {

@@ -18,7 +18,7 @@ inline constexpr int kBinSpacing = 8;
 template <class Real>
 inline constexpr int kExactBins = sizeof(Real) == 4 ? 33 : 261;
 
-LACUNA_HOST_DEVICE void add_atomically(std::int64_t& total, std::int64_t x) {
+LACUNA_HOST_DEVICE void add_atomically(int64_t& total, int64_t x) {
 #ifdef __CUDA_ARCH__
   atomicAdd(reinterpret_cast<unsigned long long*>(&total), x);
 #else
@@ -27,9 +27,9 @@ LACUNA_HOST_DEVICE void add_atomically(std::int64_t& total, std::int64_t x) {
 }
 
 template <class Real>
-LACUNA_HOST_DEVICE void add_exactly(std::int64_t* bins, std::int64_t stride, Real x) {
+LACUNA_HOST_DEVICE void add_exactly(int64_t* bins, int64_t stride, Real x) {
   using Limits = std::numeric_limits<Real>;
-  using Bits = std::conditional_t<sizeof(Real) == 4, std::uint32_t, std::uint64_t>;
+  using Bits = std::conditional_t<sizeof(Real) == 4, uint32_t, uint64_t>;
   // So many digits at a time leave a bin room for 2^29 terms.
   constexpr int kPiece = 27, kNotFinite = 2 * Limits::max_exponent - 1;
   constexpr Bits kLeading = Bits{1} << (Limits::digits - 1);
@@ -40,7 +40,7 @@ LACUNA_HOST_DEVICE void add_exactly(std::int64_t* bins, std::int64_t stride, Rea
   const Bits digits = bits % kLeading + (exponent > 0 ? kLeading : 0);
   for (int low = 0; low < Limits::digits; low += kPiece) {
     const int place = (exponent > 0 ? exponent - 1 : 0) + low;
-    const auto piece = static_cast<std::int64_t>((digits >> low) % (Bits{1} << kPiece)) << place % kBinSpacing;
+    const auto piece = static_cast<int64_t>((digits >> low) % (Bits{1} << kPiece)) << place % kBinSpacing;
     add_atomically(bins[place / kBinSpacing * stride], x < 0 ? -piece : piece);
   }
 }

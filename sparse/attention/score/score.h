@@ -50,7 +50,7 @@ enum class Terms { none, cap, alibi, relative, any };
 struct ScoreNumbers {
   ScoreNumbers() = default;
   template <class ByPair, class ByHead>
-  ScoreNumbers(const ScoreTables<ByPair, ByHead>& tables, double product_scale, double softcap, std::int64_t offset)
+  ScoreNumbers(const ScoreTables<ByPair, ByHead>& tables, double product_scale, double softcap, int64_t offset)
       : is_capped(softcap != 0),
         terms(with_term(with_term(is_capped ? Terms::cap : Terms::none, Terms::alibi, tables.alibi_slopes.defined()),
                         Terms::relative, tables.relative_bias.defined())),
@@ -74,15 +74,13 @@ struct ScoreNumbers {
   /// The formula gives a score in these units. A plain rule's scale thus joins a product that the exponential needs.
   Number unit;
   Number factor, scale_over_cap;
-  std::int64_t query_offset = 0;
+  int64_t query_offset = 0;
 };
 
 struct ScoreRule : ScoreNumbers, ScoreTables<PairTable, HeadTable> {
   /// From a query's position to a key's.
-  LACUNA_HOST_DEVICE std::int64_t distance(std::int64_t query, std::int64_t key) const {
-    return key - query - query_offset;
-  }
-  LACUNA_HOST_DEVICE bool hides(std::int64_t mask_start, std::int64_t query, std::int64_t key) const {
+  LACUNA_HOST_DEVICE int64_t distance(int64_t query, int64_t key) const { return key - query - query_offset; }
+  LACUNA_HOST_DEVICE bool hides(int64_t mask_start, int64_t query, int64_t key) const {
     return static_cast<const std::uint8_t*>(mask.data)[mask_start + mask.place(query, key)] == 0;
   }
 };
@@ -90,7 +88,7 @@ struct ScoreRule : ScoreNumbers, ScoreTables<PairTable, HeadTable> {
 /// The gradients that so many pairs add to that a thread sums its own share first.
 template <class Real>
 struct TermSums {
-  LACUNA_HOST_DEVICE void add_by_distance(const HeadTable& table, const Head& head, std::int64_t distance, Real x) {
+  LACUNA_HOST_DEVICE void add_by_distance(const HeadTable& table, const Head& head, int64_t distance, Real x) {
     if (distance <= -table.radius())
       far_before += x;
     else if (distance >= table.radius())

@@ -82,7 +82,7 @@ void accumulate_lengths(int64_t* offsets, int64_t count, int64_t* summary) {
 
 // A key has a row in its high bits, and a column in the `shift` low ones.
 
-int bits_below(int64_t size) { return std::bit_width(static_cast<std::uint64_t>(size - 1)); }
+int bits_below(int64_t size) { return std::bit_width(static_cast<uint64_t>(size - 1)); }
 
 struct PairKey {
   __device__ void operator()(int64_t i) const { keys[i] = rows[i] << shift | columns[i]; }
@@ -123,7 +123,7 @@ struct KeyColumn {
 /// It overwrites the keys.
 Buffer sorted(const Buffer& keys, int64_t rows, int shift) {
   const Buffer spare({keys.numel()}, DType::i64, device());
-  cub::DoubleBuffer both(elements<std::uint64_t>(keys), elements<std::uint64_t>(spare));
+  cub::DoubleBuffer both(elements<uint64_t>(keys), elements<uint64_t>(spare));
   with_workspace([&](void* workspace, std::size_t& bytes) {
     return cub::DeviceRadixSort::SortKeys(workspace, bytes, both, keys.numel(), 0,
                                           std::max(1, bits_below(rows) + shift), stream());

@@ -31,6 +31,6 @@ void for_positions(const RawSegments& segments, const Step& step) {
 Buffer group_by_key(int64_t* places, int64_t* offsets, const RawArray& keys, int64_t largest);
 
 /// Sorts each row's columns, and merges repeats.
-CsrBuffers merge_rows(const RawSegments& rows, const std::int32_t* columns, int64_t width);
+CsrBuffers merge_rows(const RawSegments& rows, const int32_t* columns, int64_t width);
 
 }  // namespace lacuna::detail::cuda

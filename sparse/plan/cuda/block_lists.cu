@@ -19,7 +19,7 @@ __global__ void tidy_kernel(const __grid_constant__ BlockLists lists, const char
     int64_t matrix = list;
     const int64_t last_query = min((take_digit(matrix, lists.lists) + 1) * lists.queries, lists.rows) - 1;
     const int end = lists.range(matrix, last_query).end;
-    std::int32_t* out = lists.blocks + list * lists.most_blocks();
+    int32_t* out = lists.blocks + list * lists.most_blocks();
     int count = 0;
     for (int64_t first = 0; first < lists.block_count; first += 32 * kWords) {
       const auto words =
@@ -39,7 +39,7 @@ __global__ void tidy_kernel(const __grid_constant__ BlockLists lists, const char
         int before = 0, total = 0;
         Scan(scans[warp]).ExclusiveSum(__popc(bits[word]), before, total);
         for (unsigned rest = bits[word]; rest != 0; rest &= rest - 1)
-          out[count + before++] = static_cast<std::int32_t>(first) + 32 * word + __ffs(rest) - 1;
+          out[count + before++] = static_cast<int32_t>(first) + 32 * word + __ffs(rest) - 1;
         count += total;
       }
     }
@@ -64,8 +64,8 @@ BlockLists tidy_lists(const Selected& selected, const char* op, PlanMemory& memo
   BlockLists lists{selected};
   if (selected.is_ranges) return lists;
   const int64_t count = selected.matrices * selected.lists;
-  lists.blocks = memory.allocate<std::int32_t>({count, selected.most_blocks()});
-  lists.counts = memory.allocate<std::int32_t>({count});
+  lists.blocks = memory.allocate<int32_t>({count, selected.most_blocks()});
+  lists.counts = memory.allocate<int32_t>({count});
   launch(tidy_kernel, Grid(ceil_div(count, kWarps), kWarps * kWarp), lists, op, bad_index_report());
   return lists;
 }

@@ -26,7 +26,7 @@ class PlanMemory {
 
 /// Each list's blocks in order, without padding, repeats, or blocks that none of its queries sees.
 struct BlockLists : Selected {
-  __device__ const std::int32_t* blocks_of(int64_t list) const { return blocks + list * most_blocks(); }
+  __device__ const int32_t* blocks_of(int64_t list) const { return blocks + list * most_blocks(); }
 
   /// How many pieces of up to `keys` keys a query takes, where each block is cut into such pieces.
   __device__ int pieces_of(int64_t matrix, int query, int keys) const {
@@ -39,7 +39,7 @@ struct BlockLists : Selected {
     return (count - 1) * ((block_size - 1) / keys + 1) + (last - 1) / keys + 1;
   }
 
-  std::int32_t *blocks = nullptr, *counts = nullptr;
+  int32_t *blocks = nullptr, *counts = nullptr;
 };
 
 /// Ranges need no lists. A bad index is left out, and is reported as a fault of `op` unless that is null.

@@ -4,7 +4,6 @@
 #include "lacuna/sparse/products/kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/sparse/products/cpu/products.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // These must follow the header above.

@@ -1,7 +1,6 @@
 #include "lacuna/sparse/products/kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
-#undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "lacuna/sparse/products/cpu/row_reductions.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 #include "lacuna/tensor/cpu/vectors.h"
@@ -93,7 +92,7 @@ void search_row(const WinnerSearch& search, int64_t member, int64_t row) {
   const int64_t first_column = 1 + entries.first_column(row), out = (member * entries.rows + row) * channels;
   const T* values = static_cast<const T*>(search.values) + member * (1 + entries.nnz) + 1 + begin;
   const T* x = static_cast<const T*>(search.x) + (member * (1 + search.columns) + first_column) * channels;
-  const std::int32_t* columns = entries.columns + begin;
+  const int32_t* columns = entries.columns + begin;
   for_spans<T>(channels, [&](auto span) HWY_ATTR {
     Vec<T> best = splat(-kInfinity<T>);
     Vec<Place> place = splat<Place>(0);

@@ -7,7 +7,6 @@
 #define LACUNA_SPARSE_CPU_SMALL_MATRICES_H
 #endif
 
-
 #include "lacuna/tensor/cpu/vectors.h"
 
 HWY_BEFORE_NAMESPACE();

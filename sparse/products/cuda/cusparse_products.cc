@@ -45,8 +45,8 @@ void multiply_members(const SparseProduct& problem, cudaDataType type) {
   const Entries& entries = p.entries;
   const T one = 1, zero = 0;
   constexpr auto kAsItIs = CUSPARSE_OPERATION_NON_TRANSPOSE;
-  for (std::int64_t member = 0; member < p.batch; ++member) {
-    const auto dense = [&](std::int64_t rows, T* data) {
+  for (int64_t member = 0; member < p.batch; ++member) {
+    const auto dense = [&](int64_t rows, T* data) {
       return make<cusparseDnMatDescr, cusparseDestroyDnMat>(cusparseCreateDnMat, rows, p.width, p.width, data, type,
                                                             CUSPARSE_ORDER_ROW);
     };
@@ -54,7 +54,7 @@ void multiply_members(const SparseProduct& problem, cudaDataType type) {
                by_column = dense(entries.width, p.by_column(member, 0));
     const auto sparse = make<cusparseSpMatDescr, cusparseDestroySpMat>(
         cusparseCreateCsr, entries.height, entries.width, entries.nnz, problem.narrow_offsets,
-        const_cast<std::int32_t*>(entries.columns), p.values(member), CUSPARSE_INDEX_32I, CUSPARSE_INDEX_32I,
+        const_cast<int32_t*>(entries.columns), p.values(member), CUSPARSE_INDEX_32I, CUSPARSE_INDEX_32I,
         CUSPARSE_INDEX_BASE_ZERO, type);
     const auto run = [&](auto find_size, auto multiply, auto... arguments) {
       std::size_t bytes = 0;
@@ -89,7 +89,7 @@ std::optional<WholeProduct> multiply_with_cusparse(const NarrowCsr& a, const Nar
                                                           x.values.data_ptr(), CUSPARSE_INDEX_32I, CUSPARSE_INDEX_32I,
                                                           CUSPARSE_INDEX_BASE_ZERO, type);
   };
-  const auto list = [](std::int64_t count, DType of) { return Buffer({count}, of, device()); };
+  const auto list = [](int64_t count, DType of) { return Buffer({count}, of, device()); };
   WholeProduct c{list(a.offsets.numel(), DType::i32), list(0, DType::i32), list(0, dtype)};
   const auto left = describe(a), right = describe(b), product = describe({c.offsets, c.columns, c.values, b.width});
   const auto work = make<cusparseSpGEMMDescr, cusparseSpGEMM_destroyDescr>(cusparseSpGEMM_createDescr);
@@ -109,7 +109,7 @@ std::optional<WholeProduct> multiply_with_cusparse(const NarrowCsr& a, const Nar
     if (status == CUSPARSE_STATUS_INSUFFICIENT_RESOURCES) return {};
     check_status(status);
   }
-  std::int64_t rows = 0, columns = 0, nnz = 0;
+  int64_t rows = 0, columns = 0, nnz = 0;
   check_status(cusparseSpMatGetSize(product.get(), &rows, &columns, &nnz));
   c.columns = list(nnz, DType::i32), c.values = list(nnz, dtype);
   check_status(cusparseCsrSetPointers(product.get(), c.offsets.data_ptr(), c.columns.data_ptr(), c.values.data_ptr()));

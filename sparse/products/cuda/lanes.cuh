@@ -18,7 +18,7 @@ struct Lanes {
 
   /// The least power of two that gives each of `parts` a lane, up to a warp.
   explicit Lanes(int64_t parts)
-      : size(static_cast<int>(std::bit_ceil(static_cast<std::uint64_t>(std::min<int64_t>(parts, kWarp))))) {}
+      : size(static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min<int64_t>(parts, kWarp))))) {}
 
   Grid grid(int64_t tasks) const { return Grid(ceil_div(tasks * size, kBlock), kBlock); }
 

@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(Lanes::kBlock) spmm_kernel(ProductArrays<T> p,
     if (!kByRows) row = shares.rows[first];
     const T *values = p.values(member) + first,
             *others = p.by_column(member, kByRows ? entries.first_column(row) : 0) + column;
-    const std::int32_t* columns = entries.columns + first;
+    const int32_t* columns = entries.columns + first;
     bool began_before = !kByRows && entries.offsets[row] < first;
     Pack<Real, kPack> total{};
     const auto flush = [&](bool goes_on) {

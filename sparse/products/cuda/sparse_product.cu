@@ -16,15 +16,15 @@ struct MetColumn {
     columns[pair] = b.columns[b.offsets[met[entry]] + k];
   }
 
-  const std::int32_t* met;
+  const int32_t* met;
   Entries b;
-  std::int32_t* columns;
+  int32_t* columns;
 };
 
 CsrBuffers find_product_pattern(const Meetings& m) {
   const Buffer columns({m.by_row.total}, DType::i32, device());
-  for_positions(m.by_entry, MetColumn{m.a.columns, m.b, elements<std::int32_t>(columns)});
-  return merge_rows(m.by_row, elements<std::int32_t>(columns), m.b.width);
+  for_positions(m.by_entry, MetColumn{m.a.columns, m.b, elements<int32_t>(columns)});
+  return merge_rows(m.by_row, elements<int32_t>(columns), m.b.width);
 }
 
 /// Adds a pair's product to its entry of the result, or if there are lists for them, notes both.

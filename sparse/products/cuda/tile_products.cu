@@ -40,9 +40,9 @@ struct Piece {
 
   /// 16 terms of 16 rows, or if it is turned of 16 columns, as a left operand.
   template <bool kTurned>
-  __device__ Pack<std::uint32_t, 4> square(int line, int depth) {
+  __device__ Pack<uint32_t, 4> square(int line, int depth) {
     const int lane = threadIdx.x % kWarp;
-    Pack<std::uint32_t, 4> words;
+    Pack<uint32_t, 4> words;
     load_square<kTurned>(words.values, kTurned ? (*this)(depth + lane / 16 * 8 + lane % 8, line / 8 + lane / 8 % 2)
                                                : (*this)(line + lane % 16, depth / 8 + lane / 16));
     return words;
@@ -60,13 +60,13 @@ class Patch {
   __device__ void add(Piece<T, kSpan>& left, Piece<T, kSpan>& right) {
 #pragma unroll
     for (int depth = 0; depth < kDepth; depth += 16) {
-      Pack<std::uint32_t, 4> rows[kRows / 16];
+      Pack<uint32_t, 4> rows[kRows / 16];
 #pragma unroll
       for (int i = 0; i < kRows / 16; ++i) rows[i] = left.template square<kLeftTurned>(top() + 16 * i, depth);
 #pragma unroll
       for (int j = 0; j < kColumns / 16; ++j) {
         const auto square = right.template square<kRightTurned>(16 * j, depth);
-        const std::uint32_t columns[4] = {square[0], square[2], square[1], square[3]};
+        const uint32_t columns[4] = {square[0], square[2], square[1], square[3]};
 #pragma unroll
         for (int i = 0; i < kRows / 16; ++i) multiply_16<T>(sums_[i][j], rows[i].values, columns);
       }
@@ -88,8 +88,7 @@ class Patch {
     for (int part = 0; part < kRows / 8 * kPacks; ++part) {
       const int i = part / kPacks, pack = part % kPacks;
       const float* two = sums_[i / 2][pack / 2] + pack % 2 * 4 + i % 2 * 2;
-      reinterpret_cast<std::uint32_t*>(&through(top() + 8 * i + lane / 4, pack))[lane % 4] =
-          pack_pair<T>(two[0], two[1]);
+      reinterpret_cast<uint32_t*>(&through(top() + 8 * i + lane / 4, pack))[lane % 4] = pack_pair<T>(two[0], two[1]);
     }
     __syncwarp();
 #pragma unroll

@@ -32,7 +32,7 @@ class MmaEngine : public CopiedStages<T, kTile, kWidth, kPass> {
     const int lane = threadIdx.x % kWarp;
 #pragma unroll
     for (int depth = 0; depth < kWidth / 8; depth += 2) {
-      std::uint32_t b[4];
+      uint32_t b[4];
 #pragma unroll
       for (int column = 0; column < kTile; column += 16) {
         load_square<false>(b, stage_->rows[which](column + lane / 16 * 8 + lane % 8, depth + lane / 8 % 2));
@@ -48,7 +48,7 @@ class MmaEngine : public CopiedStages<T, kTile, kWidth, kPass> {
     for (int depth = 0; depth < kTile; depth += 16) {
 #pragma unroll
       for (int column = 0; column < kWidth; column += 16) {
-        std::uint32_t b[4];
+        uint32_t b[4];
         load_square<true>(b, stage_->rows[which](depth + lane % 16, column / 8 + lane / 16));
         multiply_16<T>(out.values + column / 2, left.words + depth / 4, b);
       }
@@ -63,7 +63,7 @@ class MmaEngine : public CopiedStages<T, kTile, kWidth, kPass> {
       const int64_t row = band_.row(word % 2);
       const int column = word / 2 * 8 + Fragment<kWidth>::first_column();
       to.words[word] = row < from.rows && column < from.width
-                           ? *reinterpret_cast<const std::uint32_t*>(from.row<T>(band_.head, row) + column)
+                           ? *reinterpret_cast<const uint32_t*>(from.row<T>(band_.head, row) + column)
                            : 0;
     }
   }

@@ -15,7 +15,7 @@ constexpr int kTile = 32;
 template <int kCount, bool kSplits>
 struct Factors {
   __device__ Factors(const float (&values)[kCount]) {
-    constexpr std::uint32_t kIgnoredBits = 0x1fff;
+    constexpr uint32_t kIgnoredBits = 0x1fff;
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       high[i] = __float_as_uint(values[i]);
@@ -26,7 +26,7 @@ struct Factors {
     }
   }
 
-  std::uint32_t high[kCount], low[kCount];
+  uint32_t high[kCount], low[kCount];
 };
 
 /// The order of a sum's terms is free, as is that of a result's columns. Both are chosen so that a lane loads 16 bytes.
@@ -117,7 +117,7 @@ class Tf32Engine : public CopiedStages<float, kTile, kWidth, kPass> {
   /// c [16, 8] += a [16, 8] b [8, 8]. The query's low part always goes first, so that every pass finds the same score.
   template <bool kSplits>
   __device__ static void multiply(float* c, const Factors<4, kSplits>& a, const Factors<2, kSplits>& b) {
-    const auto add = [&](const std::uint32_t* x, const std::uint32_t* y) {
+    const auto add = [&](const uint32_t* x, const uint32_t* y) {
       cute::SM80_16x8x8_F32TF32TF32F32_TN::fma(c[0], c[1], c[2], c[3], x[0], x[1], x[2], x[3], y[0], y[1], c[0], c[1],
                                                c[2], c[3]);
     };

@@ -124,7 +124,7 @@ class GatheredWorker {
       Ops::add_product(v_grad, rounded_weights, shared().streamed[stage][1]);
 #pragma unroll
       for (int column = 0; column < kTile; column += 16) {
-        const std::uint32_t* from = score_grads.words + column / 4;
+        const uint32_t* from = score_grads.words + column / 4;
         cute::SM90_U32x4_STSM_N::copy(from[0], from[1], from[2], from[3], shared().score_grads.for_lane(column));
       }
       cute::tma_store_fence();  // Shows them to the tensor cores.
@@ -251,7 +251,7 @@ class GatheredWorker {
       uint4* to = work_.parts + int64_t{row.part} * kPacks + column / 8 + threadIdx.x % 4;
 #pragma unroll
       for (int i = 0; i < kColumns / 32; ++i) {
-        const std::uint32_t* words = rounded.words + 8 * i + half;
+        const uint32_t* words = rounded.words + 8 * i + half;
         if (row.keys > 0) __stcs(to + 4 * i, uint4{words[0], words[2], words[4], words[6]});
       }
     }
@@ -364,7 +364,7 @@ __global__ void merge_kernel(const __grid_constant__ AttentionProblem p, const _
 #pragma unroll 8
   for (int i = 0; i < count; ++i) {
     const uint4 packed = __ldcs(work.parts + (first + i) * kPacks + pack);
-    const std::uint32_t words[4] = {packed.x, packed.y, packed.z, packed.w};
+    const uint32_t words[4] = {packed.x, packed.y, packed.z, packed.w};
     float share = 1;
     if constexpr (!kIsBackward) {
       const float2 own = work.sums[first + i];
@@ -382,7 +382,7 @@ __global__ void merge_kernel(const __grid_constant__ AttentionProblem p, const _
   for (int j = 0; j < 8; j += 2) {
     const int column = pack / 4 * 32 + pack % 4 * 2 + 4 * j;
     if (column < out.width)
-      *reinterpret_cast<std::uint32_t*>(out.row<T>(head, query) + column) =
+      *reinterpret_cast<uint32_t*>(out.row<T>(head, query) + column) =
           pack_pair<T>(sums[j] * factor, sums[j + 1] * factor);
   }
 }

@@ -65,7 +65,7 @@ class SharingWorker {
     /// Each stage always serves the same head.
     Head heads[kStages];
     const float* key_biases[kStages];
-    std::uint64_t loaded[kStages];
+    uint64_t loaded[kStages];
   };
 
   __device__ SharingWorker(const AttentionProblem& problem, const TileLaunch& launch, const Sources& sources,
@@ -204,7 +204,7 @@ class SharingWorker {
     Shared& to = shared();
     const int stage = step % kStages, head = step % kHeads, tile = step / kHeads;
 
-    std::uint64_t& barrier = to.loaded[stage];
+    uint64_t& barrier = to.loaded[stage];
     cute::set_barrier_transaction_bytes(
         barrier, sizeof(to.streamed[0]) + sizeof(to.extras[0]) + (tile == 0 ? sizeof(to.own[0]) : 0));
     for (int which = 0; which < kOwnCount && tile == 0; ++which)
@@ -236,7 +236,7 @@ class SharingWorker {
         key_biases[square] = load_raw<4>(shared().extras[stage_] + 16 * square + threadIdx.x % 4 * 4);
     }
     // Or the compiler would unpack the words once for all the heads, into registers that are not there.
-    for (std::uint32_t& word : pair_words_) asm volatile("" : "+r"(word));
+    for (uint32_t& word : pair_words_) asm volatile("" : "+r"(word));
     scores.for_each([&](float& x, int half, int, int i) {
       const float key_bias = kOwnsKeys ? own_key_biases_[half] : key_biases[i / 8][i / 4 % 2 * 2 + i % 2];
       x = score_of(p_.rule, x, BiasedPair{unpack_half<T>(pair_words_[i / 2], i % 2) + key_bias}).value;
@@ -264,7 +264,7 @@ class SharingWorker {
   int top_, tiles_, head_count_, stage_;
   const uint4* pair_;
   float4* pair_grad_;
-  alignas(16) std::uint32_t pair_words_[kTile / 4];
+  alignas(16) uint32_t pair_words_[kTile / 4];
   float own_key_biases_[2];
 };
 

@@ -5,11 +5,9 @@
 namespace lacuna::detail::cuda {
 
 CUtensorMap tensor_map(const Heads& array, int panel_width) {
-  const auto size = [](std::int64_t value) { return static_cast<cuuint64_t>(value); };
+  const auto size = [](int64_t value) { return static_cast<cuuint64_t>(value); };
   // A dimension of size 1 may have any stride, but the driver wants a multiple of 16 bytes.
-  const auto bytes = [&](std::int64_t stride, std::int64_t count) {
-    return size(2 * (count == 1 ? array.width : stride));
-  };
+  const auto bytes = [&](int64_t stride, int64_t count) { return size(2 * (count == 1 ? array.width : stride)); };
   return tensor_map(array.data, {size(array.width), size(array.rows), size(array.heads), size(array.batch)},
                     {bytes(array.row_stride, array.rows), bytes(array.head_stride, array.heads),
                      bytes(array.batch_stride, array.batch)},

@@ -48,12 +48,12 @@ struct Wgmma {
   static constexpr auto kReadOnce = cute::TMA::CacheHintSm90::EVICT_FIRST;
 
   __device__ static void load(Matrix& to, const CUtensorMap& map, const Heads& array, const Head& head, int row,
-                              std::uint64_t& barrier,
+                              uint64_t& barrier,
                               cute::TMA::CacheHintSm90 hint = cute::TMA::CacheHintSm90::EVICT_NORMAL) {
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
-      cute::SM90_TMA_LOAD_4D::copy(&map, &barrier, static_cast<std::uint64_t>(hint), &to[panel], panel * kPanelWidth,
-                                   row, static_cast<int>(array.own(head)), static_cast<int>(head.batch));
+      cute::SM90_TMA_LOAD_4D::copy(&map, &barrier, static_cast<uint64_t>(hint), &to[panel], panel * kPanelWidth, row,
+                                   static_cast<int>(array.own(head)), static_cast<int>(head.batch));
     }
   }
 
@@ -66,13 +66,13 @@ struct Wgmma {
   /// out = a b^T, added to what the call before left in it if `adds`. The first columns of a come from the words that
   /// are held in registers, which spares shared memory.
   template <int kHeldColumns>
-  __device__ static void go_on_multiplying(Fragment<kTile>& out, const std::uint32_t* held, const Matrix& a,
-                                           const Matrix& b, bool adds) {
+  __device__ static void go_on_multiplying(Fragment<kTile>& out, const uint32_t* held, const Matrix& a, const Matrix& b,
+                                           bool adds) {
     using FromShared = ForType<gmma::MMA_64x64x16_F32F16F16_SS<kAlongDepth, kAlongDepth>,
                                gmma::MMA_64x64x16_F32BF16BF16_SS<kAlongDepth, kAlongDepth>>;
     using FromRegisters = ForType<gmma::MMA_64x64x16_F32F16F16_RS<kAlongDepth, kAlongDepth>,
                                   gmma::MMA_64x64x16_F32BF16BF16_RS<kAlongDepth, kAlongDepth>>;
-    const std::uint64_t left = descriptor(a), right = descriptor(b);
+    const uint64_t left = descriptor(a), right = descriptor(b);
 #pragma unroll
     for (int depth = 0; depth < kWidth; depth += 16) {
       with_registers(out, [&](auto&... sums) {
@@ -88,8 +88,8 @@ struct Wgmma {
 
   /// Fills each column of out with the sum of 8 bfloat16. Those of 8 columns lie together, and such stretches begin so
   /// many bytes apart. A step is 16 deep, so it reads them twice, and multiplies them by kHalves.
-  static constexpr std::uint32_t kHalves = 0x3f003f00;
-  __device__ static void start_with_sums(Fragment<kTile>& out, const std::uint32_t (&halves)[4], const void* terms,
+  static constexpr uint32_t kHalves = 0x3f003f00;
+  __device__ static void start_with_sums(Fragment<kTile>& out, const uint32_t (&halves)[4], const void* terms,
                                          int bytes_apart) {
     cute::GmmaDescriptor layout;
     layout.bitfield.stride_byte_offset_ = bytes_apart >> 4;
@@ -102,12 +102,12 @@ struct Wgmma {
 
   /// out += a b
   __device__ static void add_product(Fragment<kWidth>& out, const Rounded<T, kTile>& a, const Matrix& b) {
-    const std::uint64_t right = descriptor(b);
+    const uint64_t right = descriptor(b);
     pin(out);
     cute::warpgroup_arrive();
 #pragma unroll
     for (int depth = 0; depth < kTile; depth += 16) {
-      const std::uint32_t* words = a.words + depth / 4;
+      const uint32_t* words = a.words + depth / 4;
       with_registers(out, [&](auto&... sums) {
         decltype(wide_mma<kWidth>())::fma(words[0], words[1], words[2], words[3], right + at_row(depth), sums...);
       });
@@ -120,8 +120,8 @@ struct Wgmma {
   __device__ static void multiply_transposed(Fragment<kTile>& out, const Panel* a, const Panel* const (&b)[kCount]) {
     using Mma =
         ForType<gmma::MMA_64x64x16_F32F16F16_SS<kAcross, kAcross>, gmma::MMA_64x64x16_F32BF16BF16_SS<kAcross, kAcross>>;
-    const std::uint64_t left = descriptor(a);
-    std::uint64_t right[kCount];
+    const uint64_t left = descriptor(a);
+    uint64_t right[kCount];
     for (int i = 0; i < kCount; ++i) right[i] = descriptor(b[i]);
     cute::warpgroup_arrive();
 #pragma unroll
@@ -160,7 +160,7 @@ struct Wgmma {
   __device__ static gmma::ScaleOut keeps(bool sums) { return sums ? gmma::ScaleOut::One : gmma::ScaleOut::Zero; }
 
   /// Tells wgmma where a matrix is. Addresses and strides count 16 bytes.
-  __device__ static std::uint64_t descriptor(const Panel* first) {
+  __device__ static uint64_t descriptor(const Panel* first) {
     cute::GmmaDescriptor layout;
     layout.bitfield.leading_byte_offset_ = sizeof(Panel) >> 4;
     layout.bitfield.stride_byte_offset_ = 8 * kPanelWidth * sizeof(T) >> 4;
@@ -168,7 +168,7 @@ struct Wgmma {
         static_cast<std::uint8_t>(kPanelWidth == 32 ? gmma::LayoutType::B64 : gmma::LayoutType::B128);
     return placed(layout, first);
   }
-  __device__ static std::uint64_t placed(cute::GmmaDescriptor layout, const void* first) {
+  __device__ static uint64_t placed(cute::GmmaDescriptor layout, const void* first) {
     return layout.desc_ | (cute::cast_smem_ptr_to_uint(first) & 0x3ffff) >> 4;
   }
   __device__ static constexpr int at_column(int column) {

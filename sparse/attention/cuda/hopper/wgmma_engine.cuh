@@ -89,7 +89,7 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
   struct Shared {
     Matrix streamed[kStages][2];
     RecordStrip records[kStages][kPass == TilePass::keys ? kTile / kStripRows : 1];
-    std::uint64_t loaded[kStages];
+    uint64_t loaded[kStages];
     unsigned finished[kStages];  // Counts warps.
   };
 
@@ -102,7 +102,7 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
   __device__ void load_stage(int step, int left) const {
     constexpr int kRecordBytes = kPass == TilePass::keys ? sizeof(shared().records[0]) : 0;
     const int stage = step % kStages, own_groups = step == 0 ? launch_.lists.groups : 0;
-    std::uint64_t& barrier = shared().loaded[stage];
+    uint64_t& barrier = shared().loaded[stage];
     cute::set_barrier_transaction_bytes(barrier, (2 + own_groups * kOwnCount) * sizeof(Matrix) + kRecordBytes);
     for (int group = 0; group < own_groups; ++group) {
       for (int which = 0; which < kOwnCount; ++which)

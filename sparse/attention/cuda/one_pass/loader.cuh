@@ -48,9 +48,9 @@ struct OnePassEngine : Wgmma<T, kColumns> {
     Job jobs[kJobs];
     Ring<kOwnSlots, kKeyWarps * kWarp> own_ring;
     Ring<kStages, kKeyWarps * kWarp> streamed_ring;
-    std::uint64_t has_score_grads;
+    uint64_t has_score_grads;
     /// From here they reach registers that stay. As constants, they would take new ones for each product.
-    volatile std::uint32_t halves[4];
+    volatile uint32_t halves[4];
   };
 
   __device__ static Shared& shared() { return OnePassEngine::template shared_as<Shared>(); }
@@ -93,7 +93,7 @@ class Loader {
   }
 
   /// Returns the barrier that announces it.
-  __device__ std::uint64_t& post(const Job& job) {
+  __device__ uint64_t& post(const Job& job) {
     auto& shared = Engine::shared();
     shared.own_ring.wait_until_free(job_);
     shared.jobs[job_ % Engine::kJobs] = job;
@@ -102,7 +102,7 @@ class Loader {
 
   __device__ void load_own(const Band<64>& band, unsigned head) {
     auto& own = Engine::shared().own[job_ % Engine::kOwnSlots];
-    std::uint64_t& barrier = post({band, Job::Kind::band, head, chores_.progress->of_head(head).has_tops.peek() != 0});
+    uint64_t& barrier = post({band, Job::Kind::band, head, chores_.progress->of_head(head).has_tops.peek() != 0});
     cute::set_barrier_transaction_bytes(barrier, sizeof(own));
 #pragma unroll 1
     for (int matrix = 0; matrix < 2 * kKeyGroups; ++matrix) {
@@ -115,13 +115,13 @@ class Loader {
   __device__ void load_step(const Band<64>& band, unsigned counted_head, int step) {
     auto& shared = Engine::shared();
     const int stage = turn_ % Engine::kStages;
-    const std::int32_t* listed = band.steps + step * (kKeyGroups + 1);
+    const int32_t* listed = band.steps + step * (kKeyGroups + 1);
     const Step next{listed[0] * 64, {listed[1], listed[2]}};
     Head head = band.head;
     const int row = launch_.unfold(head, next.left);
     shared.streamed_ring.wait_until_free(turn_++);
     shared.steps[stage] = next;
-    std::uint64_t& barrier = shared.streamed_ring.filled[stage];
+    uint64_t& barrier = shared.streamed_ring.filled[stage];
     cute::set_barrier_transaction_bytes(barrier, sizeof(shared.streamed[0]) + sizeof(shared.records[0]));
     for (int which = 0; which < 2; ++which)
       Engine::load(shared.streamed[stage][which], sources_.streamed[which], launch_.streamed[which], head, row,

@@ -58,7 +58,7 @@ class KeyWorker {
 
   /// The left operands that the products of plain scores take from registers.
   struct Held {
-    std::uint32_t halves[4], words[(kHeldKeys + kHeldValues) / 4];
+    uint32_t halves[4], words[(kHeldKeys + kHeldValues) / 4];
   };
 
   __device__ static auto& shared() { return Engine::shared(); }
@@ -134,8 +134,8 @@ class KeyWorker {
     }
     // If only wgmma reads them, ptxas 13.0 can give away these registers inside the loop. This never runs.
     if (Engine::kIsPlain && blockDim.y != 1) {
-      for (const std::uint32_t word : held.halves) shared().halves[0] = word;
-      for (const std::uint32_t word : held.words) shared().halves[0] = word;
+      for (const uint32_t word : held.halves) shared().halves[0] = word;
+      for (const uint32_t word : held.words) shared().halves[0] = word;
     }
 
     Fragment<64> q_grad{};
@@ -157,7 +157,7 @@ class KeyWorker {
     for (int i = 0; i < 4; ++i) held.halves[i] = shared().halves[i];
 #pragma unroll
     for (int column = 0; column < kHeldKeys + kHeldValues; column += 16) {
-      std::uint32_t* to = held.words + column / 4;
+      uint32_t* to = held.words + column / 4;
       cute::SM75_U32x4_LDSM_N::copy(own(group(), column / kHeldKeys)[0].for_lane(column % kHeldKeys), to[0], to[1],
                                     to[2], to[3]);
     }
@@ -179,7 +179,7 @@ class KeyWorker {
     for (int left = 0; left < kWidth; left += 64) {
 #pragma unroll
       for (int column = left; column < min(left + 64, kWidth); column += 16) {
-        const std::uint32_t* from = rounded.words + column / 4;
+        const uint32_t* from = rounded.words + column / 4;
         cute::SM90_U32x4_STSM_N::copy(from[0], from[1], from[2], from[3], panel.for_lane(column - left));
       }
       __syncwarp();
@@ -225,7 +225,7 @@ class KeyWorker {
   __device__ void share(const Rounded<T, 64>& score_grads) const {
 #pragma unroll
     for (int column = 0; column < 64; column += 16) {
-      const std::uint32_t* from = score_grads.words + column / 4;
+      const uint32_t* from = score_grads.words + column / 4;
       cute::SM90_U32x4_STSM_N::copy(from[0], from[1], from[2], from[3],
                                     shared().score_grads[turn_ % 2][group()].for_lane(column));
     }

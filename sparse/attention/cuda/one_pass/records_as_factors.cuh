@@ -20,10 +20,10 @@ struct alignas(16) Addend {
     return __uint_as_float(pieces[0] & 0xffff0000) + __uint_as_float(pieces[0] << 16) + __uint_as_float(pieces[1]);
   }
 
-  std::uint32_t pieces[2];
+  uint32_t pieces[2];
   /// The record's. It spoils the sum, but a head with any such score does not let the tensor cores add its shifts.
   float top;
-  std::uint32_t zeros;
+  uint32_t zeros;
 };
 
 /// Those of 8 queries.

@@ -17,7 +17,7 @@ struct Ring {
   /// One lane could arrive for its warp, but racecheck then reports the other lanes' reads.
   __device__ void release(unsigned turn) { cute::arrive_barrier(freed[turn % kSlots]); }
 
-  std::uint64_t filled[kSlots], freed[kSlots];
+  uint64_t filled[kSlots], freed[kSlots];
 };
 
 }  // namespace lacuna::detail::cuda

@@ -111,7 +111,7 @@ struct Band {
   __device__ int mask_number(int step) const { return steps[step * stride + 1 + group()]; }
 
   Head head;
-  const std::int32_t* steps;
+  const int32_t* steps;
   int stride, count, top, warp;
 };
 
@@ -150,7 +150,7 @@ __device__ void watch(const AttentionProblem& p, const float (&results)[kCount])
 
 /// The low (0) or the high (1) half of a packed pair.
 template <class T>
-__device__ float unpack_half(std::uint32_t word, int which) {
+__device__ float unpack_half(uint32_t word, int which) {
   if constexpr (std::is_same_v<T, __half>) return __half2float(__ushort_as_half(which == 0 ? word : word >> 16));
   return __uint_as_float(which == 0 ? word << 16 : word & 0xffff0000);
 }
@@ -175,7 +175,7 @@ struct Rounded {
     for (int i = 0; i < kColumns / 4; ++i) words[i] = pack_pair<T>(from.values[2 * i], from.values[2 * i + 1]);
   }
 
-  std::uint32_t words[kColumns / 4];
+  uint32_t words[kColumns / 4];
 };
 
 template <int kColumns>
@@ -198,8 +198,8 @@ __device__ void store_rows(const Heads& to, const Head& head, int64_t first_row,
     const int room = first_row + 8 * half < to.rows ? width - first : 0;
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
-      const std::uint32_t left = rounded.words[column / 4 + half], right = rounded.words[column / 4 + 2 + half];
-      const std::uint32_t traded = __shfl_xor_sync(kWholeWarp, is_odd ? left : right, 1);
+      const uint32_t left = rounded.words[column / 4 + half], right = rounded.words[column / 4 + 2 + half];
+      const uint32_t traded = __shfl_xor_sync(kWholeWarp, is_odd ? left : right, 1);
       // Left to itself, the compiler puts a branch round each store.
       asm volatile(
           "{ .reg .pred inside; setp.gt.s32 inside, %0, %1; @inside st.global.v2.b32 [%2], {%3, %4}; }" ::"r"(room),
@@ -228,16 +228,16 @@ struct TileMask {
   __device__ TileMask(const TileLists& lists, const Band<kTile>& band, int number) : is_full(number == kFullTile) {
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      words[half] = is_full ? ~std::uint64_t{0} : lists.masks[int64_t{number} * kTile + (band.row(half) & (kTile - 1))];
+      words[half] = is_full ? ~uint64_t{0} : lists.masks[int64_t{number} * kTile + (band.row(half) & (kTile - 1))];
   }
 
   __device__ bool has(int half, int offset) const {
-    const auto word = static_cast<std::uint32_t>(words[half] >> (offset & 32));
+    const auto word = static_cast<uint32_t>(words[half] >> (offset & 32));
     return (word >> Fragment<kTile>::first_column() >> (offset & 31) & 1) != 0;
   }
 
   bool is_full;
-  std::uint64_t words[2];
+  uint64_t words[2];
 };
 
 }  // namespace lacuna::detail::cuda

@@ -25,8 +25,7 @@ struct OnlineSoftmax {
       float sums[2] = {-0.0F, -0.0F};
       scores.for_each([&](float x, int half, int, int i) { sums[half] += weights[i] = weight(x, half); });
       Rounded<T, kTile> rounded(weights);
-      for (std::uint32_t& word : rounded.words)
-        asm volatile("" : "+r"(word));  // Or it would be rounded after the test.
+      for (uint32_t& word : rounded.words) asm volatile("" : "+r"(word));  // Or it would be rounded after the test.
       if (looks || __all_sync(kWholeWarp, sums[0] + sums[1] <= kLargestSum)) {
         totals[0] += sums[0], totals[1] += sums[1];
         return rounded;

@@ -31,7 +31,7 @@ class TileWorker {
   __device__ void forward() {
     Result out{};
     OnlineSoftmax softmax{maths_.to_log2};
-    std::uint32_t keys[2] = {dropout_key(0), dropout_key(1)};
+    uint32_t keys[2] = {dropout_key(0), dropout_key(1)};
     volatile float earlier[Result::kSize], earlier_totals[2], earlier_tops[2];
     const auto carry_sums = [&](Carry step) {
       float kept[2];
@@ -201,7 +201,7 @@ class TileWorker {
     return part;
   }
 
-  __device__ std::uint32_t dropout_key(int half) const {
+  __device__ uint32_t dropout_key(int half) const {
     return maths_.drops() ? p_.dropout.row_key(band_.head.flat * p_.q.rows + band_.row(half)) : 0;
   }
 

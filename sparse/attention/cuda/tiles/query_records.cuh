@@ -17,7 +17,7 @@ struct alignas(16) QueryRecord {
   float top;    ///< The largest score, or 0 if `shift` can take that in.
   float shift;  ///< The logarithm of the weights' total.
   float delta;
-  std::uint32_t dropout_key;
+  uint32_t dropout_key;
 };
 
 inline constexpr int kStripRows = 16;
@@ -25,12 +25,12 @@ inline constexpr int kStripRows = 16;
 /// The records of 16 queries, laid out so that one load gives a thread a field of all its four.
 struct RecordStrip {
   Pack<float, 4> tops[4], shifts[4], deltas[4];
-  Pack<std::uint32_t, 4> dropout_keys[4];
+  Pack<uint32_t, 4> dropout_keys[4];
 };
 
 /// That of this query and the 15 after it.
 __device__ inline RecordStrip* records_at(const TileLaunch& launch, const Head& head, int64_t row) {
-  return launch.records + static_cast<std::uint64_t>(head.flat * launch.padded_queries + row) / kStripRows;
+  return launch.records + static_cast<uint64_t>(head.flat * launch.padded_queries + row) / kStripRows;
 }
 
 /// Those of a tile whose columns are the queries.

@@ -11,11 +11,11 @@ namespace lacuna::detail::cuda {
 /// Biases that many heads share, copied once into the order in which one pass's registers hold a tile.
 struct StagedBiases {
   /// Within each 16 keys, those of one thread come together.
-  LACUNA_HOST_DEVICE static std::int64_t place_of_key(std::int64_t key) {
+  LACUNA_HOST_DEVICE static int64_t place_of_key(int64_t key) {
     return key / 16 * 16 + key % 8 / 2 * 4 + key % 16 / 8 * 2 + key % 2;
   }
 
-  LACUNA_HOST_DEVICE std::int64_t word_count() const { return matrices * strips * squares * 32; }
+  LACUNA_HOST_DEVICE int64_t word_count() const { return matrices * strips * squares * 32; }
 
   bool owns_keys = false;
   const float* keys =
@@ -23,11 +23,11 @@ struct StagedBiases {
   /// [matrices, strips of 16 own rows, squares of 16 streamed columns, lanes], or null.
   const uint4* pair = nullptr;
   float4* pair_grad = nullptr;  ///< [copies, matrices, strips, 2 * squares, lanes], or null.
-  std::int64_t padded_keys = 0, copies = 0, matrices = 0, strips = 0, squares = 0;
+  int64_t padded_keys = 0, copies = 0, matrices = 0, strips = 0, squares = 0;
 };
 
 /// With so many copies of the gradient, if that is wanted. `memory` keeps it all.
-StagedBiases room_for_biases(const AttentionProblem& problem, bool owns_keys, std::int64_t copies,
+StagedBiases room_for_biases(const AttentionProblem& problem, bool owns_keys, int64_t copies,
                              std::vector<Buffer>& memory);
 
 /// Copies the biases and clears the gradient, for one pass or two.
