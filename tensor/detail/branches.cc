@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "lacuna/tensor/detail/capture.h"
+#include "lacuna/tensor/detail/gpu.h"
 #include "lacuna/tensor/detail/override.h"
 
 namespace lacuna::detail {

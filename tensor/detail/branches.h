@@ -41,12 +41,4 @@ class Branches {
   Branch *growing_ = nullptr, *sharing_ = nullptr;  ///< While its `side` runs, and while its `main` does.
 };
 
-namespace gpu {
-
-/// During a capture, this gives the work's kernels a branch that starts here. It returns the branch's end.
-std::shared_ptr<void> branch(const Work& work);
-/// Later kernels wait for that end.
-void join(void* end);
-
-}  // namespace gpu
 }  // namespace lacuna::detail

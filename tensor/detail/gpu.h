@@ -7,7 +7,8 @@
 
 #include "lacuna/tensor/device.h"
 
-// What the rest of the library needs of a GPU. cuda/runtime.cc provides it, or cuda/absent.cc without CUDA.
+// What the rest of the library needs of a GPU, from cuda/runtime.cc. A build without CUDA has only cuda/absent.cc, and
+// links without the weak symbols: no Device can name a GPU there, so nothing calls them.
 
 namespace lacuna::detail {
 namespace gpu {
@@ -18,36 +19,40 @@ std::string why_absent();
 /// Whether the machine has NVIDIA's driver, but it does not work with this build.
 bool has_broken_driver();
 /// An Error if the GPU cannot run this build's kernels. It leaves the thread's current GPU as it was.
-void start(int device);
+[[gnu::weak]] void start(int device);
 /// 80 for sm_80, 90 for Hopper.
-int architecture(int device);
-int multiprocessors(int device);
-std::size_t total_memory(int device);
+[[gnu::weak]] int architecture(int device);
+[[gnu::weak]] int multiprocessors(int device);
+[[gnu::weak]] std::size_t total_memory(int device);
 
 /// Makes it the device that this thread's kernels run on.
-void select(int device);
+[[gnu::weak]] void select(int device);
 /// Null when the device is full.
-void* allocate(int device, std::size_t bytes);
-void release(int device, void* data);
-void fill_bytes(int device, void* data, int byte, std::size_t bytes);
+[[gnu::weak]] void* allocate(int device, std::size_t bytes);
+[[gnu::weak]] void release(int device, void* data);
+[[gnu::weak]] void fill_bytes(int device, void* data, int byte, std::size_t bytes);
 /// The caller may free or change `from` as soon as this returns.
-void upload(int device, void* to, const void* from, std::size_t bytes);
+[[gnu::weak]] void upload(int device, void* to, const void* from, std::size_t bytes);
 /// Synchronises.
-void download(int device, void* to, const void* from, std::size_t bytes);
-void synchronize(int device);
+[[gnu::weak]] void download(int device, void* to, const void* from, std::size_t bytes);
+[[gnu::weak]] void synchronize(int device);
 /// Likewise, but leaves any error for the next synchronisation, and the thread's current GPU as it was.
-void wait(int device) noexcept;
+[[gnu::weak]] void wait(int device) noexcept;
 /// Keeps the owner until all of the GPU's streams, other libraries' too, have finished the work that they now have.
-void release_when_idle(int device, std::shared_ptr<void> owner) noexcept;
-CUstream_st* stream(int device);
+[[gnu::weak]] void release_when_idle(int device, std::shared_ptr<void> owner) noexcept;
+[[gnu::weak]] CUstream_st* stream(int device);
 
 /// Records the kernels that `work` launches on this thread as a graph, without running them.
-std::shared_ptr<void> capture(int device, const std::function<void()>& work);
-void replay(int device, void* graph);
+[[gnu::weak]] std::shared_ptr<void> capture(int device, const std::function<void()>& work);
+[[gnu::weak]] void replay(int device, void* graph);
+/// During a capture, this gives the work's kernels a branch that starts here. It returns the branch's end.
+[[gnu::weak]] std::shared_ptr<void> branch(const std::function<void()>& work);
+/// Later kernels wait for that end.
+[[gnu::weak]] void join(void* end);
 
 /// Nested NVTX ranges, for NVIDIA's profilers.
-void begin_range(const char* name);
-void end_range();
+[[gnu::weak]] void begin_range(const char* name);
+[[gnu::weak]] void end_range();
 
 }  // namespace gpu
 
