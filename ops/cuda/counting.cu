@@ -5,7 +5,7 @@
 #include <cub/device/device_scan.cuh>
 #include <cub/device/device_select.cuh>
 
-#include "lacuna/ops/cuda/workspace.cuh"
+#include "lacuna/ops/cuda/sort.cuh"
 #include "lacuna/ops/detail/count_kernels.h"
 
 namespace lacuna::detail {

@@ -3,7 +3,7 @@
 
 #include <bit>
 
-#include "lacuna/ops/cuda/sort.h"
+#include "lacuna/ops/cuda/sort.cuh"
 #include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/ops/detail/reduce_kernels.h"
 #include "lacuna/tensor/cuda/launch.cuh"

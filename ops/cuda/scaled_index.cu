@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "lacuna/ops/cuda/sort.h"
+#include "lacuna/ops/cuda/sort.cuh"
 #include "lacuna/ops/cuda/teams.cuh"
 #include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/ops/detail/scaled_index_kernels.h"

@@ -3,8 +3,7 @@
 #include <cub/block/block_scan.cuh>
 #include <cub/device/device_radix_sort.cuh>
 
-#include "lacuna/ops/cuda/sort.h"
-#include "lacuna/ops/cuda/workspace.cuh"
+#include "lacuna/ops/cuda/sort.cuh"
 #include "lacuna/ops/detail/index_kernels.h"
 #include "lacuna/ops/detail/sort_kernels.h"
 #include "lacuna/tensor/detail/tensor_kernels.h"

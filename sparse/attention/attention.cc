@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "lacuna/ops/detail/widen.h"
-#include "lacuna/sparse/attention/definition.h"
 #include "lacuna/sparse/attention/node.h"
 #include "lacuna/sparse/attention/route/families.h"
 #include "lacuna/sparse/elementwise.h"

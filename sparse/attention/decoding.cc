@@ -2,7 +2,7 @@
 
 #include "lacuna/sparse/attention/kernels/decoding.h"
 #include "lacuna/sparse/attention/run/arrangement.h"
-#include "lacuna/sparse/plan/row_plan.h"
+#include "lacuna/sparse/plan/plans.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
 

@@ -1,4 +1,4 @@
-#include "lacuna/sparse/attention/definition.h"
+#include "lacuna/sparse/attention/node.h"
 
 #include "lacuna/engine/modes.h"
 #include "lacuna/observers/detail/anomaly.h"

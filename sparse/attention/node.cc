@@ -8,8 +8,6 @@
 #include "lacuna/ops/detail/definition.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/views.h"
-#include "lacuna/sparse/attention/definition.h"
-#include "lacuna/sparse/attention/one_pass_proof.h"
 #include "lacuna/sparse/attention/route/table.h"
 #include "lacuna/sparse/attention/run/run.h"
 #include "lacuna/sparse/products/pattern_annotation.h"

@@ -1,4 +1,4 @@
-#include "lacuna/sparse/attention/one_pass_proof.h"
+#include "lacuna/sparse/attention/node.h"
 
 #include <algorithm>
 

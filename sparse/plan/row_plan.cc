@@ -1,4 +1,4 @@
-#include "lacuna/sparse/plan/row_plan.h"
+#include "lacuna/sparse/plan/plans.h"
 
 #include <algorithm>
 

@@ -1,4 +1,5 @@
-#include "lacuna/sparse/plan/tile_plan.h"
+#include "lacuna/sparse/plan/plans.h"
+#include "lacuna/tensor/detail/raw_array.h"
 
 #include <algorithm>
 #include <bit>
@@ -9,7 +10,6 @@
 #include <unordered_map>
 
 #include "lacuna/sparse/pattern/tile_layout.h"
-#include "lacuna/sparse/plan/range_plan.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/raw.h"
 
@@ -294,9 +294,11 @@ class Packer {
   std::vector<std::function<void(const int64_t*)>> pointers_;
 };
 
+struct KeptPlan : TilePlan {
+  Buffer memory;
+};
+
 KeptPlan plan_passes(const PatternImpl& pattern, int tile, Device device, bool is_forward_only, int folds) {
-  if (const auto made = folds == 1 ? plan_as_ranges(pattern, tile, device, is_forward_only) : std::nullopt)
-    return *made;
   KeptPlan plan{};
   const Tiles tiles = std::move(TileCutter(pattern, tile).result);
   const int groups = device.is_cpu() ? 1 : tile == 16 ? 4 : 2, backward_groups = tile == 64 ? 1 : groups;
@@ -311,7 +313,7 @@ KeptPlan plan_passes(const PatternImpl& pattern, int tile, Device device, bool i
     if (groups > backward_groups)
       packer.add(plan.by_column_pairs, best_bands(turned, groups).repeated(folds, tiles.height), turned);
   }
-  plan.memory = {packer.finish(device)};
+  plan.memory = packer.finish(device);
   if (!rows_differ) plan.by_row = plan.forward;
   return plan;
 }

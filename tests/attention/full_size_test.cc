@@ -2,9 +2,8 @@
 
 #include <cmath>
 
-#include "lacuna/sparse/attention/one_pass_proof.h"
+#include "lacuna/sparse/attention/node.h"
 #include "lacuna/sparse/attention/route/control.h"
-#include "lacuna/sparse/plan/range_plan.h"
 #include "tests/support/checks.h"
 
 namespace lacuna::test {
@@ -88,8 +87,8 @@ TEST_F(FullSize, Evoformer) {
 }
 
 /// Compares the output and each gradient with those of the row kernel in float64, relative to their norms.
-void expect_close_in_norm(const Op& op, const Tensors& inputs,
-                          const std::function<void(const detail::Route&)>& check_route) {
+void expect_close_in_norm(
+    const Op& op, const Tensors& inputs, const std::function<void(const detail::Route&)>& check_route = [](auto&) {}) {
   const auto results = [&](const Tensors& at, const Tensor& upstream) {
     manual_seed(2);
     const Tensor out = op(at);
@@ -237,7 +236,7 @@ TEST_F(FullSize, LongBandsTakeScoresOfAnySize) {
   }
 }
 
-TEST_F(FullSize, TheGpuPlansLargePatternsOfRanges) {
+TEST_F(FullSize, LargePatternsOfRanges) {
   const auto ranges = [](int64_t rows, int64_t columns, const Tensor& begins, const Tensor& ends) {
     const Tensor keys = arange(columns);
     return Pattern::from_dense((keys >= reshape(begins, {rows, 1})) & (keys < reshape(ends, {rows, 1})));
@@ -259,9 +258,7 @@ TEST_F(FullSize, TheGpuPlansLargePatternsOfRanges) {
           return attention(x[0], x[1], x[2], pattern, {.kernel = runnable(wanted, x[0]), .mask = mask});
         };
         set_deterministic(mask.defined());
-        expect_close_in_norm(op, inputs, [&](const detail::Route& route) {
-          EXPECT_TRUE(detail::plan_as_ranges(pattern.impl(), route.tile, Device::cuda(), true).has_value());
-        });
+        expect_close_in_norm(op, inputs);
         set_deterministic(false);
         const Tensor recorded = op(inputs);
         const NoGrad forward_only;

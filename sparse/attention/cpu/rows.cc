@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "lacuna/sparse/attention/kernels/stored_keys.h"
+#include "lacuna/sparse/attention/kernels/problem.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
 #define HWY_TARGET_INCLUDE "lacuna/sparse/attention/cpu/rows.cc"

@@ -15,7 +15,7 @@ const char* obstacle(AttentionKernel kernel, const AttentionInputs& inputs, cons
 /// The one with the least estimated cost.
 AttentionKernel cheapest_family(const AttentionCall& call, const AttentionInputs& inputs);
 
-/// Whether the CPU should leave 16-bit keys and values as they are stored: see stored_keys.h.
+/// Whether the CPU should leave 16-bit keys and values as they are stored: see StoredKeys.
 bool reads_few_keys(const AttentionInputs& inputs, const AttentionCall& call);
 
 /// The CPU's kernels take only the selections that they can gather into tiles. A Pattern of any other takes little more

@@ -6,8 +6,7 @@
 #include "lacuna/sparse/attention/kernels/problem.h"
 #include "lacuna/sparse/attention/route/families.h"
 #include "lacuna/sparse/pattern/tile_layout.h"
-#include "lacuna/sparse/plan/row_plan.h"
-#include "lacuna/sparse/plan/tile_plan.h"
+#include "lacuna/sparse/plan/plans.h"
 
 namespace lacuna::detail {
 

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "lacuna/sparse/attention/call.h"
-#include "lacuna/sparse/attention/kernels/stored_keys.h"
+#include "lacuna/sparse/attention/kernels/problem.h"
 
 namespace lacuna::detail {
 

@@ -16,8 +16,7 @@
 #include "lacuna/sparse/attention/run/arrangement.h"
 #include "lacuna/sparse/attention/run/delta_rounding.h"
 #include "lacuna/sparse/attention/run/table_gradients.h"
-#include "lacuna/sparse/plan/row_plan.h"
-#include "lacuna/sparse/plan/tile_plan.h"
+#include "lacuna/sparse/plan/plans.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {

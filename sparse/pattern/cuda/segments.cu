@@ -3,8 +3,7 @@
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_select.cuh>
 
-#include "lacuna/ops/cuda/sort.h"
-#include "lacuna/ops/cuda/workspace.cuh"
+#include "lacuna/ops/cuda/sort.cuh"
 #include "lacuna/sparse/pattern/cuda/segments.cuh"
 
 namespace lacuna::detail {

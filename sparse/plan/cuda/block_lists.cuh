@@ -18,7 +18,6 @@ class PlanMemory {
     return elements<T>(keep(Buffer({shape.numel(), sizeof(T)}, DType::u8, device())));
   }
   const Buffer& keep(const Buffer& buffer) { return buffers_.emplace_back(buffer); }
-  const std::vector<Buffer>& buffers() const { return buffers_; }
 
  private:
   std::vector<Buffer> buffers_;

@@ -5,7 +5,6 @@
 #include <thrust/execution_policy.h>
 
 #include "lacuna/sparse/plan/cuda/block_lists.cuh"
-#include "lacuna/sparse/plan/range_plan.h"
 
 namespace lacuna::detail::cuda {
 namespace {
@@ -193,53 +192,33 @@ TileLists list_tiles(const BlockLists& lists, const RangeTiles& ranges, bool own
           .most_partial_tiles = most_steps * groups};
 }
 
-RangeTiles find_range_tiles(const BlockLists& lists, int tile, int64_t masks_per_row, bool by_row, bool by_column,
-                            PlanMemory& memory) {
+RangeTiles find_range_tiles(const BlockLists& lists, int tile, Walk walk, PlanMemory& memory) {
   RangeTiles ranges{tile, lists.is_ranges ? lists.matrices : 1, ceil_div(lists.rows, tile),
                     ceil_div(lists.columns, tile)};
-  ranges.masks_per_row = std::min({masks_per_row, ranges.columns, int64_t{kEdgesPerRow} * tile});
+  // Without ranges of their own, a tile's rows all begin at 0 and end within a tile's width of each other.
+  ranges.masks_per_row = std::min<int64_t>(ranges.columns, kEdgesPerRow * (lists.is_ranges ? tile : 1));
   const int64_t rows = ranges.matrices * ranges.rows;
   ranges.edges = memory.allocate<int32_t>({rows, kEdgesPerRow * tile});
   ranges.numbers = memory.allocate<int32_t>({rows, kEdgesPerRow * tile});
-  if (by_row) ranges.masks = memory.allocate<uint64_t>({rows, ranges.masks_per_row, tile});
-  if (by_column) ranges.turned_masks = memory.allocate<uint64_t>({rows, ranges.masks_per_row, tile});
+  if (walk != Walk::one_pass) ranges.masks = memory.allocate<uint64_t>({rows, ranges.masks_per_row, tile});
+  if (walk != Walk::forward) ranges.turned_masks = memory.allocate<uint64_t>({rows, ranges.masks_per_row, tile});
   launch(range_kernel, Grid(rows, kEdgesPerRow * tile), lists, ranges);
   return ranges;
 }
 
-void list_walk(TilePlan& plan, const BlockLists& lists, const RangeTiles& ranges, Walk walk, PlanMemory& memory) {
-  const int tile = ranges.tile, groups = lists.rows <= tile ? 1 : tile == 16 ? 4 : 2;
+}  // namespace
+
+TilePlan plan_tiles(const BlockLists& lists, int tile, Walk walk, PlanMemory& memory) {
+  const RangeTiles ranges = find_range_tiles(lists, tile, walk, memory);
+  const int groups = lists.rows <= tile ? 1 : tile == 16 ? 4 : 2;
+  TilePlan plan{};
   if (walk == Walk::forward) plan.forward = list_tiles(lists, ranges, false, groups, memory);
   if (walk == Walk::one_pass) plan.by_column_pairs = list_tiles(lists, ranges, true, 2, memory);
   if (walk == Walk::two_passes) {
     plan.by_row = list_tiles(lists, ranges, false, tile == 64 ? 1 : groups, memory);
     plan.by_column = list_tiles(lists, ranges, true, tile == 64 ? 1 : groups, memory);
   }
-}
-
-KeptPlan plan_to_keep(const Selected& selected, int tile, bool is_forward_only, int64_t masks_per_row) {
-  PlanMemory memory;
-  const BlockLists lists{selected};
-  const RangeTiles ranges = find_range_tiles(lists, tile, masks_per_row, true, !is_forward_only, memory);
-  KeptPlan plan{};
-  list_walk(plan, lists, ranges, Walk::forward, memory);
-  if (!is_forward_only) list_walk(plan, lists, ranges, Walk::two_passes, memory);
-  if (!is_forward_only && tile == 64) list_walk(plan, lists, ranges, Walk::one_pass, memory);
-  plan.memory = memory.buffers();
-  return plan;
-}
-
-}  // namespace
-
-TilePlan plan_tiles(const BlockLists& lists, int tile, Walk walk, PlanMemory& memory) {
-  // Without ranges of their own, a tile's rows all begin at 0 and end within a tile's width of each other.
-  const RangeTiles ranges = find_range_tiles(lists, tile, lists.is_ranges ? INT64_MAX : kEdgesPerRow,
-                                             walk != Walk::one_pass, walk != Walk::forward, memory);
-  TilePlan plan{};
-  list_walk(plan, lists, ranges, walk, memory);
   return plan;
 }
 
 }  // namespace lacuna::detail::cuda
-
-const lacuna::detail::RangePlanKernels lacuna::detail::RangePlanKernels::cuda{lacuna::detail::cuda::plan_to_keep};

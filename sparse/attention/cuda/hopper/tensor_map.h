@@ -1,8 +1,7 @@
 #pragma once
 
-#include <cuda.h>
-
 #include "lacuna/sparse/attention/kernels/problem.h"
+#include "lacuna/tensor/cuda/tensor_map.h"
 
 namespace lacuna::detail::cuda {
 
@@ -12,6 +11,14 @@ constexpr int panel_width(int matrix_width) { return matrix_width <= 32 ? 32 : 6
 
 /// Describes an array of 16-bit elements to Hopper's copy engine, with coordinates (column, row, head, batch).
 /// What lies outside the array arrives as zeros.
-CUtensorMap tensor_map(const Heads& array, int panel_width);
+inline CUtensorMap tensor_map(const Heads& array, int panel_width) {
+  const auto size = [](int64_t value) { return static_cast<cuuint64_t>(value); };
+  // A dimension of size 1 may have any stride, but the driver wants a multiple of 16 bytes.
+  const auto bytes = [&](int64_t stride, int64_t count) { return size(2 * (count == 1 ? array.width : stride)); };
+  return tensor_map(array.data, {size(array.width), size(array.rows), size(array.heads), size(array.batch)},
+                    {bytes(array.row_stride, array.rows), bytes(array.head_stride, array.heads),
+                     bytes(array.batch_stride, array.batch)},
+                    panel_width, kPanelRows);
+}
 
 }  // namespace lacuna::detail::cuda

@@ -2,7 +2,7 @@
 
 #include <concepts>
 
-#include "lacuna/sparse/attention/cuda/tiles/staged_biases.h"
+#include "lacuna/sparse/attention/cuda/tiles/before_passes.h"
 #include "lacuna/sparse/attention/kernels/problem.h"
 #include "lacuna/sparse/products/cuda/mma.cuh"
 

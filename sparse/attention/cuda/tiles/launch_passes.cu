@@ -1,6 +1,6 @@
 // Launches the passes of the tile kernels that the route names.
 
-#include "lacuna/sparse/attention/cuda/tiles/masked_lists.h"
+#include "lacuna/sparse/attention/cuda/tiles/before_passes.h"
 #include "lacuna/sparse/attention/cuda/tiles/query_records.cuh"
 
 namespace lacuna::detail {

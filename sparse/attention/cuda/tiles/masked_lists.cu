@@ -1,4 +1,4 @@
-#include "lacuna/sparse/attention/cuda/tiles/masked_lists.h"
+#include "lacuna/sparse/attention/cuda/tiles/before_passes.h"
 #include "lacuna/sparse/products/cuda/lanes.cuh"
 
 namespace lacuna::detail::cuda {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "lacuna/sparse/attention/cuda/tiles/long_sums.cuh"
 #include "lacuna/sparse/attention/cuda/tiles/online_softmax.cuh"
 #include "lacuna/sparse/attention/cuda/tiles/scores.cuh"
 

@@ -1,4 +1,4 @@
-#include "lacuna/sparse/attention/cuda/tiles/staged_biases.h"
+#include "lacuna/sparse/attention/cuda/tiles/before_passes.h"
 #include "lacuna/tensor/cuda/early_launch.cuh"
 
 namespace lacuna::detail::cuda {

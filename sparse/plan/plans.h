@@ -1,6 +1,7 @@
 #pragma once
 
 #include "lacuna/sparse/pattern/pattern_impl.h"
+#include "lacuna/sparse/plan/row_lists.h"
 #include "lacuna/sparse/plan/tile_lists.h"
 
 namespace lacuna::detail {
@@ -10,5 +11,10 @@ namespace lacuna::detail {
 const TilePlan& tile_plan(const PatternImpl& pattern, int tile, Device device, int folds = 1);
 /// Without the lists by column, which take most of the time. The CPU's forward pass needs their masks.
 const TilePlan& forward_tile_plan(const PatternImpl& pattern, int tile, Device device);
+
+enum class Along { rows, columns };
+
+/// Structured patterns are walked as runs, unless the kernel needs the entries' numbers.
+const RowLists& row_lists(const PatternImpl& pattern, Along along, bool numbered, Device device);
 
 }  // namespace lacuna::detail

@@ -37,4 +37,9 @@ void stage_biases(const AttentionProblem& problem, const StagedBiases& first, co
 /// not touch pair_grad, this can run beside it.
 void unstage_gradient(const AttentionProblem& problem, const StagedBiases& staged, bool runs_beside = false);
 
+/// A pattern's lists, less what the problem's mask hides: its tiles then cost nothing, and the kernels need no code for
+/// a mask. They are made on the GPU, with a matrix for each of `masked_matrix`. `memory` keeps them.
+TileLists masked_lists(const AttentionProblem& problem, const TileLists& lists, bool owns_keys,
+                       std::vector<Buffer>& memory);
+
 }  // namespace lacuna::detail::cuda
