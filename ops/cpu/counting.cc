@@ -9,7 +9,7 @@ namespace {
 
 template <class T>
 void scan_lines(T* out, const T* x, int64_t outer, int64_t length, int64_t inner, bool backwards) {
-  constexpr int64_t kStrip = 512;
+  constexpr int64_t kStrip = 2048;  // Threads on narrower strips would prefetch each other's lines.
   const int64_t strips = ceil_div(inner, kStrip), step = backwards ? -inner : inner;
   cpu::parallel_for(outer * strips, length * std::min(inner, kStrip), [=](int64_t begin, int64_t end) {
     std::array<RunningSum<T>, kStrip> sums;

@@ -190,7 +190,7 @@ Buffer reduce_pieces(Rule rule, const In* x, Tiling tiling) {
   const auto fitting = [](int64_t wanted, int64_t most) {
     return static_cast<int>(std::bit_ceil(static_cast<uint64_t>(std::min(wanted, most))));
   };
-  const bool is_small = tiling.outer * tiling.length * tiling.inner <= kFewElements;
+  const bool is_small = tiling.outer * std::max(tiling.length, tiling.booleans) * tiling.inner <= kFewElements;
   tiling.length /= kCount / kKept;
   tiling.across = fitting(tiling.inner / kKept, kKept == 1 ? kWarp : kWarp / 2);
   // A short length takes one launch if the table is narrow, down to a sector of memory.

@@ -1,5 +1,3 @@
-#include "lacuna/sparse/attention/run/delta_rounding.h"
-
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/reduce.h"

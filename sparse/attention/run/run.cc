@@ -14,7 +14,6 @@
 #include "lacuna/sparse/attention/route/families.h"
 #include "lacuna/sparse/attention/route/table.h"
 #include "lacuna/sparse/attention/run/arrangement.h"
-#include "lacuna/sparse/attention/run/delta_rounding.h"
 #include "lacuna/sparse/attention/run/table_gradients.h"
 #include "lacuna/sparse/plan/plans.h"
 #include "lacuna/tensor/detail/raw.h"
