@@ -1,6 +1,8 @@
 #include "examples/common/model_folder.h"
 
+#include <fstream>
 #include <set>
+#include <sstream>
 
 namespace examples {
 namespace {

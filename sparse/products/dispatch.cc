@@ -88,7 +88,7 @@ Tensor dense_operand(const RawProduct& call, const Tensor& x) {
 }
 
 void add_plan(SparseProduct& problem, ProductKernel kernel, const PatternImpl& pattern, Device device) {
-  const bool is_sddmm = problem.product == Product::sddmm;
+  const bool is_sddmm = problem.product == PatternProduct::sddmm;
   if (kernel == ProductKernel::cusparse) {
     const auto narrow = [&] { return packed(pattern.csr(device).offsets, DType::i32); };
     problem.narrow_offsets = elements<int32_t>(pattern.plan(device, 0, narrow));
@@ -99,13 +99,13 @@ void add_plan(SparseProduct& problem, ProductKernel kernel, const PatternImpl& p
   }
 }
 
-void run(const RawProduct& call, Product product, const Tensor& values, const Tensor& by_row, Tensor by_column) {
+void run(const RawProduct& call, PatternProduct product, const Tensor& values, const Tensor& by_row, Tensor by_column) {
   const PatternImpl& pattern = call.layout.impl();
   const Device device = values.device();
   const int64_t batch = values.size(0), width = by_row.size(2);
-  if (product == Product::sddmm && call.kernel == ProductKernel::tiles && device.is_cpu())
+  if (product == PatternProduct::sddmm && call.kernel == ProductKernel::tiles && device.is_cpu())
     by_column = cloned(transposed(reshaped(by_column, {batch, by_column.size(1) / call.side, call.side, width}), 2, 3));
-  if (product == Product::spmm && call.kernel == ProductKernel::entries && row_lengths(pattern).shortest == 0)
+  if (product == PatternProduct::spmm && call.kernel == ProductKernel::entries && row_lengths(pattern).shortest == 0)
     fill(by_row, 0);
   SparseProduct problem{product,
                         values.dtype(),
@@ -127,7 +127,7 @@ int product_tile(const Pattern& pattern) {
   return pattern.impl().plan(Device::cpu(), 0, [&] { return fills_tiles(pattern.impl(), 32, 0.7) ? 32 : 16; });
 }
 
-ProductKernel choose_product_kernel(Product product, const Pattern& pattern, int block_size, const Tensor& x,
+ProductKernel choose_product_kernel(PatternProduct product, const Pattern& pattern, int block_size, const Tensor& x,
                                     ProductKernel forced) {
   const PatternImpl& self = pattern.impl();
   if (forced != ProductKernel::automatic) {
@@ -135,7 +135,7 @@ ProductKernel choose_product_kernel(Product product, const Pattern& pattern, int
     require(why_not == nullptr, "kernel ", forced, " cannot run here: ", why_not);
     return forced;
   }
-  const bool on_gpu = x.device().is_cuda(), is_gpu_sddmm = on_gpu && product == Product::sddmm;
+  const bool on_gpu = x.device().is_cuda(), is_gpu_sddmm = on_gpu && product == PatternProduct::sddmm;
   const auto can_run = [&](ProductKernel kernel) { return obstacle(kernel, self, block_size, x) == nullptr; };
   if (can_run(ProductKernel::tiles)) {
     if (block_size > 0) return ProductKernel::tiles;
@@ -164,7 +164,7 @@ Tensor RawProduct::sddmm(const Tensor& a, const Tensor& b) const {
   const int64_t stored = Shape(layout.nnz(), side, side).numel();
   if (batch.numel() == 0 || stored == 0 || a.size(-1) == 0) return zeros(concatenated(batch, stored), a.options());
   const Tensor values = empty(concatenated(batch, stored), {kernel_dtype(a), a.device()});
-  run(*this, Product::sddmm, reshaped(values, {batch.numel(), stored}), dense_operand(*this, a),
+  run(*this, PatternProduct::sddmm, reshaped(values, {batch.numel(), stored}), dense_operand(*this, a),
       dense_operand(*this, b));
   return packed(values, a.dtype());
 }
@@ -175,8 +175,9 @@ Tensor RawProduct::spmm(const Tensor& values, const Tensor& x) const {
   if (result.numel() == 0 || stored == 0) return zeros(result, x.options());
   const Tensor out = empty(padded_shape(*this, result, x.device()), {kernel_dtype(x), x.device()});
   const Tensor weights = aligned(members_of(values, batch, {stored}));
-  run(*this, Product::spmm, broadcast(reshaped(weights, {weights.numel() / stored, stored}), {batch.numel(), stored}),
-      flat_rows(*this, out), dense_operand(*this, x));
+  run(*this, PatternProduct::spmm,
+      broadcast(reshaped(weights, {weights.numel() / stored, stored}), {batch.numel(), stored}), flat_rows(*this, out),
+      dense_operand(*this, x));
   return out.shape() == result ? packed(out, x.dtype()) : cloned(corner(out, result), x.options());
 }
 

@@ -12,7 +12,7 @@ int product_tile(const Pattern& pattern);
 
 /// The kernel that is forced, if it can run, or else the best for the dense operand x.
 /// The block size is 0 for a CsrTensor.
-ProductKernel choose_product_kernel(Product product, const Pattern& pattern, int block_size, const Tensor& x,
+ProductKernel choose_product_kernel(PatternProduct product, const Pattern& pattern, int block_size, const Tensor& x,
                                     ProductKernel forced);
 
 /// One product with checked arguments, which the tape does not see. It lays tensors out as the kernels need them.

@@ -7,12 +7,12 @@
 
 namespace lacuna::detail {
 
-enum class Product { sddmm, spmm };
+enum class PatternProduct { sddmm, spmm };
 
 /// sddmm writes the values, and spmm the rows. No size is 0. Each member of a batch is contiguous and aligned to
 /// 32 bytes, though the batch's stride may be 0; the width is a multiple of 16, or of 8 for CSR on a GPU.
 struct SparseProduct {
-  Product product;
+  PatternProduct product;
   DType dtype;
   Entries entries;
   int64_t batch, width;

@@ -136,25 +136,25 @@ Tensor times(const TensorArg& x, const Sparse& sparse) {
 ProductKernel sddmm_kernel(const TensorArg& a, const Tensor& b, const Pattern& pattern, ProductOptions options) {
   const OpScope scope("sddmm_kernel", a);
   checked_batch(a, b, pattern.shape());
-  return choose_product_kernel(Product::sddmm, pattern, 0, a, options.kernel);
+  return choose_product_kernel(PatternProduct::sddmm, pattern, 0, a, options.kernel);
 }
 
 ProductKernel sddmm_kernel(const TensorArg& a, const Tensor& b, const BlockPattern& pattern, ProductOptions options) {
   const OpScope scope("sddmm_kernel", a);
   checked_batch(a, b, pattern.shape());
-  return choose_product_kernel(Product::sddmm, pattern.pattern(), pattern.block_size(), a, options.kernel);
+  return choose_product_kernel(PatternProduct::sddmm, pattern.pattern(), pattern.block_size(), a, options.kernel);
 }
 
 ProductKernel spmm_kernel(const CsrArg& sparse, const Tensor& x, ProductOptions options) {
   const OpScope scope("spmm_kernel", sparse);
   checked_batch(sparse, x);
-  return choose_product_kernel(Product::spmm, sparse.pattern(), 0, x, options.kernel);
+  return choose_product_kernel(PatternProduct::spmm, sparse.pattern(), 0, x, options.kernel);
 }
 
 ProductKernel spmm_kernel(const BlockSparseArg& sparse, const Tensor& x, ProductOptions options) {
   const OpScope scope("spmm_kernel", sparse);
   checked_batch(sparse, x);
-  return choose_product_kernel(Product::spmm, sparse.pattern().pattern(), sparse.pattern().block_size(), x,
+  return choose_product_kernel(PatternProduct::spmm, sparse.pattern().pattern(), sparse.pattern().block_size(), x,
                                options.kernel);
 }
 

@@ -2,7 +2,7 @@
 """Checks finetune_gpt2 against transformers, which this script needs, with PyTorch.
 
 Usage: tests/examples/gpt2.py compare PROGRAM MODEL_FOLDER TEXT
-       tests/examples/gpt2.py tiny FOLDER    writes the model of finetune_gpt2_test.sh, and prints the loss that it expects
+       tests/examples/gpt2.py tiny FOLDER    writes the model of finetune_gpt2_test.sh, and prints its loss
 """
 
 import random

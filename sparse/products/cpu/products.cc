@@ -20,7 +20,7 @@ class Multiplier {
   explicit Multiplier(const SparseProduct& problem)
       : p_{problem},
         entries_(problem.entries),
-        is_sddmm_(problem.product == Product::sddmm),
+        is_sddmm_(problem.product == PatternProduct::sddmm),
         threads_(cpu::threads_for(p_.batch * std::max(entries_.stored(), entries_.rows), p_.width / 2)),
         totals_({is_sddmm_ ? 0 : threads_, entries_.side * p_.width}, DType::f64, Device::cpu()) {}
 

@@ -61,7 +61,7 @@ void multiply_members(const SparseProduct& problem, cudaDataType type) {
       check_status(find_size(handle(), arguments..., &bytes));
       check_status(multiply(handle(), arguments..., Buffer({bytes}, DType::u8, device()).data_ptr()));
     };
-    if (problem.product == Product::spmm) {
+    if (problem.product == PatternProduct::spmm) {
       run(cusparseSpMM_bufferSize, cusparseSpMM, kAsItIs, kAsItIs, &one, sparse.get(), by_column.get(), &zero,
           by_row.get(), type, CUSPARSE_SPMM_CSR_ALG2);
     } else {

@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kThreads, 4) carry_kernel(ProductArrays<T> p, 
 template <class T>
 void multiply_csr(const SparseProduct& problem, bool by_rows) {
   const ProductArrays<T> p{problem};
-  const bool is_sddmm = problem.product == Product::sddmm;
+  const bool is_sddmm = problem.product == PatternProduct::sddmm;
   const int64_t packs = p.width / kPerLane<T>;
   // sddmm gives a lane two packs, which halves the shuffles.
   Shares shares{Lanes(is_sddmm ? std::max<int64_t>(packs / 2, kInFlight) : packs)};

@@ -222,7 +222,7 @@ template <class T, int kSpan>
 void multiply_with(const SparseProduct& problem) {
   const ProductArrays<T> p{problem};
   const int64_t parts = p.entries.side / kSpan;
-  if (problem.product == Product::sddmm) {
+  if (problem.product == PatternProduct::sddmm) {
     const int64_t tasks = p.batch * ceil_div(p.entries.nnz, kRun<kSpan>) * parts;
     launch(p.width <= kStrip ? sddmm_kernel<T, kSpan, 1> : sddmm_kernel<T, kSpan, 2>, Grid(tasks, kPieceThreads<kSpan>),
            p, tasks, problem.entry_rows);

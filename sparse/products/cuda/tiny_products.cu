@@ -70,7 +70,7 @@ void multiply_tiny(const SparseProduct& problem) {
     const ProductArrays<T> p{problem};
     const bool one_matrix = p.batch == 1 && p.entries.rows == p.entries.height;
     const int64_t packs = p.width / kPerLane<T>;
-    if (problem.product == Product::sddmm) {
+    if (problem.product == PatternProduct::sddmm) {
       const Lanes team(packs);
       return launch(one_matrix ? sddmm_kernel<T, true> : sddmm_kernel<T, false>, team.grid(p.batch * p.entries.nnz), p,
                     team, problem.entry_rows);
