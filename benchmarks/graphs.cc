@@ -181,40 +181,11 @@ void add_sage(const std::string& device, Passes passes) {
   }
 }
 
-/// Neither should take longer on the graph that is ten times as large.
-void add_growth(const std::string& device, Passes passes, int64_t scale) {
-  const auto weighted = [](const Pattern& edges) { return CsrTensor(edges, ones({edges.nnz()}, edges.device())); };
-  const auto sample_hubs = [=](Device place) {
-    const CsrTensor hubs = weighted(to(patterns::full(512, 10000 * scale), place));
-    return Work{[=, nodes = arange(512, {DType::i64, place})] { return sample_neighbors(hubs, nodes, 10).values(); }};
-  };
-  add_benchmarks(device, joined("batches/sample_hubs/x", scale), sample_hubs, {passes});
-  const auto cut_subgraph = [=](Device place) {
-    const TensorOptions whole(DType::i64, place);
-    const int64_t size = 10000000 * scale;
-    const Tensor all = arange(size, whole), nodes = randint(0, size, {1000}, whole);
-    const CsrTensor edges = weighted(Pattern::from_coo(cat({all, nodes}), cat({all, roll(nodes, 1, 0)}), {size, size}));
-    return Work{[=] { return subgraph(edges, nodes).values(); }};
-  };
-  add_benchmarks(device, joined("batches/subgraph/x", scale), cut_subgraph, {passes});
-}
-
-/// One query reads the last 256 keys.
-Work few_keys(int64_t keys) {
-  const Tensor q = randn({1, 64}, DType::bf16), k = randn({keys, 64}, DType::bf16), v = clone(k);
-  return {[=, recent = patterns::rectangular::window(1, keys, 255)] { return attention(q, k, v, recent); }};
-}
-
 }  // namespace
 
 void add_graph_benchmarks() {
-  for (const auto& [device, passes] : {std::pair("cpu", Passes::forward), std::pair("cuda", Passes::launched)}) {
-    add_sage(device, passes);
-    for (const int64_t scale : {1, 10}) add_growth(device, passes, scale);
-  }
-  for (const int64_t keys : {409600, 4096000})
-    add_benchmarks("cpu", joined("few_keys/n", keys), [=](Device /*place*/) { return few_keys(keys); },
-                   {Passes::forward});
+  add_sage("cpu", Passes::forward);
+  add_sage("cuda", Passes::launched);
   add_benchmarks("cpu", "max_aggregation", max_aggregation);
   using enum ProductKernel;
   for (const std::string device : {"cpu", "cuda"}) {

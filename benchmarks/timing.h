@@ -54,6 +54,7 @@ void add_attention_benchmarks();
 void add_everyday_benchmarks();
 void add_fused_benchmarks();
 void add_graph_benchmarks();
+void add_growth_benchmarks();
 void add_route_benchmarks();
 void add_selection_benchmarks();
 void add_structured_benchmarks();

@@ -1,5 +1,7 @@
 #include "tests/support/checks.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
 #include <fstream>
@@ -94,7 +96,8 @@ Tensor OnDevice::learnable(const std::vector<double>& values, const Shape& shape
 }
 
 std::filesystem::path fresh_folder() {
-  std::filesystem::path folder = std::filesystem::path(testing::TempDir()) / "lacuna_test_files";
+  // Shards that are run by hand share a temporary folder.
+  std::filesystem::path folder = testing::TempDir() + "/lacuna_test_files_" + std::to_string(getpid());
   std::filesystem::remove_all(folder);
   std::filesystem::create_directories(folder);
   return folder;
