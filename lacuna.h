@@ -1,5 +1,7 @@
 #pragma once
 
+#include "lacuna/tensor/version.h"  // First, since it refuses an older C++.
+
 // The whole public interface, but for inspect/matchers.h and io/dlpack.h.
 
 #include "lacuna/engine/backward.h"
@@ -13,6 +15,7 @@
 #include "lacuna/inspect/gradcheck.h"
 #include "lacuna/inspect/jacobian.h"
 #include "lacuna/inspect/pattern_pictures.h"
+#include "lacuna/inspect/plots.h"
 #include "lacuna/inspect/profile.h"
 #include "lacuna/inspect/tape.h"
 #include "lacuna/inspect/tape_pictures.h"
@@ -90,4 +93,3 @@
 #include "lacuna/tensor/settings.h"
 #include "lacuna/tensor/shape.h"
 #include "lacuna/tensor/tensor.h"
-#include "lacuna/tensor/version.h"

@@ -12,4 +12,5 @@ lacuna_folder(
         "tensor",
     ],
     users = [],
+    deps = ["@lacuna_env//:zlib"],
 )

@@ -18,7 +18,7 @@ struct PictureOptions {
 std::string to_text(const Pattern& pattern, PictureOptions options = {});
 
 std::string to_svg(const Pattern& pattern, PictureOptions options = {});
-/// The shade is the largest absolute value in the cell, as a share of the matrix's largest.
+/// A cell shows its value of largest size, in the colours of a plots::HeatMap.
 std::string to_svg(const CsrTensor& matrix, PictureOptions options = {});
 
 void save_svg(const std::filesystem::path& path, const Pattern& pattern, PictureOptions options = {});
