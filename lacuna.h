@@ -13,6 +13,7 @@
 #include "lacuna/inspect/dependencies.h"
 #include "lacuna/inspect/flow.h"
 #include "lacuna/inspect/gradcheck.h"
+#include "lacuna/inspect/health.h"
 #include "lacuna/inspect/jacobian.h"
 #include "lacuna/inspect/pattern_pictures.h"
 #include "lacuna/inspect/plots.h"

@@ -73,6 +73,13 @@ cc_library(
     ],
 )
 
+# For the test that the gradient checks pass them.
+cc_library(
+    name = "models",
+    hdrs = glob(["*/*.h"]),
+    visibility = ["//tests:__pkg__"],
+)
+
 # All of char_lm but its main(), which distributed_lm shares.
 lacuna_library(
     name = "char_lm_parts",

@@ -6,8 +6,11 @@
 #include <deque>
 #include <set>
 
+#include "lacuna/inspect/detail/culprits.h"
 #include "lacuna/inspect/detail/numbers.h"
 #include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/copies.h"
+#include "lacuna/sparse/patterns.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/override.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -55,6 +58,16 @@ Tensor other_whole_numbers(const Tensor& x, int change) {
     values[i] = (change < 2 || change > 3) && drawn != values[i] ? drawn : change % 2 == 0 ? greatest : least;
   }
   return cloned(tensor(values, x.shape()), x.options());
+}
+
+Tensor other_values(const Tensor& x, int change) {
+  return is_floating_point(x.dtype()) ? other_floats(x, change) : other_whole_numbers(x, change);
+}
+
+Tensor with_position_of(const Tensor& others, const Tensor& x, int dim, int64_t position) {
+  Tensor moved = cloned(x);
+  copy(narrowed(moved, dim, position, 1), narrowed(others, dim, position, 1));
+  return moved;
 }
 
 Tensor call_on_copy(Trial& trial, const Function& f, const Tensor& x) {
@@ -129,9 +142,10 @@ class Experiment {
       : f_(f), tolerance_(options.tolerance) {
     const Tensor out = call_on_copy(trial_, f, x);
     shape_ = out.shape();
-    const int dim = wrap_dim(options.output_dim.value_or(usual_output_dim(out, x, input_dim)), shape_);
+    dim = wrap_dim(options.output_dim.value_or(usual_output_dim(out, x, input_dim)), shape_);
     positions = shape_[dim];
     inner_ = product(shape_, dim + 1, out.dim());
+    has_samples = input_dim > 0 && dim > 0 && shape_[0] == x.size(0) && shape_[0] > 1;
     values_ = out.to_vector<double>();
     require(std::ranges::none_of(values_, [](double value) { return std::isnan(value); }),
             "f(x) holds a NaN, which would hide any change");
@@ -170,7 +184,9 @@ class Experiment {
     return true;
   }
 
+  int dim = 0;
   int64_t positions = 0;
+  bool has_samples = false;  ///< Whether x and the result begin with the same batch dimension.
 
  private:
   const Function& f_;
@@ -185,7 +201,8 @@ class Experiment {
 struct Measurement {
   Pattern dependencies;
   Pattern roundings;  ///< The other pairs whose output has changed.
-  bool reads_zeros;
+  bool reads_zeros, has_samples;
+  int input_dim, output_dim;
 };
 
 Measurement measure(const Function& f, const Tensor& x, const DependencyOptions& options) {
@@ -202,10 +219,8 @@ Measurement measure(const Function& f, const Tensor& x, const DependencyOptions&
     std::set<std::vector<double>> tried;
     for (int change = 0; change < kChangesInDoubt; ++change) {
       if (change >= kChanges && std::ranges::none_of(responses, &Response::is_in_doubt)) break;
-      if (change == std::ssize(others))
-        others.push_back(is_floating_point(x.dtype()) ? other_floats(x, change) : other_whole_numbers(x, change));
-      const Tensor moved = cloned(x);
-      copy(narrowed(moved, dim, column, 1), narrowed(others[change], dim, column, 1));
+      if (change == std::ssize(others)) others.push_back(other_values(x, change));
+      const Tensor moved = with_position_of(others[change], x, dim, column);
       if (experiment.note_responses(moved, responses))
         tried.insert(narrowed(moved, dim, column, 1).to_vector<double>());
     }
@@ -222,33 +237,90 @@ Measurement measure(const Function& f, const Tensor& x, const DependencyOptions&
   }
   const Shape shape{experiment.positions, x.size(dim)};
   return {Pattern::from_coo(tensor(rows), tensor(columns), shape),
-          Pattern::from_coo(tensor(rounded_rows), tensor(rounded_columns), shape), weights.leaves_zeros()};
+          Pattern::from_coo(tensor(rounded_rows), tensor(rounded_columns), shape),
+          weights.leaves_zeros(),
+          experiment.has_samples,
+          dim,
+          experiment.dim};
 }
+
+int64_t first_of(const Tensor& list) { return narrowed(list, 0, 0, 1).item<int64_t>(); }
 
 /// The first of some pairs, and how many they are.
 std::string first_pair(const Pattern& pairs, const char* relation, const char* objection) {
-  const auto first = [](const Tensor& list) { return narrowed(list, 0, 0, 1).item<int64_t>(); };
-  return text("output ", first(pairs.rows()), relation, " input ", first(pairs.columns()), ", which the pattern ",
-              objection, pairs.nnz() > 1 ? text("; there are ", pairs.nnz(), " such pairs") : "");
+  return text("output ", first_of(pairs.rows()), relation, " input ", first_of(pairs.columns()), ", which ", objection,
+              pairs.nnz() > 1 ? text("; there are ", pairs.nnz(), " such pairs") : "");
+}
+
+/// The op behind the first pair that leaks, on a line of its own.
+std::string culprit(const Function& f, const Tensor& x, const Measurement& measurement, const Pattern& allowed) {
+  const Pattern leaks = measurement.dependencies & ~allowed;
+  const int64_t input = first_of(leaks.columns()), output = first_of(leaks.rows());
+  const int input_dim = measurement.input_dim, output_dim = measurement.output_dim;
+  const RandomWeights weights(f, x);
+  Trial trial;
+  const Function recorded = [&](const Tensor& at) {
+    const Override own_errors(current_call(), Call{});
+    return trial.call([&] { return f(clone(cloned(at).requires_grad(is_floating_point(at.dtype())))); });
+  };
+  const auto seen_at = [&](const Tensor& at) {
+    return narrowed(call_on_copy(trial, f, at), output_dim, output, 1).to_vector<double>();
+  };
+  for (int change = 0; change < kChangesInDoubt; ++change) {
+    try {
+      const Tensor changed = with_position_of(other_values(x, change), x, input_dim, input);
+      if (seen_at(changed) == seen_at(x)) continue;
+      return on_a_new_line(cause_of(Leak{recorded, x, changed, input_dim, output_dim, input, output, allowed}));
+    } catch (const Error&) {
+      continue;  // The change is outside the function's domain, or the function cannot be recorded.
+    }
+  }
+  return "";
+}
+
+CheckResult check_samples(const Function& f, const Tensor& x, DependencyOptions options) {
+  options.input_dim = options.output_dim = 0;
+  const Measurement measurement = measure(f, x, options);
+  const Pattern own = patterns::window(x.size(0), 0), leaks = measurement.dependencies & ~own;
+  if (leaks.nnz() == 0) return {true};
+  return {false,
+          text("sample ", first_of(leaks.rows()), " of the output depends on sample ", first_of(leaks.columns()),
+               " of the input; if dimension 0 is meant to mix, set .samples_mix", culprit(f, x, measurement, own))};
 }
 
 bool mixes_positions(const Pattern& pattern) {
   return pattern.rows().to_vector<int64_t>() != pattern.columns().to_vector<int64_t>();
 }
 
-CheckResult compare(const Measurement& measurement, const Pattern& given, bool is_exact) {
-  const auto& [measured, roundings, reads_zeros] = measurement;
-  require(given.shape() == measured.shape(), "the pattern is ", given.shape(), ", but the output and the input have ",
-          measured.shape(), " positions; input_dim and output_dim say where those run");
-  const Pattern intended = to(given, Device::cpu()), leaks = measured & ~intended;
-  const Pattern missing = intended & ~(measured | roundings), excused = roundings & ~intended;
-  if (leaks.nnz() > 0) return {false, first_pair(leaks, " depends on", "does not allow")};
-  if (is_exact && missing.nnz() > 0) return {false, first_pair(missing, " does not depend on", "expects")};
+enum class Claim { only, exactly, causal };
+
+/// A causal function's pattern follows from its length, so none is given.
+CheckResult check(const Function& f, const std::optional<Pattern>& given, const Tensor& x,
+                  const DependencyOptions& options, Claim claim) {
+  const Measurement measurement = measure(f, x, options);
+  const Pattern &measured = measurement.dependencies, &roundings = measurement.roundings;
+  require(claim != Claim::causal || measured.shape()[1] > 1, "x must have at least two positions, but it is ",
+          x.shape());
+  const Pattern intended = given ? to(*given, Device::cpu()) : patterns::causal(measured.shape()[1]);
+  require(intended.shape() == measured.shape(), "the pattern is ", intended.shape(),
+          ", but the output and the input have ", measured.shape(),
+          " positions; input_dim and output_dim say where those run");
+  const Pattern leaks = measured & ~intended, missing = intended & ~(measured | roundings);
+  if (leaks.nnz() > 0) {
+    return {false,
+            first_pair(leaks, " depends on", claim == Claim::causal ? "comes later" : "the pattern does not allow") +
+                culprit(f, x, measurement, intended)};
+  }
+  if (claim == Claim::exactly && missing.nnz() > 0)
+    return {false, first_pair(missing, " does not depend on", "the pattern expects")};
   if (measured.nnz() == 0) return {false, "the output does not depend on the input at all"};
-  if (reads_zeros && mixes_positions(intended) && !mixes_positions(measured))
+  if (measurement.reads_zeros && mixes_positions(intended) && !mixes_positions(measured))
     return {false, "each output depends only on its own input, but the function reads zeros that may hide the rest"};
-  if (excused.nnz() == 0) return {true};
-  return {true, text("only the rounding changes in ", excused.nnz(), " pairs outside the pattern")};
+  if (measurement.has_samples && !options.samples_mix) {
+    if (CheckResult samples = check_samples(f, x, options); !samples) return samples;
+  }
+  const int64_t excused = (roundings & ~intended).nnz();
+  return {true, excused == 0 ? "" : text("only the rounding changes in ", excused, " pairs outside the pattern")};
 }
 
 }  // namespace
@@ -261,13 +333,18 @@ Pattern dependencies(const Function& f, const Tensor& x, const DependencyOptions
 CheckResult depends_only_on(const Function& f, const Pattern& allowed, const Tensor& x,
                             const DependencyOptions& options) {
   const OpScope scope("depends_only_on");
-  return compare(measure(f, x, options), allowed, false);
+  return check(f, allowed, x, options, Claim::only);
 }
 
 CheckResult depends_exactly_on(const Function& f, const Pattern& expected, const Tensor& x,
                                const DependencyOptions& options) {
   const OpScope scope("depends_exactly_on");
-  return compare(measure(f, x, options), expected, true);
+  return check(f, expected, x, options, Claim::exactly);
+}
+
+CheckResult is_causal(const Function& f, const Tensor& x, const DependencyOptions& options) {
+  const OpScope scope("is_causal");
+  return check(f, std::nullopt, x, options, Claim::causal);
 }
 
 }  // namespace lacuna

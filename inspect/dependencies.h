@@ -18,6 +18,9 @@ struct DependencyOptions {
   /// Likewise in f(x). By default it is -2, or -1 for a vector or where f(x) is one number for each position of x.
   std::optional<int> output_dim = {};
   double tolerance = 0;  ///< An output that moves by no more than this has not changed.
+  /// The checks take a dimension 0 that comes before the positions for the batch, and fail if one sample affects
+  /// another, unless this is set.
+  bool samples_mix = false;
 };
 
 /// The measured receptive field: it has the entry (i, j) if output i changes with input j. x should be random, since
@@ -26,12 +29,17 @@ struct DependencyOptions {
 Pattern dependencies(const std::function<Tensor(const Tensor&)>& f, const Tensor& x,
                      const DependencyOptions& options = {});
 
-/// Whether every dependency is in `allowed`, and there is at least one. A failure names the first pair that leaks.
+/// Whether every dependency is in `allowed`, and there is at least one. A failure names the first pair that leaks,
+/// and the op where the leak begins.
 CheckResult depends_only_on(const std::function<Tensor(const Tensor&)>& f, const Pattern& allowed, const Tensor& x,
                             const DependencyOptions& options = {});
 
 /// Whether the dependencies are just those of `expected`. A failure names the first pair that leaks or is missing.
 CheckResult depends_exactly_on(const std::function<Tensor(const Tensor&)>& f, const Pattern& expected, const Tensor& x,
                                const DependencyOptions& options = {});
+
+/// depends_only_on() for the causal pattern. x holds embeddings [..., tokens, width] or token ids [..., tokens].
+CheckResult is_causal(const std::function<Tensor(const Tensor&)>& f, const Tensor& x,
+                      const DependencyOptions& options = {});
 
 }  // namespace lacuna

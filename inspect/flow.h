@@ -2,7 +2,6 @@
 
 #include <cstdint>
 #include <optional>
-#include <vector>
 
 #include "lacuna/inspect/check_result.h"
 #include "lacuna/tensor/tensor.h"
@@ -23,16 +22,6 @@ struct FlowOptions {
 /// Whether a gradient that is more than rounding error reaches x from `out`. It is an Error if x does not require one,
 /// or if what arrives is not finite.
 CheckResult flows_to(const Tensor& out, const Tensor& x, const FlowOptions& options = {});
-
-struct TrainingCheckOptions {
-  TensorMap frozen = {};            ///< What is meant to be frozen. It may be among the parameters.
-  std::vector<Tensor> inputs = {};  ///< Leaves that require a gradient on purpose, but are not parameters.
-  double least_norm = 1e-12;        ///< A gradient below this has vanished.
-};
-
-/// Whether a loss with one element gives each parameter a finite gradient that has not vanished and is more than
-/// rounding error. It also fails if one is frozen by accident, or if a learnable leaf is not among them.
-CheckResult trains_exactly(const Tensor& loss, const TensorMap& parameters, const TrainingCheckOptions& options = {});
 
 /// Whether none of them requires a gradient, so that no optimizer changes them.
 CheckResult is_frozen(const TensorMap& parameters);

@@ -19,6 +19,14 @@ namespace {
 using Tensors = std::vector<Tensor>;
 using Function = SlopeProbe::Function;
 
+constexpr int64_t kManyElements = 1000;
+
+int64_t count_checked(const Tensors& inputs) {
+  int64_t count = 0;
+  for (const Tensor& x : inputs) count += x.requires_grad() ? x.numel() : 0;
+  return count;
+}
+
 bool is_float(const Tensor& x) { return x.defined() && is_floating_point(x.dtype()); }
 
 /// A copy that is a leaf, in `dtype` if x is floating-point.
@@ -130,6 +138,13 @@ CheckResult check(const Function& function, const Tensors& inputs, const TensorM
 
   Trial trial;
   const Function repeatable = [&](const Tensors& at) { return trial.call([&] { return opened(at); }); };
+  if (!options.fast && count_checked(opened.inputs) > kManyElements) {
+    // Element by element, it could take minutes to reach a wrong rule in a model's last layer.
+    GradcheckOptions in_groups = options;
+    in_groups.fast = true;
+    SlopeCheck quick(repeatable, opened.inputs, opened.names, in_groups);
+    if (CheckResult result = quick.run(); quick.has_named_a_cause()) return result;
+  }
   CheckResult first = SlopeCheck(repeatable, opened.inputs, opened.names, options).run();
   if (!first || !options.second_order) return first;
   const CheckResult second = check_second_order(repeatable, opened.inputs, opened.names, options);

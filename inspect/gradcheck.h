@@ -15,7 +15,7 @@
 // Compares gradients with finite differences, in float64, on the inputs' devices, with a random upstream gradient.
 // It checks every floating-point input, and every tensor that the function captures and that requires a gradient. It
 // fails if all the slopes are zero. Every call of the function gets the same random numbers, and what the function
-// changes in tensors, generators and caches is put back.
+// changes in tensors, generators and caches is put back. A failure names the op whose rule is wrong, or the detach().
 
 namespace lacuna {
 

@@ -4,10 +4,13 @@
 #include <string>
 #include <utility>
 
+#include "lacuna/tensor/version.h"  // Before the rest, since it refuses an older C++.
+
 #include "lacuna/inspect/close.h"
 #include "lacuna/inspect/dependencies.h"
 #include "lacuna/inspect/flow.h"
 #include "lacuna/inspect/gradcheck.h"
+#include "lacuna/inspect/health.h"
 
 // Matchers for GoogleTest's EXPECT_THAT, which <gmock/gmock.h> declares (version 1.11 or later).
 
@@ -57,6 +60,12 @@ auto HasCorrectGradients(const std::tuple<Inputs...>& inputs, const GradcheckOpt
 inline auto HasCorrectGradients(const std::vector<Tensor>& inputs, const Modules& modules,
                                 const GradcheckOptions& options = {}) {
   return detail::gradient_matcher([=](const auto& function) { return gradcheck(function, inputs, modules, options); });
+}
+
+/// For a function; see is_causal().
+inline auto IsCausal(const Tensor& x, const DependencyOptions& options = {}) {
+  return detail::CheckMatcher("is causal, and keeps samples apart", "is not causal, or mixes samples",
+                              [=](const auto& f) { return is_causal(std::cref(f), x, options); });
 }
 
 /// For a function; see depends_only_on().

@@ -73,6 +73,18 @@ class Lister {
       if (kept.defined()) listing.tensors[entry.inputs.back()].value = kept;
     }
     for (GradSlot& output : node.outputs) add_output(listing.entries.size() - 1, output, node.outputs.size() > 1);
+    if (node.name == "attention" || node.name == "attention_with_lse" || node.name == "evoformer_attention")
+      name_by_role(node);
+  }
+
+  /// Puts q, k or v before the number of an input that has just that one role.
+  void name_by_role(const Node& attention) {
+    const std::span roles(attention.inputs.data(), 3);
+    for (std::size_t i = 0; i < roles.size(); ++i) {
+      if (roles[i] == nullptr || std::ranges::count(roles, roles[i]) > 1) continue;
+      std::string& name = listing.tensors[number_of(*roles[i])].name;
+      if (name.starts_with('#')) name.insert(0, 1, "qkv"[i]);
+    }
   }
 
   /// Its outputs are added as they turn out to be used.

@@ -18,7 +18,8 @@ struct TapeListing;
 
 /// A tensor on a tape: a learnable leaf, an op's result, or a constant that KeepValues has kept.
 struct TapeTensor {
-  std::string name = {};  ///< Yours, or else such as "leaf0", "#3" for the result of op 3, and "const0".
+  /// Yours, or else such as "leaf0", "const0", "#3" for the result of op 3, and "q#3" if attention takes that as q.
+  std::string name = {};
   Shape shape = {};
   DType dtype = DType::f32;
   bool requires_grad = false;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <map>
 
 #include "lacuna/engine/detail/node.h"
 #include "lacuna/engine/modes.h"
@@ -31,13 +32,11 @@ h3 { font-size: 15px; margin: 12px 0 4px; }
 button { font: inherit; padding: 3px 12px; }
 input { flex: 1; max-width: 420px; }
 main { flex: 1; min-height: 0; display: flex; }
-#graph { flex: 3; min-width: 0; display: flex; overflow: auto; padding: 8px; }
-#graph svg { flex: none; margin: auto; }
+#graph { flex: 3; min-width: 0; min-height: 0; cursor: grab; touch-action: none; user-select: none; }
+#graph svg { display: block; width: 100%; height: 100%; }
 aside { flex: 2; overflow: auto; padding: 0 18px 18px; border-left: 1px solid #d8dce6; }
 aside svg { max-width: 100%; height: auto; }
 main.wide { flex-direction: column; }
-main.wide #graph { min-height: 0; }
-main.wide #graph svg { width: 100%; height: 100%; }
 main.wide aside { border-left: none; border-top: 1px solid #d8dce6; }
 p { margin: 6px 0; color: #4a5368; }
 .notice { margin: 0; padding: 6px 16px; background: #fff6dc; color: inherit; }
@@ -47,17 +46,41 @@ figure { margin: 0; text-align: center; }
 figcaption { font-size: 13px; color: #66708a; }
 pre { margin: 0; font: 17px/1.35 ui-monospace, Menlo, Consolas, monospace; white-space: pre-wrap; }
 [data-step] { cursor: pointer; }
+.folded { cursor: zoom-in; }
 .now > rect { stroke: #b3261e; stroke-width: 3; }
 .now { font-weight: bold; }
 </style></head><body>
-<header><h1>The backward pass</h1><button id="back">Back</button><button id="next">Next</button>
-<input id="step" type="range" min="0" value="0" aria-label="Step"><output id="count"></output></header>
+<header><h1 id="title"></h1><button id="fold">Fold</button><button id="back">Back</button><button id="next">Next</button>
+<input id="step" type="range" min="0" value="0" aria-label="Step"><output id="count"></output>
+<button id="out" aria-label="Zoom out">−</button><button id="in" aria-label="Zoom in">+</button>
+<button id="fit">Fit</button></header>
 )html";
 
-constexpr const char* kPageEnd = R"html(<script>
+constexpr const char* kPageEnd = R"html(<main><div id="graph"></div><aside id="steps"></aside></main><script>
 const byId = (id) => document.getElementById(id);
-const steps = [...document.querySelectorAll("section")], slider = byId("step");
-const marked = (name) => document.querySelectorAll(`#graph [data-${name}]`);
+const graph = byId("graph"), slider = byId("step");
+const marked = (name) => graph.querySelectorAll(`[data-${name}]`);
+const outer = [];  // The views that the present one is inside, each with its step.
+let view, steps, svg, whole, scale, centre, dragged = 0;
+
+function look() {
+  const width = graph.clientWidth / scale, height = graph.clientHeight / scale;
+  svg.setAttribute("viewBox", `${centre.x - width / 2} ${centre.y - height / 2} ${width} ${height}`);
+}
+const fitting = () => Math.min(graph.clientWidth / whole.width, graph.clientHeight / whole.height, 2);
+function fit() {
+  scale = fitting();
+  centre = {x: whole.width / 2, y: whole.height / 2};
+  look();
+}
+function zoom(factor, fixed = centre) {
+  const next = Math.max(fitting(), Math.min(scale * factor, 4));
+  centre = {x: fixed.x + (centre.x - fixed.x) * scale / next, y: fixed.y + (centre.y - fixed.y) * scale / next};
+  scale = next;
+  scale > fitting() ? look() : fit();
+}
+const inGraph = (x, y) => new DOMPoint(x, y).matrixTransform(svg.getScreenCTM().inverse());
+
 function show(wanted) {
   const at = Math.max(0, Math.min(steps.length - 1, wanted));
   slider.value = at;
@@ -69,21 +92,66 @@ function show(wanted) {
     part.style.display = +part.dataset.from <= at && !(+part.dataset.until <= at) ? "" : "none";
   }
   for (const box of marked("step")) box.classList.toggle("now", +box.dataset.step === at);
-  document.querySelector(`#graph [data-step="${at || 1}"]`)?.scrollIntoView({block: "center", inline: "center"});
+  const now = graph.querySelector(".now")?.getBoundingClientRect();
+  if (!now || scale <= fitting()) return;
+  centre = inGraph(now.x + now.width / 2, now.y + now.height / 2);
+  look();
 }
-slider.max = steps.length - 1;
+function enter(template, step) {
+  view = template;
+  const parts = view.content.cloneNode(true);
+  svg = parts.querySelector("svg");
+  steps = [...parts.querySelectorAll("section")];
+  graph.replaceChildren(svg);
+  byId("steps").replaceChildren(parts);
+  byId("title").textContent = view.dataset.title;
+  byId("fold").hidden = outer.length === 0;
+  slider.max = steps.length - 1;
+  for (const box of marked("step")) {
+    box.classList.toggle("folded", "inside" in steps[box.dataset.step].dataset);
+    box.onclick = () => dragged > 4 || unfold(+box.dataset.step);
+  }
+  // A graph that runs from left to right fills the width, above the explanation.
+  whole = {width: +svg.getAttribute("width"), height: +svg.getAttribute("height")};
+  document.querySelector("main").classList.toggle("wide", whole.width > 1.5 * whole.height);
+  fit();
+  show(step);
+}
+function unfold(step) {
+  const inside = steps[step]?.dataset.inside;
+  if (!inside) return show(step);
+  outer.push([view, step]);
+  enter(byId(inside), 0);
+}
+const fold = () => outer.length > 0 && enter(...outer.pop());
+
 slider.oninput = () => show(+slider.value);
-byId("back").onclick = () => show(+slider.value - 1);
-byId("next").onclick = () => show(+slider.value + 1);
-document.onkeydown = (event) => {
-  const by = {ArrowLeft: -1, ArrowRight: 1}[event.key];
-  if (by && event.target !== slider) show(+slider.value + by);
+const actions = {
+  back: () => show(+slider.value - 1), next: () => show(+slider.value + 1), fold, fit,
+  in: () => zoom(1.4), out: () => zoom(1 / 1.4),
 };
-for (const box of marked("step")) box.onclick = () => show(+box.dataset.step);
-// A short graph that runs from left to right fills the width, above the explanation.
-const {width, height} = document.querySelector("#graph svg").viewBox.baseVal;
-document.querySelector("main").classList.toggle("wide", width > 1.5 * height && width < 1400);
-show(+location.hash.slice(1) || 0);
+for (const [id, action] of Object.entries(actions)) byId(id).onclick = action;
+document.onkeydown = (event) => {
+  const id = {ArrowLeft: "back", ArrowRight: "next", Escape: "fold", "+": "in", "-": "out", 0: "fit"}[event.key];
+  if (id && !event.ctrlKey && !(event.target === slider && event.key.startsWith("Arrow"))) actions[id]();
+};
+graph.onwheel = (event) => {
+  event.preventDefault();
+  zoom(Math.exp(-event.deltaY / 400), inGraph(event.clientX, event.clientY));
+};
+graph.onpointerdown = () => (dragged = 0);
+graph.onpointermove = (event) => {
+  if (event.buttons !== 1) return;
+  dragged += Math.hypot(event.movementX, event.movementY);
+  centre = {x: centre.x - event.movementX / scale, y: centre.y - event.movementY / scale};
+  look();
+};
+window.onresize = fit;
+
+const path = location.hash.slice(1).split("/").map((step) => +step || 0), last = path.pop();
+enter(byId("view0"), 0);
+path.forEach(unfold);
+show(last);
 </script></body></html>
 )html";
 
@@ -122,75 +190,95 @@ std::string factors(const Tensor& upstream, const Tensor& local, const Shape& sh
                 reshaped(view(local, {local.size(0)}, {local.size(1) + 1}), shape));
 }
 
-/// Writes one section for each step, which the script shows in turn.
-class Sections {
+/// Writes a template for the whole tape and one for the inside of each module, which the script shows in turn. Each
+/// has a graph, and a section for each step.
+class Views {
  public:
-  explicit Sections(const TapeView& view) : view_(view) {
-    html =
-        text("<section><h2>", view.tape.size(),
-             " recorded ops</h2><p>Each box is a tensor, with its value. Blue ones are learnable, and dashed ones are "
-             "constants. Next, or the right arrow key, runs one gradient rule, starting from the output.</p><p>A rule "
-             "multiplies the <b>upstream</b> gradient, which has reached its op's result, by the op's own <b>local</b> "
-             "derivative, and adds the product to the input's gradient. Gradients are red.</p></section>\n");
-    for (const TapeView::Step& step : view.steps) add_step(step);
-  }
+  Views(const TapeView& whole, std::size_t most_ops) : most_ops_(most_ops) { add(whole, "The backward pass", {}); }
 
   std::string html;
 
  private:
-  void add_step(const TapeView::Step& step) {
+  /// Returns the template's id.
+  std::string add(const TapeView& view, const std::string& title, const Lines& notices) {
+    constexpr std::size_t kUnfoldedPerOp = 10;  // The steps of all the insides, for each of most_ops.
+    std::string id = text("view", count_++);
+    std::string sections = text(
+        "<section><h2>", view.steps.empty() ? 0 : view.steps.front().last + 1 - view.steps.back().first,
+        " recorded ops</h2><p>Each box is a tensor, with its value. Blue ones are learnable, and dashed ones are "
+        "constants. Next, or the right arrow key, runs one gradient rule, starting from the output.</p><p>A rule "
+        "multiplies the <b>upstream</b> gradient, which has reached its op's result, by the op's own <b>local</b> "
+        "derivative, and adds the product to the input's gradient. Gradients are red.</p><p>Orange marks where a "
+        "gradient is cut, grey where it is zero, and pink where it is NaN or infinite. Scroll to zoom, drag to move, "
+        "and click on a module to unfold it.</p></section>\n");
+    for (const TapeView::Step& step : view.steps) {
+      const bool unfolds = !step.module.empty() && step.first < step.last && unfolded_ / kUnfoldedPerOp < most_ops_;
+      sections += text("<section hidden", unfolds ? " data-inside='" + add_inside(view, step) + "'>" : ">",
+                       explanation_of(view, step), "</section>\n");
+    }
+    html += text("<template id='", id, "' data-title='", xml_escaped(title), "'>",
+                 draw_boxes(boxes_of(view), notices, true), sections, "</template>\n");
+    return id;
+  }
+
+  std::string add_inside(const TapeView& outer, const TapeView::Step& module) {
+    const TapeView inside(outer, module);
+    unfolded_ += inside.steps.size();
+    return add(inside, title_of(outer, module), inside.notices);
+  }
+
+  std::string explanation_of(const TapeView& view, const TapeView::Step& step) {
     int64_t saved_bytes = 0;
     std::string ops;
     for (std::size_t op = step.first; op <= step.last; ++op) {
-      saved_bytes += view_.tape[op].saved_bytes;
-      ops += (ops.empty() ? " Its ops are " : ", ") + xml_escaped(view_.tape[op].name);
+      saved_bytes += view.tape[op].saved_bytes;
+      ops += (ops.empty() ? " Its ops are " : ", ") + xml_escaped(view.tape[op].name);
     }
-    html += text("<section hidden><h2>", xml_escaped(title_of(view_, step)), "</h2><p>It was called at ",
-                 xml_escaped(text(view_.tape[step.first].location)), ", and saves ", saved_bytes, " bytes.",
-                 step.module.empty() ? "" : ops + ".", "</p><div class='sums'>");
+    std::string words = text("<h2>", xml_escaped(title_of(view, step)), "</h2><p>It was called at ",
+                             xml_escaped(text(view.tape[step.first].location)), ", and saves ", saved_bytes, " bytes.",
+                             step.module.empty() ? "" : ops + ".", "</p><div class='sums'>");
     for (std::size_t i = 0; i < std::min(step.inputs.size(), TapeView::kMostLinks); ++i)
-      add_input(step, step.inputs[i]);
-    html += "</div>";
+      words += what_is_passed(view, step, step.inputs[i]);
+    words += "</div>";
     for (std::size_t op = step.first; op <= step.last; ++op) {
-      Node& node = view_.node_of(op);
+      Node& node = view.node_of(op);
       const auto* sparse = dynamic_cast<const PatternAnnotation*>(node.annotation.get());
-      if (sparse != nullptr && node.checkpoint == nullptr) add_pictures(*sparse, node);
+      if (sparse == nullptr || node.checkpoint != nullptr) continue;
+      if (!pictures_.contains(op)) pictures_.emplace(op, pictures_of(*sparse, node));
+      words += pictures_[op];
     }
-    html += "</section>\n";
+    return words;
   }
 
-  void add_input(const TapeView::Step& step, const TapeView::Input& input) {
-    if (!input.passed.defined()) return;
-    const TapeTensor& tensor = view_.tape.tensors()[input.tensor];
-    html += text("<div><h3>To ", xml_escaped(title_of(tensor)), "</h3><div class='sum'>",
-                 input.local.defined() ? factors(step.outputs[0].upstream, input.local, tensor.shape) + "=" : "",
-                 figure("passed back", input.passed));
-    if (input.total.defined() && input.total.data_ptr() != input.passed.data_ptr())
-      html += "→" + figure("sum so far", input.total);
-    html += "</div></div>";
+  static std::string what_is_passed(const TapeView& view, const TapeView::Step& step, const TapeView::Input& input) {
+    if (!input.passed.defined()) return "";
+    const TapeTensor& tensor = view.tape.tensors()[input.tensor];
+    const bool has_other_parts = input.total.defined() && input.total.data_ptr() != input.passed.data_ptr();
+    return text("<div><h3>To ", xml_escaped(title_of(tensor)), "</h3><div class='sum'>",
+                input.local.defined() ? factors(step.outputs[0].upstream, input.local, tensor.shape) + "=" : "",
+                figure("passed back", input.passed), has_other_parts ? "→" + figure("sum so far", input.total) : "",
+                "</div></div>");
   }
 
-  void add_pictures(const PatternAnnotation& sparse, Node& node) {
-    constexpr int kMostOps = 32;
+  std::string pictures_of(const PatternAnnotation& sparse, Node& node) const {
+    constexpr std::size_t kMostOps = 32;
     constexpr double kMostWeights = 1 << 24;
     constexpr PictureOptions kSize{.most_matrices = 4};
-    if (++pictured_ > kMostOps) {
-      html += text("<p>Only the last ", kMostOps, " sparse ops have pictures.</p>");
-      return;
-    }
-    html += "<h3>Pattern</h3>" + to_svg(sparse.pattern, kSize);
-    if (sparse.weights == nullptr || node.freed) return;
+    if (pictures_.size() >= kMostOps) return text("<p>Only the last ", kMostOps, " sparse ops have pictures.</p>");
+    std::string pattern = "<h3>Pattern</h3>" + to_svg(sparse.pattern, kSize);
+    if (sparse.weights == nullptr || node.freed) return pattern;
     const std::vector<Tensor> saved = node.read_saved();
     // Attention saves q first, and a softmax its values. Either way this bounds the number of weights.
     const double heads = static_cast<double>(leading(saved[0].shape(), 2).numel());
     const NoGrad no_grad;
-    html += "<h3>Weights</h3>" + (heads * static_cast<double>(sparse.pattern.nnz()) <= kMostWeights
-                                      ? to_svg(sparse.weights(saved), kSize)
-                                      : "<p>Too many to draw.</p>");
+    return pattern + "<h3>Weights</h3>" +
+           (heads * static_cast<double>(sparse.pattern.nnz()) <= kMostWeights ? to_svg(sparse.weights(saved), kSize)
+                                                                              : "<p>Too many to draw.</p>");
   }
 
-  const TapeView& view_;
-  int pictured_ = 0;
+  const std::size_t most_ops_;
+  std::size_t count_ = 0, unfolded_ = 0;
+  std::map<std::size_t, std::string> pictures_;  // By op.
 };
 
 }  // namespace
@@ -201,8 +289,7 @@ std::string to_html(const Tape& tape, const TapePictureOptions& options) {
   const TapeView view(tape, options);
   std::string page = kPageStart;
   for (const std::string& notice : view.notices) page += "<p class='notice'>" + xml_escaped(notice) + "</p>";
-  return page + "<main><div id='graph'>" + draw_boxes(boxes_of(view), {}, true) + "</div><aside>" +
-         Sections(view).html + "</aside></main>\n" + kPageEnd;
+  return page + Views(view, options.most_ops).html + kPageEnd;
 }
 
 }  // namespace lacuna

@@ -41,7 +41,7 @@ std::string to_dot(const Tape& tape, const TapePictureOptions& options) {
                 box.kind == Box::Kind::constant ? ",dashed"
                 : box.kind == Box::Kind::op     ? ",rounded"
                                                 : "",
-                "\", fillcolor=\"", fill_of(box.kind), "\", tooltip=\"", dot_escaped(box.tooltip), "\"];\n");
+                "\", fillcolor=\"", fill_of(box), "\", tooltip=\"", dot_escaped(box.tooltip), "\"];\n");
     for (const std::size_t input : box.inputs) {
       const Box& source = boxes[input];
       dot += source.kind == Box::Kind::product

@@ -26,8 +26,8 @@ std::string to_dot(const Tape& tape, const TapePictureOptions& options = {});
 /// Between scalars, each arrow into an op says: upstream gradient × local derivative = what is passed back.
 std::string to_svg(const Tape& tape, const TapePictureOptions& options = {});
 
-/// A page that needs no other file. It steps through the backward pass, and also shows small Jacobians, patterns and
-/// attention weights.
+/// A page that needs no other file. It fits the window, zooms, unfolds a module on a click, and steps through the
+/// backward pass. It also shows small Jacobians, patterns and attention weights.
 std::string to_html(const Tape& tape, const TapePictureOptions& options = {});
 
 void save_dot(const std::filesystem::path& path, const Tape& tape, const TapePictureOptions& options = {});

@@ -1,5 +1,6 @@
 #include "lacuna/nn/optimizers.h"
 
+#include <algorithm>
 #include <map>
 #include <tuple>
 
@@ -227,6 +228,15 @@ void step_by_custom_rule(OptimizerState& state, const Tensor& factor) {
 
 /// The factor on the gradients may be undefined.
 void take_step(OptimizerState& state, const Tensor& factor) {
+  const auto has_gradient = [](const OptimizerState::Entry& entry) {
+    return entry.parameter.requires_grad() && entry.parameter.grad().defined();
+  };
+  if (std::ranges::none_of(state.entries, has_gradient)) {
+    const OpScope scope("Optimizer::step");
+    fail("no parameter has a gradient, so nothing would change. Usually backward() was not called, zero_grad() came ",
+         "after it, a detach() or a NoGrad cuts the loss off, every parameter is frozen, or the optimizer was given ",
+         "another model's parameters");
+  }
   if (state.custom_rule != nullptr) return step_by_custom_rule(state, factor);
   const OpScope scope("Optimizer::step");
   UpdateRule rule = state.rule;

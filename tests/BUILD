@@ -50,7 +50,7 @@ cc_library(
         testonly = True,
         srcs = [AREAS[area]],
         copts = TEST_COPTS,
-        deps = [":support"],
+        deps = [":support"] + (["//examples:models"] if area == "example_models" else []),
         alwayslink = True,
     )
     for area in AREAS

@@ -66,7 +66,7 @@ std::string lines_at(const Lines& lines, double x, double top) {
 std::string draw_box(const Box& box, Span size, bool for_steps) {
   const bool is_product = box.kind == Kind::product, is_op = box.kind == Kind::op;
   const std::string frame = text("<rect width='", std::lround(size.along), "' height='", std::lround(size.across),
-                                 "' fill='", fill_of(box.kind), "'");
+                                 "' fill='", fill_of(box), "'");
   std::string svg = box.tooltip.empty() ? "" : "<title>" + xml_escaped(box.tooltip) + "</title>";
   double left = is_product ? 4 : kPadding, top = is_product ? 0 : 5;
   if (!is_product) {
@@ -89,9 +89,11 @@ std::string draw_box(const Box& box, Span size, bool for_steps) {
 
 }  // namespace
 
-const char* fill_of(Kind kind) {
+const char* fill_of(const Box& box) {
   constexpr std::array kFills{"#dfebff", "#ffffff", "#f1f2f5", "#ffeeba", "#efe6fa", "#fdeeec"};
-  return kFills[static_cast<std::size_t>(kind)];
+  constexpr std::array kTroubleFills{"", "#c4c9d4", "#ffb866", "#ff9e9e"};
+  return box.trouble == Trouble::none ? kFills[static_cast<std::size_t>(box.kind)]
+                                      : kTroubleFills[static_cast<std::size_t>(box.trouble)];
 }
 
 std::string draw_boxes(const std::vector<Box>& boxes, const Lines& notices, bool for_steps) {

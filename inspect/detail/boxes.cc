@@ -1,6 +1,7 @@
 #include "lacuna/inspect/detail/boxes.h"
 
 #include <algorithm>
+#include <array>
 #include <map>
 
 #include "lacuna/inspect/detail/markup.h"
@@ -42,8 +43,11 @@ class BoxMaker {
     const Box::Kind kind = !tensor.requires_grad ? Box::Kind::constant
                            : tensor.producer     ? Box::Kind::result
                                                  : Box::Kind::learnable;
-    return box_of_tensor_[number] =
-               add({kind, title_of(tensor), labelled("value ", tensor.value), {}, std::move(inputs)});
+    Box box{kind, title_of(tensor), labelled("value ", tensor.value), {}, std::move(inputs)};
+    box.trouble = view_.trouble_of(number);
+    if (box.trouble == Trouble::cut) box.lines.emplace_back("cut off by detach()");
+    if (box.trouble == Trouble::zero) box.lines.emplace_back("gets no gradient");
+    return box_of_tensor_[number] = add(std::move(box));
   }
 
   /// Steps come last first, so the first gradient that a box gets is its whole one.
@@ -57,7 +61,8 @@ class BoxMaker {
     Box box{.kind = step.module.empty() ? Box::Kind::op : Box::Kind::module,
             .title = title_of(view_, step),
             .step = number,
-            .tooltip = text(view_.tape[step.first].location)};
+            .tooltip = text(view_.tape[step.first].location),
+            .trouble = step.trouble};
     std::vector<const TapeView::Input*> parameters;
     std::size_t left_out = step.outputs.size() - std::min(step.outputs.size(), TapeView::kMostLinks);
     for (const TapeView::Input& input : step.inputs) {
@@ -75,6 +80,8 @@ class BoxMaker {
                         add({Box::Kind::constant, spelled(plain->number)}));
     list_parameters(box, step.module, parameters);
     if (left_out > 0) box.lines.push_back(text(left_out, " more tensors are not shown"));
+    constexpr std::array kTroubles{"", "only zeros go back", "a way back is cut", "NaN or infinity arises"};
+    if (step.trouble != Trouble::none) box.lines.emplace_back(kTroubles[static_cast<std::size_t>(step.trouble)]);
 
     const std::size_t op = add(std::move(box));
     for (std::size_t i = 0; i < std::min(step.outputs.size(), TapeView::kMostLinks); ++i) {

@@ -34,6 +34,7 @@ struct Box {
   std::vector<std::size_t> inputs = {};  ///< The boxes that an arrow comes from. They come earlier in the list.
   std::size_t step = 0;                  ///< Of an op, a module or a product.
   std::string tooltip = {};
+  Trouble trouble = Trouble::none;
 };
 
 std::vector<Box> boxes_of(const TapeView& view);
@@ -48,7 +49,7 @@ std::string title_of(const TapeTensor& tensor);
 std::string draw_boxes(const std::vector<Box>& boxes, const Lines& notices, bool for_steps);
 
 /// The colour of a box's ground.
-const char* fill_of(Box::Kind kind);
+const char* fill_of(const Box& box);
 
 inline constexpr const char* kGradientColour = "#b3261e";
 

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 
+#include "lacuna/inspect/detail/culprits.h"
 #include "lacuna/inspect/detail/slope_judge.h"
 #include "lacuna/inspect/gradcheck.h"
 #include "lacuna/tensor/detail/random_stream.h"
@@ -63,6 +64,8 @@ class SlopeCheck {
       return {false, "every slope is zero at this point, so there is no slope to check"};
     return {true, notes_};
   }
+
+  bool has_named_a_cause() const { return has_named_a_cause_; }
 
  private:
   using Verdict = SlopeJudge::Verdict;
@@ -142,8 +145,9 @@ class SlopeCheck {
 
   Failure check_input(std::size_t input) {
     for (int64_t i = 0; i < std::ssize(judge_.gradients[input]); ++i) {
-      if (!std::isfinite(judge_.gradients[input][i]))
-        return text("the gradient of ", element_name({input, i, 0}), " is ", spelled(judge_.gradients[input][i]));
+      if (std::isfinite(judge_.gradients[input][i])) continue;
+      return text("the gradient of ", element_name({input, i, 0}), " is ", spelled(judge_.gradients[input][i]),
+                  on_a_new_line(cause_of_nan(probe_.sum_at({}, 0, judge_.weights))));
     }
     split_kinks_ = 0;
     bool has_slope = false;
@@ -209,7 +213,7 @@ class SlopeCheck {
   }
 
   /// Halves the weighted outputs, to show one entry of the Jacobian.
-  std::string explain(const Line& line) const {
+  std::string explain(const Line& line) {
     const std::optional<SlopeJudge::Measurement> best = judge_.measure(line);
     const double step = best ? best->step : judge_.limits.step, speed = std::abs(line[0].speed);
     const auto slopes = [&](const Numbers& weights) {
@@ -245,7 +249,16 @@ class SlopeCheck {
     return text("the slope of ", what, " in ", element_name(line[0]),
                 line.size() > 1 ? text(", moved together with the ", line.size() - 1, " tied with it,") : "", " is ",
                 spelled(by_rule / speed, digits), " by the gradient rules, but ",
-                spelled(measured.slope / speed, digits), " by finite differences", hint);
+                spelled(measured.slope / speed, digits), " by finite differences", hint,
+                on_a_new_line(culprit(line, step, slopes(judge_.weights))));
+  }
+
+  std::string culprit(const Line& line, double step, const std::pair<double, Difference>& slopes) {
+    const auto sum_at = [&](double distance) { return probe_.sum_at(line, distance, judge_.weights); };
+    const double error = slopes.second.slope - slopes.first;
+    std::string cause = std::isfinite(error) ? cause_of(WrongSlope{sum_at, step, error}) : "";
+    has_named_a_cause_ = !cause.empty();
+    return cause;
   }
 
   static std::string with_place(const std::string& name, int64_t element, const Shape& shape) {
@@ -275,7 +288,7 @@ class SlopeCheck {
   int64_t drawn_ = 0;
   SlopeJudge judge_;
   int split_kinks_ = 0;
-  bool has_checked_nearby_ = false;
+  bool has_checked_nearby_ = false, has_named_a_cause_ = false;
   std::vector<Move> kinks_, edges_;
   std::string notes_;
 };

@@ -1,10 +1,14 @@
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <vector>
 
 #include "lacuna/inspect/detail/numbers.h"
+#include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/copies.h"
+#include "lacuna/ops/reduce.h"
 
 namespace lacuna::detail {
 
@@ -65,19 +69,22 @@ class SlopeProbe {
   std::vector<Numbers> gradients_at(const Line& line, double distance, const Numbers& weights,
                                     Upstream upstream = Upstream::contiguous) const {
     const std::vector<Tensor> leaves = inputs_at(line, distance), outs = checked(function_(leaves));
-    std::vector<Tensor> seeds;
-    auto next = weights.begin();
-    for (const Tensor& out : outs) {
-      const Tensor seed = tensor_like(Numbers(next, next + out.numel()), out);
-      seeds.push_back(upstream == Upstream::strided ? strided(seed) : seed);
-      next += out.numel();
-    }
+    std::vector<Tensor> seeds = seeds_for(outs, weights);
+    if (upstream == Upstream::strided) std::ranges::transform(seeds, seeds.begin(), strided);
     const std::vector<Tensor> found = weighted_gradients(outs, seeds, leaves);
     std::vector<Numbers> gradients(leaves.size());
     for (std::size_t i = 0, at = 0; i < leaves.size(); ++i) {
       if (leaves[i].requires_grad()) gradients[i] = found[at++].to_vector<double>();
     }
     return gradients;
+  }
+
+  /// That sum itself, with its tape.
+  Tensor sum_at(const Line& line, double distance, const Numbers& weights) const {
+    const std::vector<Tensor> outs = checked(function_(inputs_at(line, distance))), seeds = seeds_for(outs, weights);
+    Tensor total = tensor(0.0);
+    for (std::size_t i = 0; i < outs.size(); ++i) total = total + to(sum(outs[i] * seeds[i]), total.options());
+    return total;
   }
 
   Difference difference(const Line& line, double from, double to, const Numbers& weights) const {
@@ -101,6 +108,16 @@ class SlopeProbe {
  private:
   static Tensor tensor_like(const Numbers& values, const Tensor& like) {
     return packed(tensor(values, like.shape(), like.device()), like.dtype());
+  }
+
+  static std::vector<Tensor> seeds_for(const std::vector<Tensor>& outs, const Numbers& weights) {
+    std::vector<Tensor> seeds;
+    auto next = weights.begin();
+    for (const Tensor& out : outs) {
+      seeds.push_back(tensor_like(Numbers(next, next + out.numel()), out));
+      next += out.numel();
+    }
+    return seeds;
   }
 
   /// The same values, with the dimensions reversed in memory and NaN between them.

@@ -77,13 +77,15 @@ TEST_P(Dependencies, NameTheFirstPairThatLeaksOrIsMissing) {
   const Tensor x = randn({8, 8, 4}, device()).requires_grad(true);
   const Pattern causal = patterns::causal(8);
   const auto full = [](const Tensor& in) { return attention(in, in, in); };
-  EXPECT_EQ(depends_only_on(full, causal, x).message,
-            "output 0 depends on input 1, which the pattern does not allow; there are 28 such pairs");
+  EXPECT_THAT(
+      depends_only_on(full, causal, x).message,
+      testing::StartsWith("output 0 depends on input 1, which the pattern does not allow; there are 28 such pairs\n"));
 
   const auto centred = [&](const Tensor& in) { return attention(in, in, in - detach(mean(in)), causal); };
   EXPECT_THAT(centred(x), Not(FlowsTo(x, {.dim = 1, .from = 5, .to = 6})));
   EXPECT_THAT(centred, Not(DependsOnlyOn(causal, x)));
-  EXPECT_THAT([](const Tensor& in) { return in - amin(in); }, DependsExactlyOn(patterns::full(8, 8), x));
+  EXPECT_THAT([](const Tensor& in) { return in - amin(in); },
+              DependsExactlyOn(patterns::full(8, 8), x, {.samples_mix = true}));
 
   EXPECT_THAT(relu, DependsOnlyOn(causal, x));
   EXPECT_THAT(depends_exactly_on(relu, causal, x).message, testing::StartsWith("output 1 does not depend on input 0"));

@@ -35,9 +35,11 @@ Tensor square(const Tensors& x) { return x[0] * x[0]; }
 Tensor sum_of_two(const Tensors& x) { return x[0] + x[1]; }
 
 TEST_P(Gradcheck, CatchesAFlippedSign) {
-  expect_caught(op_with(square, [](auto& g, auto& x) { return Tensors{-2 * x[0] * g}; }), {constant({3, 0.5})},
-                "the slope of the output, element [0] in input 0, element [0] (3) is -6 by the gradient rules, but 6 "
-                "by finite differences");
+  expect_caught(
+      op_with(square, [](auto& g, auto& x) { return Tensors{-2 * x[0] * g}; }), {constant({3, 0.5})},
+      testing::StartsWith(
+          "the slope of the output, element [0] in input 0, element [0] (3) is -6 by the gradient rules, but 6 "
+          "by finite differences\nthe gradient rule of planted at"));
 }
 
 TEST_P(Gradcheck, CatchesOnePercentInOneElementOfMany) {
@@ -69,8 +71,9 @@ TEST_P(Gradcheck, CatchesAWrongTranspose) {
 }
 
 TEST_P(Gradcheck, CatchesANan) {
-  expect_caught(op_with(square, [](auto& g, auto& x) { return Tensors{2 * g * x[0] * x[0] / x[0]}; }),
-                {constant({1, 0})}, "the gradient of input 0, element [1] (0) is NaN");
+  expect_caught(
+      op_with(square, [](auto& g, auto& x) { return Tensors{2 * g * x[0] * x[0] / x[0]}; }), {constant({1, 0})},
+      testing::StartsWith("the gradient of input 0, element [1] (0) is NaN\nit stops being finite in planted"));
   expect_caught([](const Tensors& x) { return log(x[0]); }, {constant({1, -1})}, "the output, element [1] is NaN");
 }
 

@@ -109,8 +109,21 @@ TEST_P(Seeing, ATransformerFoldsByModule) {
   EXPECT_THAT(to_dot(tape, {.module_depth = 2}),
               AllOf(box("blocks.1.self_attn"), box("blocks.0.mlp"), box("add"), Not(box("gelu"))));
   EXPECT_THAT(to_dot(tape, {.module_depth = 0}), AllOf(box("gelu"), box("blocks.0.norm1.bias [8]")));
-  EXPECT_THAT(to_html(tape), HasSubstr("[7, 7], 28 entries"));
+  EXPECT_THAT(to_html(tape), AllOf(HasSubstr("[7, 7], 28 entries"), HasSubstr("data-title='blocks.1'"),
+                                   HasSubstr("data-title='blocks.0.self_attn'"), HasSubstr(">gelu<")));
+  EXPECT_THAT(printed(tape), testing::ContainsRegex("attention +q#[0-9]+, k#[0-9]+, v#[0-9]+ "));
   EXPECT_REFUSED(to_svg(tape, {.module_depth = -1}), "module_depth");
+}
+
+TEST_P(Seeing, PicturesMarkWhereGradientsAreCutZeroOrNan) {
+  const KeepValues keep;
+  const Tensor a = learnable({1}), b = learnable({-1}), c = learnable({0});
+  const Tape tape(a * detach(a) + relu(b) + sqrt(c), {{"b", b}});
+  EXPECT_THAT(to_dot(tape),
+              AllOf(HasSubstr("mul\\na way back is cut"), HasSubstr("cut off by detach()"),
+                    HasSubstr(printed("a detach() at ", __FILE__)), HasSubstr("relu\\nonly zeros go back"),
+                    HasSubstr("b [1]\\nvalue [-1]\\lgets no gradient"), HasSubstr("sqrt\\nNaN or infinity")));
+  EXPECT_THAT(to_dot(Tape(a * a)), AllOf(Not(HasSubstr("cut")), Not(HasSubstr("zeros")), Not(HasSubstr("NaN"))));
 }
 
 TEST_P(Seeing, PicturesSurviveCheckpointsWideOpsAndAFailingPass) {
@@ -183,7 +196,8 @@ TEST(PatternPictures, ShowEntriesOrTheirDensity) {
   EXPECT_EQ(to_text(patterns::full(0, 4)), "[0, 4], 0 entries\n");
   EXPECT_THAT(to_svg(patterns::causal(2)), HasSubstr("d='M0 0h1v1H0zM0 1h2v1H0z'"));
   EXPECT_THAT(to_svg(CsrTensor(patterns::causal(2), tensor({-4.0, 0.0, kNaN}))),
-              AllOf(HasSubstr("'0.14' d='M0 1h1v1H0z'"), HasSubstr("'1' d='M0 0h1v1H0zM1 1h1v1H1z'")));
+              AllOf(HasSubstr("'0.08' d='M0 1h1v1H0z'"), HasSubstr("'1' d='M0 0h1v1H0z'"),
+                    HasSubstr("'#000' d='M1 1h1v1H1z'"), HasSubstr("row (query)"), HasSubstr(">-4<")));
   EXPECT_REFUSED(to_text(patterns::causal(2), {.most_cells = 0}), "most_cells");
 }
 

@@ -16,6 +16,11 @@ if nm -D --defined-only "$package"/lib/liblacuna.so | awk 'NF == 3 && $2 != "A"'
   fail "The package defines these names, which are not its own."
 fi
 
+for header in lacuna.h inspect/matchers.h; do
+  said=$("${CXX:-c++}" -std=c++17 -fsyntax-only -I"$package/include" -x c++ - <<<"#include <lacuna/$header>" 2>&1) || true
+  [[ $(grep -c error: <<<"$said") == 1 && $said == *'Lacuna needs C++20'* ]] || fail "In C++17, $header gives: $said"
+done
+
 # Lacuna comes first, which gives its libraries the best chance to stand in for the program's.
 read -ra flags < <(PKG_CONFIG_PATH=$package/lib/pkgconfig pkg-config --cflags --libs lacuna)
 "${CXX:-c++}" -std=c++23 -fopenmp "$source" "${flags[@]}" -l:libcurl.so.4 -o host
