@@ -62,6 +62,7 @@ const graph = byId("graph"), slider = byId("step");
 const marked = (name) => graph.querySelectorAll(`[data-${name}]`);
 const outer = [];  // The views that the present one is inside, each with its step.
 let view, steps, svg, whole, scale, centre, dragged = 0;
+let userZooms = false;  // Until then, a graph that is too small to read zooms in on each step.
 
 function look() {
   const width = graph.clientWidth / scale, height = graph.clientHeight / scale;
@@ -74,6 +75,7 @@ function fit() {
   look();
 }
 function zoom(factor, fixed = centre) {
+  userZooms = true;
   const next = Math.max(fitting(), Math.min(scale * factor, 4));
   centre = {x: fixed.x + (centre.x - fixed.x) * scale / next, y: fixed.y + (centre.y - fixed.y) * scale / next};
   scale = next;
@@ -92,6 +94,7 @@ function show(wanted) {
     part.style.display = +part.dataset.from <= at && !(+part.dataset.until <= at) ? "" : "none";
   }
   for (const box of marked("step")) box.classList.toggle("now", +box.dataset.step === at);
+  if (!userZooms) at > 0 && fitting() < 0.7 ? ((scale = 1), look()) : fit();
   const now = graph.querySelector(".now")?.getBoundingClientRect();
   if (!now || scale <= fitting()) return;
   centre = inGraph(now.x + now.width / 2, now.y + now.height / 2);
@@ -127,8 +130,8 @@ const fold = () => outer.length > 0 && enter(...outer.pop());
 
 slider.oninput = () => show(+slider.value);
 const actions = {
-  back: () => show(+slider.value - 1), next: () => show(+slider.value + 1), fold, fit,
-  in: () => zoom(1.4), out: () => zoom(1 / 1.4),
+  back: () => show(+slider.value - 1), next: () => show(+slider.value + 1), fold,
+  fit: () => zoom(0), in: () => zoom(1.4), out: () => zoom(1 / 1.4),
 };
 for (const [id, action] of Object.entries(actions)) byId(id).onclick = action;
 document.onkeydown = (event) => {

@@ -21,6 +21,13 @@ long double round_step(long double length) {
   return 10 * power;
 }
 
+std::vector<double> multiples(long double step, long double low, long double high) {
+  std::vector<double> values;
+  for (auto count = static_cast<int64_t>(std::ceil(low / step)); count * step <= high; ++count)
+    values.push_back(static_cast<double>(count * step));
+  return values;
+}
+
 std::string line(double x, double y, char direction, int64_t length, const char* colour) {
   return text("<path d='M", pixels(x), " ", pixels(y), direction, length, "' stroke='", colour, "'/>");
 }
@@ -55,14 +62,22 @@ double Scale::share_of(double value) const {
 }
 
 std::vector<Tick> Scale::ticks() const {
-  // A logarithmic axis that spans less than two powers of ten has the ticks of a plain one.
-  const bool counts_powers = is_logarithmic_ && high_ - low_ >= 2, is_bent = is_logarithmic_ && !counts_powers;
-  const long double low = is_bent ? std::pow(10.0L, low_) : low_, high = is_bent ? std::pow(10.0L, high_) : high_;
-  const long double step = std::max(round_step(high - low), counts_powers ? 1.0L : 0.0L);
+  std::vector<double> values;
+  if (!is_logarithmic_) {
+    values = multiples(round_step(high_ - low_), low_, high_);
+  } else if (high_ - low_ < 1) {
+    const long double low = std::pow(10.0L, low_), high = std::pow(10.0L, high_);
+    values = multiples(round_step(high - low), low, high);
+  } else {
+    for (const double power : multiples(std::max(round_step(high_ - low_), 1.0L), low_ - 1, high_)) {
+      values.push_back(std::pow(10, power));
+      if (high_ - low_ < 2.5) values.insert(values.end(), {2 * values.back(), 5 * values.back()});
+    }
+  }
   std::vector<Tick> ticks;
-  for (auto count = static_cast<int64_t>(std::ceil(low / step)); count * step <= high; ++count) {
-    const auto value = static_cast<double>(counts_powers ? std::pow(10.0L, count * step) : count * step);
-    if (can_show(value, is_logarithmic_)) ticks.push_back({share_of(value), spelled(value, counts_powers ? 4 : 8)});
+  for (const double value : values) {
+    if (can_show(value, is_logarithmic_) && share_of(value) >= 0 && share_of(value) <= 1)
+      ticks.push_back({share_of(value), spelled(value, is_logarithmic_ && high_ - low_ >= 1 ? 4 : 8)});
   }
   return ticks;
 }

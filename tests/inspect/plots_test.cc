@@ -19,7 +19,11 @@ TEST(Charts, PlaceValuesOnPlainAndLogarithmicAxes) {
       to_svg(plots::Chart{.curves = {{"loss", {0, 2, 1}}}, .x_label = "step"}),
       AllOf(HasSubstr("d='M54.1 283.8L280 20.2L505.9 152'"), has_label("loss"), has_label("step"), has_label("1.5")));
   EXPECT_THAT(to_svg(plots::Chart{.points = {{.y = {1, 100, 10}, .x = {0, 1, 2}}}, .log_y = true}),
-              AllOf(HasSubstr("d='M54.1 283.8h0M280 20.2h0M505.9 152h0'"), has_label("10"), Not(has_label("20"))));
+              AllOf(HasSubstr("d='M54.1 283.8h0M280 20.2h0M505.9 152h0'"), has_label("20"), Not(has_label("40"))));
+  EXPECT_THAT(to_svg(plots::Chart{.curves = {{.y = {3.3, 0.17}}}, .log_y = true}),
+              AllOf(has_label("0.2"), has_label("2")));
+  EXPECT_THAT(to_svg(plots::Chart{.curves = {{.y = {1, 1000}}}, .log_y = true}),
+              AllOf(has_label("10"), Not(has_label("20"))));
 }
 
 TEST(Charts, LeaveGapsAndSurviveAnyNumbers) {
