@@ -33,15 +33,19 @@ def without_bodies(code: str) -> str:
     for token in TOKEN.findall(code):
         if depth > 0:
             depth += (token == "{") - (token == "}")
-        elif token == "{" and (head := HEAD.search(kept, kept.rfind(";") + 1)) and is_code(kept, head.start()):
+        elif token == "{" and (head := function_head(kept)):
             kept, depth = kept[: head.end(1)] + ";", 1
         else:
             kept += token
     return kept
 
 
-def is_code(text: str, position: int) -> bool:
-    return "//" not in text[text.rfind("\n", 0, position) + 1 : position]
+def function_head(text: str) -> re.Match[str] | None:
+    """The end of the text, if a function's body would follow it: not in a comment, nor after a requires-expression."""
+    head = HEAD.search(text, text.rfind(";") + 1)
+    if head is None or re.search(r"//|\brequires\(", text[text.rfind("\n", 0, head.start()) + 1 : head.start()]):
+        return None
+    return head
 
 
 def declarations(header: Path) -> str:
