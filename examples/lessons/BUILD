@@ -17,12 +17,7 @@ filegroup(
     srcs = LESSONS + glob([
         "*.cc",
         "*.md",
+        "*.svg",
     ]),
     visibility = ["//tests:__pkg__"],
-)
-
-sh_test(
-    name = "pictures_test",
-    srcs = ["pictures_test.sh"],
-    data = LESSONS + glob(["*.svg"]),
 )

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs each lesson, and checks that its page shows what it prints and quotes its code as it is.
+# Runs each lesson, and checks that its page shows what it prints and quotes its code as it is, and that its
+# pictures are what it draws. To renew one, run the program in its folder.
 set -euo pipefail
 lessons=$PWD/examples/lessons
 cd "$TEST_TMPDIR"
@@ -15,4 +16,5 @@ for page in "$lessons"/[0-9]*.md; do
   fi
   count=$((count + 1))
 done
-((count == 8))
+((count == 13))
+for picture in "$lessons"/*.svg; do cmp "$picture" "${picture##*/}"; done
