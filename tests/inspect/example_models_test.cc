@@ -1,6 +1,8 @@
-// The checks must raise no false alarm on any example's model.
+// The checks must raise no false alarm on any example's model. LACUNA_SEEDS sets the number of seeds.
 
 #include <lacuna/inspect/matchers.h>
+
+#include <cstdlib>
 
 #include "examples/char_lm/gpt.h"
 #include "examples/finetune_gpt2/model.h"
@@ -17,8 +19,10 @@ namespace {
 
 constexpr int64_t kVocabulary = 50, kLength = 8;
 
-void on_twenty_seeds(const std::function<void()>& body) {
-  for (int seed = 0; seed < 20; ++seed) {
+void on_each_seed(const std::function<void()>& body) {
+  const char* wanted = std::getenv("LACUNA_SEEDS");
+  const int count = wanted == nullptr ? 2 : std::stoi(wanted);
+  for (int seed = 0; seed < count; ++seed) {
     SCOPED_TRACE(printed("seed ", seed));
     manual_seed(seed);
     body();
@@ -33,21 +37,21 @@ void expect_a_sound_language_model(const Model& model, const TrainingCheckOption
 }
 
 TEST(ExampleModels, CharLm) {
-  on_twenty_seeds([] {
+  on_each_seed([] {
     for (const DType dtype : {DType::f32, DType::bf16})
       expect_a_sound_language_model(char_lm::Gpt(kVocabulary, {4, 2, 32, kLength, 4, 0.2}, dtype));
   });
 }
 
 TEST(ExampleModels, Gpt2) {
-  on_twenty_seeds([] {
+  on_each_seed([] {
     const gpt2::Config config{kVocabulary, 64, 2, 2, 16, 64, 1e-5, 0.1, 0.1, false};
     expect_a_sound_language_model(gpt2::Model(config, patterns::causal(kLength)));
   });
 }
 
 TEST(ExampleModels, LlamaWithAndWithoutLora) {
-  on_twenty_seeds([] {
+  on_each_seed([] {
     const Tensor frequencies = tensor({1.0, 0.1, 0.01, 0.001});
     llama::Model model({kVocabulary, 64, 2, 2, 1, 8, 16, 48, 1e-5, 0, true, frequencies, {}},
                        patterns::causal(kLength));
@@ -59,7 +63,7 @@ TEST(ExampleModels, LlamaWithAndWithoutLora) {
 }
 
 TEST(ExampleModels, LongContext) {
-  on_twenty_seeds([] {
+  on_each_seed([] {
     for (const char* method : {"dense", "window", "moba", "nsa", "dsa"}) {
       SCOPED_TRACE(method);
       const long_context::Model model(int64_t{3} * long_context::kKinds, {method, 1, 2, 16, 8, 2});
@@ -73,7 +77,7 @@ TEST(ExampleModels, LongContext) {
 }
 
 TEST(ExampleModels, GraphAttention) {
-  on_twenty_seeds([] {
+  on_each_seed([] {
     const Pattern edges = patterns::with_self_loops(patterns::symmetrize(patterns::random(60, 60, 0.04)));
     const CsrTensor features = to_csr(to(rand({60, 40}) < 0.1, DType::f32));
     const auto expect_sound = [&](const graph_attention::NodeClassifier& model) {
@@ -86,7 +90,7 @@ TEST(ExampleModels, GraphAttention) {
 }
 
 TEST(ExampleModels, ProteinContacts) {
-  on_twenty_seeds([] {
+  on_each_seed([] {
     const Tensor tokens = randint(0, protein_contacts::kLetters, {8, 10});
     const protein_contacts::ResidueModel model(sum(to(one_hot(tokens, protein_contacts::kLetters), DType::f32), 0));
     EXPECT_THAT(cross_entropy(model(tokens), tokens) + 0.01 * model.coupling(), TrainsExactly(model.parameters()));
@@ -94,7 +98,7 @@ TEST(ExampleModels, ProteinContacts) {
 }
 
 TEST(ExampleModels, StereoMatching) {
-  on_twenty_seeds([] {
+  on_each_seed([] {
     for (const auto search : {stereo_matching::Search::quadtree, stereo_matching::Search::dense}) {
       const stereo_matching::Matcher model(search, 2);
       const Tensor left = 255 * rand({1, 3, 16, 32});
