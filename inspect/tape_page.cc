@@ -102,6 +102,7 @@ function show(wanted) {
 }
 function enter(template, step) {
   view = template;
+  userZooms = false;
   const parts = view.content.cloneNode(true);
   svg = parts.querySelector("svg");
   steps = [...parts.querySelectorAll("section")];

@@ -33,7 +33,7 @@ Tensor sentences() {
 // A name for each letter, to label a picture with.
 std::vector<std::string> names_of(std::string_view letters) {
   std::vector<std::string> names;
-  for (const char letter : letters) names.push_back(letter == '\n' ? "\\n" : letter == ' ' ? "_" : std::string{letter});
+  for (const char letter : letters) names.emplace_back(1, letter == '\n' ? '^' : letter == ' ' ? '_' : letter);
   return names;
 }
 
