@@ -168,6 +168,10 @@ void declare(CLI::App& app, Flags& flags) {
          "Goes on from a checkpoint (default: the one in --out)")
       ->expected(0, 1)
       ->type_name("FILE");
+  app.footer(
+      "The loss is measured every 250 steps, and the best weights are kept in model.safetensors, whose metadata "
+      "holds the alphabet. Each measurement, Ctrl-C and SIGTERM save checkpoint.safetensors in --out. Without "
+      "--out, stopping saves char_lm_checkpoint.safetensors in the current folder.");
 }
 
 }  // namespace char_lm

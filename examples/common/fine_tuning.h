@@ -43,6 +43,23 @@ inline void add_tuning_flags(CLI::App& app, TuningFlags& flags) {
   app.add_option("--out", flags.out, "A folder for the result, which transformers can load")->type_name("DIR");
   app.add_option("--logits", flags.logits, "Saves the prompt's tokens and logits as safetensors")->type_name("FILE");
   add_common_flags(app, flags);
+  app.footer(
+      "The last tenth of the text is held out, up to 4,096 tokens. --out gets float32 weights, with which "
+      "transformers will use full causal attention, whatever --pattern was.\n\n"
+      "Each field of config.json and tokenizer.json is followed, is known to change no result, or is refused by "
+      "name. If you know that a refused field does not matter, delete it. Of the model, its sizes and tied "
+      "weights are followed. A sliding_window, is_causal: false and quantised weights are refused.\n\n"
+      "The vocabulary must be byte-level BPE, as in GPT-2, SmolLM, Llama 3 and Qwen, without dropout or prefixes "
+      "and suffixes of words. SentencePiece, as in Llama 2, is refused. A byte that has no token is left out, or "
+      "is an error if the tokenizer has an unk_token or byte_fallback.\n\n"
+      "Text may be split by Digits and by an Isolated Split at a regular expression, and then by ByteLevel. For "
+      "GPT-2's tokenizer, an add_prefix_space in tokenizer_config.json overrules that of tokenizer.json; for "
+      "others, the two must agree. The only normalizer is NFC, under which text with combining marks, or in a "
+      "script that it may change, is refused. As in transformers, padding and truncation are not applied.\n\n"
+      "Added tokens follow lstrip, rstrip and normalized, and a template or add_bos_token may put them round a "
+      "text. split_special_tokens is refused, and so is a text that holds a single_word token.\n\n"
+      "The AutoTokenizer of transformers 5 may split by its class's own rule, and not as tokenizer.json says. For "
+      "SmolLM2, its ids then differ after several blanks before a digit, and at digits outside ASCII.");
 }
 
 inline lacuna::Pattern pattern_for(const TuningFlags& flags, std::int64_t n) {

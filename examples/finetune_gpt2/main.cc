@@ -34,7 +34,7 @@ void run(const TuningFlags& flags) {
 void declare(CLI::App& app, TuningFlags& flags) {
   app.description(
       "Fine-tunes a pretrained GPT-2 on a text, prints a sample, and ends with the loss on the text's end, which it "
-      "never trains on.");
+      "never trains on. The weights may be in one file or in shards. Attention's dropout is the model's resid_pdrop.");
   add_tuning_flags(app, flags);
 }
 

@@ -132,6 +132,11 @@ void declare(CLI::App& app, Flags& flags) {
       ->capture_default_str();
   examples::add_common_flags(app, flags);
   app.add_option("--out", flags.out, "The folder for predicted_classes.csv")->type_name("DIR")->capture_default_str();
+  app.footer(
+      "The folder holds adjacency.mtx, whose edges are made symmetric and given self-loops; features.mtx, with a "
+      "row for each node; and labels.npy, with each node's class from 0, or -1 if it is unknown. train.npy, "
+      "val.npy and test.npy list node numbers from 0. The first two need labels, and the third may be left out.\n\n"
+      "The epoch with the least validation loss is the one that is tested.");
 }
 
 }  // namespace

@@ -84,7 +84,9 @@ void run(const Flags& flags) {
 void declare(CLI::App& app, Flags& flags) {
   app.description(
       "Continues a prompt with a pretrained Llama. Given a text, it first fine-tunes on that with LoRA, and ends with "
-      "the loss on the text's end, which it never trains on.");
+      "the loss on the text's end, which it never trains on. The corrections are added to the weights as the folder "
+      "stores them, so --dtype bf16 rounds nothing that is written. Biases are refused, and so is any scaling of the "
+      "rotary positions but Llama 3's.");
   add_tuning_flags(app, flags);
   app.add_option("--rank", flags.rank, "Of LoRA's corrections")->check(CLI::Range(1, 4096));
   app.add_option("--dtype", flags.dtype, "bf16 takes half the memory")->check(CLI::IsMember({"f32", "bf16"}));

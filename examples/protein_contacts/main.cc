@@ -123,6 +123,15 @@ void declare(CLI::App& app, Flags& flags) {
   app.add_option("--out", flags.out, "The folder for predicted_contacts.csv and contacts.png")
       ->type_name("DIR")
       ->capture_default_str();
+  app.footer(
+      "contacts.npy is [L, L], with 1 where two C-beta atoms are within 8 angstroms, 0 where they are not, and -1 "
+      "if that is unknown.\n\n"
+      "The alignment may be FASTA in either case, A2M or A3M. L tells whether lower-case letters, dots and the "
+      "first sequence's gaps count as columns. Without contacts.npy, the columns are the first sequence's "
+      "residues, or an A3M file's own. HH-suite's # line and its structure and consensus records are passed over.\n\n"
+      "predicted_contacts.csv lists the pairs best first, numbered from 1. Beside the model's score it has the "
+      "covariance of the two columns' letters, and its inverse with a ridge. All three get the same "
+      "average-product correction.");
 }
 
 }  // namespace

@@ -136,6 +136,13 @@ void declare(CLI::App& app, Flags& flags) {
   app.add_option("--out", flags.out, "The folder for predicted_disparity.npy and .png")
       ->type_name("DIR")
       ->capture_default_str();
+  app.footer(
+      "The pictures have 8 bits, and are read as they are stored, whatever gamma they claim. In disparity.png, 0 "
+      "is unknown. The grey levels for one pixel of disparity come from an optional scale.txt, or else are "
+      "Middlebury's for the folder's name. For any other name they are 4, with a warning. A scene without "
+      "disparity.png only gets a prediction, which is in pixels.\n\n"
+      "The baselines are the best constant disparity, and the matching of 9 x 9 blocks over shifts of up to 64 "
+      "pixels.");
 }
 
 }  // namespace
