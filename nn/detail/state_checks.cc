@@ -10,6 +10,25 @@
 #include "lacuna/tensor/detail/tensor_impl.h"
 
 namespace lacuna::detail {
+namespace {
+
+/// The names that `other` lacks, with commas between them.
+std::string names_beyond(const TensorMap& tensors, const TensorMap& other) {
+  std::string list;
+  for (const auto& [name, x] : tensors) {
+    if (!other.contains(name)) list += (list.empty() ? "" : ", ") + (name.empty() ? "\"\"" : name);
+  }
+  return list;
+}
+
+void require_same_names(const TensorMap& tensors, const TensorMap& values) {
+  const std::string missing = names_beyond(tensors, values), unexpected = names_beyond(values, tensors);
+  require(missing.empty(), "there is no value for ", missing,
+          unexpected.empty() ? "" : "; and the module has no parameter ", unexpected);
+  require(unexpected.empty(), "the module has no parameter ", unexpected);
+}
+
+}  // namespace
 
 void require_in_range(const std::string& name, const Tensor& x, DType dtype) {
   const DType from = x.dtype();
@@ -29,10 +48,9 @@ void require_not_diverged(const std::string& name, const Tensor& x, bool allows_
 }
 
 void ModuleChecks::require_loadable(const nn::Module& module, const TensorMap& tensors, const TensorMap& values) {
-  for (const auto& [name, target] : tensors) require(values.contains(name), "there is no value for ", name);
+  require_same_names(tensors, values);
   std::unordered_map<const TensorImpl*, Tensor> value_for;
   for (const auto& [name, value] : values) {
-    require(tensors.contains(name), "the module has no parameter ", name);
     const Tensor& target = tensors.at(name);
     require_defined(value, name.c_str());
     if (is_floating_point(target.dtype()))

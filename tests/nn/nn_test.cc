@@ -49,6 +49,7 @@ TEST(Modules, LoadIsStrictAndAllOrNothing) {
   EXPECT_REFUSED(layer.load({{"bias", zeros({2})}}), "no value for weight");
   EXPECT_REFUSED(layer.load({{"bias", zeros({2})}, {"weight", zeros({4})}}), "weight has shape [2, 2]");
   EXPECT_REFUSED(layer.load({{"bias", zeros({2})}, {"weight", zeros({2, 2})}, {"x", before}}), "no parameter x");
+  EXPECT_REFUSED(layer.load({{"b", before}, {"w", weight}}), "no value for bias, weight", "no parameter b, w");
   EXPECT_TRUE(equal(layer.bias, before));
   layer.load({{"bias", zeros({2})}, {"weight", to(weight, DType::f16)}});
   EXPECT_CLOSE(layer(tensor({1.0F, 0.0F})), {1, 3});
