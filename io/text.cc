@@ -58,4 +58,9 @@ std::string load_text(const std::filesystem::path& path) {
   return std::string(text.substr(text.starts_with("\xef\xbb\xbf") ? 3 : 0));
 }
 
+void save_text(const std::filesystem::path& path, std::string_view text) {
+  const OpScope scope("save_text");
+  write_file(path, text);
+}
+
 }  // namespace lacuna

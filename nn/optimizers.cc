@@ -5,7 +5,8 @@
 #include <tuple>
 
 #include "lacuna/engine/modes.h"
-#include "lacuna/nn/detail/optimizer_kernels.h"
+#include "lacuna/nn/detail/muon.h"
+#include "lacuna/nn/detail/optimizer_state.h"
 #include "lacuna/nn/detail/state_checks.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
@@ -25,48 +26,10 @@
 namespace lacuna {
 namespace detail {
 
-struct OptimizerState {
-  struct Entry {
-    std::string name;  ///< With its group's number.
-    Tensor parameter;
-    double rate_scale;
-    double weight_decay;
-    TensorMap moments = {};  ///< Undefined until the first step.
-    Tensor progress = {};
-    Tensor master = {};  ///< Of a 16-bit parameter. See Slot::master.
-  };
-
-  UpdateRule rule;
-  nn::CustomOptimizer::Rule custom_rule;
-  double learning_rate = 0;
-  std::map<std::string, double> settings;  ///< The others that a run depends on, by their names in state().
-  std::vector<Entry> entries;
-  Tensor rate_on_device;
-};
-
 namespace {
 
 constexpr int64_t kProgressSize = sizeof(Progress) / sizeof(double);
 constexpr const char* kMaster = "master.";
-
-void require_not_negative(double value, const char* name) {
-  require(value >= 0 && std::isfinite(value), name, " must be finite and not negative, but is ", value);
-}
-
-UpdateRule checked(const char* optimizer, const UpdateRule& rule) {
-  const OpScope scope(optimizer);
-  require_not_negative(rule.eps, "eps");
-  if (!rule.is_adam) require_not_negative(rule.beta1, "momentum");
-  require(!rule.nesterov || rule.beta1 > 0, "nesterov needs a momentum");
-  require(!rule.is_adam || (rule.beta1 >= 0 && rule.beta1 < 1 && rule.beta2 >= 0 && rule.beta2 < 1),
-          "the betas must be at least 0 and below 1, not ", rule.beta1, " and ", rule.beta2);
-  return rule;
-}
-
-std::map<std::string, double> settings_of(const UpdateRule& rule) {
-  if (rule.is_adam) return {{"beta1", rule.beta1}, {"beta2", rule.beta2}, {"eps", rule.eps}};
-  return {{"momentum", rule.beta1}, {"nesterov", rule.nesterov ? 1 : 0}};
-}
 
 /// Sorts tensors into slots by dtype. One that a kernel cannot take as it is goes by way of a copy.
 class SlotLists {
@@ -120,8 +83,10 @@ class StagedState {
     const Tensor& parameter = entry.parameter;
     const TensorOptions wide(compute_dtype(parameter.dtype()), parameter.device());
     Slot slot{.count = parameter.numel(), .rate_scale = entry.rate_scale, .weight_decay = entry.weight_decay};
-    for (auto& [name, moment] : entry.moments)
-      (name == "second_moment" ? slot.second_moment : slot.first_moment) = ready(moment, parameter.shape(), wide);
+    for (auto& [name, moment] : entry.moments) {
+      (name == "second_moment" ? slot.second_moment : slot.first_moment) =
+          ready(moment, entry.moment_shapes.at(name), wide);
+    }
     if (wide.dtype != parameter.dtype()) {
       slot.master = static_cast<float*>(ready(entry.master, parameter.shape(), wide));
     } else if (entry.master.defined()) {
@@ -129,6 +94,12 @@ class StagedState {
     }
     slot.progress = static_cast<Progress*>(ready(entry.progress, {kProgressSize}, {DType::f64, wide.device}));
     return slot;
+  }
+
+  /// What the state will be after commit().
+  Tensor staged(const Tensor& state) const {
+    const auto change = std::ranges::find(changes_, &state, &std::pair<Tensor*, Tensor>::first);
+    return change == changes_.end() ? state : change->second;
   }
 
   void commit() const {
@@ -161,6 +132,7 @@ class Undo {
   Undo(const Tensor& value, const TensorMap& moments, Progress* progress) : options_(value.options()) {
     if (options_.device.is_cpu()) return;
     const auto add = [&](const Tensor& x) {
+      if (x.numel() == 0) return;
       const Tensor& spare = spares_.emplace_back(empty(x.shape(), options_));
       slots_.push_back({.count = x.numel(), .grad = x.data_ptr(), .parameter = spare.data_ptr(), .progress = progress});
     };
@@ -226,6 +198,63 @@ void step_by_custom_rule(OptimizerState& state, const Tensor& factor) {
   }
 }
 
+/// Muon's share of a step. Finding the directions takes memory, and changes nothing. Applying them takes two of SGD's
+/// plain updates, whose kernels keep the master copies and know when a GPU must skip the step.
+class MuonStep {
+ public:
+  MuonStep(OptimizerState& state, const Tensor& factor, StagedState& staged, SlotLists& lists) : factor_(factor) {
+    std::map<std::tuple<DType, int64_t, int64_t>, std::vector<OptimizerState::Entry*>> alike;
+    for (OptimizerState::Entry& entry : state.entries) {
+      const Tensor& matrix = entry.parameter;
+      if (entry.uses_muon && gradient_to_use(matrix).defined())
+        alike[{matrix.dtype(), matrix.size(0), matrix.size(1)}].push_back(&entry);
+    }
+    for (const auto& [kind, entries] : alike) prepare(entries, state.muon, staged, lists);
+    if (!empty()) one_ = ones({}, {DType::f64, lists.device()});
+  }
+
+  bool empty() const { return moves_.empty(); }
+
+  void apply(const OptimizerKernels& family, const double* rate) const {
+    for (const auto& [dtype, slots] : moves_) {
+      family.advance(slots, {});
+      family.update(slots, dtype, {}, rate);
+    }
+    for (const auto& [dtype, slots] : averages_)
+      family.update(slots, dtype, {.grad_factor = elements<double>(factor_)}, elements<double>(one_));
+  }
+
+ private:
+  void prepare(const std::vector<OptimizerState::Entry*>& entries, const nn::MuonOptions& options, StagedState& staged,
+               SlotLists& lists) {
+    const NoGrad no_grad;
+    const DType dtype = entries[0]->parameter.dtype(), wide = compute_dtype(dtype);
+    const double scale = muon_rate_scale(entries[0]->parameter.shape(), options);
+    std::vector<Slot>& moves = moves_[dtype];
+    std::vector<Tensor> grads, momenta;
+    for (OptimizerState::Entry* entry : entries) {
+      Slot& move = moves.emplace_back(staged.ready(*entry));
+      move.parameter = lists.writable(entry->parameter, dtype);
+      move.rate_scale *= scale, move.weight_decay /= scale;
+      grads.push_back(packed(entry->parameter.grad(), wide));
+      momenta.push_back(staged.staged(entry->moments.begin()->second));
+      // With these settings, a plain update is m += (1 - momentum) (grad - m).
+      averages_[wide].push_back({.count = move.count,
+                                 .grad = lists.readable(grads.back(), wide),
+                                 .parameter = std::exchange(move.first_moment, nullptr),
+                                 .progress = move.progress,
+                                 .rate_scale = options.momentum - 1,
+                                 .weight_decay = -1});
+    }
+    auto* direction = static_cast<std::byte*>(lists.readable(muon_directions(grads, momenta, factor_, options), dtype));
+    for (Slot& move : std::span(moves).last(entries.size()))
+      move.grad = std::exchange(direction, direction + move.count * element_size(dtype));
+  }
+
+  std::map<DType, std::vector<Slot>> moves_, averages_;
+  Tensor factor_, one_;
+};
+
 /// The factor on the gradients may be undefined.
 void take_step(OptimizerState& state, const Tensor& factor) {
   const auto has_gradient = [](const OptimizerState::Entry& entry) {
@@ -246,7 +275,7 @@ void take_step(OptimizerState& state, const Tensor& factor) {
   std::vector<std::tuple<Slot, SlotRows, DType>> tables;
   for (OptimizerState::Entry& entry : state.entries) {
     const Tensor &parameter = entry.parameter, grad = gradient_to_use(parameter);
-    if (!grad.defined()) continue;
+    if (!grad.defined() || entry.uses_muon) continue;
     RowGradient* sparse = RowGradient::of(grad);
     const auto [indices, values] = sparse != nullptr ? sparse->rows() : TableRows{{}, grad};
     Slot slot = staged.ready(entry);
@@ -258,7 +287,8 @@ void take_step(OptimizerState& state, const Tensor& factor) {
       tables.emplace_back(slot, SlotRows{elements<int64_t>(indices), values.size(0), values.size(1)}, grad.dtype());
     }
   }
-  if (lists.by_dtype.empty() && tables.empty()) return;
+  const MuonStep muon(state, factor, staged, lists);
+  if (lists.by_dtype.empty() && tables.empty() && muon.empty()) return;
   const void* rate = staged.ready(state.rate_on_device, {}, {DType::f64, lists.device()}, state.learning_rate);
   staged.commit();
   const auto& family = kernels<OptimizerKernels>(lists.device());
@@ -270,6 +300,7 @@ void take_step(OptimizerState& state, const Tensor& factor) {
     family.advance({&slot, 1}, rule);
     family.update_rows(slot, rows, dtype, rule, static_cast<const double*>(rate));
   }
+  muon.apply(family, static_cast<const double*>(rate));
   lists.write_back();
 }
 
@@ -324,38 +355,8 @@ namespace nn {
 
 using namespace detail;
 
-Optimizer::Optimizer(const ParameterGroups& groups, const UpdateRule& rule, double rate, double weight_decay)
-    : state_(std::make_unique<OptimizerState>()) {
-  const OpScope scope(rule.is_adam ? "AdamW" : "Optimizer");
-  state_->rule = rule;
-  for (const auto& [name, value] : settings_of(rule)) state_->settings[kSettings + name] = value;
-  set_learning_rate(rate);
-  std::map<const TensorImpl*, const ParameterGroup*> group_of;
-  for (const ParameterGroup& group : groups.list) {
-    require_not_negative(group.weight_decay.value_or(weight_decay), "weight_decay");
-    require_not_negative(group.learning_rate_scale, "learning_rate_scale");
-    const std::string number = text(&group - groups.list.data(), ".");
-    state_->settings[kSettings + number + "weight_decay"] = group.weight_decay.value_or(weight_decay);
-    state_->settings[kSettings + number + "learning_rate_scale"] = group.learning_rate_scale;
-    for (const auto& [name, parameter] : group.parameters) {
-      require_float(parameter, name.c_str());
-      require(parameter.is_leaf(), name, " is the result of an op, not a leaf");
-      for (int dim = 0; dim < parameter.dim(); ++dim) {
-        require(parameter.strides()[dim] != 0 || parameter.size(dim) <= 1, name,
-                " is expanded, so its elements overlap");
-      }
-      const auto [known, is_new] = group_of.emplace(&impl(parameter), &group);
-      require(known->second == &group, name, " is in two groups");
-      if (is_new)
-        state_->entries.push_back(
-            {number + name, parameter, group.learning_rate_scale, group.weight_decay.value_or(weight_decay)});
-    }
-  }
-  require(!state_->entries.empty(), "there are no parameters");
-  for (OptimizerState::Entry& entry : state_->entries) {
-    if (rule.is_adam || rule.beta1 > 0) entry.moments.try_emplace("first_moment");
-    if (rule.is_adam) entry.moments.try_emplace("second_moment");
-  }
+Optimizer::Optimizer(std::unique_ptr<OptimizerState> state) : state_(std::move(state)) {
+  require_no_capture("making an optimizer");
 }
 
 Optimizer::~Optimizer() = default;
@@ -430,7 +431,7 @@ void Optimizer::load(const TensorMap& state) {
                                            : Tensor());
     for (auto& [name, moment] : entry.moments)
       staged.emplace_back(&moment,
-                          has_stepped ? take(entry.name + "." + name, entry.parameter.shape(), wide) : Tensor());
+                          has_stepped ? take(entry.name + "." + name, entry.moment_shapes.at(name), wide) : Tensor());
   }
   std::map<std::string, double> settings = state_->settings;
   for (auto& [name, saved] : settings) {
@@ -441,8 +442,8 @@ void Optimizer::load(const TensorMap& state) {
          "; it may be of another kind, or over other parameters");
   for (const auto& [name, own] : state_->settings) {
     // A setting that has been through a float is the same one.
-    require(std::abs(settings[name] - own) <= 1e-7 * own, "the optimizer was saved with ", name, " = ", settings[name],
-            ", but this one has ", own,
+    require(std::abs(settings[name] - own) <= 1e-7 * std::abs(own), "the optimizer was saved with ", name, " = ",
+            settings[name], ", but this one has ", own,
             "; to change that on purpose, give load_checkpoint {.allow_other_settings = true}");
   }
 
@@ -457,27 +458,6 @@ void Optimizer::load(const TensorMap& state) {
     }
   }
   set_learning_rate(rate);
-}
-
-SGD::SGD(const ParameterGroups& groups, SGDOptions options)
-    : Optimizer(groups, checked("SGD", {.beta1 = options.momentum, .nesterov = options.nesterov}),
-                options.learning_rate, options.weight_decay) {}
-
-AdamW::AdamW(const ParameterGroups& groups, AdamWOptions options)
-    : Optimizer(groups, checked("AdamW", {true, options.beta1, options.beta2, options.eps}), options.learning_rate,
-                options.weight_decay) {}
-
-CustomOptimizer::CustomOptimizer(const ParameterGroups& groups, const Rule& rule, const CustomOptimizerOptions& options)
-    : Optimizer(groups, {}, options.learning_rate, options.weight_decay) {
-  const OpScope scope("CustomOptimizer");
-  require(rule != nullptr, "the rule is empty");
-  state_->custom_rule = rule;
-  for (const auto& [name, value] : settings_of({})) state_->settings.erase(kSettings + name);
-  for (const std::string& name : options.moments) {
-    require(!name.empty() && name != "steps" && name.find('.') == std::string::npos, "a moment cannot be named \"",
-            name, '"');
-    for (OptimizerState::Entry& entry : state_->entries) entry.moments.try_emplace(name);
-  }
 }
 
 Tensor clip_grad_norm_(const TensorMap& parameters, double max_norm) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <concepts>
 #include <functional>
 #include <initializer_list>
@@ -14,7 +15,6 @@
 namespace lacuna {
 namespace detail {
 struct OptimizerState;
-struct UpdateRule;
 /// Names the tensors 0, 1, 2 and so on.
 TensorMap numbered(const std::vector<Tensor>& parameters);
 }  // namespace detail
@@ -45,7 +45,7 @@ struct ParameterGroups {
 struct ParameterUpdate {
   Tensor parameter;  ///< To change in place.
   Tensor grad;
-  TensorMap moments;  ///< Of the parameter's shape, and zeros at first. Change them in place too.
+  TensorMap moments;  ///< Zeros at first. Change them in place too.
   /// Scalars, which a CapturedStep reads anew for each replay. `step` counts the parameter's updates from 1.
   Tensor learning_rate, step;
   double weight_decay;
@@ -59,9 +59,9 @@ class Optimizer {
   Optimizer& operator=(const Optimizer&) = delete;
   virtual ~Optimizer();
 
-  /// Updates each parameter that has a gradient and is not frozen. SGD and AdamW take one kernel for that, and if they
-  /// throw, nothing has changed. Nor does anything change while a GPU has a bad index to report.
-  /// Where a gradient is sparse, those two leave each row of zeros at rest, with its moments.
+  /// Updates each parameter that has a gradient and is not frozen. If a built-in optimizer throws, nothing has
+  /// changed. Nor does anything change while a GPU has a bad index to report.
+  /// Where a gradient is sparse, SGD and AdamW leave each row of zeros at rest, with its moments.
   void step();
   /// The step that would follow clip_grad_norm_() on all its parameters, and the same result. It spares a pass over the
   /// gradients, which it leaves as they are.
@@ -80,11 +80,9 @@ class Optimizer {
   void load(const TensorMap& state);
 
  protected:
-  Optimizer(const ParameterGroups& groups, const detail::UpdateRule& rule, double rate, double weight_decay);
+  explicit Optimizer(std::unique_ptr<detail::OptimizerState> state);
 
  private:
-  friend class CustomOptimizer;
-
   std::unique_ptr<detail::OptimizerState> state_;
 };
 
@@ -113,10 +111,44 @@ class AdamW : public Optimizer {
   explicit AdamW(const ParameterGroups& groups, AdamWOptions options = {});
 };
 
+struct MuonOptions {
+  double learning_rate = 1e-3;
+  double momentum = 0.95;
+  double weight_decay = 0.1;  ///< Shrinks the parameter, apart from the gradient.
+  bool nesterov = true;
+  /// A step is multiplied by sqrt(max(1, rows / columns)). This makes that 0.2 sqrt(max(rows, columns)), so that
+  /// AdamW's learning rates suit.
+  bool match_rms_adamw = false;
+  int ns_steps = 5;  ///< Of the Newton-Schulz iteration, which takes a singular value s to a s + b s^3 + c s^5.
+  std::array<double, 3> ns_coefficients = {3.4445, -4.775, 2.0315};
+  double eps = 1e-7;  ///< The least norm that a matrix is divided by before that.
+};
+
+/// Muon (Jordan and others, 2024), for the matrices of hidden layers: each moves along its momentum, made nearly
+/// orthogonal. Those of one shape share each product. A GPU takes the products in bf16, unless the matrices are f64.
+class Muon : public Optimizer {
+ public:
+  explicit Muon(const ParameterGroups& matrices, const MuonOptions& options = {});
+};
+
+struct MuonAdamWOptions {
+  MuonOptions muon = {};
+  AdamWOptions adamw = {};
+};
+
+/// Muon for some groups, and AdamW for others, which are numbered after those. Its learning rate is Muon's, and AdamW's
+/// keeps the ratio to it that the options have.
+class MuonAdamW : public Optimizer {
+ public:
+  MuonAdamW(const ParameterGroups& for_muon, const ParameterGroups& for_adamw, const MuonAdamWOptions& options = {});
+};
+
 struct CustomOptimizerOptions {
   double learning_rate = 1e-3;
   double weight_decay = 0;                ///< Only passed on to the rule.
   std::vector<std::string> moments = {};  ///< The names of the tensors to keep for each parameter.
+  /// The shape of that moment for a parameter of that shape. Without it, each has its parameter's.
+  std::function<Shape(const std::string& moment, const Shape& parameter)> moment_shape = {};
 };
 
 /// An optimizer whose rule is yours. step() calls it under NoGrad, and inside fuse() where that pays. The rest works as

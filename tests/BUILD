@@ -7,6 +7,7 @@ AREAS = {source.split("/")[1].removesuffix("_test.cc"): source for source in glo
 
 STORED_FILES = glob([
     "data/fuzz/**",
+    "data/muon/*",
     "data/version*/*",
 ])
 

@@ -1,6 +1,7 @@
 #include "lacuna/io/detail/files.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -54,6 +55,23 @@ void InputFile::read(int64_t offset, void* to, int64_t bytes) const {
           offset, " failed");
 }
 
+MappedFile::MappedFile(const fs::path& path) : InputFile(path) {
+  require(size() > 0, "it is empty");
+  void* map = mmap(nullptr, size(), PROT_READ, MAP_SHARED, descriptor(), 0);
+  if (map == MAP_FAILED) require(false, "it cannot be mapped into memory: ", last_error());
+  map_.reset(map, [bytes = size()](void* mapped) { munmap(mapped, bytes); });
+}
+
+void MappedFile::require_whole() const {
+  struct stat now{};
+  require(fstat(descriptor(), &now) == 0 && now.st_size >= size(), "it has been cut short since it was opened");
+}
+
+void MappedFile::expect(const std::byte* first, int64_t bytes) const {
+  const int64_t offset = first - data(), into_page = offset % sysconf(_SC_PAGESIZE);
+  madvise(static_cast<std::byte*>(map_.get()) + offset - into_page, into_page + bytes, MADV_WILLNEED);
+}
+
 AtomicOutputFile::AtomicOutputFile(const fs::path& path) : path_(past_links(path)) {
   struct stat existing{};
   const bool exists = stat(path.c_str(), &existing) == 0;
@@ -90,6 +108,8 @@ AtomicOutputFile::~AtomicOutputFile() {
 void AtomicOutputFile::write(const void* from, int64_t bytes) {
   check(bytes == 0 || std::fwrite(from, bytes, 1, file_.get()) == 1);
 }
+
+void AtomicOutputFile::rewind() { check(fseeko(file_.get(), 0, SEEK_SET) == 0); }
 
 void AtomicOutputFile::commit() {
   check(std::fflush(file_.get()) == 0 && fsync(fileno(file_.get())) == 0);

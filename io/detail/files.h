@@ -37,10 +37,28 @@ class InputFile {
     detail::require(holds, path_, ": ", parts...);
   }
 
+ protected:
+  int descriptor() const { return fileno(file_.get()); }
+
  private:
   std::filesystem::path path_;
   std::unique_ptr<std::FILE, CloseFile> file_;
   int64_t size_ = 0;
+};
+
+/// One whose bytes the system reads when they are touched.
+class MappedFile : public InputFile {
+ public:
+  explicit MappedFile(const std::filesystem::path& path);
+
+  const std::byte* data() const { return static_cast<const std::byte*>(map_.get()); }
+  /// Call it before touching them: a byte that another program has cut off would end the process.
+  void require_whole() const;
+  /// Starts reading those bytes, without waiting for them.
+  void expect(const std::byte* first, int64_t bytes) const;
+
+ private:
+  std::shared_ptr<void> map_;
 };
 
 /// Writes beside the path, and moves the file there only once it is whole and on the disk.
@@ -52,6 +70,8 @@ class AtomicOutputFile {
   ~AtomicOutputFile();
 
   void write(const void* from, int64_t bytes);
+  /// Later writes replace the first bytes.
+  void rewind();
   void commit();
 
  private:

@@ -4,7 +4,6 @@
 #include <charconv>
 #include <cstring>
 
-#include "lacuna/io/detail/elements.h"
 #include "lacuna/io/detail/lines.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/portable.h"
@@ -13,14 +12,13 @@
 namespace lacuna::detail {
 namespace {
 
-constexpr std::string_view kMagic = "\x93NUMPY";
 constexpr int64_t kLongestHeader = 1 << 20;
 
 class NpyReader {
  public:
   explicit NpyReader(const NpySource& source) : source_(source), left_(source.size) {
     const std::string start = take(8);
-    require(start.starts_with(kMagic), "it is not a .npy file");
+    require(start.starts_with(kNpyMagic), "it is not a .npy file");
     require(start[6] >= 1 && start[6] <= 3, "it has the unknown version ", int{start[6]});
     const std::string length_bytes = take(start[6] == 1 ? 2 : 4);
     int64_t length = 0;
@@ -41,21 +39,36 @@ class NpyReader {
     parse_shape(between(field("shape"), '(', ')'));
   }
 
-  Tensor tensor() {
+  /// The elements' type, once it is known that all of them follow.
+  const StoredType& checked_type() const {
     const auto* type = std::ranges::find(kStoredTypes, code_, &StoredType::numpy_code);
     require(type != kStoredTypes.end() && !code_.empty(), "it has dtype ", excerpt(code_),
             code_.starts_with('c')           ? " (complex numbers)"
             : code_.find_first_of("SU") == 0 ? " (text)"
                                              : "",
             ", which Lacuna lacks");
-    const int64_t size = type->size, bytes = type->bytes_of(shape_);
+    const int64_t bytes = type->bytes_of(shape_);
     require(bytes >= 0, "it has the impossible shape ", shape_);
     require_left(bytes);
-    const Tensor flat = empty({bytes / size}, type->dtype);
+    return *type;
+  }
+
+  NpyList list() const {
+    const StoredType& type = checked_type();
+    require(shape_.size() == 1 && (type.kind() == 'i' || type.kind() == 'u'), "it holds ", type.dtype, " ", shape_,
+            ", not a list of whole numbers");
+    require(!is_big_endian_ || type.size == 1, "its numbers are big-endian");
+    return {type, shape_[0]};
+  }
+
+  Tensor tensor() {
+    const StoredType& type = checked_type();
+    const int64_t size = type.size, bytes = type.bytes_of(shape_);
+    const Tensor flat = empty({bytes / size}, type.dtype);
     auto* data = static_cast<std::uint8_t*>(flat.data_ptr());
     if (bytes > 0) source_.read(data, bytes);
     for (int64_t at = 0; is_big_endian_ && at < bytes; at += size) std::reverse(data + at, data + at + size);
-    require(widen_in_place(flat, *type), "it holds a uint64 that does not fit i64");
+    require(widen_in_place(flat, type), "it holds a uint64 that does not fit i64");
 
     if (!is_fortran_) return owning(reshaped(flat, shape_));
     Shape strides;
@@ -122,7 +135,9 @@ class NpyReader {
   Shape shape_;
 };
 
-std::string header_for(const std::string& type, const Shape& shape) {
+}  // namespace
+
+std::string npy_header(const std::string& type, const Shape& shape) {
   std::string sizes;
   for (const int64_t size : shape) sizes += std::to_string(size) + ", ";
   std::string dict = "{'descr': '" + type + "', 'fortran_order': False, 'shape': (" + sizes + "), }";
@@ -130,23 +145,22 @@ std::string header_for(const std::string& type, const Shape& shape) {
   constexpr int64_t kBefore = 10;
   dict.resize(round_up(kBefore + std::ssize(dict) + 1, 64) - kBefore - 1, ' ');
   dict += '\n';
-  return std::string(kMagic) + '\1' + '\0' + static_cast<char>(dict.size() % 256) +
+  return std::string(kNpyMagic) + '\1' + '\0' + static_cast<char>(dict.size() % 256) +
          static_cast<char>(dict.size() / 256) + dict;
 }
 
-}  // namespace
-
+NpyList read_npy_list(const NpySource& source) { return NpyReader(source).list(); }
 Tensor read_npy(const NpySource& source) { return NpyReader(source).tensor(); }
 std::string read_npy_string(const NpySource& source) { return NpyReader(source).ascii(); }
 
 NpyBytes::NpyBytes(const Tensor& x)
     : data(packed(x, {x.dtype() == DType::bf16 ? DType::f32 : x.dtype(), Device::cpu()})) {
   header =
-      header_for(text(element_size(data.dtype()) == 1 ? '|' : '<', stored_type(data.dtype()).numpy_code), x.shape());
+      npy_header(text(element_size(data.dtype()) == 1 ? '|' : '<', stored_type(data.dtype()).numpy_code), x.shape());
 }
 
 NpyBytes::NpyBytes(const std::string& ascii)
-    : header(header_for("|S" + std::to_string(ascii.size()), {})),
+    : header(npy_header("|S" + std::to_string(ascii.size()), {})),
       data(tensor(std::vector<std::uint8_t>(ascii.begin(), ascii.end()))) {}
 
 }  // namespace lacuna::detail

@@ -16,7 +16,7 @@ inline std::map<std::string, std::vector<void (*)(const std::filesystem::path&)>
       {"edge_list",
        {[](Path path) { load_edge_list(path); }, [](Path path) { load_edge_list(path, {100, 1, true, DType::i64}); },
         [](Path path) { load_named_edge_list(path); }}},
-      {"npy", {[](Path path) { load_npy(path); }}},
+      {"npy", {[](Path path) { load_npy(path); }, [](Path path) { TokenList(path).read(); }}},
       {"npz", {[](Path path) { load_npz(path); }, [](Path path) { load_sparse_npz(path); }}},
       {"safetensors", {[](Path path) {
          const std::string kind = load_safetensors_metadata(path)["lacuna.kind"];

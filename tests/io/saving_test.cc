@@ -14,6 +14,8 @@ std::vector<void (*)(const fs::path&)> savers() {
           [](const fs::path& path) { save_npy(path, ones({2})); },
           [](const fs::path& path) { save_npz(path, {{"x", ones({2})}}); },
           [](const fs::path& path) { save_matrix_market(path, patterns::causal(2)); },
+          [](const fs::path& path) { save_text(path, "x"); },
+          [](const fs::path& path) { TokenWriter(path, 2).commit(); },
           [](const fs::path& path) { save_pattern(path, patterns::causal(2)); },
           [](const fs::path& path) { save_svg(path, patterns::causal(2)); }};
 }

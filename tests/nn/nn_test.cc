@@ -376,6 +376,28 @@ TEST_P(Optimizers, ARuleThatIsThrownTheBadIndexIsUndone) {
   EXPECT_CLOSE(table, {1, 2}, 0);
 }
 
+TEST_P(Optimizers, ACustomMomentMayHaveAnyShape) {
+  const auto rule = [](const nn::ParameterUpdate& update) {
+    update.moments.at("rows") += sum(update.grad, 1, {.keepdim = true});
+    update.moments.at("count") += 1;
+    update.parameter -= update.moments.at("rows") * update.moments.at("count");
+  };
+  nn::CustomOptimizerOptions options{.moments = {"rows", "count", "none"}};
+  options.moment_shape = [](const std::string& name, const Shape& of) {
+    return name == "rows" ? Shape{of[0], 1} : name == "count" ? Shape() : Shape{0};
+  };
+  const Tensor w = learnable({0, 0, 0, 0}, {2, 2});
+  nn::CustomOptimizer first({w}, rule, options), later({w}, rule, options);
+  w.set_grad(constant({1, 2, 3, 4}, {2, 2}));
+  first.step();
+  later.load(first.state());
+  later.step();
+  EXPECT_CLOSE(w, {-15, -15, -35, -35});
+  EXPECT_REFUSED(nn::CustomOptimizer({w}, rule, {.moments = options.moments}).load(first.state()), "must have shape");
+  options.moment_shape = [](const std::string& /*name*/, const Shape& /*of*/) { return Shape{-1}; };
+  EXPECT_REFUSED(nn::CustomOptimizer({w}, rule, options), "rows cannot have shape [-1]");
+}
+
 TEST_P(Optimizers, GroupsHaveTheirOwnSettingsAndAnUnusedParameterRests) {
   const Tensor a = learnable({1}), b = learnable({1}), unused = learnable({1});
   nn::SGD optimizer({nn::ParameterGroup{{{"a", a}, {"unused", unused}}}, nn::ParameterGroup{{{"b", b}}, 0, 0.5}},
