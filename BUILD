@@ -95,9 +95,11 @@ sh_binary(
         "//examples:graph_attention.bundled",
         "//examples:llama.bundled",
         "//examples:long_context.bundled",
+        "//examples:pretrain.bundled",
         "//examples:protein_contacts.bundled",
         "//examples:stereo_matching.bundled",
         "//tests:all_tests.bundled",
         "@lacuna_env//:all_libraries",
+        "@lacuna_sentencepiece//:libraries",
     ],
 )

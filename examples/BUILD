@@ -29,6 +29,8 @@ cc_library(
         "common/command_line.h",
         "common/files.h",
         "common/language_model.h",
+        "common/progress.h",
+        "common/settings.h",
         "common/text_file.h",
     ],
     copts = COPTS + ["-O1"],
@@ -132,6 +134,10 @@ lacuna_program(
         (
             "llama",
             [":pretrained"],
+        ),
+        (
+            "pretrain",
+            ["@lacuna_sentencepiece//:sentencepiece"],
         ),
         (
             "protein_contacts",

@@ -114,6 +114,7 @@ cc_test(
         "graph_attention",
         "llama",
         "long_context",
+        "pretrain",
         "protein_contacts",
         "stereo_matching",
     ]

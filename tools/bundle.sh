@@ -15,8 +15,9 @@ bundle=$staging/lacuna-bundle
 
 mkdir -p "$bundle/bin" "$bundle/lib" "$(dirname "$archive")"
 cp -L ../lacuna_env/lib/*.so* liblacuna.so "$bundle/lib"
+cp -Lf ../lacuna_sentencepiece/lib/* "$bundle/lib"
 cp benchmarks/*.py "$bundle"
-for program in tests/all_tests benchmarks/{benchmarks,models/models,ops/ops} examples/{char_lm,finetune_gpt2,graph_attention,llama,long_context,protein_contacts,stereo_matching}; do
+for program in tests/all_tests benchmarks/{benchmarks,models/models,ops/ops} examples/{char_lm,finetune_gpt2,graph_attention,llama,long_context,pretrain,protein_contacts,stereo_matching}; do
   name=$(basename "$program")
   cp "$program.bundled" "$bundle/bin/$name"
   cat >"$bundle/$name" <<EOF

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Usage: tools/environment.sh build|lint|mpi
+# Usage: tools/environment.sh build|lint|mpi|sentencepiece
 # Prints the folder of the conda-forge environment that tools/<name>-packages.txt pins, creating it on first use.
 set -euo pipefail
 

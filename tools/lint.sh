@@ -17,7 +17,7 @@ tidy() {
   ln -s "$PWD" "$work/lacuna" # Headers are included as lacuna/<folder>/<file>.h.
   local flags=(-std=c++20 -fopenmp -Wno-deprecated-declarations -DHWY_COMPILE_ONLY_STATIC -DHWY_HEADER_ONLY -DCLI11_COMPILE -I. -I "$work" --gcc-toolchain=/usr
     "--target=$(gcc -dumpmachine)" -isystem "$(tools/environment.sh build)/include" -isystem "${CUDA_HOME:-/usr/local/cuda}/include"
-    -idirafter "$(tools/environment.sh mpi)/include")
+    -idirafter "$(tools/environment.sh mpi)/include" -idirafter "$(tools/environment.sh sentencepiece)/include")
 
   # Most of the time would go on parsing the standard library and GoogleTest for each file, and on the analyser's
   # longest paths. So those headers are parsed once, and it explores a twentieth of its usual number of steps.

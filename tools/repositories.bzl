@@ -65,6 +65,17 @@ def _mpi(ctx):
     ctx.file("mpirun", '#!/bin/sh\nexec "%s/bin/mpirun" "$@"\n' % root)
     ctx.template("BUILD", Label("//tools:mpi.BUILD"), {"%{root}": root})
 
+def _sentencepiece(ctx):
+    ctx.read(Label("//tools:sentencepiece-packages.txt"))
+    root = _run(ctx, Label("//tools:environment.sh"), "sentencepiece")
+    trainer = "lib/libsentencepiece_train.so.0"
+
+    # It needs parts of Abseil and Protobuf, and a newer libstdc++ than the system may have.
+    loaded = [line.strip().partition(" ")[0] for line in ctx.execute(["ldd", root + "/" + trainer]).stdout.splitlines()]
+    _link_existing(ctx, root, [trainer] + ["lib/" + name for name in loaded if name.startswith("lib") and "libgcc" not in name])
+    _link_existing(ctx, root, ["include/sentencepiece_processor.h", "include/sentencepiece_trainer.h"])
+    ctx.symlink(Label("//tools:sentencepiece.BUILD"), "BUILD")
+
 def _stub(ctx):
     for path, text in ctx.attr.files.items():
         ctx.file(path, text)
@@ -74,6 +85,7 @@ _environment_repository = repository_rule(_environment, environ = ["CC", "LACUNA
 _cuda_toolkit_repository = repository_rule(_cuda_toolkit, environ = ["CUDA_HOME"], local = True)
 _gpus_repository = repository_rule(_gpus, environ = ["CUDA_HOME"], local = True)
 _mpi_repository = repository_rule(_mpi, environ = ["LACUNA_MPI"], local = True)
+_sentencepiece_repository = repository_rule(_sentencepiece, local = True)
 _stub_repository = repository_rule(_stub, attrs = {"files": attr.string_dict()})
 
 def lacuna_repositories(name = "lacuna"):
@@ -82,6 +94,7 @@ def lacuna_repositories(name = "lacuna"):
     _cuda_toolkit_repository(name = name + "_cuda")
     _gpus_repository(name = name + "_gpus")
     _mpi_repository(name = name + "_mpi")  # Fetched only for //distributed.
+    _sentencepiece_repository(name = name + "_sentencepiece")  # And this only for //examples:pretrain.
 
 def _forward_to_native(rules):
     return "".join(["def %s(**kwargs):\n    native.%s(**kwargs)\n" % (rule, rule) for rule in rules])

@@ -2,7 +2,6 @@
 
 #include <lacuna/lacuna.h>
 
-#include <cmath>
 #include <cstdint>
 #include <vector>
 
@@ -42,7 +41,7 @@ class Gpt : public nn::Module {
     add_module("blocks", blocks_);
     add_module("norm", norm_);
     add_module("head", head_);
-    initialise();
+    examples::initialise_as_gpt2(*this, blocks_);
   }
 
   /// For tokens [batch, length], the scores [batch, length, vocabulary] of the character that follows each.
@@ -68,18 +67,6 @@ class Gpt : public nn::Module {
   Device device() const { return positions_.weight.device(); }
 
  private:
-  /// As GPT-2 does: small weights, and smaller still where a branch adds to the residual stream.
-  void initialise() {
-    const NoGrad no_grad;
-    for (const auto& [name, weight] : parameters()) {
-      if (weight.dim() == 2) copy_(weight, randn_like(weight) * 0.02);
-    }
-    for (const nn::TransformerBlock& block : blocks_) {
-      block.self_attn.out_proj.weight /= std::sqrt(2 * layers());
-      block.mlp.fc2.weight /= std::sqrt(2 * layers());
-    }
-  }
-
   Pattern pattern_;
   DType compute_;
   nn::Embedding characters_;

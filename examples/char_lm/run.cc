@@ -6,6 +6,7 @@
 
 #include "examples/char_lm/text.h"
 #include "examples/char_lm/train.h"
+#include "examples/common/settings.h"
 #include "examples/common/text_file.h"
 
 namespace char_lm {
@@ -30,16 +31,9 @@ constexpr Preset kBase{{.layers = 6, .heads = 6, .width = 384, .context = 256, .
 
 const Preset& preset_named(std::string_view name) { return name == "base" ? kBase : kSmall; }
 
-/// The same in every build, unlike std::hash: FNV-1a.
-std::uint64_t fingerprint(std::string_view text) {
-  std::uint64_t hash = 0xcbf29ce484222325;
-  for (const unsigned char byte : text) hash = (hash ^ byte) * 0x100000001b3;
-  return hash;
-}
-
 /// What decides a run. One that resumes keeps those of its checkpoint.
 Metadata settings_of(const Flags& flags, std::string_view text, const std::optional<fs::path>& resumed) {
-  Metadata given{{"data", std::to_string(fingerprint(text))}};
+  Metadata given{{"data", examples::fingerprint(text)}};
   if (flags.preset) given["preset"] = *flags.preset;
   if (flags.steps) given["steps"] = std::to_string(*flags.steps);
   if (flags.window) given["window"] = std::to_string(*flags.window);
@@ -54,11 +48,7 @@ Metadata settings_of(const Flags& flags, std::string_view text, const std::optio
   Metadata saved = load_checkpoint(*resumed).metadata;
   examples::require(saved.contains("preset"), resumed->string() + " is not a checkpoint of char_lm");
   if (flags.batch) saved.emplace("batch", std::to_string(preset_named(saved["preset"]).recipe.batch));
-  for (const auto& [flag, value] : given) {
-    examples::require(saved[flag] == value, resumed->string() + " was trained with another --" + flag +
-                                                (flag == "data" ? "" : ", " + saved[flag]));
-  }
-  return saved;
+  return examples::same_settings(given, saved, *resumed);
 }
 
 void write_curve(const fs::path& path, const std::vector<CurvePoint>& curve) {

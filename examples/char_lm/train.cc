@@ -7,7 +7,7 @@
 #include <string>
 #include <utility>
 
-#include "examples/char_lm/progress.h"
+#include "examples/common/progress.h"
 
 namespace char_lm {
 namespace {
@@ -67,7 +67,7 @@ Tensor Trainer::learn_from_a_batch() {
 void Trainer::train(int64_t last_step, const std::optional<std::filesystem::path>& path) {
   CapturedStep captured(model_.device(), [this] { return learn_from_a_batch(); });
   const bool can_capture = crew_.can_capture(model_.device());
-  ProgressBar bar(state_.step, recipe_.steps, recipe_.batch * model_.context());
+  examples::ProgressBar bar(state_.step, recipe_.steps, recipe_.batch * model_.context());
   handle_interrupts_with(on_interrupt);
   while (state_.step < last_step && !crew_.for_any(interrupted)) {
     optimizer_.set_learning_rate(std::get<nn::CosineSchedule>(state_.schedule)(state_.step));

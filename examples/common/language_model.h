@@ -3,12 +3,26 @@
 #include <lacuna/lacuna.h>
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 // What the language models share. A model maps tokens [batch, length], and optional caches for its layers(), to scores
 // [batch, length, vocabulary]. It reads up to context() tokens.
 
 namespace examples {
+
+/// Small weights, and smaller still where a branch adds to the residual stream.
+inline void initialise_as_gpt2(const lacuna::nn::Module& model,
+                               const lacuna::nn::ModuleList<lacuna::nn::TransformerBlock>& blocks) {
+  const lacuna::NoGrad no_grad;
+  for (const auto& [name, weight] : model.parameters()) {
+    if (weight.dim() == 2) copy_(weight, randn_like(weight) * 0.02);
+  }
+  for (const lacuna::nn::TransformerBlock& block : blocks) {
+    block.self_attn.out_proj.weight /= std::sqrt(2 * blocks.size());
+    block.mlp.fc2.weight /= std::sqrt(2 * blocks.size());
+  }
+}
 
 /// Weight decay is for matrices: biases and the norms' gains are left alone.
 inline std::vector<lacuna::nn::ParameterGroup> decay_groups(const lacuna::nn::Module& model) {
@@ -35,24 +49,15 @@ double evaluate(Model& model, const lacuna::Tensor& text, std::int64_t batch) {
   using namespace lacuna;
   const NoGrad no_grad;
   model.eval();
-  const std::int64_t predicted = text.numel() - 1;
+  TokenBatches batches(TokenList(text), {model.context()}, {.batch_size = batch, .shuffle = false, .epochs = 1});
   Tensor total = zeros({}, {DType::f64, text.device()});
-  for (std::int64_t begin = 0; begin < predicted;) {
-    const std::int64_t length = std::min(model.context(), predicted - begin);
-    const std::int64_t end = begin + length * std::min(batch, (predicted - begin) / length);
-    const Tensor inputs = reshape(slice(text, 0, begin, end), {-1, length});
-    const Tensor targets = reshape(slice(text, 0, begin + 1, end + 1), {-1, length});
-    total += to(cross_entropy(model(inputs), targets, {.reduction = Reduction::sum}), DType::f64);
-    begin = end;
+  while (!batches.done()) {
+    const TokenBatch next = batches.next();
+    const Tensor scores = model(to(next.tokens, text.device()));
+    total += to(cross_entropy(scores, to(next.targets, text.device()), {.reduction = Reduction::sum}), DType::f64);
   }
   model.train();
-  return total.item<double>() / static_cast<double>(predicted);
-}
-
-/// A token for scores [1, vocabulary]. A temperature of 0 takes the likeliest.
-inline lacuna::Tensor draw(const lacuna::Tensor& scores, double temperature) {
-  // The largest of the scores plus Gumbel noise is a draw from their softmax.
-  return argmax(temperature == 0 ? scores : scores - temperature * log(-log(rand_like(scores))));
+  return total.item<double>() / static_cast<double>(text.numel() - 1);
 }
 
 /// Continues the tokens by `count` more.
@@ -71,7 +76,7 @@ std::vector<std::int64_t> sample(Model& model, std::vector<std::int64_t> tokens,
     }
     const Tensor fresh = tensor(std::vector(tokens.end() - unseen, tokens.end()), {1, unseen}, model.device());
     const Tensor scores = select(model(fresh, &caches), 1, -1);
-    tokens.push_back(draw(scores, temperature).item<std::int64_t>());
+    tokens.push_back(nn::sample_tokens(scores, {temperature}).item<std::int64_t>());
   }
   return tokens;
 }

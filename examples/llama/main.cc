@@ -28,7 +28,7 @@ std::vector<int64_t> sample(Model& model, const std::vector<int64_t>& prompt, do
   caches.reserve(model.layers());
   while (caches.size() < model.layers()) caches.emplace_back(model.context(), model.device());
   CapturedStep next(model.device(), [&](const Tensor& fresh) {
-    return examples::draw(select(model(fresh, &caches), 1, -1), temperature);
+    return nn::sample_tokens(select(model(fresh, &caches), 1, -1), {temperature});
   });
   std::vector<int64_t> tokens;
   for (Tensor fresh = tensor(prompt); std::ssize(prompt) + std::ssize(tokens) < model.context();) {

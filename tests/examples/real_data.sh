@@ -11,6 +11,10 @@ result=$(./bazelw run "${@:2}" //examples:char_lm -- --data "$data/text/tinyshak
 echo "Tiny Shakespeare: $result"
 awk -F = '{ exit !($1 == "val_loss" && $2 > 0 && $2 <= 1.90) }' <<<"$result"
 
+result=$(./bazelw run "${@:2}" //examples:pretrain -- --data "$data/text/tinyshakespeare.txt" --out "$work/pretrained" --device cpu | tail -n 1)
+echo "Tiny Shakespeare: $result"
+awk -F = '{ exit !($1 == "bits_per_byte" && $2 > 0 && $2 <= 2.3) }' <<<"$result"
+
 ./bazelw build "${@:2}" //examples:graph_attention
 mean=$(seq 0 9 | OMP_NUM_THREADS=1 xargs -P "$(nproc)" -I {} bash -c '"$@" | tail -n 1' - \
   bazel-bin/examples/graph_attention --data "$data/graphs/cora" --seed {} --device cpu --out "$work/{}" |
