@@ -79,8 +79,9 @@ std::string train_tokenizer(const std::vector<std::string>& documents, int64_t v
   const std::string options =
       "--model_type=bpe --byte_fallback=true --normalization_rule_name=identity --remove_extra_whitespaces=false "
       "--add_dummy_prefix=false --allow_whitespace_only_pieces=true --character_coverage=0.9999 --split_digits=true "
-      "--hard_vocab_limit=false --minloglevel=2 --eos_id=-1 --bos_id=" +
+      "--hard_vocab_limit=false --eos_id=-1 --bos_id=" +
       std::to_string(kSeparator) + " --vocab_size=" + std::to_string(vocabulary);
+  sentencepiece::SetMinLogLevel(2);  // Errors only.
   std::string model;
   check(sentencepiece::SentencePieceTrainer::Train(options, sentences, &model));
   return model;

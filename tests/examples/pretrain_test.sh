@@ -13,7 +13,8 @@ for _ in $(seq 600); do printf 'Ünïcödé 猫は眠る 🙂  stays\twhole: %04
 run --data text.txt --steps 40 --prompt '猫は' --out whole >whole.log
 between 0.26 0.5 whole.log || fail "it ended with $(tail -n 1 whole.log)"
 grep -q ' left' whole.log || fail "it does not show the time left"
-grep -q $'^猫は眠る 🙂  stays\twhole: [0-9]' whole.log || fail "the sample is $(ending whole.log)"
+grep -q '^猫は' whole.log || fail "the sample does not begin with the prompt"
+grep -q $'^Ünïcödé 猫は眠る 🙂  stays\twhole: [0-9]' whole.log || fail "the sample is $(ending whole.log)"
 [[ $(cut -d , -f 1 whole/loss.csv | xargs) == 'step 10 20 30 40' ]] || fail "the curve is $(cat whole/loss.csv)"
 
 "$program" --batch 1 --device cpu --data text.txt --steps 40 --out killed >killed.log &
