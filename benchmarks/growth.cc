@@ -50,10 +50,9 @@ Work find_nonzero(Device place, int64_t scale) {
 }  // namespace
 
 void add_growth_benchmarks() {
-  for (const auto& [name, make] :
-       {std::pair("sample_hubs", &sample_hubs), std::pair("subgraph", &cut_subgraph), std::pair("few_keys", &few_keys),
-        std::pair("slices", &loop_over_slices), std::pair("max_pool", &wide_pooling),
-        std::pair("nonzero", &find_nonzero)}) {
+  for (const auto& [name, make] : {std::pair("sample_hubs", &sample_hubs), std::pair("subgraph", &cut_subgraph),
+                                   std::pair("few_keys", &few_keys), std::pair("slices", &loop_over_slices),
+                                   std::pair("max_pool", &wide_pooling), std::pair("nonzero", &find_nonzero)}) {
     for (const int64_t scale : {1, 10}) {
       const auto prepare = [make, scale](Device place) { return make(place, scale); };
       add_benchmarks("cpu", joined("growth/", name, "/x", scale), prepare, {Passes::forward});

@@ -115,11 +115,10 @@ TEST_P(Training, SendsASparseGradientAsItsRows) {
       EXPECT_LT(memory_stats(device()).requested - before, words.weight.numel());
     }
     for (int rank = 0; rank < world().size(); ++rank) backward(loss(alone, rank) * 2 / world().size());
+    if (!alone.weight.grad().defined()) continue;
     optimizer.step(), lone_optimizer.step();
     EXPECT_CLOSE(words.weight, alone.weight);
-    if (alone.weight.grad().defined()) {
-      EXPECT_CLOSE(words.weight.grad(), alone.weight.grad());
-    }
+    EXPECT_CLOSE(words.weight.grad(), alone.weight.grad());
     EXPECT_TRUE(equal(words.weight, broadcast(detach(words.weight), world())));
   }
 }

@@ -44,12 +44,12 @@ TEST_P(Replaying, TwoStepsMayShareTheWork) {
 }
 
 TEST_P(Replaying, StateThatTheSecondCallMakesIsNotResetByEachReplay) {
-  const Tensor w = learnable({0});
-  nn::SGD optimizer(TensorMap{{"w", w}}, {.learning_rate = 1, .momentum = 1});
+  const Tensor w = learnable({0}), other = learnable({0});
+  nn::SGD optimizer({w, other}, {.learning_rate = 1, .momentum = 1});
   int calls = 0;
   CapturedStep step(device(), [&] {
     optimizer.zero_grad();
-    if (++calls > 1) backward(-w);
+    backward(++calls > 1 ? other - w : -other);
     optimizer.step();
     return detach(w);
   });
