@@ -31,6 +31,7 @@
 #include "lacuna/io/tokens.h"
 #include "lacuna/nn/dsa.h"
 #include "lacuna/nn/evoformer.h"
+#include "lacuna/nn/graph.h"
 #include "lacuna/nn/init.h"
 #include "lacuna/nn/kv_cache.h"
 #include "lacuna/nn/layers.h"

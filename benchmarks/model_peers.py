@@ -130,25 +130,39 @@ class Model:
         return step_at(places[-1:].clone())
 
     def graph_network(self) -> Call:
-        rows, columns = self.data["rows"], self.data["columns"]
+        rows, columns, nodes = self.data["rows"], self.data["columns"], len(self.data["features"])
 
-        def mixed(x: Tensor) -> Tensor:
-            def summed(messages: Tensor) -> Tensor:
-                return messages.new_zeros(len(x), *messages.shape[1:]).index_add(0, rows, messages)
+        def summed(messages: Tensor) -> Tensor:
+            return messages.new_zeros(nodes, *messages.shape[1:]).index_add(0, rows, messages)
 
+        def weighed(scores: Tensor, values: Tensor) -> Tensor:
+            tops = scores.new_full((nodes, 8), -torch.inf)
+            tops = tops.scatter_reduce(0, rows[:, None].expand(-1, 8), scores.detach(), "amax")
+            weights = (scores - tops[rows]).exp()
+            return (summed(weights[..., None] * values[columns]) / summed(weights)[..., None]).flatten(1)
+
+        def mixed(x: Tensor, layer: str) -> Tensor:
+            def heads(name: str) -> Tensor:
+                return self.linear(x, layer + name).view(nodes, 8, 32)
+
+            if layer + "conv.att" in self.weights:
+                sources = heads("conv.lin_l.")
+                hidden = F.leaky_relu(sources[columns] + heads("conv.lin_r.")[rows], 0.2)
+                return weighed((hidden * self.weights[layer + "conv.att"]).sum(-1), sources)
+            if layer + "conv.att_src" in self.weights:
+                values = heads("conv.lin.")
+                source, target = ((values * self.weights[layer + "conv.att_" + end]).sum(-1) for end in ("src", "dst"))
+                return weighed(F.leaky_relu(source[columns] + target[rows], 0.2), values)
+            x = self.linear(x, layer + "map.")
             if x.shape[1] == 256:
                 return summed(x[columns].float() / 15)
             q, k, v = x.view(-1, 3, 8, 32).unbind(1)
-            scores = (q[rows] * k[columns]).float().sum(-1) / 32**0.5
-            tops = scores.new_full((len(x), 8), -torch.inf)
-            tops = tops.scatter_reduce(0, rows[:, None].expand(-1, 8), scores.detach(), "amax")
-            weights = (scores - tops[rows]).exp()
-            return (summed(weights[..., None] * v[columns]) / summed(weights)[..., None]).flatten(1)
+            return weighed((q[rows] * k[columns]).float().sum(-1) / 32**0.5, v)
 
         def run() -> Tensor:
             x = self.linear(self.data["features"], "first.")
             for layer in (f"layers.{i}." for i in range(3)):
-                x = x + mixed(self.linear(self.norm(x, layer + "norm."), layer + "map.")).to(x.dtype).relu()
+                x = x + mixed(self.norm(x, layer + "norm."), layer).to(x.dtype).relu()
             return self.loss(self.linear(x, "last."))
 
         return run
@@ -184,7 +198,7 @@ class Model:
         return run
 
     llama_tiny = llama
-    gcn = graph_transformer = graph_network
+    gcn = graph_transformer = gat = gatv2 = graph_network
 
 
 def swiglu(x: Tensor) -> Tensor:

@@ -108,6 +108,7 @@ int main(int argc, char** argv) try {
   lacuna::benchmarks::add_graph_benchmarks();
   lacuna::benchmarks::add_growth_benchmarks();
   lacuna::benchmarks::add_route_benchmarks();
+  lacuna::benchmarks::add_score_and_grid_benchmarks();
   lacuna::benchmarks::add_selection_benchmarks();
   lacuna::benchmarks::add_structured_benchmarks();
   lacuna::benchmarks::add_training_benchmarks();

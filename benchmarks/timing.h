@@ -56,6 +56,7 @@ void add_fused_benchmarks();
 void add_graph_benchmarks();
 void add_growth_benchmarks();
 void add_route_benchmarks();
+void add_score_and_grid_benchmarks();
 void add_selection_benchmarks();
 void add_structured_benchmarks();
 void add_training_benchmarks();

@@ -204,10 +204,13 @@ Tensor attention(const TensorArg& q, const Tensor& k, const Tensor& v, const Spl
   const int64_t offset = options.query_offset.value_or(width - split.whole_shape[-2]);
   require(offset >= -(int64_t{1} << 48) && offset <= int64_t{1} << 48, "query_offset must be within 2^48 of 0, not ",
           offset);
+  require(!(options.score || options.product) || offset == 0 || options.query_offset.has_value(),
+          "a score or product function needs query_offset here, since the pattern is not square");
   const int64_t first = split.columns.empty() ? 0 : split.columns.front();
   const bool has_gaps = !split.columns.empty() && split.columns.back() - first >= std::ssize(split.columns);
-  if (has_gaps && (options.alibi_slopes.defined() || options.relative_bias.defined())) {
-    // These go by distance, so the keys are put back at their positions.
+  if (options.score || options.product ||
+      (has_gaps && (options.alibi_slopes.defined() || options.relative_bias.defined()))) {
+    // These go by the keys' numbers, so the keys are put back at their positions.
     const auto spread = [&](const Tensor& x) {
       Shape shape = x.shape();
       shape[-2] = width;

@@ -351,12 +351,15 @@ Tensor KVCache::attend(const TensorArg& q, const Tensor& k, const Tensor& v, con
 
   // Many queries are better served by the tile kernels, which need to know where they stand.
   constexpr int64_t kFewTokens = 16;
-  if (q.device().is_cpu() || q.numel() == 0 || (!is_capturing() && q.size(-2) > kFewTokens)) {
+  const bool has_function = options.score || options.product;
+  require(!has_function || !is_capturing(), "in a CapturedStep, a cache takes no score or product function");
+  if (q.device().is_cpu() || q.numel() == 0 || has_function || (!is_capturing() && q.size(-2) > kFewTokens)) {
     const auto widen = [&](const Tensor& x) {
       return padded(x) == x.size(-1) ? x : pad(x, {0, padded(x) - x.size(-1)});
     };
     const Tensor all = append(cat({widen(k), widen(v)}, -1));
     AttentionOptions so_far = options;
+    so_far.query_offset = begin;
     for (Tensor* table : {&so_far.mask, &so_far.bias}) {
       if (table->defined() && table->dim() > 0 && table->size(-1) > end) *table = narrowed(*table, -1, 0, end);
     }

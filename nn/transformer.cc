@@ -142,7 +142,7 @@ Tensor MultiheadAttention::attend_to_itself(const TensorArg& x, const AttentionS
                                             const Tensor& residual) const {
   const OpScope scope("MultiheadAttention", x);
   require_tokens(x, "x", in_proj_weight.size(1));
-  const AttentionOptions options = with_dropout(given);
+  AttentionOptions options = with_dropout(given);
   const Tensor heads =
       split_heads(adapted(linear(x, in_proj_weight, in_proj_bias), in_proj_adapter, x, in_proj_weight.size(0)));
   const bool is_plain = rotary == nullptr && !q_norm;
@@ -155,6 +155,7 @@ Tensor MultiheadAttention::attend_to_itself(const TensorArg& x, const AttentionS
   if (is_fixed(cache)) return project_out(update.attend(q, k, v, structure, options, weights), residual);
   const Tensor fresh = is_plain ? swapped(slice(heads, -2, heads_, heads.size(-2))) : cat({k, v}, -3);
   const std::vector<Tensor> kv = split(update.tokens(fresh, weights), kv_heads_, -3);
+  if (options.score || options.product) options.query_offset = given.query_offset.value_or(kv[0].size(-2) - q.size(-2));
   return project_out(attention(q, kv[0], kv[1], structure, options), residual);
 }
 

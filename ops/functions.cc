@@ -151,9 +151,9 @@ Tensor clamp(const TensorArg& x, double low, double high) {
     // A bound beyond the dtype's range, such as infinity, is no bound.
     if (low > 0) require_representable(low, x.dtype());
     if (high < 0) require_representable(high, x.dtype());
-    const Tensor wide = packed(x, DType::i64);
+    const Tensor wide = to(x, DType::i64);
     const Tensor raised = low < -0x1p63 ? wide : evaluate(Formula::maximum, {wide, low});
-    return cloned(high >= 0x1p63 ? raised : evaluate(Formula::minimum, {raised, high}), x.options());
+    return to(high >= 0x1p63 ? raised + 0 : evaluate(Formula::minimum, {raised, high}), x.dtype());
   }
   const Tensor out = evaluate(Formula::clamp, {x, low, high});
   return record("clamp", out, {x}, {x}, [low, high](const RuleContext& c) {

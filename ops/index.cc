@@ -122,13 +122,15 @@ Tensor take(const TensorArg& x, const std::vector<Tensor>& indices) {
   const auto count = static_cast<int>(indices.size());
   require(count > 0 && count <= x.dim(), "there are ", count, " indices, but shape ", x.shape(), " takes from 1 to ",
           x.dim());
+  for (const Tensor& index : indices) require_index_for(x, index);
+  if (OpTracer* tracer = tracer_for(1)) {
+    if (Tensor read = tracer->take(x, indices); read.defined()) return read;
+  }
   // Several indices become one, into those dimensions laid end to end. It is -1 where one of them is out of range.
   Tensor position = indices[0];
-  require_index_for(x, position);
   if (count > 1) {
     Tensor fits;
     for (int dim = 0; dim < count; ++dim) {
-      require_index_for(x, indices[dim]);
       require_positions(indices[dim], x.size(dim));
       const Tensor index = to(indices[dim], DType::i64);
       const auto size = static_cast<double>(x.size(dim));

@@ -3,6 +3,7 @@ load("//tools:rules.bzl", "lacuna_folder")
 lacuna_folder(
     name = "sparse",
     cuda_deps = ["@lacuna_env//:cute"],
+    kernel_copts = ["-fopenmp-simd"],
     layers = [
         "engine",
         "observers",

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <iosfwd>
 #include <optional>
 #include <vector>
@@ -21,6 +22,14 @@ enum class AttentionKernel {
 };
 
 std::ostream& operator<<(std::ostream& stream, AttentionKernel kernel);
+
+/// The pair that a score or product function is called for. Each member is one i64.
+struct AttentionPair {
+  Tensor batch;  ///< It runs through all the dimensions before the heads.
+  Tensor head;   ///< Among the heads of q.
+  Tensor query;  ///< The row, plus query_offset if that is given.
+  Tensor key;
+};
 
 /// Query i stands at position p = i + query_offset. Its score for key j in head h is
 ///   cap(scale * q.k) + bias + entry_bias - alibi_slopes[h] * |j - p| + relative_bias[h, clamp(j - p, -R, R) + R]
@@ -44,6 +53,16 @@ struct AttentionOptions {
   /// N - M if absent, so that the last query meets the last key. Distances on a slice of a pattern for which that is
   /// wrong are an Error without it.
   std::optional<std::int64_t> query_offset = {};
+
+  // These two are written for one pair, in elementwise ops, casts and take(). Each is called once to trace it, and then
+  // runs inside the kernels. Its arguments and its result are float32, or float64 for float64. What it reads may be
+  // learned.
+
+  /// Turns the score above into the one that the softmax gets.
+  std::function<Tensor(const Tensor& score, const AttentionPair& at)> score = {};
+  /// In place of q.k above, from one query [D] and one key [D] to a number. It may also reduce those, as with sum().
+  /// Only the row kernel takes it.
+  std::function<Tensor(const Tensor& q, const Tensor& k, const AttentionPair& at)> product = {};
 };
 
 struct AttentionResult {

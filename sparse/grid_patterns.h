@@ -29,4 +29,13 @@ Pattern dilated_grid(const Shape& sizes, std::int64_t dilation = 2);
 /// those at the grid's edges may be smaller.
 Pattern swin(const Shape& sizes, std::int64_t window, std::int64_t shift = 0);
 
+struct NeighbourhoodOptions {
+  Shape dilation = 1;             ///< One number, or one for each axis.
+  std::vector<bool> causal = {};  ///< For each axis, whether the window ends at the query; none if empty.
+};
+
+/// NATTEN's neighbourhoods: a box of so many points along each axis, round the query. At the grid's edges the box moves
+/// inwards and keeps its size. `window` is one number, or one for each axis.
+Pattern neighbourhood(const Shape& sizes, const Shape& window, const NeighbourhoodOptions& options = {});
+
 }  // namespace lacuna::patterns

@@ -35,6 +35,10 @@ Pattern window(std::int64_t queries, std::int64_t keys, std::int64_t radius);
 
 }  // namespace rectangular
 
+/// Where `rule(i, j)` is true. It is given i64 tensors on the device, a stretch of rows [R, 1] and all the columns [N],
+/// and returns booleans that broadcast to [R, N]. The time taken follows the pairs.
+Pattern from_rule(std::int64_t rows, std::int64_t columns,
+                  const std::function<Tensor(const Tensor& i, const Tensor& j)>& rule, Device device = Device::cpu());
 /// Where `allows(i, j)` holds. It is called for every pair.
 Pattern from_predicate(std::int64_t rows, std::int64_t columns,
                        const std::function<bool(std::int64_t, std::int64_t)>& allows);

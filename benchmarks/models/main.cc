@@ -62,14 +62,15 @@ class Timer {
   }
 
   /// On a graph with hubs, as one of citations has.
-  void graph_network(bool attends) const {
+  template <class Layer, class... Arguments>
+  void graph_network(Arguments... arguments) const {
     const auto [nodes] = pick<1>({170000}, {5000});
     const Tensor cited = to(pow(rand({7 * nodes}, DType::f64), 3) * static_cast<double>(nodes - 1), DType::i64);
     const Pattern edges = patterns::with_self_loops(
         patterns::symmetrize(Pattern::from_coo(randint(0, nodes, {7 * nodes}), cited, {nodes, nodes})));
     const CsrTensor graph(edges, full({edges.nnz()}, 1.0 / 15, {dtype(), device_}));
     const Tensor features = randn({nodes, 128}, graph.options()), targets = draw(40, {nodes});
-    GraphNetwork model(attends);
+    GraphNetwork<Layer> model(arguments...);
     train(model, {{"features", features}, {"targets", targets}, {"rows", edges.rows()}, {"columns", edges.columns()}},
           [&] { return cross_entropy(model(features, graph), targets); });
   }
@@ -167,8 +168,10 @@ void run(Device device, const std::set<std::string>& wanted) {
       {"encoder", &Timer::encoder},
       {"vit", &Timer::vit},
       {"pair_block", &Timer::pair_block},
-      {"gcn", [](const Timer& t) { t.graph_network(false); }},
-      {"graph_transformer", [](const Timer& t) { t.graph_network(true); }},
+      {"gcn", [](const Timer& t) { t.graph_network<GraphLayer>(false); }},
+      {"graph_transformer", [](const Timer& t) { t.graph_network<GraphLayer>(true); }},
+      {"gat", [](const Timer& t) { t.graph_network<GatLayer<nn::GATConv>>(); }},
+      {"gatv2", [](const Timer& t) { t.graph_network<GatLayer<nn::GATv2Conv>>(); }},
       {"decode", &Timer::decode}};
   for (const std::string& name : wanted) {
     if (std::ranges::none_of(all, [&](const auto& each) { return each.first == name; }))

@@ -120,20 +120,39 @@ struct GraphLayer : nn::Module {
   nn::Linear map;
 };
 
+/// The same with one of the library's layers.
+template <class Conv>
+struct GatLayer : nn::Module {
+  explicit GatLayer(int64_t width)
+      : norm(width), conv(width, width / 8, {.heads = 8, .add_self_loops = false, .bias = false}) {
+    add_module("norm", norm), add_module("conv", conv);
+  }
+
+  Tensor operator()(const Tensor& x, const CsrTensor& graph) const {
+    const Tensor mixed = conv(norm(x), graph.pattern());
+    return fuse([&] { return x + relu(mixed); });
+  }
+
+  nn::LayerNorm norm;
+  Conv conv;
+};
+
+template <class Layer>
 struct GraphNetwork : nn::Module {
-  explicit GraphNetwork(bool attends) {
-    for (int i = 0; i < 3; ++i) layers.emplace_back(256, attends);
+  template <class... Arguments>
+  explicit GraphNetwork(Arguments... arguments) {
+    for (int i = 0; i < 3; ++i) layers.emplace_back(256, arguments...);
     add_module("first", first), add_module("layers", layers), add_module("last", last);
   }
 
   Tensor operator()(const Tensor& features, const CsrTensor& graph) const {
     Tensor x = first(features);
-    for (const GraphLayer& layer : layers) x = layer(x, graph);
+    for (const Layer& layer : layers) x = layer(x, graph);
     return last(x);
   }
 
   nn::Linear first{128, 256}, last{256, 40};
-  nn::ModuleList<GraphLayer> layers;
+  nn::ModuleList<Layer> layers;
 };
 
 /// One block of AlphaFold's pair stack.

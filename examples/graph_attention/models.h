@@ -48,19 +48,16 @@ class Gat : public NodeClassifier {
             add_parameter(name + "_bias", zeros({heads * width}))};
   }
 
-  /// An edge's score is a term for its target plus a term for its source. There is no dot product, so q and k have
-  /// width 0, and the scores go in as the bias of each entry.
+  /// An edge's score is a term for its target plus a term for its source, so those are its query and its key.
   Tensor attend(const Layer& layer, const Tensor& projected, const Pattern& edges) const {
     const std::int64_t nodes = projected.size(0), heads = layer.as_target.size(0);
     const Tensor values = transpose(reshape(projected, {nodes, heads, -1}), 0, 1);
-    const auto at_ends = [&](const Tensor& direction, const Tensor& ends) {
-      return index_select(sum(values * unsqueeze(direction, 1), -1), 1, ends);
+    const auto term = [&](const Tensor& direction) { return sum(values * unsqueeze(direction, 1), -1, {.keepdim = true}); };
+    const auto product = [](const Tensor& target, const Tensor& source, const AttentionPair& /*at*/) {
+      return sum(leaky_relu(target + source, 0.2), -1);
     };
-    const Tensor scores =
-        leaky_relu(at_ends(layer.as_target, edges.rows()) + at_ends(layer.as_source, edges.columns()), 0.2);
-    const Tensor nothing = zeros({heads, nodes, 0}, projected.options());
-    const Tensor mixed = attention(nothing, nothing, dropout(values, dropout_rate()), edges,
-                                   {.entry_bias = scores, .dropout = dropout_rate()});
+    const Tensor mixed = attention(term(layer.as_target), term(layer.as_source), dropout(values, dropout_rate()), edges,
+                                   {.dropout = dropout_rate(), .product = product});
     return flatten(transpose(mixed, 0, 1), 1) + layer.bias;
   }
 

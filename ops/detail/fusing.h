@@ -51,6 +51,8 @@ class OpTracer : public Tracer {
   virtual Tensor join(const std::vector<Tensor>& pieces, int dim, int64_t begin, const Shape& shape) = 0;
   /// The table with `dim` replaced by the dimensions of the index. `op` names it if a GPU meets a bad index.
   virtual Tensor look_up(const char* op, const Tensor& table, int dim, const Tensor& index) = 0;
+  /// take(), if the tracer reads by several indices itself. Otherwise the result is undefined.
+  virtual Tensor take(const Tensor& /*x*/, const std::vector<Tensor>& /*indices*/) { return {}; }
 };
 
 /// The tracer that is to note an op on so many elements, or null if the op runs now.

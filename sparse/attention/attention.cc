@@ -2,7 +2,8 @@
 
 #include <cmath>
 
-#include "lacuna/ops/detail/widen.h"
+#include "lacuna/ops/detail/vocabulary.h"
+#include "lacuna/sparse/attention/function/traced.h"
 #include "lacuna/sparse/attention/node.h"
 #include "lacuna/sparse/attention/route/families.h"
 #include "lacuna/sparse/elementwise.h"
@@ -99,9 +100,41 @@ void check_score_options(const Tensor& q, const Tensor& k, const AttentionOption
   }
 }
 
+/// Adds what the functions read to the inputs. A part cannot tell where its keys stand among those of the other parts.
+void trace_functions(AttentionCall& call, AttentionInputs& inputs, const AttentionOptions& options, bool is_part) {
+  const Tensor& q = inputs.q;
+  const std::array sizes{leading(q.shape(), 3).numel(), heads_of(q), q.size(-2), inputs.k.size(-2)};
+  const int64_t offset = options.query_offset.value_or(0);
+  const bool are_in_step = sizes[kQueryAxis] == sizes[kKeyAxis] && !is_part &&
+                           (call.selection() != nullptr || call.pattern().positions().shift == 0);
+  const auto trace = [&](const char* name, int64_t channels, const TracedFunction::Function& function) {
+    const TracedFunction::Setting setting{name,   {compute_dtype(q.dtype()), q.device()},         sizes, channels,
+                                          offset, are_in_step || options.query_offset.has_value()};
+    return std::make_shared<TracedFunction>(setting, function, inputs.captured);
+  };
+  if (options.product) {
+    require(q.size(-1) > 0, "a product function needs queries and keys of at least one element, but q is ", q.shape());
+    call.product =
+        trace("product", q.size(-1), [&](const auto& x, const auto& at) { return options.product(x[0], x[1], at); });
+  }
+  if (!options.score) return;
+  // Kernels find no gradient for a bias that is the same along a row, since a softmax alone would not notice it.
+  Tensor by_row;
+  if (inputs.bias.defined() && inputs.bias.requires_grad() && (inputs.bias.dim() == 0 || inputs.bias.size(-1) == 1) &&
+      leading(q.shape(), 1).numel() > 0) {
+    by_row = expand(widened(std::exchange(inputs.bias, {})), concatenated(leading(q.shape(), 1), 1));
+    by_row = reshape(by_row, {sizes[kBatchAxis], sizes[kHeadAxis], sizes[kQueryAxis]});
+  }
+  call.score = trace("score", 0, [&](const auto& x, const AttentionPair& at) {
+    if (!by_row.defined()) return options.score(x[0], at);
+    const Tensor row = offset == 0 ? at.query : at.query - static_cast<double>(offset);
+    return options.score(x[0] + take(by_row, {at.batch, at.head, row}), at);
+  });
+}
+
 /// Checks the arguments, and draws no random number.
-AttentionCall call_for(const AttentionInputs& inputs, const AttentionStructure& structure,
-                       const AttentionOptions& options) {
+AttentionCall call_for(AttentionInputs& inputs, const AttentionStructure& structure, const AttentionOptions& options,
+                       bool is_part = false) {
   const Tensor &q = inputs.q, &k = inputs.k;
   check_inputs(q, k, inputs.v);
   const Selection* selection = structure.selection();
@@ -111,22 +144,29 @@ AttentionCall call_for(const AttentionInputs& inputs, const AttentionStructure& 
   check_score_options(q, k, options);
   const int64_t offset = options.query_offset.value_or(k.size(-2) - q.size(-2));
   mark_numbers({options.scale.value_or(0), options.softcap, static_cast<double>(offset)});
-  AttentionCall call{
-      pairs, options.kernel, {inputs, options.scale.value_or(default_scale(q)), options.softcap, offset}, {}};
+  const bool has_function = options.product || options.score;
+  AttentionCall call{pairs,
+                     options.kernel,
+                     {inputs, options.scale.value_or(default_scale(q)), options.softcap, offset, has_function},
+                     {}};
+  if (has_function) trace_functions(call, inputs, options, is_part);
   if (needs_a_pattern(call, inputs))
     call.pairs = call.pattern_for(q, k);
   else if (selection != nullptr)
     call.pairs = moved_to(*selection, q.device());
   if (call.kernel == AttentionKernel::automatic) return call;
-  if (const char* why_not = obstacle(call.kernel, inputs, call.selection()))
+  if (const char* why_not = obstacle(call.kernel, call, inputs))
     fail("kernel ", call.kernel, " cannot run here: ", why_not);
   return call;
 }
 
-AttentionResult run(const AttentionInputs& inputs, const AttentionStructure& structure, const AttentionOptions& options,
+AttentionResult run(AttentionInputs inputs, const AttentionStructure& structure, const AttentionOptions& options,
                     const NodeOptions& node) {
-  AttentionCall call = call_for(inputs, structure, options);
+  AttentionCall call = call_for(inputs, structure, options, node.with_lse);
   call.dropout = DropoutMask::draw(options.dropout, default_generator(), inputs.q.device());
+  // A GPU's product functions need a whole query in the registers of one warp.
+  if (call.product != nullptr && is_too_wide_for_a_warp(inputs))
+    return attention_definition(call, inputs, node.with_lse);
   return record_attention(call, inputs, node);
 }
 
@@ -161,15 +201,17 @@ AttentionResult attention_with_lse(const TensorArg& q, const Tensor& k, const Te
 CsrTensor attention_weights(const TensorArg& q, const Tensor& k, const AttentionStructure& structure,
                             const AttentionOptions& options) {
   const OpScope scope("attention_weights", q);
-  const AttentionInputs inputs(q, k, k, options);
-  return to(attention_weights_of(call_for(inputs, structure, options), inputs), q.dtype());
+  AttentionInputs inputs(q, k, k, options);
+  const AttentionCall call = call_for(inputs, structure, options);
+  return to(attention_weights_of(call, inputs), q.dtype());
 }
 
 AttentionKernel attention_kernel(const TensorArg& q, const Tensor& k, const Tensor& v,
                                  const AttentionStructure& structure, const AttentionOptions& options) {
   const OpScope scope("attention_kernel", q);
-  const AttentionInputs inputs(q, k, v, options);
-  const AttentionCall call = call_for(inputs, structure, options);
+  AttentionInputs inputs(q, k, v, options);
+  AttentionCall call = call_for(inputs, structure, options);
+  call.dropout.threshold = options.dropout > 0 ? 1 : 0;  // The choice asks only whether there is any.
   return call.kernel == AttentionKernel::automatic ? cheapest_family(call, inputs) : call.kernel;
 }
 

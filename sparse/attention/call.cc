@@ -33,12 +33,14 @@ AttentionInputs::AttentionInputs(const Tensor& queries, const Tensor& keys, cons
 AttentionInputs::AttentionInputs(std::span<const Tensor> list) {
   auto next = list.begin();
   for_members(*this, [&](Tensor& member) { member = *next++; });
+  captured.assign(next, list.end());
 }
 
 std::vector<Tensor> AttentionInputs::listed() const {
   std::vector<Tensor> list;
-  list.reserve(kCount + 2);  // With what a node saves after them.
+  list.reserve(3 + kByPair.size() + kByHead.size() + captured.size() + 2);  // With what a node saves after them.
   for_members(*this, [&](const Tensor& member) { list.push_back(member); });
+  list.insert(list.end(), captured.begin(), captured.end());
   return list;
 }
 

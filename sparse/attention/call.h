@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -13,8 +14,6 @@ namespace lacuna::detail {
 
 /// The tensors of one call, or their gradients. Those that it lacks are undefined.
 struct AttentionInputs : ScoreTables<Tensor, Tensor> {
-  static constexpr int kCount = 3 + kByPair.size() + kByHead.size();
-
   AttentionInputs() = default;
   AttentionInputs(const Tensor& queries, const Tensor& keys, const Tensor& values, const AttentionOptions& options);
 
@@ -23,7 +22,10 @@ struct AttentionInputs : ScoreTables<Tensor, Tensor> {
   std::vector<Tensor> listed() const;
 
   Tensor q, k, v;
+  std::vector<Tensor> captured;  ///< What the product function reads, and then what the score function does.
 };
+
+class TracedFunction;
 
 /// The rest of a call whose arguments have been checked. It holds no Tensor that a user can reach, so a gradient rule
 /// may capture it.
@@ -40,6 +42,7 @@ struct AttentionCall {
   DropoutMask dropout;
   bool is_forward_only = false;  ///< No gradient will be wanted, so nothing is planned for backward.
   bool allows_tf32 = allow_tf32();
+  std::shared_ptr<TracedFunction> product = nullptr, score = nullptr;
 };
 
 /// H, which is 1 where q has no such dimension.

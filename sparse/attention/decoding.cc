@@ -26,7 +26,9 @@ void check_decoding(const AttentionInputs& fresh, int64_t capacity, const Patter
   require(options.dropout == 0, "a cache of fixed capacity takes no dropout; call eval() on the model");
   require(!options.entry_bias.defined() && !options.query_offset && options.kernel == AttentionKernel::automatic,
           "a cache of fixed capacity takes no entry_bias, query_offset or kernel");
-  attention_kernel(q, k, v, full_pattern(q.size(-2), capacity), options);  // For its checks.
+  AttentionOptions checked = options;
+  checked.query_offset = 0;
+  attention_kernel(q, k, v, full_pattern(q.size(-2), capacity), checked);
 
   const Shape own = pattern.shape();
   require(own[-2] >= capacity && own[-1] >= capacity, "the pattern has shape ", own,

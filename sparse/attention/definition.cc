@@ -14,6 +14,7 @@
 #include "lacuna/ops/softmax.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/ops/where.h"
+#include "lacuna/sparse/attention/function/traced.h"
 #include "lacuna/sparse/attention/kernels/problem.h"
 #include "lacuna/sparse/pattern/csr.h"
 #include "lacuna/sparse/products.h"
@@ -39,7 +40,8 @@ class Definition {
   static constexpr Terms kTerms = Terms::any;
 
   Definition(const AttentionCall& call, const AttentionInputs& inputs)
-      : rule_{call.numbers, inputs},
+      : call_(call),
+        rule_{call.numbers, inputs},
         given_(call.pattern_for(inputs.q, inputs.k)),
         rows_(leading(inputs.q.shape(), 1)),
         pattern_(given_.shape().size() == 2 ? given_ : expand(given_, concatenated(rows_, given_.shape()[-1]))),
@@ -62,6 +64,10 @@ class Definition {
   std::pair<CsrTensor, Tensor> evaluate(bool with_lse) const {
     const auto hidden_pairs = allow_anomalies(rule_.mask.defined() || with_lse || rule_.sinks.defined());
     Tensor scores = score_of(rule_, products(), *this).value * rule_.unit.wide;
+    if (call_.score != nullptr) {
+      const Tensor given = unsqueeze(visible_list(scores), -1);
+      scores = from_visible_list(call_.score->on_pairs(visible_pairs(), {given}, rule_.captured));
+    }
     if (rule_.mask.defined()) scores = where(at_entries(rule_.mask), scores, -kInfinity<double>);
     const CsrTensor weights = softmax(CsrTensor(pattern_, scores));
     if (!with_lse && !rule_.sinks.defined()) return {weights, {}};
@@ -105,11 +111,39 @@ class Definition {
  private:
   Tensor at_entries(const Tensor& dense) const { return values_at(dense, pattern_); }
 
+  Shape shape_of_scores() const {
+    return concatenated(leading(rows_, static_cast<int>(pattern_.shape().size()) - 1), pattern_.nnz());
+  }
+
+  /// Of values at the entries, one list of those that the mask does not hide; and back again, with zeros for the rest.
+  Tensor visible_list(const Tensor& values) const {
+    const Tensor all = flatten(expand(values, shape_of_scores()));
+    return visible_entries_.defined() ? index_select(all, 0, visible_entries_) : all;
+  }
+  Tensor from_visible_list(const Tensor& list) const {
+    const Shape shape = shape_of_scores();
+    return reshape(visible_entries_.defined() ? spread(list, visible_entries_, shape.numel()) : list, shape);
+  }
+
+  AttentionPair visible_pairs() const {
+    const Tensor rows = visible_list(at_entries(reshape(arange(rows_.numel(), whole()), concatenated(rows_, 1))));
+    const int64_t height = std::max<int64_t>(rows_[-1], 1), heads = std::max<int64_t>(heads_of(rule_.q), 1);
+    const Tensor matrices = floor_divide(rows, height);
+    return {floor_divide(matrices, heads), matrices % heads, rows % height,
+            visible_list(at_entries(arange(pattern_.shape()[-1], whole())))};
+  }
+
   Tensor products() const {
-    Tensor found = sddmm(widened(rule_.q), widened(rule_.k), visible_).values();
-    if (!visible_entries_.defined()) return found;
-    const Shape shape = concatenated(leading(rows_, static_cast<int>(pattern_.shape().size()) - 1), pattern_.nnz());
-    return reshape(spread(found, visible_entries_, shape.numel()), shape);
+    if (call_.product == nullptr)
+      return from_visible_list(sddmm(widened(rule_.q), widened(rule_.k), visible_).values());
+    const AttentionPair at = visible_pairs();
+    const auto rows_of = [&](const Tensor& x, const Tensor& row) {
+      const Tensor all = reshape(widened(x), {leading(x.shape(), 3).numel(), heads_of(x), x.size(-2), x.size(-1)});
+      const int64_t group = std::max<int64_t>(heads_of(rule_.q), 1) / std::max<int64_t>(heads_of(x), 1);
+      return take(all, {at.batch, floor_divide(at.head, group), row});
+    };
+    return from_visible_list(
+        call_.product->on_pairs(at, {rows_of(rule_.q, at.query), rows_of(rule_.k, at.key)}, rule_.captured));
   }
 
   TensorOptions whole() const { return {DType::i64, options_.device}; }
@@ -132,6 +166,7 @@ class Definition {
     return where(is_empty, -kInfinity<double>, sums / where(is_empty, 1, totals));
   }
 
+  const AttentionCall& call_;
   TensorRule rule_;
   Pattern given_;
   Shape rows_;  // [..., H, M]

@@ -26,20 +26,20 @@ struct Rule {
     return inputs;
   }
 
+  AttentionInputs inputs_in(std::span<const Tensor> list) const { return turned(AttentionInputs(list.first(count))); }
+
   std::vector<Tensor> operator()(const RuleContext& c) const {
     if (is_grad_enabled()) return by_definition(c);
-    std::vector<Tensor> wanted(AttentionInputs::kCount);
-    for (int i = 0; i < AttentionInputs::kCount; ++i) wanted[i] = c.needs(i) ? c.saved[i] : Tensor();
-    Attended attended{c.saved[AttentionInputs::kCount], c.saved[AttentionInputs::kCount + 1], route};
+    std::vector<Tensor> wanted(count);
+    for (int i = 0; i < count; ++i) wanted[i] = c.needs(i) ? c.saved[i] : Tensor();
+    Attended attended{c.saved[count], c.saved[count + 1], route};
     // Deterministic mode may have begun since the forward pass.
     if (const Device device = c.grad.device(); route.one_pass && device.is_cuda()) {
       const bool is_trusted = TileAttentionKernels::cuda.is_compiler_tried || is_one_pass_proven(device);
       attended.route.one_pass = is_trusted && !is_deterministic();
     }
     const AttentionResult upstream{turned(c.grad), options.with_lse ? c.grads[1] : Tensor()};
-    return turned(attention_gradients(call, turned(AttentionInputs(c.saved)), attended, upstream,
-                                      turned(AttentionInputs(wanted))))
-        .listed();
+    return turned(attention_gradients(call, inputs_in(c.saved), attended, upstream, inputs_in(wanted))).listed();
   }
 
   /// Two outputs are differentiated as one.
@@ -48,22 +48,23 @@ struct Rule {
       return options.with_lse ? cat({widened(out), unsqueeze(lse, -1)}, -1) : out;
     };
     if (options.with_lse) c.grad = joined(c.grad, c.grads[1]);
-    return differentiate_definition(c, AttentionInputs::kCount, [&](const std::vector<Tensor>& inputs) {
-      const auto [out, lse] = attention_definition(call, turned(AttentionInputs(inputs)), options.with_lse);
+    return differentiate_definition(c, count, [&](const std::vector<Tensor>& inputs) {
+      const auto [out, lse] = attention_definition(call, inputs_in(inputs), options.with_lse);
       return joined(turned(out), lse);
     });
   }
 
   AttentionCall call;
   NodeOptions options;
+  int count;  ///< Of the inputs.
   Route route = {};
 };
 
 }  // namespace
 
 AttentionResult record_attention(const AttentionCall& call, const AttentionInputs& inputs, const NodeOptions& options) {
-  Rule rule{call, options};
   std::vector<Tensor> saved = inputs.listed();
+  Rule rule{call, options, static_cast<int>(saved.size())};
   rule.call.is_forward_only =
       !is_grad_enabled() || std::ranges::none_of(saved, [](const Tensor& x) { return x.requires_grad(); });
   const AttentionInputs heads_first = rule.turned(inputs);
@@ -81,9 +82,8 @@ AttentionResult record_attention(const AttentionCall& call, const AttentionInput
     result.out = record(options.name, result.out, inputs.listed(), saved, rule);
   }
   if (call.selection() != nullptr) return result;
-  annotated(result.out, family_of(rule.route), call.pattern(), [rule](const std::vector<Tensor>& kept) {
-    return attention_weights_of(rule.call, rule.turned(AttentionInputs(kept)));
-  });
+  annotated(result.out, family_of(rule.route), call.pattern(),
+            [rule](const std::vector<Tensor>& kept) { return attention_weights_of(rule.call, rule.inputs_in(kept)); });
   return result;
 }
 

@@ -139,4 +139,30 @@ Pattern swin(const Shape& sizes, int64_t window, int64_t shift) {
   });
 }
 
+Pattern neighbourhood(const Shape& sizes, const Shape& window, const NeighbourhoodOptions& options) {
+  const OpScope scope("patterns::neighbourhood");
+  const auto by_axis = [&](const Shape& given, const char* name) {
+    require(given.size() == 1 || given.size() == sizes.size(), name, ' ', given, " does not suit a grid of sizes ",
+            sizes);
+    Shape all = sizes;
+    for (int dim = 0; dim < std::ssize(sizes); ++dim) all[dim] = given[given.size() == 1 ? 0 : dim];
+    return all;
+  };
+  const Shape sides = by_axis(window, "window"), steps = by_axis(options.dilation, "dilation");
+  require(options.causal.empty() || options.causal.size() == sizes.size(), "causal has ", options.causal.size(),
+          " values, but the grid has sizes ", sizes);
+  for (int dim = 0; dim < std::ssize(sizes); ++dim) {
+    require(sides[dim] > 0 && steps[dim] > 0 && sides[dim] <= sizes[dim] / steps[dim], "a window of ", sides,
+            " with dilation ", steps, " must be positive, and fit in the grid of sizes ", sizes);
+  }
+  return grid_pattern(sizes, [&](const Shape& query, const Shape& /*key*/, int dim) {
+    // These count among the points that the dilation lets the query see.
+    const int64_t side = sides[dim], step = steps[dim], first = query[dim] % step, own = query[dim] / step;
+    const bool is_causal = !options.causal.empty() && options.causal[dim];
+    const int64_t begin = is_causal ? std::max<int64_t>(own - side + 1, 0)
+                                    : std::clamp<int64_t>(own - side / 2, 0, ceil_div(sizes[dim] - first, step) - side);
+    return Run::of(first + begin * step, is_causal ? own - begin + 1 : side, step);
+  });
+}
+
 }  // namespace lacuna::patterns

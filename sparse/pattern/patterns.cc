@@ -4,7 +4,9 @@
 #include <bit>
 #include <cmath>
 
+#include "lacuna/engine/modes.h"
 #include "lacuna/ops/arithmetic.h"
+#include "lacuna/ops/fuse.h"
 #include "lacuna/sparse/pattern/pattern_impl.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/random_stream.h"
@@ -82,6 +84,38 @@ Pattern documents(const std::vector<int64_t>& lengths) {
     while (i == end) begin = std::exchange(end, end + *next++);
     runs.add(Run::of(begin, end - begin));
   });
+}
+
+Pattern from_rule(int64_t rows, int64_t columns, const std::function<Tensor(const Tensor&, const Tensor&)>& rule,
+                  Device device) {
+  const OpScope scope("patterns::from_rule");
+  require(rule != nullptr, "the rule is empty");
+  checked_pattern_shape({rows, columns});
+  const NoGrad unrecorded;
+  const NoCapture outside;
+  const TensorOptions whole(DType::i64, device);
+  const int64_t stretch = std::max<int64_t>((int64_t{1} << 22) / std::max<int64_t>(columns, 1), 1);
+  const Tensor j = arange(columns, whole);
+  Tensor allowed;
+  RunRows found(1);
+  const auto fill = [&](RunRows& runs, int64_t row) {
+    if (row % stretch == 0) {
+      const Shape shape(std::min(stretch, rows - row), columns);
+      const Tensor i = reshaped(arange(row, row + shape[0], 1, whole), {shape[0], 1});
+      allowed = fuse([&] { return rule(i, j); });
+      require(allowed.dtype() == DType::boolean, "the rule must return booleans, not ", allowed.dtype());
+      require_broadcasts_to(allowed.shape(), "the rule's result", shape);
+      allowed = packed(broadcast(allowed, shape), {DType::boolean, Device::cpu()});
+    }
+    const std::string_view bytes(elements<char>(allowed) + row % stretch * columns, columns);
+    found.clear();
+    for (std::size_t begin = 0, end = 0; (begin = bytes.find('\1', end)) != std::string_view::npos;) {
+      end = std::min(bytes.find('\0', begin), bytes.size());
+      found.add(Run::of(static_cast<int64_t>(begin), static_cast<int64_t>(end - begin)));
+    }
+    runs.add_with_strides(found.runs());
+  };
+  return pattern_by_rows({rows, columns}, fill, device);
 }
 
 Pattern from_predicate(int64_t rows, int64_t columns, const std::function<bool(int64_t, int64_t)>& allows) {
@@ -167,7 +201,10 @@ Pattern symmetrize(const Pattern& graph) {
 
 Pattern with_self_loops(const Pattern& graph) {
   const OpScope scope("patterns::with_self_loops");
-  return graph | window(graph.impl().height, 0);
+  // It is kept, since a layer asks at every step.
+  return graph.impl()
+      .plan(Device::cpu(), 0, [&] { return graph | window(graph.impl().height, 0); })
+      .at(graph.positions());
 }
 
 Tensor degrees(const Pattern& graph) {

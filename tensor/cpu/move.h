@@ -6,6 +6,9 @@
 #define LACUNA_TENSOR_CPU_MOVE_H
 #endif
 
+#include <algorithm>
+#include <array>
+
 #include "lacuna/tensor/cpu/elements.h"
 #include "lacuna/tensor/cpu/vectors.h"
 
@@ -43,6 +46,21 @@ HWY_INLINE void move(To* to, const From* from, int64_t stride, int64_t count) {
     for (; done < count; ++done) to[done] = from[done * stride];
   }
   if (done < count) cpu::convert_run(to + done, 1, from + done * stride, stride, count - done);
+}
+
+/// Rounds to a dtype, and writes the results in the type that holds it: float for booleans, and else its compute type.
+template <class From>
+void round_to(DType dtype, void* to, const From* from, int64_t count) {
+  cpu::with_element_type(dtype, [&]<class Element>() HWY_ATTR {
+    constexpr bool kIsWhole = std::is_integral_v<Element> && !std::is_same_v<Element, bool>;
+    using Held = std::conditional_t<kIsWhole, int64_t, std::conditional_t<sizeof(Element) == 8, double, float>>;
+    constexpr int64_t kStretch = 1024;
+    std::array<Element, kStretch> rounded;
+    for (int64_t done = 0; done < count; done += kStretch) {
+      move(rounded.data(), from + done, 1, std::min(kStretch, count - done));
+      move(static_cast<Held*>(to) + done, rounded.data(), 1, std::min(kStretch, count - done));
+    }
+  });
 }
 
 }  // namespace lacuna::detail::HWY_NAMESPACE

@@ -74,6 +74,7 @@ struct Setting {
   std::optional<int64_t> query_offset = {};
   bool with_lse = false;              ///< As a further column of the result, with 0 for -inf.
   std::optional<Choice> choice = {};  ///< In place of the rule.
+  bool is_on_a_grid = false;          ///< The pattern is built as runs, in which the grid shows.
 
   /// It hides the first row, most of the second tile of 64 keys, all of the third, and a scattering of the others.
   static Array mask_values(const Shape& shape) {
@@ -207,6 +208,11 @@ OpCase case_for(const Setting& s) {
       return s.with_lse ? beside_lse(attention_with_lse(x[0], x[1], x[2], selection, options_of(s, x)))
                         : attention(x[0], x[1], x[2], selection, options_of(s, x));
     }
+    if (!pattern->has_value() && s.is_on_a_grid) {
+      const Tensor dense = tensor(s.pattern().values, s.pattern().shape) > 0;
+      *pattern =
+          patterns::from_rule(s.queries, s.keys, [&](const Tensor& i, const Tensor& j) { return take(dense, {i, j}); });
+    }
     if (!pattern->has_value()) *pattern = Pattern::from_dense(tensor(s.pattern().values, s.pattern().shape));
     if (s.with_lse) return beside_lse(attention_with_lse(x[0], x[1], x[2], **pattern, options_of(s, x)));
     return attention(x[0], x[1], x[2], **pattern, options_of(s, x));
@@ -242,6 +248,15 @@ bool hubs(int64_t p, int64_t i, int64_t j) { return i == j || i == 3 + p || j ==
 bool window_with_hubs(int64_t p, int64_t i, int64_t j) { return hubs(p, i, j) || std::abs(i - j) < 12; }
 bool band_with_strays(int64_t /*p*/, int64_t i, int64_t j) {
   return (i < 100 && j < 64) || (i > 40 && (i * 79 + j * j) % 397 == 0);
+}
+
+bool dilated(int64_t /*p*/, int64_t i, int64_t j) { return (i - j) % 3 == 0 && std::abs(i - j) <= 60; }
+bool axial(int64_t /*p*/, int64_t i, int64_t j) { return i / 10 == j / 10 || i % 10 == j % 10; }
+bool shifted_windows(int64_t /*p*/, int64_t i, int64_t j) {
+  return (i / 14 + 3) / 7 == (j / 14 + 3) / 7 && (i % 14 + 3) / 7 == (j % 14 + 3) / 7;
+}
+bool neighbours_in_space(int64_t /*p*/, int64_t i, int64_t j) {
+  return std::abs(i / 63 - j / 63) <= 1 && std::abs(i / 9 % 7 - j / 9 % 7) <= 2 && std::abs(i % 9 - j % 9) <= 2;
 }
 
 std::vector<OpCase> cases() {
@@ -390,6 +405,45 @@ std::vector<OpCase> cases() {
        .heads = 1,
        .sinks = true,
        .with_lse = true},
+      {.name = "dilated_grid",
+       .rule = dilated,
+       .queries = 210,
+       .keys = 210,
+       .width = 64,
+       .key_heads = 1,
+       .is_on_a_grid = true},
+      {.name = "ragged_grid",
+       .rule = dilated,
+       .queries = 100,
+       .keys = 100,
+       .heads = 1,
+       .mask = Shape(100, 1),
+       .is_on_a_grid = true},
+      {.name = "axial_grid",
+       .rule = axial,
+       .queries = 240,
+       .keys = 240,
+       .heads = 1,
+       .sinks = true,
+       .with_lse = true,
+       .is_on_a_grid = true},
+      {.name = "window_grid",
+       .rule = shifted_windows,
+       .queries = 154,
+       .keys = 154,
+       .width = 32,
+       .batch = 2,
+       .heads = 1,
+       .mask = Shape(2, 1, 1, 154),
+       .softcap = 2,
+       .is_on_a_grid = true},
+      {.name = "space_grid",
+       .rule = neighbours_in_space,
+       .queries = 252,
+       .keys = 252,
+       .width = 72,
+       .heads = 1,
+       .is_on_a_grid = true},
       {.name = "softcap", .rule = causal, .queries = 131, .keys = 131, .width = 128, .heads = 1, .softcap = 1.5},
       {.name = "alibi", .rule = everything, .queries = 70, .keys = 141, .width = 64, .alibi = true},
       {.name = "relative_bias", .rule = everything, .queries = 135, .keys = 150, .width = 40, .radius = 37},

@@ -223,19 +223,6 @@ class Interpreter {
   }
 
   template <class T>
-  static void round_to(DType dtype, void* result, const T* from, int64_t count) {
-    with_element_type(dtype, [&]<class Element>() {
-      constexpr bool kIsWhole = std::is_integral_v<Element> && !std::is_same_v<Element, bool>;
-      using Held = std::conditional_t<kIsWhole, int64_t, std::conditional_t<sizeof(Element) == 8, double, float>>;
-      std::array<Element, kBlock> rounded;
-      for (int64_t done = 0; done < count; done += kBlock) {
-        move(rounded.data(), from + done, 1, std::min(kBlock, count - done));
-        move(static_cast<Held*>(result) + done, rounded.data(), 1, std::min(kBlock, count - done));
-      }
-    });
-  }
-
-  template <class T>
   void store(const Instruction& array, const T* from) const {
     if (from == direct<T>(array) || (array.per_row && task_ % blocks_.split.chunks != 0)) return;
     const int64_t length = length_of(array), between_rows = row_stride(array.at);

@@ -7,6 +7,7 @@
 #include <numeric>
 #include <utility>
 
+#include "lacuna/sparse/attention/cpu/function_runner.h"
 #include "lacuna/sparse/attention/kernels/selections.h"
 #include "lacuna/sparse/plan/takers.h"
 #include "lacuna/tensor/cpu/parallel.h"
@@ -48,8 +49,10 @@ class Gatherer {
         bias_start_(rule_.bias.start(head_)),
         mask_start_(rule_.mask.start(head_)),
         bias_grad_(rule_.bias.grad_of<float>(head_)),
-        has_extras_(rule_.computes_terms || rule_.bias.defined() || rule_.mask.defined() || p_.dropout.drops_any()),
-        statistics_(problem.statistics_of<float>(head_)) {
+        has_extras_(rule_.computes_terms || rule_.has_function || rule_.bias.defined() || rule_.mask.defined() ||
+                    p_.dropout.drops_any()),
+        statistics_(problem.statistics_of<float>(head_)),
+        function_(FunctionRunner::make(problem, rule_.score_function, head_, {false, 1, kKeys}, kEveryDuty)) {
     const auto take = [&](int64_t rows) { return std::exchange(scratch, scratch + rows * kKeys); };
     for (float** matrix : {&k_across_, &q_, &k_grad_}) *matrix = take(width_);
     for (float** matrix : {&v_across_, &out_grad_, &v_grad_}) *matrix = take(value_width_);
@@ -120,6 +123,10 @@ class Gatherer {
       const int64_t end = std::min((block + 1) * selected_.block_size, p_.k.rows);
       for (left_ = block * selected_.block_size; left_ < end && !lists_.empty(); left_ += kKeys) {
         keys_ = std::min(kKeys, end - left_), columns_ = round_up(keys_, 16);
+        if (function_ != nullptr) {
+          std::iota(key_list_.begin(), key_list_.begin() + keys_, static_cast<int32_t>(left_));
+          function_->take_columns(key_list_.data(), static_cast<int>(keys_));
+        }
         body();
       }
     }
@@ -197,6 +204,16 @@ class Gatherer {
       body(Span<float, true>{begin, kLanes<float>});
   }
 
+  /// Leaves the finished scores of a row in finished_.
+  void apply_function(int64_t i, const float* products) {
+    for_vectors([&](auto span) HWY_ATTR {
+      span.store(given_.data(), score_of(rule_, span.load(products), pairs_of<true>(span)).value);
+    });
+    present_ = ~uint64_t{0} >> (kKeys - seen_[i]);
+    for (int64_t j = 0; rule_.mask.defined() && j < seen_[i]; ++j) present_ ^= uint64_t{hidden_[j] != 0} << j;
+    function_->find_scores({queries_[i], 1, &present_}, given_.data(), finished_.data());
+  }
+
   template <bool kHasExtras>
   void forward_tile() {
     multiply(scores_, p_.q, q_, k_across_);
@@ -205,12 +222,16 @@ class Gatherer {
     for (int64_t i = 0; i < rows_; ++i) {
       if (kHasExtras) find_extras(i);
       float* row = scores_ + i * kKeys;
+      const bool has_function = kHasExtras && function_ != nullptr;
+      if (has_function) apply_function(i, row);
       Statistics<float>& sums = statistics_[queries_[i]];
       Floats tops = splat(sums.top), totals = splat(0.0F);
       for_vectors([&](auto span) HWY_ATTR {
         const Floats score =
             hn::IfThenElse(present<kHasExtras>(i, span),
-                           score_of(rule_, span.load(row), pairs_of<kHasExtras>(span)).value, splat(-kInfinity<float>));
+                           has_function ? span.load(finished_.data())
+                                        : score_of(rule_, span.load(row), pairs_of<kHasExtras>(span)).value,
+                           splat(-kInfinity<float>));
         span.store(row, score);
         tops = larger(tops, score);
       });
@@ -243,20 +264,32 @@ class Gatherer {
       float *weights = scores_ + i * kKeys, *slopes = slopes_ + i * kKeys;
       const Statistics<float> saved = statistics_[queries_[i]];
       const Floats delta = splat(delta_of(queries_[i]));
-      for_vectors([&](auto span) HWY_ATTR {
+      const bool has_function = kHasExtras && function_ != nullptr;
+      if (has_function) apply_function(i, weights);
+      const auto differentiate_terms = [&](auto span, Floats gradient, Floats capped) HWY_ATTR {
         const auto pairs = pairs_of<kHasExtras>(span);
-        const auto is_present = present<kHasExtras>(i, span);
-        const Score<Floats> score = score_of(rule_, span.load(weights), pairs);
-        const Floats factors = kHasExtras ? span.load(factors_.data()) : splat(1.0F);
-        const Floats weight = hn::IfThenElseZero(
-            is_present, exp_nonpositive((score.value - splat(saved.top)) * unit) * splat(saved.inverse));
-        const Floats score_grad =
-            hn::IfThenElseZero(is_present, score_gradient(weight, factors * span.load(slopes), delta));
+        const Floats score_grad = hn::IfThenElseZero(present<kHasExtras>(i, span), gradient);
         add_to_term_gradients(rule_, score_grad, pairs, term_sums_);
         if (kHasExtras) span.store(score_grads_.data(), score_grad);
+        span.store(slopes, product_gradient(rule_, score_grad, capped, pairs) * scale);
+      };
+      for_vectors([&](auto span) HWY_ATTR {
+        const Score<Floats> score = score_of(rule_, span.load(weights), pairs_of<kHasExtras>(span));
+        const Floats value = has_function ? span.load(finished_.data()) : score.value;
+        const Floats factors = kHasExtras ? span.load(factors_.data()) : splat(1.0F);
+        const Floats weight = hn::IfThenElseZero(
+            present<kHasExtras>(i, span), exp_nonpositive((value - splat(saved.top)) * unit) * splat(saved.inverse));
+        const Floats gradient = score_gradient(weight, factors * span.load(slopes), delta);
         span.store(weights, weight * factors);
-        span.store(slopes, product_gradient(rule_, score_grad, score.capped, pairs) * scale);
+        if (!has_function) return differentiate_terms(span, gradient, score.capped);
+        span.store(score_grads_.data(), gradient), span.store(capped_.data(), score.capped);
       });
+      if (has_function) {
+        function_->differentiate_scores({queries_[i], 1, &present_}, given_.data(), score_grads_.data());
+        for_vectors([&](auto span) HWY_ATTR {
+          differentiate_terms(span, span.load(score_grads_.data()), span.load(capped_.data()));
+        });
+      }
       for (int64_t j = 0; kHasExtras && bias_grad_ != nullptr && j < seen_[i]; ++j)
         bias_grad_[rule_.bias.place(queries_[i], left_ + j)] += score_grads_[j];
     }
@@ -286,18 +319,21 @@ class Gatherer {
   float* bias_grad_;
   bool has_extras_;
   Statistics<float>* statistics_;
+  std::unique_ptr<FunctionRunner> function_;
   TermSums<float> term_sums_;
 
   // The piece and the tile in hand.
   std::span<const int32_t> lists_;
   int64_t left_ = 0, keys_ = 0, columns_ = 0, rows_ = 0;
   std::array<int64_t, kRows> queries_{}, seen_{};
+  std::array<int32_t, kKeys> key_list_{};
   float *k_across_ = nullptr, *v_across_ = nullptr, *q_ = nullptr, *out_grad_ = nullptr, *k_grad_ = nullptr,
         *v_grad_ = nullptr;
   float *scores_ = nullptr, *slopes_ = nullptr, *parts_ = nullptr;
   // The row in hand.
   std::array<int64_t, kKeys> distances_{};
-  std::array<float, kKeys> biases_{}, hidden_{}, factors_{}, score_grads_{};
+  std::array<float, kKeys> biases_{}, hidden_{}, factors_{}, score_grads_{}, given_{}, finished_{}, capped_{};
+  uint64_t present_ = 0;
 };
 
 int threads_for_pairs(const AttentionProblem& p, const Selected& selected) {

@@ -8,12 +8,14 @@
 #include <utility>
 #include <vector>
 
+#include "lacuna/sparse/attention/cpu/function_runner.h"
 #include "lacuna/sparse/attention/kernels/problem.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
 #define HWY_TARGET_INCLUDE "lacuna/sparse/attention/cpu/rows.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // These must follow the header above.
+#include "lacuna/ops/cpu/combine.h"
 #include "lacuna/sparse/attention/cpu/long_sums.h"
 #include "lacuna/sparse/attention/cpu/score_lanes.h"
 #include "lacuna/sparse/products/cpu/gathered_rows.h"
@@ -45,6 +47,7 @@ class Lines {
  public:
   static constexpr bool kByRow = kPass != Pass::columns;
   static constexpr int kChunk = 32;
+  static constexpr Duty kDuty = kPass == Pass::both ? kEveryDuty : kByRow ? kQueriesDuty : kKeysDuty;
 
   Lines(const AttentionProblem& problem, const RowLists& lists, int64_t flat_head, bool prefetches = true)
       : p_(problem),
@@ -59,7 +62,9 @@ class Lines {
         has_biases_(rule_.has_biases()),
         prefetches_(prefetches),
         statistics_(problem.statistics_of<T>(head_)),
-        deltas_(kPass == Pass::forward ? nullptr : static_cast<T*>(problem.deltas) + first_query_) {
+        deltas_(kPass == Pass::forward ? nullptr : static_cast<T*>(problem.deltas) + first_query_),
+        product_(FunctionRunner::make(problem, rule_.product_function, head_, {!kByRow, 1, kChunk}, kDuty)),
+        score_(FunctionRunner::make(problem, rule_.score_function, head_, {!kByRow, 1, kChunk}, kDuty)) {
     dropout_factors_.fill(1);
   }
 
@@ -123,11 +128,19 @@ class Lines {
     const auto add_chunk = [&]() HWY_ATTR {
       for_vectors([&](auto span) HWY_ATTR {
         if (kPass == Pass::both && prefetches_) prefetch_gradients(span.begin);
-        differentiate(span, own_second);
+        differentiate_softmax(span, own_second);
+        if (score_ == nullptr) differentiate_terms(span);
       });
+      if (score_ != nullptr) {
+        score_->differentiate_scores({own_}, given_.data(), score_grads_.data());
+        for_vectors([&](auto span) HWY_ATTR { differentiate_terms(span); });
+      }
       if (kPass != Pass::rows && has_biases_) add_to_bias_gradients();
       if (kPass != Pass::rows && rule_.computes_terms) term_sums_.hand_in(rule_, head_, std::identity());
-      add_rows<T>(first_grad, 1, slopes_.data(), firsts_.data(), count_, p_.q.width);
+      if (product_ == nullptr)
+        add_rows<T>(first_grad, 1, slopes_.data(), firsts_.data(), count_, p_.q.width);
+      else
+        differentiate_products(first_grad);
       if constexpr (kPass == Pass::columns) add_rows<T>(v_grad, 1, scores_.data(), seconds_.data(), count_, p_.v.width);
       if constexpr (kPass == Pass::both) add_to_key_gradients();
     };
@@ -147,8 +160,8 @@ class Lines {
     return {span.load(bias_sums_.data()), head_, 0, &distances_[span.begin]};
   }
 
-  /// Turns the scores into the weights, and finds the gradients of the scores and of the products.
-  HWY_INLINE void differentiate(Span<T, true> span, const T* own_second) {
+  /// Turns the scores into the weights, and finds their gradients.
+  HWY_INLINE void differentiate_softmax(Span<T, true> span, const T* own_second) {
     const auto of_query = [&](const auto& value_of) HWY_ATTR {
       if constexpr (kByRow) return splat<T>(value_of(own_));
       std::array<T, kLanes<T>> lanes;
@@ -161,22 +174,34 @@ class Lines {
                  inverse = of_query([&](int64_t query) { return statistics_[query].inverse; }),
                  delta = of_query([&](int64_t query) { return deltas_[query]; });
     const Vec<T> probabilities = exponential(span.load(scores_.data()) - top) * inverse;
-    const Vec<T> score_grads = score_gradient(probabilities, factors * slopes, delta);
+    span.store(scores_.data(), probabilities * factors);
+    span.store(score_grads_.data(), score_gradient(probabilities, factors * slopes, delta));
+  }
+
+  /// Goes on to the gradients of the products.
+  HWY_INLINE void differentiate_terms(Span<T, true> span) {
+    const Vec<T> score_grads = span.load(score_grads_.data());
     const auto pairs = pairs_of(span);
     if constexpr (kPass != Pass::rows) add_to_term_gradients(rule_, score_grads, pairs, term_sums_);
-    span.store(scores_.data(), probabilities * factors);
-    span.store(score_grads_.data(), score_grads);
     span.store(slopes_.data(),
                product_gradient(rule_, score_grads, span.load(capped_.data()), pairs) * pairs.all(rule_.scale));
+  }
+
+  void differentiate_products(T* first_grad) {
+    product_->differentiate_products(slopes_.data());
+    const T* terms = static_cast<const T*>(product_->product_gradient(kByRow ? 0 : 1));
+    combine_rows(Combine::sum, first_grad, terms, count_, p_.q.width);
   }
 
   HWY_INLINE void add_to_key_gradients() const {
     const Heads k_grad = p_.k_grad, v_grad = p_.v_grad;  // Copies, which no store can change.
     T *keys = k_grad.row<T>(head_), *values = v_grad.row<T>(head_);
     const T *q = own_row(p_.q), *out_grad = own_row(p_.out_grad);
+    const T* terms = product_ == nullptr ? nullptr : static_cast<const T*>(product_->product_gradient(1));
     for (int i = 0, count = count_; i < count; ++i) {
       const int64_t key = others_[i];
-      add_scaled(keys + key * k_grad.row_stride, slopes_[i], q, k_grad.width);
+      add_scaled(keys + key * k_grad.row_stride, terms == nullptr ? slopes_[i] : 1,
+                 terms == nullptr ? q : terms + i * k_grad.width, k_grad.width);
       add_scaled(values + key * v_grad.row_stride, scores_[i], out_grad, v_grad.width);
     }
   }
@@ -271,6 +296,28 @@ class Lines {
     }
   }
 
+  HWY_INLINE void find_scores(const T* own_first) {
+    const auto finish = [&](auto span, Vec<T> scores) HWY_ATTR {
+      span.store(scores_.data(),
+                 hn::IfThenElse(hn::FirstN(Tag<T>(), count_ - span.begin), scores, splat(-kInfinity<T>)));
+    };
+    if (product_ != nullptr) {
+      product_->take_columns(others_.data(), count_);
+      product_->find_products(own_, own_first, reinterpret_cast<const void* const*>(firsts_.data()), scores_.data());
+    }
+    for_vectors([&](auto span) HWY_ATTR {
+      const Vec<T> products =
+          product_ == nullptr ? dot_rows(own_first, &firsts_[span.begin], p_.q.width) : span.load(scores_.data());
+      const auto score = score_of(rule_, products, pairs_of(span));
+      if constexpr (kPass != Pass::forward) span.store(capped_.data(), score.capped);
+      score_ == nullptr ? finish(span, score.value) : span.store(given_.data(), score.value);
+    });
+    if (score_ == nullptr) return;
+    score_->take_columns(others_.data(), count_);
+    score_->find_scores({own_}, given_.data(), scores_.data());
+    for_vectors([&](auto span) HWY_ATTR { finish(span, span.load(scores_.data())); });
+  }
+
   /// Finds each chunk's rows, dropout and scores, then calls `body`. It returns whether the line is a long sum, in
   /// which case it has called `carry_over` now and then, and last of all.
   template <class Body, class Carry>
@@ -304,13 +351,7 @@ class Lines {
         __builtin_prefetch(seconds_[i]);
       }
       find_extras();
-      for_vectors([&](auto span) HWY_ATTR {
-        const auto score = score_of(rule_, dot_rows(own_first, &firsts_[span.begin], p_.q.width), pairs_of(span));
-        if constexpr (kPass != Pass::forward) span.store(capped_.data(), score.capped);
-        span.store(scores_.data(),
-                   hn::IfThenElse(hn::FirstN(Tag<T>(), count - span.begin), score.value, splat(-kInfinity<T>)));
-      });
-      body();
+      if (count > 0) find_scores(own_first), body();
       if (is_long && (chunks % (kStretch / kChunk) == 0 || next == length)) carry_over();
     }
     return is_long;
@@ -326,6 +367,7 @@ class Lines {
   bool has_biases_, prefetches_;
   Statistics<T>* statistics_;
   T* deltas_;
+  std::unique_ptr<FunctionRunner> product_, score_;
   TermSums<T> term_sums_;
   std::vector<T> earlier_;
   const StoredKeys* stored_ = nullptr;
@@ -336,7 +378,8 @@ class Lines {
   std::array<int32_t, kChunk> others_{}, indices_{};
   std::array<int64_t, kChunk> distances_{};
   std::array<const T*, kChunk> firsts_{}, seconds_{};  // Rows of k and v, or of q and out_grad.
-  alignas(64) std::array<T, kChunk> scores_{}, capped_{}, slopes_{}, score_grads_{}, bias_sums_{}, dropout_factors_{};
+  alignas(64) std::array<T, kChunk> scores_{}, given_{}, capped_{}, slopes_{}, score_grads_{}, bias_sums_{},
+      dropout_factors_{};
 };
 
 /// Rows that lie far apart, as in [rows, H, D], crowd into a few of the cache's sets and spread over many pages. If

@@ -8,6 +8,7 @@
 #include <span>
 #include <utility>
 
+#include "lacuna/sparse/attention/cpu/function_runner.h"
 #include "lacuna/sparse/attention/kernels/problem.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
@@ -79,7 +80,7 @@ class Band {
  public:
   static Buffer scratch_for(const AttentionProblem& p, int threads) {
     const int64_t tile = p.route.tile;
-    return Buffer::zeros({threads, tile * 4 * (p.q.width + p.v.width + tile)}, DType::f32, Device::cpu());
+    return Buffer::zeros({threads, tile * (4 * (p.q.width + p.v.width) + 5 * tile)}, DType::f32, Device::cpu());
   }
 
   Band(const AttentionProblem& problem, const TilePlan& plan, int64_t flat_head, int64_t band, float* scratch)
@@ -102,12 +103,17 @@ class Band {
     const auto take = [&](int64_t rows) { return std::exchange(scratch, scratch + rows * tile_); };
     for (float** matrix : {&q_, &q_across_, &q_grad_across_}) *matrix = take(width_);
     for (float** matrix : {&out_, &out_across_, &out_grad_across_}) *matrix = take(value_width_);
-    for (float** matrix : {&scores_, &slopes_, &biases_, &product_grads_}) *matrix = take(tile_);
+    for (float** matrix : {&scores_, &slopes_, &biases_, &product_grads_, &given_}) *matrix = take(tile_);
     earlier_ = take(width_ + value_width_);
     if (is_long_) std::fill(earlier_, scratch, 0);
     if (!rule_.computes_terms) product_grads_ = slopes_;
     for (int64_t i = 0; i < queries_ && p_.dropout.drops_any(); ++i)
       row_keys_[i] = p_.dropout.row_key(flat_head * p_.q.rows + top_ + i);
+    if (rule_.score_function == nullptr) return;
+    const auto side = static_cast<int>(tile_);
+    function_ = FunctionRunner::make(p_, rule_.score_function, head_, {true, side, side}, kEveryDuty);
+    for (int i = 0; i < side; ++i) query_list_[i] = static_cast<int32_t>(top_ + std::min<int64_t>(i, queries_ - 1));
+    function_->take_columns(query_list_.data(), side);
   }
 
   void forward() {
@@ -120,7 +126,7 @@ class Band {
       find_products();
       for (int64_t i = 0; i < tile_; i += kLanes<float>) {
         if (step + 2 == steps_.size()) prefetch_next_band(i, {&p_.q, &p_.k, &p_.v, &p_.out});
-        rule_.computes_terms ? update_softmax<true>(i) : update_softmax<false>(i);
+        computes_in_softmax() ? update_softmax<true>(i) : update_softmax<false>(i);
       }
       Product{out_across_, tile_, p_.v.row<float>(head_, left_), 1, p_.v.row_stride, scores_, tile_, value_width_,
               keys_,       tile_}
@@ -157,8 +163,9 @@ class Band {
       for (int64_t i = 0; i < tile_; i += kLanes<float>) {
         if (step + 2 == steps_.size())
           prefetch_next_band(i, {&p_.q, &p_.k, &p_.v, &p_.out, &p_.out_grad, &p_.q_grad, &p_.k_grad, &p_.v_grad});
-        rule_.computes_terms ? differentiate_softmax<true>(i) : differentiate_softmax<false>(i);
+        computes_in_softmax() ? differentiate_softmax<true>(i) : differentiate_softmax<false>(i);
       }
+      if (function_ != nullptr) differentiate_function();
       if (rule_.bias.grad != nullptr) add_to_bias_gradient();
       if (rule_.key_bias.grad != nullptr) add_to_key_bias_gradient();
       add_to_keys(p_.v_grad, scores_, out_);
@@ -263,6 +270,47 @@ class Band {
     for (int64_t key = 0; key < keys_ && rule_.key_bias.defined(); ++key)
       key_biases_[key] =
           static_cast<const float*>(rule_.key_bias.data)[key_bias_start_ + rule_.key_bias.place(0, left_ + key)];
+    if (function_ != nullptr) apply_function();
+  }
+
+  bool computes_in_softmax() const { return rule_.computes_terms && function_ == nullptr; }
+
+  /// Turns the products into finished scores. It keeps what the function was given, and any tanh in product_grads_.
+  void apply_function() {
+    const auto find_given = [&]<bool kComputes>() HWY_ATTR {
+      for (int64_t i = 0; i < tile_; i += kLanes<float>) {
+        const Scores<kComputes> scores = unfinished_scores_of<kComputes>(i);
+        for (int64_t key = 0, at = i; key < keys_; ++key, at += tile_) {
+          const Score<Floats> score = score_of(rule_, load(scores_ + at), scores.pairs(key));
+          store(given_ + at, score.value);
+          if constexpr (kComputes) store(product_grads_ + at, score.capped);
+        }
+      }
+    };
+    rule_.computes_terms ? find_given.template operator()<true>() : find_given.template operator()<false>();
+    if (queries_ < tile_) {
+      for (int64_t key = 0; key < keys_; ++key)
+        masked_[key] = (mask_ == nullptr ? ~uint64_t{0} : mask_[key]) & ((uint64_t{1} << queries_) - 1);
+      mask_ = masked_.data();
+    }
+    function_->find_scores({left_, keys_, mask_}, given_, scores_);
+  }
+
+  /// Takes the scores' gradients back through the function, and then through the terms.
+  void differentiate_function() {
+    function_->differentiate_scores({left_, keys_, mask_}, given_, slopes_);
+    for (int64_t i = 0; i < tile_ && (mask_ != nullptr || rule_.computes_terms); i += kLanes<float>) {
+      const Scores<true> scores = unfinished_scores_of<true>(i);
+      TermSums<float> sums;
+      for (int64_t key = 0, at = i; key < keys_; ++key, at += tile_) {
+        const Floats gradient = scores.where_present(key, load(slopes_ + at), 0);
+        store(slopes_ + at, gradient);
+        if (!rule_.computes_terms) continue;
+        add_to_term_gradients(rule_, gradient, scores.pairs(key), sums);
+        store(product_grads_ + at, product_gradient(rule_, gradient, load(product_grads_ + at), scores.pairs(key)));
+      }
+      sums.hand_in(rule_, head_, std::identity());
+    }
   }
 
   void load_bias() {
@@ -298,16 +346,28 @@ class Band {
 
     HWY_INLINE Score<Floats> operator()(int64_t key) const {
       Score<Floats> score = score_of(rule, load(products + key * tile), pairs(key));
-      if (mask == nullptr) return score;
-      const uint64_t bits = mask[key] >> first_query;
-      score.value = hn::IfThenElse(hn::LoadMaskBits(Tag<float>(), reinterpret_cast<const std::uint8_t*>(&bits)),
-                                   score.value, splat(-kInfinity<float>));
+      score.value = where_present(key, score.value, -kInfinity<float>);
       return score;
+    }
+
+    HWY_INLINE Floats where_present(int64_t key, Floats x, float otherwise) const {
+      if (mask == nullptr) return x;
+      const uint64_t bits = mask[key] >> first_query;
+      return hn::IfThenElse(hn::LoadMaskBits(Tag<float>(), reinterpret_cast<const std::uint8_t*>(&bits)), x,
+                            splat(otherwise));
     }
   };
 
+  /// After a function, the softmax takes the scores as they are.
   template <bool kComputes>
   HWY_INLINE Scores<kComputes> scores_of(int64_t i) const {
+    if (function_ == nullptr) return unfinished_scores_of<kComputes>(i);
+    static const ScoreRule as_they_are{{ScoreRule(), 1, 0, 0}, {}};
+    return {as_they_are, head_, scores_ + i, nullptr, key_biases_.data(), mask_, tile_, i, 0};
+  }
+
+  template <bool kComputes>
+  HWY_INLINE Scores<kComputes> unfinished_scores_of(int64_t i) const {
     return {rule_,
             head_,
             scores_ + i,
@@ -427,10 +487,13 @@ class Band {
   // Backward keeps q times the scale in q_, and out_grad in out_.
   float *q_ = nullptr, *q_across_ = nullptr, *q_grad_across_ = nullptr;
   float *out_ = nullptr, *out_across_ = nullptr, *out_grad_across_ = nullptr;
-  float *scores_ = nullptr, *slopes_ = nullptr, *biases_ = nullptr, *product_grads_ = nullptr, *earlier_ = nullptr;
+  float *scores_ = nullptr, *slopes_ = nullptr, *biases_ = nullptr, *product_grads_ = nullptr, *given_ = nullptr,
+        *earlier_ = nullptr;
   alignas(64) std::array<float, kLargestTile> tops_{}, earlier_tops_{}, totals_{}, deltas_{}, key_biases_{};
   alignas(64) std::array<uint32_t, kLargestTile> row_keys_{};
   std::array<uint64_t, kLargestTile> masked_{};  // The pattern's words, less what the mask hides.
+  std::array<int32_t, kLargestTile> query_list_{};
+  std::unique_ptr<FunctionRunner> function_;
 };
 
 int threads_for_tiles(const AttentionProblem& problem, const TilePlan& plan) {

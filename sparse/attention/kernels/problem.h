@@ -7,6 +7,7 @@
 #include "lacuna/sparse/attention/route/route.h"
 #include "lacuna/sparse/pattern/entries.h"
 #include "lacuna/sparse/plan/row_lists.h"
+#include "lacuna/sparse/plan/slot_order.h"
 #include "lacuna/sparse/plan/tile_lists.h"
 
 // What every attention kernel is given. With p = softmax(score(q k^T)), w = dropout(p) and out = w v:
@@ -51,6 +52,9 @@ struct AttentionProblem {
   /// Tile kernels set it to kAlarm if a result is not finite: see repair.h. It is null if nothing is hidden.
   uint64_t* alarm = nullptr;
 
+  /// On a reordered route, everything above counts its rows in slots.
+  SlotOrder queries, keys;
+
   int64_t head_count = 0;  ///< B * H
   DType dtype = DType::f32;
   BatchIndexer pattern_matrix;
@@ -59,11 +63,17 @@ struct AttentionProblem {
   DropoutMask dropout;
   Route route;
   bool rounds_to_tf32 = false;  ///< A GPU's tiles take one product in float32, where they would take three.
-  bool sums_deltas = false;     ///< In backward: see delta_rounding.h.
+  bool sums_deltas = false;     ///< In backward: see run.h.
   /// The most that a GPU may run together while it finds the biases' gradients.
   int64_t heads_at_once = INT64_MAX;
   /// On the CPU, each stretch of so many heads may add to the same gradients.
   int64_t heads_in_turn = 1;
+
+  static constexpr int kLinkedWords = 320;
+#ifdef LACUNA_LINKED
+  /// The numbers and addresses that a linked kernel's functions need. Other kernels are spared so large a parameter.
+  uint64_t words[kLinkedWords];
+#endif
 };
 
 /// Whether the computed variant has registers for dropout beside a term.

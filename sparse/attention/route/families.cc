@@ -6,6 +6,7 @@
 
 #include "lacuna/sparse/attention/route/route.h"
 #include "lacuna/sparse/pattern/tile_layout.h"
+#include "lacuna/sparse/plan/geometry.h"
 #include "lacuna/tensor/detail/gpu.h"
 
 namespace lacuna {
@@ -20,15 +21,16 @@ struct Costs {
   double tiles64, tiles32, tiles16, rows;
   /// With fewer rows than this, tiles cost their reads of the keys. So a tall tile then costs no more for its height.
   int least_rows;
-  double merging;  ///< For each row of a pattern that two kernels share.
+  double merging;     ///< For each row of a pattern that two kernels share.
+  double reordering;  ///< For each slot of a grid's boxes.
 };
 constexpr double kAbsent = kInfinity<double>;
 constexpr std::array kCosts{
-    Costs{1, 1.1, 1.5, 8, 64, 100},           // The CPU
-    Costs{1, 2.3, 3.4, 80, 32, 350},          // Hopper
-    Costs{kAbsent, 2.3, 3.4, 80, 32, 350},    // Other GPUs
-    Costs{kAbsent, 1, kAbsent, 10, 32, 60},   // Float32 on a GPU
-    Costs{1, kAbsent, kAbsent, 30, 32, 200},  // Wide heads on Hopper
+    Costs{1, 1.1, 1.5, 8, 64, 100, 40},           // The CPU
+    Costs{1, 2.3, 3.4, 80, 32, 350, 150},         // Hopper
+    Costs{kAbsent, 2.3, 3.4, 80, 32, 350, 500},   // Other GPUs
+    Costs{kAbsent, 1, kAbsent, 10, 32, 60, 100},  // Float32 on a GPU
+    Costs{1, kAbsent, kAbsent, 30, 32, 200, 60},  // Wide heads on Hopper
 };
 
 bool is_hopper(Device device) { return gpu::architecture(device.index()) == 90; }
@@ -43,12 +45,13 @@ int costs_index(const AttentionInputs& inputs) {
 struct Choice {
   AttentionKernel kernel;
   double cost;
+  bool is_reordered = false;
 };
 
 /// The best tile kernel, if one costs less than the choice so far.
 Choice with_tiles(Choice best, const PatternImpl& pattern, const Costs& costs) {
   for (const auto& [kernel, cost] :
-       {Choice{tiles64, costs.tiles64}, Choice{tiles32, costs.tiles32}, Choice{tiles16, costs.tiles16}}) {
+       {std::pair(tiles64, costs.tiles64), std::pair(tiles32, costs.tiles32), std::pair(tiles16, costs.tiles16)}) {
     // Even full tiles may not be enough to win.
     if (cost == kAbsent || static_cast<double>(pattern.nnz) * cost >= best.cost) continue;
     const int tile = tile_size(kernel);
@@ -70,21 +73,50 @@ PatternParts split(const PatternImpl& pattern, const Costs& costs) {
               costs.merging * static_cast<double>(pattern.row_count())};
 }
 
-AttentionKernel cheapest(const Pattern& pattern, const Costs& costs) {
+/// Tiles on the boxes of the pattern's grids, if they cost clearly less than the choice so far.
+Choice with_reordering(Choice best, const PatternImpl& pattern, const Costs& costs) {
+  constexpr double kLeastGain = 0.9, kLeastShareOfEstimate = 0.4;
+  const std::vector<TokenGrid>& grids = grids_of(pattern);
+  Choice reordered{rows, 0, true};
+  double estimate = 0;
+  for (const TokenGrid& grid : grids) {
+    reordered.cost += (costs.reordering + (grids.size() > 1 ? costs.merging / 2 : 0)) * grid.slots;
+    estimate += grid.tiles * SlotOrder::kBox * SlotOrder::kBox * std::min(costs.tiles64, costs.tiles32);
+  }
+  // Reordering the pattern takes time and memory, so the estimate must show some hope.
+  if (reordered.cost + kLeastShareOfEstimate * estimate >= kLeastGain * best.cost) return best;
+  for (int grid = 0; grid < std::ssize(grids); ++grid) {
+    const Choice own = with_tiles({tiles32, kInfinity<double>}, pattern_of_slots(pattern, grid).impl(), costs);
+    reordered.kernel = own.kernel, reordered.cost += own.cost;
+  }
+  return reordered.cost < kLeastGain * best.cost ? reordered : best;
+}
+
+Choice cheapest(const Pattern& pattern, const Costs& costs, bool may_be_reordered) {
   // Splitting takes time and memory, so it is tried only where tiles would be mostly empty.
   constexpr double kLeastWaste = 3.5, kLeastGain = 0.9;
   const auto entries = static_cast<double>(pattern.nnz());
-  const Choice whole = with_tiles({rows, entries * costs.rows}, pattern.impl(), costs);
+  Choice whole = with_tiles({rows, entries * costs.rows}, pattern.impl(), costs);
+  if (may_be_reordered) whole = with_reordering(whole, pattern.impl(), costs);
   const double least_split = kLeastWaste * entries + costs.merging * static_cast<double>(pattern.impl().row_count());
-  if (whole.cost <= least_split || pattern.impl().height <= costs.least_rows ||
+  if (whole.is_reordered || whole.cost <= least_split || pattern.impl().height <= costs.least_rows ||
       (!pattern.impl().is_structured() && entries < 32 * static_cast<double>(pattern.impl().row_count())))
-    return whole.kernel;
-  return split(pattern.impl(), costs).cost < kLeastGain * whole.cost ? mixed : whole.kernel;
+    return whole;
+  const double cost = split(pattern.impl(), costs).cost;
+  return cost < kLeastGain * whole.cost ? Choice{mixed, cost} : whole;
+}
+
+Choice choice_for_pattern(const AttentionCall& call, const AttentionInputs& inputs) {
+  if (obstacle(mixed, call, inputs) != nullptr || reads_few_keys(inputs, call)) return {rows, 0};
+  const int index = costs_index(inputs);
+  const bool may_be_reordered = may_reorder(call, inputs);
+  return call.pattern().impl().plan(inputs.q.device(), 2 * index + int{may_be_reordered},
+                                    [&] { return cheapest(call.pattern(), kCosts[index], may_be_reordered); });
 }
 
 /// A gathered tile costs as much however few keys it has.
-bool pays_to_gather(const AttentionInputs& inputs, const SelectionImpl& selection) {
-  return selection.options.block_size >= 8 && obstacle(tiles64, inputs, &selection) == nullptr;
+bool pays_to_gather(const AttentionCall& call, const AttentionInputs& inputs) {
+  return call.selection()->options.block_size >= 8 && obstacle(tiles64, call, inputs) == nullptr;
 }
 
 }  // namespace
@@ -93,12 +125,18 @@ int tile_size(AttentionKernel kernel) {
   return kernel == tiles64 ? 64 : kernel == tiles32 ? 32 : kernel == tiles16 ? 16 : 0;
 }
 
-const char* obstacle(AttentionKernel kernel, const AttentionInputs& inputs, const SelectionImpl* selection) {
+bool is_too_wide_for_a_warp(const AttentionInputs& inputs) {
+  return inputs.q.device().is_cuda() && round_up(width_of(inputs), 8) * element_size(inputs.q.dtype()) > 512;
+}
+
+const char* obstacle(AttentionKernel kernel, const AttentionCall& call, const AttentionInputs& inputs) {
+  const SelectionImpl* selection = call.selection();
   const Tensor& q = inputs.q;
   const int tile = tile_size(kernel);
   if (selection != nullptr && q.device().is_cpu() && tile != 64) return "on the CPU it takes only patterns";
   if (kernel == rows) return nullptr;
   if (inputs.entry_bias.defined()) return "only the row kernel takes an entry_bias";
+  if (call.product != nullptr) return "only the row kernel takes a product function";
   if (q.dtype() == DType::f64) return "only the row kernel takes f64";
   if (q.device().is_cpu()) return nullptr;
   if (selection != nullptr && kernel == mixed) return "on a GPU it takes no selection";
@@ -117,14 +155,23 @@ const char* obstacle(AttentionKernel kernel, const AttentionInputs& inputs, cons
 AttentionKernel cheapest_family(const AttentionCall& call, const AttentionInputs& inputs) {
   if (const SelectionImpl* selection = call.selection()) {
     for (const AttentionKernel kernel : {tiles64, tiles32, tiles16}) {
-      if (selection->fills_tiles(tile_size(kernel)) && obstacle(kernel, inputs, selection) == nullptr) return kernel;
+      if (selection->fills_tiles(tile_size(kernel)) && obstacle(kernel, call, inputs) == nullptr) return kernel;
     }
-    return pays_to_gather(inputs, *selection) ? tiles64 : rows;
+    return pays_to_gather(call, inputs) ? tiles64 : rows;
   }
-  if (obstacle(mixed, inputs, nullptr) != nullptr || reads_few_keys(inputs, call)) return rows;
-  const int index = costs_index(inputs);
-  return call.pattern().impl().plan<AttentionKernel>(inputs.q.device(), index,
-                                                     [&] { return cheapest(call.pattern(), kCosts[index]); });
+  return choice_for_pattern(call, inputs).kernel;
+}
+
+bool may_reorder(const AttentionCall& call, const AttentionInputs& inputs) {
+  const Tensor& mask = inputs.mask;
+  const bool masks_pairs = mask.defined() && mask.dim() > 1 && mask.size(-1) > 1 && mask.size(-2) > 1;
+  return call.selection() == nullptr && !masks_pairs && !inputs.has_biases() && !inputs.alibi_slopes.defined() &&
+         !inputs.relative_bias.defined() && !call.dropout.drops_any() && !grids_of(call.pattern().impl()).empty();
+}
+
+bool pays_to_reorder(const AttentionCall& call, const AttentionInputs& inputs, AttentionKernel kernel) {
+  const Choice choice = choice_for_pattern(call, inputs);
+  return choice.is_reordered && choice.kernel == kernel;
 }
 
 bool reads_few_keys(const AttentionInputs& inputs, const AttentionCall& call) {
@@ -142,7 +189,7 @@ bool reads_few_keys(const AttentionInputs& inputs, const AttentionCall& call) {
 bool needs_a_pattern(const AttentionCall& call, const AttentionInputs& inputs) {
   const SelectionImpl* selection = call.selection();
   if (selection == nullptr || inputs.q.device().is_cuda()) return false;
-  return !pays_to_gather(inputs, *selection) || selection->fills_tiles(16) ||
+  return !pays_to_gather(call, inputs) || selection->fills_tiles(16) ||
          (call.kernel == automatic ? reads_few_keys(inputs, call) : call.kernel != tiles64);
 }
 

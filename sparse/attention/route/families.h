@@ -10,10 +10,18 @@ namespace lacuna::detail {
 int tile_size(AttentionKernel kernel);
 
 /// Why a kernel cannot run; null if it can.
-const char* obstacle(AttentionKernel kernel, const AttentionInputs& inputs, const SelectionImpl* selection);
+const char* obstacle(AttentionKernel kernel, const AttentionCall& call, const AttentionInputs& inputs);
+
+/// Whether a GPU's row kernel must take each row in slices.
+bool is_too_wide_for_a_warp(const AttentionInputs& inputs);
 
 /// The one with the least estimated cost.
 AttentionKernel cheapest_family(const AttentionCall& call, const AttentionInputs& inputs);
+
+/// Whether the pattern lies on a grid, and the call has no option that goes by a pair's place in the matrix.
+bool may_reorder(const AttentionCall& call, const AttentionInputs& inputs);
+/// Whether the cheapest way is that kernel on the boxes of the grid.
+bool pays_to_reorder(const AttentionCall& call, const AttentionInputs& inputs, AttentionKernel kernel);
 
 /// Whether the CPU should leave 16-bit keys and values as they are stored: see StoredKeys.
 bool reads_few_keys(const AttentionInputs& inputs, const AttentionCall& call);

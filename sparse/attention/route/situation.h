@@ -6,6 +6,7 @@
 #include "lacuna/sparse/attention/kernels/problem.h"
 #include "lacuna/sparse/attention/route/families.h"
 #include "lacuna/sparse/pattern/tile_layout.h"
+#include "lacuna/sparse/plan/geometry.h"
 #include "lacuna/sparse/plan/plans.h"
 
 namespace lacuna::detail {
@@ -13,7 +14,11 @@ namespace lacuna::detail {
 /// What the rows of the table ask about a call.
 struct Situation {
   const PatternParts& parts() const { return pattern_parts(call.pattern(), inputs); }
-  const PatternImpl& tiled(const Route& route) const { return (route.mixed ? parts().tiled : call.pattern()).impl(); }
+  /// Of several grids, the first stands for all.
+  const PatternImpl& tiled(const Route& route) const {
+    if (route.reordered) return pattern_of_slots(call.pattern().impl(), 0).impl();
+    return (route.mixed ? parts().tiled : call.pattern()).impl();
+  }
   const PatternImpl& scattered(const Route& route) const {
     return (route.mixed ? parts().scattered : call.pattern()).impl();
   }
@@ -62,7 +67,7 @@ struct Situation {
       call.kernel == AttentionKernel::automatic ? cheapest_family(call, inputs) : call.kernel;
   const int64_t width = std::max(p.q.width, p.v.width), group = p.q.heads / p.k.heads;
   const bool has_full_bias = rule.bias.row_stride != 0 && rule.bias.column_stride != 0;
-  const bool goes_by_distance = rule.alibi_slopes.defined() || rule.relative_bias.defined();
+  const bool tells_heads_apart = rule.alibi_slopes.defined() || rule.relative_bias.defined() || rule.has_function;
   /// Whether a launch can count the blocks of all the heads.
   const bool has_few_bands = p.head_count * ceil_div(std::max(p.q.rows, p.k.rows), 64) <= INT32_MAX;
 };

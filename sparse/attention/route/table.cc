@@ -5,6 +5,7 @@
 
 #include "lacuna/sparse/attention/route/control.h"
 #include "lacuna/sparse/attention/route/situation.h"
+#include "lacuna/sparse/attention/run/function_tables.h"
 #include "lacuna/sparse/attention/run/table_gradients.h"
 #include "lacuna/sparse/pattern/csr.h"
 #include "lacuna/tensor/cpu/parallel.h"
@@ -31,11 +32,11 @@ struct Row {
 
 bool can_stage(S s, R r) {
   return s.on_gpu && r.tile == 64 && !r.gathered && r.tile_variant() >= Variant::general && s.width <= kWidestTile &&
-         !s.rule.computes_terms && !s.drops &&
+         !s.rule.computes_terms && !s.rule.has_function && !s.drops &&
          (s.rule.bias.defined() ? s.has_full_bias && s.rule.bias.dtype == s.p.dtype : s.rule.key_bias.defined());
 }
 
-bool can_split(S s, R r) { return s.on_gpu && r.tile > 0 && !r.mixed && !r.gathered && !r.shared_bias; }
+bool can_split(S s, R r) { return s.on_gpu && r.tile > 0 && !r.mixed && !r.reordered && !r.gathered && !r.shared_bias; }
 
 /// Fewer blocks spend less on starting and ending, but share the work less evenly.
 int best_folds(S s, R r) {
@@ -59,7 +60,7 @@ int best_folds(S s, R r) {
 
 constexpr std::array kTable{
     // Tiles of 16, 32 or 64, or 0 for the row kernel.
-    Row{"tiles", &Route::tile, [](S s, R r) { return obstacle(family_of(r), s.inputs, s.selection) == nullptr; },
+    Row{"tiles", &Route::tile, [](S s, R r) { return obstacle(family_of(r), s.call, s.inputs) == nullptr; },
         [](S s, R) {
           return s.family != AttentionKernel::mixed ? tile_size(s.family)
                  : s.parts().tiled.nnz() > 0        ? s.parts().tile
@@ -72,6 +73,13 @@ constexpr std::array kTable{
           return s.selection == nullptr && r.tile > 0 && r.tile == s.parts().tile && s.parts().tiled.nnz() > 0 &&
                  s.parts().scattered.nnz() > 0;
         }},
+    // The tiles are boxes of the grid that the pattern lies on.
+    Row{"reordered", &Route::reordered,
+        [](S s, R r) { return r.tile > 0 && !r.mixed && may_reorder(s.call, s.inputs); },
+        [](S s, R) -> int { return pays_to_reorder(s.call, s.inputs, s.family); }},
+    // Hopper's copy engine loads those boxes from where they lie, so nothing is copied first.
+    Row{"in_place", &Route::in_place,
+        [](S s, R r) { return s.on_gpu && r.reordered && r.tile == 64 && has_corners(s.call.pattern().impl()); }},
     // For a selection that does not fill tiles, the queries that take a block of keys are gathered into them.
     Row{"gathered", &Route::gathered,
         [](S s, R r) {
@@ -81,8 +89,7 @@ constexpr std::array kTable{
         nullptr, false},
     // A GPU's rows, when they are too wide for one warp.
     Row{"sliced_rows", &Route::sliced_rows,
-        [](S s, R r) { return r.sliced_rows == (s.on_gpu && r.has_rows() && s.width * element_size(s.p.dtype) > 512); },
-        nullptr, false},
+        [](S s, R r) { return r.sliced_rows == (r.has_rows() && is_too_wide_for_a_warp(s.inputs)); }, nullptr, false},
 
     // A GPU's tiles have four variants that take only some options. This one takes no bias, term or dropout.
     Row{"plain_tiles", &Route::plain_tiles,
@@ -94,7 +101,8 @@ constexpr std::array kTable{
         [](S s, R r) {
           const bool has_exact_distances = std::abs(s.rule.query_offset) + s.p.q.rows + s.p.k.rows < 1 << 23;
           return s.on_gpu && r.tile == 64 && !r.gathered && !r.plain_tiles && !s.rule.has_biases() &&
-                 s.rule.terms != Terms::any && (has_exact_distances || s.rule.terms != Terms::alibi) &&
+                 !s.rule.has_function && s.rule.terms != Terms::any &&
+                 (has_exact_distances || s.rule.terms != Terms::alibi) &&
                  (!s.drops || computes_with_dropout(s.rule.terms, s.width));
         }},
     // A full pattern and narrow heads, many of which share one bias.
@@ -125,8 +133,8 @@ constexpr std::array kTable{
           // The CPU's kernel does not carry rounding errors along, so a longer line would drift.
           constexpr int64_t kLongestLine = 1 << 17;
           const PatternImpl& rows = s.scattered(r);
-          return s.on_gpu || (rows.matrices == 1 && !s.rule.computes_terms && !s.rule.bias.defined() &&
-                              !s.rule.key_bias.defined() && !s.rule.mask.defined() &&
+          return s.on_gpu || (rows.matrices == 1 && !s.rule.computes_terms && !s.rule.has_function &&
+                              !s.rule.bias.defined() && !s.rule.key_bias.defined() && !s.rule.mask.defined() &&
                               (rows.width <= kLongestLine || row_lengths(rows).longest <= kLongestLine) &&
                               s.has_columns_within(rows, kLongestLine));
         },
@@ -142,8 +150,9 @@ constexpr std::array kTable{
     Row{"one_pass", &Route::one_pass,
         [](S s, R r) {
           if (!s.on_gpu) return r.has_rows() && !r.narrow_rows && !s.call.is_forward_only;
-          if (s.call.is_forward_only || r.tile != 64 || r.gathered || r.tile_variant() > Variant::general ||
-              s.width <= 32 || s.width > kWidestTile || !s.has_few_bands || is_deterministic())
+          if (s.call.is_forward_only || r.tile != 64 || r.gathered || r.reordered ||
+              r.tile_variant() > Variant::general || s.width <= 32 || s.width > kWidestTile || !s.has_few_bands ||
+              is_deterministic() || score_learns_by_row(s.call))
             return false;
           return s.selection != nullptr ? s.selection->is_ranges || s.selection->options.block_size % 128 == 0
                                         : s.plan(r).by_column_pairs.groups == 2;
@@ -164,11 +173,11 @@ constexpr std::array kTable{
     // takes their queries as one long list, so nothing may tell them apart.
     Row{"folds", &Route::folds,
         [](S s, R r) {
-          if (s.group == 1 || r.tile == 0 || r.mixed || s.rule.has_biases() ||
+          if (s.group == 1 || r.tile == 0 || r.mixed || r.reordered || s.rule.has_biases() ||
               s.group > INT32_MAX / round_up(s.p.q.rows, r.tile))
             return false;
           if (!s.on_gpu) return r.gathered && (r.folds == 1 || r.folds == s.group);
-          return s.most_folds() % r.folds == 0 && !s.goes_by_distance &&
+          return s.most_folds() % r.folds == 0 && !s.tells_heads_apart &&
                  (s.selection != nullptr ? r.gathered && !s.rule.mask.defined() : s.p.masked_matrix.stretch() == 1);
         },
         best_folds},
@@ -176,7 +185,7 @@ constexpr std::array kTable{
     Row{"packed_heads", &Route::packed_heads,
         [](S s, R r) {
           return can_split(s, r) && s.selection == nullptr && s.group > 1 && s.call.pattern().shape().size() == 2 &&
-                 s.p.q.rows <= INT32_MAX / s.group && !s.goes_by_distance && !s.rule.sinks.defined() &&
+                 s.p.q.rows <= INT32_MAX / s.group && !s.tells_heads_apart && !s.rule.sinks.defined() &&
                  !s.rule.has_biases() && s.rule.mask.row_stride == 0 && s.p.masked_matrix.stretch() == 1;
         },
         [](S s, R r) -> int { return s.p.q.rows * s.group <= 2 * int64_t{r.tile}; }},

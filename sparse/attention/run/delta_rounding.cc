@@ -2,21 +2,24 @@
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/sparse/attention/route/control.h"
+#include "lacuna/sparse/attention/run/function_tables.h"
 #include "lacuna/sparse/attention/run/run.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
 
-bool needs_exact_deltas(const AttentionInputs& inputs, const AttentionInputs& wanted) {
+bool needs_exact_deltas(const AttentionCall& call, const AttentionInputs& inputs, const AttentionInputs& wanted) {
   const Tensor& bias = wanted.bias;
   const bool is_by_key =
       bias.defined() && bias.dim() > 0 && bias.size(-1) > 1 && (bias.dim() < 2 || bias.size(-2) == 1);
-  return element_size(inputs.q.dtype()) == 2 && (is_by_key || wanted.alibi_slopes.defined());
+  return element_size(inputs.q.dtype()) == 2 &&
+         (is_by_key || wanted.alibi_slopes.defined() || score_learns_by_row(call));
 }
 
 void sum_deltas_if_possible(AttentionProblem& p, Device device) {
   Route& route = p.route;
-  if (device.is_cpu() || route.tile == 0 || route.gathered || (route.mixed && !route.computed_terms)) return;
+  if (device.is_cpu() || route.tile == 0 || route.gathered || route.reordered || (route.mixed && !route.computed_terms))
+    return;
   route.plain_tiles = route.computed_terms = route.shared_bias = route.staged_biases = route.one_pass = 0;
   route.splits = 1, p.sums_deltas = !route.mixed;
 }

@@ -14,6 +14,8 @@
 #include "lacuna/sparse/attention/route/families.h"
 #include "lacuna/sparse/attention/route/table.h"
 #include "lacuna/sparse/attention/run/arrangement.h"
+#include "lacuna/sparse/attention/run/function_tables.h"
+#include "lacuna/sparse/attention/run/slot_problem.h"
 #include "lacuna/sparse/attention/run/table_gradients.h"
 #include "lacuna/sparse/plan/plans.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -21,15 +23,27 @@
 namespace lacuna::detail {
 namespace {
 
-/// One pass of a call. The tiles and the rows each have a share of its pattern, which is null if they have none.
+/// The entries of a pattern that one kernel takes.
+struct Part {
+  const PatternImpl& pattern;
+  bool is_tiled;
+  SlotOrders orders = {};
+};
+
+/// One pass of a call. A selection has no parts.
 struct Pass {
   Pass(const AttentionCall& of, const AttentionInputs& inputs, const Route& route, bool backward)
       : call(of), device(inputs.q.device()), is_backward(backward) {
+    if (call.selection() != nullptr) return;
+    const PatternImpl& whole = call.pattern().impl();
     if (route.mixed) {
-      const PatternParts& parts = pattern_parts(call.pattern(), inputs);
-      tiled = &parts.tiled.impl(), scattered = &parts.scattered.impl();
-    } else if (call.selection() == nullptr) {
-      (route.tile > 0 ? tiled : scattered) = &call.pattern().impl();
+      const PatternParts& shares = pattern_parts(call.pattern(), inputs);
+      parts.push_back({shares.tiled.impl(), true}), parts.push_back({shares.scattered.impl(), false});
+    } else if (route.reordered) {
+      for (int grid = 0; grid < std::ssize(grids_of(whole)); ++grid)
+        parts.push_back({pattern_of_slots(whole, grid).impl(), true, slot_orders(whole, grid, device)});
+    } else {
+      parts.push_back({whole, route.tile > 0});
     }
   }
 
@@ -37,21 +51,30 @@ struct Pass {
     return call.selection()->selected(p.q.rows, p.k.rows, call.numbers.query_offset);
   }
 
-  const TilePlan& plan(const Route& route) const {
-    if (device.is_cuda() && call.is_forward_only) return forward_tile_plan(*tiled, route.tile, device);
-    return tile_plan(*tiled, route.tile, device, is_backward ? route.folds : 1);
+  const TilePlan& plan(const Part& part, const Route& route) const {
+    if (device.is_cuda() && call.is_forward_only) return forward_tile_plan(part.pattern, route.tile, device);
+    return tile_plan(part.pattern, route.tile, device, is_backward ? route.folds : 1);
   }
 
-  void repair_on_a_gpu(const AttentionProblem& p) const {
+  void run_tiles(const AttentionProblem& p, const Part& part) const {
+    const SlotProblem in_slots(p, part.orders, device, is_backward);
+    const TileAttentionKernels& tiles = kernels<TileAttentionKernels>(device);
+    (is_backward ? tiles.backward : tiles.forward)(in_slots.problem, plan(part, p.route));
+    if (is_backward || p.route.splits == 1) repair_on_a_gpu(in_slots.problem, &part);
+    in_slots.write_back();
+  }
+
+  void repair_on_a_gpu(const AttentionProblem& p, const Part* part) const {
     if (p.alarm == nullptr || device.is_cpu()) return;
-    if (tiled == nullptr) return RepairKernels::cuda.repair(p, {selected(p)}, is_backward);
-    RepairKernels::cuda.repair(p, {.by_row = plan(p.route).forward, .by_column = plan(p.route).by_column}, is_backward);
+    if (part == nullptr) return RepairKernels::cuda.repair(p, {selected(p)}, is_backward);
+    const TilePlan& lists = plan(*part, p.route);
+    RepairKernels::cuda.repair(p, {.by_row = lists.forward, .by_column = lists.by_column}, is_backward);
   }
 
   const AttentionCall& call;
   const Device device;
   const bool is_backward;
-  const PatternImpl *tiled = nullptr, *scattered = nullptr;
+  std::vector<Part> parts;
 };
 
 /// For packed heads: so many copies of a matrix, one below the other.
@@ -104,17 +127,15 @@ AttentionCall on_a_pattern(AttentionCall call, const AttentionInputs& inputs) {
 void run_forward(AttentionProblem p, const Pass& pass) {
   const Device device = pass.device;
   if (pass.call.selection() != nullptr) return kernels<SelectionKernels>(device).forward(p, pass.selected(p));
-  if (pass.tiled != nullptr) {
-    kernels<TileAttentionKernels>(device).forward(p, pass.plan(p.route));
-    if (pass.scattered == nullptr) return;
-    pass.repair_on_a_gpu(p);
-    // On to the second part, which leaves the sinks to the first.
+  for (const Part& part : pass.parts) {
+    part.is_tiled ? pass.run_tiles(p, part)
+                  : row_kernels(p.route, device).forward(p, row_lists(part.pattern, Along::rows, false, device));
+    // On to the next part, which leaves the sinks to the first.
     p.out.data = static_cast<std::byte*>(p.out.data) + p.out.batch * p.out.batch_stride * element_size(p.dtype);
     p.statistics =
         static_cast<std::byte*>(p.statistics) + 2 * p.head_count * p.q.rows * element_size(compute_dtype(p.dtype));
     p.rule.sinks = {};
   }
-  row_kernels(p.route, device).forward(p, row_lists(*pass.scattered, Along::rows, false, device));
 }
 
 /// Each part finds a softmax of its own, and the whole is their mean, weighted by each part's share of the row's sum.
@@ -150,34 +171,35 @@ AttentionInputs allocate_gradients(Arrangement& arranged, const AttentionInputs&
       allocate(p.q_grad, inputs.q, 1), allocate(p.k_grad, inputs.k, folds), allocate(p.v_grad, inputs.v, folds), {}};
 }
 
-/// Given the whole output and the whole rows' statistics, the gradients of a mixed pattern's parts add up.
+/// Given the whole output and the whole rows' statistics, the gradients of a pattern's parts add up.
 AttentionInputs run_backward(Arrangement& arranged, const AttentionInputs& inputs, const Pass& pass) {
   const AttentionProblem& p = arranged.problem;
   const Device device = pass.device;
   if (pass.call.selection() != nullptr) {
     AttentionInputs found = allocate_gradients(arranged, inputs, p.route.gathered || p.route.tile == 0);
     kernels<SelectionKernels>(device).backward(p, pass.selected(p));
-    pass.repair_on_a_gpu(p);
+    pass.repair_on_a_gpu(p, nullptr);
     return found;
   }
-  AttentionInputs of_tiles;
-  if (pass.tiled != nullptr) {
-    of_tiles = allocate_gradients(arranged, inputs);
-    kernels<TileAttentionKernels>(device).backward(p, pass.plan(p.route));
-    pass.repair_on_a_gpu(p);
-    if (pass.scattered == nullptr) return of_tiles;
+  AttentionInputs total;
+  for (const Part& part : pass.parts) {
+    AttentionInputs found = allocate_gradients(arranged, inputs);
+    if (part.is_tiled) {
+      pass.run_tiles(p, part);
+    } else {
+      const bool needs_columns = device.is_cuda() || !p.route.one_pass;
+      row_kernels(p.route, device)
+          .backward(p, row_lists(part.pattern, Along::rows, false, device),
+                    needs_columns ? row_lists(part.pattern, Along::columns, inputs.entry_bias.defined(), device)
+                                  : RowLists());
+    }
+    for (const auto member : {&AttentionInputs::q, &AttentionInputs::k, &AttentionInputs::v}) {
+      if ((total.*member).defined() && (found.*member).numel() > 0)
+        add_into(found.*member, found.*member, total.*member);
+    }
+    total = std::move(found);
   }
-  AttentionInputs found = allocate_gradients(arranged, inputs);
-  const RowLists& rows = row_lists(*pass.scattered, Along::rows, false, device);
-  const bool needs_columns = device.is_cuda() || !p.route.one_pass;
-  row_kernels(p.route, device)
-      .backward(
-          p, rows,
-          needs_columns ? row_lists(*pass.scattered, Along::columns, inputs.entry_bias.defined(), device) : RowLists());
-  for (const auto member : {&AttentionInputs::q, &AttentionInputs::k, &AttentionInputs::v}) {
-    if (pass.tiled != nullptr && (found.*member).numel() > 0) add_into(found.*member, found.*member, of_tiles.*member);
-  }
-  return found;
+  return total;
 }
 
 /// Adds up the query heads that share each head of `input`.
@@ -234,12 +256,14 @@ Attended attend(const AttentionCall& call, const AttentionInputs& inputs, std::o
   const Route route = given ? *given : choose_route(call, inputs, p);
   const Tensor statistics = empty({p.head_count, p.q.rows, 2}, {compute_dtype(q.dtype()), q.device()});
   p.statistics = statistics.data_ptr();
+  const FunctionTables functions(p, call, inputs, false);
   AttentionCall routed = call;
   if (route.packed_heads) routed.pairs = repeated_rows(call.pattern().impl(), p.q.heads / p.k.heads);
   if (route.stored_keys) {
     const StoredKeys stored = arranged.take_keys_as_stored(route);
     const Tensor out = arranged.write(p.out, q, shape);
     attend_to_stored_keys(p, row_lists(call.pattern().impl(), Along::rows, false, q.device()), stored);
+    functions.require_good_indices();
     return {arranged.finished(out, q.dtype()), statistics, route};
   }
   arranged.take(route);
@@ -247,11 +271,12 @@ Attended attend(const AttentionCall& call, const AttentionInputs& inputs, std::o
       arranged.write(p.out, q, route.packed_heads ? Shape(p.q.batch, p.q.heads, p.q.rows, shape[-1]) : shape);
   const Alarm alarm(p, routed, q.device());
   const Pass pass(routed, inputs, route, false);
-  if (const int64_t parts = route.mixed ? 2 : route.splits; parts > 1)
+  if (const int64_t parts = std::max<int64_t>(std::ssize(pass.parts), route.splits); parts > 1)
     run_forward_in_parts(p, pass, parts);
   else
     run_forward(p, pass);
-  if (!route.mixed) pass.repair_on_a_gpu(p);
+  functions.require_good_indices();
+  if (pass.parts.empty() || route.splits > 1) pass.repair_on_a_gpu(p, pass.parts.empty() ? nullptr : pass.parts.data());
   if (alarm.rang_on_the_cpu()) {
     const Attended again = attend(on_a_pattern(call, inputs), inputs, Route());
     return {again.out, again.statistics, route};
@@ -289,7 +314,7 @@ AttentionInputs attention_gradients(const AttentionCall& call, const AttentionIn
   Route route = attended.route;
   route.packed_heads = 0;
   arranged.take(route);
-  const bool is_exact = needs_exact_deltas(inputs, wanted);
+  const bool is_exact = needs_exact_deltas(call, inputs, wanted);
   if (is_exact) sum_deltas_if_possible(p, q.device());
   p.out = arranged.read(attended.out);
   p.out_grad = arranged.read(upstream.out);
@@ -303,6 +328,7 @@ AttentionInputs attention_gradients(const AttentionCall& call, const AttentionIn
   const Tensor deltas = keeps_deltas ? empty(leading(q.shape(), 1), attended.statistics.options()) : Tensor();
   p.deltas = elements<void>(deltas);
   const TableGradients tables(p, wanted, q.device());
+  const FunctionTables functions(p, call, inputs, true);
 
   const Alarm alarm(p, call, q.device());
   AttentionInputs gradients = run_backward(arranged, inputs, Pass(call, inputs, p.route, true));
@@ -314,6 +340,7 @@ AttentionInputs attention_gradients(const AttentionCall& call, const AttentionIn
   gradients.k = summed_over_groups(arranged, gradients.k, inputs.k);
   gradients.v = summed_over_groups(arranged, gradients.v, inputs.v);
   tables.finish(gradients);
+  gradients.captured = functions.gradients(wanted.captured);
 
   const auto empty_rows = allow_anomalies();
   const Tensor inverse = column_of(attended.statistics, 1, q);

@@ -29,7 +29,7 @@ AttentionInputs attention_gradients(const AttentionCall& call, const AttentionIn
 // key, such as a running sum of gates, adds it up over all the rows.
 
 /// Whether the gradient of one of those is wanted.
-bool needs_exact_deltas(const AttentionInputs& inputs, const AttentionInputs& wanted);
+bool needs_exact_deltas(const AttentionCall& call, const AttentionInputs& inputs, const AttentionInputs& wanted);
 
 /// Changes to a route on which a GPU's tiles add up each delta for themselves, if the problem's can be turned into one.
 /// It never leaves computed_terms, which finds no gradient for ALiBi's slopes.

@@ -27,18 +27,23 @@ bool needs_copies(const AttentionProblem& p, const PairTable& table, Device devi
 int64_t stretch_of(const PairTable& table, Device device) { return device.is_cpu() ? 1 : table.matrix.stretch(); }
 int64_t size_of(const PairTable& table) { return table.matrix.count() * table.matrix_stride; }
 
-template <class Real>
-Tensor total_of_bins(const Tensor& bins) {
-  constexpr int kFinite = kExactBins<Real> - 1;
-  std::vector<double> units(kFinite);
-  for (int bin = 0; bin < kFinite; ++bin)
-    units[bin] = std::ldexp(double{std::numeric_limits<Real>::denorm_min()}, bin * kBinSpacing);
-  const Tensor terms = packed(narrowed(bins, 0, 0, kFinite), DType::f64) * tensor(units, {kFinite, 1}, bins.device());
-  const auto asked_for = allow_anomalies();
-  return where(eq(narrowed(bins, 0, kFinite, 1), 0), sum(terms, 0), std::numeric_limits<double>::quiet_NaN());
+}  // namespace
+
+Tensor empty_bins(int64_t count, TensorOptions options) {
+  return zeros({options.dtype == DType::f64 ? kExactBins<double> : kExactBins<float>, count},
+               {DType::i64, options.device});
 }
 
-}  // namespace
+Tensor total_of_bins(const Tensor& bins) {
+  const int64_t finite = bins.size(0) - 1;
+  const double least = bins.size(0) == kExactBins<float> ? std::numeric_limits<float>::denorm_min()
+                                                         : std::numeric_limits<double>::denorm_min();
+  std::vector<double> units(finite);
+  for (int bin = 0; bin < finite; ++bin) units[bin] = std::ldexp(least, bin * kBinSpacing);
+  const Tensor terms = packed(narrowed(bins, 0, 0, finite), DType::f64) * tensor(units, {finite, 1}, bins.device());
+  const auto asked_for = allow_anomalies();
+  return where(eq(narrowed(bins, 0, finite, 1), 0), sum(terms, 0), std::numeric_limits<double>::quiet_NaN());
+}
 
 int64_t heads_with_room(const AttentionProblem& p, Device device) {
   constexpr double kBytesForCopies = 64 << 20;
@@ -80,9 +85,7 @@ TableGradients::TableGradients(AttentionProblem& p, const AttentionInputs& wante
   for (std::size_t i = 0; i < ScoreRule::kByHead.size(); ++i) {
     HeadTable& table = p.rule.*ScoreRule::kByHead[i];
     if (!(wanted.*AttentionInputs::kByHead[i]).defined() || &table == &p.rule.sinks) continue;
-    const int bins = dtype_ == DType::f64 ? kExactBins<double> : kExactBins<float>;
-    table.grad =
-        elements<int64_t>(sums_.*AttentionInputs::kByHead[i] = zeros({bins, table.count}, {DType::i64, device}));
+    table.grad = elements<int64_t>(sums_.*AttentionInputs::kByHead[i] = empty_bins(table.count, {dtype_, device}));
   }
 }
 
@@ -95,7 +98,7 @@ void TableGradients::finish(AttentionInputs& gradients) const {
   };
   finish_with(AttentionInputs::kByPair,
               [](const Tensor& copies) { return copies.size(0) == 1 ? copies : sum(copies, 0); });
-  finish_with(AttentionInputs::kByHead, dtype_ == DType::f64 ? total_of_bins<double> : total_of_bins<float>);
+  finish_with(AttentionInputs::kByHead, total_of_bins);
 }
 
 }  // namespace lacuna::detail

@@ -5,6 +5,10 @@
 
 namespace lacuna::detail {
 
+/// For so many exact sums of terms of this compute dtype, and the totals [1, count] of those in float64.
+Tensor empty_bins(int64_t count, TensorOptions options);
+Tensor total_of_bins(const Tensor& bins);
+
 /// How many of a problem's heads can add to the learned biases' gradients at once, each to a copy of its own.
 int64_t heads_with_room(const AttentionProblem& problem, Device device);
 

@@ -50,12 +50,15 @@ enum class Terms { none, cap, alibi, relative, any };
 struct ScoreNumbers {
   ScoreNumbers() = default;
   template <class ByPair, class ByHead>
-  ScoreNumbers(const ScoreTables<ByPair, ByHead>& tables, double product_scale, double softcap, int64_t offset)
-      : is_capped(softcap != 0),
+  ScoreNumbers(const ScoreTables<ByPair, ByHead>& tables, double product_scale, double softcap, int64_t offset,
+               bool has_own_function = false)
+      : has_function(has_own_function),
+        is_capped(softcap != 0),
         terms(with_term(with_term(is_capped ? Terms::cap : Terms::none, Terms::alibi, tables.alibi_slopes.defined()),
                         Terms::relative, tables.relative_bias.defined())),
         computes_terms(terms != Terms::none),
-        is_plain(!computes_terms && !tables.has_biases() && product_scale >= 0x1p-30 && product_scale <= 0x1p30),
+        is_plain(!computes_terms && !has_function && !tables.has_biases() && product_scale >= 0x1p-30 &&
+                 product_scale <= 0x1p30),
         scale(product_scale),
         unit(is_plain ? product_scale : 1),
         factor(is_capped ? softcap : product_scale / unit.wide),
@@ -66,6 +69,7 @@ struct ScoreNumbers {
     return !is_given ? others : others == Terms::none ? term : Terms::any;
   }
 
+  bool has_function = false;  ///< A user's, for the product or for the score.
   bool is_capped = false;
   Terms terms = Terms::none;
   bool computes_terms = false;
@@ -77,12 +81,17 @@ struct ScoreNumbers {
   int64_t query_offset = 0;
 };
 
+struct BoundProgram;
+
 struct ScoreRule : ScoreNumbers, ScoreTables<PairTable, HeadTable> {
   /// From a query's position to a key's.
   LACUNA_HOST_DEVICE int64_t distance(int64_t query, int64_t key) const { return key - query - query_offset; }
   LACUNA_HOST_DEVICE bool hides(int64_t mask_start, int64_t query, int64_t key) const {
     return static_cast<const std::uint8_t*>(mask.data)[mask_start + mask.place(query, key)] == 0;
   }
+
+  /// Null if absent. One comes before the formula below and one after it. They are in the host's memory.
+  const BoundProgram *product_function = nullptr, *score_function = nullptr;
 };
 
 /// The gradients that so many pairs add to that a thread sums its own share first.
