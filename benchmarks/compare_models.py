@@ -20,7 +20,7 @@ from typing import Any
 
 import report
 import torch
-from common import load
+from common import keep_freed_memory, load
 from model_peers import Model
 
 
@@ -29,7 +29,7 @@ def error_of(found: list[torch.Tensor], expected: list[torch.Tensor]) -> float:
     return float((errors / sum(float(b.float().square().sum()) for b in expected)) ** 0.5)
 
 
-def prepared(name: str, dump: Path, device: str) -> tuple[Callable[[], object], float]:
+def prepared(name: str, dump: Path, device: str, in_bf16: bool) -> tuple[Callable[[], object], float]:
     """A call that takes one step, and how far its gradients, or a decoder's logits, are from Lacuna's."""
     data, on_gpu = load(dump, device), device == "cuda"
 
@@ -37,7 +37,7 @@ def prepared(name: str, dump: Path, device: str) -> tuple[Callable[[], object], 
         return {key.removeprefix(prefix): data.pop(key) for key in list(data) if key.startswith(prefix)}
 
     weights, gradients = part("weights."), part("gradients.")
-    run = getattr(Model(weights, data), name)()
+    run = getattr(Model(weights, data, in_bf16), name)()
     if not gradients:
         logits = run()
         return torch.compile(lambda: run().float().argmax(-1), dynamic=False), error_of([logits], [data["out"]])
@@ -47,7 +47,7 @@ def prepared(name: str, dump: Path, device: str) -> tuple[Callable[[], object], 
 
     def find_gradients() -> None:
         optimizer.zero_grad()
-        with torch.autocast(device, torch.bfloat16, enabled=on_gpu, cache_enabled=False):
+        with torch.autocast(device, torch.bfloat16, enabled=in_bf16, cache_enabled=False):
             loss = compiled()
         loss.backward()
 
@@ -75,14 +75,16 @@ def milliseconds(call: Callable[[], object], device: str) -> float:
     return statistics.median(timed(calls) for _ in range(5))
 
 
-def time_peer(folder: Path, device: str, all_ready: Any, turn: Any, name: str) -> tuple[float, float, float]:
+def time_peer(
+    folder: Path, device: str, in_bf16: bool, all_ready: Any, turn: Any, name: str
+) -> tuple[float, float, float]:
     """Its milliseconds, its peak MiB on a GPU, and its error."""
     warnings.filterwarnings("ignore")
     try:
         if device == "cuda":
             torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
             torch.autograd.set_multithreading_enabled(False)
-        step, error = prepared(name, folder / f"{name}.safetensors", device)
+        step, error = prepared(name, folder / f"{name}.safetensors", device, in_bf16)
         step(), step()
         call, peak = step, 0.0
         if device == "cuda":
@@ -103,13 +105,17 @@ def main() -> None:
     parser.add_argument("binary", help="the program that //benchmarks/models builds")
     parser.add_argument("names", nargs="*", help="the models; all of them by default")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--bf16", action="store_true", help="the activations of a CPU too are bf16")
     arguments = parser.parse_args()
+    keep_freed_memory()
+    in_bf16 = arguments.bf16 or arguments.device == "cuda"
+    place = "cpu_bf16" if in_bf16 and arguments.device == "cpu" else arguments.device
     context = multiprocessing.get_context("spawn")
     with tempfile.TemporaryDirectory() as folder, context.Manager() as manager:
-        command = [arguments.binary, arguments.device, *arguments.names]
+        command = [arguments.binary, place, *arguments.names]
         output = subprocess.check_output(command, text=True, env=os.environ | {"LACUNA_DUMP": folder})
         own = {name: (float(ms), float(peak)) for name, ms, peak in map(str.split, output.splitlines())}
-        work = partial(time_peer, Path(folder), arguments.device, manager.Barrier(len(own)), manager.Lock())
+        work = partial(time_peer, Path(folder), arguments.device, in_bf16, manager.Barrier(len(own)), manager.Lock())
         with ProcessPoolExecutor(len(own), context) as pool:
             peers = {name: pool.submit(work, name) for name in own}
 
@@ -124,7 +130,7 @@ def main() -> None:
         rows.append(
             [name, *map(report.figure, (ms, peer_ms)), speed_up, *map(report.figure, (peak, peer_peak)), f"{error:.2g}"]
         )
-        if not error < (5e-2 if arguments.device == "cuda" else 1e-3):
+        if not error < (5e-2 if in_bf16 else 1e-3):
             faults.append(f"{name}: Lacuna and PyTorch differ by {error:.2g}")
     print(report.table(rows), end="")
     if faults:

@@ -17,10 +17,10 @@ HEAD_WIDTH = 64
 class Model:
     """Its methods return a function without arguments, which gives the loss."""
 
-    def __init__(self, weights: Saved, data: Saved) -> None:
+    def __init__(self, weights: Saved, data: Saved, in_bf16: bool) -> None:
         self.weights, self.data = weights, data
         self.device = data["out"].device
-        self.dtype = torch.bfloat16 if self.device.type == "cuda" else torch.float32
+        self.dtype = torch.bfloat16 if in_bf16 else torch.float32
         self.blocks = [name.removesuffix("norm1.weight") for name in weights if name.endswith(".norm1.weight")]
         self.blocks.sort(key=lambda name: int(name.split(".")[1]))
 

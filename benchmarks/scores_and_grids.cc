@@ -54,9 +54,9 @@ Scoring alibi(const Shape& q, Device place) {
 
 Scoring relative_bias(const Shape& q, Device place) {
   const Tensor table = leaf({q[1], 255}, DType::f32, place);
-  return {{.score = [=](const Tensor& s, At at) {
-    return s + take(table, {at.head, clamp(at.key - at.query + 127, 0, 254)});
-  }}, {table}};
+  return {{.score = [=](const Tensor& s,
+                        At at) { return s + take(table, {at.head, clamp(at.key - at.query + 127, 0, 254)}); }},
+          {table}};
 }
 
 Scoring gatv2(const Shape& q, Device place) {

@@ -41,7 +41,7 @@ void dump(const char* path, const Work& work, const Tensor& out, const Tensor& u
 void measure(benchmark::State& state, Device device, const Work& work, Passes passes) {
   const bool with_backward = passes == Passes::both || passes == Passes::deterministic;
   Tensor out = work.forward();
-  const Tensor upstream = randn_like(out);
+  const Tensor upstream = is_floating_point(out.dtype()) ? randn_like(out) : out;
   if (const char* path = std::getenv("LACUNA_DUMP");
       path != nullptr && (passes == Passes::both || (passes == Passes::forward && work.inputs.empty())))
     dump(path, work, out, upstream);

@@ -22,8 +22,5 @@ lacuna_folder(
         "nn",
         "sparse",
     ],
-    deps = [
-        "@lacuna_env//:highway",
-        "@lacuna_env//:openblas",
-    ],
+    deps = ["@lacuna_env//:highway"],
 )

@@ -12,12 +12,34 @@ using namespace detail;
 
 namespace {
 
+/// A float32 result that is as large as the 16-bit operand is an activation, which should not lose its bits unasked.
+bool is_parameter_for(const Tensor& wide, const Tensor& narrow) {
+  return is_float32_beside(wide, narrow) &&
+         (wide.is_leaf() || wide.dim() < narrow.dim() || wide.numel() < narrow.numel());
+}
+
+/// It works in float32, and rounds the result.
+Tensor in_mixed_precision(Formula formula, const Tensor& a, const Tensor& b) {
+  const Tensor& narrow = a.dtype() == DType::f32 ? b : a;
+  return fuse_over(narrow, [&] {
+    const Tensor x = widened(a), y = widened(b);
+    return to(formula == Formula::add        ? x + y
+              : formula == Formula::subtract ? x - y
+              : formula == Formula::multiply ? x * y
+                                             : x / y,
+              narrow.dtype());
+  });
+}
+
 /// A whole op on two tensors that broadcast. Each `rule(context, dtype)` gives one input's gradient in the shape of the
 /// output, rounded no further than to that dtype: the terms of a sum stay in float32.
 template <class RuleA, class RuleB>
 Tensor binary_op(std::string_view name, Formula formula, const TensorArg& a, const Tensor& b, TensorList saved,
                  RuleA for_a, RuleB for_b) {
   const OpScope scope(name, a);
+  if (b.defined() && impl(a).options.dtype != impl(b).options.dtype &&
+      (is_parameter_for(a, b) || is_parameter_for(b, a)))
+    return in_mixed_precision(formula, a, b);
   Tensor out = evaluate(formula, {a, b});
   // Without the shapes, the rule fits inside std::function and needs no allocation.
   if (impl(a).shape == impl(b).shape) {

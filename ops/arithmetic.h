@@ -3,6 +3,8 @@
 #include "lacuna/tensor/call.h"
 
 // Operands broadcast, and must have the same dtype and device: nothing is promoted. Division needs floats.
+// But beside 16 bits, an operand may be float32 if it is a leaf or is broadcast, as parameters are. The result has 16
+// bits.
 
 namespace lacuna {
 

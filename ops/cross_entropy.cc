@@ -102,7 +102,7 @@ struct Head {
   static Tensor padded(const Tensor& weight, const Tensor& x) {
     const int64_t extra = x.device().is_cpu() ? 0 : -weight.size(0) & 7;
     const Tensor rounded = cast_weights({weight}, x.dtype());
-    return extra == 0 ? packed(rounded, kernel_dtype(x)) : pad(alias(rounded), {0, 0, 0, extra});
+    return extra == 0 ? packed(rounded) : pad(alias(rounded), {0, 0, 0, extra});
   }
 
   /// If `shares` [..., 1] is defined, it weighs each token in the weight's gradient.
@@ -134,7 +134,7 @@ struct Head {
     if (for_weight && tokens == 0) fill(weight_grad, 0);
 
     const int64_t length = tokens == 0 ? 0 : chunk_length(tokens, table.size(0), x.device());
-    const Tensor buffer = empty({length, table.size(0)}, table.options());
+    const Tensor buffer = empty({length, table.size(0)}, {kernel_dtype(x), x.device()});
     for (int64_t begin = 0; begin < tokens; begin += length) {
       const int64_t count = std::min(length, tokens - begin);
       const auto chunk = [&](const Tensor& of) { return narrowed(of, 0, begin, count); };

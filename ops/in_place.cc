@@ -26,6 +26,7 @@ Tensor update(std::string_view name, const TensorArg& target, Source source, For
   Tensor source_tensor;
   if constexpr (std::is_same_v<Source, Tensor>) source_tensor = source = apart_from(target, source);
   if (check_write(target, source_tensor)) {
+    if (source_tensor.defined()) require_alike(target, "the target", source_tensor, "the source");
     // A product or a quotient saves the target's old values for the source's gradient.
     const bool saves_target = source_tensor.requires_grad() && formula != Formula::add && formula != Formula::subtract;
     overwrite_recorded(target, op(saves_target ? clone(target) : Tensor(target), source));

@@ -109,6 +109,11 @@ Tensor embedding(const TensorArg& index, const Tensor& weight, EmbeddingOptions 
   const OpScope scope("embedding", index);
   require_index_for(weight, index);
   require(weight.dim() == 2, "weight must be [count, width], but its shape is ", weight.shape());
+  if (const DType dtype = options.dtype.value_or(weight.dtype()); dtype != weight.dtype()) {
+    require(is_floating_point(dtype), "dtype must be a float type, not ", dtype);
+    return fuse_if(!options.sparse && index.device().is_cuda(),
+                   [&] { return to(embedding(index, weight, {options.sparse}), dtype); });
+  }
   const Pairing pairing{"embedding", 0, true, weight.shape(), concatenated(index.shape(), weight.size(1))};
   if (!options.sparse) return pairing.read(weight, index);
   return record("embedding", pairing.elements_at(weight, index), {weight}, {index}, [pairing](const RuleContext& c) {

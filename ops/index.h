@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "lacuna/tensor/call.h"
@@ -53,6 +54,7 @@ Tensor index_select_cat(const std::vector<Tensor>& sources, const std::vector<Te
 struct EmbeddingOptions {
   /// Keeps the weight's gradient as the rows that were looked up. SGD and AdamW then leave the other rows at rest.
   bool sparse = false;
+  std::optional<DType> dtype = {};  ///< Of the result, if not the weight's: 16 bits, for a model in mixed precision.
 };
 
 /// The rows of `weight` [count, width] for an index of any shape [...]: [..., width].

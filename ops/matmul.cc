@@ -69,9 +69,11 @@ Tensor linear_op(const TensorArg& x, const Tensor& weight, const Tensor& bias, c
 Tensor matmul(const TensorArg& a, const Tensor& b) {
   const OpScope scope("matmul", a);
   require_float(a, "a");
-  require_alike(a, "a", b, "b");
+  if (is_float32_beside(a, b)) return matmul(to(a, b.dtype()), b);
+  if (!is_float32_beside(b, a)) require_alike(a, "a", b, "b");
   require(a.dim() > 0 && b.dim() > 0 && a.size(-1) == b.size(b.dim() == 1 ? 0 : -2), "shapes ", a.shape(), " and ",
           b.shape(), " cannot be multiplied");
+  if (b.dtype() != a.dtype()) return b.dim() == 2 ? linear(a, turned(b)) : matmul(a, to(b, a.dtype()));
   // The clones keep the results from being views, which could not be changed in place.
   if (b.dim() == 1) return clone(squeeze(matmul(a, unsqueeze(b, -1)), -1));
   if (a.dim() == 1) return clone(squeeze(matmul(unsqueeze(a, 0), b), -2));

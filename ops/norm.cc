@@ -60,12 +60,12 @@ Gradients norm_gradients(const RuleContext& c, bool centred) {
   const Tensor &x = c.saved[0], &weight = c.saved[1], &bias = c.saved[2];
   if (x.numel() == 0)
     return {c.grad, c.needs(1) ? zeros_like(weight) : Tensor(), c.needs(2) ? zeros_like(bias) : Tensor()};
-  const Tensor rows = packed(x, kernel_dtype(x)), x_grad = empty_like(rows);
-  const Tensor so_far = rows.dtype() == x.dtype() ? take_gradient_so_far(c, 0) : Tensor();
+  const Tensor rows = packed(x), x_grad = empty_like(rows);
+  const Tensor so_far = take_gradient_so_far(c, 0);
   const Buffer parts = kernels<NormKernels>(x.device())
                            .backward({rows, weight_or_ones(x, weight, bias), c.saved[3], centred}, x_grad,
                                      packed(c.grad, rows.dtype()), so_far);
-  Gradients gradients{packed(x_grad, x.dtype()), {}, {}};
+  Gradients gradients{x_grad, {}, {}};
   beside([&] {
     for (const int input : {1, 2}) {
       const Tensor own = reshaped(narrowed(parts.tensor(), 0, input - 1, 1), {parts.size(1), parts.size(2)});
@@ -86,15 +86,15 @@ Tensor norm(std::string_view name, const TensorArg& x, const NormOptions& option
   mark_numbers({options.eps});
 
   const Tensor statistics = empty({leading(x.shape(), 1).numel(), 4}, {compute_dtype(x.dtype()), x.device()});
-  const Tensor rows = packed(x, kernel_dtype(x));
+  const Tensor rows = packed(x);
   const Tensor out = empty_like(rows);
   if (x.numel() > 0)
     kernels<NormKernels>(x.device())
         .forward({rows, weight_or_ones(x, options.weight, options.bias), statistics, centred}, out,
                  packed(options.bias, parameter_dtype(x, options.weight, options.bias)), options.eps);
 
-  return record(name, packed(out, x.dtype()), {x, options.weight, options.bias},
-                {x, options.weight, options.bias, statistics}, [eps = options.eps, centred](const RuleContext& c) {
+  return record(name, out, {x, options.weight, options.bias}, {x, options.weight, options.bias, statistics},
+                [eps = options.eps, centred](const RuleContext& c) {
                   if (!is_grad_enabled()) return norm_gradients(c, centred);
                   return differentiate_definition(c, 3, [&](const auto& in) {
                     return norm_definition(in[0], {in[1], in[2], eps}, c.saved[3], centred);

@@ -39,8 +39,11 @@ detail::InstructionSet& detail::instruction_set() {
   static InstructionSet best = [] {
 #ifdef __x86_64__
     __builtin_cpu_init();
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-      return InstructionSet::avx512;
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl")) {
+      if (!__builtin_cpu_supports("avx512bf16")) return InstructionSet::avx512;
+      return __builtin_cpu_supports("amx-bf16") ? InstructionSet::amx : InstructionSet::avx512_bf16;
+    }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2"))
       return InstructionSet::avx2;
 #endif
@@ -48,6 +51,8 @@ detail::InstructionSet& detail::instruction_set() {
   }();
   return best;
 }
+
+DType fastest_dtype(Device device) { return device.is_cuda() || detail::multiplies_bf16() ? DType::bf16 : DType::f32; }
 
 void set_deterministic(bool on) { deterministic = on; }
 bool is_deterministic() { return deterministic; }

@@ -1,5 +1,8 @@
 #pragma once
 
+#include "lacuna/tensor/device.h"
+#include "lacuna/tensor/dtype.h"
+
 // Settings that hold for the whole process.
 
 namespace lacuna {
@@ -15,5 +18,8 @@ bool is_deterministic();
 /// Lets float32 matrix products on the GPU round their inputs to 10 bits of mantissa. Off by default.
 void set_allow_tf32(bool on);
 bool allow_tf32();
+
+/// The dtype for the activations of a float32 model: bf16 on a GPU, and on a CPU that multiplies it faster; else f32.
+DType fastest_dtype(Device device);
 
 }  // namespace lacuna

@@ -11,18 +11,6 @@ cc_library(
     linkopts = ["-fopenmp"],
 )
 
-# Linked statically, it brings the products alone: no LAPACK, no Fortran runtime and no second OpenMP.
-cc_library(
-    name = "openblas",
-    srcs = ["lib/libopenblas.a"],
-    hdrs = [
-        "include/cblas.h",
-        "include/openblas_config.h",
-    ],
-    includes = ["include"],
-    deps = [":openmp"],
-)
-
 # GoogleTest and Google Benchmark were built against a newer libstdc++ than the system may have.
 [
     cc_library(

@@ -20,14 +20,13 @@ def _environment(ctx):
     root = ctx.os.environ.get("LACUNA_ENV") or _run(ctx, Label("//tools:environment.sh"), "build")
 
     # Only what Lacuna uses is linked, so that the environment's other headers never shadow the system's.
-    headers = ["CLI", "benchmark", "cblas.h", "cute", "cutlass", "dlpack", "gmock", "gtest", "hwy", "nlohmann", "oniguruma.h", "openblas_config.h", "png.h", "pngconf.h", "pnglibconf.h", "zconf.h", "zlib.h"]
+    headers = ["CLI", "benchmark", "cute", "cutlass", "dlpack", "gmock", "gtest", "hwy", "nlohmann", "oniguruma.h", "png.h", "pngconf.h", "pnglibconf.h", "zconf.h", "zlib.h"]
     _link_existing(ctx, root, ["include/" + name for name in headers])
     _link_existing(ctx, root, ["lib/" + name for name in [
         "libbenchmark.so.1",
         "libgmock.so.1.18.0",
         "libgtest.so.1.18.0",
         "libonig.a",
-        "libopenblas.a",
         "libpng16.a",
         "libstdc++.so.6",
         "libz.a",

@@ -1,5 +1,6 @@
 // Times a whole step of each model, and prints its name, the milliseconds and the peak MiB.
-// Usage: models cpu|cuda [NAME...]. If LACUNA_DUMP names a folder, it also saves there what compare_models.py needs.
+// Usage: models cpu|cpu_bf16|cuda [NAME...]. If LACUNA_DUMP names a folder, it also saves there what compare_models.py
+// needs.
 
 #include <algorithm>
 #include <chrono>
@@ -15,7 +16,7 @@ namespace {
 
 class Timer {
  public:
-  Timer(Device device, std::string name) : device_(device), name_(std::move(name)) {}
+  Timer(Device device, DType dtype, std::string name) : device_(device), dtype_(dtype), name_(std::move(name)) {}
 
   void gpt2() const {
     const auto [layers, width, vocabulary, batch, length] = pick<5>({12, 768, 50304, 16, 1024}, {4, 256, 8192, 4, 256});
@@ -108,7 +109,7 @@ class Timer {
     return device_.is_cuda() ? on_a_gpu : on_the_cpu;
   }
 
-  DType dtype() const { return device_.is_cuda() ? DType::bf16 : DType::f32; }
+  DType dtype() const { return dtype_; }
   Tensor draw(int64_t count, const Shape& shape) const { return randint(0, count, shape, {DType::i64, device_}); }
 
   void dump(const nn::Module& model, TensorMap all) const {
@@ -155,10 +156,11 @@ class Timer {
   }
 
   Device device_;
+  DType dtype_;
   std::string name_;
 };
 
-void run(Device device, const std::set<std::string>& wanted) {
+void run(Device device, DType dtype, const std::set<std::string>& wanted) {
   const LlamaShape tiny{4, 256, 2, 704, 8192};
   const bool is_large = device.is_cuda();
   const std::vector<std::pair<std::string, std::function<void(const Timer&)>>> all{
@@ -182,7 +184,7 @@ void run(Device device, const std::set<std::string>& wanted) {
     manual_seed(0);
     empty_cache(device);
     reset_peak_memory(device);
-    time(Timer(device, name));
+    time(Timer(device, dtype, name));
   }
 }
 
@@ -190,8 +192,10 @@ void run(Device device, const std::set<std::string>& wanted) {
 }  // namespace lacuna::benchmarks
 
 int main(int argc, char** argv) try {
-  if (argc < 2) throw lacuna::Error("Usage: models cpu|cuda [NAME...]");
-  lacuna::benchmarks::run(lacuna::Device::parse(argv[1]), {argv + 2, argv + argc});
+  if (argc < 2) throw lacuna::Error("Usage: models cpu|cpu_bf16|cuda [NAME...]");
+  const std::string place = argv[1];
+  lacuna::benchmarks::run(lacuna::Device::parse(place == "cpu_bf16" ? "cpu" : place),
+                          place == "cpu" ? lacuna::DType::f32 : lacuna::DType::bf16, {argv + 2, argv + argc});
   return 0;
 } catch (const std::exception& error) {
   std::cerr << error.what() << '\n';

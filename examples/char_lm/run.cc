@@ -19,15 +19,12 @@ using std::int64_t;
 struct Preset {
   GptShape shape;
   Recipe recipe;
-  DType gpu_dtype;
 };
 
 constexpr Preset kSmall{{.layers = 4, .heads = 4, .width = 128, .context = 64, .window = 32, .dropout = 0},
-                        {.steps = 2000, .batch = 12, .learning_rate = 3e-3},
-                        DType::f32};
+                        {.steps = 2000, .batch = 12, .learning_rate = 3e-3}};
 constexpr Preset kBase{{.layers = 6, .heads = 6, .width = 384, .context = 256, .window = 128, .dropout = 0.2},
-                       {.steps = 3000, .batch = 64, .learning_rate = 1e-3},
-                       DType::bf16};
+                       {.steps = 3000, .batch = 64, .learning_rate = 1e-3}};
 
 const Preset& preset_named(std::string_view name) { return name == "base" ? kBase : kSmall; }
 
@@ -90,7 +87,7 @@ void run(const Flags& flags, Crew& crew) {
   const fs::path folder = flags.out && crew.leads() ? examples::output_folder(*flags.out) : fs::path();
 
   manual_seed(flags.seed);
-  const DType dtype = device.is_cuda() ? preset.gpu_dtype : DType::f32;
+  const DType dtype = flags.dtype.empty() ? fastest_dtype(device) : flags.dtype == "bf16" ? DType::bf16 : DType::f32;
   Gpt model(vocabulary.size(), preset.shape, dtype);
   model.to(device);
   std::cout << name << ": " << tokens.size() << " characters, " << vocabulary.size() << " distinct\n"
@@ -149,6 +146,8 @@ void declare(CLI::App& app, Flags& flags) {
   examples::add_common_flags(app, flags);
   app.add_option("--window", flags.window, "Tokens that each attends to (default: 32 for small, 128 for base)")
       ->check(positive);
+  app.add_option("--dtype", flags.dtype, "That of the activations (default: bf16 where it is faster)")
+      ->check(CLI::IsMember({"f32", "bf16"}));
   app.add_option("--prompt", flags.prompt, "How the sample begins (default: as the text does)");
   app.add_option("--out", flags.out, "A folder for checkpoints, the best weights and the loss curve")->type_name("DIR");
   app.add_option("--pause-at", flags.pause_at, "Saves a checkpoint after this step and stops, as Ctrl-C does")

@@ -11,7 +11,7 @@ namespace char_lm {
 
 struct Flags {
   std::optional<std::string> data, out, preset, resume;
-  std::string device = "best", prompt;
+  std::string device = "best", dtype, prompt;
   std::optional<std::int64_t> steps, window, pause_at;
   std::optional<std::int64_t> batch;  // Only distributed_lm has this flag.
   std::uint64_t seed = 0;

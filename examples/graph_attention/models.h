@@ -52,7 +52,9 @@ class Gat : public NodeClassifier {
   Tensor attend(const Layer& layer, const Tensor& projected, const Pattern& edges) const {
     const std::int64_t nodes = projected.size(0), heads = layer.as_target.size(0);
     const Tensor values = transpose(reshape(projected, {nodes, heads, -1}), 0, 1);
-    const auto term = [&](const Tensor& direction) { return sum(values * unsqueeze(direction, 1), -1, {.keepdim = true}); };
+    const auto term = [&](const Tensor& direction) {
+      return sum(values * unsqueeze(direction, 1), -1, {.keepdim = true});
+    };
     const auto product = [](const Tensor& target, const Tensor& source, const AttentionPair& /*at*/) {
       return sum(leaky_relu(target + source, 0.2), -1);
     };

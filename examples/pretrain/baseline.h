@@ -25,7 +25,7 @@ struct Gpt2 : nn::Module {
 
   /// Its attention runs on from one document into the next.
   Tensor operator()(const Tensor& tokens, const Tensor& /*begins*/) const {
-    const DType dtype = tokens.device().is_cuda() ? DType::bf16 : DType::f32;
+    const DType dtype = fastest_dtype(tokens.device());
     const Tensor meanings = words(tokens), positions = slice(places.weight, 0, 0, tokens.size(1));
     return norm(
         examples::run_blocks(blocks, fuse([&] { return to(meanings + positions, dtype); }), causal, 0, nullptr));

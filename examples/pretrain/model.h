@@ -13,7 +13,7 @@ struct Sizes {
 };
 
 /// Llama's block with normalised queries and keys. Every fourth layer sees a token's whole document, and the others a
-/// window of it. The weights are float32, and a GPU computes in bf16.
+/// window of it. The weights are float32, and it computes in bf16 where that is faster.
 struct Model : nn::Module {
   explicit Model(const Sizes& s)
       : sizes(s), words(s.vocabulary, s.width), norm(s.width), head(s.width, s.vocabulary, {.bias = false}) {
@@ -38,7 +38,7 @@ struct Model : nn::Module {
     const Selection document = Selection::ranges(first, ends);
     const Selection window = Selection::ranges(maximum(first, ends - sizes.window), ends);
     const nn::Rotary rotary(places, sizes.width / sizes.heads);
-    Tensor x = to(words(tokens), tokens.device().is_cuda() ? DType::bf16 : DType::f32);
+    Tensor x = to(words(tokens), fastest_dtype(tokens.device()));
     for (std::size_t i = 0; i < blocks.size(); ++i) x = blocks[i](x, i % 4 == 3 ? document : window, rotary);
     return norm(x);
   }

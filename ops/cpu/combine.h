@@ -24,20 +24,6 @@ HWY_INLINE V combine_lanes(Combine how, V a, V b) {
   return best;
 }
 
-/// span.load() of a row that may be narrower than T. Only sums widen, so `fill` is then 0.
-template <class T, class In, bool kWhole>
-HWY_INLINE Vec<T> load_as(Span<T, kWhole> span, const In* row, T fill = 0) {
-  if constexpr (std::is_same_v<T, In>) {
-    return span.load(row, fill);
-  } else {
-    using Bits = hwy::MakeUnsigned<In>;  // Not every instruction set loads 16-bit floats as such.
-    const hn::Rebind<Bits, Tag<T>> bits;
-    const auto* from = reinterpret_cast<const Bits*>(row) + span.begin;
-    return hn::PromoteTo(Tag<T>(), hn::BitCast(hn::Rebind<In, Tag<T>>(),
-                                               kWhole ? hn::LoadU(bits, from) : hn::LoadN(bits, from, span.count)));
-  }
-}
-
 /// The order follows from the length alone, so a row comes to the same in every kernel.
 template <class T, class In>
 HWY_INLINE T reduce_run(Combine how, const In* x, int64_t length) {

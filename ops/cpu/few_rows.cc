@@ -8,7 +8,7 @@
 #define HWY_TARGET_INCLUDE "lacuna/ops/cpu/few_rows.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // This must follow the header above.
-#include "lacuna/ops/cpu/combine.h"
+#include "lacuna/tensor/cpu/vectors.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
@@ -22,18 +22,18 @@ template <class Weight>
 struct Strip {
   /// For a column-major b. Columns past the end repeat the last.
   template <int kRows>
-  HWY_INLINE void add_dots(int64_t row, int64_t column) const {
+  HWY_INLINE void add_dots(int64_t row, int64_t column, int64_t first, int64_t count) const {
     Vec<float> sums[kRows][kLines];
     const Weight* lines[kLines];
     HWY_UNROLL(4)
     for (int j = 0; j < kLines; ++j) {
-      lines[j] = b + std::min(column + j, columns - 1) * p.b.pitch;
+      lines[j] = b + std::min(column + j, columns - 1) * p.b.pitch + first;
       HWY_UNROLL(2)
       for (int i = 0; i < kRows; ++i) sums[i][j] = splat(0.0F);
     }
-    const float* rows = a + row * p.k;
+    const float* rows = a + row * p.k + first;
     const int64_t ahead = 2 * kLines * p.b.pitch;
-    for_spans<float>(p.k, [&, k = p.k](auto span) HWY_ATTR {
+    for_spans<float>(count, [&, k = p.k](auto span) HWY_ATTR {
       HWY_UNROLL(4)
       for (int j = 0; j < kLines; ++j) {
         __builtin_prefetch(lines[j] + span.begin + ahead);
@@ -69,8 +69,12 @@ struct Strip {
 
   void run() const {
     for (int64_t column = 0; p.b.column_major && column < columns; column += kLines) {
-      for (int64_t row = 0; row + 1 < p.m; row += 2) add_dots<2>(row, column);
-      if (p.m % 2 == 1) add_dots<1>(p.m - 1, column);
+      constexpr int64_t kLongestSum = 1 << 14;
+      for (int64_t first = 0; first < p.k; first += kLongestSum) {
+        const int64_t count = std::min(kLongestSum, p.k - first);
+        for (int64_t row = 0; row + 1 < p.m; row += 2) add_dots<2>(row, column, first, count);
+        if (p.m % 2 == 1) add_dots<1>(p.m - 1, column, first, count);
+      }
     }
     if (p.b.column_major) return;
     constexpr int kTerms = 2 * kLines;
@@ -110,8 +114,7 @@ void multiply_strips(const Product& p) {
 }
 
 void multiply_in_place(const Product& p) {
-  if (p.dtype == DType::f32) return multiply_strips<float>(p);
-  p.dtype == DType::f16 ? multiply_strips<hwy::float16_t>(p) : multiply_strips<hwy::bfloat16_t>(p);
+  with_stored_type<float>(p.dtype, [&]<class Weight>() { multiply_strips<Weight>(p); });
 }
 
 }  // namespace

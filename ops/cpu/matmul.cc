@@ -1,77 +1,256 @@
-#include <cblas.h>
-#include <semaphore.h>
+// Dense products. A task finds one block of the result, from copies of its factors that fit the second cache.
 
 #include <algorithm>
 
 #include "lacuna/ops/detail/matmul_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
+#include "lacuna/tensor/detail/instruction_set.h"
+#include "lacuna/tensor/detail/raw.h"
+#include "lacuna/tensor/detail/raw_array.h"
 
-namespace lacuna::detail {
+#define HWY_TARGET_INCLUDE "lacuna/ops/cpu/matmul.cc"
+#include "lacuna/tensor/cpu/foreach_target.h"
+// This must follow the header above.
+#include "lacuna/ops/cpu/packing.h"
+
+HWY_BEFORE_NAMESPACE();
+namespace lacuna::detail::HWY_NAMESPACE {
 namespace {
 
-/// OpenBLAS has buffers for only so many calls at once, from all of the program's threads together.
-template <class Call>
-void in_turn(const Call& call) {
-  constexpr int kMostAtOnce = 128;
-  static sem_t turns;
-  [[maybe_unused]] static const int started = sem_init(&turns, 0, kMostAtOnce);
-  while (sem_wait(&turns) != 0) continue;  // A signal ends the wait early.
-  call();
-  sem_post(&turns);
-}
-
-/// Rows and columns of one matrix of the result.
-struct Part {
-  int64_t batch, row, rows, column, columns;
+struct Stretch {
+  int64_t first, count;
 };
 
-template <class T>
-void multiply_part(const Product& p, const Part& part) {
-  const T* a =
-      static_cast<const T*>(p.a.data) + part.batch * p.a.batch_stride + part.row * (p.a.column_major ? 1 : p.a.pitch);
-  const T* b = static_cast<const T*>(p.b.data) + part.batch * p.b.batch_stride +
-               part.column * (p.b.column_major ? p.b.pitch : 1);
-  T* out = static_cast<T*>(p.out.data_ptr()) + (part.batch * p.m + part.row) * p.n + part.column;
-  for (int64_t row = 0; p.bias.defined() && row < part.rows; ++row)
-    std::copy_n(static_cast<const T*>(p.bias.data_ptr()) + part.column, part.columns, out + row * p.n);
-  const auto call = [&](auto gemm, auto gemv) {
-    const auto narrow = [](int64_t size) { return static_cast<blasint>(size); };
-    const bool adds = p.bias.defined() || p.addend.defined();
-    if (p.n == 1) {
-      // gemm would first copy the matrix.
-      if (!adds) std::fill_n(out, part.rows, 0);
-      return gemv(p.a.column_major ? CblasColMajor : CblasRowMajor, CblasNoTrans, narrow(part.rows), narrow(p.k), 1, a,
-                  narrow(p.a.pitch), b, p.b.column_major ? 1 : narrow(p.b.pitch), 1, out, 1);
+/// The sums are of type T. So are the factors' units, which with `kPairs` are two bf16 each.
+template <class T, bool kPairs>
+class BlockProduct {
+ public:
+  explicit BlockProduct(const Product& product) : p_(product) {
+    const int64_t units = ceil_div(p_.k, kInUnit), stretches = ceil_div(units, kDeepest);
+    depth_ = round_up(ceil_div(units, stretches), 16);
+    // The order of a sum must not depend on the threads, so they share out only the rows and the columns.
+    int64_t down = ceil_div(p_.m, stretches > 1 ? kMostRows : 4 * kMostRows),
+            across = ceil_div(p_.n, is_shallow() ? 8 * kMostColumns : kMostColumns);
+    if (takes_whole_rows()) down = round_up(down, threads_);
+    while (p_.batch * down * across % threads_ != 0 && p_.batch * down * across < int64_t{6} * threads_) {
+      if (p_.m / down < 32 && p_.n / across < 2 * kPanel) break;
+      ++(p_.m / down >= 32 && (is_shallow() || p_.m / down >= p_.n / across || p_.n / across < 2 * kPanel) ? down
+                                                                                                           : across);
     }
-    gemm(CblasRowMajor, p.a.column_major ? CblasTrans : CblasNoTrans, p.b.column_major ? CblasTrans : CblasNoTrans,
-         narrow(part.rows), narrow(part.columns), narrow(p.k), 1, a, narrow(p.a.pitch), b, narrow(p.b.pitch),
-         adds ? 1 : 0, out, narrow(p.n));
-  };
-  if constexpr (std::is_same_v<T, float>)
-    call(cblas_sgemm, cblas_sgemv);
-  else
-    call(cblas_dgemm, cblas_dgemv);
-}
+    height_ = round_up(ceil_div(p_.m, down), 16);
+    width_ = round_up(ceil_div(p_.n, across), across == 1 ? kLanes<T> : kPanel);
+  }
 
-/// Each thread gets whole matrices, or a strip along the longer side of one, and BLAS itself stays on that thread.
+  void run() const {
+    const int64_t down = ceil_div(p_.m, height_), across = ceil_div(p_.n, width_), blocks = down * across;
+    const int64_t group = std::min(height_, group_), totals = depth_ * kInUnit < p_.k ? height_ : 0;
+    const Buffer scratch({threads_, (depth_ + group + totals) * width_ + group * left_pitch()}, dtype_of<T>(),
+                         Device::cpu());
+    // Small matrices go several to a task.
+    const int64_t count = p_.batch * blocks, together = takes_whole_rows() ? across
+                                                        : blocks > 1       ? 1
+                                                                           : ceil_div(count, int64_t{8} * threads_);
+    cpu::parallel_tasks(ceil_div(count, together), threads_, [&](int64_t task, int thread) {
+      const cpu::AmxScope tiles(kPairs);
+      T *right = elements<T>(scratch) + thread * scratch.size(1), *left = right + depth_ * width_,
+        *sums = left + group * left_pitch();
+      for (int64_t at = task * together; at < std::min(count, (task + 1) * together); ++at) {
+        const int64_t row = at % blocks / across * height_, column = at % across * width_;
+        find_block(at / blocks, {row, std::min(height_, p_.m - row)}, {column, std::min(width_, p_.n - column)},
+                   {left, right, sums, sums + group * width_});
+      }
+    });
+  }
+
+ private:
+  static constexpr int64_t kInUnit = kPairs ? 2 : 1, kPanel = SmallProduct<T>::kBestColumns;
+  static constexpr int64_t kGroup = 48, kMostRows = 8 * kGroup, kMostColumns = 1024 / sizeof(T), kDeepest = 384;
+
+  struct Scratch {
+    T *left, *right, *sums, *totals;
+  };
+
+  /// The kernels before and after share out rows too, so each thread then finds its own in its cache.
+  bool takes_whole_rows() const { return p_.batch == 1 && p_.m >= int64_t{96} * threads_; }
+
+  /// Whether the time goes on writing the result, which is then done in long rows.
+  bool is_shallow() const { return p_.k <= 16 * kInUnit; }
+
+  /// Whether the sums of one stretch of terms are the result.
+  bool is_plain() const {
+    return p_.k <= depth_ * kInUnit && p_.out.dtype() == dtype_of<T>() && bias_ == nullptr && addend_ == nullptr;
+  }
+
+  /// Few rows do not repay a copy, unless the lines lie so far apart that they would share few sets of the cache.
+  bool reads_right_in_place() const {
+    return !kPairs && p_.b.dtype == dtype_of<T>() && !p_.b.column_major && height_ <= 128 && p_.b.pitch <= 512;
+  }
+
+  /// Rows that are a power of two apart would share a few sets of the first cache.
+  int64_t left_pitch() const { return depth_ | 16; }
+
+  void find_block(int64_t member, Stretch rows, Stretch columns, const Scratch& scratch) const {
+    const int64_t width = round_up(columns.count, kLanes<T>);
+    // So many columns are read where they are, and so many are written straight from the registers.
+    const int64_t whole = width == columns.count ? width : columns.count / kPanel * kPanel;
+    const int64_t unpacked = reads_right_in_place() ? whole : 0, direct = is_plain() ? whole : 0;
+    for (int64_t first = 0; first < p_.k; first += depth_ * kInUnit) {
+      const Stretch terms{first, std::min(depth_ * kInUnit, p_.k - first)};
+      const bool is_last = first + terms.count == p_.k;
+      pack_right(member, {columns.first + unpacked, columns.count - unpacked}, terms,
+                 scratch.right + unpacked * depth_);
+      for (int64_t top = 0; top < rows.count; top += group_) {
+        const Stretch own{rows.first + top, std::min(group_, rows.count - top)};
+        const auto [left, pitch] = left_rows(member, own, terms, scratch.left);
+        for (int64_t at = 0; at < width; at += kPanel) {
+          const int64_t panel = std::min(kPanel, width - at), column = columns.first + at;
+          SmallProduct<T, kPairs> product{scratch.sums + at,
+                                          width_,
+                                          left,
+                                          pitch,
+                                          1,
+                                          scratch.right + at * depth_,
+                                          panel,
+                                          own.count,
+                                          kPairs ? padded_units(terms) : terms.count,
+                                          panel};
+          if (at < unpacked) {
+            product.b = static_cast<const T*>(p_.b.data) + member * p_.b.batch_stride + first * p_.b.pitch + column;
+            product.b_pitch = p_.b.pitch;
+          }
+          if (at < direct) {
+            product.c = static_cast<T*>(out_) + (member * p_.m + own.first) * p_.n + column;
+            product.c_pitch = p_.n;
+          } else if (is_last && !is_shallow()) {
+            prefetch_result(member, own, {column, panel});
+          }
+          product.assign();
+        }
+        // Each stretch of terms is summed by itself, which keeps the error of a long sum small.
+        T* totals = scratch.totals + top * width_;
+        if (is_last) {
+          write(member, own, {columns.first + direct, columns.count - direct}, scratch.sums + direct,
+                first == 0 ? nullptr : totals);
+          continue;
+        }
+        for (int64_t row = 0; row < own.count; ++row) {
+          for_spans<T>(width,
+                       [&, total = totals + row * width_, sum = scratch.sums + row * width_](auto span) HWY_ATTR {
+                         span.store(total, first == 0 ? span.load(sum) : span.load(sum) + span.load(total));
+                       });
+        }
+      }
+    }
+  }
+
+  static int64_t padded_units(Stretch terms) { return round_up(ceil_div(terms.count, kInUnit), kLanes<T>); }
+
+  /// Copies those columns of `b` as panels [depth_, kPanel], in the order in which they lie in memory.
+  void pack_right(int64_t member, Stretch columns, Stretch terms, T* copy) const {
+    const int64_t step = p_.b.column_major ? terms.count : kLanes<T> * kInUnit;
+    for (int64_t done = 0; done < terms.count; done += step) {
+      const Stretch own{terms.first + done, std::min(step, terms.count - done)};
+      for (int64_t at = 0; at < columns.count; at += kPanel) {
+        const Stretch part{columns.first + at, std::min(kPanel, columns.count - at)};
+        const int64_t panel = round_up(part.count, kLanes<T>);
+        T* to = copy + at * depth_ + done / kInUnit * panel;
+        with_units(p_.b, !p_.b.column_major, member, part, own, [&](const auto& units) {
+          p_.b.column_major ? units.transpose_to(to, panel, panel, padded_units(own))
+                            : units.copy_to(to, panel, kPairs ? kLanes<T> : own.count, panel);
+        });
+      }
+    }
+  }
+
+  /// Those rows of `a`, and their pitch. They are copied only if they must be.
+  std::pair<const T*, int64_t> left_rows(int64_t member, Stretch rows, Stretch terms, T* copy) const {
+    const Matrices& a = p_.a;
+    const auto* start = static_cast<const std::byte*>(a.data) +
+                        element_size(a.dtype) * (member * a.batch_stride + rows.first * a.pitch + terms.first);
+    const bool is_in_units = !kPairs ? a.dtype == dtype_of<T>()
+                                     : a.dtype == DType::bf16 && terms.count % (2 * kLanes<T>) == 0 &&
+                                           a.pitch % 2 == 0 && reinterpret_cast<std::uintptr_t>(start) % sizeof(T) == 0;
+    if (!a.column_major && is_in_units) return {reinterpret_cast<const T*>(start), a.pitch / kInUnit};
+    const int64_t depth = padded_units(terms);
+    with_units(a, a.column_major, member, rows, terms, [&](const auto& units) {
+      a.column_major ? units.transpose_to(copy, left_pitch(), depth, round_up(rows.count, kLanes<T>))
+                     : units.copy_to(copy, left_pitch(), rows.count, depth);
+    });
+    return {copy, left_pitch()};
+  }
+
+  /// Calls body(Units) for the terms of some rows of `a` or columns of `b`.
+  template <class Body>
+  static void with_units(const Matrices& x, bool has_a_line_for_each_term, int64_t member, Stretch own, Stretch terms,
+                         const Body& body) {
+    const Stretch lines = has_a_line_for_each_term ? terms : own, places = has_a_line_for_each_term ? own : terms;
+    with_stored_type<T>(x.dtype, [&]<class Stored>() {
+      const Stored* data =
+          static_cast<const Stored*>(x.data) + member * x.batch_stride + lines.first * x.pitch + places.first;
+      if constexpr (!kPairs) {
+        body(Units<T, Stored>{data, x.pitch, lines.count, places.count});
+      } else if constexpr (!std::is_same_v<Stored, hwy::float16_t>) {
+        has_a_line_for_each_term ? body(Units<T, Stored, Pairing::across>{data, x.pitch, lines.count, places.count})
+                                 : body(Units<T, Stored, Pairing::along>{data, x.pitch, lines.count, places.count});
+      }
+    });
+  }
+
+  void prefetch_result(int64_t member, Stretch rows, Stretch columns) const {
+    const int64_t size = element_size(p_.out.dtype());
+    const char* corner = static_cast<const char*>(out_) + ((member * p_.m + rows.first) * p_.n + columns.first) * size;
+    for (int64_t row = 0; row < rows.count; ++row) {
+      for (int64_t at = 0; at < columns.count * size; at += 64)
+        __builtin_prefetch(corner + row * p_.n * size + at, 1, 2);
+    }
+  }
+
+  void write(int64_t member, Stretch rows, Stretch columns, const T* sums, const T* totals) const {
+    const T* bias = bias_ == nullptr ? nullptr : bias_ + columns.first;
+    with_stored_type<T>(p_.out.dtype(), [&]<class Stored>() HWY_ATTR {
+      for (int64_t row = 0; row < rows.count; ++row) {
+        const int64_t place = (member * p_.m + rows.first + row) * p_.n + columns.first;
+        const T *sum = sums + row * width_, *total = totals == nullptr ? nullptr : totals + row * width_;
+        const Stored* addend = addend_ == nullptr ? nullptr : static_cast<const Stored*>(addend_) + place;
+        for_spans<T>(columns.count, [=, out = static_cast<Stored*>(out_) + place](auto span) HWY_ATTR {
+          Vec<T> x = span.load(sum);
+          if (total != nullptr) x += span.load(total);
+          if (bias != nullptr) x += span.load(bias);
+          if (addend != nullptr) x += load_as(span, addend);
+          if constexpr (kPairs && std::is_same_v<Stored, hwy::bfloat16_t>)
+            hn::StoreN(hn::BitCast(Tag<Stored>(), pairs_along(x, x)), Tag<Stored>(), out + span.begin, span.count);
+          else
+            store_as(span, out, x);
+        });
+      }
+    });
+  }
+
+  static constexpr int64_t kProductsPerOperation = 32;
+
+  const Product& p_;
+  void *const out_ = p_.out.data_ptr(), *const addend_ = elements<void>(p_.addend);
+  const T* const bias_ = elements<T>(p_.bias);
+  const int threads_ = cpu::threads_for(p_.batch * p_.m * round_up(p_.n, kLanes<T>) / kProductsPerOperation + 1, p_.k);
+  const int64_t group_ = is_shallow() && p_.n > kMostColumns ? 16 : kGroup;
+  int64_t height_ = 0, width_ = 0, depth_ = 0;  // Of a block, and of a stretch of terms in units.
+};
+
 void multiply_matrices(const Product& p) {
-  constexpr int64_t kProductsPerOperation = 32;
-  constexpr int64_t kStripMultiple = 16;
-  const int threads = cpu::threads_for(p.batch * p.m * p.n / kProductsPerOperation + 1, p.k);
-  const bool by_rows = p.m >= p.n;
-  const int64_t side = by_rows ? p.m : p.n;
-  const int64_t strip = round_up(ceil_div(side, ceil_div(threads, p.batch)), kStripMultiple),
-                strips = ceil_div(side, strip);
-  const cpu::SingleThreaded blas_stays_here;
-  cpu::parallel_tasks(p.batch * strips, threads, [&](int64_t task, int /*thread*/) {
-    const int64_t first = task % strips * strip, length = std::min(strip, side - first);
-    const Part part = by_rows ? Part{task / strips, first, length, 0, p.n} : Part{task / strips, 0, p.m, first, length};
-    with_real_type(p.dtype, [&]<class T>() { in_turn([&] { multiply_part<T>(p, part); }); });
-  });
+  if constexpr (kHasPairs) {
+    if (p.dtype == DType::bf16 && multiplies_bf16()) return BlockProduct<float, kHasPairs>(p).run();
+  }
+  with_real_type(compute_dtype(p.dtype), [&]<class T>() { BlockProduct<T, false>(p).run(); });
 }
 
 }  // namespace
+}  // namespace lacuna::detail::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
 
-constinit const MatmulKernels MatmulKernels::cpu{multiply_matrices};
+#if HWY_ONCE
+namespace lacuna::detail {
+
+constinit const MatmulKernels MatmulKernels::cpu{LACUNA_BEST_TARGET(multiply_matrices)};
 
 }  // namespace lacuna::detail
+#endif

@@ -14,12 +14,12 @@ namespace lacuna::detail::HWY_NAMESPACE {
 namespace {
 
 /// As `measure` takes it.
-template <class T>
+template <class T, class Stored>
 struct Row {
   /// x * unit - mean, and 0 past the end.
   template <bool kWhole>
   HWY_INLINE Vec<T> deviations(Span<T, kWhole> span, T unit, T mean) const {
-    const Vec<T> all = hn::MulSub(span.load(x), splat(unit), splat(mean));
+    const Vec<T> all = hn::MulSub(load_as(span, x), splat(unit), splat(mean));
     return kWhole ? all : hn::IfThenElseZero(hn::FirstN(Tag<T>(), span.count), all);
   }
 
@@ -41,46 +41,47 @@ struct Row {
 
   T largest() const {
     Vec<T> top = splat<T>(0);
-    for_spans<T>(width, [&](auto span) HWY_ATTR { top = larger(top, hn::Abs(span.load(x))); });
+    for_spans<T>(width, [&](auto span) HWY_ATTR { top = larger(top, hn::Abs(load_as(span, x))); });
     return hn::ReduceMax(Tag<T>(), top);
   }
 
   static bool any(bool flag) { return flag; }
 
-  const T* x;
+  const Stored* x;
   int64_t width;
 };
 
-template <class T>
+template <class T, class Stored>
 struct Norm {
   explicit Norm(const NormRows& rows)
-      : inputs(elements<T>(rows.x)),
+      : inputs(static_cast<const Stored*>(elements<void>(rows.x))),
         weights(elements<T>(rows.weight)),
         statistics(elements<RowStatistics<T>>(rows.statistics)),
         width(rows.x.size(-1)),
         centred(rows.centred) {}
 
   void measure_row(int64_t at, T root_eps) const {
-    statistics[at] = measure(Row<T>{inputs + at * width, width}, centred, root_eps);
+    statistics[at] = measure(Row<T, Stored>{inputs + at * width, width}, centred, root_eps);
   }
 
-  void forward(int64_t at, T* out, const T* bias) const {
-    const Row<T> row{inputs + at * width, width};
+  void forward(int64_t at, Stored* out, const T* bias) const {
+    const Row<T, Stored> row{inputs + at * width, width};
     const RowStatistics<T> found = statistics[at];
     const T* weight = weights;
     for_spans<T>(width, [&](auto span) HWY_ATTR {
       const Vec<T> y = row.normalised(span, found) * span.load(weight);
-      span.store(out, bias == nullptr ? y : y + span.load(bias));
+      store_as(span, out, bias == nullptr ? y : y + span.load(bias));
     });
   }
 
   /// With n the normalised row and h = grad * weight: x_grad = unit * scale * (h - mean(h) - n * mean(h * n)).
-  void backward(int64_t at, T* x_grad, const T* grad, const T* addend, T* weight_grad, T* bias_grad) const {
-    const Row<T> row{inputs + at * width, width};
+  void backward(int64_t at, Stored* x_grad, const Stored* grad, const Stored* addend, T* weight_grad,
+                T* bias_grad) const {
+    const Row<T, Stored> row{inputs + at * width, width};
     const RowStatistics<T> found = statistics[at];
     const T* weight = weights;
     const auto sums = row_sums<T>(width, [&](auto span, Vec<T>& plain, Vec<T>& along) HWY_ATTR {
-      const Vec<T> g = span.load(grad), n = row.normalised(span, found), h = g * span.load(weight);
+      const Vec<T> g = load_as(span, grad), n = row.normalised(span, found), h = g * span.load(weight);
       plain += h;
       along = hn::MulAdd(h, n, along);
       span.store(weight_grad, hn::MulAdd(g, n, span.load(weight_grad)));
@@ -89,12 +90,13 @@ struct Norm {
     const Vec<T> plain = splat<T>(centred ? row.average(sums[0]) : 0), along = splat(row.average(sums[1]));
     const Vec<T> scale = splat(found.unit * found.scale);
     for_spans<T>(width, [&](auto span) HWY_ATTR {
-      const Vec<T> own = scale * (span.load(grad) * span.load(weight) - plain - row.normalised(span, found) * along);
-      span.store(x_grad, addend == nullptr ? own : own + span.load(addend));
+      const Vec<T> own =
+          scale * (load_as(span, grad) * span.load(weight) - plain - row.normalised(span, found) * along);
+      store_as(span, x_grad, addend == nullptr ? own : own + load_as(span, addend));
     });
   }
 
-  const T* inputs;
+  const Stored* inputs;
   const T* weights;
   RowStatistics<T>* statistics;
   int64_t width;
@@ -102,9 +104,9 @@ struct Norm {
 };
 
 void norm_forward(const NormRows& rows, const RawArray& out, const RawArray& bias, double eps) {
-  with_real_type(out.dtype(), [&]<class T>() {
-    const Norm<T> norm(rows);
-    T* outputs = elements<T>(out);
+  with_float_types(out.dtype(), [&]<class T, class Stored>() {
+    const Norm<T, Stored> norm(rows);
+    auto* outputs = static_cast<Stored*>(elements<void>(out));
     const T* shift = elements<T>(bias);
     const auto root_eps = static_cast<T>(std::sqrt(eps));
     cpu::parallel_for(rows.statistics.size(0), norm.width, [&](int64_t begin, int64_t end) {
@@ -120,11 +122,12 @@ void norm_forward(const NormRows& rows, const RawArray& out, const RawArray& bia
 Buffer norm_backward(const NormRows& rows, const RawArray& x_grad, const RawArray& grad, const RawArray& addend) {
   constexpr int64_t kRowsPerPart = 128;
   const int64_t count = rows.statistics.size(0), width = rows.x.size(-1);
-  Buffer parts = Buffer::zeros({2, ceil_div(count, kRowsPerPart), width}, x_grad.dtype(), Device::cpu());
-  with_real_type(grad.dtype(), [&]<class T>() {
-    const Norm<T> norm(rows);
-    T *outputs = elements<T>(x_grad), *sums = elements<T>(parts);
-    const T *grads = elements<T>(grad), *addends = elements<T>(addend);
+  Buffer parts = Buffer::zeros({2, ceil_div(count, kRowsPerPart), width}, compute_dtype(x_grad.dtype()), Device::cpu());
+  with_float_types(grad.dtype(), [&]<class T, class Stored>() {
+    const Norm<T, Stored> norm(rows);
+    T* sums = elements<T>(parts);
+    auto *outputs = static_cast<Stored*>(elements<void>(x_grad)), *grads = static_cast<Stored*>(elements<void>(grad)),
+         *addends = static_cast<Stored*>(elements<void>(addend));
     cpu::parallel_for(parts.size(1), kRowsPerPart * width, [&](int64_t begin, int64_t end) {
       for (int64_t row = begin * kRowsPerPart; row < std::min(count, end * kRowsPerPart); ++row) {
         T* part = sums + row / kRowsPerPart * width;

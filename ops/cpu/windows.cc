@@ -215,7 +215,7 @@ HWY_NOINLINE void convolve_block(const WideGroup& job, const T* image, const T* 
 }
 
 bool convolve_wide(const WideGroup& given, const void* images, const void* filter, const void* bias, void* results) {
-  // With more outputs, the patches take little time beside BLAS's faster product.
+  // With more outputs, the patches take little time beside the faster dense product.
   constexpr int64_t kMostOuts = 64, kLeastIns = 8, kLeastPixels = 256;
   WideGroup job = given;
   Windows& w = job.windows;

@@ -69,7 +69,7 @@ bool multiply_with_epilogue(const Product& p, cublasComputeType_t compute) {
     return described;
   };
   void* const last = (p.gelu.defined() ? p.gelu : p.out).data_ptr();
-  const Matrices out{last, false, p.n, 0};
+  const Matrices out{last, p.out.dtype(), false, p.n, 0};
   const void* addend = p.addend.defined() ? p.addend.data_ptr() : last;
   auto first = layout(p.b, p.dtype, p.k, p.n), second = layout(p.a, p.dtype, p.m, p.k),
        result = layout(out, p.out.dtype(), p.m, p.n);

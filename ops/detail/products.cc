@@ -11,26 +11,44 @@
 namespace lacuna::detail {
 namespace {
 
-/// x [batch, rows, columns] as BLAS can read it. It is replaced by a copy if its strides or its dtype do not suit.
-Matrices for_blas(Tensor& x, DType dtype) {
+/// x [batch, rows, columns] as a kernel can read it. It is replaced by a copy if its strides or its dtype do not suit.
+Matrices as_matrices(Tensor& x, DType dtype) {
   if (x.dtype() != dtype) x = cloned(x, {dtype, x.device()});
   for (const int along : {2, 1}) {
     const int across = 3 - along;
     const int64_t pitch = x.size(across) == 1 ? x.size(along) : x.strides()[across];
     if ((x.strides()[along] == 1 || x.size(along) == 1) && pitch >= x.size(along) && pitch <= INT32_MAX) {
-      return {x.data_ptr(), along == 1, pitch, x.strides()[0]};
+      return {x.data_ptr(), dtype, along == 1, pitch, x.strides()[0]};
     }
   }
   x = cloned(x);
-  return {x.data_ptr(), false, x.size(2), x.strides()[0]};
+  return {x.data_ptr(), dtype, false, x.size(2), x.strides()[0]};
 }
 
-/// BLAS first copies the right operand, and 16 bits must be widened before that. Only many rows repay this. The kernel
-/// for few rows keeps plain sums, which bounds their length.
-bool has_few_rows(const Tensor& left) {
+/// Whether it does not pay to copy the right operand first. Down a row-major one the sums are plain, which bounds them.
+bool has_few_rows(const Tensor& left, const Tensor& right) {
   constexpr int64_t kLongestSum = 1 << 16;
-  return left.device().is_cpu() && left.dtype() != DType::f64 && left.size(2) <= kLongestSum &&
-         left.size(1) <= (left.dtype() == DType::f32 ? 8 : 32);
+  return left.device().is_cpu() && left.dtype() != DType::f64 && left.size(1) <= 8 &&
+         (left.size(2) <= kLongestSum || right.strides()[1] == 1);
+}
+
+void multiply_few(const Tensor& out, Tensor left, Tensor right, const Tensor& bias) {
+  const Tensor sums = out.dtype() == DType::f32 ? out : empty(out.shape(), DType::f32);
+  left = packed(left, DType::f32);
+  Matrices b = as_matrices(right, right.dtype());
+  if (right.size(2) == 1 && b.pitch == 1) b.column_major = true;
+  multiply_few_rows({sums,
+                     as_matrices(left, DType::f32),
+                     b,
+                     left.size(0),
+                     left.size(1),
+                     right.size(2),
+                     left.size(2),
+                     b.dtype,
+                     bias,
+                     {},
+                     {}});
+  if (sums.dtype() != out.dtype()) copy(out, sums);
 }
 
 }  // namespace
@@ -64,25 +82,28 @@ void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, const Ep
   const Shape batch = leading(out.shape(), 2);
   const bool folds = leading(b.shape(), 2).numel() == 1;
   const int64_t count = folds ? 1 : batch.numel(), m = out.numel() / n / count;
-  require(m <= INT32_MAX && n <= INT32_MAX && k <= INT32_MAX, "BLAS takes sizes of up to ", INT32_MAX, ", not ",
+  require(m <= INT32_MAX && n <= INT32_MAX && k <= INT32_MAX, "a product takes sizes of up to ", INT32_MAX, ", not ",
           Shape(m, n, k));
   Tensor left = reshaped(broadcast(a, concatenated(batch, {a.size(-2), k})), {count, m, k});
   Tensor right = reshaped(folds ? b : broadcast(b, concatenated(batch, {k, n})), {count, k, n});
-  const DType working = kernel_dtype(a);
-  const bool is_few = !epilogue.addend.defined() && has_few_rows(left);
-  if (is_few) left = packed(left, working);
-  const DType of_right = is_few ? b.dtype() : working;
-  (is_few ? multiply_few_rows : kernels<MatmulKernels>(a.device()).multiply)(
-      {out, for_blas(left, working), for_blas(right, of_right), count, m, n, k, of_right,
-       cast_weights({epilogue.bias}, working), epilogue.addend, epilogue.gelu});
+  const DType dtype = element_size(b.dtype()) == 2 ? b.dtype() : a.dtype();
+  const Tensor bias = cast_weights({epilogue.bias}, kernel_dtype(a));
+  if (!epilogue.addend.defined()) {
+    if (has_few_rows(left, right)) return multiply_few(out, left, right, bias);
+    // A single column is the transpose of a single row.
+    if (n == 1 && !bias.defined() && has_few_rows(transposed(right, 1, 2), transposed(left, 1, 2)))
+      return multiply_few(out, transposed(right, 1, 2), transposed(left, 1, 2), {});
+  }
+  kernels<MatmulKernels>(a.device())
+      .multiply({out, as_matrices(left, a.dtype()), as_matrices(right, b.dtype()), count, m, n, k, dtype, bias,
+                 epilogue.addend, epilogue.gelu});
 }
 
 Tensor product_of(const Tensor& a, const Tensor& b, DType dtype, const Epilogue& epilogue) {
   const Shape batch = broadcast_shapes(leading(a.shape(), 2), leading(b.shape(), 2));
-  const Tensor out =
-      empty(concatenated(batch, {a.size(-2), b.size(-1)}), {dtype == a.dtype() ? kernel_dtype(a) : dtype, a.device()});
+  Tensor out = empty(concatenated(batch, {a.size(-2), b.size(-1)}), {dtype, a.device()});
   multiply_into(out, a, b, epilogue);
-  return packed(out, dtype);
+  return out;
 }
 
 }  // namespace lacuna::detail

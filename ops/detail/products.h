@@ -28,7 +28,8 @@ struct Epilogue {
   Tensor gelu = {};
 };
 
-/// a [..., M, K] times b [..., K, N] into `out`, which is contiguous and has a's kernel dtype or its compute dtype.
+/// a [..., M, K] times b [..., K, N] into `out`, which is contiguous and has their dtype or their compute dtype.
+/// On the CPU, one of them may be float32 beside 16 bits.
 void multiply_into(const Tensor& out, const Tensor& a, const Tensor& b, const Epilogue& epilogue = {});
 
 /// That product, rounded to `dtype`.

@@ -12,6 +12,10 @@ void require_parameter_for(const Tensor& x, const Tensor& parameter, const char*
   require(parameter.shape() == shape, name, " must have shape ", shape, ", not ", parameter.shape());
 }
 
+bool is_float32_beside(const Tensor& wide, const Tensor& narrow) {
+  return wide.defined() && narrow.defined() && wide.dtype() == DType::f32 && element_size(narrow.dtype()) == 2;
+}
+
 Tensor converted(const Tensor& x, TensorOptions options) {
   OpTracer* tracer = x.device() == options.device ? tracer_for(x.numel()) : nullptr;
   return tracer != nullptr ? tracer->convert(x, options.dtype) : cloned(x, options);

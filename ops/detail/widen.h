@@ -16,6 +16,9 @@ inline DType kernel_dtype(const Tensor& x) { return x.device().is_cpu() ? comput
 /// Checks an optional weight or bias: it has x's device, and x's dtype or, beside a 16-bit x, float32.
 void require_parameter_for(const Tensor& x, const Tensor& parameter, const char* name, const Shape& shape);
 
+/// Whether both are defined, and `wide` is float32 and `narrow` has 16 bits.
+bool is_float32_beside(const Tensor& wide, const Tensor& narrow);
+
 /// A contiguous copy, which is not recorded. Inside fuse() it is traced.
 Tensor converted(const Tensor& x, TensorOptions options);
 

@@ -8,6 +8,7 @@
 #include "lacuna/sparse/pattern/csr.h"
 #include "lacuna/sparse/pattern/tile_layout.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/instruction_set.h"
 #include "lacuna/tensor/detail/raw.h"
 #include "lacuna/tensor/settings.h"
 
@@ -52,8 +53,13 @@ bool fills_tiles(const PatternImpl& pattern, int tile, double share) {
   return has_at_most_tiles(pattern, tile, static_cast<int64_t>(static_cast<double>(pattern.nnz) / share / tile / tile));
 }
 
-Tensor aligned(const Tensor& x) {
-  const Tensor ready = packed(x, kernel_dtype(x));
+DType operand_dtype(const RawProduct& call, const Tensor& x) {
+  return call.kernel == ProductKernel::tiles && x.dtype() == DType::bf16 && multiplies_bf16() ? x.dtype()
+                                                                                              : kernel_dtype(x);
+}
+
+Tensor aligned(const RawProduct& call, const Tensor& x) {
+  const Tensor ready = packed(x, operand_dtype(call, x));
   return reinterpret_cast<std::uintptr_t>(ready.data_ptr()) % 32 == 0 ? ready : cloned(ready);
 }
 
@@ -81,8 +87,8 @@ Tensor flat_rows(const RawProduct& call, const Tensor& x) {
 Tensor dense_operand(const RawProduct& call, const Tensor& x) {
   const Tensor given = members_of(x, call.batch, concatenated(leading(call.shape, 2), {x.size(-2), x.size(-1)}));
   const Shape shape = padded_shape(call, given.shape(), x.device());
-  if (shape == given.shape()) return flat_rows(call, aligned(given));
-  const Tensor padded = zeros(shape, {kernel_dtype(x), x.device()});
+  if (shape == given.shape()) return flat_rows(call, aligned(call, given));
+  const Tensor padded = zeros(shape, {operand_dtype(call, x), x.device()});
   copy(corner(padded, given.shape()), given);
   return flat_rows(call, padded);
 }
@@ -103,12 +109,13 @@ void run(const RawProduct& call, PatternProduct product, const Tensor& values, c
   const PatternImpl& pattern = call.layout.impl();
   const Device device = values.device();
   const int64_t batch = values.size(0), width = by_row.size(2);
-  if (product == PatternProduct::sddmm && call.kernel == ProductKernel::tiles && device.is_cpu())
+  if (product == PatternProduct::sddmm && call.kernel == ProductKernel::tiles && device.is_cpu() &&
+      by_column.dtype() == values.dtype())
     by_column = cloned(transposed(reshaped(by_column, {batch, by_column.size(1) / call.side, call.side, width}), 2, 3));
   if (product == PatternProduct::spmm && call.kernel == ProductKernel::entries && row_lengths(pattern).shortest == 0)
     fill(by_row, 0);
   SparseProduct problem{product,
-                        values.dtype(),
+                        by_column.dtype(),
                         entries_of(pattern, device, call.side),
                         batch,
                         width,
@@ -174,7 +181,7 @@ Tensor RawProduct::spmm(const Tensor& values, const Tensor& x) const {
   const int64_t stored = values.size(-1);
   if (result.numel() == 0 || stored == 0) return zeros(result, x.options());
   const Tensor out = empty(padded_shape(*this, result, x.device()), {kernel_dtype(x), x.device()});
-  const Tensor weights = aligned(members_of(values, batch, {stored}));
+  const Tensor weights = aligned(*this, members_of(values, batch, {stored}));
   run(*this, PatternProduct::spmm,
       broadcast(reshaped(weights, {weights.numel() / stored, stored}), {batch.numel(), stored}), flat_rows(*this, out),
       dense_operand(*this, x));

@@ -13,11 +13,11 @@ enum class PatternProduct { sddmm, spmm };
 /// 32 bytes, though the batch's stride may be 0; the width is a multiple of 16, or of 8 for CSR on a GPU.
 struct SparseProduct {
   PatternProduct product;
-  DType dtype;
+  DType dtype;  ///< The CPU's tiles may be given bf16, and then write float32.
   Entries entries;
   int64_t batch, width;
   /// The values [batch, stored], the rows [batch, rows * side, width] and the columns [batch, columns * side, width].
-  /// For sddmm's tiles on the CPU, each tile of the last is transposed.
+  /// For sddmm's tiles on the CPU in a compute dtype, each tile of the last is transposed.
   void* data[3];
   int64_t strides[3];  ///< Of the batch.
 

@@ -7,6 +7,7 @@
 #include "lacuna/engine/modes.h"
 #include "lacuna/ops/copies.h"
 #include "lacuna/ops/detail/evaluate.h"
+#include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/views.h"
 #include "lacuna/sparse/conversions.h"
 #include "lacuna/sparse/pattern/csr.h"
@@ -109,6 +110,11 @@ Tensor record_spmm(const Tensor& out, const Sparse& sparse, const Tensor& x, Pro
       });
 }
 
+bool are_mixed(const Tensor& a, const Tensor& b) { return is_float32_beside(a, b) || is_float32_beside(b, a); }
+Tensor rounded_for(const Tensor& x, const Tensor& other) {
+  return is_float32_beside(x, other) ? to(x, other.dtype()) : x;
+}
+
 Tensor turned(const Tensor& b) {
   require_defined(b, "b");
   require(b.dim() >= 2, "b must be [..., K, N], not ", b.shape());
@@ -162,6 +168,7 @@ ProductKernel spmm_kernel(const BlockSparseArg& sparse, const Tensor& x, Product
 
 CsrTensor sddmm(const TensorArg& a, const Tensor& b, const Pattern& pattern, ProductOptions options) {
   const OpScope scope("sddmm", a);
+  if (are_mixed(a, b)) return sddmm(rounded_for(a, b), rounded_for(b, a), pattern, options);
   const ProductKernel kernel = sddmm_kernel(a, b, pattern, options);
   if (has_grouped_heads(b, a.shape())) return sddmm(a, ungrouped(b, a.shape()), pattern, options);
   if (kernel == ProductKernel::tiles)
@@ -173,6 +180,7 @@ CsrTensor sddmm(const TensorArg& a, const Tensor& b, const Pattern& pattern, Pro
 
 BlockSparseTensor sddmm(const TensorArg& a, const Tensor& b, const BlockPattern& pattern, ProductOptions options) {
   const OpScope scope("sddmm", a);
+  if (are_mixed(a, b)) return sddmm(rounded_for(a, b), rounded_for(b, a), pattern, options);
   const ProductKernel kernel = sddmm_kernel(a, b, pattern, options);
   if (has_grouped_heads(b, a.shape())) return sddmm(a, ungrouped(b, a.shape()), pattern, options);
   const int side = pattern.block_size();
@@ -187,6 +195,8 @@ BlockSparseTensor sddmm(const TensorArg& a, const Tensor& b, const BlockPattern&
 
 Tensor spmm(const CsrArg& sparse, const Tensor& x, ProductOptions options) {
   const OpScope scope("spmm", sparse);
+  if (const Tensor values = sparse.values(); are_mixed(values, x))
+    return spmm(sparse.with_values(rounded_for(values, x)), rounded_for(x, values), options);
   const ProductKernel kernel = spmm_kernel(sparse, x, options);
   if (has_grouped_heads(x, sparse.shape())) return spmm(sparse, ungrouped(x, sparse.shape()), options);
   const Pattern pattern = sparse.pattern();
@@ -197,6 +207,8 @@ Tensor spmm(const CsrArg& sparse, const Tensor& x, ProductOptions options) {
 
 Tensor spmm(const BlockSparseArg& sparse, const Tensor& x, ProductOptions options) {
   const OpScope scope("spmm", sparse);
+  if (const Tensor values = sparse.values(); are_mixed(values, x))
+    return spmm(sparse.with_values(rounded_for(values, x)), rounded_for(x, values), options);
   const ProductKernel kernel = spmm_kernel(sparse, x, options);
   if (has_grouped_heads(x, sparse.shape())) return spmm(sparse, ungrouped(x, sparse.shape()), options);
   if (kernel != ProductKernel::tiles) return spmm(to_csr(sparse), x, {kernel});

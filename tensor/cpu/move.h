@@ -15,11 +15,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
 
-/// Where Highway has to emulate the conversions of f16, it loses infinities.
-template <class T>
-constexpr bool kConvertsInVectors = std::is_same_v<T, hwy::bfloat16_t> ||
-                                    (std::is_same_v<T, hwy::float16_t> && (HWY_TARGET & (HWY_AVX2 | HWY_AVX3)) != 0);
-
 /// to[i] = from[i * stride], converted.
 template <class To, class From>
 HWY_INLINE void move(To* to, const From* from, int64_t stride, int64_t count) {

@@ -35,7 +35,4 @@ void run_tasks(int64_t count, int threads, void (*task)(const void*, int64_t, in
   }
 }
 
-SingleThreaded::SingleThreaded() : previous_(omp_get_max_threads()) { omp_set_num_threads(1); }
-SingleThreaded::~SingleThreaded() { omp_set_num_threads(previous_); }
-
 }  // namespace lacuna::detail::cpu

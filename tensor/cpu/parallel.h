@@ -47,16 +47,4 @@ void parallel_for(int64_t count, int64_t cost, const Body& body) {
   parallel_parts(count, threads_for(count, cost), [&](int64_t begin, int64_t end, int /*part*/) { body(begin, end); });
 }
 
-/// While it lives, OpenMP code that this thread calls, such as OpenBLAS, stays on this thread.
-class SingleThreaded {
- public:
-  SingleThreaded();
-  SingleThreaded(const SingleThreaded&) = delete;
-  SingleThreaded& operator=(const SingleThreaded&) = delete;
-  ~SingleThreaded();
-
- private:
-  int previous_;
-};
-
 }  // namespace lacuna::detail::cpu

@@ -74,6 +74,61 @@ struct Span {
   }
 };
 
+/// Where Highway has to emulate the conversions of f16, it loses infinities.
+template <class T>
+constexpr bool kConvertsInVectors = std::is_same_v<T, hwy::bfloat16_t> ||
+                                    (std::is_same_v<T, hwy::float16_t> && (HWY_TARGET & (HWY_AVX2 | HWY_AVX3)) != 0);
+
+/// span.load() of a row that may be narrower than T. Only sums widen, so `fill` is then 0.
+template <class T, class In, bool kWhole>
+HWY_INLINE Vec<T> load_as(Span<T, kWhole> span, const In* row, T fill = 0) {
+  if constexpr (std::is_same_v<T, In>) {
+    return span.load(row, fill);
+  } else if constexpr (std::is_same_v<In, hwy::float16_t> && !kConvertsInVectors<In>) {
+    T lanes[kLanes<T>] = {};
+    for (int64_t i = 0; i < span.count; ++i) lanes[i] = hwy::F32FromF16(row[span.begin + i]);
+    return hn::LoadU(Tag<T>(), lanes);
+  } else {
+    using Bits = hwy::MakeUnsigned<In>;  // Not every instruction set loads 16-bit floats as such.
+    const hn::Rebind<Bits, Tag<T>> bits;
+    const auto* from = reinterpret_cast<const Bits*>(row) + span.begin;
+    return hn::PromoteTo(Tag<T>(), hn::BitCast(hn::Rebind<In, Tag<T>>(),
+                                               kWhole ? hn::LoadU(bits, from) : hn::LoadN(bits, from, span.count)));
+  }
+}
+
+/// span.store() to a row that may have 16 bits.
+template <class T, class Out, bool kWhole>
+HWY_INLINE void store_as(Span<T, kWhole> span, Out* row, Vec<T> values) {
+  if constexpr (std::is_same_v<T, Out>) {
+    span.store(row, values);
+  } else if constexpr (!kConvertsInVectors<Out>) {
+    for (int64_t i = 0; i < span.count; ++i) row[span.begin + i] = hwy::F16FromF32(hn::ExtractLane(values, i));
+  } else {
+    const hn::Rebind<std::uint16_t, Tag<T>> tag;
+    const auto bits = hn::BitCast(tag, hn::DemoteTo(hn::Rebind<Out, Tag<T>>(), values));
+    auto* to = reinterpret_cast<std::uint16_t*>(row) + span.begin;
+    kWhole ? hn::StoreU(bits, tag, to) : hn::StoreN(bits, tag, to, span.count);
+  }
+}
+
+/// Calls body<the C++ type of `dtype`>(), whose compute type is T.
+template <class T, class Body>
+HWY_INLINE void with_stored_type(DType dtype, const Body& body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (dtype == DType::bf16) return body.template operator()<hwy::bfloat16_t>();
+    if (dtype == DType::f16) return body.template operator()<hwy::float16_t>();
+  }
+  body.template operator()<T>();
+}
+
+/// Calls body<its compute type, its own type>().
+template <class Body>
+void with_float_types(DType dtype, const Body& body) {
+  if (dtype == DType::f64) return body.template operator()<double, double>();
+  with_stored_type<float>(dtype, [&]<class Stored>() { body.template operator()<float, Stored>(); });
+}
+
 /// Calls body(span) on the vectors that cover a row.
 template <class T, class Body>
 HWY_INLINE void for_spans(int64_t length, const Body& body) {

@@ -42,8 +42,8 @@ int64_t address_space_left(const fs::path& root) {
   int64_t pages = 0;
   std::ifstream(root / "proc/self/statm") >> pages;
   const int64_t left = std::max<int64_t>(0, static_cast<int64_t>(limit.rlim_cur) - pages * sysconf(_SC_PAGESIZE));
-  // Each thread will map a stack, a heap and OpenBLAS's buffer, and cannot report a failure to.
-  constexpr int64_t kForEachThread = int64_t{200} << 20;
+  // Each thread will map a stack and a heap, and cannot report a failure to.
+  constexpr int64_t kForEachThread = int64_t{72} << 20;
   return std::max(left / 4, left - num_threads() * kForEachThread);
 }
 

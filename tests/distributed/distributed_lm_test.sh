@@ -6,7 +6,7 @@ char_lm=$(readlink -f "$2")
 source tests/support/example.sh
 
 for line in $(seq 60); do echo "Line $line of the text is much like line $((line * 7 % 13))."; done >text.txt
-flags=(--data text.txt --device cpu --steps 10 --window 8)
+flags=(--data text.txt --device cpu --dtype f32 --steps 10 --window 8)
 
 "$char_lm" "${flags[@]}" --out alone >alone.log
 expected=$(tail -n 1 alone.log)

@@ -38,7 +38,7 @@ TEST(Tape, AMillionNodesNeedNoStack) {
   pthread_attr_t small_stack;
   pthread_attr_init(&small_stack);
   pthread_t thread{};
-  // The stack also holds OpenBLAS's thread-local data, so this takes the least multiple of 256 KB that has room.
+  // The stack also holds the libraries' thread-local data, so this takes the least multiple of 256 KB that has room.
   int status = EINVAL;
   for (std::size_t size = 1 << 18; status == EINVAL && size <= 1 << 22; size += 1 << 18) {
     pthread_attr_setstacksize(&small_stack, size);

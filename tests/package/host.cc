@@ -26,7 +26,7 @@ int main() try {
   const auto threads = std::distance(std::filesystem::directory_iterator("/proc/self/task"), {});
   std::cout << "threads " << own_threads << ' ' << omp_get_max_threads() << ' ' << threads << '\n';
   std::cout << "standard " << __cplusplus << '\n' << curl_version() << '\n';
-  for (const char* name : {"cblas_sgemm", "zip_open", "_ZN3hwy16SupportedTargetsEv", "cudaMalloc"}) {
+  for (const char* name : {"_ZN3hwy16SupportedTargetsEv", "cudaMalloc"}) {
     if (dlsym(RTLD_DEFAULT, name) != nullptr) std::cout << "leaked " << name << '\n';
   }
   dl_iterate_phdr(

@@ -130,9 +130,11 @@ AttentionKernel runnable(AttentionKernel wanted, const Tensor& q) {
 }
 
 void on_older_instruction_sets(const std::function<void()>& body) {
-  for (const auto older : {detail::InstructionSet::avx2, detail::InstructionSet::baseline}) {
+  using enum detail::InstructionSet;
+  for (const auto& [older, name] : {std::pair(avx512_bf16, "AVX512-BF16"), std::pair(avx512, "AVX-512"),
+                                    std::pair(avx2, "AVX2"), std::pair(baseline, "the baseline instruction set")}) {
     if (older >= detail::instruction_set()) continue;
-    SCOPED_TRACE(older == detail::InstructionSet::avx2 ? "AVX2" : "the baseline instruction set");
+    SCOPED_TRACE(name);
     const detail::Override lowered(detail::instruction_set(), older);
     body();
   }

@@ -64,7 +64,7 @@ TEST_F(Threads, FitBesideTheTensorsInALimitedAddressSpace) {
     std::ifstream("/proc/self/statm") >> pages;
     const auto bytes = static_cast<rlim_t>(pages * sysconf(_SC_PAGESIZE) + 1000 * kMiB);
     const rlimit limit{bytes, bytes};
-    return setrlimit(RLIMIT_AS, &limit) == 0 && std::abs(detail::host_memory() - 600 * kMiB) < 10 * kMiB;
+    return setrlimit(RLIMIT_AS, &limit) == 0 && std::abs(detail::host_memory() - 856 * kMiB) < 10 * kMiB;
   }));
 }
 

@@ -14,6 +14,7 @@
 #include "lacuna/tensor/cpu/foreach_target.h"
 // These must follow the header above.
 #include "lacuna/ops/cpu/combine.h"
+#include "lacuna/sparse/products/cpu/gathered_rows.h"
 #include "lacuna/tensor/cpu/move.h"
 
 HWY_BEFORE_NAMESPACE();
@@ -147,12 +148,12 @@ class Interpreter final : public FunctionRunner {
         const int64_t offset = step.by_query ? program_.query_offset : 0;
         return fill_side(out, step.by_key, rows, [&](int64_t index) { return static_cast<T>(index + offset); });
       }
-      case Kind::input:
-        for (int64_t i = 0; i < pairs; ++i) {
-          const void* row = (step.which == 1) == layout_.rows_are_keys ? given_ : others_[i];
-          move(out + i * pitch_, static_cast<const T*>(row), 1, pitch_);
-        }
-        return;
+      case Kind::input: {
+        const bool is_own = (step.which == 1) == layout_.rows_are_keys;
+        return fill_channels(out, pairs, [is_own, own = given_, others = others_](int64_t i, int64_t at) HWY_ATTR {
+          return hn::LoadU(Tag<T>(), static_cast<const T*>(is_own ? own : others[i]) + at);
+        });
+      }
       case Kind::read: return read(step.which, out, rows, width);
       case Kind::check: return check(out, input(0), static_cast<T>(step.number));
       case Kind::apply:
@@ -161,15 +162,35 @@ class Interpreter final : public FunctionRunner {
         return with_compute_type(program_.steps[step.inputs[0]].held, [&]<class From>() HWY_ATTR {
           round_to(step.dtype, out, values<From>(step.inputs[0]), count);
         });
-      case Kind::spread: {
-        const T* from = input(0);
-        for (int64_t i = 0; i < pairs; ++i) fill(out + i * pitch_, from[i], pitch_);
-        return;
-      }
-      default: {
-        const T* from = input(0);
-        for (int64_t i = 0; i < pairs; ++i) out[i] = reduce_run<T>(step.how, from + i * pitch_, program_.channels);
-      }
+      case Kind::spread:
+        return fill_channels(out, pairs, [from = input(0)](int64_t i, int64_t) HWY_ATTR { return splat(from[i]); });
+      default: return reduce_channels(step.how, out, input(0), pairs);
+    }
+  }
+
+  template <class T, class VectorAt>
+  HWY_INLINE void fill_channels(T* out, int64_t pairs, VectorAt vector_at) const {
+    for (int64_t i = 0, pitch = pitch_; i < pairs; ++i, out += pitch) {
+      for (int64_t at = 0; at < pitch; at += kLanes<T>) hn::Store(vector_at(i, at), Tag<T>(), out + at);
+    }
+  }
+
+  template <class T>
+  void reduce_channels(Combine how, T* out, const T* from, int64_t pairs) const {
+    const int64_t pitch = pitch_, channels = program_.channels;
+    if (how != Combine::sum) {
+      for (int64_t i = 0; i < pairs; ++i) out[i] = reduce_run<T>(how, from + i * pitch, channels);
+      return;
+    }
+    for (int64_t first = 0; first < pairs; first += kLanes<T>) {
+      Vec<T> sums[kLanes<T>];
+      HWY_UNROLL(16)
+      for (Vec<T>& sum : sums) sum = hn::Zero(Tag<T>());
+      for_spans<T>(channels, [&](auto span) HWY_ATTR {
+        HWY_UNROLL(16)
+        for (int i = 0; i < kLanes<T>; ++i) sums[i] += span.load(from + (first + i) * pitch);
+      });
+      hn::Store(summed_pairwise<kLanes<T>>(sums), Tag<T>(), out + first);
     }
   }
 

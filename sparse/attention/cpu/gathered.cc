@@ -15,10 +15,10 @@
 #define HWY_TARGET_INCLUDE "lacuna/sparse/attention/cpu/gathered.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // These must follow the header above.
+#include "lacuna/ops/cpu/small_matrices.h"
 #include "lacuna/sparse/attention/cpu/long_sums.h"
 #include "lacuna/sparse/attention/cpu/score_lanes.h"
 #include "lacuna/sparse/products/cpu/gathered_rows.h"
-#include "lacuna/sparse/products/cpu/small_matrices.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {

@@ -9,8 +9,8 @@
 #include <array>
 #include <atomic>
 
+#include "lacuna/ops/cpu/small_matrices.h"
 #include "lacuna/sparse/attention/kernels/problem.h"
-#include "lacuna/sparse/products/cpu/small_matrices.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {

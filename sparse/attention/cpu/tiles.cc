@@ -1,4 +1,4 @@
-// Attention tile by tile, in float32. A band's queries lie across the vector lanes, and a tile of scores is
+// Attention tile by tile, with float32 sums. A band's queries lie across the vector lanes, and a tile of scores is
 // [keys, queries]. The softmax then needs no sums across lanes, and k and v are read where they are.
 
 #include <algorithm>
@@ -18,14 +18,13 @@
 #include "lacuna/ops/cpu/dropout_lanes.h"
 #include "lacuna/sparse/attention/cpu/long_sums.h"
 #include "lacuna/sparse/attention/cpu/score_lanes.h"
-#include "lacuna/sparse/products/cpu/small_matrices.h"
+#include "lacuna/sparse/attention/cpu/tile_products.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
 namespace {
 
 using Floats = Vec<float>;
-using Product = SmallProduct<float>;
 constexpr int64_t kLargestTile = 64;
 
 HWY_INLINE Floats load(const float* from) { return hn::Load(Tag<float>(), from); }
@@ -80,7 +79,7 @@ class Band {
  public:
   static Buffer scratch_for(const AttentionProblem& p, int threads) {
     const int64_t tile = p.route.tile;
-    return Buffer::zeros({threads, tile * (4 * (p.q.width + p.v.width) + 5 * tile)}, DType::f32, Device::cpu());
+    return Buffer::zeros({threads, tile * (5 * (p.q.width + p.v.width) + 5 * tile)}, DType::f32, Device::cpu());
   }
 
   Band(const AttentionProblem& problem, const TilePlan& plan, int64_t flat_head, int64_t band, float* scratch)
@@ -96,7 +95,8 @@ class Band {
         bias_start_(rule_.bias.start(head_)),
         key_bias_start_(rule_.key_bias.start(head_)),
         mask_start_(rule_.mask.start(head_)),
-        statistics_(problem.statistics_of<float>(head_) + top_) {
+        statistics_(problem.statistics_of<float>(head_) + top_),
+        products_(problem, head_, std::exchange(scratch, scratch + (width_ + value_width_) * tile_)) {
     const int64_t* offsets = plan.by_row.offsets + problem.pattern_matrix(flat_head) * plan.by_row.bands + band;
     steps_ = {plan.by_row.steps + 2 * offsets[0], plan.by_row.steps + 2 * offsets[1]};
     is_long_ = (offsets[1] - offsets[0]) * tile_ > kLongSum;
@@ -125,12 +125,10 @@ class Band {
       if (!open_tile(step)) continue;
       find_products();
       for (int64_t i = 0; i < tile_; i += kLanes<float>) {
-        if (step + 2 == steps_.size()) prefetch_next_band(i, {&p_.q, &p_.k, &p_.v, &p_.out});
+        if (step + 2 == steps_.size()) prefetch_next_band(i, {&p_.q, &p_.k, &p_.v}, {&p_.out});
         computes_in_softmax() ? update_softmax<true>(i) : update_softmax<false>(i);
       }
-      Product{out_across_, tile_, p_.v.row<float>(head_, left_), 1, p_.v.row_stride, scores_, tile_, value_width_,
-              keys_,       tile_}
-          .add();
+      products_.add_to_queries(out_across_, p_.v, left_, scores_, scores_);
       if (ends_stretch()) carry_softmax();
     }
     if (is_long_) {
@@ -157,29 +155,23 @@ class Band {
       if ((modulus > 1 && steps_[step] % modulus != remainder) || !open_tile(step)) continue;
       if (!std::exchange(started, true)) start_backward();
       find_products();
-      Product{slopes_,      tile_, p_.v.row<float>(head_, left_), p_.v.row_stride, 1, out_grad_across_, tile_, keys_,
-              value_width_, tile_}
-          .assign();
+      products_.find_tile(slopes_, p_.v, left_, out_grad_across_);
       for (int64_t i = 0; i < tile_; i += kLanes<float>) {
         if (step + 2 == steps_.size())
-          prefetch_next_band(i, {&p_.q, &p_.k, &p_.v, &p_.out, &p_.out_grad, &p_.q_grad, &p_.k_grad, &p_.v_grad});
+          prefetch_next_band(i, {&p_.q, &p_.k, &p_.v, &p_.out, &p_.out_grad}, {&p_.q_grad, &p_.k_grad, &p_.v_grad});
         computes_in_softmax() ? differentiate_softmax<true>(i) : differentiate_softmax<false>(i);
       }
       if (function_ != nullptr) differentiate_function();
       if (rule_.bias.grad != nullptr) add_to_bias_gradient();
       if (rule_.key_bias.grad != nullptr) add_to_key_bias_gradient();
-      add_to_keys(p_.v_grad, scores_, out_);
-      add_to_keys(p_.k_grad, product_grads_, q_);
-      Product{q_grad_across_, tile_, p_.k.row<float>(head_, left_), 1, p_.k.row_stride, product_grads_, tile_, width_,
-              keys_,          tile_}
-          .add();
+      products_.add_to_keys(p_.v_grad, left_, scores_, out_, queries_);
+      products_.add_to_queries(q_grad_across_, p_.k, left_, product_grads_, scores_);
+      products_.add_to_keys(p_.k_grad, left_, product_grads_, q_, queries_);
       long_columns.visit(head_, steps_[step]);
       if (ends_stretch()) carry(earlier_, q_grad_across_, width_ * tile_);
     }
     if (!started) return;
     if (is_long_) add_earlier(earlier_, q_grad_across_, width_ * tile_);
-    // A leak into the other gradients comes from q, or else shows in q's gradient too.
-    watch(p_, q_, queries_ * width_);
     transpose_matrix(q_, q_grad_across_, tile_, width_, tile_);
     watch(p_, q_, queries_ * width_);
     for (int64_t i = 0; i < queries_; ++i) {
@@ -194,45 +186,39 @@ class Band {
   HWY_INLINE Floats scale() const { return splat(rule_.scale.narrow); }
   bool ends_stretch() { return is_long_ && ++visits_ * tile_ % kStretch == 0; }
 
-  /// The tile's rows of the gradient += tile [keys, queries] times the band's rows.
-  void add_to_keys(const Heads& gradient, const float* tile, const float* rows) const {
-    const int64_t width = gradient.width;
-    Product{gradient.row<float>(head_, left_), gradient.row_stride, tile, tile_, 1, rows, width, keys_, queries_, width}
-        .add();
-  }
-
   /// Starts a few of the next band's rows on their way to the L2 cache. Its new keys are mostly those on the diagonal.
-  HWY_INLINE void prefetch_next_band(int64_t i, std::initializer_list<const Heads*> arrays) const {
-    constexpr int64_t kLine = 64 / sizeof(float);
+  HWY_INLINE void prefetch_next_band(int64_t i, std::initializer_list<const Heads*> inputs,
+                                     std::initializer_list<const Heads*> results) const {
     const bool is_last = top_ + tile_ >= p_.q.rows;
     const Head head = is_last ? p_.head(std::min(head_.flat + 1, p_.head_count - 1)) : head_;
     const int64_t first = (is_last ? 0 : top_ + tile_) + i;
-    for (const Heads* array : arrays) {
+    const auto prefetch = [&]<class Stored>(const Heads* array, Stored) {
       for (int64_t row = first; row < std::min(first + kLanes<float>, array->rows); ++row) {
-        for (int64_t at = 0; at < array->width; at += kLine)
-          __builtin_prefetch(array->row<float>(head, row) + at, 0, 2);
+        for (int64_t at = 0; at < array->width; at += 64 / sizeof(Stored))
+          __builtin_prefetch(array->row<Stored>(head, row) + at, 0, 2);
       }
-    }
+    };
+    for (const Heads* array : inputs) p_.route.bf16_tiles ? prefetch(array, std::uint16_t()) : prefetch(array, float());
+    for (const Heads* array : results) prefetch(array, float());
   }
 
   /// Copies the band's rows, padded with zeros, and their transpose.
   void load_across(const Heads& from, float* rows, float* across) const {
-    for (int64_t i = 0; i < queries_; ++i) {
-      const float* row = from.row<float>(head_, top_ + i);
-      for (int64_t at = 0; at < from.width; at += kLanes<float>)
-        store(rows + i * from.width + at, hn::LoadU(Tag<float>(), row + at));
-    }
-    std::fill(rows + queries_ * from.width, rows + tile_ * from.width, 0);
+    products_.load_rows(rows, from, top_);
     transpose_matrix(across, rows, from.width, tile_, from.width);
+    products_.prepare(across, from.width, tile_);
   }
 
   void start_backward() {
     load_across(p_.q, q_, q_across_);
     for (int64_t at = 0; at < tile_ * width_; at += kLanes<float>) store(q_ + at, load(q_ + at) * scale());
+    // A leak into the other gradients comes from q, or else shows in q's gradient too.
+    watch(p_, q_, queries_ * width_);
     load_across(p_.out_grad, out_, out_grad_across_);
+    products_.load_rows(out_across_, p_.out, top_);
     std::fill_n(q_grad_across_, width_ * tile_, 0);
     for (int64_t i = 0; i < queries_; ++i) {
-      const float* out = p_.out.row<float>(head_, top_ + i);
+      const float* out = out_across_ + i * value_width_;
       Floats delta = splat(0.0F);
       for_spans<float>(value_width_, [&](auto span) HWY_ATTR {
         delta = hn::MulAdd(span.load(out), span.load(out_ + i * value_width_), delta);
@@ -243,6 +229,7 @@ class Band {
       tops_[i] = statistics_[i].top;
       totals_[i] = statistics_[i].inverse;
     }
+    products_.prepare(q_, tile_, width_), products_.prepare(out_, tile_, value_width_);
   }
 
   /// It returns whether the mask leaves anything of the tile.
@@ -264,8 +251,7 @@ class Band {
   }
 
   void find_products() {
-    Product{scores_, tile_, p_.k.row<float>(head_, left_), p_.k.row_stride, 1, q_across_, tile_, keys_, width_, tile_}
-        .assign();
+    products_.find_tile(scores_, p_.k, left_, q_across_);
     if (rule_.bias.defined()) load_bias();
     for (int64_t key = 0; key < keys_ && rule_.key_bias.defined(); ++key)
       key_biases_[key] =
@@ -476,6 +462,7 @@ class Band {
   Head head_;
   int64_t tile_, top_, queries_, width_, value_width_, bias_start_, key_bias_start_, mask_start_;
   Statistics<float>* statistics_;
+  TileProducts products_;
   std::span<const int32_t> steps_;
   bool is_long_ = false;
   int64_t visits_ = 0;
@@ -510,6 +497,7 @@ void tile_forward(const AttentionProblem& problem, const TilePlan& plan) {
   const int64_t bands = plan.by_row.bands, count = problem.head_count * bands,
                 per_task = std::clamp<int64_t>(count / (int64_t{16} * threads), 1, 16);
   cpu::parallel_tasks(ceil_div(count, per_task), threads, [&](int64_t task, int thread) {
+    const cpu::AmxScope tiles(problem.route.bf16_tiles != 0);
     const int64_t end = count - task * per_task;
     for (int64_t at = std::max<int64_t>(0, end - per_task); at < end; ++at)
       Band(problem, plan, at / bands, at % bands, part_of(scratch, thread)).forward();
@@ -535,6 +523,7 @@ void tile_backward(const AttentionProblem& problem, const TilePlan& plan) {
       apart >= int64_t{4} * threads ? 1 : std::min(plan.by_row.bands, threads / std::gcd<int64_t>(threads, apart));
   for (int64_t round = 0; round < parts; ++round) {
     cpu::parallel_tasks(apart * parts, threads, [&](int64_t task, int thread) {
+      const cpu::AmxScope tiles(problem.route.bf16_tiles != 0);
       const int64_t part = task % parts, first = task / parts * problem.heads_in_turn;
       for (int64_t head = first; head < std::min(problem.head_count, first + problem.heads_in_turn); ++head) {
         for (int64_t band = part; band < plan.by_row.bands; band += parts) {

@@ -48,6 +48,9 @@ __device__ constexpr bool may_use(LinkedUse use) { return use != kUsesProduct &&
 __device__ inline const uint64_t* words_of(const AttentionProblem&) { return nullptr; }
 #endif
 
+/// Only the general kernels take functions, so link-time code leaves the others out.
+constexpr bool is_compiled(Variant variant) { return !kIsLinked || variant == Variant::general; }
+
 /// A pair whose query and key are both within bounds.
 __device__ inline LinkedPair linked_pair(const Head& head, int64_t query, int64_t key, bool exists, bool counts) {
   return {head.batch, head.query, static_cast<int>(query), 0, static_cast<int>(key), 0, 0, false, false,

@@ -41,6 +41,9 @@ struct AttentionProblem {
     return rule.bias.is_learned_by_key() || rule.key_bias.is_learned_by_key();
   }
 
+  /// That of the arrays that are read. Those that are written have `dtype`.
+  DType input_dtype() const { return route.bf16_tiles ? DType::bf16 : dtype; }
+
   Heads q, k, v, out;
   /// For backward. The gradients of k and v have a head for each route.folds query heads, and fill their memory
   /// densely.

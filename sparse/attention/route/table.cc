@@ -10,6 +10,7 @@
 #include "lacuna/sparse/pattern/csr.h"
 #include "lacuna/tensor/cpu/parallel.h"
 #include "lacuna/tensor/detail/check.h"
+#include "lacuna/tensor/detail/instruction_set.h"
 
 namespace lacuna::detail {
 namespace {
@@ -145,6 +146,12 @@ constexpr std::array kTable{
     Row{"stored_keys", &Route::stored_keys,
         [](S s, R r) { return !s.on_gpu && r.tile == 0 && !r.narrow_rows && element_size(s.inputs.k.dtype()) == 2; },
         [](S s, R) -> int { return reads_few_keys(s.inputs, s.call); }},
+    // The CPU's tiles read bf16 as it is stored, and multiply in it. Their results are still float32.
+    Row{"bf16_tiles", &Route::bf16_tiles,
+        [](S s, R r) {
+          return !s.on_gpu && r.tile > 0 && !r.mixed && !r.gathered && s.inputs.q.dtype() == DType::bf16 &&
+                 multiplies_bf16();
+        }},
 
     // Backward finds all the gradients in one pass: on Hopper's tiles, or on the CPU's rows.
     Row{"one_pass", &Route::one_pass,

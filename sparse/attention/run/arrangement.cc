@@ -1,6 +1,7 @@
 #include "lacuna/sparse/attention/run/arrangement.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 #include "lacuna/ops/detail/widen.h"
@@ -23,9 +24,13 @@ Heads sizes_of(const Tensor& x) {
 
 bool has_rows_outside_heads(const Tensor& x) { return x.dim() > 2 && x.strides()[-3] < x.strides()[-2]; }
 
-bool kernel_can_read(const Tensor& x, int64_t multiple) {
-  if (x.dtype() != kernel_dtype(x) || x.size(3) != padded(x.size(3), multiple) || x.strides()[3] != 1) return false;
-  if (x.device().is_cpu()) return true;
+bool kernel_can_read(const Tensor& x, int64_t multiple, DType dtype) {
+  if (x.dtype() != dtype || x.size(3) != padded(x.size(3), multiple) || x.strides()[3] != 1) return false;
+  if (x.device().is_cpu()) {
+    // Pairs of bf16 are read as one word.
+    const int64_t steps = (x.strides()[0] | x.strides()[1] | x.strides()[2]) * element_size(dtype);
+    return (std::bit_cast<int64_t>(x.data_ptr()) | steps) % 4 == 0;
+  }
   if (x.size(2) > 1 && x.strides()[2] > INT32_MAX) return false;
   for (int dim = 0; dim < 3; ++dim) {
     if (x.size(dim) > 1 && (x.strides()[dim] == 0 || x.strides()[dim] % 8 != 0)) return false;
@@ -101,8 +106,8 @@ void Arrangement::read_tables_for(const Shape& batch) {
 
 Heads Arrangement::read(const Tensor& input) {
   Tensor x = reshaped(input, four_dimensional(input.shape()));
-  if (!kernel_can_read(x, multiple_)) {
-    const Tensor unpadded = std::exchange(x, allocate_like(x, x.shape(), multiple_, problem.dtype));
+  if (!kernel_can_read(x, multiple_, problem.input_dtype())) {
+    const Tensor unpadded = std::exchange(x, allocate_like(x, x.shape(), multiple_, problem.input_dtype()));
     if (x.size(3) > unpadded.size(3)) fill(x, 0);
     copy(narrowed(x, 3, 0, unpadded.size(3)), unpadded);
   }

@@ -11,7 +11,7 @@ SlotProblem::SlotProblem(const AttentionProblem& given, const SlotOrders& orders
   p.queries = orders.queries, p.keys = orders.keys;
   if (!p.route.in_place) p.queries.corners = p.keys.corners = nullptr;
   const auto reorder = [&](Heads& array, const SlotOrder& order, bool is_result) {
-    if (!p.route.in_place) replace(array, order, p.dtype, is_result);
+    if (!p.route.in_place) replace(array, order, is_result ? p.dtype : p.input_dtype(), is_result);
     array.rows = order.slot_count;
   };
   reorder(p.q, p.queries, false), reorder(p.k, p.keys, false), reorder(p.v, p.keys, false);

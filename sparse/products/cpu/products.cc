@@ -7,12 +7,18 @@
 #define HWY_TARGET_INCLUDE "lacuna/sparse/products/cpu/products.cc"
 #include "lacuna/tensor/cpu/foreach_target.h"
 // These must follow the header above.
+#include "lacuna/ops/cpu/packing.h"
 #include "lacuna/sparse/products/cpu/gathered_rows.h"
-#include "lacuna/sparse/products/cpu/small_matrices.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
 namespace {
+
+struct Bf16 {
+  explicit operator double() const { return hwy::F32FromBF16(value); }
+
+  hwy::bfloat16_t value;
+};
 
 template <class T>
 class Multiplier {
@@ -62,31 +68,56 @@ class Multiplier {
     }
   }
 
-  void by_tiles(const bool* present) const {
+  /// The operands are Stored, which is T or Bf16.
+  template <class Stored>
+  void by_tiles(const SparseProduct& problem) const {
+    constexpr bool kInPairs = !std::is_same_v<Stored, T>;
+    const ProductArrays<Stored> given(problem);
     const int64_t side = entries_.side, width = p_.width;
+    const Buffer scratch({kInPairs ? threads_ : 0, side * width}, DType::f32, Device::cpu());
     for_tasks(entries_.rows, [&](int64_t member, int64_t row, int thread) {
-      T* own = p_.by_row(member, row * side);
+      const cpu::AmxScope tiles(kInPairs);
+      T* own = is_sddmm_ ? nullptr : p_.by_row(member, row * side);
       for_pieces(row, own, thread, [&](int64_t begin, int64_t end) {
         if (!is_sddmm_) std::fill_n(own, side * width, 0);
         for (int64_t tile = begin; tile < end; ++tile) {
-          const int64_t column = entries_.first_column(row) + entries_.columns[tile];
-          T* values = p_.values(member) + tile * side * side;
-          if (is_sddmm_)
-            SmallProduct<T>{values, side, own, width, 1, p_.by_column(member, column * side), side, side, width, side}
-                .assign();
-          else
-            SmallProduct<T>{own, width, values, side, 1, p_.by_column(member, column * side), width, side, side, width}
-                .add();
+          const Stored *left = is_sddmm_ ? given.by_row(member, row * side) : given.values(member) + tile * side * side,
+                       *right = given.by_column(member, (entries_.first_column(row) + entries_.columns[tile]) * side);
+          const int64_t depth = (is_sddmm_ ? width : side) / (kInPairs ? 2 : 1), columns = is_sddmm_ ? side : width;
+          const SmallProduct<T, kInPairs> product{
+              is_sddmm_ ? p_.values(member) + tile * side * side : own,
+              columns,
+              reinterpret_cast<const T*>(left),
+              depth,
+              1,
+              as_factor(right, elements<T>(scratch) + (kInPairs ? thread : 0) * side * width),
+              columns,
+              side,
+              depth,
+              columns};
+          is_sddmm_ ? product.assign() : product.add();
         }
       });
-      if (present == nullptr || are_finite(own, side * width)) return;
+      if (problem.present == nullptr || are_finite(own, side * width)) return;
       for (int64_t at = 0; at < side * width; ++at)
-        own[at] =
-            static_cast<T>(p_.template sum_of_entries<double>(present, nullptr, member, row, at / width, at % width));
+        own[at] = static_cast<T>(
+            given.template sum_of_entries<double>(problem.present, nullptr, member, row, at / width, at % width));
     });
   }
 
  private:
+  /// One tile's rows of the operand that goes by column.
+  const T* as_factor(const T* rows, T* /*scratch*/) const { return rows; }
+  const T* as_factor(const Bf16* rows, T* scratch) const {
+    const int64_t side = entries_.side, width = p_.width;
+    if (is_sddmm_)
+      Units<T, Bf16, Pairing::along>{rows, width, side, width}.transpose_to(scratch, side, side,
+                                                                            round_up(width / 2, 16));
+    else
+      Units<T, Bf16, Pairing::across>{rows, width, side, width}.copy_to(scratch, width, side / 2, width);
+    return scratch;
+  }
+
   template <class Body>
   void for_tasks(int64_t per_member, const Body& body) const {
     cpu::parallel_tasks(p_.batch * per_member, threads_,
@@ -143,7 +174,10 @@ void by_entries(const SparseProduct& p) {
   with_real_type(p.dtype, [&]<class T>() { Multiplier<T>(p).by_entries(p.entry_rows); });
 }
 void by_tiles(const SparseProduct& p) {
-  with_real_type(p.dtype, [&]<class T>() { Multiplier<T>(p).by_tiles(p.present); });
+  if constexpr (kHasPairs) {
+    if (p.dtype == DType::bf16) return Multiplier<float>(p).by_tiles<std::conditional_t<kHasPairs, Bf16, float>>(p);
+  }
+  with_real_type(p.dtype, [&]<class T>() { Multiplier<T>(p).template by_tiles<T>(p); });
 }
 
 }  // namespace

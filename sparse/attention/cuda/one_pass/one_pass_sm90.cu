@@ -321,7 +321,9 @@ void run_variant(const AttentionProblem& problem, const TileLaunch& work, const 
     launch_attention(one_pass_kernel<Engine, kVariant, kTerm>, grid, {}, problem, work, typename Engine::Sources(work),
                      chores);
   };
-  if constexpr (kVariant == Variant::computed)
+  if constexpr (!is_compiled(kVariant))
+    static_cast<void>(run_for);
+  else if constexpr (kVariant == Variant::computed)
     with_term(problem.rule, run_for);
   else
     run_for.template operator()<Terms::any>();

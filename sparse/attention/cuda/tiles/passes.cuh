@@ -252,8 +252,10 @@ static void launch_tile_kernel(TileKernel<Engine> kernel, const AttentionProblem
 /// Launches whichever of these variants the work names.
 template <class Engine, Variant... kVariants>
 static void launch_tiles(const AttentionProblem& problem, const TileLaunch& work) {
-  ((work.variant == kVariants ? launch_tile_kernel<Engine>(tile_kernel<Engine, kVariants>, problem, work) : void()),
-   ...);
+  const auto run = [&]<Variant kVariant>() {
+    if constexpr (is_compiled(kVariant)) launch_tile_kernel<Engine>(tile_kernel<Engine, kVariant>, problem, work);
+  };
+  ((work.variant == kVariants ? run.template operator()<kVariants>() : void()), ...);
 }
 
 /// Narrower rows are padded.
