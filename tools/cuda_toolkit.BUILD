@@ -18,7 +18,6 @@ cc_library(
         "-lcublas",
         "-lcublasLt",
         "-lcusparse",
-        "-lnvJitLink",
         "-lnvrtc",
         "-ldl",
         "-lrt",

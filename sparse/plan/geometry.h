@@ -42,7 +42,5 @@ struct SlotOrders {
 /// The pattern, or its part, between the slots of one of those grids.
 const Pattern& pattern_of_slots(const PatternImpl& pattern, int grid);
 const SlotOrders& slot_orders(const PatternImpl& pattern, int grid, Device device);
-/// Whether all the grids' orders have corners.
-bool has_corners(const PatternImpl& pattern);
 
 }  // namespace lacuna::detail

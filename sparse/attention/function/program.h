@@ -8,7 +8,7 @@
 #include "lacuna/ops/detail/reduce_kernels.h"
 
 // A user's score or product function as the kernels get it: the steps that find its value and its gradients for one
-// pair. The CPU interprets them, and for a GPU they become source.
+// pair. The CPU interprets them.
 
 namespace lacuna::detail {
 
@@ -84,9 +84,7 @@ struct BoundProgram {
   /// A learned one has either sums or bins.
   struct Table {
     const void* data;
-    /// On a GPU, [copies, size]. On the CPU, [B * H, queries or keys, channels].
-    void* sums = nullptr;
-    int64_t copies = 1;
+    void* sums = nullptr;     ///< [B * H, queries or keys, channels]
     int64_t* bins = nullptr;  ///< [kExactBins, size]
   };
 
