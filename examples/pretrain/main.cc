@@ -41,7 +41,7 @@ const Preset& preset_named(const std::string& name) {
   static constexpr Preset kH100{
       {.vocabulary = 8192, .layers = 8, .width = 512, .heads = 8, .context = 1024, .window = 256},
       {.batch = 32, .steps = 1500, .learning_rate = 0.02},
-      2e-3};
+      1e-3};
   return name == "h100" ? kH100 : kSmall;
 }
 

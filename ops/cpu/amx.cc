@@ -36,6 +36,11 @@ void load(const float* from, int64_t pitch) {
   asm volatile("tileloadd (%0,%1,4), %%tmm%c2" ::"r"(from), "r"(pitch), "i"(kTile) : "memory");
 }
 
+template <int kTile>
+void store(void* to, int64_t pitch) {
+  asm volatile("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(to), "r"(pitch), "i"(kTile) : "memory");
+}
+
 /// Registers 0 to 3 have a square of sums, 4 and 5 its rows of a, and 6 and 7 its columns of b.
 template <int kRows, int kColumns>
 void multiply_square(const AmxProduct& p, int64_t row, int64_t column) {
@@ -61,10 +66,7 @@ void multiply_square(const AmxProduct& p, int64_t row, int64_t column) {
       asm volatile("tdpbf16ps %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(2 * kRow + kColumn), "i"(4 + kRow), "i"(6 + kColumn));
     });
   }
-  for_sums([&]<int kRow, int kColumn>() {
-    asm volatile("tilestored %%tmm%c2, (%0,%1,4)" ::"r"(sums(kRow, kColumn)), "r"(p.c_pitch), "i"(2 * kRow + kColumn)
-                 : "memory");
-  });
+  for_sums([&]<int kRow, int kColumn>() { store<2 * kRow + kColumn>(sums(kRow, kColumn), p.c_pitch); });
 }
 
 }  // namespace

@@ -136,8 +136,9 @@ TokenGrid fitted_grid(const RunRows& rows, int64_t typical, const std::vector<in
       GridAxis axis = grid.axes[which];
       const double pairs = line.cut(axis, 1 << power);
       for (int rest = 0; rest + power < kSides; ++rest) {
-        if (!before[rest]) continue;
-        Fit fit = *before[rest];
+        const std::optional<Fit>& so_far = before[rest];
+        if (!so_far) continue;
+        Fit fit = *so_far;
         fit.tiles *= pairs;
         for (const int side : {0, 1}) fit.boxes[side] *= static_cast<double>(axis.cuts[side].size() - 1);
         fit.axes.push_back(axis);

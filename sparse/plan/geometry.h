@@ -40,7 +40,7 @@ struct SlotOrders {
 };
 
 /// The pattern, or its part, between the slots of one of those grids.
-const Pattern& pattern_of_slots(const PatternImpl& pattern, int grid);
-const SlotOrders& slot_orders(const PatternImpl& pattern, int grid, Device device);
+const Pattern& pattern_of_slots(const PatternImpl& pattern, int which);
+const SlotOrders& slot_orders(const PatternImpl& pattern, int which, Device device);
 
 }  // namespace lacuna::detail

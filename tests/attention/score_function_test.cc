@@ -62,7 +62,7 @@ class RandomCall {
     manual_seed(seed_);
     if (kind_ == Kind::blocks || kind_ == Kind::single_keys)
       return attention(x[0], x[1], x[2], selection(device), options);
-    return attention(x[0], x[1], x[2], *pattern_, options);
+    return attention(x[0], x[1], x[2], pattern_, options);
   }
 
   /// The result, and the scores.
@@ -75,7 +75,7 @@ class RandomCall {
     if (has_cap_) s = 3 * tanh(s / 3);
     if (has_bias_) s = s + x[kBias];
     if (has_score_) s = score(s, at, x);
-    const Tensor allowed = has_mask_ ? to_dense(*pattern_) & mask(Device::cpu()) : to_dense(*pattern_);
+    const Tensor allowed = has_mask_ ? to_dense(pattern_) & mask(Device::cpu()) : to_dense(pattern_);
     const Tensor terms = where(allowed, exp(s), 0);
     const Tensor totals =
         sum(terms, -1, {.keepdim = true}) + (has_sinks_ ? exp(reshape(x[kSinks], {-1, 1, 1})) : tensor(1e-30));
@@ -158,7 +158,7 @@ class RandomCall {
   bool has_product_, has_score_, has_cap_, has_sinks_, has_mask_, has_bias_;
   double dropout_;
   Tensor lists_;
-  std::optional<Pattern> pattern_;
+  Pattern pattern_ = patterns::full(1, 1);
 };
 
 double norm_of(const Tensor& x) { return std::sqrt(sum(pow(detach(x), 2)).item<double>()); }

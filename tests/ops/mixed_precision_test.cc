@@ -68,9 +68,9 @@ Tensor whole_matrices(std::mt19937& random, const Shape& shape, DType dtype) {
 
 TEST(DenseProducts, AreExactInEveryLayoutOnEachInstructionSet) {
   const auto check = [] {
-    std::mt19937 random(0);
-    const auto one_of = [&](std::initializer_list<int64_t> sizes) { return sizes.begin()[random() % sizes.size()]; };
     for (int trial = 0; trial < 64; ++trial) {
+      std::mt19937 random(trial);
+      const auto one_of = [&](std::initializer_list<int64_t> sizes) { return sizes.begin()[random() % sizes.size()]; };
       const DType dtype = std::array{DType::bf16, DType::f32, DType::bf16, DType::f16, DType::f64}.at(trial % 5);
       const int64_t batch = one_of({1, 1, 3}), m = one_of({1, 9, 16, 48, 67, 401}), n = one_of({1, 7, 32, 112, 275}),
                     k = m * n > 20000 ? one_of({5, 64}) : one_of({1, 31, 64, 130, 800, 1601});
