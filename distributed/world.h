@@ -24,7 +24,12 @@ struct Range {
 ///
 /// Make one at the top of main(), and use it from one thread at a time. It starts and ends MPI, unless the program has
 /// started that already. If an exception destroys it, the whole job is ended when this process exits.
-/// It is an Error if a launcher has started several tasks that MPI has not joined.
+/// It is an Error if a launcher has started several tasks that MPI has not joined. A program that starts MPI itself
+/// needs MPI_THREAD_SERIALIZED to use it from another thread, and such a call is otherwise an Error.
+///
+/// NCCL's transfers can fail after their calls have returned, as when a link is lost. A thread watches for that, prints
+/// the failure and cancels them, so that a wait for the GPU ends. The rank's next collective or save is then an Error.
+/// If it comes to none within a minute, its process is ended, and with it the job.
 ///
 /// A call is collective if every rank must make it, in the same order. Ranks that differ all get an Error.
 class World {

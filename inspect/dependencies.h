@@ -9,6 +9,12 @@
 // Which positions of a function's input its output depends on. These change values and use no gradient, so they also
 // see a leak through a detach(). Every call of the function gets the same random numbers, and what it changes in
 // tensors, generators and caches is put back. Parameters that are all zeros are given random values meanwhile.
+//
+// Each position gets four changes, from small to large. Whole numbers are replaced only by others that occur in x. A
+// change that makes the function throw, or give NaN or infinity, is left out. A change can make an op choose another
+// kernel, so an output that moves only in its last digits, even under far larger changes, counts as rounding, and the
+// message notes it. On a GPU, a function that does not repeat itself exactly needs set_deterministic(true).
+// If the function reads a constant that is all zeros, and no position affects another, a check fails.
 
 namespace lacuna {
 

@@ -20,16 +20,19 @@
 namespace lacuna {
 
 struct GradcheckOptions {
-  /// Moves many elements at once, in a few calls of the function for each input, and not each element by itself.
+  /// Moves many elements at once, in a few calls of the function for each input. It groups them by the size of their
+  /// gradients, so that a large one cannot hide an error in a small one. Over 1,000 elements, this is always tried
+  /// first.
   bool fast = false;
   /// Also checks the gradients of the gradients.
   bool second_order = false;
   std::optional<double> step = {};  ///< 1e-6, or 4e-3 in f32. Times the element's size, if that is above 1.
   std::optional<double> rtol = {};  ///< 1e-5, or 1e-3 in f32.
-  /// By default it follows the size of the outputs and slopes. The differences' rounding error is allowed on top.
+  /// By default it is 2e-9 of the largest output or slope, or the function's measured noise, and at most 1e-7. In f32
+  /// both numbers are 1e-5. The differences' rounding error is allowed on top.
   std::optional<double> atol = {};
   std::uint64_t seed = 0;
-  DType dtype = DType::f64;  ///< f32 is for a kernel that has no f64.
+  DType dtype = DType::f64;  ///< f32 is for a kernel that has no f64, and finds errors of about 1% and more.
 };
 
 /// A module, or several written as {encoder, decoder}. They must outlive it.
@@ -43,6 +46,8 @@ struct Modules {
 
 /// Where the function has a kink or a jump, as relu has at 0 and topk at a tie, the rule is checked on either side, and
 /// the message notes it. So it does where a point is too near the edge of the domain for its slope to be measured.
+/// At a tie the shares of the gradient must add up, which it tests by moving together the elements that have the same
+/// absolute value. It does not see a tie that arises between unequal inputs.
 CheckResult gradcheck(const std::function<Tensor(const std::vector<Tensor>&)>& function,
                       const std::vector<Tensor>& inputs, const GradcheckOptions& options = {});
 CheckResult gradcheck(const std::function<std::vector<Tensor>(const std::vector<Tensor>&)>& function,

@@ -11,7 +11,9 @@ struct DLManagedTensorVersioned;
 
 namespace lacuna {
 
-/// The receiver must call the result's deleter once. For a GPU, this waits until the elements are ready.
+/// The receiver must call the result's deleter once. For a GPU, this waits until the elements are ready, and
+/// the deleter waits for the whole GPU, since the borrower's kernels may still be running. A CapturedStep puts that
+/// wait off until its capture ends. It would break another library's capture, so keep lent tensors alive during one.
 DLManagedTensorVersioned* to_dlpack(const Tensor& x);
 /// For receivers from before DLPack 1.0.
 DLManagedTensor* to_dlpack_unversioned(const Tensor& x);

@@ -60,7 +60,7 @@ def page(folder: Path) -> str:
     parts = [
         f"# `{folder.name}/`",
         "These are the declarations of the public headers, in the namespace `lacuna`, as `tools/reference.py` copies "
-        "them.\nThe [overview](../reference.md) lists the names with their shapes.",
+        "them.\nThe [overview](../reference.md) lists the names by subject.",
     ]
     for header in sorted(folder.glob("*.h")):
         parts += [f"## `{header.name}`", f"```hpp\n{declarations(header)}\n```"]
