@@ -10,6 +10,7 @@
 #include "examples/llama/model.h"
 #include "examples/long_context/model.h"
 #include "examples/long_context/tasks.h"
+#include "examples/pretrain/baseline.h"
 #include "examples/protein_contacts/model.h"
 #include "examples/stereo_matching/matcher.h"
 #include "tests/support/checks.h"
@@ -59,6 +60,20 @@ TEST(ExampleModels, LlamaWithAndWithoutLora) {
     const TensorMap pretrained = model.parameters();
     model.adapt(4);
     expect_a_sound_language_model(model, {.frozen = pretrained});
+  });
+}
+
+TEST(ExampleModels, Pretrain) {
+  on_each_seed([] {
+    const auto expect_sound = [](const auto& model) {
+      const auto logits = [&](const Tensor& ids) { return model.head(model(ids, zeros_like(ids))); };
+      const Tensor tokens = randint(0, kVocabulary, {4, kLength});
+      EXPECT_THAT(cross_entropy(logits(tokens), roll(tokens, 1, 1)), TrainsExactly(model.parameters()));
+      EXPECT_THAT(logits, IsCausal(tokens));
+    };
+    const pretrain::Sizes sizes{kVocabulary, 4, 32, 2, kLength, 4};
+    expect_sound(pretrain::Model(sizes));
+    expect_sound(pretrain::Gpt2(sizes));
   });
 }
 
