@@ -118,19 +118,22 @@ void add_scores(const std::string& device, int64_t batch, int64_t heads, int64_t
   add(device, "scores/graph_gatv2", nodes, graph, gatv2);
 }
 
-/// The CPU has one sample of 4 heads. Each is also timed with the tokens in their own order.
+/// The CPU has one sample of 4 heads. Each is also timed with the tokens in their own order, and with copies.
 void add_grid(const std::string& name, const Shape& shape, const std::function<Pattern()>& make,
               const MakeScoring& scoring = plain) {
   const Shape small(1, 4, shape[2], shape[3]);
   add("cpu", "grids/" + name, small, make, scoring);
   add("cpu", "grids/" + name + "/in_order", small, make, scoring, "reordered");
   add("cuda", "grids/" + name, shape, make, scoring);
+  add("cuda", "grids/" + name + "/in_order", shape, make, scoring, "reordered");
+  add("cuda", "grids/" + name + "/copied", shape, make, scoring, "in_place");
 }
 
 }  // namespace
 
 void add_score_and_grid_benchmarks() {
   add_scores("cpu", 1, 4, 4096, 64);
+  add_scores("cuda", 2, 16, 8192, 128);
 
   using namespace patterns;
   add_grid("dilated", {2, 16, 8192, 64}, [] { return dilated(8192, 256, 8); });

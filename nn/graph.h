@@ -8,8 +8,8 @@
 
 // Attention along a graph's edges, with the names and the weights of PyTorch Geometric's layers. They take the nodes'
 // features [N, in] and a pattern [N, N] whose rows are the edges' targets, and give [N, heads * out]. The edges'
-// features are [nnz, edge_dim], in the order of the pattern's entries. On the CPU, no layer stores anything for each
-// edge and channel.
+// features are [nnz, edge_dim], in the order of the pattern's entries. No layer stores anything for each edge and
+// channel.
 
 namespace lacuna::nn {
 

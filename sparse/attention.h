@@ -55,8 +55,8 @@ struct AttentionOptions {
   std::optional<std::int64_t> query_offset = {};
 
   // These two are written for one pair, in elementwise ops, casts and take(). Each is called once to trace it, and then
-  // runs inside the CPU's kernels; a GPU stores a value for each entry. Its arguments and its result are float32, or
-  // float64 for float64. What it reads may be learned.
+  // runs inside the kernels. Its arguments and its result are float32, or float64 for float64. What it reads may be
+  // learned.
 
   /// Turns the score above into the one that the softmax gets.
   std::function<Tensor(const Tensor& score, const AttentionPair& at)> score = {};

@@ -18,6 +18,7 @@ cc_library(
         "-lcublas",
         "-lcublasLt",
         "-lcusparse",
+        "-lnvJitLink",
         "-lnvrtc",
         "-ldl",
         "-lrt",

@@ -31,6 +31,19 @@ _HAVE_HOPPER_CODE = [
     "tensor_kernels.cu",
 ]
 
+# A user's function is linked into their kernels while the program runs: see sparse/attention/cuda/linked.cuh.
+_LINKABLE = [
+    "gathered_sm90.cu",
+    "one_pass_sm90.cu",
+    "pattern_rows.cu",
+    "repair.cu",
+    "selection_rows.cu",
+    "tiles16.cu",
+    "tiles32.cu",
+    "tiles64_general_sm90.cu",
+    "tiles_float32.cu",
+]
+
 def _architectures(name, hopper_only):
     """Machine code for Ampere, Hopper and Blackwell, and PTX that the driver compiles for later GPUs."""
     hopper = ["-gencode=arch=compute_90a,code=sm_90a"]
@@ -48,36 +61,46 @@ def _nvcc(ctx):
         compilation_contexts = [dep[CcInfo].compilation_context for dep in ctx.attr.deps],
     )
     toolchain = find_cpp_toolchain(ctx)
-    objects = []
-    for source in ctx.files.srcs:
-        architectures = _architectures(source.basename, ctx.attr.hopper_only)
-        folder = "hopper" if architectures == _architectures(source.basename, True) else "all"
-        output = ctx.actions.declare_file("_%s/%s/%s.pic.o" % (ctx.label.name, folder, source.basename))
+
+    def compile(source, path, mode, options, inputs = []):
+        output = ctx.actions.declare_file("_%s/%s" % (ctx.label.name, path))
         unused = ctx.actions.declare_file(output.basename + ".unused", sibling = output)
         headers = ctx.actions.declare_file(output.basename + ".headers", sibling = output)
         ctx.actions.write(headers, ctx.actions.args().add_all(context.headers).set_param_file_format("multiline"))
         args = ctx.actions.args()
-        args.add_all(["-c", source, "-o", output, "-ccbin", toolchain.compiler_executable])
+        args.add_all([mode, source, "-o", output, "-ccbin", toolchain.compiler_executable])
         args.add_all(["-std=c++20", "-O3", "-DNDEBUG", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-Wall"])
-        args.add_all(architectures)
-        if any([option.endswith("sm_120") for option in architectures]):
-            # It holds fewer threads than some launch bounds ask for. ptxas rightly ignores those, but warns of each.
-            args.add("-Xptxas=--disable-warnings")
-        args.add_all(ctx.attr.options)
+        args.add_all(options + ctx.attr.options)
         args.add_all(context.includes, format_each = "-I%s")
         args.add_all(context.system_includes, before_each = "-isystem")
         ctx.actions.run(
             executable = ctx.file._wrapper,
             arguments = [ctx.file._nvcc.path, headers.path, unused.path, args],
-            inputs = depset([source, headers, ctx.file._nvcc], transitive = [context.headers, toolchain.all_files]),
+            inputs = depset([source, headers, ctx.file._nvcc] + inputs, transitive = [context.headers, toolchain.all_files]),
             outputs = [output, unused],
             unused_inputs_list = unused,
             use_default_shell_env = True,
             mnemonic = "Nvcc",
             progress_message = "Compiling " + source.short_path,
         )
-        objects.append(output)
-    return DefaultInfo(files = depset(objects))
+        return output
+
+    objects, linkable = [], []
+    for source in ctx.files.srcs:
+        architectures = _architectures(source.basename, ctx.attr.hopper_only)
+        folder = "hopper" if architectures == _architectures(source.basename, True) else "all"
+        options, code = list(architectures), []
+        if any([option.endswith("sm_120") for option in architectures]):
+            # It holds fewer threads than some launch bounds ask for. ptxas rightly ignores those, but warns of each.
+            options.append("-Xptxas=--disable-warnings")
+        if source.basename in _LINKABLE:
+            target = "90a" if source.basename.endswith("_sm90.cu") else "80"
+            linked = ["-rdc=true", "-DLACUNA_LINKED", "-gencode=arch=compute_%s,code=lto_%s" % (target, target)]
+            code = [compile(source, source.basename + ".ltoir", "-ltoir", linked)]
+            options.append('-DLACUNA_LINKABLE_CODE="%s"' % code[0].path)
+            linkable += code
+        objects.append(compile(source, "%s/%s.pic.o" % (folder, source.basename), "-c", options, code))
+    return [DefaultInfo(files = depset(objects)), OutputGroupInfo(linkable = depset(linkable))]
 
 _cuda_objects = rule(
     _nvcc,
@@ -141,6 +164,7 @@ def _part(prefix, folder, public, below, visibility, deps, cuda_deps, kernel_cop
         options = select({_STRICT: ["-Werror=all-warnings"], "//conditions:default": []}),
         deps = [prefix + "cuda_headers"] + cuda_deps,
         tags = ["manual"],
+        visibility = ["//tests/nvrtc:__pkg__"],
     )
     absent = files("cuda/absent.cc")
     launchers = [file for file in files("cuda/**/*.cc") if file not in absent]

@@ -106,5 +106,12 @@ Source write_source(const Kernel& kernel, void* report = nullptr);
 
 /// The text of "prelude.cuh", which every source includes.
 const char* prelude();
+/// As the prelude spells them. A formula's function has "_of" after that.
+const char* name_of(Formula formula);
+const char* name_of(Combine how);
+
+/// Code as a line of text, with its macros expanded.
+#define LACUNA_TEXT(...) LACUNA_QUOTE(__VA_ARGS__) "\n"
+#define LACUNA_QUOTE(...) #__VA_ARGS__
 
 }  // namespace lacuna::detail::fusion

@@ -2,10 +2,17 @@
 
 namespace lacuna::detail::fusion {
 
-#define LACUNA_QUOTE(...) #__VA_ARGS__
-#define LACUNA_TEXT(...) LACUNA_QUOTE(__VA_ARGS__) "\n"
 #define LACUNA_FUNCTION(name, expression) \
   LACUNA_TEXT(template <class N> __device__ N name##_of(N a, N b = 0, N c = 0) { return expression; })
+
+const char* name_of(Formula formula) {
+#define LACUNA_NAME(name, expression) #name,
+  static constexpr const char* kNames[] = {LACUNA_EXACT_FORMULAS(LACUNA_NAME) LACUNA_REAL_FORMULAS(LACUNA_NAME)};
+#undef LACUNA_NAME
+  return kNames[static_cast<int>(formula)];
+}
+
+const char* name_of(Combine how) { return how == Combine::sum ? "Sum" : how == Combine::max ? "Max" : "Min"; }
 
 // It includes nothing, since NVRTC would take far longer over CUDA's headers than over a kernel.
 const char* prelude() {

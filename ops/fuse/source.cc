@@ -9,12 +9,6 @@ namespace {
 
 using Kind = Instruction::Kind;
 
-#define LACUNA_NAME(name, expression) #name,
-constexpr const char* kFormulaNames[] = {LACUNA_EXACT_FORMULAS(LACUNA_NAME) LACUNA_REAL_FORMULAS(LACUNA_NAME)};
-#undef LACUNA_NAME
-
-const char* name_of(Combine how) { return how == Combine::sum ? "Sum" : how == Combine::max ? "Max" : "Min"; }
-
 template <class... Parts>
 void write(std::ostream& stream, const Parts&... parts) {
   (stream << ... << parts);
@@ -161,8 +155,7 @@ class Writer {
       case Kind::apply: {
         std::string inputs;
         for (const int input : instruction.inputs) inputs += input == kNone ? "" : ", " + value(input);
-        return define(i, kFormulaNames[static_cast<int>(instruction.formula)], "_of<", dtype, ">(", inputs.substr(2),
-                      ")");
+        return define(i, name_of(instruction.formula), "_of<", dtype, ">(", inputs.substr(2), ")");
       }
       case Kind::convert: return define(i, "rounded<", dtype, ">(", value(first), ")");
       case Kind::spread: return define(i, value(first));

@@ -164,8 +164,8 @@ AttentionResult run(AttentionInputs inputs, const AttentionStructure& structure,
                     const NodeOptions& node) {
   AttentionCall call = call_for(inputs, structure, options, node.with_lse);
   call.dropout = DropoutMask::draw(options.dropout, default_generator(), inputs.q.device());
-  // A GPU's kernels take no functions.
-  if (call.numbers.has_function && inputs.q.device().is_cuda())
+  // A GPU's product functions need a whole query in the registers of one warp.
+  if (call.product != nullptr && is_too_wide_for_a_warp(inputs))
     return attention_definition(call, inputs, node.with_lse);
   return record_attention(call, inputs, node);
 }

@@ -42,5 +42,7 @@ struct SlotOrders {
 /// The pattern, or its part, between the slots of one of those grids.
 const Pattern& pattern_of_slots(const PatternImpl& pattern, int which);
 const SlotOrders& slot_orders(const PatternImpl& pattern, int which, Device device);
+/// Whether all the grids' orders have corners.
+bool has_corners(const PatternImpl& pattern);
 
 }  // namespace lacuna::detail

@@ -38,6 +38,7 @@ struct HostOrder {
       }
       tokens[slots[token] = static_cast<int32_t>(box * kBox + within)] = static_cast<int32_t>(token);
     }
+    find_corners(box_axes(grid));
   }
 
   bool changes_nothing() const {
@@ -45,7 +46,32 @@ struct HostOrder {
            slots.back() == std::ssize(slots) - 1;
   }
 
-  HostVector<int32_t> slots, tokens;
+  /// It leaves none unless every piece is a rectangle of whole lines.
+  void find_corners(const std::vector<const GridAxis*>& axes) {
+    const int count = static_cast<int>(slots.size());
+    const bool is_dense = axes[0]->stride == 1;
+    const GridAxis* down = !is_dense ? axes[0] : axes.size() > 1 ? axes[1] : nullptr;
+    line = down == nullptr ? count : static_cast<int>(down->stride);
+    width = is_dense ? axes[0]->side : 1, height = down == nullptr ? 1 : down->side;
+    const int piece = width * height;
+    if (piece < 8 || count % line != 0) return;
+    // A block may load one box past the last. What begins past the last line arrives as zeros.
+    for (std::size_t first = 0; first < tokens.size() + kBox; first += piece) {
+      std::optional<std::pair<int, int>> corner;
+      for (int i = 0; i < piece && first < tokens.size(); ++i) {
+        const int token = tokens[first + i];
+        if (token < 0) continue;
+        const std::pair own(token % line - i % width, token / line - i / width);
+        if (corner.value_or(own) != own) return corners.clear();
+        corner = own;
+      }
+      const auto [column, row] = corner.value_or(std::pair(0, count / line));
+      corners.insert(corners.end(), {column, row});
+    }
+  }
+
+  HostVector<int32_t> slots, tokens, corners;
+  int line = 0, width = 0, height = 0;
 };
 
 struct HostOrders {
@@ -109,11 +135,25 @@ const SlotOrders& slot_orders(const PatternImpl& pattern, int which, Device devi
     };
     for (const int side : {0, 1}) {
       const HostOrder& order = orders.sides[side];
-      (side == 0 ? kept.queries : kept.keys) = {keep(order.tokens), keep(order.slots), std::ssize(order.slots),
-                                                std::ssize(order.tokens)};
+      (side == 0 ? kept.queries : kept.keys) = {keep(order.tokens),
+                                                keep(order.slots),
+                                                std::ssize(order.slots),
+                                                std::ssize(order.tokens),
+                                                keep(order.corners),
+                                                order.line,
+                                                order.width,
+                                                order.height};
     }
     return kept;
   });
+}
+
+bool has_corners(const PatternImpl& pattern) {
+  for (int which = 0; which < std::ssize(grids_of(pattern)); ++which) {
+    const auto& [queries, keys] = host_orders(pattern, which).sides;
+    if (queries.corners.empty() || keys.corners.empty()) return false;
+  }
+  return true;
 }
 
 }  // namespace lacuna::detail

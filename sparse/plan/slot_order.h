@@ -13,9 +13,16 @@ struct SlotOrder {
 
   /// It is -1 for an empty slot.
   LACUNA_HOST_DEVICE int64_t token(int64_t slot) const { return tokens == nullptr ? slot : tokens[slot]; }
+  /// Where an array has that token: at its slot, unless the kernels work in place.
+  LACUNA_HOST_DEVICE int64_t row(int64_t slot) const { return corners == nullptr ? slot : tokens[slot]; }
 
   const int32_t *tokens = nullptr, *slots = nullptr;
   int64_t token_count = 0, slot_count = 0;
+
+  /// To work in place, Hopper's copy engine sees the tokens as lines of this length, and loads a box in pieces of
+  /// `width` tokens from each of `height` lines. These are the column and the line at which each piece begins.
+  const int32_t* corners = nullptr;
+  int line = 0, width = 0, height = 0;
 };
 
 }  // namespace lacuna::detail

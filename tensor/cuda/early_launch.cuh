@@ -8,8 +8,11 @@
 
 namespace lacuna::detail::cuda {
 
+// Link-time code is not launched early.
+#ifndef LACUNA_LINKED
 static_assert(std::ranges::count(std::array{__CUDA_ARCH_LIST__}, 900) == 1,
               "add this file to _HAVE_HOPPER_CODE in rules.bzl");
+#endif
 
 /// A kernel that is launched early must call this before it touches memory.
 __device__ inline void wait_for_earlier_kernels() {

@@ -8,7 +8,7 @@
 namespace lacuna::detail::cuda {
 
 CUtensorMap tensor_map(void* data, std::initializer_list<cuuint64_t> sizes, std::initializer_list<cuuint64_t> strides,
-                       cuuint32_t box_columns, cuuint32_t box_rows) {
+                       cuuint32_t box_columns, cuuint32_t box_rows, cuuint32_t box_layers) {
   // Found at run time, so that a program starts on a machine without the driver's library.
   static const auto encode = [] {
     void* function = nullptr;
@@ -20,7 +20,7 @@ CUtensorMap tensor_map(void* data, std::initializer_list<cuuint64_t> sizes, std:
     require(function != nullptr, "the GPU driver is too old for tensor maps");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const std::array<cuuint32_t, 4> box{box_columns, box_rows, 1, 1}, steps{1, 1, 1, 1};
+  const std::array<cuuint32_t, 5> box{box_columns, box_rows, box_layers, 1, 1}, steps{1, 1, 1, 1, 1};
   CUtensorMap map;
   const CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), data, sizes.begin(),
                                  strides.begin(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,

@@ -52,7 +52,7 @@ TEST_P(Grids, AreReorderedWhereThatPays) {
   };
   for (const Pattern& pattern :
        {dilated(3000, 100, 7), axial({60, 50}), neighbourhood({40, 120}, 11), swin({96, 96}, 8, 4)})
-    EXPECT_EQ(is_reordered(pattern), device().is_cpu()) << pattern;
+    EXPECT_TRUE(is_reordered(pattern)) << pattern;
   EXPECT_FALSE(is_reordered(dilated(3000, 100, 7), 0.1));
   EXPECT_FALSE(is_reordered(neighbourhood({200, 8}, {21, 7})));
 }

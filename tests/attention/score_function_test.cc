@@ -210,7 +210,7 @@ TEST_P(RandomScores, AgreeWithDenseMathsOnEveryRoute) {
   const Tensor upstream = to(call.upstream, {call.dtype, device()});
   detail::RouteControl control;
   call.fused(leaves);
-  for (const detail::Route& route : device().is_cpu() ? control.possible : std::vector<detail::Route>(1)) {
+  for (const detail::Route& route : std::vector(control.possible)) {
     SCOPED_TRACE(printed(route));
     control.forced = route;
     const Tensor result = call.fused(leaves);
@@ -342,7 +342,6 @@ TEST_P(ScoreFunctions, ReadWhatTheyCaptureAtEachCall) {
 }
 
 TEST_P(ScoreFunctions, TakeMemoryThatFollowsTheLength) {
-  if (device().is_cuda()) GTEST_SKIP() << "a GPU stores a value for each entry";
   const auto peak = [](int64_t length) {
     const Tensor q = randn({length, 16}, device()).requires_grad(true),
                  places = randn({length}, device()).requires_grad(true);

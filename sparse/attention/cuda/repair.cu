@@ -5,7 +5,7 @@
 #include "lacuna/tensor/cuda/early_launch.cuh"
 
 namespace lacuna::detail {
-namespace {
+namespace repair {  // The linker needs the kernels' names.
 
 using namespace cuda;
 
@@ -25,6 +25,8 @@ class Line {
   /// A key's gradients are sums over a fold of heads.
   __device__ void mend(int64_t first_head) {
     const int folds = is_key_ ? p_.route.folds : 1;
+    const int64_t index = (is_key_ ? p_.keys : p_.queries).row(own_);
+    if (index < 0) return;
     Head stored = p_.head(first_head);
     stored.query /= folds;
     const Heads* results[2] = {!is_backward_ ? nullptr
@@ -37,9 +39,9 @@ class Line {
       for (int which = 0; which < 2; ++which) {
         if (results[which] == nullptr || column() >= results[which]->width) continue;
         if (is_key_ && p_.route.gathered)
-          body(results[which]->row<float>(stored, own_) + column(), sums_[which]);
+          body(results[which]->row<float>(stored, index) + column(), sums_[which]);
         else
-          body(results[which]->row<T>(stored, own_) + column(), sums_[which]);
+          body(results[which]->row<T>(stored, index) + column(), sums_[which]);
       }
     };
     bool is_finite = true;
@@ -113,19 +115,23 @@ class Line {
                                : 0;
       };
       const EntryPair<T> pair{head, rule.distance(query, key), bias(rule.bias) + bias(rule.key_bias)};
-      const auto score = score_of(rule, dot(p_.q.row<T>(head, query), p_.k.row<T>(head, key), p_.q.width), pair);
+      const int64_t q_row = p_.queries.row(query), k_row = p_.keys.row(key);
+      const auto score = score_of(rule, dot(p_.q.row<T>(head, q_row), p_.k.row<T>(head, k_row), p_.q.width), pair);
       const int64_t number = head.flat * p_.q.rows + query;
       const Statistics<float> saved = p_.statistics_of<float>(head)[query];
-      const float probability = expf((score.value - saved.top) * rule.unit.narrow) * saved.inverse;
+      const LinkedPair at = linked_pair(head, query, key, true, false);
+      const float finished = may_use(kUsesScore) ? own_score(p_, at, score.value) : score.value;
+      const float probability = expf((finished - saved.top) * rule.unit.narrow) * saved.inverse;
       const bool is_kept = !p_.dropout.drops_any() || p_.dropout.keeps(p_.dropout.row_key(number), key);
       const float kept = is_kept ? static_cast<float>(p_.dropout.scale) : 0;
       factors[1] = probability * kept;
       if (is_backward_) {
-        const T* out_grad = p_.out_grad.row<T>(head, query);
-        const float delta = p_.delta_of(number, dot(out_grad, p_.out.row<T>(head, query), p_.v.width)),
-                    slope = kept * dot(out_grad, p_.v.row<T>(head, key), p_.v.width);
-        factors[0] =
-            product_gradient(rule, score_gradient(probability, slope, delta), score.capped, pair) * rule.scale.narrow;
+        const T* out_grad = p_.out_grad.row<T>(head, q_row);
+        const float delta = p_.delta_of(number, dot(out_grad, p_.out.row<T>(head, q_row), p_.v.width)),
+                    slope = kept * dot(out_grad, p_.v.row<T>(head, k_row), p_.v.width);
+        float gradient = score_gradient(probability, slope, delta);
+        if (may_use(kUsesScore)) gradient = LinkedSums<kUsesScore>().add_score(p_, at, kNoDuty, gradient, score.value);
+        factors[0] = product_gradient(rule, gradient, score.capped, pair) * rule.scale.narrow;
       }
     }
     for (unsigned rest = __ballot_sync(kWholeWarp, exists); rest != 0; rest &= rest - 1) {
@@ -133,7 +139,8 @@ class Line {
       const auto add = [&](int which, const Heads& rows) {
         const float factor = __shfl_sync(kWholeWarp, factors[which], from);
         if (column() >= rows.width) return;
-        const Values row = load_pack<kPack>(rows.row<T>(head, other - lane() + from) + column());
+        const Values row =
+            load_pack<kPack>(rows.row<T>(head, (is_key_ ? p_.queries : p_.keys).row(other - lane() + from)) + column());
         for (int i = 0; i < kPack; ++i) sums_[which][i] = fmaf(factor, row[i], sums_[which][i]);
       };
       if (is_backward_) add(0, is_key_ ? p_.q : p_.k);
@@ -168,12 +175,16 @@ __global__ void __launch_bounds__(kThreads)
 
 void launch_repair(const AttentionProblem& p, const RepairedPairs& pairs, bool is_backward) {
   with_float_type(p.dtype, [&]<class T>() {
-    if constexpr (sizeof(T) < 8) launch_early(repair_kernel<T>, Grid(multiprocessor_count()), p, pairs, is_backward);
+    if constexpr (sizeof(T) < 8) {
+      const Grid grid(multiprocessor_count());
+      p.rule.has_function ? launch_attention(repair_kernel<T>, grid, {}, p, pairs, is_backward)
+                          : launch_early(repair_kernel<T>, grid, p, pairs, is_backward);
+    }
   });
 }
 
-}  // namespace
+}  // namespace repair
 
-const RepairKernels RepairKernels::cuda{launch_repair};
+const RepairKernels RepairKernels::cuda{repair::launch_repair};
 
 }  // namespace lacuna::detail

@@ -2,6 +2,7 @@
 
 #include <concepts>
 
+#include "lacuna/sparse/attention/cuda/linked.cuh"
 #include "lacuna/sparse/attention/score/score.h"
 #include "lacuna/tensor/cuda/launch.cuh"
 

@@ -8,7 +8,7 @@
 #include "lacuna/ops/detail/reduce_kernels.h"
 
 // A user's score or product function as the kernels get it: the steps that find its value and its gradients for one
-// pair. The CPU interprets them.
+// pair. The CPU interprets them, and for a GPU they become source.
 
 namespace lacuna::detail {
 
@@ -84,7 +84,9 @@ struct BoundProgram {
   /// A learned one has either sums or bins.
   struct Table {
     const void* data;
-    void* sums = nullptr;     ///< [B * H, queries or keys, channels]
+    /// On a GPU, [copies, size]. On the CPU, [B * H, queries or keys, channels].
+    void* sums = nullptr;
+    int64_t copies = 1;
     int64_t* bins = nullptr;  ///< [kExactBins, size]
   };
 

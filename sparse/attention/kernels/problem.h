@@ -71,6 +71,12 @@ struct AttentionProblem {
   int64_t heads_at_once = INT64_MAX;
   /// On the CPU, each stretch of so many heads may add to the same gradients.
   int64_t heads_in_turn = 1;
+
+  static constexpr int kLinkedWords = 320;
+#ifdef LACUNA_LINKED
+  /// The numbers and addresses that a linked kernel's functions need. Other kernels are spared so large a parameter.
+  uint64_t words[kLinkedWords];
+#endif
 };
 
 /// Whether the computed variant has registers for dropout beside a term.

@@ -9,7 +9,7 @@ struct RowMoveKernels {
   /// elements of this many bytes. A row has 1, 4 or 8 bytes, or a multiple of 16.
   void (*move)(const Heads& to, const Heads& from, const int32_t* sources, int64_t element_bytes);
 
-  static const RowMoveKernels cpu;
+  static const RowMoveKernels cpu, cuda;
 };
 
 /// Where row `index` of the head with this number begins, in bytes.

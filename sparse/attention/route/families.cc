@@ -21,16 +21,16 @@ struct Costs {
   double tiles64, tiles32, tiles16, rows;
   /// With fewer rows than this, tiles cost their reads of the keys. So a tall tile then costs no more for its height.
   int least_rows;
-  double merging;         ///< For each row of a pattern that two kernels share.
-  double reordering = 0;  ///< For each slot of a grid's boxes, which only the CPU has.
+  double merging;     ///< For each row of a pattern that two kernels share.
+  double reordering;  ///< For each slot of a grid's boxes.
 };
 constexpr double kAbsent = kInfinity<double>;
 constexpr std::array kCosts{
-    Costs{1, 1.1, 1.5, 8, 64, 100, 40},       // The CPU
-    Costs{1, 2.3, 3.4, 80, 32, 350},          // Hopper
-    Costs{kAbsent, 2.3, 3.4, 80, 32, 350},    // Other GPUs
-    Costs{kAbsent, 1, kAbsent, 10, 32, 60},   // Float32 on a GPU
-    Costs{1, kAbsent, kAbsent, 30, 32, 200},  // Wide heads on Hopper
+    Costs{1, 1.1, 1.5, 8, 64, 100, 40},           // The CPU
+    Costs{1, 2.3, 3.4, 80, 32, 350, 150},         // Hopper
+    Costs{kAbsent, 2.3, 3.4, 80, 32, 350, 500},   // Other GPUs
+    Costs{kAbsent, 1, kAbsent, 10, 32, 60, 100},  // Float32 on a GPU
+    Costs{1, kAbsent, kAbsent, 30, 32, 200, 60},  // Wide heads on Hopper
 };
 
 bool is_hopper(Device device) { return gpu::architecture(device.index()) == 90; }
@@ -165,9 +165,8 @@ AttentionKernel cheapest_family(const AttentionCall& call, const AttentionInputs
 bool may_reorder(const AttentionCall& call, const AttentionInputs& inputs) {
   const Tensor& mask = inputs.mask;
   const bool masks_pairs = mask.defined() && mask.dim() > 1 && mask.size(-1) > 1 && mask.size(-2) > 1;
-  return inputs.q.device().is_cpu() && call.selection() == nullptr && !masks_pairs && !inputs.has_biases() &&
-         !inputs.alibi_slopes.defined() && !inputs.relative_bias.defined() && !call.dropout.drops_any() &&
-         !grids_of(call.pattern().impl()).empty();
+  return call.selection() == nullptr && !masks_pairs && !inputs.has_biases() && !inputs.alibi_slopes.defined() &&
+         !inputs.relative_bias.defined() && !call.dropout.drops_any() && !grids_of(call.pattern().impl()).empty();
 }
 
 bool pays_to_reorder(const AttentionCall& call, const AttentionInputs& inputs, AttentionKernel kernel) {

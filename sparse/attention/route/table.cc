@@ -5,6 +5,7 @@
 
 #include "lacuna/sparse/attention/route/control.h"
 #include "lacuna/sparse/attention/route/situation.h"
+#include "lacuna/sparse/attention/run/function_tables.h"
 #include "lacuna/sparse/attention/run/table_gradients.h"
 #include "lacuna/sparse/pattern/csr.h"
 #include "lacuna/tensor/cpu/parallel.h"
@@ -77,6 +78,9 @@ constexpr std::array kTable{
     Row{"reordered", &Route::reordered,
         [](S s, R r) { return r.tile > 0 && !r.mixed && may_reorder(s.call, s.inputs); },
         [](S s, R) -> int { return pays_to_reorder(s.call, s.inputs, s.family); }},
+    // Hopper's copy engine loads those boxes from where they lie, so nothing is copied first.
+    Row{"in_place", &Route::in_place,
+        [](S s, R r) { return s.on_gpu && r.reordered && r.tile == 64 && has_corners(s.call.pattern().impl()); }},
     // For a selection that does not fill tiles, the queries that take a block of keys are gathered into them.
     Row{"gathered", &Route::gathered,
         [](S s, R r) {
@@ -155,7 +159,7 @@ constexpr std::array kTable{
           if (!s.on_gpu) return r.has_rows() && !r.narrow_rows && !s.call.is_forward_only;
           if (s.call.is_forward_only || r.tile != 64 || r.gathered || r.reordered ||
               r.tile_variant() > Variant::general || s.width <= 32 || s.width > kWidestTile || !s.has_few_bands ||
-              is_deterministic())
+              is_deterministic() || score_learns_by_row(s.call))
             return false;
           return s.selection != nullptr ? s.selection->is_ranges || s.selection->options.block_size % 128 == 0
                                         : s.plan(r).by_column_pairs.groups == 2;

@@ -1,6 +1,7 @@
 #include "lacuna/sparse/attention/run/function_tables.h"
 
 #include <algorithm>
+#include <bit>
 
 #include "lacuna/ops/detail/vocabulary.h"
 #include "lacuna/sparse/attention/function/traced.h"
@@ -34,12 +35,18 @@ BoundProgram::Table FunctionTables::bind(const PairRead& read, const Tensor& ten
   if (!is_backward || !read.is_learned()) return bound;
   const TensorOptions options = table.data.options();
   const bool is_by_row = read.side == Side::query || read.side == Side::key;
-  if (!is_by_row) {
+  if (options.device.is_cpu() ? !is_by_row : is_deterministic()) {
     bound.bins = elements<int64_t>(table.sums = empty_bins(read.size, options));
-  } else {
+  } else if (options.device.is_cpu()) {
     const int64_t rows = read.side == Side::query ? p_.q.rows : p_.k.rows;
     table.sums = zeros({p_.q.batch, p_.q.heads, rows, read.has_channels ? channels : 1}, options);
     bound.sums = table.sums.data_ptr();
+  } else {
+    // Additions to one address take turns, so a small table has many copies.
+    constexpr int64_t kMostElements = 1 << 20, kMostCopies = 128;
+    if (!is_by_row)
+      bound.copies = std::bit_floor<uint32_t>(std::clamp<int64_t>(kMostElements / read.size, 1, kMostCopies));
+    bound.sums = (table.sums = zeros({bound.copies, read.size}, options)).data_ptr();
   }
   return bound;
 }
@@ -65,7 +72,10 @@ std::vector<Tensor> FunctionTables::gradients(const std::vector<Tensor>& wanted)
   for (std::size_t i = 0; i < wanted.size(); ++i) {
     const Tensor& sums = tables_[i].sums;
     if (!wanted[i].defined() || !sums.defined()) continue;
-    const Tensor total = sums.dtype() == DType::i64 ? total_of_bins(sums) : total_of_rows(tables_[i]);
+    const Tensor total = sums.dtype() == DType::i64 ? total_of_bins(sums)
+                         : sums.dim() > 2           ? total_of_rows(tables_[i])
+                         : sums.size(0) > 1         ? sum(sums, 0)
+                                                    : sums;
     found[i] = packed(reshaped(total, wanted[i].shape()), wanted[i].dtype());
   }
   return found;

@@ -9,8 +9,10 @@ SlotProblem::SlotProblem(const AttentionProblem& given, const SlotOrders& orders
   if (orders.queries.tokens == nullptr) return;
   AttentionProblem& p = problem;
   p.queries = orders.queries, p.keys = orders.keys;
+  if (!p.route.in_place) p.queries.corners = p.keys.corners = nullptr;
   const auto reorder = [&](Heads& array, const SlotOrder& order, bool is_result) {
-    replace(array, order, is_result ? p.dtype : p.input_dtype(), is_result);
+    if (!p.route.in_place) replace(array, order, is_result ? p.dtype : p.input_dtype(), is_result);
+    array.rows = order.slot_count;
   };
   reorder(p.q, p.queries, false), reorder(p.k, p.keys, false), reorder(p.v, p.keys, false);
   reorder(p.out, p.queries, !is_backward);
@@ -45,12 +47,12 @@ void SlotProblem::replace(Heads& array, const SlotOrder& order, DType dtype, boo
   if (is_result)
     results_.push_back({by_token, array, order.slots, dtype});
   else
-    RowMoveKernels::cpu.move(array, by_token, order.tokens, element_size(dtype));
+    kernels<RowMoveKernels>(device_).move(array, by_token, order.tokens, element_size(dtype));
 }
 
 void SlotProblem::write_back() const {
   for (const auto& [by_token, by_slot, slots, dtype] : results_)
-    RowMoveKernels::cpu.move(by_token, by_slot, slots, element_size(dtype));
+    kernels<RowMoveKernels>(device_).move(by_token, by_slot, slots, element_size(dtype));
 }
 
 }  // namespace lacuna::detail

@@ -7,8 +7,8 @@
 
 namespace lacuna::detail {
 
-/// One pass of a problem whose rows are tokens, as one whose rows are slots. It copies the inputs.
-/// Without orders, it is the same problem.
+/// One pass of a problem whose rows are tokens, as one whose rows are slots. It copies the inputs, unless the route
+/// works in place. Without orders, it is the same problem.
 class SlotProblem {
  public:
   SlotProblem(const AttentionProblem& given, const SlotOrders& orders, Device device, bool is_backward);

@@ -7,7 +7,7 @@
 #include "lacuna/sparse/attention/cuda/tiles/passes.cuh"
 
 namespace lacuna::detail::cuda {
-namespace {
+namespace float32 {  // The linker needs the kernels' names.
 
 constexpr int kTile = 32;
 
@@ -127,12 +127,12 @@ class Tf32Engine : public CopiedStages<float, kTile, kWidth, kPass> {
   }
 };
 
-}  // namespace
+}  // namespace float32
 
 void launch_tiles_float32(TilePass pass, const AttentionProblem& problem, const TileLaunch& work) {
   with_pass(pass, [&]<TilePass kPass>() {
     const auto run = [&]<int kWidth>() {
-      launch_tiles<Tf32Engine<kWidth, kPass>, Variant::plain, Variant::general>(problem, work);
+      launch_tiles<float32::Tf32Engine<kWidth, kPass>, Variant::plain, Variant::general>(problem, work);
     };
     const int64_t width = std::max(problem.q.width, problem.v.width);
     if (width > 192) return run.template operator()<kWidestOnHopper>();

@@ -14,7 +14,7 @@
 #include "lacuna/tensor/settings.h"
 
 namespace lacuna::detail::cuda {
-namespace {
+namespace gathered {  // The linker needs the kernels' names.
 
 constexpr int kTile = 64, kBlockThreads = 4 * kWarp;
 constexpr float kLog2E = 1.44269504F;
@@ -77,7 +77,7 @@ class GatheredWorker {
         if (!sees(rows[half], key))
           x = -kInfinity<float>;
         else if (!kIsPlain)
-          x = score_of(p_.rule, x, pair_of(rows[half], key)).value;
+          x = finished(rows[half], key, score_of(p_.rule, x, pair_of(rows[half], key)).value);
         tops[half] = fmaxf(tops[half], x);
       });
       for (float& top : tops) top = across_lanes(top, Larger(), 4);
@@ -272,7 +272,7 @@ class GatheredWorker {
 
   // The options. With any table, a unit is one head.
 
-  __device__ bool drops() const { return !kIsPlain && p_.dropout.drops_any(); }
+  __device__ bool drops() const { return !kIsPlain && may_use(kUsesDropout) && p_.dropout.drops_any(); }
   __device__ bool keeps(const QueryRecord& record, int key) const {
     return !drops() || p_.dropout.keeps(record.dropout_key, left_ + key);
   }
@@ -288,6 +288,13 @@ class GatheredWorker {
                            : 0};
   }
 
+  __device__ LinkedPair linked(const GatheredRow& row, int key) const {
+    return linked_pair(head_, row.query, left_ + key, true, true);
+  }
+  __device__ float finished(const GatheredRow& row, int key, float score) const {
+    return may_use(kUsesScore) ? own_score(p_, linked(row, key), score) : score;
+  }
+
   /// Turns a product into its weight, and the weight's gradient into the product's.
   __device__ void differentiate(float& weight, float& slope, const GatheredRow& row, const QueryRecord& record,
                                 int half) {
@@ -297,9 +304,11 @@ class GatheredWorker {
     const EntryPair<T> pair = pair_of(row, key);
     const Score<float> score = score_of(rule, weight, pair);
     const bool is_kept = keeps(record, key);
-    weight = record.weight(score.value, to_log2());
+    weight = record.weight(finished(row, key, score.value), to_log2());
     slope = score_gradient(weight, is_kept ? slope * static_cast<float>(p_.dropout.scale) : 0, record.delta);
     if (!is_kept) weight = 0;
+    if (may_use(kUsesScore))
+      slope = function_sums_[half].add_score(p_, linked(row, key), kEveryDuty, slope, score.value);
     key_sums_[half] += slope;
     if (rule.bias.grad != nullptr && rule.bias.row_stride != 0)
       atomicAdd(bias_gradient() + rule.bias.place(row.query, left_ + key), slope);
@@ -313,6 +322,10 @@ class GatheredWorker {
   }
 
   __device__ void hand_in_sums() {
+#pragma unroll
+    for (int half = 0; half < 2; ++half)
+      function_sums_[half].finish(p_, linked_pair(head_, 0, left_ + own_row(half), own_row(half) < keys_, false),
+                                  kEveryDuty, 3);
     term_sums_.hand_in(p_.rule, head_, [](float x) {
       x = across_lanes(x, Plus());
       return threadIdx.x % kWarp == 0 ? x : 0;
@@ -334,6 +347,7 @@ class GatheredWorker {
   int64_t bias_start_ = 0, mask_start_ = 0;
   float* bias_grad_ = nullptr;
   TermSums<float> term_sums_;
+  LinkedSums<kUsesScore> function_sums_[2];
   float key_sums_[2] = {};
 };
 
@@ -437,17 +451,18 @@ void run(const AttentionProblem& p, const BlockLists& lists) {
       Grid grid(work.takers.tasks() * work.pieces_per_block, kBlockThreads,
                 sizeof(typename GatheredWorker<T, kWidth, kIsBackward, true>::Shared));
       grid.layers = static_cast<unsigned>(work.units);
-      launch(p.route.plain_tiles ? gathered_kernel<T, kWidth, kIsBackward, true>
-                                 : gathered_kernel<T, kWidth, kIsBackward, false>,
-             grid, p, work);
+      launch_attention(p.route.plain_tiles ? gathered_kernel<T, kWidth, kIsBackward, true>
+                                           : gathered_kernel<T, kWidth, kIsBackward, false>,
+                       grid, {}, p, work);
       launch(merge_kernel<T, kWidth, kIsBackward>, Grid::of_threads(work.rows() * kWidth / 8), p, work);
     }
   }
 }
 
-}  // namespace
+}  // namespace gathered
 
 void attend_gathered(const AttentionProblem& p, const BlockLists& lists, bool is_backward) {
+  using gathered::run;
   with_half_type(p.dtype, [&]<class T>() {
     if (std::max(p.q.width, p.v.width) <= 64) return (is_backward ? run<T, 64, true> : run<T, 64, false>)(p, lists);
     (is_backward ? run<T, 128, true> : run<T, 128, false>)(p, lists);

@@ -16,8 +16,10 @@ namespace gmma = cute::SM90::GMMA;
 template <int kOwnCount, int kWidth>
 struct TileSources {
   explicit TileSources(const TileLaunch& launch) {
-    for (int which = 0; which < kOwnCount; ++which) own[which] = tensor_map(launch.own[which], panel_width(kWidth));
-    for (int which = 0; which < 2; ++which) streamed[which] = tensor_map(launch.streamed[which], panel_width(kWidth));
+    for (int which = 0; which < kOwnCount; ++which)
+      own[which] = tensor_map(launch.own[which], panel_width(kWidth), launch.own_order);
+    for (int which = 0; which < 2; ++which)
+      streamed[which] = tensor_map(launch.streamed[which], panel_width(kWidth), launch.streamed_order);
   }
 
   CUtensorMap own[kOwnCount], streamed[2];
@@ -54,6 +56,22 @@ struct Wgmma {
     for (int panel = 0; panel < kPanels; ++panel) {
       cute::SM90_TMA_LOAD_4D::copy(&map, &barrier, static_cast<uint64_t>(hint), &to[panel], panel * kPanelWidth, row,
                                    static_cast<int>(array.own(head)), static_cast<int>(head.batch));
+    }
+  }
+
+  /// Likewise for the box of a grid that begins at this slot.
+  __device__ static void load_box(Matrix& to, const CUtensorMap& map, const Heads& array, const Head& head, int slot,
+                                  uint64_t& barrier, const SlotOrder& order) {
+    const int shift = __ffs(order.width * order.height) - 1;
+#pragma unroll 1
+    for (int row = 0; row < kPanelRows; row += 1 << shift) {
+      const int2 corner = __ldg(reinterpret_cast<const int2*>(order.corners) + ((slot + row) >> shift));
+#pragma unroll
+      for (int panel = 0; panel < kPanels; ++panel) {
+        cute::SM90_TMA_LOAD_5D::copy(&map, &barrier, static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                     to[panel].packs[row], panel * kPanelWidth, corner.x, corner.y,
+                                     static_cast<int>(array.own(head)), static_cast<int>(head.batch));
+      }
     }
   }
 

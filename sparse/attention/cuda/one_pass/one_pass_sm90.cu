@@ -15,7 +15,7 @@
 #include "lacuna/sparse/attention/cuda/tiles/scores.cuh"
 
 namespace lacuna::detail::cuda {
-namespace {
+namespace one_pass {  // The linker needs the kernels' names.
 
 /// A warp with 16 of the keys. A tile of scores is [keys, queries].
 template <class Engine, Variant kVariant, Terms kTerm>
@@ -113,6 +113,7 @@ class KeyWorker {
         } else {
           Engine::multiply(scores, own(group(), 0), streamed[0]);
           Engine::multiply(slopes, own(group(), 1), streamed[1]);
+          maths.prefetch(step.left);
           maths.differentiate_tile(scores, slopes, step.left, mask, ColumnRecords<64>{records},
                                    [&](int half, int) { return band.row(half); });
         }
@@ -317,9 +318,12 @@ void run_variant(const AttentionProblem& problem, const TileLaunch& work, const 
   static_assert(sizeof(typename Engine::Shared) <= 227 << 10);
   const Grid grid(multiprocessor_count(), kBlockThreads, sizeof(typename Engine::Shared));
   const auto run_for = [&]<Terms kTerm>() {
-    launch(one_pass_kernel<Engine, kVariant, kTerm>, grid, problem, work, typename Engine::Sources(work), chores);
+    launch_attention(one_pass_kernel<Engine, kVariant, kTerm>, grid, {}, problem, work, typename Engine::Sources(work),
+                     chores);
   };
-  if constexpr (kVariant == Variant::computed)
+  if constexpr (!is_compiled(kVariant))
+    static_cast<void>(run_for);
+  else if constexpr (kVariant == Variant::computed)
     with_term(problem.rule, run_for);
   else
     run_for.template operator()<Terms::any>();
@@ -345,10 +349,11 @@ void run(const AttentionProblem& problem, TileLaunch work) {
   ((work.variant == kVariants ? run_variant<T, kWidth, kVariants>(problem, work, chores) : void()), ...);
 }
 
-}  // namespace
+}  // namespace one_pass
 
 void launch_one_pass(const AttentionProblem& problem, const TileLaunch& work) {
   using enum Variant;
+  using one_pass::run;
   const int64_t width = std::max(problem.q.width, problem.v.width);
   with_half_type(problem.dtype, [&]<class T>() {
     if (width <= 64) return run<T, 64, plain, computed, general>(problem, work);

@@ -38,7 +38,9 @@ void run_pass(const AttentionProblem& p, const RowLists& lists, int64_t first_he
 
   Grid grid = split.team.grid(split.tasks());
   grid.layers = static_cast<unsigned>(heads / split.together);
-  with_float_type(p.dtype, [&]<class T>() { launch(kernel_for<T, kPass>(p.route), grid, p, split); });
+  with_float_type(p.dtype, [&]<class T>() {
+    launch_attention(kernel_for<T, kPass>(p.route), grid, {.team = split.team.size}, p, split);
+  });
   for (int which = 0; which < merged; ++which)
     MergeKernels::cuda.merge(p, {split.partials[which], real, split.statistics, first_head, heads, 0, lists},
                              results[which]);

@@ -93,6 +93,7 @@ class Team {
 
  private:
   using Loaded = uint4[kSlots];
+  static constexpr Duty kDuty = kByRow ? kQueriesDuty : kKeysDuty;
 
   /// Up to kSlots entries: this lane's part of their rows, and the scalars of the one in its slot.
   struct Batch {
@@ -102,13 +103,14 @@ class Team {
     int other;
     int64_t query, key, position;
     Score<Real> score;
+    Real given;  // To the score function.
     RowRecord<Real> record;
   };
 
   __device__ void forward() {
     Values out{};
     Real top = -kInfinity<Real>, total = 0;
-    for_batches([&](const Batch& batch) {
+    for_batches([&](const Batch& batch, const Values&) {
       const Real previous = top;
       top = fmax(top, team_.combine_slots(batch.score.value, Larger()));
       const Real shift = finite_top(top), kept = exponential(previous - shift);
@@ -141,28 +143,40 @@ class Team {
     Values first_grad{}, v_grad{};
     Real score_grad_total = 0;
     TermSums<Real> term_sums;
-    Real* const bias_grad = kExtras && rule_.bias.row_stride != 0 ? rule_.bias.grad_of<Real>(head_) : nullptr;
-    Real* const entry_grad = kExtras ? rule_.entry_bias.grad_of<Real>(head_) : nullptr;
-    for_batches([&](const Batch& batch) {
+    LinkedSums<kUsesProduct> product_sums;
+    LinkedSums<kUsesScore> score_sums;
+    Real* const bias_grad = has_terms() && rule_.bias.row_stride != 0 ? rule_.bias.grad_of<Real>(head_) : nullptr;
+    Real* const entry_grad = has_terms() ? rule_.entry_bias.grad_of<Real>(head_) : nullptr;
+    for_batches([&](const Batch& batch, const Values& own_first) {
       const Statistics<Real> saved = kByRow ? own_record.saved : batch.record.saved;
       const Real delta = kByRow ? own_record.delta : batch.record.delta;
       const Real slope = dots(own_second, own_row, batch.seconds, kByRow ? p_.v : p_.out_grad, batch.other);
       const Real probability = exponential(batch.score.value - saved.top) * saved.inverse,
                  factor = dropout_factor(batch);
-      const Real score_grad = score_gradient(probability, factor * slope, delta);
+      Real score_grad = score_gradient(probability, factor * slope, delta);
+      if (has(kUsesScore)) score_grad = score_sums.add_score(p_, linked(batch), kDuty, score_grad, batch.given);
       const EntryPair<T> pair{head_, rule_.distance(batch.query, batch.key)};
-      const Real product_grad = kExtras ? product_gradient(rule_, score_grad, batch.score.capped, pair) : score_grad;
-      add_rows(first_grad, product_grad, batch.firsts, batch.present);
+      const Real product_grad =
+          has_terms() ? product_gradient(rule_, score_grad, batch.score.capped, pair) : score_grad;
+      if (has(kUsesProduct))
+        differentiate_products(first_grad, product_sums, batch, own_first, product_grad * rule_.scale.as<Real>());
+      else
+        add_rows(first_grad, product_grad, batch.firsts, batch.present);
       if constexpr (!kByRow) {
         add_rows(v_grad, probability * factor, batch.seconds, batch.present);
-        if (!kExtras || !batch.has_entry || !team_.leads_slot() || column_ >= team_.size * kPack) return;
+        if (!has_terms() || !counts(batch)) return;
         score_grad_total += score_grad;
         if (bias_grad != nullptr) atomicAdd(bias_grad + rule_.bias.place(batch.query, batch.key), score_grad);
         if (entry_grad != nullptr) atomicAdd(entry_grad + entry_bias_offset(batch), score_grad);
         add_to_term_gradients(rule_, score_grad, pair, term_sums);
       }
     });
-    if constexpr (!kByRow && kExtras) {
+    if constexpr (kExtras) {
+      LinkedPair at = linked_pair(head_, own_, own_, has_work_, false);
+      at.column = static_cast<int>(column_);
+      product_sums.finish(p_, at, kDuty, 0), score_sums.finish(p_, at, kDuty, team_.size - 1);
+    }
+    if (!kByRow && has_terms()) {
       const auto collect = [&](Real x) {
         x = team_.combine_slots(x, Plus());
         return column_ == 0 ? x : 0;
@@ -173,7 +187,7 @@ class Team {
         if (column_ == 0 && has_work_) add_to_key_biases(rule_, head_, own_, total);
       }
     }
-    for (Real& value : first_grad.values) value *= rule_.scale.as<Real>();
+    for (Real& value : first_grad.values) value *= has(kUsesProduct) ? 1 : rule_.scale.as<Real>();
     write(kByRow ? p_.q_grad : p_.k_grad, 0, first_grad);
     if constexpr (!kByRow) write(p_.v_grad, 1, v_grad);
   }
@@ -214,7 +228,7 @@ class Team {
       batch.query = kByRow ? own_ : batch.other;
       batch.key = kByRow ? batch.other : own_;
       batch.position =
-          !kExtras || !rule_.entry_bias.defined() || left <= 0 ? 0 : split_.lists.offsets[line_] + index_at(left);
+          !has_terms() || !rule_.entry_bias.defined() || left <= 0 ? 0 : split_.lists.offsets[line_] + index_at(left);
       constexpr bool kTestsRanges = Work::kIsSelected && !kByRow;
       if (kTestsRanges || (kExtras && rule_.mask.defined())) {
         if constexpr (kTestsRanges) batch.has_entry = batch.has_entry && selected_.is_seen_by(batch.other);
@@ -222,12 +236,62 @@ class Team {
           batch.has_entry = batch.has_entry && !rule_.hides(mask_start_, batch.query, batch.key);
         batch.present = team_.combine_slots(unsigned{batch.has_entry} << team_.slot(), Plus());
       }
-      const EntryPair<T> pair{head_, rule_.distance(batch.query, batch.key), kExtras ? bias_of(batch) : 0};
-      const Real product = dots(own_first, own_row, batch.firsts, first, batch.other);
-      batch.score = kExtras ? score_of(rule_, product, pair) : Score<Real>{product, 0};
+      const EntryPair<T> pair{head_, rule_.distance(batch.query, batch.key), has_terms() ? bias_of(batch) : 0};
+      const Real product = has(kUsesProduct) ? own_products(batch, own_first)
+                                             : dots(own_first, own_row, batch.firsts, first, batch.other);
+      batch.score = has_terms()
+                        ? score_of(rule_, product, pair)
+                        : Score<Real>{kExtras ? mul_add(product, rule_.factor.as<Real>(), Real{0}) : product, 0};
+      batch.given = batch.score.value;
+      if (has(kUsesScore)) batch.score.value = own_score(p_, linked(batch), batch.given);
       if (!batch.has_entry) batch.score.value = -kInfinity<Real>;
-      body(batch);
+      body(batch, own_first);
     }
+  }
+
+  __device__ static bool has(LinkedUse use) { return kExtras && may_use(use); }
+  __device__ static bool has_terms() { return has(kUsesTerms); }
+
+  /// Whether this is the one thread that adds its entry to the tables' gradients.
+  __device__ bool counts(const Batch& entry) const {
+    return entry.has_entry && team_.leads_slot() && column_ < team_.size * kPack;
+  }
+  __device__ LinkedPair linked(const Batch& entry) const {
+    return linked_pair(head_, entry.query, entry.key, entry.has_entry, counts(entry));
+  }
+
+  /// The whole team works on each entry of a product function in turn. It calls body(slot, pair, query and key).
+  template <class Body>
+  __device__ void for_products(const Batch& batch, const Values& own, const Body& body) const {
+#pragma unroll
+    for (int i = 0; i < kSlots; ++i) {
+      const int other = team_.from_slot(batch.other, i);
+      const bool exists = (batch.present >> i & 1) != 0;
+      LinkedPair at = linked_pair(head_, kByRow ? own_ : other, kByRow ? other : own_, exists, exists && column_ == 0);
+      at.column = static_cast<int>(column_);
+      const Values row = unpacked(batch.firsts[i]);
+      double given[2 * kPack];
+      for (int j = 0; j < kPack; ++j) given[j] = kByRow ? own[j] : row[j], given[kPack + j] = kByRow ? row[j] : own[j];
+      body(i, at, given);
+    }
+  }
+
+  __device__ Real own_products(const Batch& batch, const Values& own) const {
+    Real product = 0;
+    for_products(batch, own, [&](int slot, const LinkedPair& at, const double* given) {
+      const auto found = static_cast<Real>(linked_value(kUsesProduct, words_of(p_), at, given));
+      if (slot == team_.slot()) product = found;
+    });
+    return product;
+  }
+
+  __device__ void differentiate_products(Values& total, LinkedSums<kUsesProduct>& sums, const Batch& batch,
+                                         const Values& own, Real gradient) const {
+    for_products(batch, own, [&](int slot, const LinkedPair& at, const double* given) {
+      double found[2 * kPack];
+      sums.add(p_, at, kDuty, given, team_.from_slot(gradient, slot), found);
+      for (int j = 0; j < kPack; ++j) total[j] += at.exists ? static_cast<Real>(found[kByRow ? j : kPack + j]) : 0;
+    });
   }
 
   __device__ uint4 load(const T* row, int64_t width) const {
@@ -315,7 +379,7 @@ class Team {
 
   __device__ Real dropout_factor(const Batch& entry) const {
     const DropoutMask& mask = p_.dropout;
-    if (!kExtras || !mask.drops_any()) return 1;
+    if (!has(kUsesDropout) || !mask.drops_any()) return 1;
     return mask.keeps(mask.row_key(first_query_ + entry.query), entry.key) ? static_cast<Real>(mask.scale) : 0;
   }
 

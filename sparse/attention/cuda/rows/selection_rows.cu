@@ -5,7 +5,7 @@
 #include "lacuna/tensor/settings.h"
 
 namespace lacuna::detail::cuda {
-namespace {
+namespace selection_rows {  // The linker needs the kernels' names.
 
 constexpr int kKeysPerHull = 64;
 
@@ -83,15 +83,16 @@ void run_pass(const AttentionProblem& p, const SelectedSplit& split, int64_t hea
   with_float_type(p.dtype, [&]<class T>() {
     Grid grid = split.team.grid(split.tasks());
     grid.layers = static_cast<unsigned>(heads / split.together);
-    launch(p.route.sliced_rows ? lines_kernel<T, kPass, Variant::sliced, kInFlight, SelectedSplit>
-                               : lines_kernel<T, kPass, Variant::general, kInFlight, SelectedSplit>,
-           grid, p, split);
+    launch_attention(p.route.sliced_rows ? lines_kernel<T, kPass, Variant::sliced, kInFlight, SelectedSplit>
+                                         : lines_kernel<T, kPass, Variant::general, kInFlight, SelectedSplit>,
+                     grid, {.team = split.team.size}, p, split);
   });
 }
 
-}  // namespace
+}  // namespace selection_rows
 
 void attend_by_rows(const AttentionProblem& p, const BlockLists& lists, bool is_backward) {
+  using namespace selection_rows;
   SelectedSplit split{split_of(p, p.q.rows, 0, p.head_count, nullptr), lists};
   if (!is_backward) return run_pass<Pass::forward>(p, split, p.head_count);
   const Buffer records({p.head_count, p.q.rows, 4}, compute_dtype(p.dtype), device());

@@ -52,6 +52,7 @@ struct TileLaunch {
   bool rounds_to_tf32;
   int splits, folds;
   StagedBiases staged;
+  SlotOrder own_order, streamed_order;
 };
 
 /// Each is compiled in a file of its own.
@@ -187,15 +188,16 @@ struct Rounded<float, kColumns> : Fragment<kColumns> {
 template <class T, int kColumns>
   requires kIsHalf<T>
 __device__ void store_rows(const Heads& to, const Head& head, int64_t first_row, Fragment<kColumns>& from,
-                           const float (&factors)[2]) {
+                           const float (&factors)[2], const SlotOrder& order = {}) {
   from.for_each([&](float& value, int half, int, int) { value *= factors[half]; });
   const Rounded<T, kColumns> rounded(from);
   const bool is_odd = threadIdx.x % 2 == 1;
   const int first = threadIdx.x % 4 / 2 * 4 + (is_odd ? 8 : 0), width = static_cast<int>(to.width);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    T* row = to.row<T>(head, first_row + 8 * half) + first;
-    const int room = first_row + 8 * half < to.rows ? width - first : 0;
+    const int64_t index = first_row + 8 * half < to.rows ? order.row(first_row + 8 * half) : -1;
+    T* row = to.row<T>(head, index) + first;
+    const int room = index >= 0 ? width - first : 0;
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       const uint32_t left = rounded.words[column / 4 + half], right = rounded.words[column / 4 + 2 + half];
@@ -211,7 +213,7 @@ __device__ void store_rows(const Heads& to, const Head& head, int64_t first_row,
 /// In a result in float32, a thread has 8 neighbours of each 32 columns, and every fourth element is the next of them.
 template <std::same_as<float> T, int kColumns>
 __device__ void store_rows(const Heads& to, const Head& head, int64_t first_row, Fragment<kColumns>& from,
-                           const float (&factors)[2]) {
+                           const float (&factors)[2], const SlotOrder& /*never_in_place*/) {
   from.for_each([&](float& value, int half, int, int) { value *= factors[half]; });
 #pragma unroll
   for (int word = 0; word < kColumns / 8; ++word) {

@@ -65,12 +65,12 @@ class TileWorker {
     float factors[2];
     for (int half = 0; half < 2; ++half)
       factors[half] = maths_.dropout_scale() * softmax.finish(p_, band_.head, band_.row(half), half);
-    store_rows<T>(p_.out, head_of_part(), band_.row(0), out, factors);
+    store_rows<T>(p_.out, head_of_part(), band_.row(0), out, factors, launch_.own_order);
     watch(p_, out.values);
   }
 
   __device__ void differentiate_queries() {
-    const RowRecords records = find_records<T, Engine::kWidth>(p_, band_.head, band_.row(0));
+    const RowRecords records = find_records<T, Engine::kWidth>(p_, band_.head, band_.row(0), launch_.own_order);
     for (int half = 0; half < 2 && blockIdx.y == 0 && threadIdx.x % 4 == 0; ++half)
       write_record(p_, launch_, band_.head, band_.row(half), records.own[half]);
     Result q_grad{};
@@ -82,16 +82,18 @@ class TileWorker {
       engine_.add_product(q_grad, Rounded<T, kTile>(slopes), 0);
       engine_.wait(q_grad);
     });
-    store_rows<T>(p_.q_grad, head_of_part(), band_.row(0), q_grad, {p_.rule.scale.narrow, p_.rule.scale.narrow});
+    store_rows<T>(p_.q_grad, head_of_part(), band_.row(0), q_grad, {p_.rule.scale.narrow, p_.rule.scale.narrow},
+                  launch_.own_order);
     watch(p_, q_grad.values);
-    if (!maths_.sums_deltas()) return;
+    if (!maths_.sums_deltas()) return maths_.hand_in_function_sums(0), maths_.hand_in_function_sums(1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       QueryRecord record = records.own[half];
       const float product = maths_.out_grad_dot_out(half, record.delta);
-      if (threadIdx.x % 4 != 0 || band_.row(half) >= p_.q.rows) continue;
-      record.delta = p_.delta_of(band_.head.flat * p_.q.rows + band_.row(half), product);
-      write_record(p_, launch_, band_.head, band_.row(half), record);
+      const bool is_row = band_.row(half) < p_.q.rows;
+      if (is_row) record.delta = p_.delta_of(band_.head.flat * p_.q.rows + band_.row(half), product);
+      maths_.hand_in_function_sums(half, records.own[half].delta - record.delta);
+      if (threadIdx.x % 4 == 0 && is_row) write_record(p_, launch_, band_.head, band_.row(half), record);
     }
   }
 
@@ -161,6 +163,7 @@ class TileWorker {
         if constexpr (kVariant != Variant::plain) maths_.next_left = band_.left(next);
       };
       if constexpr (!Engine::kRunsOn) look_ahead();
+      maths_.prefetch(left);
       engine_.acquire(step);
       if (number == kAbsentTile) {
         if constexpr (Engine::kRunsOn) look_ahead();
@@ -189,7 +192,7 @@ class TileWorker {
   __device__ void store_key_rows(const Heads& gradient, Result& rows, float factor) const {
     Head head = band_.head;
     if (launch_.folds > 1) head.query = static_cast<unsigned>(head.query) / static_cast<unsigned>(launch_.folds);
-    store_rows<T>(gradient, head, band_.row(0), rows, {factor, factor});
+    store_rows<T>(gradient, head, band_.row(0), rows, {factor, factor}, launch_.own_order);
     watch(p_, rows.values);
   }
 
@@ -211,8 +214,15 @@ class TileWorker {
   TileScores<Engine, kVariant, kTerm> maths_;
 };
 
+// The linker is told its limit, which depends on the options.
+#ifdef LACUNA_LINKED
+#define LACUNA_MOST_REGISTERS(count)
+#else
+#define LACUNA_MOST_REGISTERS(count) __maxnreg__(count)
+#endif
+
 template <class Engine, Variant kVariant, Terms kTerm = Terms::any>
-__global__ void __maxnreg__(Engine::most_registers(kVariant))
+__global__ void LACUNA_MOST_REGISTERS(Engine::most_registers(kVariant))
     tile_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ TileLaunch launch,
                 const __grid_constant__ typename Engine::Sources sources) {
 #if __CUDA_ARCH__ >= 900
@@ -231,17 +241,21 @@ template <class Engine>
 using TileKernel = void (*)(AttentionProblem, TileLaunch, typename Engine::Sources);
 
 template <class Engine>
-void launch_tile_kernel(TileKernel<Engine> kernel, const AttentionProblem& problem, const TileLaunch& work) {
+static void launch_tile_kernel(TileKernel<Engine> kernel, const AttentionProblem& problem, const TileLaunch& work) {
   Grid grid(work.heads * work.lists.bands, work.lists.groups * Engine::kTile * 2, Engine::shared_bytes(work));
   grid.layers = kFindsValuesApart<Engine> ? 2 : work.splits;
-  launch(kernel, grid, problem, work, typename Engine::Sources(work));
+  const bool has_terms = problem.rule.computes_terms || problem.rule.has_biases();
+  launch_attention(kernel, grid, {Engine::most_registers(has_terms ? Variant::general : Variant::computed)}, problem,
+                   work, typename Engine::Sources(work));
 }
 
 /// Launches whichever of these variants the work names.
 template <class Engine, Variant... kVariants>
-void launch_tiles(const AttentionProblem& problem, const TileLaunch& work) {
-  ((work.variant == kVariants ? launch_tile_kernel<Engine>(tile_kernel<Engine, kVariants>, problem, work) : void()),
-   ...);
+static void launch_tiles(const AttentionProblem& problem, const TileLaunch& work) {
+  const auto run = [&]<Variant kVariant>() {
+    if constexpr (is_compiled(kVariant)) launch_tile_kernel<Engine>(tile_kernel<Engine, kVariant>, problem, work);
+  };
+  ((work.variant == kVariants ? run.template operator()<kVariants>() : void()), ...);
 }
 
 /// Narrower rows are padded.
@@ -255,7 +269,7 @@ void with_width(const AttentionProblem& problem, const Body& body) {
 
 /// Picks among the instances of an engine for 16 bits.
 template <template <class, int, TilePass> class Engine, Variant... kVariants>
-void launch_pass(TilePass pass, const AttentionProblem& problem, const TileLaunch& work) {
+static void launch_pass(TilePass pass, const AttentionProblem& problem, const TileLaunch& work) {
   with_pass(pass, [&]<TilePass kPass>() {
     with_half_type(problem.dtype, [&]<class T>() {
       with_width(problem, [&]<int kWidth>() { launch_tiles<Engine<T, kWidth, kPass>, kVariants...>(problem, work); });

@@ -67,11 +67,13 @@ __device__ void turn_into_weights(Scores& scores, const Records& records, bool h
 /// The kTeam threads that share a query each take a part of its delta. There are no branches, so that the loads for
 /// several queries can overlap.
 template <class T, int kWidth, int kTeam = 4>
-__device__ QueryRecord find_record(const AttentionProblem& p, const Head& head, int64_t wanted_row) {
+__device__ QueryRecord find_record(const AttentionProblem& p, const Head& head, int64_t wanted_row,
+                                   const SlotOrder& order = {}) {
   constexpr int kPack = 8;
   const int64_t row = min(wanted_row, p.q.rows - 1), number = head.flat * p.q.rows + row;
   const float2 saved = __ldg(static_cast<const float2*>(p.statistics) + number);
-  const T *out = p.out.row<T>(head, row), *out_grad = p.out_grad.row<T>(head, row);
+  const int64_t index = order.corners == nullptr ? row : max(order.tokens[row], 0);
+  const T *out = p.out.row<T>(head, index), *out_grad = p.out_grad.row<T>(head, index);
   float delta = 0;
 #pragma unroll
   for (int start = 0; start < kWidth; start += kTeam * kPack) {
@@ -90,10 +92,11 @@ __device__ QueryRecord find_record(const AttentionProblem& p, const Head& head, 
 
 /// Those of a thread's two rows, with their keys for dropout.
 template <class T, int kWidth>
-__device__ RowRecords find_records(const AttentionProblem& p, const Head& head, int64_t first_row) {
+__device__ RowRecords find_records(const AttentionProblem& p, const Head& head, int64_t first_row,
+                                   const SlotOrder& order = {}) {
   RowRecords records;
 #pragma unroll
-  for (int half = 0; half < 2; ++half) records.own[half] = find_record<T, kWidth>(p, head, first_row + 8 * half);
+  for (int half = 0; half < 2; ++half) records.own[half] = find_record<T, kWidth>(p, head, first_row + 8 * half, order);
   for (int half = 0; half < 2 && p.dropout.drops_any(); ++half)
     records.own[half].dropout_key = p.dropout.row_key(head.flat * p.q.rows + first_row + 8 * half);
   return records;

@@ -135,11 +135,26 @@ struct SquarePairs {
     sums.add_by_distance(table, band.head, middle + kSign * min(gathered, 15), sum);
   }
 
+  __device__ LinkedPair linked(int i) const {
+    const int half = Square::half(i);
+    int own = static_cast<int>(band.row(half)), streamed = left + Square::first_column(),
+        step = column + Square::offset(i);
+    const bool exists = is_whole || (mask.has(half, step) && own < own_rows && streamed + step < streamed_rows);
+    if (!is_whole) streamed = min(streamed + step, streamed_rows - 1), step = 0;
+    own = min(own, own_rows - 1);
+    const Head& head = band.head;
+    return kOwnsKeys ? LinkedPair{head.batch, head.query, streamed, step, own, 0, 0, is_whole, false, exists, exists}
+                     : LinkedPair{head.batch, head.query, own, 0, streamed, step, 0, false, is_whole, exists, exists};
+  }
+
   const ScoreRule& rule;
   const Band<kTile>& band;
   const BiasStarts& starts;
   const TileMask<kTile>& mask;
   int left, column;
+  /// For a score function: the sizes of the own and the streamed side, and whether all the tile's pairs exist.
+  int own_rows, streamed_rows;
+  bool is_whole;
 
   // Distances grow with the column, unless the rows are the keys.
   static constexpr int kSign = kOwnsKeys ? -1 : 1;

@@ -29,6 +29,13 @@ class TileScores {
     if constexpr (kIsStaged) fetched_.fetch(next_left);
   }
 
+  /// Starts the part of a score function's tables that a tile reads on its way to the first cache.
+  __device__ void prefetch(int left) const {
+    if (!has_function()) return;
+    const int at = min(left + static_cast<int>(threadIdx.x % kWarp) * (kTile / 16) / 2, streamed_rows() - 1);
+    linked_prefetch(kUsesScore, words_of(p_), linked_pair(band_.head, at, at, true, false), !kOwnsKeys);
+  }
+
   /// Turns the products into the scores. A plain rule leaves them as they are.
   template <bool kMayCap>
   __device__ void adjust(Scores& scores, int left, const TileMask<kTile>& mask) {
@@ -36,7 +43,12 @@ class TileScores {
       square_in(scores, column) = score_of(p_.rule, square_in(scores, column), pairs).value;
     };
     if constexpr (kIsStaged) fetched_.score(p_.rule, scores);
-    if constexpr (kIsGeneral) for_squares<Terms::any>(left, mask, score);
+    if constexpr (kIsGeneral) {
+      for_squares<Terms::any>(left, mask, [&](int column, const auto& pairs) {
+        Square& square = square_in(scores, column);
+        square = finished(with_terms(square, pairs).value, pairs);
+      });
+    }
     if constexpr (kIsComputed) {
       if (computes(Terms::alibi))
         for_squares<Terms::alibi>(left, mask, score);
@@ -91,7 +103,18 @@ class TileScores {
     }
   }
 
+  /// A query's sums were found with a delta that may since have turned out too large by `excess`.
+  __device__ void hand_in_function_sums(int half, float excess = 0) {
+    if (!has_function()) return;
+    const int64_t own = min(band_.row(half), int64_t{own_rows() - 1});
+    const LinkedPair at = linked_pair(band_.head, own, own, own == band_.row(half), false);
+    function_sums_[half].finish(p_, at, kDuty, 3);
+    if (sums_deltas()) unit_sums_[half].finish(p_, at, kDuty, 3, excess);
+  }
+
   __device__ void hand_in_sums() {
+    hand_in_function_sums(0), hand_in_function_sums(1);
+    if (!may_use(kUsesTerms)) return;
     if constexpr (kIsGeneral || (kIsComputed && (kTerm == Terms::any || kTerm == Terms::relative))) {
       term_sums_.hand_in(p_.rule, band_.head, [](float x) {
         x = across_lanes(x, Plus());
@@ -105,13 +128,15 @@ class TileScores {
     }
   }
 
-  __device__ bool sums_deltas() const { return kIsGeneral && !kOwnsKeys && p_.sums_deltas; }
+  __device__ bool sums_deltas() const {
+    return kIsGeneral && !kOwnsKeys && may_use(kUsesExactDeltas) && (kIsLinked || p_.sums_deltas);
+  }
   /// The row's sum of weights times their gradients, from the delta that its scores' gradients were found with.
   __device__ float out_grad_dot_out(int half, float delta) const {
     return across_lanes(fmaf(delta, weight_sums_[half], row_sums_[half]), Plus(), 4);
   }
 
-  __device__ bool drops() const { return kMayDrop && p_.dropout.drops_any(); }
+  __device__ bool drops() const { return kMayDrop && may_use(kUsesDropout) && p_.dropout.drops_any(); }
   __device__ float dropout_scale() const { return kMayDrop ? launch_.dropout_scale : 1; }
 
   const float to_log2;
@@ -120,15 +145,43 @@ class TileScores {
  private:
   static constexpr bool kIsStaged = kVariant == Variant::staged, kIsComputed = kVariant == Variant::computed,
                         kIsGeneral = kVariant == Variant::general, kOwnsKeys = owns_keys(Engine::kPass);
+  static constexpr Duty kDuty = kOwnsKeys ? kKeysDuty : kQueriesDuty;
   static constexpr bool kMayDrop =
       kIsGeneral || (kIsComputed && (kTerm == Terms::any || computes_with_dropout(kTerm, Engine::kWidth)));
 
   /// Calls body(the square's first column, its pairs).
   template <Terms kTerms, class Body>
   __device__ void for_squares(int left, const TileMask<kTile>& mask, const Body& body) const {
+    const auto visit = [&](auto is_whole) {
 #pragma unroll
-    for (int column = 0; column < kTile; column += 16)
-      body(column, SquarePairs<T, kTile, kOwnsKeys, kTerms>{p_.rule, band_, starts_, mask, left, column});
+      for (int column = 0; column < kTile; column += 16) {
+        body(column, SquarePairs<T, kTile, kOwnsKeys, kTerms>{p_.rule, band_, starts_, mask, left, column, own_rows(),
+                                                              streamed_rows(), is_whole});
+      }
+    };
+    if constexpr (kIsLinked && kIsGeneral) {
+      if (mask.is_full && left + kTile <= streamed_rows() && band_.top + (band_.group() + 1) * kTile <= own_rows())
+        return visit(std::true_type());
+    }
+    visit(std::false_type());
+  }
+
+  __device__ int own_rows() const { return static_cast<int>(kOwnsKeys ? p_.k.rows : p_.q.rows); }
+  __device__ int streamed_rows() const { return static_cast<int>(kOwnsKeys ? p_.q.rows : p_.k.rows); }
+  __device__ static bool has_function() { return kIsGeneral && may_use(kUsesScore); }
+
+  // Where there is nothing but a function, that also does the scaling.
+
+  template <class Pairs>
+  __device__ Score<Square> with_terms(Square products, const Pairs& pairs) const {
+    return may_use(kUsesTerms) ? score_of(p_.rule, products, pairs) : Score<Square>{products, products};
+  }
+  __device__ float factor_for_function() const { return may_use(kUsesTerms) ? 1 : p_.rule.factor.narrow; }
+
+  template <class Pairs>
+  __device__ Square finished(Square given, const Pairs& pairs) const {
+    if (!has_function()) return given;
+    return square_of([&](int i) { return own_score(p_, pairs.linked(i), given[i], factor_for_function()); });
   }
 
   template <int kColumns>
@@ -166,16 +219,28 @@ class TileScores {
   template <class Pairs, class RecordOf, class KeyOf>
   __device__ void differentiate_square(Square& weights, Square& slopes, const Pairs& pairs, const RecordOf& record_of,
                                        const KeyOf& key_of) {
-    const Score<Square> score = score_of(p_.rule, weights, pairs);
-    weights = score.value;
+    Score<Square> score = with_terms(weights, pairs);
+    weights = finished(score.value, pairs);
     exclude_absent(weights, pairs.column, pairs.mask);
     weights.for_each([&](float& x, int half, int offset, int) { x = record_of(half, offset).weight(x, to_log2); });
-    if (sums_deltas()) weights.for_each([&](float x, int half, int, int) { weight_sums_[half] += x; });
+    if (sums_deltas()) {
+      weights.for_each([&](float x, int half, int, int i) {
+        weight_sums_[half] += x;
+        if (has_function())
+          unit_sums_[half].add_score(p_, pairs.linked(i), kDuty, x, score.value[i], factor_for_function());
+      });
+    }
     differentiate_softmax(weights, slopes, kIsGeneral && drops(), record_of, key_of);
     if (sums_deltas()) {
       clear_hidden(slopes, weights, pairs.mask);
       slopes.for_each([&](float x, int half, int, int) { row_sums_[half] += x; });
     }
+    if (has_function()) {
+      slopes.for_each([&](float& x, int half, int, int i) {
+        x = function_sums_[half].add_score(p_, pairs.linked(i), kDuty, x, score.value[i], factor_for_function());
+      });
+    }
+    if (!may_use(kUsesTerms)) return;
     if constexpr (kIsGeneral && kOwnsKeys) {
       clear_hidden(slopes, weights, pairs.mask);
       pairs.add_to_bias_gradient(slopes);
@@ -205,6 +270,8 @@ class TileScores {
   std::conditional_t<kIsStaged, FetchedBiases<T, kTile, kOwnsKeys>, Unused> fetched_;
   const BiasStarts starts_;
   TermSums<float> term_sums_;
+  /// For a thread's two rows. The second kind has the weights in place of the scores' gradients.
+  LinkedSums<kUsesScore> function_sums_[2], unit_sums_[2];
   /// Of the scores' gradients and of the weights, along a thread's two rows.
   float row_sums_[2] = {}, weight_sums_[2] = {};
 };
