@@ -3,6 +3,10 @@
 #include "lacuna/nn/kv_cache.h"
 #include "lacuna/nn/module.h"
 
+namespace lacuna::detail {
+class Documents;
+}
+
 namespace lacuna::nn {
 
 struct MoBAOptions {
@@ -20,10 +24,18 @@ class MoBA : public Module {
   explicit MoBA(MoBAOptions options = {});
 
   Tensor operator()(const TensorArg& q, const Tensor& k, const Tensor& v, KVCache* cache = nullptr) const;
+  /// For packed documents and padding, each of which gives what it gives alone. `within` is what dense attention would
+  /// be given: a causal pattern, or ranges from the start of each token's document to that token. Padding is a document
+  /// of its own, or has empty ranges. Unless it is patterns::causal(), the cache is not used.
+  Tensor operator()(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionStructure& within,
+                    KVCache* cache = nullptr) const;
   /// What it attends to, for a picture or for attention() with options.
   Selection select(const TensorArg& q, const Tensor& k, KVCache* cache = nullptr) const;
 
  private:
+  Tensor attend(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionStructure* within, KVCache* cache) const;
+  Selection choose(const Tensor& q, const Tensor& k, const detail::Documents& documents, KVCache* cache) const;
+
   MoBAOptions options_;
 };
 

@@ -119,6 +119,8 @@ class ModuleList : public Module {
   std::size_t size() const { return list_.size(); }
   Child& operator[](std::size_t index) { return list_.at(index); }
   const Child& operator[](std::size_t index) const { return list_.at(index); }
+  auto begin() { return list_.begin(); }
+  auto end() { return list_.end(); }
   auto begin() const { return list_.begin(); }
   auto end() const { return list_.end(); }
 

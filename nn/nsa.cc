@@ -3,18 +3,12 @@
 #include <cmath>
 
 #include "lacuna/nn/detail/cache_update.h"
+#include "lacuna/nn/detail/documents.h"
 #include "lacuna/nn/detail/last_tokens.h"
+#include "lacuna/nn/init.h"
 #include "lacuna/ops/activations.h"
-#include "lacuna/ops/arithmetic.h"
-#include "lacuna/ops/compare.h"
-#include "lacuna/ops/copies.h"
-#include "lacuna/ops/detail/widen.h"
-#include "lacuna/ops/matmul.h"
-#include "lacuna/ops/reduce.h"
-#include "lacuna/ops/softmax.h"
-#include "lacuna/ops/views.h"
-#include "lacuna/ops/where.h"
-#include "lacuna/sparse/top_blocks.h"
+#include "lacuna/ops/detail/vocabulary.h"
+#include "lacuna/sparse/attention/kernels/choice.h"
 
 namespace lacuna::nn {
 
@@ -30,6 +24,9 @@ Tensor averaging_weight(int64_t head_width, const NSAOptions& options) {
           options.stride);
   require(options.blocks >= 3 && options.window > 0, "blocks must be at least 3 and window at least 1, but they are ",
           options.blocks, " and ", options.window);
+  require(int64_t{options.length} + options.block_size <= int64_t{BlockChoice::kMostTerms} * options.stride, "length and block_size together may be at most ",
+          BlockChoice::kMostTerms, " strides, but they are ", options.length, " and ", options.block_size, " with a stride of ", options.stride);
+  require(options.hidden_features >= 0, "hidden_features cannot be ", options.hidden_features);
   return cat(std::vector(options.length, eye(head_width)), 1) / options.length;
 }
 
@@ -45,75 +42,100 @@ NSA::NSA(int64_t width, int64_t heads, int64_t head_width, NSAOptions options)
   add_module("compress_keys", compress_keys);
   add_module("compress_values", compress_values);
   add_module("gates", gates);
+  if (options.hidden_features == 0) return;
+  for (const auto& [name, mlp] : {std::pair("key_mlp", &key_mlp), std::pair("value_mlp", &value_mlp)}) {
+    add_module(name, mlp->emplace(options.length * head_width, options.hidden_features, head_width));
+    init::constant_((*mlp)->fc2.weight, 0), init::constant_((*mlp)->fc2.bias, 0);
+  }
 }
 
-Tensor NSA::compress(const Linear& map, const Tensor& tokens, int64_t first) const {
+Tensor NSA::compress(const Linear& map, const std::optional<MLP>& mlp, const Tensor& tokens, int64_t first) const {
   const int64_t count = spans_of(options_).count_in(tokens.size(-2)) - first, stride = options_.stride;
   const Shape in_strides = concatenated(leading(tokens.shape(), 2), {count, stride * tokens.size(-1)});
   std::vector<Tensor> shifted;
   for (int64_t begin = first * stride; begin < first * stride + options_.length; begin += stride)
     shifted.push_back(reshape(slice(tokens, -2, begin, begin + count * stride), in_strides));
-  return map(cat(shifted, -1));
+  const Tensor spans = cat(shifted, -1);
+  return mlp ? map(spans) + (*mlp)(spans) : map(spans);
 }
 
-Selection NSA::choose(const Tensor& q, const Tensor& compressed_keys, int64_t keys) const {
-  const int64_t offset = keys - q.size(-2), per_block = options_.block_size / options_.stride;
-  const int64_t group = q.size(-3) / compressed_keys.size(-3);
-  const Shape key_heads = leading(compressed_keys.shape(), 2);
-  const TensorOptions whole(DType::i64, q.device());
-  const auto score = [&](int64_t begin, int64_t end, int64_t blocks) {
-    const int64_t rows = end - begin, seen = spans_of(options_).count_in(offset + end);
-    const Tensor some =
-        reshape(slice(q, -2, begin, end) / std::sqrt(q.size(-1)), concatenated(key_heads, {group * rows, q.size(-1)}));
-    const Tensor products = matmul(some, transpose(slice(compressed_keys, -2, 0, seen), -2, -1));
-    const Tensor is_finished = arange(seen, whole) * options_.stride + options_.length - 1 <=
-                               unsqueeze(arange(offset + begin, offset + end, 1, whole), -1);
-    const Tensor weights =
-        widened(sum(softmax(where(is_finished, reshape(products, concatenated(key_heads, {group, rows, seen})),
-                                  -kInfinity<double>)),
-                    -3));
-    // Each stride of tokens gets the weights of the compressed keys that cover it.
-    Tensor covered = pad(weights, {0, blocks * per_block - seen});
-    for (int64_t shift = 1; seen > 0 && shift < options_.length / options_.stride; ++shift)
-      covered = covered + pad(weights, {shift, blocks * per_block - seen - shift});
-    return sum(reshape(covered, concatenated(key_heads, {rows, blocks, per_block})), -1);
+AttentionResult NSA::attend_coarsely(const Tensor& q, const Tensor& k, const Tensor& v, const Documents& documents) const {
+  const Tensor begins = documents.begins(), ends = documents.ends();
+  const std::vector<Tensor> finished = fuse_over(ends, [&] {
+    const Tensor first = floor_divide(begins, options_.stride);
+    return std::vector{first, first + floor_divide(ends - begins - (options_.length - options_.stride), options_.stride)};
+  });
+  return attention_with_lse(q, k, v, Selection::ranges(finished[0], finished[1]));
+}
+
+Selection NSA::choose(const Tensor& q, const Tensor& compressed_keys, const Tensor& log_sums, int64_t keys,
+                      const Documents& documents) const {
+  const Tensor shifts = reshaped(detach(log_sums), {leading(q.shape(), 3).numel(), q.size(-3), q.size(-2)});
+  const auto weight = [&](const Tensor& product, const AttentionPair& at) {
+    return exp(product * (1 / std::sqrt(q.size(-1))) - take(shifts, {at.batch, at.head, at.query}));
   };
-  return top_blocks(q, score, keys, options_.blocks,
-                    {.block_size = options_.block_size, .causal = true, .first = 1, .last = 2});
+  const auto group = static_cast<int>(q.size(-3) / compressed_keys.size(-3));
+  return choose_blocks(q, compressed_keys, keys, options_.blocks,
+                       {.block_size = options_.block_size, .causal = true, .first = 1, .last = 2, .heads = group, .score = weight},
+                       {documents.ranges(), options_.length, options_.stride});
 }
 
 Selection NSA::select(const TensorArg& q, const Tensor& k) const {
   const OpScope scope("NSA", q);
   require_last_tokens(q, k);
-  return choose(q, compress(compress_keys, k, 0), k.size(-2));
+  const NoGrad no_gradient_through_the_choice;
+  const Documents one(nullptr, q, k.size(-2));
+  const Tensor coarse_keys = compress(compress_keys, key_mlp, k, 0);
+  return choose(q, coarse_keys, attend_coarsely(q, coarse_keys, coarse_keys, one).lse, k.size(-2), one);
 }
 
-Tensor NSA::operator()(const TensorArg& x, const Tensor& q, const Tensor& k, const Tensor& v, KVCache* cache) const {
+Tensor NSA::attend(const TensorArg& x, const Tensor& q, const NSABranches& k, const NSABranches& v,
+                   const AttentionStructure* within, KVCache* cache) const {
   const OpScope scope("NSA", x);
-  require_last_tokens(q, k);
+  require_last_tokens(q, k.compressed);
   require_alike(q, "q", x, "x");
-  require_alike(q, "q", v, "v");
-  require(v.shape() == k.shape() && k.size(-1) == compress_keys.weight.size(0) &&
-              3 * q.size(-3) == gates.weight.size(0) &&
+  const Shape shape = k.compressed.shape();
+  for (const Tensor& other : {k.selected, k.window, v.compressed, v.selected, v.window}) {
+    require_alike(q, "q", other, "k and v");
+    require(other.shape() == shape, "all the keys and values must have one shape, but there are ", shape, " and ", other.shape());
+  }
+  require(shape[-1] == compress_keys.weight.size(0) && 3 * q.size(-3) == gates.weight.size(0) &&
               x.shape() == concatenated(leading(q.shape(), 3), {q.size(-2), gates.weight.size(1)}),
-          "x ", x.shape(), ", q ", q.shape(), ", k ", k.shape(), " and v ", v.shape(), " do not suit a width of ",
+          "x ", x.shape(), ", q ", q.shape(), " and k ", shape, " do not suit a width of ",
           gates.weight.size(1), " and ", gates.weight.size(0) / 3, " heads of ", compress_keys.weight.size(0));
-  const int64_t keys = k.size(-2);
-  const CacheUpdate update(cache);
-  const Tensor both = update.summaries(
-      {k, v}, {compress_keys.weight, compress_values.weight}, spans_of(options_),
-      [&](int64_t first) { return stack({compress(compress_keys, k, first), compress(compress_values, v, first)}); });
-  const Tensor coarse_keys = lacuna::select(both, 0, 0), coarse_values = lacuna::select(both, 0, 1);
+  const Documents documents(within, q, shape[-2]);
+  std::vector weights{compress_keys.weight, compress_values.weight};
+  for (const std::optional<MLP>* mlp : {&key_mlp, &value_mlp}) {
+    if (*mlp) weights.insert(weights.end(), {(*mlp)->fc1.weight, (*mlp)->fc1.bias, (*mlp)->fc2.weight, (*mlp)->fc2.bias});
+  }
+  const CacheUpdate update(documents.ranges() ? nullptr : cache);
+  const std::vector<Tensor> both = unbind(update.summaries({k.compressed, v.compressed}, weights, spans_of(options_), [&](int64_t first) {
+    return stack({compress(compress_keys, key_mlp, documents.aligned(k.compressed, options_.stride), first),
+                  compress(compress_values, value_mlp, documents.aligned(v.compressed, options_.stride), first)});
+  }));
 
-  const Tensor ends = arange(keys - q.size(-2) + 1, keys + 1, 1, {DType::i64, q.device()});
-  const Tensor finished = to(to(ends - options_.length + options_.stride, DType::f64) / options_.stride, DType::i64);
-  const Tensor coarse = attention(q, coarse_keys, coarse_values, Selection::ranges(zeros_like(ends), finished));
-  const Tensor selected = attention(q, k, v, choose(q, coarse_keys, keys));
-  const Tensor near = attention(q, k, v, Selection::ranges(ends - options_.window, ends));
+  const AttentionResult coarse = attend_coarsely(q, both[0], both[1], documents);
+  const Tensor selected = documents.attend(q, k.selected, v.selected, choose(q, both[0], coarse.lse, shape[-2], documents));
+  const Tensor ends = documents.ends();
+  const Tensor near = attention(q, k.window, v.window, Selection::ranges(maximum(documents.begins(), ends - options_.window), ends));
 
-  const Shape by_head = concatenated(leading(x.shape(), 1), {q.size(-3), 3});
-  const std::vector<Tensor> gate = split(transpose(reshape(sigmoid(gates(x)), by_head), -3, -2), 1, -1);
-  return gate[0] * coarse + gate[1] * selected + gate[2] * near;
+  // The heads of a token stay side by side, so that the result needs no copy to be joined.
+  const auto by_token = [](const Tensor& heads) { return transpose(heads, -3, -2); };
+  const std::vector<Tensor> gate = split(reshape(gates(x), concatenated(leading(x.shape(), 1), {q.size(-3), 3})), 1, -1);
+  const std::vector branches{by_token(coarse.out), by_token(selected), by_token(near)};
+  return by_token(fuse_over(q, [&] {
+    const auto gated = [&](int i) { return sigmoid(widened(gate[i])) * widened(branches[i]); };
+    return to(gated(0) + gated(1) + gated(2), q.dtype());
+  }));
+}
+
+Tensor NSA::operator()(const TensorArg& x, const Tensor& q, const NSABranches& k, const NSABranches& v, KVCache* cache) const {
+  return attend(x, q, k, v, nullptr, cache);
+}
+
+Tensor NSA::operator()(const TensorArg& x, const Tensor& q, const NSABranches& k, const NSABranches& v,
+                       const AttentionStructure& within, KVCache* cache) const {
+  return attend(x, q, k, v, &within, cache);
 }
 
 }  // namespace lacuna::nn

@@ -1,9 +1,14 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "lacuna/nn/kv_cache.h"
 #include "lacuna/nn/layers.h"
+
+namespace lacuna::detail {
+class Documents;
+}
 
 namespace lacuna::nn {
 
@@ -13,6 +18,16 @@ struct NSAOptions {
   int block_size = 64;
   int blocks = 16;  ///< For each token and key head. Three are always the first, its own and the one before.
   int window = 512;
+  int hidden_features = 0;  ///< Of an MLP that adds to each linear compression, for the paper's form; 0 for none.
+};
+
+/// The keys or the values of each branch. The paper gives each its own, so that none can lean on another's.
+struct NSABranches {
+  NSABranches(const Tensor& shared) : NSABranches(shared, shared, shared) {}
+  NSABranches(Tensor to_compress, Tensor to_select, Tensor of_window)
+      : compressed(std::move(to_compress)), selected(std::move(to_select)), window(std::move(of_window)) {}
+
+  Tensor compressed, selected, window;
 };
 
 /// Native sparse attention (Yuan and others, 2025): a gated sum of attention to compressed keys, to the blocks that
@@ -25,18 +40,26 @@ class NSA : public Module {
  public:
   NSA(std::int64_t width, std::int64_t heads, std::int64_t head_width, NSAOptions options = {});
 
-  Tensor operator()(const TensorArg& x, const Tensor& q, const Tensor& k, const Tensor& v,
+  Tensor operator()(const TensorArg& x, const Tensor& q, const NSABranches& k, const NSABranches& v,
                     KVCache* cache = nullptr) const;
-  /// What the second of the three attends to.
+  /// For packed documents and padding, as with MoBA.
+  Tensor operator()(const TensorArg& x, const Tensor& q, const NSABranches& k, const NSABranches& v,
+                    const AttentionStructure& within, KVCache* cache = nullptr) const;
+  /// What the second of the three attends to, given the keys that are compressed.
   Selection select(const TensorArg& q, const Tensor& k) const;
 
   /// Each maps `length` tokens, laid end to end, to one. It starts as their mean.
   Linear compress_keys, compress_values;
+  std::optional<MLP> key_mlp, value_mlp;  ///< They take the same, and start at zero.
   Linear gates;  ///< For each head in turn: compressed, selected, window.
 
  private:
-  Tensor compress(const Linear& map, const Tensor& tokens, std::int64_t first) const;
-  Selection choose(const Tensor& q, const Tensor& compressed_keys, std::int64_t keys) const;
+  Tensor attend(const TensorArg& x, const Tensor& q, const NSABranches& k, const NSABranches& v,
+                const AttentionStructure* within, KVCache* cache) const;
+  Tensor compress(const Linear& map, const std::optional<MLP>& mlp, const Tensor& tokens, std::int64_t first) const;
+  AttentionResult attend_coarsely(const Tensor& q, const Tensor& k, const Tensor& v, const detail::Documents& documents) const;
+  Selection choose(const Tensor& q, const Tensor& compressed_keys, const Tensor& log_sums, std::int64_t keys,
+                   const detail::Documents& documents) const;
 
   NSAOptions options_;
 };

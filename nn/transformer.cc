@@ -61,6 +61,12 @@ Tensor adapted(const Tensor& projected, const std::function<Tensor(const Tensor&
 
 bool is_fixed(const KVCache* cache) { return cache != nullptr && cache->capacity() > 0; }
 
+bool sets_nothing(const AttentionOptions& o) {
+  return !o.scale && !o.bias.defined() && !o.entry_bias.defined() && o.kernel == AttentionKernel::automatic &&
+         !o.mask.defined() && o.softcap == 0 && !o.alibi_slopes.defined() && !o.relative_bias.defined() &&
+         !o.sinks.defined() && !o.query_offset && !o.score && !o.product;
+}
+
 int64_t hidden_features(int64_t width, const TransformerBlockOptions& options) {
   require(width <= INT32_MAX && options.hidden_features >= 0 && options.hidden_features <= INT32_MAX,
           "TransformerBlock: hidden_features cannot be ", options.hidden_features);
@@ -131,6 +137,17 @@ AttentionOptions MultiheadAttention::with_dropout(AttentionOptions options) cons
   return options;
 }
 
+Tensor MultiheadAttention::attend(const Tensor& x, const Tensor& q, const Tensor& k, const Tensor& v,
+                                  const AttentionStructure& structure, const AttentionOptions& options) const {
+  if (!custom_attention) return attention(q, k, v, structure, options);
+  require(sets_nothing(options) && dropout_ == 0, "custom_attention would not see the call's options or the dropout of ",
+          "the attention weights; leave them out, and put padding into the structure");
+  Tensor mixed = custom_attention(x, q, k, v, structure);
+  require_alike(q, "q", mixed, "the result of custom_attention");
+  require(mixed.shape() == q.shape(), "custom_attention returned shape ", mixed.shape(), ", not ", q.shape());
+  return mixed;
+}
+
 Tensor MultiheadAttention::project_out(const Tensor& mixed, const Tensor& residual) const {
   const Tensor joined = flatten(swapped(mixed), -2);
   return adapted(linear_plus(residual, joined, out_proj.weight, out_proj.bias), out_proj_adapter, joined,
@@ -148,15 +165,16 @@ Tensor MultiheadAttention::attend_to_itself(const TensorArg& x, const AttentionS
   const bool is_plain = rotary == nullptr && !q_norm;
   const std::vector<Tensor> parts = prepared_parts(heads, rotary);
   const Tensor &q = parts[0], &k = parts[1], &v = parts[2];
-  if (cache == nullptr) return project_out(attention(q, k, v, structure, options), residual);
+  if (cache == nullptr) return project_out(attend(x, q, k, v, structure, options), residual);
 
+  require(!custom_attention || !is_fixed(cache), "custom_attention needs a cache that grows, not one of fixed capacity");
   const CacheUpdate update(cache);
   const std::vector<Tensor> weights{in_proj_weight, in_proj_bias, k_norm ? k_norm->weight : Tensor()};
   if (is_fixed(cache)) return project_out(update.attend(q, k, v, structure, options, weights), residual);
   const Tensor fresh = is_plain ? swapped(slice(heads, -2, heads_, heads.size(-2))) : cat({k, v}, -3);
   const std::vector<Tensor> kv = split(update.tokens(fresh, weights), kv_heads_, -3);
   if (options.score || options.product) options.query_offset = given.query_offset.value_or(kv[0].size(-2) - q.size(-2));
-  return project_out(attention(q, kv[0], kv[1], structure, options), residual);
+  return project_out(attend(x, q, kv[0], kv[1], structure, options), residual);
 }
 
 Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context, const AttentionStructure& structure,
@@ -174,7 +192,7 @@ Tensor MultiheadAttention::operator()(const TensorArg& x, const Tensor& context,
   };
   const std::vector<Tensor> kv = split(heads_of(context, 1), kv_heads_, -2);
   const Tensor q = prepared(heads_of(x, 0), q_norm, nullptr), k = prepared(kv[0], k_norm, nullptr);
-  return project_out(attention(q, k, swapped(kv[1]), structure, with_dropout(options)));
+  return project_out(attend(x, q, k, swapped(kv[1]), structure, with_dropout(options)));
 }
 
 TransformerBlock::TransformerBlock(int64_t width, int64_t heads, const TransformerBlockOptions& options)

@@ -22,6 +22,8 @@ _HAVE_HOPPER_CODE = [
     "few_rows.cu",
     "formulas.cu",
     "heads.cu",
+    "indexer_loss.cu",
+    "listed_keys.cu",
     "listed_products.cu",
     "norm.cu",
     "optimizers.cu",
@@ -33,6 +35,7 @@ _HAVE_HOPPER_CODE = [
 
 # A user's function is linked into their kernels while the program runs: see sparse/attention/cuda/linked.cuh.
 _LINKABLE = [
+    "choice.cu",
     "gathered_sm90.cu",
     "one_pass_sm90.cu",
     "pattern_rows.cu",

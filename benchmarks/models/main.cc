@@ -53,6 +53,20 @@ class Timer {
     });
   }
 
+  /// One long text, with 16 heads on one key head. The method is dense, moba, nsa or dsa.
+  void long_context(const std::string& method, int64_t length) const {
+    LongContext model(device_.is_cuda() ? LlamaShape{4, 1024, 1, 2816, 256} : LlamaShape{1, 512, 1, 1408, 256}, method);
+    const Pattern causal = patterns::causal(length);
+    const Tensor tokens = draw(256, {1, length}), targets = draw(256, {1, length});
+    const nn::Rotary rotary(arange(length, tokens.options()), kHeadWidth);
+    train(model, {}, [&] {
+      const Tensor x = model.run(fuse([&] { return to(embedding(tokens, model.words), dtype()); }), causal, rotary);
+      Tensor loss = linear_cross_entropy(x, model.words, targets);
+      for (const Tensor& own : std::exchange(model.indexers_losses, {})) loss = loss + own;
+      return loss;
+    });
+  }
+
   void vit() const {
     const auto [layers, width, batch] = pick<3>({12, 384, 128}, {2, 128, 4});
     const Tensor patches = randn({batch, 196, 768}, {dtype(), device_}), targets = draw(1000, {batch});
@@ -147,7 +161,9 @@ class Timer {
       synchronize(device_);
       return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count() / calls;
     };
-    milliseconds(device_.is_cuda() ? 66 : 2);  // A step is captured again at each power of two.
+    // A step is captured again at each power of two. The median passes over that if each run is one call.
+    milliseconds(2);
+    if (device_.is_cuda() && milliseconds(1) < 50) milliseconds(63);
     const int calls = std::clamp(static_cast<int>(50 / milliseconds(1)), 1, 100);
     std::array<double, 5> times{};
     for (double& time : times) time = milliseconds(calls);
@@ -163,7 +179,7 @@ class Timer {
 void run(Device device, DType dtype, const std::set<std::string>& wanted) {
   const LlamaShape tiny{4, 256, 2, 704, 8192};
   const bool is_large = device.is_cuda();
-  const std::vector<std::pair<std::string, std::function<void(const Timer&)>>> all{
+  std::vector<std::pair<std::string, std::function<void(const Timer&)>>> all{
       {"gpt2", &Timer::gpt2},
       {"llama", [&](const Timer& t) { is_large ? t.llama({12, 768, 4, 2048, 32768}, 4, 4096, 1024) : void(); }},
       {"llama_tiny", [&](const Timer& t) { t.llama(tiny, is_large ? 32 : 4, 256, 256); }},
@@ -175,6 +191,13 @@ void run(Device device, DType dtype, const std::set<std::string>& wanted) {
       {"gat", [](const Timer& t) { t.graph_network<GatLayer<nn::GATConv>>(); }},
       {"gatv2", [](const Timer& t) { t.graph_network<GatLayer<nn::GATv2Conv>>(); }},
       {"decode", &Timer::decode}};
+  // These have no peer but the dense one among them, and run only when they are named.
+  for (const int64_t length : {8, 16, 32, 128}) {
+    for (const std::string method : {"dense", "moba", "nsa", "dsa"}) {
+      if (const std::string name = method + '_' + std::to_string(length) + 'k'; wanted.contains(name))
+        all.emplace_back(name, [=](const Timer& t) { t.long_context(method, 1024 * length); });
+    }
+  }
   for (const std::string& name : wanted) {
     if (std::ranges::none_of(all, [&](const auto& each) { return each.first == name; }))
       throw Error("there is no model named " + name);

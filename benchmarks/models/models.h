@@ -78,6 +78,32 @@ struct Llama : Stack<nn::RMSNorm> {
   const Tensor words;
 };
 
+/// Llama with one of the learned kinds of sparse attention, or with none.
+struct LongContext : Llama {
+  LongContext(const LlamaShape& shape, const std::string& method) : Llama(shape) {
+    using T = const Tensor&;
+    for (nn::TransformerBlock& block : blocks) {
+      auto& attend = block.self_attn.custom_attention;
+      if (method == "moba") attend = [](T, T q, T k, T v, auto& within) { return nn::MoBA()(q, k, v, within); };
+      if (method == "nsa") {
+        attend = [&nsa = nsas.emplace_back(shape.width, shape.width / kHeadWidth, kHeadWidth)](T x, T q, T k, T v, auto& within) { return nsa(x, q, k, v, within); };
+      }
+      if (method != "dsa") continue;
+      const auto& indexer = indexers.emplace_back(shape.width, nn::DSAIndexerOptions{.keys = 512, .rotary_width = 16, .key_norm = true});
+      attend = [this, &indexer](T x, T q, T k, T v, auto& within) {
+        const Selection chosen = indexer(x, within);
+        indexers_losses.push_back(indexer.loss(x, q, k, chosen));
+        return attention(q, k, v, chosen);
+      };
+    }
+    add_module("nsas", nsas), add_module("indexers", indexers);
+  }
+
+  nn::ModuleList<nn::NSA> nsas;
+  nn::ModuleList<nn::DSAIndexer> indexers;
+  std::vector<Tensor> indexers_losses;
+};
+
 /// On images that are already cut into patches.
 struct VisionTransformer : Stack<nn::LayerNorm> {
   VisionTransformer(int64_t layers, int64_t width, const Shape& patches, int64_t classes)

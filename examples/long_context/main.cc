@@ -20,7 +20,7 @@ struct Flags {
   std::vector<std::string> methods{kMethods.begin(), kMethods.end()};
   std::string device = "best";
   int length = 512, batch = 8, steps = 600, layers = 1, heads = 2, width = 64, block = 8;
-  std::optional<int> budget;
+  std::optional<int> budget, key_heads;
   double learning_rate = 5e-3;
   std::uint64_t seed = 0;
 };
@@ -55,10 +55,22 @@ void require_finite(const Tensor& x) {
   examples::require(all(isfinite(x)).item<bool>(), "training has diverged; lower --learning-rate");
 }
 
+/// NSA's compressions start as means, whose weights of 1 / block would be lost in steps of the usual size.
+std::vector<nn::ParameterGroup> parameter_groups(const Model& model, int block) {
+  std::vector<nn::ParameterGroup> groups(1);
+  for (const auto& [name, weight] : model.parameters()) {
+    if (name.find("compress") == std::string::npos)
+      groups[0].parameters[name] = weight;
+    else
+      groups.push_back({.parameters = {{name, weight}}, .learning_rate_scale = 1.0 / block});
+  }
+  return groups;
+}
+
 /// A fresh model finds next to no signal in a long sequence, so the first steps take more and shorter ones, and DSA's
 /// indexer warms up on those. Returns the milliseconds of a step at the full length.
 double train(Model& model, const Task& task, const Flags& flags, Device device) {
-  nn::AdamW optimizer(model.parameters(), {.beta2 = 0.99});
+  nn::AdamW optimizer(parameter_groups(model, flags.block), {.beta2 = 0.99});
   const nn::CosineSchedule schedule{flags.learning_rate, flags.steps / 20, flags.steps, flags.learning_rate / 10};
   Generator generator(flags.seed + 1);
   const auto run_steps = [&](int begin, int end, int64_t length, bool warms_up) {
@@ -119,6 +131,8 @@ void run(const Flags& flags) {
   const Device device = Device::parse(flags.device);
   const int budget = flags.budget.value_or(flags.length / 16);
   examples::require(flags.width % flags.heads == 0, "--heads must divide --width");
+  const int key_heads = flags.key_heads.value_or(flags.heads);
+  examples::require(flags.heads % key_heads == 0, "--key-heads must divide --heads");
   examples::require(budget / flags.block >= 4, "the budget of " + std::to_string(budget) +
                                                    " keys must hold 4 blocks: raise --budget or lower --block");
   const Task task = task_for(flags, device);
@@ -130,7 +144,7 @@ void run(const Flags& flags) {
   for (const std::string& method : flags.methods) {
     std::cout << method << " on " << device << '\n';
     manual_seed(flags.seed);
-    const ModelShape shape{method, flags.layers, flags.heads, flags.width, budget, flags.block};
+    const ModelShape shape{method, flags.layers, flags.heads, key_heads, flags.width, budget, flags.block};
     Model model(task.vocabulary, shape);
     model.to(device);
     const double milliseconds = train(model, task, flags, device);
@@ -172,6 +186,7 @@ void declare(CLI::App& app, Flags& flags) {
   count("--steps", flags.steps, "For each method");
   count("--layers", flags.layers, "Of the model");
   count("--heads", flags.heads, "In each layer");
+  count("--key-heads", flags.key_heads, "For keys and values; as many as --heads by default");
   count("--width", flags.width, "Of the model");
   app.add_option("--learning-rate", flags.learning_rate, "At its peak")->check(CLI::PositiveNumber);
   examples::add_common_flags(app, flags);

@@ -12,7 +12,7 @@ using std::int64_t;
 
 struct ModelShape {
   std::string method;
-  int layers, heads, width;
+  int layers, heads, key_heads, width;
   int budget;  // The keys that a sparse method gives each token.
   int block;
 };
@@ -24,12 +24,14 @@ class Layer : public nn::Module {
       : shape_(shape),
         norm1_(shape.width),
         norm2_(shape.width),
-        qkv_(2 * shape.width, 3 * shape.width),
+        qkv_(2 * shape.width, shape.width + 2 * shape.key_heads * (shape.width / shape.heads)),
+        key_gates_(2 * shape.width, shape.key_heads),
         out_(shape.width, shape.width),
         mlp_(shape.width, 2 * shape.width, shape.width) {
     add_module("norm1", norm1_);
     add_module("norm2", norm2_);
     add_module("qkv", qkv_);
+    add_module("key_gates", key_gates_);
     add_module("out", out_);
     add_module("mlp", mlp_);
     const int block = shape.block, blocks = shape.budget / block;
@@ -41,9 +43,13 @@ class Layer : public nn::Module {
       add_module("indexer", indexer_.emplace(2 * shape.width, nn::DSAIndexerOptions{shape.budget, 2}));
   }
 
-  /// An indexer adds its own loss to `extra_loss`, if that is given. While it warms up, attention is dense.
+  /// It adds the gates' penalty and an indexer's own loss to `extra_loss`, if that is given. While an indexer warms up,
+  /// attention is dense.
   Tensor operator()(const Tensor& x, bool warms_up, Tensor* extra_loss) const {
-    const auto [both, q, k, v] = project(x);
+    const auto [both, q, k, v, gates] = project(x);
+    // No gradient passes through a choice, so nothing else keeps idle keys from drowning the summary of their block.
+    constexpr double kGatePenalty = 0.3;
+    if (extra_loss != nullptr) *extra_loss = *extra_loss + kGatePenalty * mean(to(gates, DType::f32));
     Tensor mixed;
     if (nsa_) {
       mixed = (*nsa_)(both, q, k, v);
@@ -60,7 +66,7 @@ class Layer : public nn::Module {
 
   /// The keys that it reads, but for NSA's window and compressed keys.
   Pattern selected(const Tensor& x) const {
-    const auto [both, q, k, v] = project(x);
+    const auto [both, q, k, v, gates] = project(x);
     const Selection selection = nsa_       ? nsa_->select(q, k)
                                 : moba_    ? moba_->select(q, k)
                                 : indexer_ ? (*indexer_)(both)
@@ -70,11 +76,12 @@ class Layer : public nn::Module {
 
  private:
   /// Each token is joined to the one before it, so that one layer can find what followed a key.
-  std::array<Tensor, 4> project(const Tensor& x) const {
+  std::array<Tensor, 5> project(const Tensor& x) const {
     const Tensor normal = norm1_(x), both = cat({normal, pad(normal, {0, 0, 1, -1})}, -1);
-    const std::vector<Tensor> qkv =
-        split(transpose(reshape(qkv_(both), {x.size(0), x.size(1), 3 * shape_.heads, -1}), 1, 2), shape_.heads, 1);
-    return {both, qkv[0], qkv[1], qkv[2]};
+    const Tensor heads = transpose(reshape(qkv_(both), {x.size(0), x.size(1), -1, shape_.width / shape_.heads}), 1, 2);
+    const std::vector<Tensor> qkv = split_with_sizes(heads, {shape_.heads, shape_.key_heads, shape_.key_heads}, 1);
+    const Tensor gates = unsqueeze(transpose(sigmoid(key_gates_(both)), 1, 2), 3);
+    return {both, qkv[0], qkv[1] * gates, qkv[2], gates};
   }
 
   Selection fixed_keys(const Tensor& x) const {
@@ -84,7 +91,7 @@ class Layer : public nn::Module {
 
   ModelShape shape_;
   nn::LayerNorm norm1_, norm2_;
-  nn::Linear qkv_, out_;
+  nn::Linear qkv_, key_gates_, out_;
   nn::MLP mlp_;
   std::optional<nn::MoBA> moba_;
   std::optional<nn::NSA> nsa_;

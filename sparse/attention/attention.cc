@@ -149,6 +149,7 @@ AttentionCall call_for(AttentionInputs& inputs, const AttentionStructure& struct
                      options.kernel,
                      {inputs, options.scale.value_or(default_scale(q)), options.softcap, offset, has_function},
                      {}};
+  call.dropout.threshold = options.dropout > 0 ? 1 : 0;  // The choice of a kernel asks only whether there is any.
   if (has_function) trace_functions(call, inputs, options, is_part);
   if (needs_a_pattern(call, inputs))
     call.pairs = call.pattern_for(q, k);
@@ -210,8 +211,7 @@ AttentionKernel attention_kernel(const TensorArg& q, const Tensor& k, const Tens
                                  const AttentionStructure& structure, const AttentionOptions& options) {
   const OpScope scope("attention_kernel", q);
   AttentionInputs inputs(q, k, v, options);
-  AttentionCall call = call_for(inputs, structure, options);
-  call.dropout.threshold = options.dropout > 0 ? 1 : 0;  // The choice asks only whether there is any.
+  const AttentionCall call = call_for(inputs, structure, options);
   return call.kernel == AttentionKernel::automatic ? cheapest_family(call, inputs) : call.kernel;
 }
 

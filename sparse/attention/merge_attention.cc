@@ -1,6 +1,7 @@
 #include "lacuna/observers/detail/anomaly.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/copies.h"
+#include "lacuna/ops/detail/fusing.h"
 #include "lacuna/ops/detail/widen.h"
 #include "lacuna/ops/reduce.h"
 #include "lacuna/ops/softmax.h"
@@ -33,9 +34,12 @@ AttentionResult merge_attention(const std::vector<AttentionResult>& parts) {
   const auto empty_rows = allow_anomalies();
   const Tensor all_sums = stack(sums, -1);
   const std::vector<Tensor> shares = split(softmax(all_sums), 1, -1);
-  Tensor out = widened(first) * shares[0];
-  for (std::size_t i = 1; i < parts.size(); ++i) out = out + widened(parts[i].out) * shares[i];
-  return {to(out, first.dtype()), logsumexp(all_sums, -1)};
+  const auto weighted_sum = [&] {
+    Tensor out = widened(first) * shares[0];
+    for (std::size_t i = 1; i < parts.size(); ++i) out = out + widened(parts[i].out) * shares[i];
+    return to(out, first.dtype());
+  };
+  return {fuse_over(first, weighted_sum), logsumexp(all_sums, -1)};
 }
 
 }  // namespace lacuna

@@ -38,6 +38,7 @@ struct Rule {
       const bool is_trusted = TileAttentionKernels::cuda.is_compiler_tried || is_one_pass_proven(device);
       attended.route.one_pass = is_trusted && !is_deterministic();
     }
+    if (route.lists_keys() && c.grad.device().is_cuda() && is_deterministic()) attended.route = {};
     const AttentionResult upstream{turned(c.grad), options.with_lse ? c.grads[1] : Tensor()};
     return turned(attention_gradients(call, inputs_in(c.saved), attended, upstream, inputs_in(wanted))).listed();
   }

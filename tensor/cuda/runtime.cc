@@ -333,6 +333,8 @@ void synchronize(int device) {
   const std::scoped_lock lock(state.mutex);
   if (state.report->op == nullptr) return;
   const cuda::BadIndex bad = std::exchange(*state.report, {});
+  if (bad.fault != nullptr)
+    throw Error(text(bad.op, ": ", bad.fault, " (an earlier kernel on the GPU met it, at query ", bad.index, ")"));
   if (bad.argument != nullptr)
     throw Error(text(bad.op, ": ", bad.argument, " must be from 0 to 1, but one is ", bad.probability,
                      " (an earlier kernel on the GPU met it)"));

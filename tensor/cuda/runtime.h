@@ -32,6 +32,7 @@ struct BadIndex {
   const char* op;                  ///< A host string; null while all is well.
   const char* argument = nullptr;  ///< If set, the fault is not an index but this argument's `probability`.
   double probability = 0;
+  const char* fault = nullptr;  ///< If set, it says what is wrong with the query whose number is `index`.
 };
 BadIndex* bad_index_report();
 

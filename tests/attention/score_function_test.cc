@@ -358,7 +358,8 @@ TEST_P(ScoreFunctions, TakeMemoryThatFollowsTheLength) {
     step();
     return memory_stats(device()).peak - before;
   };
-  EXPECT_LE(peak(4000), 11 * peak(400));
+  // A GPU's short rows are split among several blocks, each with a result of its own.
+  for (const int64_t length : {400, 4000}) EXPECT_LE(peak(length), 16 * length * 16 * 4) << length;
 }
 
 TEST_P(ScoreFunctions, ServeALayerThatDecodes) {

@@ -1,55 +1,16 @@
-// Selections, choosing blocks, and the learned methods against dense definitions. The cases of attention have the rest.
+// Selections against dense definitions. The cases of attention have the rest.
 
 #include <algorithm>
 #include <cmath>
 #include <numeric>
 
-#include "tests/support/checks.h"
+#include "tests/support/dense_attention.h"
 
 namespace lacuna::test {
 namespace {
 
-using testing::ElementsAre;
-
 LACUNA_DEVICE_SUITE(Selections);
 
-Tensor on_host(const Tensor& x) { return to(detach(x), {DType::f64, Device::cpu()}); }
-
-Tensor dense_weights(const Tensor& q, const Tensor& k, const Tensor& sees) {
-  return softmax(where(sees, matmul(q, transpose(k, -2, -1)) / std::sqrt(q.size(-1)), -kInf));
-}
-
-Tensor pairs_where(int64_t rows, int64_t columns, const std::function<bool(int64_t, int64_t)>& holds) {
-  std::vector<bool> values;
-  values.reserve(rows * columns);
-  for (int64_t at = 0; at < rows * columns; ++at) values.push_back(holds(at / columns, at % columns));
-  return tensor(values, {rows, columns});
-}
-
-/// Token t's keys up to its own, in the best `count` blocks by score(t, block).
-Tensor best_blocks_by(int64_t tokens, int64_t size, int64_t count,
-                      const std::function<double(int64_t, int64_t)>& score) {
-  return pairs_where(tokens, tokens, [&](int64_t t, int64_t j) {
-    int64_t better = 0;
-    for (int64_t block = 0; j <= t && block <= t / size; ++block)
-      better += std::pair(-score(t, block), block) < std::pair(-score(t, j / size), j / size) ? 1 : 0;
-    return j <= t && better < count;
-  });
-}
-
-void expect_same_with_gradients(const Tensor& actual, const Tensor& expected, const Tensors& inputs) {
-  EXPECT_CLOSE(actual, expected);
-  const Tensor seed = randn_like(actual);
-  const Tensors found = grad(actual, inputs, {.seed = seed}),
-                wanted = grad(expected, inputs, {.seed = to(seed, expected.options())});
-  for (std::size_t i = 0; i < inputs.size(); ++i) EXPECT_CLOSE(found[i], wanted[i]) << "input " << i;
-}
-
-Tensor leaf(const Shape& shape, Device device, DType dtype = DType::f64) {
-  return randn(shape, {dtype, device}).requires_grad(true);
-}
-/// Head h of the only sample, on the CPU, with its gradient.
-Tensor head_of(const Tensor& x, int64_t h) { return to(select(select(x, 0, 0), 0, h), Device::cpu()); }
 
 TEST_P(Selections, RefuseBadArguments) {
   const Tensor q = randn({2, 4, 6, 8}, device());
@@ -147,7 +108,7 @@ TEST_P(Selections, ReplayWithNewIndicesAndRepeatTheirBits) {
 /// The parts of so many pairs take several launches on a GPU, and the keys several windows of its bitmap.
 TEST_P(Selections, AgreeWithTheirPatternsWhenLong) {
   if (device().is_cpu()) GTEST_SKIP() << "the CPU has no path of its own for these sizes";
-  for (const auto& [rows, size] : {std::pair(40000, 64), {100, 1}}) {
+  for (const auto& [rows, size] : {std::pair(40000, 64), {100, 1}, {40000, 2}}) {
     const Tensor q = leaf({1, 16, rows, 72}, device(), DType::f16), k = leaf({1, 2, 70000, 72}, device(), DType::f16);
     const Selection selection =
         Selection::blocks(pad(randint(0, 70000 / size, {rows, 15}, {DType::i64, device()}), {0, 1}), {size, 1, true});
@@ -181,194 +142,6 @@ TEST_P(Selections, TopkIsAStableSortAtEverySize) {
       }
     }
   }
-}
-
-/// Each list's blocks as the bits of a number.
-std::vector<int64_t> as_bits(const Selection& selection) {
-  const Tensor lists = to(selection.indices(), Device::cpu());
-  std::vector<int64_t> bits(lists.size(-2));
-  for (int64_t at = 0; const int64_t block : lists.to_vector<int64_t>())
-    bits[at++ / lists.size(-1)] += block < 0 ? 0 : int64_t{1} << block;
-  return bits;
-}
-
-TEST_P(Selections, TopBlocksKeepTheBestThatAQueryMaySee) {
-  const Tensor q = constant({1, 1, 1, 1, -1}, {5, 1}), summaries = constant({1, 5, 3, 4}, {4, 1});
-  const auto chosen = [&](int64_t count, TopBlocksOptions options) {
-    return as_bits(top_blocks(q, summaries, 7, count, options));
-  };
-  EXPECT_THAT(chosen(2, {.block_size = 2}), ElementsAre(0b1010, 0b1010, 0b1010, 0b1010, 0b0101));
-  EXPECT_THAT(chosen(3, {.block_size = 2, .causal = true}), ElementsAre(0b11, 0b11, 0b111, 0b111, 0b1101));
-  EXPECT_THAT(chosen(2, {.block_size = 2, .causal = true, .first = 1}), ElementsAre(0b11, 0b11, 0b101, 0b101, 0b1001));
-  EXPECT_THAT(chosen(5, {.block_size = 2, .causal = true, .first = 3, .last = 2}),
-              ElementsAre(0b11, 0b11, 0b111, 0b111, 0b1111));
-  EXPECT_THAT(as_bits(top_blocks(q, slice(summaries, 0, 0, 2), 2, 1, {.causal = true})), ElementsAre(0, 0, 0, 1, 1));
-  EXPECT_THAT(as_bits(top_blocks(q, slice(summaries, 0, 0, 1), 2, 2, {.block_size = 2, .causal = true, .first = 1})),
-              ElementsAre(0, 0, 0, 1, 1));
-  EXPECT_REFUSED(to_pattern(top_blocks(q, summaries, 7, 2, {.block_size = 2}), 5, 8), "among 7 keys");
-  EXPECT_REFUSED(Selection::ranges(indices({0}), indices({1})).indices(), "ranges");
-  EXPECT_REFUSED(chosen(2, {}), "summaries must be [..., Hk, 7, 1]");
-  EXPECT_REFUSED(chosen(1, {.block_size = 2, .last = 2}), "count is 1");
-  EXPECT_REFUSED(
-      top_blocks(q, [&](int64_t, int64_t, int64_t) { return detach(q); }, 7, 2), "scores must be [..., 5, 7]");
-
-  // Enough for several stretches on the CPU. The scores, which are the caller's own, stay as they are.
-  const Tensor scores = randn({1000, 1000}, device()), before = clone(scores),
-               positions = arange(1000, {DType::i64, device()});
-  const auto score = [&](int64_t begin, int64_t end, int64_t blocks) {
-    return slice(slice(scores, 0, begin, end), 1, 0, blocks);
-  };
-  EXPECT_TRUE(equal(top_blocks(scores, score, 1000, 1, {.causal = true}).indices(),
-                    argmax(where(positions <= unsqueeze(positions, 1), scores, -kInf), 1, {.keepdim = true})));
-  EXPECT_TRUE(equal(scores, before));
-}
-
-TEST_P(Selections, ACausalChoiceSeesNoLaterKey) {
-  const Tensor q = ones({4, 1}, device()), v = constant({1, 2, 4, 8}, {4, 1});
-  for (const double x : {-9.0, 9.0}) {
-    const Tensor k = constant({0, 0, 0, x}, {4, 1});
-    const Selection chosen = top_blocks(q, mean(reshape(k, {2, 2, 1}), 1), 4, 1, {.block_size = 2, .causal = true});
-    EXPECT_CLOSE(slice(attention(q, k, v, chosen), 0, 0, 3), {1, 1.5, 4}) << x;
-  }
-}
-
-TEST_P(Selections, TopBlocksTakeScoresThatAreNotFinite) {
-  for (const DType dtype : kFloats) {
-    const auto chosen = [&](const std::vector<double>& scores, int64_t count, TopBlocksOptions options) {
-      const Tensor row = constant(scores, {1, 4}, dtype);
-      return as_bits(top_blocks(row, [&](int64_t, int64_t, int64_t) { return detach(row); }, 4, count, options))[0];
-    };
-    EXPECT_EQ(chosen({-kInf, -kInf, 0, 1}, 3, {}), 0b1100);
-    EXPECT_EQ(chosen({-kInf, -kInf, -kInf, 1}, 9, {.causal = true}), 0b1000);
-    EXPECT_EQ(chosen({-kInf, -kInf, -kInf, -kInf}, 4, {}), 0);
-    EXPECT_EQ(chosen({-kInf, -kInf, -kInf, -kInf}, 4, {.first = 1, .last = 1}), 0b1001);
-    EXPECT_EQ(chosen({0, kNaN, kNaN, 0}, 2, {.first = 1, .last = 1}), 0b1001);
-    EXPECT_EQ(chosen({0, kInf, kInf, 0}, 2, {.first = 1, .last = 1}), 0b1001);
-    EXPECT_EQ(chosen({0, kInf, kNaN, 0}, 2, {.last = 1}), 0b1100);
-  }
-}
-
-TEST_P(Selections, TheLearnedMethodsChooseAnewInAReplay) {
-  const Tensor x = randn({1, 70, 5}, device()), q = randn({1, 2, 70, 8}, device());
-  const nn::MoBA moba({8, 3});
-  nn::NSA nsa(5, 2, 8, {8, 4, 8, 4, 5});
-  nn::DSAIndexer indexer(5, {.keys = 6});
-  nsa.to(device()), indexer.to(device());
-  const auto step = [&] {
-    const NoGrad no_grad;
-    return stack({moba(q, q, q), nsa(x, q, q, q), attention(q, q, q, indexer(x))});
-  };
-  CapturedStep captured(device(), step);
-  for (int replay = 0; replay < 4; ++replay) {
-    copy_(x, randn_like(x)), copy_(q, randn_like(q));
-    EXPECT_CLOSE(captured(), step());
-  }
-}
-
-TEST_P(Selections, MoBAMatchesItsDefinition) {
-  constexpr int64_t kTokens = 53, kSize = 8;
-  const Tensor q = leaf({1, 4, kTokens, 6}, device()), k = leaf({1, 2, kTokens, 6}, device()),
-               v = leaf(k.shape(), device());
-  Tensors heads;
-  for (int64_t h = 0; h < 4; ++h) {
-    const std::vector<double> products = matmul(head_of(q, h), transpose(head_of(k, h / 2), 0, 1)).to_vector<double>();
-    const Tensor sees = best_blocks_by(kTokens, kSize, 3, [&](int64_t t, int64_t block) {
-      const auto first = products.begin() + t * kTokens + block * kSize;
-      return block == t / kSize ? kInf : std::reduce(first, first + kSize) / kSize;
-    });
-    heads.push_back(matmul(dense_weights(head_of(q, h), head_of(k, h / 2), sees), head_of(v, h / 2)));
-  }
-  expect_same_with_gradients(nn::MoBA({kSize, 3})(q, k, v), unsqueeze(stack(heads), 0), {q, k, v});
-  EXPECT_CLOSE(nn::MoBA({kSize, 7})(q, k, v), attention(q, k, v, patterns::causal(kTokens)));
-  EXPECT_REFUSED(nn::MoBA()(q, slice(k, 2, 0, 9), slice(v, 2, 0, 9)), "last M of the tokens");
-}
-
-TEST_P(Selections, NSAMatchesItsDefinition) {
-  constexpr int64_t kTokens = 45, kLength = 6, kStride = 2, kSize = 4, kWindow = 7, kCompressed = 20;
-  nn::NSA nsa(5, 4, 6, {kLength, kStride, kSize, 5, kWindow});
-  nsa.to(DType::f64);
-  for (const auto& [name, weight] : nsa.parameters()) copy_(detach(weight), randn_like(weight) / 4);
-  nsa.to(device());
-  const Tensor x = leaf({1, kTokens, 5}, device()), q = leaf({1, 4, kTokens, 6}, device()),
-               k = leaf({1, 2, kTokens, 6}, device()), v = leaf(k.shape(), device());
-  const auto compressed = [&](const nn::Linear& map, const Tensor& tokens) {
-    Tensors rows;
-    for (int64_t i = 0; i < kCompressed; ++i)
-      rows.push_back(
-          matmul(to(map.weight, Device::cpu()), flatten(slice(tokens, 0, i * kStride, i * kStride + kLength))));
-    return stack(rows);
-  };
-  const Tensor finished =
-      pairs_where(kTokens, kCompressed, [](int64_t t, int64_t i) { return i * kStride + kLength - 1 <= t; });
-  const Tensor near = pairs_where(kTokens, kTokens, [](int64_t t, int64_t j) { return j <= t && j > t - kWindow; });
-  const Tensor gates = to(sigmoid(nsa.gates(select(x, 0, 0))), Device::cpu());
-  Tensors heads;
-  for (int64_t h = 0; h < 4; ++h) {
-    const Tensor keys = head_of(k, h / 2), values = head_of(v, h / 2);
-    const auto coarse = [&](int64_t head) {
-      return dense_weights(head_of(q, head), compressed(nsa.compress_keys, keys), finished);
-    };
-    const std::vector<double> weights = (coarse(h) + coarse(h ^ 1)).to_vector<double>();
-    const Tensor sees = best_blocks_by(kTokens, kSize, 5, [&](int64_t t, int64_t block) {
-      double score = 0;
-      for (int64_t i = 0; i < kCompressed; ++i) {
-        const int64_t shared =
-            std::min(i * kStride + kLength, (block + 1) * kSize) - std::max(i * kStride, block * kSize);
-        score += weights[t * kCompressed + i] * static_cast<double>(std::max<int64_t>(shared, 0)) / kStride;
-      }
-      return block == 0 || block >= t / kSize - 1 ? kInf : score;
-    });
-    const auto gate = [&](int64_t branch) { return slice(gates, 1, 3 * h + branch, 3 * h + branch + 1); };
-    heads.push_back(
-        gate(0) * matmul(coarse(h), compressed(nsa.compress_values, values)) +
-        matmul(gate(1) * dense_weights(head_of(q, h), keys, sees) + gate(2) * dense_weights(head_of(q, h), keys, near),
-               values));
-  }
-  expect_same_with_gradients(nsa(x, q, k, v), unsqueeze(stack(heads), 0),
-                             {x, q, k, v, nsa.compress_keys.weight, nsa.compress_values.weight, nsa.gates.weight});
-
-  nn::NSA all(5, 4, 6, {kLength, kStride, kSize, 12, kWindow});
-  all.to(DType::f64), all.to(device());
-  copy_(detach(all.gates.bias), flatten(expand(constant({-99, 99, -99}, {3}, DType::f64), {4, 3})));
-  EXPECT_CLOSE(all(x, q, k, v), attention(q, k, v, patterns::causal(kTokens)));
-  EXPECT_REFUSED(nn::NSA(5, 4, 6, {.stride = 5}), "multiples of stride 5");
-}
-
-TEST_P(Selections, IndexerMatchesItsDefinition) {
-  constexpr int64_t kTokens = 21;
-  nn::DSAIndexer indexer(5, {.keys = 4, .heads = 12, .head_width = 3});
-  indexer.to(DType::f64), indexer.to(device());
-  const Tensor x = leaf({1, kTokens, 5}, device()), q = leaf({1, 4, kTokens, 6}, device()),
-               k = leaf({1, 2, kTokens, 6}, device());
-  const Tensor tokens = select(detach(x), 0, 0);
-  const auto scores = [&] {
-    Tensor total = zeros({}, x.options());
-    for (int64_t j = 0; j < 12; ++j) {
-      const Tensor products =
-          matmul(slice(indexer.query(tokens), 1, 3 * j, 3 * j + 3), transpose(indexer.key(tokens), 0, 1));
-      total = total + slice(indexer.head_weights(tokens), 1, j, j + 1) * relu(products / std::sqrt(3));
-    }
-    return to(total, Device::cpu());
-  };
-  const std::vector<double> values = scores().to_vector<double>();
-  const Selection chosen = indexer(x);
-  for (const int64_t count : {int64_t{4}, kTokens}) {
-    const Tensor sees =
-        best_blocks_by(kTokens, 1, count, [&](int64_t t, int64_t u) { return values[t * kTokens + u]; });
-    if (count == 4) {
-      EXPECT_TRUE(equal(on_host(flatten(to_dense(to_pattern(chosen, kTokens, kTokens)), 0, 2)), on_host(sees)));
-    }
-    Tensor target = zeros({}, DType::f64);
-    for (int64_t h = 0; h < 4; ++h) target = target + detach(dense_weights(head_of(q, h), head_of(k, h / 2), sees)) / 4;
-    const Tensor expected =
-        sum(target * log(where(sees, target, 1) / where(sees, softmax(where(sees, scores(), -kInf)), 1)));
-    const Tensor loss = indexer.loss(x, q, k, count == 4 ? std::optional(chosen) : std::nullopt, {Reduction::sum});
-    expect_same_with_gradients(loss, expected, {indexer.query.weight, indexer.key.weight, indexer.head_weights.weight});
-  }
-  EXPECT_REFUSED(indexer.loss(x, q, k, nn::MoBA({4, 2}).select(slice(q, 1, 0, 1), slice(k, 1, 0, 1))),
-                 "what the indexer");
-  backward(indexer.loss(x, q, k));
-  EXPECT_FALSE(x.grad().defined() || q.grad().defined() || k.grad().defined());
 }
 
 }  // namespace

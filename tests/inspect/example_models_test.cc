@@ -81,7 +81,7 @@ TEST(ExampleModels, LongContext) {
   on_each_seed([] {
     for (const char* method : {"dense", "window", "moba", "nsa", "dsa"}) {
       SCOPED_TRACE(method);
-      const long_context::Model model(int64_t{3} * long_context::kKinds, {method, 1, 2, 16, 8, 2});
+      const long_context::Model model(int64_t{3} * long_context::kKinds, {method, 1, 2, 2, 16, 8, 2});
       const auto [tokens, answers] = long_context::recall_batch(2, 64, default_generator(), Device::cpu());
       Tensor of_indexer = zeros({});
       const Tensor loss = cross_entropy(model(tokens, answers.size(1), false, &of_indexer), answers);

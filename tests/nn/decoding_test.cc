@@ -205,7 +205,7 @@ TEST_P(Decoding, ARefusedCallLeavesTheCacheOfALearnedMethod) {
   methods.decode(all.part(0, 9));
   const auto sizes = [&] { return Shape(methods.means.size(), methods.compressed.size(), methods.index_keys.size()); };
   const Shape before = sizes();
-  EXPECT_REFUSED(methods.moba(all.q, all.k, rest.v, &methods.means), "q, k and v must be");
+  EXPECT_REFUSED(methods.moba(all.q, all.k, rest.v, &methods.means), "the same tokens");
   EXPECT_REFUSED(methods.indexer(slice(rest.x, 0, 0, 1), &methods.index_keys), "another shape");
   {
     const detail::RouteControl impossible(detail::Route{.tile = 16, .mixed = 1, .one_pass = 1, .splits = 7});

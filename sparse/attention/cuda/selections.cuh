@@ -8,6 +8,7 @@
 namespace lacuna::detail::cuda {
 
 void attend_by_rows(const AttentionProblem& problem, const BlockLists& lists, bool is_backward);
+void attend_to_listed_keys(const AttentionProblem& problem, const BlockLists& lists, bool is_backward);
 void attend_gathered(const AttentionProblem& problem, const BlockLists& lists, bool is_backward);
 
 }  // namespace lacuna::detail::cuda

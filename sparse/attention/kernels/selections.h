@@ -11,7 +11,7 @@ struct SelectionKernels {
   /// Gathered tiles and rows add to the gradients of k and v, which are then in the compute dtype and zero at first.
   void (*backward)(const AttentionProblem& problem, const Selected& selected);
 
-  static const SelectionKernels cpu, cuda;
+  static const SelectionKernels cpu, cuda, listed_on_cpu;
 };
 
 }  // namespace lacuna::detail

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <ostream>
 
 #include "lacuna/sparse/attention/route/route.h"
@@ -119,7 +120,33 @@ bool pays_to_gather(const AttentionCall& call, const AttentionInputs& inputs) {
   return call.selection()->options.block_size >= 8 && obstacle(tiles64, call, inputs) == nullptr;
 }
 
+/// A query's own tiles read each key once for all its heads. Gathering a block's queries reads each head of a query once
+/// for the whole block, and a GPU's row kernel needs no atomics.
+bool pays_to_list(const AttentionCall& call, const AttentionInputs& inputs) {
+  if (obstacle(tiles16, call, inputs) != nullptr) return false;
+  const int64_t heads = heads_sharing_lists(call, inputs);
+  return pays_to_gather(call, inputs) ? call.selection()->options.block_size <= std::min<int64_t>(heads, 16)
+                                      : heads > 1 || inputs.q.device().is_cpu();
+}
+
+/// For tiles of 16 that hold the keys of one query.
+const char* obstacle_to_listing(const AttentionCall& call, const AttentionInputs& inputs) {
+  if (!call.numbers.is_plain || inputs.mask.defined() || call.dropout.drops_any())
+    return "for a selection that does not fill its tiles, it takes no option but sinks and a positive scale";
+  if (inputs.q.device().is_cpu()) return nullptr;
+  if (is_deterministic()) return "for a selection that does not fill its tiles, a GPU adds up gradients in any order";
+  return element_size(inputs.q.dtype()) > 2 || width_of(inputs) > kWidestOnHopper
+             ? "on a GPU it takes only f16 and bf16, and for this selection widths up to 256"
+             : nullptr;
+}
+
 }  // namespace
+
+int64_t heads_sharing_lists(const AttentionCall& call, const AttentionInputs& inputs) {
+  const Shape lists = call.selection()->matrices();
+  const auto sharing = [&](int64_t count) { return heads_of(inputs.q) / std::max<int64_t>(count, 1); };
+  return std::gcd(sharing(heads_of(inputs.k)), sharing(lists.empty() ? 1 : lists[-1]));
+}
 
 int tile_size(AttentionKernel kernel) {
   return kernel == tiles64 ? 64 : kernel == tiles32 ? 32 : kernel == tiles16 ? 16 : 0;
@@ -133,16 +160,17 @@ const char* obstacle(AttentionKernel kernel, const AttentionCall& call, const At
   const SelectionImpl* selection = call.selection();
   const Tensor& q = inputs.q;
   const int tile = tile_size(kernel);
-  if (selection != nullptr && q.device().is_cpu() && tile != 64) return "on the CPU it takes only patterns";
+  if (selection != nullptr && q.device().is_cpu() && tile != 64 && tile != 16) return "on the CPU it takes only patterns";
   if (kernel == rows) return nullptr;
   if (inputs.entry_bias.defined()) return "only the row kernel takes an entry_bias";
   if (call.product != nullptr) return "only the row kernel takes a product function";
   if (q.dtype() == DType::f64) return "only the row kernel takes f64";
+  if (selection != nullptr && tile == 16 && !selection->fills_tiles(tile)) return obstacle_to_listing(call, inputs);
   if (q.device().is_cpu()) return nullptr;
   if (selection != nullptr && kernel == mixed) return "on a GPU it takes no selection";
   if (selection != nullptr && !selection->fills_tiles(tile) && (tile != 64 || width_of(inputs) > kWidestTile))
-    return "the selection's block_size and queries are not multiples of its tile; only tiles64 can do without that, up "
-           "to width 128";
+    return "the selection's block_size and queries are not multiples of its tile; tiles16 can do without that, and so "
+           "can tiles64 up to width 128";
   const bool is_float32 = q.dtype() == DType::f32;
   if (is_float32 && (tile == 16 || tile == 64)) return "on a GPU it takes only f16 and bf16; tiles32 takes f32";
   if (tile == 64 && !is_hopper(q.device())) return "it needs a Hopper GPU";
@@ -157,7 +185,7 @@ AttentionKernel cheapest_family(const AttentionCall& call, const AttentionInputs
     for (const AttentionKernel kernel : {tiles64, tiles32, tiles16}) {
       if (selection->fills_tiles(tile_size(kernel)) && obstacle(kernel, call, inputs) == nullptr) return kernel;
     }
-    return pays_to_gather(call, inputs) ? tiles64 : rows;
+    return pays_to_list(call, inputs) ? tiles16 : pays_to_gather(call, inputs) ? tiles64 : rows;
   }
   return choice_for_pattern(call, inputs).kernel;
 }
@@ -189,8 +217,9 @@ bool reads_few_keys(const AttentionInputs& inputs, const AttentionCall& call) {
 bool needs_a_pattern(const AttentionCall& call, const AttentionInputs& inputs) {
   const SelectionImpl* selection = call.selection();
   if (selection == nullptr || inputs.q.device().is_cuda()) return false;
-  return !pays_to_gather(call, inputs) || selection->fills_tiles(16) ||
-         (call.kernel == automatic ? reads_few_keys(inputs, call) : call.kernel != tiles64);
+  if (selection->fills_tiles(16)) return true;
+  if (call.kernel == automatic) return reads_few_keys(inputs, call) || cheapest_family(call, inputs) == rows;
+  return call.kernel == tiles64 ? !pays_to_gather(call, inputs) : obstacle(call.kernel, call, inputs) != nullptr;
 }
 
 const PatternParts& pattern_parts(const Pattern& pattern, const AttentionInputs& inputs) {

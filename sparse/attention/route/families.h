@@ -15,6 +15,9 @@ const char* obstacle(AttentionKernel kernel, const AttentionCall& call, const At
 /// Whether a GPU's row kernel must take each row in slices.
 bool is_too_wide_for_a_warp(const AttentionInputs& inputs);
 
+/// The query heads that share both their keys and their lists of a selection.
+int64_t heads_sharing_lists(const AttentionCall& call, const AttentionInputs& inputs);
+
 /// The one with the least estimated cost.
 AttentionKernel cheapest_family(const AttentionCall& call, const AttentionInputs& inputs);
 

@@ -13,6 +13,8 @@ struct Route {
   bool operator==(const Route&) const = default;
 
   bool has_rows() const { return tile == 0 || mixed; }
+  /// Gathered tiles of 16 hold one query's heads and keys, and those of 64 a block's keys and queries.
+  bool lists_keys() const { return gathered && tile == 16; }
   Variant tile_variant() const {
     using enum Variant;
     return plain_tiles ? plain : computed_terms ? computed : shared_bias ? shared : staged_biases ? staged : general;

@@ -49,10 +49,9 @@ struct Situation {
     return pattern.height <= length || pattern.plan<LongestColumn>(device, 0, measure).length <= length;
   }
 
-  /// The heads that share their keys, and on a GPU also their lists of a selection.
-  int64_t most_folds() const {
-    const bool has_lists = on_gpu && selection != nullptr && !selection->matrices().empty();
-    return has_lists ? std::gcd(group, p.q.heads / selection->matrices()[-1]) : group;
+  /// The heads that share their keys. But for the CPU's tiles of 64, they must also share their lists of a selection.
+  int64_t most_folds(const Route& route) const {
+    return selection != nullptr && (on_gpu || route.lists_keys()) ? heads_sharing_lists(call, inputs) : group;
   }
 
   const AttentionCall& call;

@@ -41,7 +41,7 @@ bool can_split(S s, R r) { return s.on_gpu && r.tile > 0 && !r.mixed && !r.reord
 
 /// Fewer blocks spend less on starting and ending, but share the work less evenly.
 int best_folds(S s, R r) {
-  if (r.gathered) return static_cast<int>(s.most_folds());
+  if (r.gathered) return static_cast<int>(s.most_folds(r));
   constexpr double kStepsLostByBlock = 4;
   int best = 1;
   if (s.call.is_forward_only) return best;
@@ -81,7 +81,8 @@ constexpr std::array kTable{
     // Hopper's copy engine loads those boxes from where they lie, so nothing is copied first.
     Row{"in_place", &Route::in_place,
         [](S s, R r) { return s.on_gpu && r.reordered && r.tile == 64 && has_corners(s.call.pattern().impl()); }},
-    // For a selection that does not fill tiles, the queries that take a block of keys are gathered into them.
+    // For a selection that does not fill tiles, the queries that take a block of keys are gathered into tiles of 64, or
+    // the keys that a query takes into tiles of 16.
     Row{"gathered", &Route::gathered,
         [](S s, R r) {
           return r.gathered ==
@@ -183,8 +184,8 @@ constexpr std::array kTable{
           if (s.group == 1 || r.tile == 0 || r.mixed || r.reordered || s.rule.has_biases() ||
               s.group > INT32_MAX / round_up(s.p.q.rows, r.tile))
             return false;
-          if (!s.on_gpu) return r.gathered && (r.folds == 1 || r.folds == s.group);
-          return s.most_folds() % r.folds == 0 && !s.tells_heads_apart &&
+          if (!s.on_gpu && !r.lists_keys()) return r.gathered && (r.folds == 1 || r.folds == s.group);
+          return s.most_folds(r) % r.folds == 0 && !s.tells_heads_apart &&
                  (s.selection != nullptr ? r.gathered && !s.rule.mask.defined() : s.p.masked_matrix.stretch() == 1);
         },
         best_folds},
@@ -230,8 +231,9 @@ std::vector<Route> possible_routes(S s) {
   for (const Row& row : kTable) {
     std::vector values{row.off(), row.off() + 1};
     if (row.member == &Route::tile) values = {0, 16, 32, 64};
-    if (row.member == &Route::folds && s.most_folds() > 2) values.push_back(static_cast<int>(s.most_folds()));
     for (auto [route, shortcuts] : std::exchange(found, {})) {
+      if (row.member == &Route::folds) values = {1, 2};
+      if (row.member == &Route::folds && s.most_folds(route) > 2) values.push_back(static_cast<int>(s.most_folds(route)));
       for (const int value : values) {
         if (can_take(s, route, row, value))
           found.emplace_back(route, shortcuts + (row.is_shortcut && value != row.off()));

@@ -47,6 +47,20 @@ Tensor allocate_like(const Tensor& model, const Shape& shape, int64_t multiple, 
 
 }  // namespace
 
+Tensor readable(const Tensor& input, int64_t multiple, DType dtype) {
+  Tensor x = reshaped(input, four_dimensional(input.shape()));
+  if (kernel_can_read(x, multiple, dtype)) return x;
+  Tensor padded_copy = allocate_like(x, x.shape(), multiple, dtype);
+  if (padded_copy.size(3) > x.size(3)) fill(padded_copy, 0);
+  copy(narrowed(padded_copy, 3, 0, x.size(3)), x);
+  return padded_copy;
+}
+
+Heads heads_in(const Tensor& x) {
+  const Shape strides = x.strides();
+  return {x.data_ptr(), strides[0], strides[1], strides[2], x.size(0), x.size(1), x.size(2), x.size(3)};
+}
+
 Arrangement::Arrangement(const AttentionCall& call, const AttentionInputs& inputs) : call_(call), inputs_(inputs) {
   problem.q = sizes_of(inputs.q), problem.k = sizes_of(inputs.k), problem.v = sizes_of(inputs.v);
   problem.dtype = kernel_dtype(inputs.q);
@@ -104,15 +118,7 @@ void Arrangement::read_tables_for(const Shape& batch) {
   }
 }
 
-Heads Arrangement::read(const Tensor& input) {
-  Tensor x = reshaped(input, four_dimensional(input.shape()));
-  if (!kernel_can_read(x, multiple_, problem.input_dtype())) {
-    const Tensor unpadded = std::exchange(x, allocate_like(x, x.shape(), multiple_, problem.input_dtype()));
-    if (x.size(3) > unpadded.size(3)) fill(x, 0);
-    copy(narrowed(x, 3, 0, unpadded.size(3)), unpadded);
-  }
-  return describe(x);
-}
+Heads Arrangement::read(const Tensor& input) { return describe(readable(input, multiple_, problem.input_dtype())); }
 
 Tensor Arrangement::write(Heads& heads, const Tensor& model, const Shape& shape, bool holds_sums) {
   const Tensor x = allocate_like(model, four_dimensional(shape), multiple_,
@@ -155,11 +161,7 @@ Tensor Arrangement::finished(const Tensor& result, DType dtype) const {
   return owning(transposed(cloned(transposed(result, -3, -2), options), -3, -2));
 }
 
-Heads Arrangement::describe(const Tensor& x) {
-  kept_.push_back(x);
-  const Shape strides = x.strides();
-  return {x.data_ptr(), strides[0], strides[1], strides[2], x.size(0), x.size(1), x.size(2), x.size(3)};
-}
+Heads Arrangement::describe(const Tensor& x) { return heads_in(kept_.emplace_back(x)); }
 
 PairTable Arrangement::read_pairs(Tensor table, int own_dims, const Shape& batch) {
   if (!table.defined()) return {};

@@ -7,6 +7,11 @@
 
 namespace lacuna::detail {
 
+/// [..., H, rows, width] as [B, H, rows, a multiple]: in place if its dtype and strides allow, else as a copy padded with
+/// zeros.
+Tensor readable(const Tensor& input, int64_t multiple, DType dtype);
+Heads heads_in(const Tensor& x);
+
 /// Lays a call's tensors out as the kernels need them: a problem, and the tensors that it points into.
 class Arrangement {
  public:
@@ -18,7 +23,6 @@ class Arrangement {
   /// Likewise for attend_to_stored_keys, which reads k and v where they are.
   StoredKeys take_keys_as_stored(const Route& route);
 
-  /// In place if its strides allow, else as a copy padded with zeros.
   Heads read(const Tensor& input);
 
   /// Allocates a result of this shape for a kernel to write. Heads and rows lie in memory in the order that they have

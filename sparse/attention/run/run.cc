@@ -95,6 +95,10 @@ const RowAttentionKernels& row_kernels(const Route& route, Device device) {
                                               : kernels<RowAttentionKernels>(device);
 }
 
+const SelectionKernels& selection_kernels(const Route& route, Device device) {
+  return route.lists_keys() && device.is_cpu() ? SelectionKernels::listed_on_cpu : kernels<SelectionKernels>(device);
+}
+
 bool has_no_pairs(const AttentionCall& call, const Tensor& k) {
   return call.selection() != nullptr ? k.size(-2) == 0 || call.selection()->given.numel() == 0
                                      : call.pattern().nnz() == 0;
@@ -106,7 +110,7 @@ class Alarm {
   Alarm(AttentionProblem& p, const AttentionCall& call, Device device) {
     const bool has_every_pair = call.selection() == nullptr && !p.rule.mask.defined() &&
                                 call.pattern().nnz() / p.k.rows == call.pattern().impl().row_count();
-    if (p.route.tile == 0 || has_every_pair) return;
+    if (p.route.tile == 0 || p.route.lists_keys() || has_every_pair) return;
     if (device.is_cuda()) on_gpu_ = empty({}, {DType::i64, device});
     p.alarm = device.is_cuda() ? elements<uint64_t>(on_gpu_) : &on_cpu_;
   }
@@ -126,7 +130,7 @@ AttentionCall on_a_pattern(AttentionCall call, const AttentionInputs& inputs) {
 
 void run_forward(AttentionProblem p, const Pass& pass) {
   const Device device = pass.device;
-  if (pass.call.selection() != nullptr) return kernels<SelectionKernels>(device).forward(p, pass.selected(p));
+  if (pass.call.selection() != nullptr) return selection_kernels(p.route, device).forward(p, pass.selected(p));
   for (const Part& part : pass.parts) {
     part.is_tiled ? pass.run_tiles(p, part)
                   : row_kernels(p.route, device).forward(p, row_lists(part.pattern, Along::rows, false, device));
@@ -177,7 +181,7 @@ AttentionInputs run_backward(Arrangement& arranged, const AttentionInputs& input
   const Device device = pass.device;
   if (pass.call.selection() != nullptr) {
     AttentionInputs found = allocate_gradients(arranged, inputs, p.route.gathered || p.route.tile == 0);
-    kernels<SelectionKernels>(device).backward(p, pass.selected(p));
+    selection_kernels(p.route, device).backward(p, pass.selected(p));
     pass.repair_on_a_gpu(p, nullptr);
     return found;
   }

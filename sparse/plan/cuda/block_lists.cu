@@ -1,3 +1,4 @@
+#include <bit>
 #include <cub/warp/warp_scan.cuh>
 
 #include "lacuna/sparse/pattern/cuda/segments.cuh"
@@ -47,6 +48,29 @@ __global__ void tidy_kernel(const __grid_constant__ BlockLists lists, const char
   }
 }
 
+/// For short lists. Each has a team, with a lane for each of its blocks, which counts those that come before it.
+__global__ void rank_kernel(const __grid_constant__ BlockLists lists, int team, const char* op, BadIndex* report) {
+  const int slot = threadIdx.x & (team - 1);
+  const int64_t count = lists.matrices * lists.lists, own = thread_index() >> (__ffs(team) - 1), list = min(own, count - 1);
+  int64_t matrix = list;
+  const int64_t last_query = min((take_digit(matrix, lists.lists) + 1) * lists.queries, lists.rows) - 1;
+  const int64_t given = slot < lists.listed ? lists.given[list * lists.listed + slot] : -1;
+  const bool is_bad = given < -1 || given >= lists.block_count;
+  if (is_bad && op != nullptr) report_bad_index(report, op, given, lists.block_count);
+  constexpr int kNone = INT32_MAX;
+  int block = is_bad || given < 0 || given * lists.block_size >= lists.range(matrix, last_query).end ? kNone : static_cast<int>(given);
+  for (int other = 0; other < team; ++other) {
+    if (__shfl_sync(kWholeWarp, block, other, team) == block && other < slot) block = kNone;
+  }
+  int before = 0, kept = 0;
+  for (int other = 0; other < team; ++other) {
+    const int found = __shfl_sync(kWholeWarp, block, other, team);
+    before += found < block, kept += found != kNone;
+  }
+  if (own == list && block != kNone) lists.blocks[list * lists.most_blocks() + before] = block;
+  if (own == list && slot == 0) lists.counts[list] = kept;
+}
+
 /// A key is a matrix and a block. An empty slot's comes after them all.
 __global__ void keys_kernel(const __grid_constant__ BlockLists lists, Takers takers, int64_t* keys, int64_t count) {
   for (int64_t at = thread_index(); at < count; at += thread_count()) {
@@ -66,7 +90,10 @@ BlockLists tidy_lists(const Selected& selected, const char* op, PlanMemory& memo
   const int64_t count = selected.matrices * selected.lists;
   lists.blocks = memory.allocate<int32_t>({count, selected.most_blocks()});
   lists.counts = memory.allocate<int32_t>({count});
-  launch(tidy_kernel, Grid(ceil_div(count, kWarps), kWarps * kWarp), lists, op, bad_index_report());
+  if (const auto team = static_cast<int>(std::bit_ceil<uint64_t>(selected.listed)); selected.listed <= kWarp)
+    launch(rank_kernel, Grid::of_threads(count * team), lists, team, op, bad_index_report());
+  else
+    launch(tidy_kernel, Grid(ceil_div(count, kWarps), kWarps * kWarp), lists, op, bad_index_report());
   return lists;
 }
 

@@ -12,6 +12,17 @@ inline constexpr int kPerLane = 16 / sizeof(T);
 /// The entries whose rows a team loads before it uses any.
 inline constexpr int kInFlight = 8;
 
+/// Adds atomically, which on Hopper is one instruction for float32.
+template <class Real>
+__device__ void add_pack(Real* to, const Pack<Real, 4>& values) {
+#if __CUDA_ARCH__ >= 900
+  if constexpr (sizeof(Real) == 4) {
+    atomicAdd(reinterpret_cast<float4*>(to), float4{values[0], values[1], values[2], values[3]});
+  } else
+#endif
+    for (int i = 0; i < 4; ++i) atomicAdd(to + i, values[i]);
+}
+
 /// Teams of neighbouring lanes, each with a task of its own. The teams of a warp need not keep in step.
 struct Lanes {
   static constexpr int kBlock = 128;

@@ -11,14 +11,6 @@ using Result = ListedProduct::Result;
 using Values = Pack<float, kPerLane<float>>;
 constexpr int kSiblings = 4, kPack = kPerLane<float>;
 
-__device__ void add_to_row(float* to, const Values& values) {
-#if __CUDA_ARCH__ >= 900
-  atomicAdd(reinterpret_cast<float4*>(to), float4{values[0], values[1], values[2], values[3]});
-#else
-  for (int i = 0; i < kPack; ++i) atomicAdd(to + i, values[i]);
-#endif
-}
-
 /// `family` queries in a row share each list.
 template <Result kResult>
 __global__ void __launch_bounds__(Lanes::kBlock)
@@ -63,7 +55,7 @@ __global__ void __launch_bounds__(Lanes::kBlock)
             const float weight = team.from_slot(slot_weights[s], i);
             for (int j = 0; j < kPack; ++j) rows[i][j] += weight * own[s][j];
           }
-          if (has_column && listed >= 0) add_to_row(table + listed * row_stride, rows[i]);
+          if (has_column && listed >= 0) add_pack(table + listed * row_stride, rows[i]);
         } else if (has_column && listed >= 0) {
           rows[i] = load_raw<kPack>(table + listed * row_stride);
         }

@@ -416,7 +416,7 @@ __global__ void records_kernel(const __grid_constant__ AttentionProblem p, Query
 template <class T, int kWidth, bool kIsBackward>
 void run(const AttentionProblem& p, const BlockLists& lists) {
   // The parts take a few bytes for each pair, so a launch takes only as many queries as fit in this much memory.
-  constexpr int64_t kBytesOfParts = 1 << 30;
+  static const int64_t kBytesOfParts = int64_t{getenv("KNOB_PARTS") ? atoi(getenv("KNOB_PARTS")) : 1024} << 20;
   constexpr int64_t kTasksPerMultiprocessor = 32, kLeastTaskRows = 8 * kTile, kMostLayers = 65535;
   PlanMemory memory;
   Gathering work{lists};

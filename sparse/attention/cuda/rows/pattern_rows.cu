@@ -39,7 +39,7 @@ void run_pass(const AttentionProblem& p, const RowLists& lists, int64_t first_he
   Grid grid = split.team.grid(split.tasks());
   grid.layers = static_cast<unsigned>(heads / split.together);
   with_float_type(p.dtype, [&]<class T>() {
-    launch_attention(kernel_for<T, kPass>(p.route), grid, {.team = split.team.size}, p, split);
+    launch_attention(kernel_for<T, kPass>(p.route), grid, link_options(p, kPass, split.team), p, split);
   });
   for (int which = 0; which < merged; ++which)
     MergeKernels::cuda.merge(p, {split.partials[which], real, split.statistics, first_head, heads, 0, lists},

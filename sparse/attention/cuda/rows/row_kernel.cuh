@@ -425,12 +425,19 @@ constexpr int least_blocks(Pass pass, Variant variant, int slots) {
 }
 
 template <class T, Pass kPass, Variant kVariant, int kSlots, class Work = Split>
-__global__ void __launch_bounds__(Lanes::kBlock, least_blocks(kPass, kVariant, kSlots))
+__global__ void __launch_bounds__(Lanes::kBlock, kIsLinked ? 0 : least_blocks(kPass, kVariant, kSlots))
     lines_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ Work split) {
   // The teams of a warp keep in step, so those past the last task run too.
   split.team.for_tasks(round_up(split.tasks(), kWarp), [&](int64_t task) {
     Team<T, kPass, kVariant, kSlots, Work>(problem, split, min(task, split.tasks() - 1), task < split.tasks()).run();
   });
+}
+
+/// A linked kernel has no launch bounds, since a product function needs more registers than a score function.
+inline LinkOptions link_options(const AttentionProblem& p, Pass pass, const Lanes& team) {
+  const int blocks = least_blocks(pass, Variant::general, p.route.narrow_rows ? kNarrowSlots : kInFlight) -
+                     (getenv("KNOB_B") ? getenv("KNOB_B")[int(pass)] - '3' : p.rule.product_function != nullptr ? static_cast<int>(pass) : 0);
+  return {std::min(65536 / (blocks * Lanes::kBlock) / 8 * 8, 255), team.size};
 }
 
 inline bool are_heads_side_by_side(const AttentionProblem& p) { return p.k.head_stride < p.k.row_stride; }
@@ -444,6 +451,7 @@ inline int64_t heads_together(const AttentionProblem& p, int64_t heads) {
   const int64_t key_heads = std::max<int64_t>(kCachedBytes / (wants_few ? 8 : 1) / head_bytes, 1);
   int64_t together =
       are_heads_side_by_side(p) && !wants_few ? heads : std::min(heads, key_heads * (p.q.heads / p.k.heads));
+  if (getenv("KNOB_T")) together = atoi(getenv("KNOB_T"));
   while (heads % together != 0) --together;
   return heads / together <= kMostLayers ? together : heads;
 }

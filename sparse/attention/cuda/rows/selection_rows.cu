@@ -85,7 +85,7 @@ void run_pass(const AttentionProblem& p, const SelectedSplit& split, int64_t hea
     grid.layers = static_cast<unsigned>(heads / split.together);
     launch_attention(p.route.sliced_rows ? lines_kernel<T, kPass, Variant::sliced, kInFlight, SelectedSplit>
                                          : lines_kernel<T, kPass, Variant::general, kInFlight, SelectedSplit>,
-                     grid, {.team = split.team.size}, p, split);
+                     grid, link_options(p, kPass, split.team), p, split);
   });
 }
 

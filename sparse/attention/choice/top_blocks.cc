@@ -1,3 +1,5 @@
+// top_blocks() by a caller's own scores, in ordinary ops.
+
 #include "lacuna/sparse/top_blocks.h"
 
 #include <algorithm>
@@ -6,11 +8,9 @@
 #include "lacuna/observers/detail/anomaly.h"
 #include "lacuna/ops/arithmetic.h"
 #include "lacuna/ops/compare.h"
-#include "lacuna/ops/detail/widen.h"
-#include "lacuna/ops/matmul.h"
 #include "lacuna/ops/sorting.h"
 #include "lacuna/ops/where.h"
-#include "lacuna/sparse/pattern/selection_impl.h"
+#include "lacuna/sparse/attention/choice/choose_blocks.h"
 #include "lacuna/tensor/detail/check.h"
 #include "lacuna/tensor/detail/portable.h"
 #include "lacuna/tensor/detail/raw.h"
@@ -20,22 +20,6 @@ namespace lacuna {
 using namespace detail;
 
 namespace {
-
-/// How many of the last blocks are taken without a score.
-int64_t last_taken(const TopBlocksOptions& options) {
-  return std::max(options.last, options.causal && options.block_size > 1 ? 1 : 0);
-}
-
-int64_t checked_block_count(const Tensor& q, int64_t keys, int64_t count, const TopBlocksOptions& options) {
-  require_float(q, "q");
-  require(q.dim() >= 2, "q must be [..., M, D], not ", q.shape());
-  require(keys >= 0 && keys <= INT32_MAX, "keys must be from 0 to ", INT32_MAX, ", not ", keys);
-  require(options.block_size > 0, "block_size must be at least 1, not ", options.block_size);
-  require(options.first >= 0 && options.last >= 0 && count >= options.first + last_taken(options), "count is ", count,
-          ", which must hold the first ", options.first, " and the last ",
-          options.last < 0 ? options.last : last_taken(options), " blocks, and none may be negative");
-  return ceil_div(keys, options.block_size);
-}
 
 /// How many blocks each query may take: [rows, 1], or [1, 1] if all may take every one.
 Tensor blocks_in_reach(int64_t rows, int64_t keys, const TopBlocksOptions& options, Device device) {
@@ -60,10 +44,11 @@ Tensor best_of(const Tensor& given, int64_t count, int64_t first, const Tensor& 
 }  // namespace
 
 Selection top_blocks(const TensorArg& q, const BlockScorer& score, int64_t keys, int64_t count,
-                     TopBlocksOptions options) {
+                     const TopBlocksOptions& options) {
   const OpScope scope("top_blocks", q);
   const int64_t blocks = checked_block_count(q, keys, count, options), rows = q.size(-2);
   require(score != nullptr, "the scoring function is empty");
+  require(options.heads == 1 && !options.score, "the options heads and score go with summaries, not with a BlockScorer");
   const NoGrad unrecorded;
   const auto infinite_scores = allow_anomalies();
   const int64_t first = options.first, last = last_taken(options);
@@ -99,30 +84,7 @@ Selection top_blocks(const TensorArg& q, const BlockScorer& score, int64_t keys,
     const Tensor lasts = ends + arange(last, reach.options());
     copy(narrowed(chosen, -1, first, last), where(lasts < options.first, -1, lasts));
   }
-  return Selection(std::make_shared<SelectionImpl>(
-      SelectionImpl{chosen, {.block_size = options.block_size, .causal = options.causal}, false, keys}));
-}
-
-Selection top_blocks(const TensorArg& q, const Tensor& summaries, int64_t keys, int64_t count,
-                     TopBlocksOptions options) {
-  const OpScope scope("top_blocks", q);
-  const int64_t blocks = checked_block_count(q, keys, count, options), width = q.size(-1);
-  require_alike(q, "q", summaries, "summaries");
-  const Shape batch = leading(q.shape(), 2), own = leading(summaries.shape(), 2);
-  require(summaries.dim() == q.dim() && leading(own, 1) == leading(batch, 1) && summaries.size(-2) == blocks &&
-              summaries.size(-1) == width && (own == batch || (own[-1] > 0 && batch[-1] % own[-1] == 0)),
-          "summaries must be [..., Hk, ", blocks, ", ", width, "], where Hk divides the heads of q ", q.shape(),
-          ", not ", summaries.shape());
-  const int64_t group = own == batch ? 1 : batch[-1] / own[-1];
-  // Products rounded to 16 bits would often tie.
-  const Tensor across = transposed(packed(summaries, compute_dtype(q.dtype())), -2, -1);
-  const auto score = [&](int64_t begin, int64_t end, int64_t seen) {
-    const Tensor some = packed(narrowed(q, -2, begin, end - begin), across.dtype());
-    const Tensor products =
-        matmul(reshaped(some, concatenated(own, {group * (end - begin), width})), narrowed(across, -1, 0, seen));
-    return owning(reshaped(products, concatenated(batch, {end - begin, seen})));
-  };
-  return top_blocks(q, score, keys, count, options);
+  return selection_of(chosen, keys, options);
 }
 
 }  // namespace lacuna
