@@ -85,6 +85,13 @@ void add_route_benchmarks() {
   add("cuda", "tiles32_wide_float32", {{1, 4, 8192, 256}, recent, rows, DType::f32});
   add("cuda", "mixed", {narrow, [](Device) { return window_and_strays(8192); }, tiles64});
   add("cuda", "gathered", {{1, 16, 8192, 128}, chosen_blocks({1, 16, 8192, 8}, 64), rows});
+  add("cuda", "gathered_keys",
+      {.q = {1, 16, 8192, 64}, .structure = chosen_blocks({8192, 512}, 1), .rival = rows, .k = Shape(1, 1, 8192, 64)});
+  add("cuda", "listed_forward",
+      {.q = {1, 16, 32768, 64},
+       .structure = chosen_blocks({32768, 16}, 64),
+       .k = Shape(1, 1, 32768, 64),
+       .learns = false});
   add("cuda", "plain_tiles", {narrow, recent});
   add("cuda", "computed_terms", {.q = wide, .structure = recent, .softcap = 50});
   add("cuda", "shared_bias", {.q = {384, 4, 384, 32}, .structure = every_pair, .bias = Shape(1, 4, 384, 384)});
@@ -105,6 +112,8 @@ void add_route_benchmarks() {
   add("cpu", "tiles16", {small, blocks(4096, 16), tiles32});
   add("cpu", "mixed", {small, [](Device) { return window_and_strays(4096); }, tiles64});
   add("cpu", "gathered", {small, chosen_blocks({1, 4, 4096, 8}, 64), rows});
+  add("cpu", "gathered_keys",
+      {.q = {1, 16, 2048, 64}, .structure = chosen_blocks({2048, 128}, 1), .rival = rows, .k = Shape(1, 1, 2048, 64)});
   add("cpu", "narrow_rows", {{8, 20000, 8}, graph(20000, 5)});
   add("cpu", "stored_keys",
       {.q = {1, 64},

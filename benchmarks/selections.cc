@@ -56,11 +56,13 @@ Attend nsa_blocks(int64_t length, Device place) {
 }
 
 /// So many blocks of each token's earlier keys, which all the heads on a key head share. They are drawn once.
-void add_listed(const std::string& device, const std::string& name, const Shape& shape, int64_t key_heads, int size, int count) {
+void add_listed(const std::string& device, const std::string& name, const Shape& shape, int64_t key_heads, int size,
+                int count) {
   add(device, name, shape, key_heads, [=](Device place) {
     const int64_t length = shape[2];
-    const Selection chosen = top_blocks(randn({1, key_heads, length, 16}, place), randn({1, key_heads, length / size, 16}, place),
-                                        length, count, {.block_size = size, .causal = true});
+    const Selection chosen =
+        top_blocks(randn({1, key_heads, length, 16}, place), randn({1, key_heads, length / size, 16}, place), length,
+                   count, {.block_size = size, .causal = true});
     return [=](auto& q, auto& k, auto& v) { return attention(q, k, v, chosen); };
   });
 }
@@ -97,10 +99,13 @@ void add_selection_benchmarks() {
     add("cuda", joined("nsa/", n), {1, 64, n, 128}, 4, [=](Device place) { return nsa_blocks(n, place); });
   add("cuda", "whole_nsa/32768", {1, 64, 32768, 128}, 4, [](Device place) { return whole_nsa(32768, place); });
   add_listed("cuda", "dsa/64_on_1", {1, 64, 8192, 128}, 1, 1, 512);
-  add_listed("cuda", "dsa/16_on_1", {1, 16, 8192, 64}, 1, 1, 512), add_listed("cpu", "dsa/16_on_1", {1, 16, 2048, 64}, 1, 1, 128);
-  add_listed("cuda", "dsa/8_on_4", {1, 8, 8192, 96}, 4, 1, 256), add_listed("cpu", "dsa/4_on_4", {1, 4, 2048, 64}, 4, 1, 128);
+  add_listed("cuda", "dsa/16_on_1", {1, 16, 8192, 64}, 1, 1, 512),
+      add_listed("cpu", "dsa/16_on_1", {1, 16, 2048, 64}, 1, 1, 128);
+  add_listed("cuda", "dsa/8_on_4", {1, 8, 8192, 96}, 4, 1, 256),
+      add_listed("cpu", "dsa/4_on_4", {1, 4, 2048, 64}, 4, 1, 128);
   add_listed("cuda", "qsa", {1, 24, 8192, 256}, 2, 4, 512);
-  add_listed("cuda", "blocks_of_16", {1, 32, 8192, 128}, 2, 16, 32), add_listed("cpu", "blocks_of_16", {1, 16, 2048, 64}, 1, 16, 8);
+  add_listed("cuda", "blocks_of_16", {1, 32, 8192, 128}, 2, 16, 32),
+      add_listed("cpu", "blocks_of_16", {1, 16, 2048, 64}, 1, 16, 8);
   add_moba("cuda", {2, 16, 32768, 128}, 128), add_causal("cuda", {2, 16, 32768, 128});
   add_moba("cpu", {1, 4, 8192, 64}, 64), add_causal("cpu", {1, 4, 8192, 64});
   const auto top_8 = [](Device place) { return Work{[x = randn({131072, 512}, place)] { return topk(x, 8).values; }}; };

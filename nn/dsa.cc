@@ -27,7 +27,8 @@ int64_t checked_query_width(const DSAIndexerOptions& options) {
           "keys, heads and head_width must be at least 1, but they are ", options.keys, ", ", options.heads, " and ",
           options.head_width);
   require(options.rotary_width >= 0 && options.rotary_width <= options.head_width && options.rotary_width % 2 == 0,
-          "rotary_width must be even, and from 0 to the head_width of ", options.head_width, ", not ", options.rotary_width);
+          "rotary_width must be even, and from 0 to the head_width of ", options.head_width, ", not ",
+          options.rotary_width);
   return int64_t{options.heads} * options.head_width;
 }
 
@@ -47,7 +48,8 @@ Tensor dense_losses(const IndexerHeads& indexer, const Tensor& q, const Tensor& 
   const auto hidden_pairs = allow_anomalies();
   const Tensor products = all_products(widened(detach(q)) / std::sqrt(q.size(3)), detach(k));
   const Tensor target = mean(softmax(where(unsqueeze(sees, 1), products, -kInfinity<double>)), 1);
-  const Tensor scores = sum(relu(all_products(indexer.queries, indexer.keys)) * unsqueeze(transpose(indexer.weights, 1, 2), -1), 1);
+  const Tensor scores =
+      sum(relu(all_products(indexer.queries, indexer.keys)) * unsqueeze(transpose(indexer.weights, 1, 2), -1), 1);
   const Tensor guess = log_softmax(where(sees, scores, -kInfinity<double>)), is_absent = eq(target, 0);
   return sum(target * (log(where(is_absent, 1, target)) - where(is_absent, 0, guess)), -1);
 }
@@ -85,12 +87,14 @@ Selection DSAIndexer::choose(const TensorArg& x, const AttentionStructure* withi
   const IndexerHeads own = project(x, cache != nullptr && options_.rotary_width > 0 ? cache->size() : 0);
   const Shape batch = leading(x.shape(), 2), one_head(x.size(-2), options_.head_width);
   const Tensor q = reshape(own.queries, concatenated(concatenated(batch, options_.heads), one_head));
-  const Tensor keys = update.tokens(reshape(own.keys, concatenated(batch, one_head)),
-                                    {key.weight, key.bias, key_norm ? key_norm->weight : Tensor(), key_norm ? key_norm->bias : Tensor()});
+  const Tensor keys = update.tokens(
+      reshape(own.keys, concatenated(batch, one_head)),
+      {key.weight, key.bias, key_norm ? key_norm->weight : Tensor(), key_norm ? key_norm->bias : Tensor()});
   const auto score = [&](const Tensor& product, const AttentionPair& at) {
     return take(own.weights, {at.batch, at.query, at.head}) * relu(product);
   };
-  return choose_blocks(q, unsqueeze(keys, -3), keys.size(-2), options_.keys, {.causal = true, .heads = options_.heads, .score = score},
+  return choose_blocks(q, unsqueeze(keys, -3), keys.size(-2), options_.keys,
+                       {.causal = true, .heads = options_.heads, .score = score},
                        {Documents(within, q, keys.size(-2)).ranges()});
 }
 
@@ -113,7 +117,8 @@ Tensor DSAIndexer::loss(const TensorArg& x, const Tensor& q, const Tensor& k, co
   Tensor each;
   if (chosen && !chosen->impl().is_ranges) {
     const SelectionImpl& lists = chosen->impl();
-    require(lists.keys == tokens && lists.options.block_size == 1 && lists.options.causal && lists.given.device() == x.device() &&
+    require(lists.keys == tokens && lists.options.block_size == 1 && lists.options.causal &&
+                lists.given.device() == x.device() &&
                 leading(lists.given.shape(), 1) == concatenated(batch, {1, tokens}),
             "chosen must be what the indexer returned for x ", x.shape());
     each = indexer_losses(own, q, k, reshaped(lists.given, {batch.numel(), tokens, lists.given.size(-1)}));
@@ -124,7 +129,8 @@ Tensor DSAIndexer::loss(const TensorArg& x, const Tensor& q, const Tensor& k, co
       return reshape(expand(bounds, concatenated(batch, {1, tokens})), {batch.numel(), tokens, 1});
     };
     const Tensor keys = arange(tokens, {DType::i64, x.device()});
-    each = dense_losses(own, in_one_batch(q), in_one_batch(k), (keys >= by_query(documents.begins())) & (keys < by_query(documents.ends())));
+    each = dense_losses(own, in_one_batch(q), in_one_batch(k),
+                        (keys >= by_query(documents.begins())) & (keys < by_query(documents.ends())));
   }
   each = reshape(each, concatenated(batch, tokens));
   return options.reduction == Reduction::none ? each : options.reduction == Reduction::sum ? sum(each) : mean(each);

@@ -17,8 +17,8 @@ struct DSAIndexerOptions {
   int keys = 2048;  ///< For each token. All the heads of the attention share them.
   int heads = 4;
   int head_width = 32;
-  /// So many channels of its queries and keys get rotary positions, without which it cannot tell a near token from a far
-  /// one. The paper turns half of them.
+  /// So many channels of its queries and keys get rotary positions, without which it cannot tell a near token from a
+  /// far one. The paper turns half of them.
   int rotary_width = 0;
   bool key_norm = false;  ///< A LayerNorm of the key, as in the paper.
 };
@@ -37,8 +37,8 @@ class DSAIndexer : public Module {
   Selection operator()(const TensorArg& x, const AttentionStructure& within, KVCache* cache = nullptr) const;
 
   /// For each token, the KL divergence of the indexer's softmax from the weights of causal attention with these q
-  /// [..., H, M, D] and k, averaged over the heads. Given what was `chosen`, both are restricted to that. Given nothing,
-  /// or the ranges of documents, they are dense, as for warming up, which takes M * M numbers for each head.
+  /// [..., H, M, D] and k, averaged over the heads. Given what was `chosen`, both are restricted to that. Given
+  /// nothing, or the ranges of documents, they are dense, as for warming up, which takes M * M numbers for each head.
   Tensor loss(const TensorArg& x, const Tensor& q, const Tensor& k, const std::optional<Selection>& chosen = {},
               LossOptions options = {}) const;
 

@@ -85,13 +85,25 @@ GATConv::GATConv(int64_t in_channels, int64_t out_channels, const GATConvOptions
 Tensor GATConv::operator()(const TensorArg& x, const Pattern& edges, const Tensor& edge_attr) const {
   const OpScope scope("GATConv", x);
   check_graph(x, edges, edge_attr, options_.edge_dim);
-  const Tensor values = in_heads(lin(x), options_.heads);
-  // The dot product of (target's term, 1) and (1, source's term) is their sum.
-  const std::vector<Tensor> terms = fuse([&] {
-    const auto term = [&](const Tensor& att) { return to(sum(widened(values) * widened(att), -1), x.dtype()); };
-    return std::vector{term(att_dst), term(att_src)};
+  // The dot product of (target's term, 1) and (1, source's term) is their sum. One projection gives both and the
+  // values, at the width that a GPU's kernels read. A very wide x is made narrow first.
+  const int64_t heads = options_.heads, width = lin.weight.size(0), pair = x.device().is_cuda() ? 8 : 2;
+  const bool is_wide = x.size(1) * 2 * heads * pair > width * (width + 2 * heads * pair);
+  const Tensor map = is_wide ? eye(width, lin.weight.options()) : lin.weight;
+  const auto term = [&](const Tensor& att, int64_t place) {
+    return flatten(
+        pad(matmul(transpose(att, 0, 1), reshape(map, {heads, -1, map.size(1)})), {0, 0, place, pair - 1 - place}), 0,
+        1);
+  };
+  const Tensor places = arange(2 * heads * pair + width, {DType::i64, x.device()});
+  const Tensor ones = fuse_over(x, [&] {
+    const auto first_key = static_cast<double>(heads * pair);
+    return to(eq(places % static_cast<double>(pair), to(places < first_key, DType::i64)) & (places < 2 * first_key),
+              map.dtype());
   });
-  const Tensor one = ones_like(terms[0]), q = stack({terms[0], one}, -1), k = stack({one, terms[1]}, -1);
+  const std::vector<Tensor> parts =
+      split_with_sizes(linear(is_wide ? lin(x) : Tensor(x), cat({term(att_dst, 0), term(att_src, 1), map}), ones),
+                       {heads * pair, heads * pair, width}, 1);
   AttentionOptions options{.scale = 1, .dropout = is_training() ? options_.dropout : 0};
   options.score = [this](const Tensor& s, const AttentionPair& /*at*/) {
     return leaky_relu(s, options_.negative_slope);
@@ -101,9 +113,10 @@ Tensor GATConv::operator()(const TensorArg& x, const Pattern& edges, const Tenso
         sum(reshape(lin_edge->weight, {options_.heads, -1, options_.edge_dim}) * permute(att_edge, {1, 2, 0}), 1);
     options.entry_bias = matmul(weight_for(x, by_head), transpose(edge_attr, 0, 1));
   }
-  const Tensor heads = attention(transpose(q, 0, 1), transpose(k, 0, 1), transpose(values, 0, 1),
-                                 options_.add_self_loops ? patterns::with_self_loops(edges) : edges, options);
-  return joined(heads, options_.concat, bias);
+  const Tensor mixed =
+      attention(heads_first(parts[0], heads), heads_first(parts[1], heads), heads_first(parts[2], heads),
+                options_.add_self_loops ? patterns::with_self_loops(edges) : edges, options);
+  return joined(mixed, options_.concat, bias);
 }
 
 GATv2Conv::GATv2Conv(int64_t in_channels, int64_t out_channels, const GATConvOptions& options)

@@ -29,7 +29,8 @@ Selection MoBA::choose(const Tensor& q, const Tensor& k, const Documents& docume
   });
   // Only its own tokens see an unfinished block, and they take it whatever its score.
   if (keys % size != 0) means = pad(means, {0, 0, 0, 1});
-  return choose_blocks(q, means, keys, options_.blocks, {.block_size = size, .causal = true, .last = 1}, {documents.ranges()});
+  return choose_blocks(q, means, keys, options_.blocks, {.block_size = size, .causal = true, .last = 1},
+                       {documents.ranges()});
 }
 
 Selection MoBA::select(const TensorArg& q, const Tensor& k, KVCache* cache) const {
@@ -38,11 +39,13 @@ Selection MoBA::select(const TensorArg& q, const Tensor& k, KVCache* cache) cons
   return choose(q, k, {nullptr, q, k.size(-2)}, cache);
 }
 
-Tensor MoBA::attend(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionStructure* within, KVCache* cache) const {
+Tensor MoBA::attend(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionStructure* within,
+                    KVCache* cache) const {
   const OpScope scope("MoBA", q);
   require_last_tokens(q, k);
   require_alike(q, "q", v, "v");
-  require(leading(v.shape(), 1) == leading(k.shape(), 1), "k ", k.shape(), " and v ", v.shape(), " must hold the same tokens");
+  require(leading(v.shape(), 1) == leading(k.shape(), 1), "k ", k.shape(), " and v ", v.shape(),
+          " must hold the same tokens");
   const Documents documents(within, q, k.size(-2));
   const CacheUpdate undone_if_attention_throws(cache);
   return documents.attend(q, k, v, choose(q, k, documents, cache));

@@ -33,7 +33,8 @@ class MoBA : public Module {
   Selection select(const TensorArg& q, const Tensor& k, KVCache* cache = nullptr) const;
 
  private:
-  Tensor attend(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionStructure* within, KVCache* cache) const;
+  Tensor attend(const TensorArg& q, const Tensor& k, const Tensor& v, const AttentionStructure* within,
+                KVCache* cache) const;
   Selection choose(const Tensor& q, const Tensor& k, const detail::Documents& documents, KVCache* cache) const;
 
   MoBAOptions options_;

@@ -51,13 +51,12 @@ class NSA : public Module {
   /// Each maps `length` tokens, laid end to end, to one. It starts as their mean.
   Linear compress_keys, compress_values;
   std::optional<MLP> key_mlp, value_mlp;  ///< They take the same, and start at zero.
-  Linear gates;  ///< For each head in turn: compressed, selected, window.
+  Linear gates;                           ///< For each head in turn: compressed, selected, window.
 
  private:
   Tensor attend(const TensorArg& x, const Tensor& q, const NSABranches& k, const NSABranches& v,
                 const AttentionStructure* within, KVCache* cache) const;
   Tensor compress(const Linear& map, const std::optional<MLP>& mlp, const Tensor& tokens, std::int64_t first) const;
-  AttentionResult attend_coarsely(const Tensor& q, const Tensor& k, const Tensor& v, const detail::Documents& documents) const;
   Selection choose(const Tensor& q, const Tensor& compressed_keys, const Tensor& log_sums, std::int64_t keys,
                    const detail::Documents& documents) const;
 

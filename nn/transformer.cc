@@ -140,7 +140,8 @@ AttentionOptions MultiheadAttention::with_dropout(AttentionOptions options) cons
 Tensor MultiheadAttention::attend(const Tensor& x, const Tensor& q, const Tensor& k, const Tensor& v,
                                   const AttentionStructure& structure, const AttentionOptions& options) const {
   if (!custom_attention) return attention(q, k, v, structure, options);
-  require(sets_nothing(options) && dropout_ == 0, "custom_attention would not see the call's options or the dropout of ",
+  require(sets_nothing(options) && dropout_ == 0,
+          "custom_attention would not see the call's options or the dropout of ",
           "the attention weights; leave them out, and put padding into the structure");
   Tensor mixed = custom_attention(x, q, k, v, structure);
   require_alike(q, "q", mixed, "the result of custom_attention");
@@ -167,7 +168,8 @@ Tensor MultiheadAttention::attend_to_itself(const TensorArg& x, const AttentionS
   const Tensor &q = parts[0], &k = parts[1], &v = parts[2];
   if (cache == nullptr) return project_out(attend(x, q, k, v, structure, options), residual);
 
-  require(!custom_attention || !is_fixed(cache), "custom_attention needs a cache that grows, not one of fixed capacity");
+  require(!custom_attention || !is_fixed(cache),
+          "custom_attention needs a cache that grows, not one of fixed capacity");
   const CacheUpdate update(cache);
   const std::vector<Tensor> weights{in_proj_weight, in_proj_bias, k_norm ? k_norm->weight : Tensor()};
   if (is_fixed(cache)) return project_out(update.attend(q, k, v, structure, options, weights), residual);

@@ -73,10 +73,12 @@ class MultiheadAttention : public AttentionLayer {
   std::optional<RMSNorm> q_norm, k_norm;
   /// If set, each is given the input of its projection, and what it returns is added to the output, as LoRA needs.
   std::function<Tensor(const Tensor&)> in_proj_adapter, out_proj_adapter;
-  /// If set, it is called in place of attention(), as MoBA, NSA and DSA need. It is given the layer's input, the heads of
-  /// its queries, of all its keys and of all its values, and the call's structure. The layer then takes no
+  /// If set, it is called in place of attention(), as MoBA, NSA and DSA need. It is given the layer's input, the heads
+  /// of its queries, of all its keys and of all its values, and the call's structure. The layer then takes no
   /// AttentionOptions, no dropout of the weights, and no cache of fixed capacity.
-  std::function<Tensor(const Tensor& x, const Tensor& q, const Tensor& k, const Tensor& v, const AttentionStructure& structure)> custom_attention;
+  std::function<Tensor(const Tensor& x, const Tensor& q, const Tensor& k, const Tensor& v,
+                       const AttentionStructure& structure)>
+      custom_attention;
 
  private:
   friend class TransformerBlock;

@@ -6,8 +6,8 @@
 #include "lacuna/sparse/attention.h"
 
 // Choosing the blocks of a Selection. Scores are made for a stretch of queries at a time and then dropped, so memory
-// does not grow with queries times keys. No gradient passes through a choice. A score of -inf is never chosen, NaN counts
-// as the largest, so that it shows in the result, and a tie goes to the earlier block.
+// does not grow with queries times keys. No gradient passes through a choice. A score of -inf is never chosen, NaN
+// counts as the largest, so that it shows in the result, and a tie goes to the earlier block.
 
 namespace lacuna {
 

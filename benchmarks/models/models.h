@@ -86,10 +86,12 @@ struct LongContext : Llama {
       auto& attend = block.self_attn.custom_attention;
       if (method == "moba") attend = [](T, T q, T k, T v, auto& within) { return nn::MoBA()(q, k, v, within); };
       if (method == "nsa") {
-        attend = [&nsa = nsas.emplace_back(shape.width, shape.width / kHeadWidth, kHeadWidth)](T x, T q, T k, T v, auto& within) { return nsa(x, q, k, v, within); };
+        attend = [&nsa = nsas.emplace_back(shape.width, shape.width / kHeadWidth, kHeadWidth)](
+                     T x, T q, T k, T v, auto& within) { return nsa(x, q, k, v, within); };
       }
       if (method != "dsa") continue;
-      const auto& indexer = indexers.emplace_back(shape.width, nn::DSAIndexerOptions{.keys = 512, .rotary_width = 16, .key_norm = true});
+      const auto& indexer =
+          indexers.emplace_back(shape.width, nn::DSAIndexerOptions{.keys = 512, .rotary_width = 16, .key_norm = true});
       attend = [this, &indexer](T x, T q, T k, T v, auto& within) {
         const Selection chosen = indexer(x, within);
         indexers_losses.push_back(indexer.loss(x, q, k, chosen));

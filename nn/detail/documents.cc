@@ -16,7 +16,8 @@ std::optional<Selection> ranges_of(const PatternImpl& pattern, Device device) {
     const int64_t own = row % pattern.height + pattern.width - pattern.height;
     const Run run = runs.empty() ? Run::of(0, 0) : runs[0];
     require(runs.size() <= 1 && run.step == 1 && run.last() <= own, "each row of the pattern must be one stretch of ",
-            "keys that ends at its query or before, as in a causal pattern of documents, but row ", row % pattern.height, " is not");
+            "keys that ends at its query or before, as in a causal pattern of documents, but row ",
+            row % pattern.height, " is not");
     bounds.insert(bounds.end(), {run.first, run.last() + 1});
     is_one_document = is_one_document && run.first == 0 && run.last() == own;
   }
@@ -55,6 +56,18 @@ Tensor Documents::begins() const { return ranges_ ? bound(0) : zeros({rows_}, wh
 Tensor Documents::ends() const {
   const Tensor past_own = arange(keys_ - rows_ + 1, keys_ + 1, 1, whole_);
   return ranges_ ? maximum(minimum(bound(1), past_own), bound(0)) : past_own;
+}
+
+Selection Documents::finished(Spans spans, int64_t most) const {
+  const Tensor all_begins = begins(), all_ends = ends();
+  const std::vector<Tensor> bounds = fuse_over(all_ends, [&] {
+    const auto stride = static_cast<double>(spans.stride);
+    const Tensor first = floor_divide(all_begins, stride);
+    const Tensor end =
+        first + floor_divide(all_ends - all_begins - static_cast<double>(spans.length - spans.stride), stride);
+    return std::vector{maximum(first, end - static_cast<double>(most)), end};
+  });
+  return Selection::ranges(bounds[0], bounds[1]);
 }
 
 Tensor Documents::aligned(const Tensor& tokens, int64_t step) const {

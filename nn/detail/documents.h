@@ -1,5 +1,6 @@
 #pragma once
 
+#include "lacuna/nn/detail/cache_update.h"
 #include "lacuna/sparse/attention.h"
 #include "lacuna/sparse/attention/choice/choose_blocks.h"
 
@@ -16,6 +17,10 @@ class Documents {
   /// These are [M], or [..., 1, M].
   Tensor begins() const;
   Tensor ends() const;
+
+  /// For each query, the spans of its document that have ended, or the last `most` of them. They are numbered as those
+  /// of aligned() tokens.
+  Selection finished(Spans spans, int64_t most = INT32_MAX) const;
 
   /// Tokens [..., Hk, N, D], with each document moved back to a multiple of `step`. It loses its last, short step.
   Tensor aligned(const Tensor& tokens, int64_t step) const;

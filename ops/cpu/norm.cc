@@ -120,17 +120,19 @@ void norm_forward(const NormRows& rows, const RawArray& out, const RawArray& bia
 }
 
 Buffer norm_backward(const NormRows& rows, const RawArray& x_grad, const RawArray& grad, const RawArray& addend) {
-  constexpr int64_t kRowsPerPart = 128;
   const int64_t count = rows.statistics.size(0), width = rows.x.size(-1);
-  Buffer parts = Buffer::zeros({2, ceil_div(count, kRowsPerPart), width}, compute_dtype(x_grad.dtype()), Device::cpu());
+  // The parts must not depend on the threads, but should be enough for many.
+  const int64_t rows_per_part = std::clamp<int64_t>(count / 32, 16, 128);
+  Buffer parts =
+      Buffer::zeros({2, ceil_div(count, rows_per_part), width}, compute_dtype(x_grad.dtype()), Device::cpu());
   with_float_types(grad.dtype(), [&]<class T, class Stored>() {
     const Norm<T, Stored> norm(rows);
     T* sums = elements<T>(parts);
     auto *outputs = static_cast<Stored*>(elements<void>(x_grad)), *grads = static_cast<Stored*>(elements<void>(grad)),
          *addends = static_cast<Stored*>(elements<void>(addend));
-    cpu::parallel_for(parts.size(1), kRowsPerPart * width, [&](int64_t begin, int64_t end) {
-      for (int64_t row = begin * kRowsPerPart; row < std::min(count, end * kRowsPerPart); ++row) {
-        T* part = sums + row / kRowsPerPart * width;
+    cpu::parallel_for(parts.size(1), rows_per_part * width, [&](int64_t begin, int64_t end) {
+      for (int64_t row = begin * rows_per_part; row < std::min(count, end * rows_per_part); ++row) {
+        T* part = sums + row / rows_per_part * width;
         norm.backward(row, outputs + row * width, grads + row * width,
                       addends == nullptr ? nullptr : addends + row * width, part, part + parts.numel() / 2);
       }

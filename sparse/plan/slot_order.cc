@@ -12,14 +12,15 @@ namespace {
 
 constexpr int kBox = SlotOrder::kBox;
 
-/// The axes along which a box has more than one token, from the fastest within a box. That is the grid's fastest, and then
-/// the longest side, since the copy engine loads the first two together.
+/// The axes along which a box has more than one token, from the fastest within a box. That is the grid's fastest, and
+/// then the longest side, since the copy engine loads the first two together.
 std::vector<const GridAxis*> box_axes(const TokenGrid& grid) {
   std::vector<const GridAxis*> found;
   for (auto axis = grid.axes.rbegin(); axis != grid.axes.rend(); ++axis) {
     if (axis->side > 1) found.push_back(&*axis);
   }
-  std::stable_sort(found.begin() + 1, found.end(), [](const GridAxis* a, const GridAxis* b) { return a->side > b->side; });
+  std::stable_sort(found.begin() + 1, found.end(),
+                   [](const GridAxis* a, const GridAxis* b) { return a->side > b->side; });
   return found;
 }
 
@@ -33,7 +34,8 @@ struct HostOrder {
     for (const GridAxis& axis : grid.axes) boxes *= std::ssize(axis.cuts[side]) - 1;
     tokens.assign(boxes * kBox, -1);
     std::vector<int> steps(axes.size());  // Within a box.
-    for (int step = 1; const GridAxis* axis : box_axes(grid)) steps[axis - grid.axes.data()] = std::exchange(step, step * axis->side);
+    for (int step = 1; const GridAxis* axis : box_axes(grid))
+      steps[axis - grid.axes.data()] = std::exchange(step, step * axis->side);
     for (int64_t token = 0; token < count; ++token) {
       int64_t box = 0, within = 0;
       for (const std::size_t axis : axes) {

@@ -287,6 +287,25 @@ TEST(ScoreFunctionOps, AreAllTheElementwiseOnes) {
   }
 }
 
+/// A GPU has forms of its own for these, which link faster.
+TEST_P(ScoreFunctions, DivideAndTakeRootsPowersAndSinesAsFloat64Does) {
+  const Tensor q = randn({40, 8}, DType::f64), table = randn({40}, DType::f64);
+  const auto results = [&](const TensorOptions& options) {
+    const Tensor x = detach(to(q, options)).requires_grad(true), w = detach(to(table, options)).requires_grad(true);
+    const auto score = [&](const Tensor& s, const AttentionPair& at) {
+      const Tensor own = take(w, {at.key}), n = to(at.query * at.key, s.dtype());
+      const Tensor steps = floor(n / 7) - 5 * floor(n / 35) + floor(sqrt(n * n)) - n + sin(n * 64);
+      return steps / 4 + sin(s) * cos(own) + pow(own, to(at.query % 4, s.dtype())) / 8 +
+             pow(2 + sigmoid(s), tanh(own)) / 4 + log1p(s * s) / (1 + sqrt(1 + own * own)) + rsqrt(2 + s * s);
+    };
+    const Tensor out = attention(x, x, x, {.kernel = AttentionKernel::rows, .score = score});
+    Tensors all = grad(out, {x, w}, {.seed = detach(x)});
+    all.push_back(out);
+    return all;
+  };
+  expect_near(results({DType::f32, device()}), results(DType::f64), DType::f32, 0);
+}
+
 TEST_P(ScoreFunctions, RefuseABadIndexOnlyWhereItsPairExists) {
   const Tensor q = randn({70, 16}, device()), table = randn({8}, device());
   const auto by_distance = [&](const Tensor& s, const AttentionPair& at) {

@@ -11,7 +11,6 @@ namespace {
 
 LACUNA_DEVICE_SUITE(Selections);
 
-
 TEST_P(Selections, RefuseBadArguments) {
   const Tensor q = randn({2, 4, 6, 8}, device());
   const auto lists = [](const Shape& shape) { return zeros(shape, {DType::i64, device()}); };
@@ -122,6 +121,19 @@ TEST_P(Selections, AgreeWithTheirPatternsWhenLong) {
     const Tensors found = grad(actual, {q, k}, {.seed = seed}), wanted = grad(expected, {q, k}, {.seed = seed});
     for (int i = 0; i < 2; ++i) EXPECT_LT(error(found[i], wanted[i]), 2e-3);
   }
+}
+
+/// Long lists that are in order already are copied, and any other is tidied.
+TEST_P(Selections, MayBeInOrderOrNearlySo) {
+  const Tensor q = randn({6, 8}, device()), k = randn({200, 8}, device()),
+               lists = clone(expand(arange(0, 140, 2), {6, 70}));
+  fill_(lists[1][{50, 70}], -1), fill_(lists[2][40], -1), fill_(lists[3][33], 64), fill_(lists[4][0], 7),
+      fill_(lists[5][69], 199);
+  const Selection selection = Selection::blocks(lists, {.causal = true});
+  const AttentionOptions options{.query_offset = 150};
+  EXPECT_CLOSE(attention(q, k, k, selection, options),
+               attention(q, slice(k, 0, 0, 156), slice(k, 0, 0, 156),
+                         slice(to_pattern(Selection::blocks(lists), 6, 200), 1, 0, 156)));
 }
 
 TEST_P(Selections, TopkIsAStableSortAtEverySize) {

@@ -78,7 +78,6 @@ TEST_P(TopBlocks, TakeScoresThatAreNotFinite) {
   }
 }
 
-
 std::set<int64_t> best_by_sorting(const double* scores, int64_t reach, int64_t count, int first, int last) {
   std::set<int64_t> best;
   std::vector<int64_t> others;
@@ -88,7 +87,8 @@ std::set<int64_t> best_by_sorting(const double* scores, int64_t reach, int64_t c
     else if (scores[block] != -kInf)
       others.push_back(block);
   }
-  std::ranges::stable_sort(others, {}, [&](int64_t block) { return std::isnan(scores[block]) ? -kInf : -scores[block]; });
+  std::ranges::stable_sort(others, {},
+                           [&](int64_t block) { return std::isnan(scores[block]) ? -kInf : -scores[block]; });
   others.resize(std::min(std::ssize(others), count - first - last));
   best.insert(others.begin(), others.end());
   return best;
@@ -105,8 +105,9 @@ void expect_the_best(const Selection& chosen, const Tensor& scores, int64_t keys
     const int64_t seen = options.causal ? std::max<int64_t>(list % rows + keys - rows + 1, 0) : keys;
     std::multiset<int64_t> own(found.begin() + list * count, found.begin() + (list + 1) * count);
     own.erase(-1);
-    const std::set<int64_t> best = best_by_sorting(&values[list * blocks], (seen + size - 1) / size, count, options.first,
-                                                   std::max(options.last, options.causal && size > 1 ? 1 : 0));
+    const std::set<int64_t> best =
+        best_by_sorting(&values[list * blocks], (seen + size - 1) / size, count, options.first,
+                        std::max(options.last, options.causal && size > 1 ? 1 : 0));
     ASSERT_THAT(own, testing::ElementsAreArray(best)) << "list " << list;
   }
 }
@@ -119,14 +120,16 @@ TEST_P(TopBlocks, AreThoseOfAStableSort) {
   };
   for (int trial = 0; trial < 64; ++trial) {
     const DType dtype = kFloats[trial % 4];
-    const int rows = pick({1, 5, 16, 37}), blocks = pick({1, 7, 64, 257, 1500}), width = pick({1, 8, 40, 64});
+    const int rows = pick({1, 5, 16, 37}), blocks = pick({1, 7, 64, 257, 1500, 4000}), width = pick({1, 8, 40, 64});
     TopBlocksOptions options{pick({1, 1, 3}), pick({0, 1}) == 1, pick({0, 0, 2}), pick({0, 0, 3}), pick({1, 2})};
-    const int64_t keys = blocks * options.block_size - pick({0, options.block_size - 1}), count = 5 + pick({1, 4, 30, 40, 300});
+    const int64_t keys = blocks * options.block_size - pick({0, options.block_size - 1}),
+                  count = 5 + pick({1, 3, 11, 30, 300, 1100});
     SCOPED_TRACE(printed("trial ", trial, ": ", Shape(rows, blocks, width, count), dtype));
     const auto draw = [&](const Shape& shape) { return to(randint(-3, 4, shape), DType::f64); };
     const Tensor q = draw({2, 4, rows, width}), weights = draw({2, rows, 4});
     // The trend makes each block beat most of those before it.
-    Tensor summaries = draw({2, 2, blocks, width}) + pick({0, 1}) * floor(unsqueeze(arange(blocks, DType::f64), 1) / 8);
+    Tensor summaries = draw({2, 2, blocks, width}) +
+                       pick({0, 1}) * floor(unsqueeze(arange(blocks, DType::f64), 1) * (200.0 / (blocks + 200)));
     if (trial % 3 == 0) summaries = where(rand({blocks, 1}) < 0.01, kNaN, summaries);
     Tensor scores = matmul(q, transpose(repeat_interleave(summaries, 2, 1), 2, 3));
     if (trial % 8 >= 4) {
@@ -157,10 +160,14 @@ TEST_P(TopBlocks, RefuseAScoreThatDoesNotFit) {
   EXPECT_REFUSED(top_blocks(q, summaries, 9, 2, {.heads = 2}), "heads is 2", "3 heads");
   const BlockScorer own = [&](int64_t, int64_t, int64_t) { return randn({6, 9, 9}, device()); };
   EXPECT_REFUSED(top_blocks(q, own, 9, 2, {.heads = 3}), "go with summaries");
-  const auto by_distance = [&](const Tensor& s, const AttentionPair& at) { return s + take(table, {at.query - at.key}); };
+  const auto by_distance = [&](const Tensor& s, const AttentionPair& at) {
+    return s + take(table, {at.query - at.key});
+  };
   const auto chosen = [&](int64_t tokens) {
-    return top_blocks(slice(q, 1, 0, tokens), slice(summaries, 1, 0, tokens), tokens, 2, {.causal = true, .score = by_distance})
-        .indices().to_vector<int64_t>();
+    return top_blocks(slice(q, 1, 0, tokens), slice(summaries, 1, 0, tokens), tokens, 2,
+                      {.causal = true, .score = by_distance})
+        .indices()
+        .to_vector<int64_t>();
   };
   EXPECT_NO_THROW(chosen(4));
   EXPECT_REFUSED(chosen(5), "take", "4");

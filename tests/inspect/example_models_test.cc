@@ -84,7 +84,7 @@ TEST(ExampleModels, LongContext) {
       const long_context::Model model(int64_t{3} * long_context::kKinds, {method, 1, 2, 2, 16, 8, 2});
       const auto [tokens, answers] = long_context::recall_batch(2, 64, default_generator(), Device::cpu());
       Tensor of_indexer = zeros({});
-      const Tensor loss = cross_entropy(model(tokens, answers.size(1), false, &of_indexer), answers);
+      const Tensor loss = cross_entropy(model(tokens, answers.size(1), {}, &of_indexer), answers);
       EXPECT_THAT(loss + of_indexer, TrainsExactly(model.parameters()));
       EXPECT_THAT([&](const Tensor& ids) { return model(ids, 12); }, IsCausal(slice(tokens, 1, 0, 12)));
     }

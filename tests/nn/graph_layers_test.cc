@@ -12,8 +12,8 @@ constexpr int64_t kNodes = 30, kIn = 5, kHeads = 3, kOut = 6, kEdgeDim = 4;
 LACUNA_DEVICE_SUITE(GraphLayers);
 
 struct Graph {
-  explicit Graph(Device device)
-      : x(randn({kNodes, kIn}, {DType::f64, device}).requires_grad(true)),
+  explicit Graph(Device device, int64_t in = kIn)
+      : x(randn({kNodes, in}, {DType::f64, device}).requires_grad(true)),
         features(randn({edges.nnz(), kEdgeDim}, x.options()).requires_grad(true)) {}
 
   /// Rows of [N, heads * out] or [E, heads * out], as [E, heads, out].
@@ -54,9 +54,9 @@ struct Graph {
 
 TEST_P(GraphLayers, GatIsItsDefinition) {
   for (const bool has_features : {false, true}) {
-    Graph g(device());
+    Graph g(device(), has_features ? 60 : kIn);
     if (!has_features) g.used = g.edges | patterns::window(kNodes, 0);
-    nn::GATConv layer(kIn, kOut,
+    nn::GATConv layer(g.x.size(1), kOut,
                       {.heads = kHeads, .add_self_loops = !has_features, .edge_dim = has_features ? kEdgeDim : 0});
     g.prepare(layer);
     const Tensor h = layer.lin(g.x);

@@ -164,7 +164,6 @@ TEST_P(LearnedSparsity, IndexerMatchesItsDefinition) {
   EXPECT_FALSE(x.grad().defined() || q.grad().defined() || k.grad().defined());
 }
 
-
 void randomise(nn::Module& module, Device device) {
   module.to(DType::f64);
   for (const auto& [name, weight] : module.parameters()) copy_(detach(weight), randn_like(weight) / 3);
@@ -180,20 +179,24 @@ Tensors weights_of(const nn::Module& module) {
 /// The summaries take several steps of the kernel, and some blocks' terms lie in two of them.
 TEST_P(LearnedSparsity, NSAChoosesItsDefinitionsBlocksInEveryDtype) {
   constexpr int64_t kTokens = 1400, kAsked = 40, kLength = 6, kStride = 2, kSize = 10, kCompressed = 698, kBlocks = 140;
-  const Tensor starts = arange(0, kCompressed * kStride, kStride, DType::f64), blocks = unsqueeze(arange(0, kTokens, kSize, DType::f64), 1);
+  const Tensor starts = arange(0, kCompressed * kStride, kStride, DType::f64),
+               blocks = unsqueeze(arange(0, kTokens, kSize, DType::f64), 1);
   const Tensor shared = relu(minimum(starts + kLength, blocks + kSize) - maximum(starts, blocks));
   const Tensor positions = unsqueeze(arange(kTokens - kAsked, kTokens, 1, DType::f64), 1);
   for (const DType dtype : kFloats) {
     const Tensor q = to(randn({1, 4, kAsked, 8}), dtype), k = 1.5 * to(randint(-2, 3, {1, 1, kTokens, 8}), DType::f64);
-    const Tensor means = matmul(to(abs(unsqueeze(starts, 1) + 2.5 - arange(kTokens, DType::f64)) < 3, DType::f64), k) / kLength;
+    const Tensor means =
+        matmul(to(abs(unsqueeze(starts, 1) + 2.5 - arange(kTokens, DType::f64)) < 3, DType::f64), k) / kLength;
     const Tensor weights = sum(dense_weights(on_host(q), means, starts + (kLength - 1) <= positions), {0, 1});
     const Tensor back = floor(positions / kSize) - arange(kBlocks, DType::f64);
-    const Tensor scores = where(back < 0, -1, where((back < 2) | eq(arange(kBlocks), 0), 1e3, matmul(weights, transpose(shared, 0, 1))));
+    const Tensor scores =
+        where(back < 0, -1, where((back < 2) | eq(arange(kBlocks), 0), 1e3, matmul(weights, transpose(shared, 0, 1))));
     nn::NSA own(5, 4, 8, {kLength, kStride, kSize, 9, 7});
     own.to(dtype == DType::f64 ? dtype : DType::f32), own.to(device());
     const Tensor chosen = to(own.select(to(q, device()), to(k, {dtype, device()})).indices()[0][0], Device::cpu());
     const Tensor found = sort(gather(scores, 1, chosen), {.descending = true}).values;
-    EXPECT_LT(amax(abs(found / topk(scores, 9).values - 1)).item<double>(), dtype == DType::bf16 ? 0.02 : 0.002) << dtype;
+    EXPECT_LT(amax(abs(found / topk(scores, 9).values - 1)).item<double>(), dtype == DType::bf16 ? 0.02 : 0.002)
+        << dtype;
   }
 }
 
@@ -221,7 +224,8 @@ TEST_P(LearnedSparsity, NSATakesEachBranchsOwnKeys) {
   };
   ASSERT_TRUE(nsa.key_mlp && nsa.value_mlp);
   const Tensor expected =
-      branch(0, compressed(nsa.compress_keys, *nsa.key_mlp, own[0]), compressed(nsa.compress_values, *nsa.value_mlp, own[3]), 2 * slice(keys, 1, 0, 9) + 3 <= tokens) +
+      branch(0, compressed(nsa.compress_keys, *nsa.key_mlp, own[0]),
+             compressed(nsa.compress_values, *nsa.value_mlp, own[3]), 2 * slice(keys, 1, 0, 9) + 3 <= tokens) +
       branch(1, own[1], own[4], to_dense(to_pattern(nsa.select(q, own[0]), 21, 21))) +
       branch(2, own[2], own[5], (keys <= tokens) & (keys > tokens - 3));
   Tensors inputs = weights_of(nsa);
@@ -256,7 +260,8 @@ TEST_P(LearnedSparsity, TheIndexersLossIsItsDefinitionInEveryDtype) {
     const Tensor sees = to(to_dense(to_pattern(chosen, kTokens, kTokens)), Device::cpu());
     const Tensor target = mean(dense_weights(on_host(q), repeat_interleave(on_host(k), heads, 1), sees), 1);
     const Tensor guess = softmax(where(squeeze(sees, 1), paper_scores(exact, on_host(x), heads, 10), -kInf));
-    const Tensor expected = sum(target * log(where(target > 0, target, 1) / where(target > 0, guess, 1)), -1), seed = randn_like(expected);
+    const Tensor expected = sum(target * log(where(target > 0, target, 1) / where(target > 0, guess, 1)), -1),
+                 seed = randn_like(expected);
     const Tensors wanted = grad(expected, weights_of(exact), {.seed = seed});
     for (const bool is_deterministic : {false, true}) {
       set_deterministic(is_deterministic);
@@ -313,7 +318,8 @@ TEST_P(LearnedSparsity, AnIndexerWithPositionsLearnsToFindThePreviousToken) {
   const Tensor k = reshape(eye(kTokens, device()), {1, 1, kTokens, kTokens}), q = 50 * roll(k, 1, 2);
   const auto tokens = [&] { return 1 + randn({1, kTokens, 4}, device()) / 8; };
   nn::AdamW optimizer(indexer.parameters(), {.learning_rate = 0.01});
-  for (int step = 0; step < 400; ++step) optimizer.zero_grad(), backward(indexer.loss(tokens(), q, k)), optimizer.step();
+  for (int step = 0; step < 400; ++step)
+    optimizer.zero_grad(), backward(indexer.loss(tokens(), q, k)), optimizer.step();
   EXPECT_EQ(indexer(tokens()).indices().to_vector<int64_t>(), relu(arange(kTokens) - 1).to_vector<int64_t>());
 }
 
@@ -332,7 +338,8 @@ struct Methods {
     results.push_back(attention(q, k, v, chosen));
     const auto dense = within.selection() != nullptr ? std::optional(*within.selection()) : std::nullopt;
     for (const std::optional<Selection>& pairs : {std::optional(chosen), dense})
-      results.push_back(expand(reshape(indexer.loss(x, q, k, pairs, {Reduction::none}), {x.size(0), 1, -1, 1}), q.shape()));
+      results.push_back(
+          expand(reshape(indexer.loss(x, q, k, pairs, {Reduction::none}), {x.size(0), 1, -1, 1}), q.shape()));
     return cat(results, -1);
   }
 
@@ -350,11 +357,14 @@ TEST_P(LearnedSparsity, APackedOrPaddedSampleGivesWhatItGivesAlone) {
     std::vector<int64_t> begins, ends;
     Tensors alone;
     for (int64_t at = 0; at < 2 * kTokens;) {
-      const int64_t first = at % kTokens, length = std::min(1 + randint(0, 6 + 12 * trial, {}).item<int64_t>(), kTokens - first);
+      const int64_t first = at % kTokens,
+                    length = std::min(1 + randint(0, 6 + 12 * trial, {}).item<int64_t>(), kTokens - first);
       const bool is_padding = rand({}).item<float>() < 0.25;
       const Tensor own = unsqueeze(tokens[at / kTokens][{first, first + length}], 0);
-      alone.push_back(is_padding ? zeros({1, 2, length, 20}, tokens.options()) : methods(own, patterns::causal(length)));
-      for (int64_t i = 0; i < length; ++i, ++at) begins.push_back(is_padding ? 200 : first), ends.push_back(first + i + 1);
+      alone.push_back(is_padding ? zeros({1, 2, length, 20}, tokens.options())
+                                 : methods(own, patterns::causal(length)));
+      for (int64_t i = 0; i < length; ++i, ++at)
+        begins.push_back(is_padding ? 200 : first), ends.push_back(first + i + 1);
     }
     const Selection ranges = Selection::ranges(tensor(begins, {2, 1, kTokens}), tensor(ends, {2, 1, kTokens}));
     const Tensor expected = transpose(reshape(cat(alone, 2), {2, 2, kTokens, 20}), 0, 1);
@@ -370,15 +380,20 @@ TEST_P(LearnedSparsity, PaddingHasNoEffectEvenInDecoding) {
   const Tensor text = detach(leaf({1, 33, 32}, device())), ends = arange(1, 41);
   const Tensor alone = methods(text, patterns::causal(33));
   const auto after = [&](const Tensor& last) { return Selection::ranges(full_like(last, 7), last); };
-  EXPECT_CLOSE(slice(slice(methods(pad(text, {0, 0, 7, 0}, kNaN), after(ends)), 2, 7, 40), 3, 0, 16), slice(alone, 3, 0, 16));
-  EXPECT_CLOSE(methods(pad(text, {0, 0, 7, 0}, kNaN), after(ends[{37, 40}]), 3), slice(slice(alone, 2, 30, 33), 3, 0, 8));
+  EXPECT_CLOSE(slice(slice(methods(pad(text, {0, 0, 7, 0}, kNaN), after(ends)), 2, 7, 40), 3, 0, 16),
+               slice(alone, 3, 0, 16));
+  EXPECT_CLOSE(methods(pad(text, {0, 0, 7, 0}, kNaN), after(ends[{37, 40}]), 3),
+               slice(slice(alone, 2, 30, 33), 3, 0, 8));
   const Selection before = Selection::ranges(zeros_like(ends), clamp(ends, 0, 33));
-  EXPECT_CLOSE(slice(slice(methods(pad(text, {0, 0, 0, 7}, kNaN), before), 2, 0, 33), 3, 0, 16), slice(alone, 3, 0, 16));
+  EXPECT_CLOSE(slice(slice(methods(pad(text, {0, 0, 0, 7}, kNaN), before), 2, 0, 33), 3, 0, 16),
+               slice(alone, 3, 0, 16));
 }
 
 TEST_P(LearnedSparsity, RefusesWhatIsNotDocuments) {
   const Tensor q = randn({1, 2, 20, 4}, device()), ends = arange(1, 21);
-  const auto run = [&](const AttentionStructure& within) { return nn::MoBA({4, 2})(q, q, q, within).to_vector<float>(); };
+  const auto run = [&](const AttentionStructure& within) {
+    return nn::MoBA({4, 2})(q, q, q, within).to_vector<float>();
+  };
   EXPECT_REFUSED(run(Selection::ranges(ends - 6, ends)), "start of its token's document");
   EXPECT_REFUSED(run(Selection::ranges(zeros_like(ends), ends + 1)), "start of its token's document");
   EXPECT_REFUSED(run(patterns::causal(20) & patterns::window(20, 5)), "start of its token's document");
@@ -397,7 +412,8 @@ TEST_P(LearnedSparsity, PlugsIntoABlock) {
   const Pattern documents = patterns::causal(30) & patterns::documents({11, 19}), causal = patterns::causal(30);
   const Tensor dense = block(x, documents);
   nn::MoBAOptions options{4, 5};
-  block.self_attn.custom_attention = [&](const Tensor&, const Tensor& q, const Tensor& k, const Tensor& v, const AttentionStructure& within) {
+  block.self_attn.custom_attention = [&](const Tensor&, const Tensor& q, const Tensor& k, const Tensor& v,
+                                         const AttentionStructure& within) {
     return nn::MoBA(options)(q, k, v, within);
   };
   EXPECT_CLOSE(block(x, documents), dense);
@@ -407,10 +423,12 @@ TEST_P(LearnedSparsity, PlugsIntoABlock) {
   const NoGrad unrecorded;
   nn::KVCache growing, fixed(30, device());
   block(slice(x, 1, 0, 27), patterns::causal(27), &growing);
-  EXPECT_CLOSE(block(slice(x, 1, 27, 30), patterns::rectangular::causal(3, 30), &growing), slice(block(x, causal), 1, 27, 30));
+  EXPECT_CLOSE(block(slice(x, 1, 27, 30), patterns::rectangular::causal(3, 30), &growing),
+               slice(block(x, causal), 1, 27, 30));
   EXPECT_REFUSED(block(x, causal, &fixed), "fixed capacity");
   EXPECT_REFUSED(block(x, causal, {.softcap = 5}), "options");
-  block.self_attn.custom_attention = [](const Tensor&, const Tensor&, const Tensor& k, const Tensor&, const AttentionStructure&) { return k; };
+  block.self_attn.custom_attention = [](const Tensor&, const Tensor&, const Tensor& k, const Tensor&,
+                                        const AttentionStructure&) { return k; };
   EXPECT_REFUSED(block(x, causal), "returned shape");
 }
 

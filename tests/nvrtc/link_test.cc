@@ -58,7 +58,7 @@ TEST_P(Linking, InlinesAFunctionAndKeepsTheResult) {
 constexpr std::array kFamilies{Family{"tiles64_general_sm90", "tile_kernel*bfloat16Li64E*TilePassE2*VariantE2"},
                                Family{"tiles16", "tile_kernel*bfloat16Li16ELi32E*TilePassE1*VariantE2"},
                                Family{"gathered_sm90", "gathered_kernel*bfloat16Li64ELb1ELb0"},
-                               Family{"choice", "choice_kernel*bfloat16"},
+                               Family{"choice", "choice_kernel*bfloat16Li0E"},
                                Family{"pattern_rows", "lines_kernel*bfloat16*PassE2*VariantE2ELi2", 32}};
 
 INSTANTIATE_TEST_SUITE_P(, Linking, testing::ValuesIn(kFamilies), [](const auto& each) { return each.param.file; });

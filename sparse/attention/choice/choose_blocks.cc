@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "lacuna/engine/modes.h"
+#include "lacuna/ops/copies.h"
 #include "lacuna/sparse/attention/function/traced.h"
 #include "lacuna/sparse/attention/kernels/choice.h"
 #include "lacuna/sparse/attention/run/arrangement.h"
@@ -28,6 +29,16 @@ void check_summaries(const Tensor& q, const Tensor& summaries, int64_t count, in
           " heads of q that share their summaries");
 }
 
+Tensor in_panels(const Tensor& summaries, const Heads& sizes, DType dtype) {
+  const int64_t together = element_size(dtype) == 2 ? 32 : 1, panels = ceil_div(sizes.rows, BlockChoice::kPanel),
+                steps = ceil_div(sizes.width, together);
+  const Tensor padded =
+      pad(summaries, {0, steps * together - summaries.size(-1), 0, panels * BlockChoice::kPanel - sizes.rows});
+  return packed(
+      transposed(reshaped(padded, {sizes.batch * sizes.heads, panels, BlockChoice::kPanel, steps, together}), 2, 3),
+      dtype);
+}
+
 void run_kernel(const Tensor& q, const Tensor& summaries, int64_t keys, const TopBlocksOptions& options,
                 const Selection& within, BlockChoice choice) {
   AttentionInputs inputs(q, summaries, summaries, {});
@@ -40,12 +51,18 @@ void run_kernel(const Tensor& q, const Tensor& summaries, int64_t keys, const To
   }
   Arrangement arranged(call, inputs);
   AttentionProblem& p = arranged.problem;
-  p.q = arranged.read(q), p.k = arranged.read(summaries), p.k.by_key_head = true;
+  p.q = arranged.read(q);
+  const Tensor panels = in_panels(summaries, p.k, p.dtype);
+  choice.panels = panels.data_ptr(), choice.summaries = static_cast<int>(p.k.rows),
+  choice.group = p.q.heads / p.k.heads;
+  choice.key_heads = p.k.heads, choice.padded_summaries = panels.size(1) * panels.size(3),
+  choice.panel_width = panels.size(2) * panels.size(4);
   const FunctionTables functions(p, call, inputs, false);
   choice.within = within.impl().selected(p.q.rows, keys, keys - p.q.rows);
   choice.within.is_causal = options.causal;
   for (int64_t at = 0; q.device().is_cpu() && choice.leaves_own_block() && at < choice.within.matrices * p.q.rows; ++at)
-    require(choice.is_in_a_document(at / p.q.rows, at % p.q.rows), BlockChoice::kNotDocuments, ", but that of query ", at % p.q.rows, " is neither");
+    require(choice.is_in_a_document(at / p.q.rows, at % p.q.rows), BlockChoice::kNotDocuments, ", but that of query ",
+            at % p.q.rows, " is neither");
   kernels<ChoiceKernels>(q.device()).choose(p, choice);
   functions.require_good_indices();
 }
@@ -76,7 +93,9 @@ Selection choose_blocks(const Tensor& q, const Tensor& summaries, int64_t keys, 
                         const TopBlocksOptions& options, const BlockLayout& layout) {
   const int64_t blocks = checked_block_count(q, keys, count, options);
   const bool is_pooled = layout.stride > 0;
-  check_summaries(q, summaries, is_pooled ? std::max<int64_t>((keys - layout.length + layout.stride) / layout.stride, 0) : blocks, options.heads);
+  check_summaries(q, summaries,
+                  is_pooled ? std::max<int64_t>((keys - layout.length + layout.stride) / layout.stride, 0) : blocks,
+                  options.heads);
   const NoGrad unrecorded;
   const TensorOptions whole(DType::i64, q.device());
   Shape shape = concatenated(leading(q.shape(), 1), count);
@@ -86,8 +105,7 @@ Selection choose_blocks(const Tensor& q, const Tensor& summaries, int64_t keys, 
   if (lists.numel() > 0) {
     run_kernel(q, summaries, keys, options,
                layout.within ? *layout.within : selection_of(empty({q.size(-2), 0}, whole), keys, options),
-               {.within = {},
-                .lists = elements<int64_t>(lists),
+               {.lists = elements<int64_t>(lists),
                 .count = count,
                 .first = options.first,
                 .last = last,

@@ -11,8 +11,8 @@ struct BlockLayout {
   /// Ranges on q's device, which all the heads share. With blocks of several keys they must be documents, whose blocks
   /// and summaries are numbered as BlockChoice says, and a query's own block is left out.
   std::optional<Selection> within = {};
-  /// Unless these are 0, a summary stands for the `length` keys from a multiple of `stride` on, and its score counts for
-  /// each block that it overlaps.
+  /// Unless these are 0, a summary stands for the `length` keys from a multiple of `stride` on, and its score counts
+  /// for each block that it overlaps.
   int length = 0, stride = 0;
 };
 

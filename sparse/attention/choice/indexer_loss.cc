@@ -52,13 +52,16 @@ std::vector<Tensor> gradients(const RuleContext& c) {
   const Tensor &lists = c.saved[3], &slopes = c.saved[4];
   const int64_t samples = lists.size(0), tokens = lists.size(1), width = indexer.keys.size(3);
   const bool on_gpu = lists.device().is_cuda();
-  if (is_grad_enabled() || lists.numel() == 0 || (on_gpu && (is_deterministic() || width > IndexerLossKernels::kWidestOnAGpu))) {
-    return differentiate_definition(c, 3, [&](const std::vector<Tensor>& x) { return definition({x[0], x[1], x[2]}, lists, slopes); });
+  if (is_grad_enabled() || lists.numel() == 0 ||
+      (on_gpu && (is_deterministic() || width > IndexerLossKernels::kWidestOnAGpu))) {
+    return differentiate_definition(
+        c, 3, [&](const std::vector<Tensor>& x) { return definition({x[0], x[1], x[2]}, lists, slopes); });
   }
   Arranged arranged(indexer, lists, slopes);
   IndexerLossProblem& p = arranged.problem;
   p.copies = on_gpu ? 1 : static_cast<int>(std::clamp<int64_t>(lists.numel() >> 14, 1, num_threads()));
-  const Tensor upstream = packed(c.grad), all_passed = empty({samples, tokens, p.index_q.heads, p.index_q.width}, slopes.options());
+  const Tensor upstream = packed(c.grad),
+               all_passed = empty({samples, tokens, p.index_q.heads, p.index_q.width}, slopes.options());
   const Tensor key_grads = zeros({p.copies, samples, 1, tokens, p.index_k.width}, slopes.options());
   p.upstream = upstream.data_ptr(), p.passed_keys = all_passed.data_ptr(), p.key_grads = key_grads.data_ptr();
   kernels<IndexerLossKernels>(lists.device()).backward(p);
@@ -66,7 +69,8 @@ std::vector<Tensor> gradients(const RuleContext& c) {
   const DType dtype = indexer.queries.dtype();
   const Tensor passed = narrowed(all_passed, -1, 0, width);
   const std::vector<Tensor> by_token = fuse_over(passed, [&] {
-    return std::vector{to(passed * unsqueeze(indexer.weights, -1), dtype), sum(passed * widened(transpose(indexer.queries, 1, 2)), -1)};
+    return std::vector{to(passed * unsqueeze(indexer.weights, -1), dtype),
+                       sum(passed * widened(transpose(indexer.queries, 1, 2)), -1)};
   });
   return {transpose(by_token[0], 1, 2), to(sum(narrowed(key_grads, -1, 0, width), 0), dtype), by_token[1]};
 }

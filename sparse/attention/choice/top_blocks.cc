@@ -48,7 +48,8 @@ Selection top_blocks(const TensorArg& q, const BlockScorer& score, int64_t keys,
   const OpScope scope("top_blocks", q);
   const int64_t blocks = checked_block_count(q, keys, count, options), rows = q.size(-2);
   require(score != nullptr, "the scoring function is empty");
-  require(options.heads == 1 && !options.score, "the options heads and score go with summaries, not with a BlockScorer");
+  require(options.heads == 1 && !options.score,
+          "the options heads and score go with summaries, not with a BlockScorer");
   const NoGrad unrecorded;
   const auto infinite_scores = allow_anomalies();
   const int64_t first = options.first, last = last_taken(options);

@@ -20,7 +20,7 @@ HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
 namespace {
 
-constexpr int kBand = 16, kPanel = 64;
+constexpr int kBand = 16, kPanel = BlockChoice::kPanel;
 
 template <class Rank>
 int count_above(std::span<const Rank> ranks, Rank bar) {
@@ -57,18 +57,17 @@ class Chooser {
  public:
   using Rank = SortKey<T>;
 
-  /// `panels` is the group's summaries, as [panels, width, kPanel]. The scratch is [kBand, pitch] and [blocks].
-  Chooser(const AttentionProblem& problem, const BlockChoice& choice, int64_t unit, const T* panels, T* scores,
-          Rank* ranks)
+  /// The scratch is [kBand, pitch] and [blocks].
+  Chooser(const AttentionProblem& problem, const BlockChoice& choice, int64_t unit, T* scores, Rank* ranks)
       : p_(problem),
         choice_(choice),
         unit_(unit),
-        pitch_(round_up(problem.k.rows, kPanel) + kLanes<T>),
-        panels_(panels),
+        pitch_(choice.padded_summaries + kLanes<T>),
         scores_(scores),
         ranks_(ranks) {
     for (int fold = 0; fold < choice.heads; ++fold)
-      functions_.push_back(FunctionRunner::make(p_, p_.rule.score_function, head(fold), {false, kBand, kPanel}, kNoDuty));
+      functions_.push_back(
+          FunctionRunner::make(p_, p_.rule.score_function, head(fold), {false, kBand, kPanel}, kNoDuty));
   }
 
   void choose_for_band(int64_t top) {
@@ -76,11 +75,13 @@ class Chooser {
     int begin = INT32_MAX, end = 0;
     for (int64_t row = 0; row < rows; ++row) {
       const BlockChoice::Reach& reach = reaches_[row] = choice_.reach(matrix, top + row);
-      if (reach.summaries > 0) begin = std::min(begin, reach.summary), end = std::max(end, reach.summary + reach.summaries);
+      if (reach.summaries > 0)
+        begin = std::min(begin, reach.summary), end = std::max(end, reach.summary + reach.summaries);
     }
     for (int64_t left = begin - begin % kPanel; left < end; left += kPanel) score(top, rows, left);
     for (int64_t row = 0; row < rows; ++row)
-      write_list(choice_.lists + (unit_ * p_.q.rows + top + row) * choice_.count, reaches_[row], scores_ + row * pitch_);
+      write_list(choice_.lists + (unit_ * p_.q.rows + top + row) * choice_.count, reaches_[row],
+                 scores_ + row * pitch_);
   }
 
  private:
@@ -98,8 +99,16 @@ class Chooser {
       for (int i = 0; i < kPanel; ++i) summaries[i] = static_cast<int32_t>(std::min(left + i, p_.k.rows - 1));
     }
     for (int fold = 0; fold < choice_.heads; ++fold) {
-      SmallProduct<T>{products_.data(), kPanel, p_.q.row<T>(head(fold), top), p_.q.row_stride, 1, panels_ + left * p_.k.width,
-                      kPanel, rows, p_.k.width, kPanel}
+      SmallProduct<T>{products_.data(),
+                      kPanel,
+                      p_.q.row<T>(head(fold), top),
+                      p_.q.row_stride,
+                      1,
+                      choice_.panel<T>(head(0), left),
+                      kPanel,
+                      rows,
+                      p_.k.width,
+                      kPanel}
           .assign();
       FunctionRunner* function = functions_[fold].get();
       if (function != nullptr) {
@@ -136,7 +145,6 @@ class Chooser {
   const AttentionProblem& p_;
   const BlockChoice& choice_;
   const int64_t unit_, pitch_;
-  const T* panels_;
   T* scores_;
   Rank* ranks_;
   std::vector<std::unique_ptr<FunctionRunner>> functions_;
@@ -146,26 +154,14 @@ class Chooser {
 
 template <class T>
 void choose_in(const AttentionProblem& p, const BlockChoice& choice) {
-  const int64_t width = p.k.width, padded = round_up(p.k.rows, kPanel), bands = ceil_div(p.q.rows, kBand);
-  const Buffer panels = Buffer::zeros({p.k.batch * p.k.heads, padded * width}, p.dtype, Device::cpu());
-  cpu::parallel_for(panels.size(0) * p.k.rows, width, [&](int64_t begin, int64_t end) {
-    for (int64_t at = begin; at < end; ++at) {
-      const int64_t matrix = at / p.k.rows, summary = at % p.k.rows, column = summary % kPanel;
-      const T* from = p.k.row<T>({0, matrix / p.k.heads, 0, matrix % p.k.heads}, summary);
-      T* to = elements<T>(panels) + (matrix * padded + summary - column) * width + column;
-      for (int64_t i = 0; i < width; ++i) to[i * kPanel] = from[i];
-    }
-  });
-
+  const int64_t width = p.q.width, padded = choice.padded_summaries, bands = ceil_div(p.q.rows, kBand);
   const int64_t units = p.head_count / choice.heads, blocks = ceil_div(choice.within.columns, choice.size);
   const int threads = cpu::threads_for(units * bands, kBand * (blocks + choice.heads * padded * width / 16));
   const int64_t parts = std::min(bands, ceil_div(int64_t{2} * threads, units));
   const Buffer scores({threads, kBand * (padded + kLanes<T>)}, p.dtype, Device::cpu()),
       ranks({threads, round_up(blocks, 16)}, p.dtype, Device::cpu());
   cpu::parallel_tasks(units * parts, threads, [&](int64_t task, int thread) {
-    const Head head = p.head(task / parts * choice.heads);
-    Chooser<T> chooser(p, choice, task / parts, elements<T>(panels) + (head.batch * p.k.heads + head.key) * panels.size(1),
-                       elements<T>(scores) + thread * scores.size(1),
+    Chooser<T> chooser(p, choice, task / parts, elements<T>(scores) + thread * scores.size(1),
                        elements<SortKey<T>>(ranks) + thread * ranks.size(1));
     for (int64_t band = task % parts; band < bands; band += parts) chooser.choose_for_band(band * kBand);
   });

@@ -64,26 +64,34 @@ class Tokens {
   void backward(int64_t token, T* key_grads) {
     take(token);
     const int64_t width = p_.index_k.width;
-    const T upstream = static_cast<const T*>(p_.upstream)[token], *slopes = static_cast<T*>(p_.slopes) + token * p_.listed;
+    const T upstream = static_cast<const T*>(p_.upstream)[token],
+            *slopes = static_cast<T*>(p_.slopes) + token * p_.listed;
     point_at(p_.index_k, 0);
     for (int64_t head = 0; head < p_.index_q.heads; ++head) {
       multiply(p_.index_q, head);
-      for (int64_t i = 0; i < count_; ++i) products_[i] = slopes[slots_[i]] * upstream * static_cast<T>(products_[i] > 0);
+      for (int64_t i = 0; i < count_; ++i)
+        products_[i] = slopes[slots_[i]] * upstream * static_cast<T>(products_[i] > 0);
       T* passed = static_cast<T*>(p_.passed_keys) + (token * p_.index_q.heads + head) * width;
       std::fill_n(passed, width, 0);
       add_rows<T>(passed, 1, products_.data(), rows_.data(), static_cast<int>(count_), width);
       const T *query = row_of(p_.index_q, head, query_), factor = weight(token, head);
       for (int64_t i = 0; i < count_; ++i)
-        add_scaled(key_grads + (batch_ * p_.index_k.rows + list_[slots_[i]]) * width, factor * products_[i], query, width);
+        add_scaled(key_grads + (batch_ * p_.index_k.rows + list_[slots_[i]]) * width, factor * products_[i], query,
+                   width);
     }
   }
 
  private:
-  const T* row_of(const Heads& array, int64_t head, int64_t row) const { return array.row<T>({0, batch_, head, head}, row); }
-  T weight(int64_t token, int64_t head) const { return static_cast<const T*>(p_.weights)[token * p_.index_q.heads + head]; }
+  const T* row_of(const Heads& array, int64_t head, int64_t row) const {
+    return array.row<T>({0, batch_, head, head}, row);
+  }
+  T weight(int64_t token, int64_t head) const {
+    return static_cast<const T*>(p_.weights)[token * p_.index_q.heads + head];
+  }
 
   void take(int64_t token) {
-    batch_ = token / p_.index_q.rows, query_ = token % p_.index_q.rows, list_ = p_.lists + token * p_.listed, count_ = 0;
+    batch_ = token / p_.index_q.rows, query_ = token % p_.index_q.rows, list_ = p_.lists + token * p_.listed,
+    count_ = 0;
     for (int64_t slot = 0; slot < p_.listed; ++slot) {
       if (list_[slot] >= 0) slots_[count_++] = slot;
     }

@@ -50,7 +50,8 @@ class Lister {
 
   void forward(int64_t query) {
     query_ = query;
-    for (int64_t i = 0; i < heads_; ++i) statistics(i) = {-kInfinity<float>, 0}, std::fill_n(row(p_.out, i), p_.v.width, 0);
+    for (int64_t i = 0; i < heads_; ++i)
+      statistics(i) = {-kInfinity<float>, 0}, std::fill_n(row(p_.out, i), p_.v.width, 0);
     const Floats unit = splat(p_.rule.unit.narrow);
     for_tiles(0, 1, [&] {
       multiply(scores_, p_.q, p_.k);
@@ -58,7 +59,8 @@ class Lister {
         float* scores = scores_ + i * kKeys;
         Statistics<float>& sums = statistics(i);
         Floats tops = splat(sums.top), totals = splat(0.0F);
-        for_spans<float>(count_, [&](auto span) HWY_ATTR { tops = larger(tops, span.load(scores, -kInfinity<float>)); });
+        for_spans<float>(count_,
+                         [&](auto span) HWY_ATTR { tops = larger(tops, span.load(scores, -kInfinity<float>)); });
         const float top = hn::ReduceMax(Tag<float>(), tops);
         const Floats shift = splat(finite_top(top));
         for_spans<float>(count_, [&](auto span) HWY_ATTR {
@@ -102,7 +104,8 @@ class Lister {
       for (int64_t i = 0; i < heads_; ++i) {
         const Statistics<float> saved = statistics(i);
         for_spans<float>(count_, [&, weights = scores_ + i * kKeys, slopes = slopes_ + i * kKeys](auto span) HWY_ATTR {
-          const Floats weight = exp_nonpositive((span.load(weights, saved.top) - splat(saved.top)) * unit) * splat(saved.inverse);
+          const Floats weight =
+              exp_nonpositive((span.load(weights, saved.top) - splat(saved.top)) * unit) * splat(saved.inverse);
           span.store(weights, weight);
           span.store(slopes, weight * (span.load(slopes) - splat(deltas_[i])) * scale);
         });
@@ -113,8 +116,12 @@ class Lister {
   }
 
  private:
-  float* row(const Heads& array, int64_t head) const { return array.row<float>(head_, query_) + head * array.head_stride; }
-  Statistics<float>& statistics(int64_t head) const { return p_.statistics_of<float>(head_)[head * p_.q.rows + query_]; }
+  float* row(const Heads& array, int64_t head) const {
+    return array.row<float>(head_, query_) + head * array.head_stride;
+  }
+  Statistics<float>& statistics(int64_t head) const {
+    return p_.statistics_of<float>(head_)[head * p_.q.rows + query_];
+  }
 
   template <class Body>
   void for_tiles(int64_t remainder, int64_t modulus, const Body& body) {
@@ -136,8 +143,8 @@ class Lister {
   void gather(const Heads& from) const {
     const float* first = from.row<float>(head_);
     for (int64_t i = 0; i < count_; ++i) {
-      for_spans<float>(from.width, [to = gathered_ + i * from.width, own = first + keys_[i] * from.row_stride](auto span)
-                                       HWY_ATTR { span.store(to, span.load(own)); });
+      for_spans<float>(from.width, [to = gathered_ + i * from.width, own = first + keys_[i] * from.row_stride](
+                                       auto span) HWY_ATTR { span.store(to, span.load(own)); });
     }
   }
 
@@ -146,7 +153,8 @@ class Lister {
     const int64_t columns = round_up(count_, 16);
     gather(keys);
     transpose_matrix(across_, gathered_, keys.width, columns, keys.width);
-    Product{products, kKeys, row(queries, 0), queries.head_stride, 1, across_, columns, heads_, keys.width, columns}.assign();
+    Product{products, kKeys, row(queries, 0), queries.head_stride, 1, across_, columns, heads_, keys.width, columns}
+        .assign();
   }
 
   /// Adds the tile times the gathered rows.
@@ -158,7 +166,8 @@ class Lister {
     const int64_t width = gradient.width;
     Product{across_, width, tile, 1, kKeys, row(rows, 0), rows.head_stride, count_, heads_, width}.assign();
     float* first = gradient.row<float>({0, head_.batch, head_.query / heads_, head_.key});
-    for (int64_t i = 0; i < count_; ++i) add_earlier(across_ + i * width, first + keys_[i] * gradient.row_stride, width);
+    for (int64_t i = 0; i < count_; ++i)
+      add_earlier(across_ + i * width, first + keys_[i] * gradient.row_stride, width);
   }
 
   const AttentionProblem& p_;
@@ -178,7 +187,8 @@ class Lister {
 /// that no two add to the same key.
 void attend_by_lists(const AttentionProblem& p, const Selected& selected, bool is_backward) {
   const int64_t units = p.head_count / p.route.folds;
-  const int threads = cpu::threads_for(units * p.q.rows, selected.listed * selected.block_size * p.route.folds * p.q.width / 8);
+  const int threads =
+      cpu::threads_for(units * p.q.rows, selected.listed * selected.block_size * p.route.folds * p.q.width / 8);
   const int64_t parts = units >= int64_t{4} * threads ? 1 : threads / std::gcd<int64_t>(threads, units);
   const Buffer scratch = Buffer::zeros({threads, Lister::scratch_for(p)}, DType::f32, Device::cpu());
   const Buffer marks({threads, round_up(selected.block_count, 16)}, DType::i32, Device::cpu());

@@ -329,6 +329,7 @@ class Lines {
     const int64_t first_stride = first.row_stride, second_stride = second.row_stride, line = first_line_ + own_;
     const auto length = static_cast<int32_t>(lists_.length(line));
     const bool is_long = length > kLongSum;
+    const int64_t second_line = std::min(first.width, second.width) > 16 ? 16 : 0;
     if (is_long) earlier_.assign(p_.q.width + p_.v.width, 0);
     begin_ = lists_.offsets[line];
     RowCursor cursor(lists_, line);
@@ -346,9 +347,8 @@ class Lines {
         firsts_[i] = first_rows + other * first_stride;
         seconds_[i] = second_rows + other * second_stride;
         if (!prefetches_ || i >= count) continue;
-        // The processor follows on from the first line of each.
-        __builtin_prefetch(firsts_[i]);
-        __builtin_prefetch(seconds_[i]);
+        // The processor follows on from the first two lines of each.
+        for (const T* row : {firsts_[i], seconds_[i]}) __builtin_prefetch(row), __builtin_prefetch(row + second_line);
       }
       find_extras();
       if (count > 0) find_scores(own_first), body();

@@ -15,6 +15,7 @@ LACUNA_LINKED_PAIR
 // source.cc writes these. Every float passes as a double, which the linker undoes.
 extern "C" {
 __device__ bool linked_uses(int use);
+__device__ int linked_team();
 __device__ double linked_value(int which, const uint64_t* words, const LinkedPair& at, const double* given);
 __device__ void linked_prefetch(int which, const uint64_t* words, const LinkedPair& at, bool of_keys);
 __device__ void linked_gradient(int which, const uint64_t* words, const LinkedPair& at, const double* given,

@@ -33,7 +33,8 @@ class Lister {
     return sizeof(uint4) * ((4 * kKeys + kOwnCount * rows) * kPacks + (kIsBackward ? 2 * rows * kTilePitch : 0));
   }
 
-  __device__ Lister(const AttentionProblem& problem, const BlockLists& lists, int64_t task) : p_(problem), lists_(lists) {
+  __device__ Lister(const AttentionProblem& problem, const BlockLists& lists, int64_t task)
+      : p_(problem), lists_(lists) {
     query_ = static_cast<int>(take_digit(task, p_.q.rows));
     const int skipped = static_cast<int>(take_digit(task, parts_of_a_fold(p_))) * kMostHeads;
     head_ = p_.head(task * p_.route.folds + skipped);
@@ -58,15 +59,17 @@ class Lister {
         tops[half] = across_lanes(tops[half], Larger(), 4);
         totals[half] *= kept[half] = fast_exp2((before[half] - finite_top(tops[half])) * to_log2());
       }
-      scores.for_each(
-          [&](float& x, int half, int, int) { totals[half] += x = fast_exp2((x - finite_top(tops[half])) * to_log2()); });
+      scores.for_each([&](float& x, int half, int, int) {
+        totals[half] += x = fast_exp2((x - finite_top(tops[half])) * to_log2());
+      });
       out.for_each([&](float& x, int half, int, int) { x *= kept[half]; });
       add_product(out, Rounded<T, kKeys>(scores), streamed(stage, 1));
     });
     float factors[2];
     for (int half = 0; half < 2; ++half) {
       Statistics<float> saved;
-      factors[half] = finish_row(p_.rule, head_of(half), true, tops[half], across_lanes(totals[half], Plus(), 4), saved);
+      factors[half] =
+          finish_row(p_.rule, head_of(half), true, tops[half], across_lanes(totals[half], Plus(), 4), saved);
       if (leads_row(half)) p_.statistics_of<float>(head_of(half))[query_] = saved;
     }
     store_rows<T>(across_heads(p_.out), head_, own_row(0), out, factors);
@@ -168,7 +171,8 @@ class Lister {
     int next = key_from(kKeys);
 #pragma unroll
     for (int which = 0; which < kOwnCount; ++which)
-      load(own(which), across_heads(which == 0 ? p_.q : p_.out_grad), rows(), [&](int row) { return row < heads_ ? row : -1; });
+      load(own(which), across_heads(which == 0 ? p_.q : p_.out_grad), rows(),
+           [&](int row) { return row < heads_ ? row : -1; });
     load_tile(0, key_);
     for (int left = count_, stage = 0; left > 0; left -= kKeys, stage ^= 1) {
       cute::cp_async_fence();
@@ -238,7 +242,8 @@ class Lister {
         Pack<float, 4> four;
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
-          const float lower = sums[column / 2 + 2 * half + i] * factor, upper = sums[column / 2 + 4 + 2 * half + i] * factor;
+          const float lower = sums[column / 2 + 2 * half + i] * factor,
+                      upper = sums[column / 2 + 4 + 2 * half + i] * factor;
           const float traded = __shfl_xor_sync(kWholeWarp, is_odd ? lower : upper, 1);
           four[i] = is_odd ? traded : lower, four[2 + i] = is_odd ? upper : traded;
         }

@@ -13,7 +13,8 @@ template <bool kIsBackward>
 void attend(const AttentionProblem& p, const Selected& selected) {
   PlanMemory memory;
   const BlockLists lists = tidy_lists(selected, kIsBackward ? nullptr : "attention", memory);
-  if (p.route.lists_keys()) return attend_to_listed_keys(p, lists, kIsBackward);
+  if (p.route.lists_keys() || (p.route.listed_forward && !kIsBackward))
+    return attend_to_listed_keys(p, lists, kIsBackward);
   if (p.route.gathered) return attend_gathered(p, lists, kIsBackward);
   if (p.route.tile == 0) return attend_by_rows(p, lists, kIsBackward);
   const Walk walk = !kIsBackward ? Walk::forward : p.route.one_pass ? Walk::one_pass : Walk::two_passes;

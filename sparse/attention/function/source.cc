@@ -33,6 +33,28 @@ INLINE f32 get_one_of_two(const f32* p, int step, bool aligned) {
 }
 INLINE void prefetch(const void* p) { asm volatile("prefetch.global.L1 [%0];" :: "l"(p)); }
 INLINE int small_whole(f32 x) { return __float_as_int(x + 12582912.0f) - 0x4b400000; }
+INLINE f32 quick_relu(f32 x) { asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x)); return x; }
+INLINE f32 either(bool test, f32 yes, f32 no) {
+  asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; selp.f32 %0, %0, %1, p; }" : "+f"(yes) : "f"(no), "r"((unsigned)test));
+  return yes;
+}
+INLINE f32 roughly_over(f32 x, f32 y) { asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y)); return x; }
+INLINE f32 refined(f32 x, f32 step) { return either(fabsf(step) < fabsf(x), x + step, x); }
+INLINE f32 over(f32 x, f32 y) { const f32 q = roughly_over(x, y); return refined(q, roughly_over(fmaf(-q, y, x), y)); }
+INLINE f32 times_over(f32 x, f32 y, f32 z) {
+  return either((x * x - 1) * (z * z - 1) > 0, either(y == 0, 0, y * roughly_over(x, z)), roughly_over(x * y, z));
+}
+INLINE f32 root(f32 x) {
+  f32 r;
+  asm("sqrt.approx.f32 %0, %1;" : "=f"(r) : "f"(x));
+  return refined(r, roughly_over(fmaf(-r, r, x), 2 * r));
+}
+INLINE f32 power(f32 x, f32 y) {
+  const f32 size = either((y == 0) | (fabsf(x) == 1), 1, exp2f(y * log2f(fabsf(x))));
+  return either(y != rintf(y), either((x < 0) & !isinf(x), __int_as_float(0x7fffffff), size),
+                either(0.5f * y != rintf(0.5f * y), copysignf(size, x), size));
+}
+INLINE f32 half_turns(f32 x) { const f64 turns = x * 0.15915494309189535; return 2 * (turns - rint(turns)); }
 #define QUICK(name, op) INLINE f32 name(f32 x) { asm(op " %0, %0;" : "+f"(x)); return x; }
 QUICK(quick_sqrt, "sqrt.approx.ftz.f32") QUICK(quick_rsqrt, "rsqrt.approx.ftz.f32") QUICK(quick_tanh, "tanh.approx.f32")
 QUICK(quick_exp2, "ex2.approx.ftz.f32") QUICK(quick_log2, "lg2.approx.ftz.f32") QUICK(inverse, "rcp.approx.ftz.f32")
@@ -154,8 +176,8 @@ class Writer {
 
   std::string end_body(const std::string& last) {
     is_defined_.assign(program_.steps.size(), false);
-    const std::string live =
-        text("    bool live[kLanes]; EACH live[j] = (unsigned)at.column + j < ", program_.channels, ";\n");
+    const std::string live = text("    bool live[kLanes]; EACH live[j] = kTeam * kLanes == ", program_.channels,
+                                  " || (unsigned)at.column + j < ", program_.channels, ";\n");
     return (program_.channels > 0 ? live : "") + std::exchange(body_, "") + "    " + last + '\n';
   }
 
@@ -267,6 +289,7 @@ class Writer {
         return text("fmaf(", x, ", ", y, ", ", sign, b, ")");
       return text("__fadd_rn(", a, ", ", sign, b, ")");
     }
+    if (formula == Formula::relu && step.held == DType::f32) return text("quick_relu(", a, ")");
     if (formula == Formula::abs && step.held == DType::f32) return text("fabsf(", a, ")");
     if (is_quick(i)) {
       if (formula == Formula::sqrt) return text("quick_sqrt(", a, ")");
@@ -278,8 +301,34 @@ class Writer {
       // The hardware's has 11 good bits: more than bfloat16 keeps of a key, but too few for float16.
       if (formula == Formula::tanh && p_.dtype == DType::bf16) return text("quick_tanh(", a, ")");
     }
-    return text(name_of(formula), "_of<", step.held, ">(", a, b.empty() ? "" : ", " + b,
-                step.inputs[2] == kNoStep ? "" : ", " + value(step.inputs[2]), ")");
+    const std::string c = step.inputs[2] == kNoStep ? "" : value(step.inputs[2]);
+    if (step.held == DType::f32 && (!is_exact_[i] || formula == Formula::divide || formula == Formula::sqrt)) {
+      if (std::string straight = without_branches(formula, a, b, c); !straight.empty()) return straight;
+    }
+    return text(name_of(formula), "_of<", step.held, ">(", a, b.empty() ? "" : ", " + b, c.empty() ? "" : ", " + c,
+                ")");
+  }
+
+  /// CUDA's quotients, roots, powers and sines branch for rare cases. With one for each pair in a tile, linking
+  /// would take minutes. A quotient or a root that float32 can hold is still exact.
+  static std::string without_branches(Formula formula, const std::string& a, const std::string& b,
+                                      const std::string& c) {
+    switch (formula) {
+      case Formula::divide: return text("over(", a, ", ", b, ")");
+      case Formula::divide_backward: return text("-times_over(", a, ", roughly_over(", b, ", ", c, "), ", c, ")");
+      case Formula::times_over: return text("times_over(", a, ", ", b, ", ", c, ")");
+      case Formula::log1p_backward: return text("roughly_over(", a, ", 1 + ", b, ")");
+      case Formula::sigmoid: return text("roughly_over(1, 1 + expf(-", a, "))");
+      case Formula::sqrt: return text("root(", a, ")");
+      case Formula::sqrt_backward: return text("roughly_over(", a, ", 2 * ", b, ")");
+      case Formula::rsqrt: return text("rsqrtf(", a, ")");
+      case Formula::pow: return text("power(", a, ", ", b, ")");
+      case Formula::sin: return text("sinpif(half_turns(", a, "))");
+      case Formula::cos: return text("cospif(half_turns(", a, "))");
+      case Formula::sin_backward: return text(a, " * cospif(half_turns(", b, "))");
+      case Formula::cos_backward: return text("-", a, " * sinpif(half_turns(", b, "))");
+      default: return "";
+    }
   }
 
   std::string expression(int i) {
@@ -395,7 +444,8 @@ LinkedSource write_linked_source(const AttentionProblem& p, bool is_backward, in
   }
   const int uses = int{functions[0] != nullptr} << kUsesProduct | int{functions[1] != nullptr} << kUsesScore |
                    int{rule.computes_terms || rule.has_biases()} << kUsesTerms |
-                   int{p.dropout.drops_any()} << kUsesDropout | int{p.sums_deltas} << kUsesExactDeltas;
+                   int{p.dropout.drops_any()} << kUsesDropout | int{p.sums_deltas} << kUsesExactDeltas |
+                   int{rule.mask.defined()} << kUsesMask;
   const auto entry = [&](const char* type, const char* name, const char* parameters, std::string Bodies::* body) {
     return std::string("ENTRY ") + type + " linked_" + name + "(int which, const u64* words, const LinkedPair& at, " +
            parameters + ") {\n  if (which == 0) {\n" + bodies[0].*body + "  } else {\n" + bodies[1].*body + "  }\n" +
@@ -403,10 +453,10 @@ LinkedSource write_linked_source(const AttentionProblem& p, bool is_backward, in
   };
   using std::to_string;
   source.text =
-      "constexpr int kLanes = " + to_string(16 / element_size(p.dtype)) +
-      ", kTeam = " + to_string(functions[0] == nullptr ? 1 : team) +
+      "constexpr int kLanes = " + to_string(16 / element_size(p.dtype)) + ", kTeam = " + to_string(team) +
       ", kApart = 1, kIsBackward = " + to_string(int{is_backward}) + ";\n#include \"prelude.cuh\"\n" + kHelpers +
-      "ENTRY bool linked_uses(int use) { return " + to_string(uses) + " >> use & 1; }\n" +
+      "ENTRY bool linked_uses(int use) { return " + to_string(uses) +
+      " >> use & 1; }\nENTRY int linked_team() { return kTeam; }\n" +
       entry("double", "value", "const double* given", &Bodies::value) +
       entry("void", "prefetch", "bool of_keys", &Bodies::prefetch) +
       entry("void", "gradient", "const double* given, double upstream, int duty, double* gradients, u64* sums",

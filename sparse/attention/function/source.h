@@ -21,7 +21,7 @@
 namespace lacuna::detail {
 
 /// What a linked kernel asks about, so that the linker can drop the code for the rest.
-enum LinkedUse { kUsesProduct, kUsesScore, kUsesTerms, kUsesDropout, kUsesExactDeltas };
+enum LinkedUse { kUsesProduct, kUsesScore, kUsesTerms, kUsesDropout, kUsesExactDeltas, kUsesMask };
 
 /// The 8-byte words in which a thread keeps its sums for one function and one row.
 inline constexpr int kLinkedSums = 8 * 16;

@@ -3,7 +3,7 @@
 #include "lacuna/sparse/attention/kernels/problem.h"
 #include "lacuna/sparse/pattern/selected.h"
 
-// The kernels that score blocks of keys, and keep each query's best. Their problem's k holds the summaries.
+// The kernels that score blocks of keys, and keep each query's best.
 
 namespace lacuna::detail {
 
@@ -17,8 +17,8 @@ struct BlockChoice {
 
   LACUNA_HOST_DEVICE Reach reach(int64_t matrix, int64_t query) const {
     const auto [begin, end] = within.range(matrix, query);
-    const int64_t last_key = within.is_causal ? query + within.query_offset : within.columns;
-    const auto seen = static_cast<int>(std::max<int64_t>(std::min<int64_t>(end, last_key + 1) - begin, 0));
+    const int64_t past_own = within.is_causal ? query + within.query_offset + 1 : end;
+    const auto seen = static_cast<int>(past_own <= begin ? 0 : (past_own < end ? past_own : end) - begin);
     const int stride = size / strides, blocks = seen == 0 ? 0 : (seen - 1) / size + 1;
     return {begin / size, blocks, begin / stride, is_pooled ? std::max(seen / stride - span + 1, 0) : blocks};
   }
@@ -44,10 +44,14 @@ struct BlockChoice {
   template <class ScoreAt>
   LACUNA_HOST_DEVICE auto pooled(const Reach& reach, int block, const ScoreAt& score_at) const {
     decltype(score_at(0)) total = 0;
-    for (int i = 0, summary = block * strides - span + 1; i < terms(); ++i, ++summary) {
-      const int shared = std::min(std::min(i + 1, terms() - i), std::min(strides, span));
+    const int all = terms(), most = strides < span ? strides : span;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (int i = 0, summary = block * strides - span + 1; i < all; ++i, ++summary) {
       if (summary >= 0 && summary < reach.summaries)
-        total += static_cast<decltype(total)>(shared) * score_at(reach.summary + summary);
+        total +=
+            static_cast<decltype(total)>(std::min(std::min(i + 1, all - i), most)) * score_at(reach.summary + summary);
     }
     return total;
   }
@@ -61,10 +65,22 @@ struct BlockChoice {
 
   static constexpr const char* kNotDocuments =
       "each range must run from the start of its token's document to that token, or be that of padding";
-  static constexpr int kMostTerms = 768;
+  static constexpr int kMostTerms = 768, kPanel = 64;
 
-  Selected within;  ///< Only its ranges count.
-  int64_t* lists;   ///< [B * H / heads, M, count]. The best blocks follow the unscored ones, in order, and then -1.
+  /// The panel that begins with that summary.
+  template <class T>
+  LACUNA_HOST_DEVICE const T* panel(const Head& head, int64_t summary) const {
+    return static_cast<const T*>(panels) +
+           ((head.batch * key_heads + head.key) * padded_summaries + summary) * panel_width;
+  }
+
+  Selected within = {};  ///< Only its ranges count.
+  /// The summaries as [B, Hk, panels, width / n, kPanel, n], padded with zeros. n is 32 for 16 bits, and otherwise 1.
+  const void* panels = nullptr;
+  int64_t key_heads = 1, padded_summaries = 0, panel_width = 0;
+  int summaries = 0;
+  int64_t group = 1;  ///< H / Hk
+  int64_t* lists;     ///< [B * H / heads, M, count]. The unscored blocks come first, then the best, and then -1.
   int64_t count;
   int first, last;
   int wanted;  ///< The most that scores can choose.

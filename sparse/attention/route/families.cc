@@ -120,8 +120,8 @@ bool pays_to_gather(const AttentionCall& call, const AttentionInputs& inputs) {
   return call.selection()->options.block_size >= 8 && obstacle(tiles64, call, inputs) == nullptr;
 }
 
-/// A query's own tiles read each key once for all its heads. Gathering a block's queries reads each head of a query once
-/// for the whole block, and a GPU's row kernel needs no atomics.
+/// A query's own tiles read each key once for all its heads. Gathering a block's queries reads each head of a query
+/// once for the whole block, and a GPU's row kernel needs no atomics.
 bool pays_to_list(const AttentionCall& call, const AttentionInputs& inputs) {
   if (obstacle(tiles16, call, inputs) != nullptr) return false;
   const int64_t heads = heads_sharing_lists(call, inputs);
@@ -160,7 +160,8 @@ const char* obstacle(AttentionKernel kernel, const AttentionCall& call, const At
   const SelectionImpl* selection = call.selection();
   const Tensor& q = inputs.q;
   const int tile = tile_size(kernel);
-  if (selection != nullptr && q.device().is_cpu() && tile != 64 && tile != 16) return "on the CPU it takes only patterns";
+  if (selection != nullptr && q.device().is_cpu() && tile != 64 && tile != 16)
+    return "on the CPU it takes only patterns";
   if (kernel == rows) return nullptr;
   if (inputs.entry_bias.defined()) return "only the row kernel takes an entry_bias";
   if (call.product != nullptr) return "only the row kernel takes a product function";

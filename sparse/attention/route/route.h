@@ -20,7 +20,7 @@ struct Route {
     return plain_tiles ? plain : computed_terms ? computed : shared_bias ? shared : staged_biases ? staged : general;
   }
 
-  int tile = 0, mixed = 0, reordered = 0, in_place = 0, gathered = 0, sliced_rows = 0;
+  int tile = 0, mixed = 0, reordered = 0, in_place = 0, gathered = 0, listed_forward = 0, sliced_rows = 0;
   int plain_tiles = 0, computed_terms = 0, shared_bias = 0, staged_biases = 0;
   int plain_rows = 0, narrow_rows = 0, stored_keys = 0, bf16_tiles = 0;
   int one_pass = 0, folds = 1, packed_heads = 0, splits = 1;

@@ -189,6 +189,10 @@ constexpr std::array kTable{
                  (s.selection != nullptr ? r.gathered && !s.rule.mask.defined() : s.p.masked_matrix.stretch() == 1);
         },
         best_folds},
+    // Forward lists each query's keys, which leaves no parts to merge. Backward would need too many atomics for that.
+    Row{"listed_forward", &Route::listed_forward,
+        [](S s, R r) { return s.on_gpu && r.gathered && r.tile == 64 && r.plain_tiles && r.folds > 1; },
+        [](S s, R r) -> int { return 4 * r.folds >= std::min(s.selection->options.block_size, 64) && s.width <= 64; }},
     // For a few queries, the query heads that share a key head become the rows of one, in forward.
     Row{"packed_heads", &Route::packed_heads,
         [](S s, R r) {
@@ -233,7 +237,8 @@ std::vector<Route> possible_routes(S s) {
     if (row.member == &Route::tile) values = {0, 16, 32, 64};
     for (auto [route, shortcuts] : std::exchange(found, {})) {
       if (row.member == &Route::folds) values = {1, 2};
-      if (row.member == &Route::folds && s.most_folds(route) > 2) values.push_back(static_cast<int>(s.most_folds(route)));
+      if (row.member == &Route::folds && s.most_folds(route) > 2)
+        values.push_back(static_cast<int>(s.most_folds(route)));
       for (const int value : values) {
         if (can_take(s, route, row, value))
           found.emplace_back(route, shortcuts + (row.is_shortcut && value != row.off()));

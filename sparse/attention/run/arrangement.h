@@ -7,8 +7,8 @@
 
 namespace lacuna::detail {
 
-/// [..., H, rows, width] as [B, H, rows, a multiple]: in place if its dtype and strides allow, else as a copy padded with
-/// zeros.
+/// [..., H, rows, width] as [B, H, rows, a multiple]: in place if its dtype and strides allow, else as a copy padded
+/// with zeros.
 Tensor readable(const Tensor& input, int64_t multiple, DType dtype);
 Heads heads_in(const Tensor& x);
 

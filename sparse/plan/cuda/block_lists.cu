@@ -9,6 +9,22 @@ namespace {
 
 constexpr int kWarps = 4, kWords = 1024;
 
+/// Copies a list that is tidy already, as top_blocks() leaves long ones, and returns its length. Otherwise it is -1.
+__device__ int copy_if_tidy(int32_t* out, const int64_t* given, const BlockLists& lists, int end) {
+  int count = 0;
+  bool is_tidy = true;
+#pragma unroll 4
+  for (int64_t i = threadIdx.x % kWarp; i < lists.listed; i += kWarp) {
+    const int64_t block = given[i], before = i == 0 ? -1 : given[i - 1];
+    const bool is_next = block > before && block >= i && block < lists.block_count && block * lists.block_size < end &&
+                         (i == 0 || before >= 0);
+    if (is_next) out[i] = static_cast<int32_t>(block), ++count;
+    is_tidy = is_tidy && (is_next || block == -1);
+  }
+  __syncwarp();
+  return __all_sync(kWholeWarp, is_tidy) ? __reduce_add_sync(kWholeWarp, count) : -1;
+}
+
 /// A warp sets a bit for each block of its list, and reads the bits back in order.
 __global__ void tidy_kernel(const __grid_constant__ BlockLists lists, const char* op, BadIndex* report) {
   using Scan = cub::WarpScan<int>;
@@ -21,8 +37,9 @@ __global__ void tidy_kernel(const __grid_constant__ BlockLists lists, const char
     const int64_t last_query = min((take_digit(matrix, lists.lists) + 1) * lists.queries, lists.rows) - 1;
     const int end = lists.range(matrix, last_query).end;
     int32_t* out = lists.blocks + list * lists.most_blocks();
-    int count = 0;
-    for (int64_t first = 0; first < lists.block_count; first += 32 * kWords) {
+    const int copied = copy_if_tidy(out, lists.given + list * lists.listed, lists, end);
+    int count = max(copied, 0);
+    for (int64_t first = 0; copied < 0 && first < lists.block_count; first += 32 * kWords) {
       const auto words =
           static_cast<int>(round_up(min(ceil_div(lists.block_count - first, 32), int64_t{kWords}), kWarp));
       for (int word = lane; word < words; word += kWarp) bits[word] = 0;
@@ -51,14 +68,17 @@ __global__ void tidy_kernel(const __grid_constant__ BlockLists lists, const char
 /// For short lists. Each has a team, with a lane for each of its blocks, which counts those that come before it.
 __global__ void rank_kernel(const __grid_constant__ BlockLists lists, int team, const char* op, BadIndex* report) {
   const int slot = threadIdx.x & (team - 1);
-  const int64_t count = lists.matrices * lists.lists, own = thread_index() >> (__ffs(team) - 1), list = min(own, count - 1);
+  const int64_t count = lists.matrices * lists.lists, own = thread_index() >> (__ffs(team) - 1),
+                list = min(own, count - 1);
   int64_t matrix = list;
   const int64_t last_query = min((take_digit(matrix, lists.lists) + 1) * lists.queries, lists.rows) - 1;
   const int64_t given = slot < lists.listed ? lists.given[list * lists.listed + slot] : -1;
   const bool is_bad = given < -1 || given >= lists.block_count;
   if (is_bad && op != nullptr) report_bad_index(report, op, given, lists.block_count);
   constexpr int kNone = INT32_MAX;
-  int block = is_bad || given < 0 || given * lists.block_size >= lists.range(matrix, last_query).end ? kNone : static_cast<int>(given);
+  int block = is_bad || given < 0 || given * lists.block_size >= lists.range(matrix, last_query).end
+                  ? kNone
+                  : static_cast<int>(given);
   for (int other = 0; other < team; ++other) {
     if (__shfl_sync(kWholeWarp, block, other, team) == block && other < slot) block = kNone;
   }

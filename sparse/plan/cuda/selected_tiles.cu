@@ -116,7 +116,8 @@ __global__ void list_kernel(const __grid_constant__ BlockLists lists, const __gr
 
     int64_t end = begin;
     for (int64_t candidate = lane; candidate - lane < count; candidate += kWarp) {
-      int64_t other = first + candidate;
+      // Bands of keys that begin with the same queries share those in the cache, and causal ones all have the last.
+      int64_t other = lists.is_ranges && work.owns_keys ? count - 1 - candidate : first + candidate;
       if (!lists.is_ranges && candidate < count) {
         int64_t entry = candidate;
         other = take_digit(entry, work.spread);

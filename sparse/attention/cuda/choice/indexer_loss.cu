@@ -1,5 +1,7 @@
 // The indexer's loss is bound by its gathers. A warp takes a token, and reads the keys in its list where they lie.
 
+#include <numbers>
+
 #include "lacuna/sparse/attention/cuda/choice/row_products.cuh"
 #include "lacuna/sparse/attention/kernels/indexer_loss.h"
 #include "lacuna/sparse/attention/kernels/statistics.h"
@@ -65,17 +67,25 @@ class Token {
   template <class Body>
   __device__ void for_products(const Heads& q, const Heads& k, const Head& head, int64_t heads, Real absent,
                                const Body& body) const {
-    const T *queries = q.row<T>(head, query_), *keys = k.row<T>(head);
+    const auto query_in = [&](int half) {
+      return q.row<T>(head, query_) + min(int64_t{Products::row(half)}, heads - 1) * q.head_stride;
+    };
+    const T *queries[2] = {query_in(0), query_in(1)}, *keys = k.row<T>(head);
     for (int64_t first = 0; first < p_.listed; first += Products::kColumns) {
-      const unsigned exist[2] = {__ballot_sync(kWholeWarp, key_in(first + 2 * lane()) >= 0) >> lane() % 4,
-                                 __ballot_sync(kWholeWarp, key_in(first + 2 * lane() + 1) >= 0) >> lane() % 4};
-      if (__all_sync(kWholeWarp, (exist[0] | exist[1]) == 0)) continue;
-      Products products([&](int row) { return queries + min(int64_t{row}, heads - 1) * q.head_stride; },
-                        [&](int column) { return keys + max(key_in(first + column), 0) * k.row_stride; },
-                        static_cast<int>(q.width));
-      products.for_each([&](Real& x, int half, int offset, int) {
-        if ((exist[offset % 2] >> offset / 8 * 4 & 1) == 0 || Products::row(half) >= heads) x = absent;
+      const int own[2] = {key_in(first + lane()), key_in(first + kWarp + lane())},
+                stride = static_cast<int>(k.row_stride);
+      const unsigned exist[2] = {__ballot_sync(kWholeWarp, own[0] >= 0), __ballot_sync(kWholeWarp, own[1] >= 0)};
+      if ((exist[0] | exist[1]) == 0) continue;
+      Products products(queries, static_cast<int>(q.width), [&](int column) {
+        return keys + int64_t{max(__shfl_sync(kWholeWarp, column < kWarp ? own[0] : own[1], column), 0)} * stride;
       });
+      if ((exist[0] & exist[1]) != kWholeWarp || heads < Products::kRows) {
+        products.for_each([&](Real& x, int half, int offset, int) {
+          if ((exist[offset / kWarp] >> Products::first_column() >> offset % kWarp & 1) == 0 ||
+              Products::row(half) >= heads)
+            x = absent;
+        });
+      }
       body(products, first);
     }
   }
@@ -102,8 +112,8 @@ class Token {
   }
 
   __device__ void add_to_targets(const Head& head, int64_t heads) const {
-    const auto scale = static_cast<Real>(p_.scale);
-    const auto exponential = [&](Real x) { return kIsHalf<T> ? __expf(x * scale) : exp(x * scale); };
+    const auto scale = static_cast<Real>(kIsHalf<T> ? p_.scale * std::numbers::log2e : p_.scale);
+    const auto exponential = [&](Real x) { return kIsHalf<T> ? fast_exp2(x * scale) : exp(x * scale); };
     Real tops[2] = {-kInfinity<Real>, -kInfinity<Real>}, totals[2] = {};
     for_products(p_.q, p_.k, head, heads, -kInfinity<Real>, [&](Products& products, int64_t /*first*/) {
       const Real before[2] = {tops[0], tops[1]};
@@ -120,7 +130,8 @@ class Token {
       shares[half] = total == 0 ? 0 : 1 / (total * static_cast<Real>(p_.q.heads));
     }
     for_products(p_.q, p_.k, head, heads, -kInfinity<Real>, [&](Products& products, int64_t first) {
-      products.for_each([&](Real& x, int half, int, int) { x = exponential(x - finite_top(tops[half])) * shares[half]; });
+      products.for_each(
+          [&](Real& x, int half, int, int) { x = exponential(x - finite_top(tops[half])) * shares[half]; });
       add_columns(targets_, first, products);
     });
   }
@@ -143,19 +154,20 @@ class Token {
 };
 
 template <class T>
-__global__ void __launch_bounds__(Lanes::kBlock, 4) forward_kernel(const __grid_constant__ IndexerLossProblem p, Lanes warp) {
+__global__ void __launch_bounds__(Lanes::kBlock, 4)
+    forward_kernel(const __grid_constant__ IndexerLossProblem p, Lanes warp) {
   warp.for_tasks(p.q.batch * p.q.rows, [&](int64_t token) { Token<T>(p, token).run(); });
 }
 
 /// The warp has a team for each of a few keys, whose lanes hold four channels each of four heads.
-template <class T>
+template <class T, int kTeam>
 __global__ void __launch_bounds__(Lanes::kBlock)
-    backward_kernel(const __grid_constant__ IndexerLossProblem p, Lanes warp, Lanes team) {
+    backward_kernel(const __grid_constant__ IndexerLossProblem p, Lanes warp) {
   using Real = Compute<T>;
   constexpr int kPack = 4, kHeads = 4, kKeysInFlight = 4;
   using Values = Pack<Real, kPack>;
   const Heads &q = p.index_q, &k = p.index_k;
-  const int column = team.lane() * kPack, teams = kWarp / team.size, own = warp.lane() / team.size;
+  const int column = threadIdx.x % kTeam * kPack, teams = kWarp / kTeam, own = threadIdx.x % kWarp / kTeam;
   const bool has_column = column < q.width;
   warp.for_tasks(q.batch * q.rows, [&](int64_t token) {
     int64_t batch = token;
@@ -190,7 +202,7 @@ __global__ void __launch_bounds__(Lanes::kBlock)
           for (int j = 0; j < kHeads; ++j) {
             Real product = 0;
             for (int c = 0; c < kPack; ++c) product += queries[j][c] * rows[i][c];
-            const Real slope = across_lanes(product, Plus(), team.size) <= 0 ? 0 : slopes[i];
+            const Real slope = across_lanes(product, Plus(), kTeam) <= 0 ? 0 : slopes[i];
             for (int c = 0; c < kPack; ++c)
               passed[j][c] += slope * rows[i][c], gradient[c] += slope * weights[j] * queries[j][c];
           }
@@ -199,11 +211,12 @@ __global__ void __launch_bounds__(Lanes::kBlock)
       }
 #pragma unroll
       for (int j = 0; j < kHeads; ++j) {
-        for (int apart = team.size; apart < kWarp; apart *= 2) {
+        for (int apart = kTeam; apart < kWarp; apart *= 2) {
           for (Real& x : passed[j].values) x += __shfl_xor_sync(kWholeWarp, x, apart);
         }
         if (own == 0 && has_column && first_head + j < q.heads)
-          store_pack(static_cast<Real*>(p.passed_keys) + (token * q.heads + first_head + j) * q.width + column, passed[j]);
+          store_pack(static_cast<Real*>(p.passed_keys) + (token * q.heads + first_head + j) * q.width + column,
+                     passed[j]);
       }
     }
   });
@@ -215,9 +228,13 @@ void find_losses(const IndexerLossProblem& p) {
 }
 
 void differentiate_losses(const IndexerLossProblem& p) {
-  const Lanes warp(kWarp), team(p.index_q.width / 4);
+  const Lanes warp(kWarp);
   with_float_type(p.dtype, [&]<class T>() {
-    launch(backward_kernel<T>, warp.grid(p.index_q.batch * p.index_q.rows), p, warp, team);
+    const int64_t width = p.index_q.width;
+    launch(width <= 32   ? backward_kernel<T, 8>
+           : width <= 64 ? backward_kernel<T, 16>
+                         : backward_kernel<T, kWarp>,
+           warp.grid(p.index_q.batch * p.index_q.rows), p, warp);
   });
 }
 

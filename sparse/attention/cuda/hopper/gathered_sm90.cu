@@ -416,7 +416,8 @@ __global__ void records_kernel(const __grid_constant__ AttentionProblem p, Query
 template <class T, int kWidth, bool kIsBackward>
 void run(const AttentionProblem& p, const BlockLists& lists) {
   // The parts take a few bytes for each pair, so a launch takes only as many queries as fit in this much memory.
-  static const int64_t kBytesOfParts = int64_t{getenv("KNOB_PARTS") ? atoi(getenv("KNOB_PARTS")) : 1024} << 20;
+  const int64_t bytes_of_parts =
+      std::clamp<int64_t>(4 * p.head_count * p.q.rows * kWidth * sizeof(T), 256 << 20, 1 << 30);
   constexpr int64_t kTasksPerMultiprocessor = 32, kLeastTaskRows = 8 * kTile, kMostLayers = 65535;
   PlanMemory memory;
   Gathering work{lists};
@@ -424,7 +425,7 @@ void run(const AttentionProblem& p, const BlockLists& lists) {
   work.pieces_per_block = static_cast<int>(ceil_div(lists.block_size, kTile));
   work.pieces_per_row = static_cast<int>(lists.most_blocks() * work.pieces_per_block);
   const int64_t units = p.head_count / work.folds, rows_per_list = int64_t{lists.queries} * work.folds,
-                room = kBytesOfParts / (rows_per_list * work.pieces_per_row * kWidth * sizeof(T)) + 1;
+                room = bytes_of_parts / (rows_per_list * work.pieces_per_row * kWidth * sizeof(T)) + 1;
   const int64_t lists_at_once = ceil_div(lists.lists, ceil_div(lists.lists, room)),
                 units_at_once = std::min({room / lists_at_once, units, kMostLayers, p.heads_at_once});
   const Shape parts(units_at_once, lists_at_once, rows_per_list, work.pieces_per_row);

@@ -11,9 +11,10 @@ namespace {
 using namespace cuda;
 
 template <class T, Pass kPass>
-auto* kernel_for(const Route& route) {
+auto* kernel_for(const Route& route, const Lanes& team) {
   using enum Variant;
   if constexpr (sizeof(T) < 8) {
+    if (slots_for(route, team) == kBusySlots) return lines_kernel<T, kPass, general, kBusySlots>;
     if (route.narrow_rows)
       return route.plain_rows ? lines_kernel<T, kPass, plain, kNarrowSlots>
                               : lines_kernel<T, kPass, general, kNarrowSlots>;
@@ -39,7 +40,7 @@ void run_pass(const AttentionProblem& p, const RowLists& lists, int64_t first_he
   Grid grid = split.team.grid(split.tasks());
   grid.layers = static_cast<unsigned>(heads / split.together);
   with_float_type(p.dtype, [&]<class T>() {
-    launch_attention(kernel_for<T, kPass>(p.route), grid, link_options(p, kPass, split.team), p, split);
+    launch_attention(kernel_for<T, kPass>(p.route, split.team), grid, link_options(p, kPass, split.team), p, split);
   });
   for (int which = 0; which < merged; ++which)
     MergeKernels::cuda.merge(p, {split.partials[which], real, split.statistics, first_head, heads, 0, lists},

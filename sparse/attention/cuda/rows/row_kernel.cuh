@@ -14,6 +14,8 @@ enum class Pass { forward, rows, columns };
 
 /// A narrow head fills only a few lanes, so its team takes fewer entries at a time, and a warp takes more heads.
 constexpr int kNarrowSlots = 2;
+/// With options, the work on an entry's numbers outweighs that on its rows, so each lane of a team of four takes one.
+constexpr int kBusySlots = 4;
 
 /// What the pass along the columns needs of each query, which it thus finds in one gather.
 template <class Real>
@@ -54,7 +56,7 @@ class Team {
 
   /// Pieces come first, since they are the longest tasks.
   __device__ Team(const AttentionProblem& problem, const Work& split, int64_t task, bool exists)
-      : p_(problem), rule_(problem.rule), split_(split), team_{split.team} {
+      : p_(problem), rule_(problem.rule), split_(split), team_{team_of(split)} {
     column_ = ((kSliced ? take_digit(task, split.slices) * team_.size : 0) + team_.lane()) * kPack;
     const int64_t own_head = blockIdx.y * split.together + take_digit(task, split.together);
     head_ = problem.head(split.first_head + own_head);
@@ -92,6 +94,13 @@ class Team {
   }
 
  private:
+  /// A size that the linker knows spares the shuffles their loops.
+  __device__ static Lanes team_of(const Work& split) {
+    Lanes team = split.team;
+    if constexpr (kIsLinked) team.size = linked_team();
+    return team;
+  }
+
   using Loaded = uint4[kSlots];
   static constexpr Duty kDuty = kByRow ? kQueriesDuty : kKeysDuty;
 
@@ -230,7 +239,7 @@ class Team {
       batch.position =
           !has_terms() || !rule_.entry_bias.defined() || left <= 0 ? 0 : split_.lists.offsets[line_] + index_at(left);
       constexpr bool kTestsRanges = Work::kIsSelected && !kByRow;
-      if (kTestsRanges || (kExtras && rule_.mask.defined())) {
+      if (kTestsRanges || (has(kUsesMask) && rule_.mask.defined())) {
         if constexpr (kTestsRanges) batch.has_entry = batch.has_entry && selected_.is_seen_by(batch.other);
         if (!kTestsRanges || rule_.mask.defined())
           batch.has_entry = batch.has_entry && !rule_.hides(mask_start_, batch.query, batch.key);
@@ -290,7 +299,7 @@ class Team {
     for_products(batch, own, [&](int slot, const LinkedPair& at, const double* given) {
       double found[2 * kPack];
       sums.add(p_, at, kDuty, given, team_.from_slot(gradient, slot), found);
-      for (int j = 0; j < kPack; ++j) total[j] += at.exists ? static_cast<Real>(found[kByRow ? j : kPack + j]) : 0;
+      for (int j = 0; j < kPack && at.exists; ++j) total[j] += static_cast<Real>(found[kByRow ? j : kPack + j]);
     });
   }
 
@@ -421,6 +430,7 @@ class Team {
 constexpr int least_blocks(Pass pass, Variant variant, int slots) {
   const bool is_light = pass == Pass::forward || variant == Variant::plain;
   if (slots == kNarrowSlots) return is_light ? 6 : 5;
+  if (slots == kBusySlots) return is_light ? 5 : 4;
   return is_light && pass != Pass::columns ? 4 : 3;
 }
 
@@ -433,10 +443,14 @@ __global__ void __launch_bounds__(Lanes::kBlock, kIsLinked ? 0 : least_blocks(kP
   });
 }
 
+inline int slots_for(const Route& route, const Lanes& team) {
+  return !route.narrow_rows ? kInFlight : route.plain_rows || team.size < kBusySlots ? kNarrowSlots : kBusySlots;
+}
+
 /// A linked kernel has no launch bounds, since a product function needs more registers than a score function.
 inline LinkOptions link_options(const AttentionProblem& p, Pass pass, const Lanes& team) {
-  const int blocks = least_blocks(pass, Variant::general, p.route.narrow_rows ? kNarrowSlots : kInFlight) -
-                     (getenv("KNOB_B") ? getenv("KNOB_B")[int(pass)] - '3' : p.rule.product_function != nullptr ? static_cast<int>(pass) : 0);
+  const int blocks =
+      least_blocks(pass, Variant::general, slots_for(p.route, team)) - (p.rule.product_function != nullptr ? 1 : 0);
   return {std::min(65536 / (blocks * Lanes::kBlock) / 8 * 8, 255), team.size};
 }
 
@@ -451,7 +465,6 @@ inline int64_t heads_together(const AttentionProblem& p, int64_t heads) {
   const int64_t key_heads = std::max<int64_t>(kCachedBytes / (wants_few ? 8 : 1) / head_bytes, 1);
   int64_t together =
       are_heads_side_by_side(p) && !wants_few ? heads : std::min(heads, key_heads * (p.q.heads / p.k.heads));
-  if (getenv("KNOB_T")) together = atoi(getenv("KNOB_T"));
   while (heads % together != 0) --together;
   return heads / together <= kMostLayers ? together : heads;
 }

@@ -245,7 +245,7 @@ static void launch_tile_kernel(TileKernel<Engine> kernel, const AttentionProblem
   Grid grid(work.heads * work.lists.bands, work.lists.groups * Engine::kTile * 2, Engine::shared_bytes(work));
   grid.layers = kFindsValuesApart<Engine> ? 2 : work.splits;
   const bool has_terms = problem.rule.computes_terms || problem.rule.has_biases();
-  launch_attention(kernel, grid, {getenv("KNOB_R") ? atoi(getenv("KNOB_R")) : Engine::most_registers(has_terms ? Variant::general : Variant::computed)}, problem,
+  launch_attention(kernel, grid, {Engine::most_registers(has_terms ? Variant::general : Variant::computed)}, problem,
                    work, typename Engine::Sources(work));
 }
 
