@@ -73,13 +73,13 @@ double train(Model& model, const Task& task, const Flags& flags, Device device) 
   nn::AdamW optimizer(parameter_groups(model, flags.block), {.beta2 = 0.99});
   const nn::CosineSchedule schedule{flags.learning_rate, flags.steps / 20, flags.steps, flags.learning_rate / 10};
   Generator generator(flags.seed + 1);
-  const auto run_steps = [&](int begin, int end, int64_t length, bool warms_up) {
+  const auto run_steps = [&](int begin, int end, int64_t length, Stage stage) {
     CapturedStep take_step(device, [&] {
       const auto [tokens, answers] = task.train(int64_t{flags.batch} * flags.length / length, length, generator);
-      Tensor of_indexers = zeros({}, device);
-      Tensor loss = cross_entropy(model(tokens, answers.size(1), warms_up, &of_indexers), answers);
+      Tensor extra_loss = zeros({}, device);
+      Tensor loss = cross_entropy(model(tokens, answers.size(1), stage, &extra_loss), answers);
       optimizer.zero_grad();
-      backward(loss + of_indexers);
+      backward(loss + extra_loss);
       optimizer.step();
       return loss;
     });
@@ -92,11 +92,13 @@ double train(Model& model, const Task& task, const Flags& flags, Device device) 
       require_finite(loss);
     }
   };
+  // Before the model has found a use for any key, the penalty would close all the gates.
+  constexpr double kGatePenalty = 0.3;
   const int warm_up = flags.steps * 3 / 5;
-  run_steps(0, flags.steps * 2 / 5, kShortest, true);
-  run_steps(flags.steps * 2 / 5, warm_up, std::llround(std::sqrt(kShortest * flags.length)), true);
+  run_steps(0, flags.steps * 2 / 5, kShortest, {true, 0});
+  run_steps(flags.steps * 2 / 5, warm_up, std::llround(std::sqrt(kShortest * flags.length)), {true, kGatePenalty});
   const auto start = std::chrono::steady_clock::now();
-  run_steps(warm_up, flags.steps, flags.length, false);
+  run_steps(warm_up, flags.steps, flags.length, {false, kGatePenalty});
   return std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start).count() /
          (flags.steps - warm_up);
 }

@@ -17,6 +17,13 @@ struct ModelShape {
   int block;
 };
 
+/// What changes as training goes on.
+struct Stage {
+  bool warms_up = false;  // An indexer learns from dense attention.
+  // No gradient passes through a choice, so nothing but this keeps idle keys from drowning their block's summary.
+  double gate_penalty = 0;
+};
+
 /// Attention by one of the methods, then an MLP.
 class Layer : public nn::Module {
  public:
@@ -43,18 +50,15 @@ class Layer : public nn::Module {
       add_module("indexer", indexer_.emplace(2 * shape.width, nn::DSAIndexerOptions{shape.budget, 2}));
   }
 
-  /// It adds the gates' penalty and an indexer's own loss to `extra_loss`, if that is given. While an indexer warms up,
-  /// attention is dense.
-  Tensor operator()(const Tensor& x, bool warms_up, Tensor* extra_loss) const {
+  /// It adds the gates' penalty and an indexer's own loss to `extra_loss`, if that is given.
+  Tensor operator()(const Tensor& x, Stage stage, Tensor* extra_loss) const {
     const auto [both, q, k, v, gates] = project(x);
-    // No gradient passes through a choice, so nothing else keeps idle keys from drowning the summary of their block.
-    constexpr double kGatePenalty = 0.3;
-    if (extra_loss != nullptr) *extra_loss = *extra_loss + kGatePenalty * mean(to(gates, DType::f32));
+    if (extra_loss != nullptr) *extra_loss = *extra_loss + stage.gate_penalty * mean(to(gates, DType::f32));
     Tensor mixed;
     if (nsa_) {
       mixed = (*nsa_)(both, q, k, v);
     } else if (indexer_) {
-      const auto chosen = warms_up ? std::nullopt : std::optional((*indexer_)(both));
+      const auto chosen = stage.warms_up ? std::nullopt : std::optional((*indexer_)(both));
       mixed = attention(q, k, v, chosen ? *chosen : fixed_keys(x));
       if (extra_loss != nullptr) *extra_loss = *extra_loss + indexer_->loss(both, q, k, chosen);
     } else {
@@ -111,9 +115,9 @@ class Model : public nn::Module {
   }
 
   /// The scores [batch, asked, vocabulary] at the last so many of the tokens [batch, length].
-  Tensor operator()(const Tensor& tokens, int64_t asked, bool warms_up = false, Tensor* extra_loss = nullptr) const {
+  Tensor operator()(const Tensor& tokens, int64_t asked, Stage stage = {}, Tensor* extra_loss = nullptr) const {
     Tensor x = embed(tokens);
-    for (const Layer& layer : layers_) x = layer(x, warms_up, extra_loss);
+    for (const Layer& layer : layers_) x = layer(x, stage, extra_loss);
     return head_(norm_(slice(x, 1, -asked, x.size(1))));
   }
 
