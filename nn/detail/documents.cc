@@ -47,15 +47,15 @@ Documents::Documents(const AttentionStructure* within, const Tensor& q, int64_t 
   require_broadcasts_to(own, "the structure, which all the heads share,", shared);
 }
 
-Tensor Documents::bound(int which) const {
-  return clamp(select(ranges_->impl().given, -1, which), 0, static_cast<double>(keys_));
+Tensor Documents::bound(const Selection& ranges, int which) const {
+  return clamp(select(ranges.impl().given, -1, which), 0, static_cast<double>(keys_));
 }
 
-Tensor Documents::begins() const { return ranges_ ? bound(0) : zeros({rows_}, whole_); }
+Tensor Documents::begins() const { return ranges_ ? bound(*ranges_, 0) : zeros({rows_}, whole_); }
 
 Tensor Documents::ends() const {
   const Tensor past_own = arange(keys_ - rows_ + 1, keys_ + 1, 1, whole_);
-  return ranges_ ? maximum(minimum(bound(1), past_own), bound(0)) : past_own;
+  return ranges_ ? maximum(minimum(bound(*ranges_, 1), past_own), bound(*ranges_, 0)) : past_own;
 }
 
 Selection Documents::finished(Spans spans, int64_t most) const {

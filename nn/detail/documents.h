@@ -28,7 +28,7 @@ class Documents {
   Tensor attend(const Tensor& q, const Tensor& k, const Tensor& v, const Selection& chosen) const;
 
  private:
-  Tensor bound(int which) const;
+  Tensor bound(const Selection& ranges, int which) const;
 
   int64_t rows_, keys_;
   TensorOptions whole_;

@@ -24,7 +24,7 @@ std::vector<int64_t> as_bits(const Selection& selection) {
 
 TEST_P(TopBlocks, KeepTheBestThatAQueryMaySee) {
   const Tensor q = constant({1, 1, 1, 1, -1}, {5, 1}), summaries = constant({1, 5, 3, 4}, {4, 1});
-  const auto chosen = [&](int64_t count, TopBlocksOptions options) {
+  const auto chosen = [&](int64_t count, const TopBlocksOptions& options) {
     return as_bits(top_blocks(q, summaries, 7, count, options));
   };
   EXPECT_THAT(chosen(2, {.block_size = 2}), ElementsAre(0b1010, 0b1010, 0b1010, 0b1010, 0b0101));
@@ -64,7 +64,7 @@ TEST_P(TopBlocks, ThatAreCausalSeeNoLaterKey) {
 
 TEST_P(TopBlocks, TakeScoresThatAreNotFinite) {
   for (const DType dtype : kFloats) {
-    const auto chosen = [&](const std::vector<double>& scores, int64_t count, TopBlocksOptions options) {
+    const auto chosen = [&](const std::vector<double>& scores, int64_t count, const TopBlocksOptions& options) {
       const Tensor row = constant(scores, {1, 4}, dtype);
       return as_bits(top_blocks(row, [&](int64_t, int64_t, int64_t) { return detach(row); }, 4, count, options))[0];
     };

@@ -222,7 +222,7 @@ TEST_P(LearnedSparsity, NSATakesEachBranchsOwnKeys) {
   const auto branch = [&](int which, const Tensor& k, const Tensor& v, const Tensor& sees) {
     return slice(gates, 3, which, which + 1) * matmul(dense_weights(q, k, sees), v);
   };
-  ASSERT_TRUE(nsa.key_mlp && nsa.value_mlp);
+  if (!nsa.key_mlp || !nsa.value_mlp) FAIL() << "hidden_features made no MLPs";
   const Tensor expected =
       branch(0, compressed(nsa.compress_keys, *nsa.key_mlp, own[0]),
              compressed(nsa.compress_values, *nsa.value_mlp, own[3]), 2 * slice(keys, 1, 0, 9) + 3 <= tokens) +
@@ -239,7 +239,8 @@ TEST_P(LearnedSparsity, NSATakesEachBranchsOwnKeys) {
 Tensor paper_scores(const nn::DSAIndexer& indexer, const Tensor& x, int64_t heads, int64_t turned) {
   const nn::Rotary rotary(arange(x.size(1), x.options()), turned);
   const Tensor queries = rotary(transpose(reshape(indexer.query(x), {x.size(0), x.size(1), heads, -1}), 1, 2));
-  const Tensor keys = rotary(unsqueeze(indexer.key_norm.value()(indexer.key(x)), 1));
+  if (!indexer.key_norm) throw Error("the paper's indexer has a norm on its keys");
+  const Tensor keys = rotary(unsqueeze((*indexer.key_norm)(indexer.key(x)), 1));
   const Tensor terms = relu(matmul(queries, transpose(keys, 2, 3)) / std::sqrt(keys.size(3)));
   return sum(terms * unsqueeze(transpose(indexer.head_weights(x), 1, 2), 3), 1);
 }

@@ -187,7 +187,7 @@ class Writer {
     auto [entry, is_new] = parameters_.try_emplace(use);
     if (is_new) {
       entry->second = text("word<", type, ">(words, ", words_.size(), ")");
-      std::memcpy(&words_.emplace_back(), &x, sizeof(x));
+      std::memcpy(&words_.emplace_back(), static_cast<const void*>(&x), sizeof(x));
     }
     return entry->second;
   }
@@ -208,7 +208,7 @@ class Writer {
 
   /// The number of the pair's key or query.
   std::string token(bool of_key) {
-    const std::string slot = of_key ? "(at.key + at.key_step)" : "(at.query + at.query_step)";
+    std::string slot = of_key ? "(at.key + at.key_step)" : "(at.query + at.query_step)";
     if (!is_reordered()) return slot;
     return text("token(", parameter(slot, "const i32*", (of_key ? p_.keys : p_.queries).tokens), " + ", slot, ")");
   }
