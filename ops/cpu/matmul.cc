@@ -1,6 +1,8 @@
 // Dense products. A task finds one block of the result, from copies of its factors that fit the second cache.
 
 #include <algorithm>
+#include <utility>
+#include <vector>
 
 #include "lacuna/ops/detail/matmul_kernels.h"
 #include "lacuna/tensor/cpu/parallel.h"
@@ -32,7 +34,7 @@ class BlockProduct {
     int64_t down = ceil_div(p_.m, stretches > 1 ? kMostRows : 4 * kMostRows),
             across = ceil_div(p_.n, is_shallow() ? 8 * kMostColumns : kMostColumns);
     if (takes_whole_rows()) down = round_up(down, threads_);
-    while (p_.batch * down * across % threads_ != 0 && p_.batch * down * across < int64_t{6} * threads_) {
+    while (p_.batch * down * across % threads_ != 0 && p_.batch * down * across < kTasksForEach * threads_) {
       if (p_.m / down < 32 && p_.n / across < 2 * kPanel) break;
       ++(p_.m / down >= 32 && (is_shallow() || p_.m / down >= p_.n / across || p_.n / across < 2 * kPanel) ? down
                                                                                                            : across);
@@ -43,31 +45,49 @@ class BlockProduct {
 
   void run() const {
     const int64_t down = ceil_div(p_.m, height_), across = ceil_div(p_.n, width_), blocks = down * across;
-    const int64_t group = std::min(height_, group_), totals = depth_ * kInUnit < p_.k ? height_ : 0;
-    const Buffer scratch({threads_, (depth_ + group + totals) * width_ + group * left_pitch()}, dtype_of<T>(),
-                         Device::cpu());
+    // Blocks are cut into slices for other threads to take, if one copy of the right factor can serve them all.
+    const int64_t whole_depth = round_up(ceil_div(p_.k, kInUnit), depth_);
+    const bool is_sliced = threads_ > 2 && whole_depth * width_ * int64_t{sizeof(T)} <= kMostKeptBytes;
+    const int64_t wanted = is_sliced ? ceil_div(kTasksForEach * threads_, p_.batch * blocks) : 1;
+    const int64_t slice = std::clamp(round_up(ceil_div(height_, wanted), 16), std::min<int64_t>(height_, 32), height_),
+                  slices = ceil_div(height_, slice);
+    const int64_t group = std::min(slice, group_), strip = std::min(slice, strip_),
+                  totals = whole_depth > depth_ ? slice : 0, right_depth = slices > 1 ? whole_depth : depth_;
+    const Buffer memory({threads_, (right_depth + group + totals) * width_ + strip * left_pitch()}, dtype_of<T>(),
+                        Device::cpu());
+    std::vector<Scratch> scratch;
+    for (int thread = 0; thread < threads_; ++thread) {
+      T *right = elements<T>(memory) + thread * memory.size(1), *left = right + right_depth * width_,
+        *sums = left + strip * left_pitch();
+      scratch.push_back({left, right, sums, sums + group * width_, slices > 1});
+    }
     // Small matrices go several to a task.
-    const int64_t count = p_.batch * blocks, together = takes_whole_rows() ? across
-                                                        : blocks > 1       ? 1
-                                                                           : ceil_div(count, int64_t{8} * threads_);
-    cpu::parallel_tasks(ceil_div(count, together), threads_, [&](int64_t task, int thread) {
+    const int64_t count = p_.batch * blocks * slices,
+                  together = blocks * slices > 1 ? 1 : ceil_div(count, int64_t{8} * threads_);
+    const auto run_task = [&](int64_t task, int thread) {
       const cpu::AmxScope tiles(kPairs);
-      T *right = elements<T>(scratch) + thread * scratch.size(1), *left = right + depth_ * width_,
-        *sums = left + group * left_pitch();
+      Scratch& own = scratch[thread];
       for (int64_t at = task * together; at < std::min(count, (task + 1) * together); ++at) {
-        const int64_t row = at % blocks / across * height_, column = at % across * width_;
-        find_block(at / blocks, {row, std::min(height_, p_.m - row)}, {column, std::min(width_, p_.n - column)},
-                   {left, right, sums, sums + group * width_});
+        const int64_t block = at / slices, top = block % blocks / across * height_, row = top + at % slices * slice,
+                      rows = std::min({slice, top + height_ - row, p_.m - row}), column = block % across * width_;
+        if (rows <= 0) continue;
+        find_block(block / blocks, {row, rows}, {column, std::min(width_, p_.n - column)}, own,
+                   std::exchange(own.block, block) == block);
       }
-    });
+    };
+    cpu::parallel_tasks(ceil_div(count, together), threads_, run_task, cpu::Sharing::in_stretches);
   }
 
  private:
   static constexpr int64_t kInUnit = kPairs ? 2 : 1, kPanel = SmallProduct<T>::kBestColumns;
   static constexpr int64_t kGroup = 48, kMostRows = 8 * kGroup, kMostColumns = 1024 / sizeof(T), kDeepest = 384;
+  static constexpr int64_t kTasksForEach = 6, kMostKeptBytes = 1 << 20;
 
-  struct Scratch {
+  /// One thread's.
+  struct alignas(64) Scratch {
     T *left, *right, *sums, *totals;
+    bool keeps_right;    ///< Whether `right` has room for all the terms.
+    int64_t block = -1;  ///< Whose right factor it has.
   };
 
   /// The kernels before and after share out rows too, so each thread then finds its own in its cache.
@@ -89,7 +109,7 @@ class BlockProduct {
   /// Rows that are a power of two apart would share a few sets of the first cache.
   int64_t left_pitch() const { return depth_ | 16; }
 
-  void find_block(int64_t member, Stretch rows, Stretch columns, const Scratch& scratch) const {
+  void find_block(int64_t member, Stretch rows, Stretch columns, const Scratch& scratch, bool has_right) const {
     const int64_t width = round_up(columns.count, kLanes<T>);
     // So many columns are read where they are, and so many are written straight from the registers.
     const int64_t whole = width == columns.count ? width : columns.count / kPanel * kPanel;
@@ -97,11 +117,16 @@ class BlockProduct {
     for (int64_t first = 0; first < p_.k; first += depth_ * kInUnit) {
       const Stretch terms{first, std::min(depth_ * kInUnit, p_.k - first)};
       const bool is_last = first + terms.count == p_.k;
-      pack_right(member, {columns.first + unpacked, columns.count - unpacked}, terms,
-                 scratch.right + unpacked * depth_);
+      T* right = scratch.right + (scratch.keeps_right ? first / kInUnit * width_ : 0);
+      if (!has_right)
+        pack_right(member, {columns.first + unpacked, columns.count - unpacked}, terms, right + unpacked * depth_);
+      std::pair<const T*, int64_t> strip;
       for (int64_t top = 0; top < rows.count; top += group_) {
         const Stretch own{rows.first + top, std::min(group_, rows.count - top)};
-        const auto [left, pitch] = left_rows(member, own, terms, scratch.left);
+        if (top % strip_ == 0)
+          strip = left_rows(member, {own.first, std::min(strip_, rows.count - top)}, terms, scratch.left);
+        const int64_t pitch = strip.second;
+        const T* left = strip.first + top % strip_ * pitch;
         for (int64_t at = 0; at < width; at += kPanel) {
           const int64_t panel = std::min(kPanel, width - at), column = columns.first + at;
           SmallProduct<T, kPairs> product{scratch.sums + at,
@@ -109,7 +134,7 @@ class BlockProduct {
                                           left,
                                           pitch,
                                           1,
-                                          scratch.right + at * depth_,
+                                          right + at * depth_,
                                           panel,
                                           own.count,
                                           kPairs ? padded_units(terms) : terms.count,
@@ -233,6 +258,8 @@ class BlockProduct {
   const T* const bias_ = elements<T>(p_.bias);
   const int threads_ = cpu::threads_for(p_.batch * p_.m * round_up(p_.n, kLanes<T>) / kProductsPerOperation + 1, p_.k);
   const int64_t group_ = is_shallow() && p_.n > kMostColumns ? 16 : kGroup;
+  /// So many rows of `a` are copied at once. Memory gives up short pieces of many lines only slowly.
+  const int64_t strip_ = p_.a.column_major ? 4 * kGroup : group_;
   int64_t height_ = 0, width_ = 0, depth_ = 0;  // Of a block, and of a stretch of terms in units.
 };
 

@@ -49,9 +49,16 @@ void round_to(DType dtype, void* to, const From* from, int64_t count) {
   cpu::with_element_type(dtype, [&]<class Element>() HWY_ATTR {
     constexpr bool kIsWhole = std::is_integral_v<Element> && !std::is_same_v<Element, bool>;
     using Held = std::conditional_t<kIsWhole, int64_t, std::conditional_t<sizeof(Element) == 8, double, float>>;
+    int64_t done = 0;
+    if constexpr (std::is_same_v<From, float> && hwy::IsSpecialFloat<Element>()) {
+      for (const Tag<float> tag; done + kLanes<float> <= count; done += kLanes<float>) {
+        const auto rounded = hn::DemoteTo(hn::Rebind<Element, Tag<float>>(), hn::LoadU(tag, from + done));
+        hn::StoreU(hn::PromoteTo(tag, rounded), tag, static_cast<float*>(to) + done);
+      }
+    }
     constexpr int64_t kStretch = 1024;
     std::array<Element, kStretch> rounded;
-    for (int64_t done = 0; done < count; done += kStretch) {
+    for (; done < count; done += kStretch) {
       move(rounded.data(), from + done, 1, std::min(kStretch, count - done));
       move(static_cast<Held*>(to) + done, rounded.data(), 1, std::min(kStretch, count - done));
     }

@@ -6,7 +6,7 @@
 #include <utility>
 #include <vector>
 
-#include "lacuna/ops/fuse/kernel.h"
+#include "lacuna/ops/fuse/cpu/pieces.h"
 #include "lacuna/tensor/cpu/map.h"
 #include "lacuna/tensor/cpu/parallel.h"
 
@@ -79,8 +79,8 @@ int plan(const Kernel& kernel, std::vector<Step>& steps) {
 class Interpreter {
  public:
   Interpreter(const Kernel& kernel, const Blocks& blocks, const std::vector<Step>& steps, int64_t* buffers,
-              int64_t buffer_size)
-      : kernel_(kernel), blocks_(blocks), steps_(steps), buffers_(buffers), size_(buffer_size), values_(steps.size()) {}
+              int64_t buffer_size, void** values)
+      : kernel_(kernel), blocks_(blocks), steps_(steps), buffers_(buffers), size_(buffer_size), values_(values) {}
 
   void run(int64_t first_task, int64_t last_task) {
     rows_ = blocks_.height, length_ = blocks_.width;
@@ -204,6 +204,15 @@ class Interpreter {
     }
   }
 
+  /// Asks for the same stretch of the next block, which then arrives while this one is being worked on.
+  template <class Element>
+  void prefetch_next(const Instruction& array, const Element* from, int64_t count) const {
+    if (array.at.strides[-1] != 1) return;
+    from += blocks_.split.chunks > 1 ? blocks_.width : array.at.strides.size() > 1 ? rows_ * array.at.strides[-2] : 0;
+    for (int64_t at = 0; at < count; at += 64 / sizeof(Element)) __builtin_prefetch(from + at, 0, 2);
+    asm volatile("");  // GCC takes a function that only prefetches for one with no effect.
+  }
+
   template <class T>
   void load(const Instruction& array, T* out) const {
     const int64_t stride = array.at.strides[-1];
@@ -211,7 +220,8 @@ class Interpreter {
       const auto* data = static_cast<const Element*>(array.data);
       by_rows(array, array.mask == kNone ? nullptr : &kernel_.body[array.mask], out,
               [&](T* to, int64_t at, int64_t count) {
-                if (array.kind == Kind::load) return move(to, data + at, stride, count);
+                if (array.kind == Kind::load)
+                  return move(to, data + at, stride, count), prefetch_next(array, data + at, count);
                 const int64_t* index = static_cast<const int64_t*>(values_[array.inputs[0]]) + (to - out);
                 for (int64_t i = 0; i < count; ++i) {
                   // The trace has checked the index, but it may since have been changed through data().
@@ -228,7 +238,8 @@ class Interpreter {
     const int64_t length = length_of(array), between_rows = row_stride(array.at);
     with_element_type(array.dtype, [&]<class Element>() {
       Element* to = static_cast<Element*>(array.data) + position(array.at);
-      if (between_rows == length) return move(to, from, 1, rows_ * length);
+      if (between_rows == length || rows_ == 1)
+        return move(to, from, 1, rows_ * length), prefetch_next(array, to, rows_ * length);
       for (int64_t row = 0; row < rows_; ++row) move(to + row * between_rows, from + row * length, 1, length);
     });
   }
@@ -248,29 +259,35 @@ class Interpreter {
   const std::vector<Step>& steps_;
   int64_t* buffers_;
   int64_t size_;
-  std::vector<void*> values_;
+  void** values_;
   int64_t task_ = 0, rows_ = 0, length_ = 0;
   std::array<int64_t, kMaxRank> point_{};  ///< Of the block's first element.
   bool is_first_ = false;                  ///< Among the blocks of its task.
 };
 
-void interpret(const Kernel& kernel) {
+void interpret_piece(const Kernel& kernel) {
   const Blocks blocks(kernel);
   std::vector<Step> steps(kernel.body.size());
   const int64_t buffers = plan(kernel, steps);
   const int64_t buffer_size = round_up(blocks.height * blocks.width, kBlockPadding) + kBlockPadding;
   const int64_t tasks = kernel.outer * blocks.split.parts * blocks.split.chunks;
-  const int threads = threads_for(tasks, std::min(blocks.share, kernel.inner) * blocks.width * std::ssize(steps) / 4);
+  const int64_t cost = std::min(blocks.share, kernel.inner) * blocks.width * std::ssize(steps) / 4;
+  const int threads = threads_for(tasks, cost);
   const Buffer memory({threads, buffers, buffer_size}, DType::i64, Device::cpu());
-  std::vector<Interpreter> interpreters;
-  interpreters.reserve(threads);
-  for (int i = 0; i < threads; ++i)
-    interpreters.emplace_back(kernel, blocks, steps, elements<int64_t>(memory) + i * buffers * buffer_size,
-                              buffer_size);
-  parallel_parts(tasks, threads, [&](int64_t begin, int64_t end, int part) {
-    Interpreter own = std::move(interpreters[part]);  // Neighbours in the vector would share cache lines.
-    own.run(begin, end);
+  // The gaps keep the threads' values out of each other's cache lines.
+  const std::size_t pitch = steps.size() + 16;
+  std::vector<void*> values(threads * pitch);
+  parallel_ranges(tasks, cost, [&](int64_t begin, int64_t end, int thread) {
+    Interpreter(kernel, blocks, steps, elements<int64_t>(memory) + thread * buffers * buffer_size, buffer_size,
+                &values[thread * pitch])
+        .run(begin, end);
   });
+}
+
+void interpret(const Kernel& kernel) {
+  const std::vector<Kernel> pieces = cut_at_joins(kernel);
+  if (pieces.empty()) interpret_piece(kernel);
+  for (const Kernel& piece : pieces) interpret_piece(piece);
 }
 
 Split split_of(const Kernel& kernel) { return Blocks(kernel).split; }
