@@ -47,6 +47,14 @@ HWY_INLINE T reduce_run(Combine how, const In* x, int64_t length) {
 /// Combines each of the rows into `totals`.
 template <class T, class In>
 void combine_rows(Combine how, T* totals, const In* x, int64_t rows, int64_t width) {
+  // With few totals, each row would wait for those of the one before to come back from memory.
+  if (width <= 4 * kLanes<T> && rows <= 64 && how == Combine::sum) {
+    return for_spans<T>(width, [&](auto span) HWY_ATTR {
+      Vec<T> sums = span.load(totals);
+      for (int64_t row = 0; row < rows; ++row) sums = combine_lanes(Combine::sum, sums, load_as(span, x + row * width));
+      span.store(totals, sums);
+    });
+  }
   for (const In* row = x; row < x + rows * width; row += width) {
     for_spans<T>(width, [&](auto span) HWY_ATTR {
       span.store(totals, combine_lanes(how, span.load(totals), load_as(span, row)));

@@ -25,6 +25,7 @@ using namespace cpu;
 using Kind = PairStep::Kind;
 
 constexpr int kPairsInBlock = 512;
+constexpr std::size_t kLinesFetchedByStep = 24;
 
 /// A step's values for a block.
 struct Variable {
@@ -32,6 +33,8 @@ struct Variable {
   void* own = nullptr;
   const void* values = nullptr;
   AnyBlockFunction formula = nullptr;
+  /// What depends on the head alone (0) is found once, and what also depends on the columns (1) once for each list.
+  int level = 0;
   uint64_t stamp = 0;
 };
 
@@ -52,6 +55,8 @@ class Interpreter final : public FunctionRunner {
   }
 
   void take_columns(const int32_t* columns, int count) override { columns_ = columns, width_ = count, ++stamps_[1]; }
+
+  void fetch_meanwhile(std::span<const void* const> lines) override { wanted_ = lines; }
 
   void find_scores(Rows rows, const void* given, void* scores) override {
     for_blocks(rows, given, true, [&](int64_t done) { copy_out(program_.value, scores, done); });
@@ -107,16 +112,21 @@ class Interpreter final : public FunctionRunner {
     return static_cast<const T*>(values_of(step));
   }
 
-  /// What depends on the head alone is found once, and what also depends on the columns once for each list of them.
-  const void* values_of(int number) {
+  HWY_INLINE const void* values_of(int number) {
+    const Variable& variable = variables_[number];
+    return variable.stamp == stamps_[variable.level] ? variable.values : find_values(number);
+  }
+
+  HWY_NOINLINE const void* find_values(int number) {
     const PairStep& step = program_.steps[number];
     if (step.kind == Kind::upstream) return upstream_;
     if (step.kind == Kind::input && !step.has_channels) return given_;
     Variable& variable = variables_[number];
-    const bool by_row = layout_.rows_are_keys ? step.by_key : step.by_query;
-    const int level = by_row ? 2 : step.by_query || step.by_key ? 1 : 0;
-    if (variable.stamp == stamps_[level]) return variable.values;
     if (variable.own == nullptr) prepare(variable, step);
+    const std::size_t now = std::min(wanted_.size(), kLinesFetchedByStep);
+    for (const void* line : wanted_.first(now)) __builtin_prefetch(line, 0, 2);
+    wanted_ = wanted_.subspan(now);
+    const int level = variable.level;
     variable.stamp = stamps_[level], variable.values = variable.own;
     const int64_t rows = level == 2 ? rows_.count : height_, width = level == 0 ? layout_.most_columns : width_;
     switch (step.held) {
@@ -127,8 +137,9 @@ class Interpreter final : public FunctionRunner {
     return variable.values;
   }
 
-  void prepare(Variable& variable, const PairStep& step) const {
+  HWY_NOINLINE void prepare(Variable& variable, const PairStep& step) const {
     constexpr int64_t kLine = 64;
+    variable.level = (layout_.rows_are_keys ? step.by_key : step.by_query) ? 2 : step.by_query || step.by_key ? 1 : 0;
     const int64_t count = height_ * layout_.most_columns * (step.has_channels ? pitch_ : 1) + kBlockPadding;
     variable.memory.resize(ceil_div(count * element_size(step.held) + kLine, sizeof(int64_t)));
     variable.own = std::bit_cast<void*>(round_up(std::bit_cast<int64_t>(variable.memory.data()), kLine));
@@ -136,7 +147,7 @@ class Interpreter final : public FunctionRunner {
   }
 
   template <class T>
-  void compute(const PairStep& step, Variable& variable, int64_t rows, int64_t width) {
+  HWY_INLINE void compute(const PairStep& step, Variable& variable, int64_t rows, int64_t width) {
     T* out = static_cast<T*>(variable.own);
     const int64_t pairs = rows * width, count = pairs * (step.has_channels ? pitch_ : 1);
     const auto input = [&](int i) { return values<T>(step.inputs[step.inputs[i] == kNoStep ? 0 : i]); };
@@ -149,10 +160,12 @@ class Interpreter final : public FunctionRunner {
         return fill_side(out, step.by_key, rows, [&](int64_t index) { return static_cast<T>(index + offset); });
       }
       case Kind::input: {
-        const bool is_own = (step.which == 1) == layout_.rows_are_keys;
-        return fill_channels(out, pairs, [is_own, own = given_, others = others_](int64_t i, int64_t at) HWY_ATTR {
-          return hn::LoadU(Tag<T>(), static_cast<const T*>(is_own ? own : others[i]) + at);
-        });
+        const auto load = [](const void* row, int64_t at)
+                              HWY_ATTR { return hn::LoadU(Tag<T>(), static_cast<const T*>(row) + at); };
+        if ((step.which == 1) == layout_.rows_are_keys)
+          return fill_channels(out, pairs, [=, own = given_](int64_t, int64_t at) HWY_ATTR { return load(own, at); });
+        return fill_channels(out, pairs,
+                             [=, rows = others_](int64_t i, int64_t at) HWY_ATTR { return load(rows[i], at); });
       }
       case Kind::read: return read(step.which, out, rows, width);
       case Kind::check: return check(out, input(0), static_cast<T>(step.number));
@@ -170,8 +183,9 @@ class Interpreter final : public FunctionRunner {
 
   template <class T, class VectorAt>
   HWY_INLINE void fill_channels(T* out, int64_t pairs, VectorAt vector_at) const {
-    for (int64_t i = 0, pitch = pitch_; i < pairs; ++i, out += pitch) {
-      for (int64_t at = 0; at < pitch; at += kLanes<T>) hn::Store(vector_at(i, at), Tag<T>(), out + at);
+    // Rows have few vectors, so the long loop goes inside.
+    for (int64_t at = 0, pitch = pitch_; at < pitch; at += kLanes<T>) {
+      for (int64_t i = 0; i < pairs; ++i) hn::Store(vector_at(i, at), Tag<T>(), out + i * pitch + at);
     }
   }
 
@@ -387,6 +401,8 @@ class Interpreter final : public FunctionRunner {
   double unwanted_ = 0;
   std::array<double, kPairsInBlock> scratch_;
   std::array<uint64_t, 3> stamps_{1, 1, 1};
+
+  std::span<const void* const> wanted_;
 
   // The block in hand.
   const int32_t* columns_ = nullptr;

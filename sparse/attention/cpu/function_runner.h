@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 
 #include "lacuna/sparse/attention/function/program.h"
 #include "lacuna/sparse/attention/kernels/problem.h"
@@ -28,6 +29,9 @@ class FunctionRunner {
 
   /// For the blocks that follow. The list must last as long.
   virtual void take_columns(const int32_t* columns, int count) = 0;
+
+  /// Brings some of these lines to the second cache at each step that follows. All at once, they would stall the core.
+  virtual void fetch_meanwhile(std::span<const void* const> lines) = 0;
 
   virtual void find_scores(Rows rows, const void* given, void* scores) = 0;
   /// After find_scores() into another array, turns the gradients of its results into those of what it was given.

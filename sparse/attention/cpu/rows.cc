@@ -17,8 +17,8 @@
 // These must follow the header above.
 #include "lacuna/ops/cpu/combine.h"
 #include "lacuna/sparse/attention/cpu/long_sums.h"
+#include "lacuna/sparse/attention/cpu/near_rows.h"
 #include "lacuna/sparse/attention/cpu/score_lanes.h"
-#include "lacuna/sparse/products/cpu/gathered_rows.h"
 
 HWY_BEFORE_NAMESPACE();
 namespace lacuna::detail::HWY_NAMESPACE {
@@ -318,6 +318,15 @@ class Lines {
     for_vectors([&](auto span) HWY_ATTR { finish(span, span.load(scores_.data())); });
   }
 
+  void fetch_next_line(const Heads& first, const Heads& second) {
+    const int64_t line = first_line_ + own_ + 1;
+    const std::span others(lists_.columns + lists_.offsets[line], std::min<int64_t>(lists_.length(line), kChunk));
+    const auto lines = kPass == Pass::both ? ahead_.list(others, head_, {&first, &second, &p_.k_grad, &p_.v_grad})
+                                           : ahead_.list(others, head_, {&first, &second});
+    if (product_ != nullptr) return product_->fetch_meanwhile(lines);
+    for (const void* at : lines) __builtin_prefetch(at, 0, 2);
+  }
+
   /// Finds each chunk's rows, dropout and scores, then calls `body`. It returns whether the line is a long sum, in
   /// which case it has called `carry_over` now and then, and last of all.
   template <class Body, class Carry>
@@ -330,6 +339,10 @@ class Lines {
     const auto length = static_cast<int32_t>(lists_.length(line));
     const bool is_long = length > kLongSum;
     const int64_t second_line = std::min(first.width, second.width) > 16 ? 16 : 0;
+    // Within a long line, or the second cache, the processor keeps up by itself.
+    const bool is_far = prefetches_ && length <= kChunk && first.rows * (first.width + second.width) >= 1 << 20;
+    const bool looks_ahead = lists_.columns != nullptr && !widens && own_ + 1 < (kByRow ? p_.q.rows : p_.k.rows) &&
+                             (is_far || product_ != nullptr);
     if (is_long) earlier_.assign(p_.q.width + p_.v.width, 0);
     begin_ = lists_.offsets[line];
     RowCursor cursor(lists_, line);
@@ -350,6 +363,7 @@ class Lines {
         // The processor follows on from the first two lines of each.
         for (const T* row : {firsts_[i], seconds_[i]}) __builtin_prefetch(row), __builtin_prefetch(row + second_line);
       }
+      if (looks_ahead && next == length) fetch_next_line(first, second);
       find_extras();
       if (count > 0) find_scores(own_first), body();
       if (is_long && (chunks % (kStretch / kChunk) == 0 || next == length)) carry_over();
@@ -370,6 +384,7 @@ class Lines {
   std::unique_ptr<FunctionRunner> product_, score_;
   TermSums<T> term_sums_;
   std::vector<T> earlier_;
+  RowsAhead<T, kChunk> ahead_;
   const StoredKeys* stored_ = nullptr;
   T* widened_ = nullptr;
 
@@ -381,40 +396,6 @@ class Lines {
   alignas(64) std::array<T, kChunk> scores_{}, given_{}, capped_{}, slopes_{}, score_grads_{}, bias_sums_{},
       dropout_factors_{};
 };
-
-/// Rows that lie far apart, as in [rows, H, D], crowd into a few of the cache's sets and spread over many pages. If
-/// they are many and each is gathered often, it pays to copy one head's together.
-bool suits_packing(const AttentionProblem& problem, const Heads& first, const Heads& second, int64_t entries) {
-  constexpr int64_t kFewBytes = 1 << 20, kLeastGathersOfEach = 8;
-  const int64_t stride = first.row_stride + second.row_stride;
-  return stride > first.width + second.width && entries >= kLeastGathersOfEach * first.rows &&
-         first.rows * stride * element_size(problem.dtype) >= kFewBytes;
-}
-
-/// Makes arrays into room for one head, with their rows side by side. A further cache line staggers them over the sets.
-template <class T>
-Buffer pack(std::initializer_list<Heads*> arrays) {
-  int64_t pitch = 64 / sizeof(T);
-  for (const Heads* array : arrays) pitch += array->width;
-  Buffer memory({(*arrays.begin())->rows, pitch}, dtype_of<T>(), Device::cpu());
-  T* next = elements<T>(memory);
-  for (Heads* array : arrays) {
-    *array = {.data = next, .row_stride = pitch, .heads = array->heads, .rows = array->rows, .width = array->width};
-    next += array->width;
-  }
-  return memory;
-}
-
-template <class T>
-void copy_rows(const Heads& to, const Heads& from, const Head& head, int64_t begin, int64_t end) {
-  constexpr int64_t kAhead = 8;
-  for (int64_t row = begin; row < end; ++row) {
-    for (const Heads* array : {&to, &from})
-      prefetch_row(array->row<T>(head, std::min(row + kAhead, end - 1)), to.width);
-    for_spans<T>(to.width, [in = from.row<T>(head, row), out = to.row<T>(head, row)](auto span)
-                               HWY_ATTR { span.store(out, span.load(in)); });
-  }
-}
 
 constexpr int64_t kLinesPerTask = 64;
 
