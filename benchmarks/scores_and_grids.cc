@@ -147,6 +147,8 @@ void add_score_and_grid_benchmarks() {
   add_grid("other_axial", {4, 8, 7200, 64}, [] { return axial({90, 80}); });
   add_grid("other_swin", {16, 4, 9216, 32}, [] { return swin({96, 96}, 12, 6); });
   add_grid("other_neighbours", {8, 4, 7000, 64}, [] { return neighbourhood({70, 100}, 7); });
+  add_grid("other_neighbours_3d", {2, 8, 19200, 64}, [] { return local({12, 40, 40}, 4.5, {.p = INFINITY}); });
+  add_grid("other_neighbours_bias", {8, 4, 7000, 64}, [] { return neighbourhood({70, 100}, 7); }, by_offset(100, 7));
   add_grid("other_dilated_neighbours", {8, 4, 9216, 32}, [] { return neighbourhood({96, 96}, 7, {.dilation = 4}); });
 }
 

@@ -163,13 +163,13 @@ Pattern part_with_step(const PatternImpl& pattern, const std::vector<int64_t>& s
 }
 
 std::vector<TokenGrid> find_grids(const PatternImpl& pattern) {
-  constexpr std::size_t kMostParts = 3, kMostAxes = 4;
+  constexpr std::size_t kMostAxes = 4;
   if (!pattern.is_structured() || pattern.matrices != 1 || pattern.height != pattern.width || pattern.height < 2)
     return {};
   const int64_t typical = typical_row(pattern.runs());
   const std::vector<int64_t> steps = steps_of(pattern.runs()[typical]);
   std::vector<TokenGrid> grids;
-  for (std::size_t i = 0; i < steps.size() && steps.size() <= kMostParts; ++i) {
+  for (std::size_t i = 0; i < steps.size() && steps.size() <= kMostGrids; ++i) {
     const bool is_part = steps.size() > 1;
     std::vector<Pattern> part;
     if (is_part) part.push_back(part_with_step(pattern, steps, steps[i]));

@@ -35,10 +35,6 @@ struct TokenGrid {
 /// Empty if the pattern shows none.
 const std::vector<TokenGrid>& grids_of(const PatternImpl& pattern);
 
-struct SlotOrders {
-  SlotOrder queries, keys;
-};
-
 /// The pattern, or its part, between the slots of one of those grids.
 const Pattern& pattern_of_slots(const PatternImpl& pattern, int which);
 const SlotOrders& slot_orders(const PatternImpl& pattern, int which, Device device);

@@ -25,4 +25,11 @@ struct SlotOrder {
   int line = 0, width = 0, height = 0;
 };
 
+struct SlotOrders {
+  SlotOrder queries, keys;
+};
+
+/// A pattern may be split into so many grids, each with orders of its own.
+inline constexpr int kMostGrids = 3;
+
 }  // namespace lacuna::detail

@@ -57,23 +57,72 @@ TEST_P(Grids, AreReorderedWhereThatPays) {
   EXPECT_FALSE(is_reordered(neighbourhood({200, 8}, {21, 7})));
 }
 
-TEST_P(Grids, KeepANaNWhereItIs) {
-  const Pattern pattern = swin({20, 20}, 7, 3);
-  const TensorOptions options(fast_dtype(device()), device());
-  const Tensor x = randn({400, 16}, options), is_first = unsqueeze(eq(arange(400, device()), 0), 1);
-  const Tensor is_apart = ~unsqueeze(to(to_dense(pattern)[0], device()), 1);
-  const auto results = [&](const Tensor& values) {
-    const Tensor leaf = detach(values).requires_grad(true);
-    const Tensor out = attention(leaf, leaf, leaf, pattern);
-    return cat({where(is_apart, out, 0), where(is_apart, grad(out, {leaf}, {.seed = x})[0], 0)});
-  };
+/// Calls body() with each reordered route that its first call could have taken.
+void on_reordered_routes(const std::function<void()>& first, const std::function<void()>& body) {
   detail::RouteControl control;
-  const Tensor expected = results(x);
+  first();
   for (const detail::Route& route : std::vector(control.possible)) {
+    SCOPED_TRACE(printed(route));
     control.forced = route;
-    if (route.reordered != 0) {
-      EXPECT_CLOSE(results(where(is_first, kNaN, x)), expected) << route;
-    }
+    if (route.reordered != 0) body();
+  }
+}
+
+TEST_P(Grids, KeepANaNWhereItIs) {
+  for (const Pattern& pattern : {swin({20, 20}, 7, 3), axial({20, 20})}) {
+    const Tensor x = randn({400, 40}, {fast_dtype(device()), device()}) / 2;
+    const Tensor is_first = unsqueeze(eq(arange(400, device()), 0), 1);
+    const Tensor is_apart = ~unsqueeze(to(to_dense(pattern)[0], device()), 1);
+    const auto results = [&](const Tensor& values) {
+      const Tensor q = detach(x).requires_grad(true), v = detach(values).requires_grad(true);
+      const Tensor out = attention(q, x, v, pattern);
+      const Tensors gradients = grad(out, {q, v}, {.seed = x});
+      return cat({where(is_apart, out, 0), where(is_apart, gradients[0], 0), gradients[1]});
+    };
+    Tensor expected;
+    on_reordered_routes([&] { expected = results(x); },
+                        [&] { EXPECT_CLOSE(results(where(is_first, kNaN, x)), expected); });
+  }
+}
+
+TEST_P(Grids, JoinTheirPartsAndTakeOnePassAsFloat64Does) {
+  const DType dtype = device().is_cuda() ? DType::f16 : DType::f32;
+  struct Case {
+    Pattern pattern;
+    int64_t width;
+    double shift;  // Of every score.
+  };
+  for (const auto& [pattern, width, shift] : std::vector<Case>{{axial({70, 30}), 64, 0},
+                                                               {axial({70, 30}), 24, 2000},
+                                                               {axial({16, 12, 10}), 128, 0},
+                                                               {local({16, 10, 11}, 3.5, {.p = kInf}), 128, 0},
+                                                               {dilated(1500, 100, 3), 72, 0}}) {
+    const Shape shape(2, 2, pattern.shape()[0], width);
+    const Tensor is_first = eq(arange(width), 0);
+    const auto draw = [&, root = std::sqrt(shift * 8)] { return to(where(is_first, root, randn(shape)), dtype); };
+    const Tensors given{draw(), draw(), to(randn(shape), dtype)};
+    const Tensor seed = to(randn(shape), dtype), lse_seed = randn({2, 2, shape[2]});
+    const auto results = [&, own = pattern](const TensorOptions& options) {
+      Tensors x;
+      for (const Tensor& each : given) x.push_back(clone(to(each, options)).requires_grad(true));
+      const auto [out, lse] = attention_with_lse(x[0], x[1], x[2], own, {.scale = 0.125});
+      Tensors found =
+          grad(sum(to(out, lse.dtype()) * to(seed, lse.options())) + sum(lse * to(lse_seed, lse.options())), x);
+      found.insert(found.end(), {detach(out), detach(lse)});
+      // The large first channel would only test the rounding of the scores' gradients.
+      for (const int i : {0, 1}) found[i] = where(to(is_first, options.device), 0, found[i]);
+      return found;
+    };
+    const Tensors expected = results(DType::f64);
+    on_reordered_routes([&] { results({dtype, device()}); },
+                        [&] {
+                          const Tensors found = results({dtype, device()});
+                          for (std::size_t i = 0; i < found.size(); ++i) {
+                            const Tensor error = to(found[i], {DType::f64, Device::cpu()}) - expected[i];
+                            EXPECT_LE(sum(pow(error, 2)).item<double>(), 4e-6 * sum(pow(expected[i], 2)).item<double>())
+                                << shape << ", result " << i;
+                          }
+                        });
   }
 }
 

@@ -49,7 +49,7 @@ TEST_P(Linking, InlinesAFunctionAndKeepsTheResult) {
   const std::string linked = cuda::compile(source, fusion::prelude(), 90, &into);
   EXPECT_TRUE(linked.starts_with("\177ELF"));
   EXPECT_NE(linked.find("_kernel"), std::string::npos);
-  for (const char* name : {"linked_uses", "linked_value", "linked_gradient"})
+  for (const char* name : {"linked_uses", "linked_value", "linked_gradient", "linked_shares", "linked_square"})
     EXPECT_EQ(linked.find(name), std::string::npos) << name << " is still a call";
   EXPECT_TRUE(cuda::compile(source, fusion::prelude(), 90, &into) == linked);
   EXPECT_EQ(starts, 1);

@@ -16,10 +16,13 @@ LACUNA_LINKED_PAIR
 extern "C" {
 __device__ bool linked_uses(int use);
 __device__ int linked_team();
+__device__ int linked_share_count();
+__device__ void linked_shares(int which, const uint64_t* words, const LinkedPair& at, bool of_key, unsigned* shares);
 __device__ double linked_value(int which, const uint64_t* words, const LinkedPair& at, const double* given);
 __device__ void linked_prefetch(int which, const uint64_t* words, const LinkedPair& at, bool of_keys);
 __device__ void linked_gradient(int which, const uint64_t* words, const LinkedPair& at, const double* given,
-                                double upstream, int duty, double* gradients, uint64_t* sums);
+                                double upstream, int duty, double* gradients, uint64_t* sums, uint64_t* square);
+__device__ void linked_square(int which, const uint64_t* words, const uint64_t* square, uint64_t* even, uint64_t* odd);
 __device__ void linked_finish(int which, const uint64_t* words, const LinkedPair& at, int duty, int lanes,
                               double factor, uint64_t* sums);
 }
@@ -43,10 +46,12 @@ namespace lacuna::detail::cuda {
 inline constexpr bool kIsLinked = true;
 __device__ inline bool may_use(LinkedUse use) { return linked_uses(use); }
 __device__ inline const uint64_t* words_of(const AttentionProblem& p) { return p.words; }
+__device__ inline int share_count() { return linked_share_count(); }
 #else
 inline constexpr bool kIsLinked = false;
 __device__ constexpr bool may_use(LinkedUse use) { return use != kUsesProduct && use != kUsesScore; }
 __device__ inline const uint64_t* words_of(const AttentionProblem&) { return nullptr; }
+__device__ constexpr int share_count() { return 0; }
 #endif
 
 /// Only the general kernels take functions, so link-time code leaves the others out.
@@ -69,19 +74,25 @@ __device__ Real own_score(const AttentionProblem& p, const LinkedPair& at, Real 
 template <LinkedUse kWhich>
 class LinkedSums {
  public:
-  /// Returns the gradient of what own_score() was given, short of the factor.
+  /// Returns the gradient of what own_score() was given, short of the factor. With a `square`, the terms of the reads
+  /// by pair are left there, at the pair's column, for add_square().
   template <class Real>
   __device__ Real add_score(const AttentionProblem& p, const LinkedPair& at, Duty duty, Real gradient, Real x,
-                            Real factor = 1) {
+                            Real factor = 1, LinkedSums* square = nullptr) {
     const double given[2] = {x, factor};
     double found;
-    add(p, at, duty, given, gradient, &found);
+    linked_gradient(kWhich, words_of(p), at, given, gradient, duty, &found, sums_, square ? square->sums_ : nullptr);
     return at.exists ? static_cast<Real>(found) : 0;
   }
 
   __device__ void add(const AttentionProblem& p, const LinkedPair& at, Duty duty, const double* given, double gradient,
                       double* found) {
-    linked_gradient(kWhich, words_of(p), at, given, gradient, duty, found, sums_);
+    linked_gradient(kWhich, words_of(p), at, given, gradient, duty, found, sums_, nullptr);
+  }
+
+  /// Moves those of a thread's 8 pairs in a square on to the sums of its two rows.
+  __device__ void add_square(const AttentionProblem& p, LinkedSums (&rows)[2]) const {
+    linked_square(kWhich, words_of(p), sums_, rows[0].sums_, rows[1].sums_);
   }
 
   /// The whole warp must call it. The threads whose numbers differ only in the bits of `lanes` have the same row.

@@ -25,8 +25,6 @@ class Line {
   /// A key's gradients are sums over a fold of heads.
   __device__ void mend(int64_t first_head) {
     const int folds = is_key_ ? p_.route.folds : 1;
-    const int64_t index = (is_key_ ? p_.keys : p_.queries).row(own_);
-    if (index < 0) return;
     Head stored = p_.head(first_head);
     stored.query /= folds;
     const Heads* results[2] = {!is_backward_ ? nullptr
@@ -39,9 +37,9 @@ class Line {
       for (int which = 0; which < 2; ++which) {
         if (results[which] == nullptr || column() >= results[which]->width) continue;
         if (is_key_ && p_.route.gathered)
-          body(results[which]->row<float>(stored, index) + column(), sums_[which]);
+          body(results[which]->row<float>(stored, own_) + column(), sums_[which]);
         else
-          body(results[which]->row<T>(stored, index) + column(), sums_[which]);
+          body(results[which]->row<T>(stored, own_) + column(), sums_[which]);
       }
     };
     bool is_finite = true;
@@ -80,19 +78,30 @@ class Line {
       }
       return;
     }
-    const TileLists& lists = is_key_ ? pairs_.by_column : pairs_.by_row;
+    for (int grid = 0; grid < pairs_.grid_count && for_listed(pairs_.grids[grid], matrix, visit);) ++grid;
+  }
+
+  template <class Visit>
+  __device__ bool for_listed(const RepairedPairs::Grid& grid, int64_t matrix, const Visit& visit) const {
+    const TileLists& lists = is_key_ ? grid.by_column : grid.by_row;
+    const SlotOrder &own_order = is_key_ ? grid.orders.keys : grid.orders.queries,
+                    &other_order = is_key_ ? grid.orders.queries : grid.orders.keys;
     const int tile = p_.route.tile;
-    const int64_t band = matrix * lists.bands + own_ / tile / lists.groups;
+    const int64_t slot = own_order.slots == nullptr ? own_ : own_order.slots[own_];
+    const int64_t band = matrix * lists.bands + slot / tile / lists.groups;
     for (int64_t at = lists.offsets[band]; at < lists.ends[band]; ++at) {
       const int32_t* step = lists.steps + at * (lists.groups + 1);
-      const int64_t number = step[1 + own_ / tile % lists.groups];
+      const int64_t number = step[1 + slot / tile % lists.groups];
       if (number == kAbsentTile) continue;
-      const uint64_t word = number == kFullTile ? ~uint64_t{0} : lists.masks[number * tile + own_ % tile];
+      const uint64_t word = number == kFullTile ? ~uint64_t{0} : lists.masks[number * tile + slot % tile];
       for (int bit = lane(); bit - lane() < tile; bit += kWarp) {
-        const int64_t other = int64_t{step[0]} * tile + bit;
-        if (!visit(other, bit < tile && other < others && (word >> bit & 1) != 0)) return;
+        int64_t other = int64_t{step[0]} * tile + bit;
+        const bool is_listed = bit < tile && (word >> bit & 1) != 0;
+        if (is_listed) other = other_order.token(other);
+        if (!visit(other, is_listed && other < (is_key_ ? p_.q.rows : p_.k.rows))) return false;
       }
     }
+    return true;
   }
 
   __device__ static float dot(const T* a, const T* b, int64_t width) {
@@ -115,8 +124,7 @@ class Line {
                                : 0;
       };
       const EntryPair<T> pair{head, rule.distance(query, key), bias(rule.bias) + bias(rule.key_bias)};
-      const int64_t q_row = p_.queries.row(query), k_row = p_.keys.row(key);
-      const auto score = score_of(rule, dot(p_.q.row<T>(head, q_row), p_.k.row<T>(head, k_row), p_.q.width), pair);
+      const auto score = score_of(rule, dot(p_.q.row<T>(head, query), p_.k.row<T>(head, key), p_.q.width), pair);
       const int64_t number = head.flat * p_.q.rows + query;
       const Statistics<float> saved = p_.statistics_of<float>(head)[query];
       const LinkedPair at = linked_pair(head, query, key, true, false);
@@ -126,9 +134,9 @@ class Line {
       const float kept = is_kept ? static_cast<float>(p_.dropout.scale) : 0;
       factors[1] = probability * kept;
       if (is_backward_) {
-        const T* out_grad = p_.out_grad.row<T>(head, q_row);
-        const float delta = p_.delta_of(number, dot(out_grad, p_.out.row<T>(head, q_row), p_.v.width)),
-                    slope = kept * dot(out_grad, p_.v.row<T>(head, k_row), p_.v.width);
+        const T* out_grad = p_.out_grad.row<T>(head, query);
+        const float delta = p_.delta_of(number, dot(out_grad, p_.out.row<T>(head, query), p_.v.width)),
+                    slope = kept * dot(out_grad, p_.v.row<T>(head, key), p_.v.width);
         float gradient = score_gradient(probability, slope, delta);
         if (may_use(kUsesScore)) gradient = LinkedSums<kUsesScore>().add_score(p_, at, kNoDuty, gradient, score.value);
         factors[0] = product_gradient(rule, gradient, score.capped, pair) * rule.scale.narrow;
@@ -136,11 +144,11 @@ class Line {
     }
     for (unsigned rest = __ballot_sync(kWholeWarp, exists); rest != 0; rest &= rest - 1) {
       const int from = __ffs(rest) - 1;
+      const int64_t index = __shfl_sync(kWholeWarp, other, from);
       const auto add = [&](int which, const Heads& rows) {
         const float factor = __shfl_sync(kWholeWarp, factors[which], from);
         if (column() >= rows.width) return;
-        const Values row =
-            load_pack<kPack>(rows.row<T>(head, (is_key_ ? p_.queries : p_.keys).row(other - lane() + from)) + column());
+        const Values row = load_pack<kPack>(rows.row<T>(head, index) + column());
         for (int i = 0; i < kPack; ++i) sums_[which][i] = fmaf(factor, row[i], sums_[which][i]);
       };
       if (is_backward_) add(0, is_key_ ? p_.q : p_.k);

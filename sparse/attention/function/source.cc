@@ -5,8 +5,8 @@
 #include <cstring>
 #include <unordered_map>
 
-#include "lacuna/ops/fuse/kernel.h"
-#include "lacuna/sparse/attention/function/program.h"
+#include "lacuna/sparse/attention/function/linear_sum.h"
+#include "lacuna/sparse/attention/function/source_helpers.h"
 #include "lacuna/tensor/detail/check.h"
 
 namespace lacuna::detail {
@@ -15,101 +15,10 @@ namespace {
 using fusion::name_of;
 using Kind = PairStep::Kind;
 
-// The loads are not volatile, so the compiler shares one among all the pairs of a row or of a column.
-constexpr const char* kHelpers = LACUNA_TEXT(LACUNA_LINKED_PAIR) R"(
-#define INLINE __device__ __forceinline__
-#define ENTRY extern "C" __device__ __inline_hint__
-extern "C" __device__ void linked_add_exactly(i64* bins, i64 stride, double x, bool is_wide);
-template <class T> INLINE T word(const u64* words, int i) { return *(const T*)(words + i); }
-INLINE f32 get(const f32* p) { f32 x; asm("ld.global.nc.f32 %0, [%1];" : "=f"(x) : "l"(p)); return x; }
-INLINE f64 get(const f64* p) { f64 x; asm("ld.global.nc.f64 %0, [%1];" : "=d"(x) : "l"(p)); return x; }
-INLINE i64 get(const i64* p) { i64 x; asm("ld.global.nc.s64 %0, [%1];" : "=l"(x) : "l"(p)); return x; }
-INLINE i32 token(const i32* p) { i32 x; asm("ld.global.nc.s32 %0, [%1];" : "=r"(x) : "l"(p)); return max(x, 0); }
-INLINE f32 get_one_of_two(const f32* p, int step, bool aligned) {
-  if (!aligned) return get(p + step);
-  f32 x, y;
-  asm("ld.global.nc.v2.f32 {%0, %1}, [%2];" : "=f"(x), "=f"(y) : "l"(p + (step & ~1)));
-  return step & 1 ? y : x;
-}
-INLINE void prefetch(const void* p) { asm volatile("prefetch.global.L1 [%0];" :: "l"(p)); }
-INLINE int small_whole(f32 x) { return __float_as_int(x + 12582912.0f) - 0x4b400000; }
-INLINE f32 quick_relu(f32 x) { asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x)); return x; }
-INLINE f32 either(bool test, f32 yes, f32 no) {
-  asm("{ .reg .pred p; setp.ne.u32 p, %2, 0; selp.f32 %0, %0, %1, p; }" : "+f"(yes) : "f"(no), "r"((unsigned)test));
-  return yes;
-}
-INLINE f32 roughly_over(f32 x, f32 y) { asm("div.full.f32 %0, %0, %1;" : "+f"(x) : "f"(y)); return x; }
-INLINE f32 refined(f32 x, f32 step) { return either(fabsf(step) < fabsf(x), x + step, x); }
-INLINE f32 over(f32 x, f32 y) { const f32 q = roughly_over(x, y); return refined(q, roughly_over(fmaf(-q, y, x), y)); }
-INLINE f32 times_over(f32 x, f32 y, f32 z) {
-  return either((x * x - 1) * (z * z - 1) > 0, either(y == 0, 0, y * roughly_over(x, z)), roughly_over(x * y, z));
-}
-INLINE f32 root(f32 x) {
-  f32 r;
-  asm("sqrt.approx.f32 %0, %1;" : "=f"(r) : "f"(x));
-  return refined(r, roughly_over(fmaf(-r, r, x), 2 * r));
-}
-INLINE f32 power(f32 x, f32 y) {
-  const f32 size = either((y == 0) | (fabsf(x) == 1), 1, exp2f(y * log2f(fabsf(x))));
-  return either(y != rintf(y), either((x < 0) & !isinf(x), __int_as_float(0x7fffffff), size),
-                either(0.5f * y != rintf(0.5f * y), copysignf(size, x), size));
-}
-INLINE f32 half_turns(f32 x) { const f64 turns = x * 0.15915494309189535; return 2 * (turns - rint(turns)); }
-#define QUICK(name, op) INLINE f32 name(f32 x) { asm(op " %0, %0;" : "+f"(x)); return x; }
-QUICK(quick_sqrt, "sqrt.approx.ftz.f32") QUICK(quick_rsqrt, "rsqrt.approx.ftz.f32") QUICK(quick_tanh, "tanh.approx.f32")
-QUICK(quick_exp2, "ex2.approx.ftz.f32") QUICK(quick_log2, "lg2.approx.ftz.f32") QUICK(inverse, "rcp.approx.ftz.f32")
-
-template <class N> INLINE N checked(N index, N size, const LinkedPair& at, const u64* words) {
-  const bool fits = index >= 0 && index < size;
-  if (!kIsBackward && !fits && at.exists) check((i64)index, (i64)size, words[0], word<i64*>(words, 1));
-  return fits ? index : 0;
-}
-
-template <class T> INLINE T sum_over(T x, int lanes) {
-  _Pragma("unroll") for (int distance = 16; distance > 0; distance /= 2)
-    if (lanes & distance) x += __shfl_xor_sync(0xffffffff, x, distance);
-  return x;
-}
-
-// One of the copies of a table's gradient, or else its exact bins.
-template <class T, bool kIsExact> struct Gradient {
-  INLINE T* own() const { return (T*)sums + (blockIdx.x & last_copy) * size; }
-  INLINE void add(i64 at, T x) const {
-    if (x == 0) return;
-    if (kIsExact) return linked_add_exactly((i64*)sums + at, size, x, sizeof(T) == 8);
-    __builtin_assume(__isGlobal(own() + at));
-    atomicAdd(own() + at, x);
-  }
-  template <int kChannels> INLINE void add_channels(i64 at, const T* x, int column) const {
-#if __CUDA_ARCH__ >= 900
-    if constexpr (!kIsExact && sizeof(T) == 4 && kChannels % 4 == 0 && kLanes % 4 == 0) {
-      EACH if (j % 4 == 0 && column + j < kChannels)
-        asm volatile("red.relaxed.gpu.global.add.v4.f32 [%0], {%1, %2, %3, %4};"
-                     :: "l"(own() + at + column + j), "f"(x[j]), "f"(x[j + 1]), "f"(x[j + 2]), "f"(x[j + 3]));
-      return;
-    }
-#endif
-    EACH if (column + j < kChannels) add(at + column + j, x[j]);
-  }
-  void* sums;
-  i64 size;
-  unsigned last_copy;
-};
-
-// Neighbouring pairs often read the same element, so their terms are summed before they go to memory.
-template <class T, class Position> struct Run {
-  template <class To> INLINE void add(const To& to, Position position, T x, bool counts) {
-    if (counts && position != at) to.add(at, sum), at = position, sum = 0;
-    if (counts) sum += x;
-  }
-  Position at;
-  T sum;
-};
-)";
-
 /// What each entry does for one of the two functions.
 struct Bodies {
-  std::string value, gradient, finish, prefetch;
+  std::string value, gradient, finish, prefetch, shares, square;
+  int share_count = 0;
 };
 
 class Writer {
@@ -131,6 +40,15 @@ class Writer {
 
   Bodies write(bool is_backward) {
     Bodies bodies;
+    for (int which = 0; which < std::ssize(program_.reads) && shared_reads_.size() < kLinkedShares; ++which) {
+      if (!is_summed(which)) continue;
+      const LinearSum sum(program_, program_.reads[which].position);
+      if (std::ranges::count(sum.terms, Side::pair, &LinearSum::Term::side) == std::ssize(sum.terms)) continue;
+      const std::string of_key = share(which, sum, Side::key), of_query = share(which, sum, Side::query);
+      line("shares[", shared_reads_.size(), "] = of_key ? ", of_key, " : ", of_query, ";");
+      shared_reads_.push_back(which);
+    }
+    bodies.shares = end_body(""), bodies.share_count = static_cast<int>(shared_reads_.size());
     define(program_.value);
     bodies.value = end_body(text("return ", value(program_.value), ";"));
     for (int which = 0; which < std::ssize(program_.reads); ++which) {
@@ -148,6 +66,12 @@ class Writer {
            step == kNoStep ? "0" : value(step), ";");
     }
     bodies.gradient = end_body("");
+    for (int which = 0; which < std::ssize(program_.reads); ++which) {
+      if (program_.reads[which].is_learned() && fits_a_square(which))
+        line("add_square(", gradient(which), ", ", run(which, "square"), ", *", run(which, "even"), ", *",
+             run(which, "odd"), ");");
+    }
+    bodies.square = end_body("");
     for (int which = 0; which < std::ssize(program_.reads); ++which) finish_gradient(which);
     bodies.finish = end_body("");
     return bodies;
@@ -213,15 +137,46 @@ class Writer {
     return text("token(", parameter(slot, "const i32*", (of_key ? p_.keys : p_.queries).tokens), " + ", slot, ")");
   }
 
+  bool is_summed(int which) const {
+    return program_.reads[which].side == Side::pair && program_.reads[which].size <= INT32_MAX;
+  }
+
+  /// The terms of a read's position that depend on this side.
+  std::string share(int which, const LinearSum& sum, Side side) {
+    std::string found = side == Side::query ? parameter(text("constant", which), "unsigned", sum.constant) : "0u";
+    for (const LinearSum::Term& term : sum.terms) {
+      if (term.side != side) continue;
+      define(term.step);
+      const PairStep& step = program_.steps[term.step];
+      const bool is_small = step.held == DType::f32 && std::max(-step.low, step.high) < 0x1p22;
+      found += text(" + (unsigned)", is_small ? "small_whole(" : "(i64)(", value(term.step), ") * ",
+                    parameter(text("factor", which, "of", term.step), "unsigned", term.factor));
+    }
+    return "(" + found + ")";
+  }
+
+  /// A bad index is reported by its check, and meanwhile reads some other element.
+  std::string summed_position(int which) {
+    const PairRead& read = program_.reads[which];
+    const LinearSum sum(program_, read.position);
+    for (const int check : sum.checks) define(check);
+    std::string sides = share(which, sum, Side::query);
+    sides += " + " + share(which, sum, Side::key);
+    if (const auto at = std::ranges::find(shared_reads_, which); at != shared_reads_.end()) {
+      const std::string member = text("_shares->of_read[", at - shared_reads_.begin(), "]");
+      sides = text("(at.query_shares ? at.query", member, " + at.key", member, " : ", sides, ")");
+    }
+    sides += " + " + share(which, sum, Side::pair);
+    const auto last = static_cast<uint32_t>(read.size - (read.has_channels ? program_.channels : 1));
+    return text("min(", sides, ", ", parameter(text("last", which), "unsigned", last), ")");
+  }
+
   /// Without the step of a query or a key, if that is left out.
   std::string position(int which, bool with_step = true) {
     const PairRead& read = program_.reads[which];
     const char* type = index_type(read);
-    if (read.side == Side::pair) {
-      define(read.position);
-      const bool is_small = program_.steps[read.position].held == DType::f32 && read.size < 1 << 22;
-      return text(is_small ? "small_whole" : type, "(", value(read.position), ")");
-    }
+    if (is_summed(which)) return summed_position(which);
+    if (read.side == Side::pair) return define(read.position), text("i64(", value(read.position), ")");
     std::string sum = read.first == 0 ? "0" : parameter(text("first", which), type, read.first);
     const auto add = [&](const char* use, const std::string& index, int64_t stride) {
       if (stride > 0) sum += text(" + (", type, ")", index);
@@ -382,9 +337,14 @@ class Writer {
     return read.side == Side::pair ? "false" : read.side == Side::query ? "duty == 1" : "true";
   }
   std::string sums(int which) const { return text("((", program_.reads[which].held, "*)(sums + ", 8 * which, "))"); }
-  std::string run(int which) const {
+  std::string run(int which, const char* array = "sums") const {
     const PairRead& read = program_.reads[which];
-    return text("((Run<", read.held, ", ", index_type(read), ">*)(sums + ", 8 * which, "))");
+    return text("((Run<", read.held, ", ", read.size <= INT32_MAX ? "unsigned" : "i64", ">*)(", array, " + ", 8 * which,
+                "))");
+  }
+  /// Whether each of its terms takes one word.
+  bool fits_a_square(int which) const {
+    return is_summed(which) && program_.reads[which].held == DType::f32 && program_.channels == 0;
   }
 
   void add_to_gradient(int which) {
@@ -399,7 +359,9 @@ class Writer {
            read.gradient, ", at.column);");
     } else {
       line("  if (", is_own(read), ") { if (at.counts) *", sums(which), " += ", term, "; }");
-      line("  else ", run(which), "->add(", gradient(which), ", ", at, ", ", term, ", at.counts);");
+      const std::string next = text("{(decltype(", run(which), "->at))", at, ", at.counts ? ", term, " : 0}");
+      if (fits_a_square(which)) line("  else if (square) ", run(which, "square"), "[at.column] = ", next, ";");
+      line("  else ", run(which), "->add(", gradient(which), ", ", next, ");");
     }
     line("}");
   }
@@ -427,8 +389,19 @@ class Writer {
   std::vector<uint64_t>& words_;
   std::vector<bool> is_exact_, is_defined_ = std::vector<bool>(program_.steps.size());
   std::unordered_map<std::string, std::string> parameters_;
+  std::vector<int> shared_reads_;
   std::string body_;
 };
+
+/// Forward is the same whether or not anything is learned, so training and inference share its kernel.
+int uses_of(const PairProgram& score, bool is_backward) {
+  if (!is_backward) return int{std::ranges::count(score.steps, Kind::check, &PairStep::kind) > 0} << kUsesChecks;
+  const int slope = score.input_gradients[0];
+  int uses = int{slope == kNoStep || score.steps[slope].kind != Kind::upstream} << kUsesSlope;
+  for (const PairRead& read : score.reads)
+    uses |= int{read.is_learned()} << (duty_for(read.side) == kKeysDuty ? kUsesKeysDuty : kUsesQueriesDuty);
+  return uses;
+}
 
 static_assert(kLinkedSums == 8 * PairProgram::kMostReads && kQueriesDuty == 1);
 
@@ -436,7 +409,11 @@ static_assert(kLinkedSums == 8 * PairProgram::kMostReads && kQueriesDuty == 1);
 
 LinkedSource write_linked_source(const AttentionProblem& p, bool is_backward, int team, void* report) {
   const ScoreRule& rule = p.rule;
-  LinkedSource source{"", {std::bit_cast<uint64_t>(+"take"), std::bit_cast<uint64_t>(report)}};
+  LinkedSource source{"", {std::bit_cast<uint64_t>(+"take"), std::bit_cast<uint64_t>(report), 0}};
+  const int of_score = rule.score_function == nullptr ? 0 : uses_of(rule.score_function->program, is_backward);
+  if ((of_score >> kUsesChecks & 1) != 0)
+    source.words[kEachHeadChecks] =
+        p.masked_matrix.count() > 1 || checks_differ_by_head(rule.score_function->program) ? 1 : 0;
   std::array<Bodies, 2> bodies;
   const std::array functions{rule.product_function, rule.score_function};
   for (const LinkedUse which : {kUsesProduct, kUsesScore}) {
@@ -445,23 +422,31 @@ LinkedSource write_linked_source(const AttentionProblem& p, bool is_backward, in
   const int uses = int{functions[0] != nullptr} << kUsesProduct | int{functions[1] != nullptr} << kUsesScore |
                    int{rule.computes_terms || rule.has_biases()} << kUsesTerms |
                    int{p.dropout.drops_any()} << kUsesDropout | int{p.sums_deltas} << kUsesExactDeltas |
-                   int{rule.mask.defined()} << kUsesMask;
-  const auto entry = [&](const char* type, const char* name, const char* parameters, std::string Bodies::* body) {
-    return std::string("ENTRY ") + type + " linked_" + name + "(int which, const u64* words, const LinkedPair& at, " +
-           parameters + ") {\n  if (which == 0) {\n" + bodies[0].*body + "  } else {\n" + bodies[1].*body + "  }\n" +
+                   int{rule.mask.defined()} << kUsesMask | of_score;
+  const auto entry = [&](const char* type, const char* name, const std::string& parameters,
+                         std::string Bodies::* body) {
+    return std::string("ENTRY ") + type + " linked_" + name + "(int which, const u64* words, " + parameters +
+           ") {\n  if (which == 0) {\n" + bodies[0].*body + "  } else {\n" + bodies[1].*body + "  }\n" +
            (body == &Bodies::value ? "  return 0;\n}\n" : "}\n");
   };
   using std::to_string;
-  source.text =
-      "constexpr int kLanes = " + to_string(16 / element_size(p.dtype)) + ", kTeam = " + to_string(team) +
-      ", kApart = 1, kIsBackward = " + to_string(int{is_backward}) + ";\n#include \"prelude.cuh\"\n" + kHelpers +
-      "ENTRY bool linked_uses(int use) { return " + to_string(uses) +
-      " >> use & 1; }\nENTRY int linked_team() { return kTeam; }\n" +
-      entry("double", "value", "const double* given", &Bodies::value) +
-      entry("void", "prefetch", "bool of_keys", &Bodies::prefetch) +
-      entry("void", "gradient", "const double* given, double upstream, int duty, double* gradients, u64* sums",
-            &Bodies::gradient) +
-      entry("void", "finish", "int duty, int lanes, double factor, u64* sums", &Bodies::finish);
+  const auto constant = [](const char* signature, const std::string& value) {
+    return std::string("ENTRY ") + signature + " { return " + value + "; }\n";
+  };
+  const std::string at = "const LinkedPair& at, ";
+  source.text = "constexpr int kLanes = " + to_string(16 / element_size(p.dtype)) + ", kTeam = " + to_string(team) +
+                ", kApart = 1, kIsBackward = " + to_string(int{is_backward}) + ";\n#include \"prelude.cuh\"\n" +
+                kSourceHelpers + constant("bool linked_uses(int use)", to_string(uses) + " >> use & 1") +
+                constant("int linked_team()", "kTeam") +
+                constant("int linked_share_count()", to_string(bodies[kUsesScore].share_count)) +
+                entry("void", "shares", at + "bool of_key, unsigned* shares", &Bodies::shares) +
+                entry("double", "value", at + "const double* given", &Bodies::value) +
+                entry("void", "prefetch", at + "bool of_keys", &Bodies::prefetch) +
+                entry("void", "gradient",
+                      at + "const double* given, double upstream, int duty, double* gradients, u64* sums, u64* square",
+                      &Bodies::gradient) +
+                entry("void", "square", "const u64* square, u64* even, u64* odd", &Bodies::square) +
+                entry("void", "finish", at + "int duty, int lanes, double factor, u64* sums", &Bodies::finish);
   return source;
 }
 

@@ -31,6 +31,12 @@ struct AttentionProblem {
     return static_cast<Statistics<Real>*>(statistics) + head.flat * q.rows;
   }
 
+  /// Where the arrays of [B * H, M] have a query, or -1 if it is past the end or its slot is empty.
+  LACUNA_HOST_DEVICE int64_t place_of(const Head& head, int64_t query) const {
+    const int64_t row = query < q.rows ? queries.row(query) : -1;
+    return row < 0 ? -1 : head.flat * (queries.corners == nullptr ? q.rows : queries.token_count) + row;
+  }
+
   /// `query` counts through all the heads.
   template <class Real>
   LACUNA_HOST_DEVICE Real delta_of(int64_t query, Real out_grad_dot_out) const {
@@ -51,12 +57,15 @@ struct AttentionProblem {
   // These are [B * H, M], in the compute dtype.
   void* statistics = nullptr;
   const void* lse_grad = nullptr;  ///< Null for zeros.
-  void* deltas = nullptr;          ///< Backward writes them. Null will do, but for the CPU's rows.
+  void* deltas = nullptr;          ///< Backward writes them. Null will do, but for the CPU's rows and to continue.
   /// Tile kernels set it to kAlarm if a result is not finite: see repair.h. It is null if nothing is hidden.
   uint64_t* alarm = nullptr;
 
   /// On a reordered route, everything above counts its rows in slots.
   SlotOrder queries, keys;
+  /// In place, the results already hold those of the pattern's earlier grids, and this one's join them.
+  /// The first of those has left the deltas.
+  bool continues = false;
 
   int64_t head_count = 0;  ///< B * H
   DType dtype = DType::f32;

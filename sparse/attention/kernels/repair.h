@@ -10,10 +10,16 @@
 
 namespace lacuna::detail {
 
-/// A selection, or else the lists of a pattern.
+/// A selection, or else the lists of a pattern or of each of its grids. The problem has the tokens in their own order.
 struct RepairedPairs {
+  struct Grid {
+    TileLists by_row, by_column;
+    SlotOrders orders;
+  };
+
   Selected selected = {};
-  TileLists by_row = {}, by_column = {};
+  Grid grids[kMostGrids] = {};
+  int grid_count = 0;
 };
 
 struct RepairKernels {

@@ -22,6 +22,7 @@ struct Situation {
   const PatternImpl& scattered(const Route& route) const {
     return (route.mixed ? parts().scattered : call.pattern()).impl();
   }
+  std::size_t grids() const { return grids_of(call.pattern().impl()).size(); }
   const TilePlan& plan(const Route& route) const { return tile_plan(tiled(route), route.tile, device); }
   int64_t multiprocessors() const { return gpu::multiprocessors(device.index()); }
 

@@ -158,7 +158,7 @@ constexpr std::array kTable{
     Row{"one_pass", &Route::one_pass,
         [](S s, R r) {
           if (!s.on_gpu) return r.has_rows() && !r.narrow_rows && !s.call.is_forward_only;
-          if (s.call.is_forward_only || r.tile != 64 || r.gathered || r.reordered ||
+          if (s.call.is_forward_only || r.tile != 64 || r.gathered || (r.in_place && s.grids() > 1) ||
               r.tile_variant() > Variant::general || s.width <= 32 || s.width > kWidestTile || !s.has_few_bands ||
               is_deterministic() || score_learns_by_row(s.call))
             return false;

@@ -60,15 +60,20 @@ struct Pass {
     const SlotProblem in_slots(p, part.orders, device, is_backward);
     const TileAttentionKernels& tiles = kernels<TileAttentionKernels>(device);
     (is_backward ? tiles.backward : tiles.forward)(in_slots.problem, plan(part, p.route));
-    if (is_backward || p.route.splits == 1) repair_on_a_gpu(in_slots.problem, &part);
     in_slots.write_back();
+    if (p.route.mixed) repair_on_a_gpu(p);
   }
 
-  void repair_on_a_gpu(const AttentionProblem& p, const Part* part) const {
+  /// It mends the whole result, or on a mixed route the tiles' part of it.
+  void repair_on_a_gpu(const AttentionProblem& p) const {
     if (p.alarm == nullptr || device.is_cpu()) return;
-    if (part == nullptr) return RepairKernels::cuda.repair(p, {selected(p)}, is_backward);
-    const TilePlan& lists = plan(*part, p.route);
-    RepairKernels::cuda.repair(p, {.by_row = lists.forward, .by_column = lists.by_column}, is_backward);
+    RepairedPairs pairs{parts.empty() ? selected(p) : Selected()};
+    for (const Part& part : parts) {
+      if (!part.is_tiled) continue;
+      const TilePlan& lists = plan(part, p.route);
+      pairs.grids[pairs.grid_count++] = {lists.forward, lists.by_column, part.orders};
+    }
+    RepairKernels::cuda.repair(p, pairs, is_backward);
   }
 
   const AttentionCall& call;
@@ -135,10 +140,11 @@ void run_forward(AttentionProblem p, const Pass& pass) {
     part.is_tiled ? pass.run_tiles(p, part)
                   : row_kernels(p.route, device).forward(p, row_lists(part.pattern, Along::rows, false, device));
     // On to the next part, which leaves the sinks to the first.
+    p.rule.sinks = {}, p.continues = p.route.in_place;
+    if (p.continues) continue;
     p.out.data = static_cast<std::byte*>(p.out.data) + p.out.batch * p.out.batch_stride * element_size(p.dtype);
     p.statistics =
         static_cast<std::byte*>(p.statistics) + 2 * p.head_count * p.q.rows * element_size(compute_dtype(p.dtype));
-    p.rule.sinks = {};
   }
 }
 
@@ -177,16 +183,20 @@ AttentionInputs allocate_gradients(Arrangement& arranged, const AttentionInputs&
 
 /// Given the whole output and the whole rows' statistics, the gradients of a pattern's parts add up.
 AttentionInputs run_backward(Arrangement& arranged, const AttentionInputs& inputs, const Pass& pass) {
-  const AttentionProblem& p = arranged.problem;
+  AttentionProblem& p = arranged.problem;
   const Device device = pass.device;
   if (pass.call.selection() != nullptr) {
     AttentionInputs found = allocate_gradients(arranged, inputs, p.route.gathered || p.route.tile == 0);
     selection_kernels(p.route, device).backward(p, pass.selected(p));
-    pass.repair_on_a_gpu(p, nullptr);
     return found;
   }
   AttentionInputs total;
   for (const Part& part : pass.parts) {
+    p.continues = p.route.in_place && total.q.defined();
+    if (p.continues) {
+      pass.run_tiles(p, part);
+      continue;
+    }
     AttentionInputs found = allocate_gradients(arranged, inputs);
     if (part.is_tiled) {
       pass.run_tiles(p, part);
@@ -275,12 +285,12 @@ Attended attend(const AttentionCall& call, const AttentionInputs& inputs, std::o
       arranged.write(p.out, q, route.packed_heads ? Shape(p.q.batch, p.q.heads, p.q.rows, shape[-1]) : shape);
   const Alarm alarm(p, routed, q.device());
   const Pass pass(routed, inputs, route, false);
-  if (const int64_t parts = std::max<int64_t>(std::ssize(pass.parts), route.splits); parts > 1)
+  if (const int64_t parts = std::max<int64_t>(std::ssize(pass.parts), route.splits); parts > 1 && !route.in_place)
     run_forward_in_parts(p, pass, parts);
   else
     run_forward(p, pass);
   functions.require_good_indices();
-  if (pass.parts.empty() || route.splits > 1) pass.repair_on_a_gpu(p, pass.parts.empty() ? nullptr : pass.parts.data());
+  if (!route.mixed) pass.repair_on_a_gpu(p);
   if (alarm.rang_on_the_cpu()) {
     const Attended again = attend(on_a_pattern(call, inputs), inputs, Route());
     return {again.out, again.statistics, route};
@@ -327,15 +337,17 @@ AttentionInputs attention_gradients(const AttentionCall& call, const AttentionIn
                                    ? with_rounding_of_deltas(lse_grad, call, inputs, attended.out, upstream.out)
                                    : lse_grad;
   p.lse_grad = elements<void>(with_rounding);
-  const bool keeps_deltas =
-      (q.device().is_cpu() && (p.route.tile == 0 || p.route.mixed || p.route.gathered)) || inputs.sinks.defined();
+  const Pass pass(call, inputs, p.route, true);
+  const bool keeps_deltas = (q.device().is_cpu() && (p.route.tile == 0 || p.route.mixed || p.route.gathered)) ||
+                            inputs.sinks.defined() || (route.in_place && pass.parts.size() > 1);
   const Tensor deltas = keeps_deltas ? empty(leading(q.shape(), 1), attended.statistics.options()) : Tensor();
   p.deltas = elements<void>(deltas);
   const TableGradients tables(p, wanted, q.device());
   const FunctionTables functions(p, call, inputs, true);
 
   const Alarm alarm(p, call, q.device());
-  AttentionInputs gradients = run_backward(arranged, inputs, Pass(call, inputs, p.route, true));
+  AttentionInputs gradients = run_backward(arranged, inputs, pass);
+  if (!route.mixed) pass.repair_on_a_gpu(p);
   if (alarm.rang_on_the_cpu()) {
     return attention_gradients(on_a_pattern(call, inputs), inputs, {attended.out, attended.statistics, Route()},
                                upstream, wanted);

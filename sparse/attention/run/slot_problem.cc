@@ -21,7 +21,6 @@ SlotProblem::SlotProblem(const AttentionProblem& given, const SlotOrders& orders
     reorder(p.k_grad, p.keys, true), reorder(p.v_grad, p.keys, true);
   }
 
-  // The small arrays are always copied.
   const auto reordered = [&](const void* data, int64_t count, int64_t width, const SlotOrder& order, DType dtype,
                              bool is_result) {
     Heads array{.batch = count, .heads = 1, .rows = order.token_count, .width = width};
@@ -29,9 +28,11 @@ SlotProblem::SlotProblem(const AttentionProblem& given, const SlotOrders& orders
     if (data != nullptr) replace(array, order, dtype, is_result);
     return array.data;
   };
-  p.statistics = reordered(p.statistics, p.head_count, 2, p.queries, DType::f32, !is_backward);
-  p.lse_grad = reordered(p.lse_grad, p.head_count, 1, p.queries, DType::f32, false);
-  p.deltas = reordered(p.deltas, p.head_count, 1, p.queries, DType::f32, true);
+  if (!p.route.in_place) {
+    p.statistics = reordered(p.statistics, p.head_count, 2, p.queries, DType::f32, !is_backward);
+    p.lse_grad = reordered(p.lse_grad, p.head_count, 1, p.queries, DType::f32, false);
+    p.deltas = reordered(p.deltas, p.head_count, 1, p.queries, DType::f32, true);
+  }
   if (PairTable& mask = p.rule.mask; mask.matrix_stride > 1) {
     const SlotOrder& order = mask.row_stride != 0 ? p.queries : p.keys;
     mask.data = reordered(mask.data, mask.matrix.count(), 1, order, mask.dtype, false);

@@ -11,9 +11,8 @@ void launch_general_tiles64(TilePass pass, const AttentionProblem& problem, cons
       if (width > 192) return launch_tiles<WgmmaEngine<T, kWidestOnHopper, kPass>, general>(problem, work);
       if (width > kWidestTile) return launch_tiles<WgmmaEngine<T, 192, kPass>, general>(problem, work);
       if (width > 64) return launch_tiles<WgmmaEngine<T, kWidestTile, kPass>, general, staged>(problem, work);
-      if (width > 32 || work.variant == general)
-        return launch_tiles<WgmmaEngine<T, 64, kPass>, general, staged>(problem, work);
-      launch_tiles<WgmmaEngine<T, 32, kPass>, staged>(problem, work);
+      if (width > 32) return launch_tiles<WgmmaEngine<T, 64, kPass>, general, staged>(problem, work);
+      launch_tiles<WgmmaEngine<T, 32, kPass>, general, staged>(problem, work);
     });
   });
 }

@@ -59,18 +59,29 @@ struct Wgmma {
     }
   }
 
-  /// Likewise for the box of a grid that begins at this slot.
-  __device__ static void load_box(Matrix& to, const CUtensorMap& map, const Heads& array, const Head& head, int slot,
-                                  uint64_t& barrier, const SlotOrder& order) {
+  /// Likewise for the same rows of several arrays, or in place for the box of a grid that begins at that slot.
+  template <int kCount>
+  __device__ static void load(Matrix* to, const CUtensorMap (&maps)[kCount], const Heads* arrays, const Head& head,
+                              int row, const SlotOrder& order, uint64_t& barrier,
+                              cute::TMA::CacheHintSm90 hint = cute::TMA::CacheHintSm90::EVICT_NORMAL) {
+    if (order.corners == nullptr) {
+      for (int which = 0; which < kCount; ++which)
+        load(to[which], maps[which], arrays[which], head, row, barrier, hint);
+      return;
+    }
     const int shift = __ffs(order.width * order.height) - 1;
+    const int2* corners = reinterpret_cast<const int2*>(order.corners) + (row >> shift);
+    int2 next = __ldg(corners);
 #pragma unroll 1
-    for (int row = 0; row < kPanelRows; row += 1 << shift) {
-      const int2 corner = __ldg(reinterpret_cast<const int2*>(order.corners) + ((slot + row) >> shift));
+    for (int first = 0; first < kPanelRows; first += 1 << shift) {
+      const int2 corner = next;
+      if (first + (1 << shift) < kPanelRows) next = __ldg(++corners);
 #pragma unroll
-      for (int panel = 0; panel < kPanels; ++panel) {
-        cute::SM90_TMA_LOAD_5D::copy(&map, &barrier, static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                     to[panel].packs[row], panel * kPanelWidth, corner.x, corner.y,
-                                     static_cast<int>(array.own(head)), static_cast<int>(head.batch));
+      for (int part = 0; part < kCount * kPanels; ++part) {
+        const int which = part / kPanels, panel = part % kPanels;
+        cute::SM90_TMA_LOAD_5D::copy(&maps[which], &barrier, static_cast<uint64_t>(hint), to[which][panel].packs[first],
+                                     panel * kPanelWidth, corner.x, corner.y, static_cast<int>(arrays[which].own(head)),
+                                     static_cast<int>(head.batch));
       }
     }
   }

@@ -25,7 +25,7 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
     if (kWidth > kWidestTile || (kWidth > 64 && reads_biases)) return 255;
     if (kPass == TilePass::forward) return 128;
     if (kPass == TilePass::keys) return kWidth <= 32 || (kWidth <= 64 && is_plain) ? 168 : 255;
-    return kWidth <= 64 && is_plain ? 128 : 168;
+    return (kWidth <= 64 && is_plain) || (kWidth <= 32 && !reads_biases) ? 128 : 168;
   }
 
   static int shared_bytes(const TileLaunch& launch) {
@@ -104,22 +104,14 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
     const int stage = step % kStages, own_groups = step == 0 ? launch_.lists.groups : 0;
     uint64_t& barrier = shared().loaded[stage];
     cute::set_barrier_transaction_bytes(barrier, (2 + own_groups * kOwnCount) * sizeof(Matrix) + kRecordBytes);
-    const auto load_matrices = [&](const auto& load) {
-      for (int group = 0; group < own_groups; ++group) {
-        for (int which = 0; which < kOwnCount; ++which)
-          load(launch_.own_order, Ops::kReadOnce, own(group, which), sources_.own[which], launch_.own[which],
-               band_.head, band_.top + group * kTile);
-      }
-      Head head = band_.head;
-      const int row = owns_keys(kPass) ? launch_.unfold(head, left) : left;
-      for (int which = 0; which < 2; ++which)
-        load(launch_.streamed_order, cute::TMA::CacheHintSm90::EVICT_NORMAL, shared().streamed[stage][which],
-             sources_.streamed[which], launch_.streamed[which], head, row);
-    };
-    if (launch_.own_order.corners == nullptr)
-      load_matrices([&](const SlotOrder&, auto hint, auto&&... what) { Ops::load(what..., barrier, hint); });
-    else
-      load_matrices([&](const SlotOrder& order, auto, auto&&... what) { Ops::load_box(what..., barrier, order); });
+    for (int group = 0; group < own_groups; ++group) {
+      Ops::load(&own(group, 0), sources_.own, launch_.own, band_.head, band_.top + group * kTile, launch_.own_order,
+                barrier, Ops::kReadOnce);
+    }
+    Head head = band_.head;
+    const int row = owns_keys(kPass) ? launch_.unfold(head, left) : left;
+    Ops::load(shared().streamed[stage], sources_.streamed, launch_.streamed, head, row, launch_.streamed_order,
+              barrier);
     if constexpr (kRecordBytes > 0) {
       cute::SM90_BULK_COPY_G2S::copy(records_at(launch_, band_.head, left), &barrier, shared().records[stage],
                                      kRecordBytes);

@@ -121,10 +121,9 @@ class Loader {
     uint64_t& barrier = post({band, Job::Kind::band, head, chores_.progress->of_head(head).has_tops.peek() != 0});
     cute::set_barrier_transaction_bytes(barrier, sizeof(own));
 #pragma unroll 1
-    for (int matrix = 0; matrix < 2 * kKeyGroups; ++matrix) {
-      const int group = matrix / 2, which = matrix % 2;
-      Engine::load(own[group][which], sources_.own[which], launch_.own[which], band.head, band.top + group * 64,
-                   barrier, Engine::kReadOnce);
+    for (int group = 0; group < kKeyGroups; ++group) {
+      Engine::load(own[group], sources_.own, launch_.own, band.head, band.top + group * 64, launch_.own_order, barrier,
+                   Engine::kReadOnce);
     }
   }
 
@@ -139,9 +138,8 @@ class Loader {
     shared.steps[stage] = next;
     uint64_t& barrier = shared.streamed_ring.filled[stage];
     cute::set_barrier_transaction_bytes(barrier, sizeof(shared.streamed[0]) + sizeof(shared.records[0]));
-    for (int which = 0; which < 2; ++which)
-      Engine::load(shared.streamed[stage][which], sources_.streamed[which], launch_.streamed[which], head, row,
-                   barrier);
+    Engine::load(shared.streamed[stage], sources_.streamed, launch_.streamed, head, row, launch_.streamed_order,
+                 barrier);
     const void* records = records_at(launch_, band.head, next.left);
     if (Engine::kIsPlain)
       records = chores_.addends + 2 * int64_t{counted_head * chores_.strips_per_head} + next.left / 8;

@@ -113,7 +113,7 @@ class KeyWorker {
         } else {
           Engine::multiply(scores, own(group(), 0), streamed[0]);
           Engine::multiply(slopes, own(group(), 1), streamed[1]);
-          maths.prefetch(step.left);
+          maths.prefetch(step.left), maths.share_out_positions(step.left);
           maths.differentiate_tile(scores, slopes, step.left, mask, ColumnRecords<64>{records},
                                    [&](int half, int) { return band.row(half); });
         }
@@ -175,7 +175,13 @@ class KeyWorker {
     const Rounded<T, kWidth> rounded(rows);
     auto& panel = shared().score_grads[turn_ % 2][group()];
     const int pack = threadIdx.x % 8, first = warp_ * 16 + threadIdx.x % kWarp / 8;
-    T* own = to.row<T>(head, band.top + first) + pack * 8;
+    T* own = to.row<T>(head, 0) + pack * 8;
+    int indices[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int slot = band.top + first + 4 * i;
+      indices[i] = slot < to.rows ? static_cast<int>(p_.keys.row(slot)) : -1;
+    }
 #pragma unroll
     for (int left = 0; left < kWidth; left += 64) {
 #pragma unroll
@@ -188,8 +194,8 @@ class KeyWorker {
       for (int step = 0; step < 16; step += 4) {
         const int row = (first + step) % 64;
         const uint4 words = reinterpret_cast<const uint4&>(panel.packs[row][pack ^ row % 8]);
-        if (band.top + first + step < to.rows && left + pack * 8 < to.width)
-          __stcs(reinterpret_cast<uint4*>(own + step * to.row_stride + left), words);
+        if (indices[step / 4] >= 0 && left + pack * 8 < to.width)
+          __stcs(reinterpret_cast<uint4*>(own + indices[step / 4] * to.row_stride + left), words);
       }
       __syncwarp();
     }

@@ -123,7 +123,8 @@ class ChoreWorker {
     const int lane = threadIdx.x % kWarp;
     if constexpr (!kHasRegisters) {
       const Heads& array = lane < kStripRows ? p_.out : p_.out_grad;
-      const T* row = array.row<T>(head, min(int64_t{top + lane % kStripRows}, p_.q.rows - 1));
+      const T* row =
+          array.row<T>(head, max(p_.queries.row(min(int64_t{top + lane % kStripRows}, p_.q.rows - 1)), int64_t{0}));
       for (int column = 0; column < p_.v.width; column += 64)
         asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
     }
@@ -161,7 +162,7 @@ class ChoreWorker {
         reinterpret_cast<float4*>(q_grad.values)[word] = __ldcg(sums_of(strip) + (column / 8 + word) * kWarp);
       Heads to = p_.q_grad;
       to.data = static_cast<T*>(to.data) + column, to.width -= column;
-      store_rows<T>(to, head, top + threadIdx.x % kWarp / 4, q_grad, {scale, scale});
+      store_rows<T>(to, head, top + threadIdx.x % kWarp / 4, q_grad, {scale, scale}, p_.queries);
       watch(p_, q_grad.values);
     }
     // The sums need never be written from the cache to memory.

@@ -46,6 +46,8 @@ struct TileLaunch {
   /// Blocks go through the heads in sets small enough for the L2 cache, and through a set's bands longest first.
   /// The last set starts at a head of its own and takes the rest, since its longest bands must not start late.
   unsigned heads_per_set, last_set;
+  /// Whether it begins with the last heads, which the kernel before has left in that cache.
+  bool goes_backwards;
 
   Variant variant;
   float dropout_scale;
@@ -90,7 +92,8 @@ struct Band {
     const unsigned before = min(number / per_set * launch.heads_per_set, launch.last_set);
     const unsigned within = number - before * static_cast<unsigned>(lists.bands);
     const unsigned in_set = before == launch.last_set ? launch.heads - before : launch.heads_per_set;
-    head = problem.head((launch.first_head + before + within % in_set) * launch.folds);
+    const unsigned turn = before + within % in_set;
+    head = problem.head((launch.first_head + (launch.goes_backwards ? launch.heads - 1 - turn : turn)) * launch.folds);
     const int band = lists.order[problem.pattern_matrix(head.flat) * lists.bands + within / in_set];
     const int64_t listed = problem.masked_matrix(head.flat) * lists.bands + band, begin = lists.offsets[listed];
     count = static_cast<int>(lists.ends[listed] - begin);
@@ -185,7 +188,8 @@ struct Rounded<float, kColumns> : Fragment<kColumns> {
 };
 
 /// Writes a fragment, each row times its factor. Neighbouring lanes trade halves, so that stores fill 32-byte sectors.
-template <class T, int kColumns>
+/// Hopper can also add it to what is there.
+template <class T, bool kAdds = false, int kColumns>
   requires kIsHalf<T>
 __device__ void store_rows(const Heads& to, const Head& head, int64_t first_row, Fragment<kColumns>& from,
                            const float (&factors)[2], const SlotOrder& order = {}) {
@@ -203,15 +207,23 @@ __device__ void store_rows(const Heads& to, const Head& head, int64_t first_row,
       const uint32_t left = rounded.words[column / 4 + half], right = rounded.words[column / 4 + 2 + half];
       const uint32_t traded = __shfl_xor_sync(kWholeWarp, is_odd ? left : right, 1);
       // Left to itself, the compiler puts a branch round each store.
-      asm volatile(
-          "{ .reg .pred inside; setp.gt.s32 inside, %0, %1; @inside st.global.v2.b32 [%2], {%3, %4}; }" ::"r"(room),
-          "r"(column), "l"(row + column), "r"(is_odd ? traded : left), "r"(is_odd ? right : traded));
+#define LACUNA_IF_INSIDE(instruction)                                                                       \
+  asm volatile("{ .reg .pred inside; setp.gt.s32 inside, %0, %1; @inside " instruction " [%2], {%3, %4}; }" \
+               :                                                                                            \
+               : "r"(room), "r"(column), "l"(row + column), "r"(is_odd ? traded : left), "r"(is_odd ? right : traded))
+      if constexpr (!kAdds)
+        LACUNA_IF_INSIDE("st.global.v2.b32");
+      else if constexpr (std::is_same_v<T, __half>)
+        LACUNA_IF_INSIDE("red.relaxed.gpu.global.add.noftz.v2.f16x2");
+      else
+        LACUNA_IF_INSIDE("red.relaxed.gpu.global.add.noftz.v2.bf16x2");
+#undef LACUNA_IF_INSIDE
     }
   }
 }
 
 /// In a result in float32, a thread has 8 neighbours of each 32 columns, and every fourth element is the next of them.
-template <std::same_as<float> T, int kColumns>
+template <std::same_as<float> T, bool /*never adds*/ = false, int kColumns>
 __device__ void store_rows(const Heads& to, const Head& head, int64_t first_row, Fragment<kColumns>& from,
                            const float (&factors)[2], const SlotOrder& /*never_in_place*/) {
   from.for_each([&](float& value, int half, int, int) { value *= factors[half]; });
@@ -234,8 +246,19 @@ struct TileMask {
   }
 
   __device__ bool has(int half, int offset) const {
-    const auto word = static_cast<uint32_t>(words[half] >> (offset & 32));
-    return (word >> Fragment<kTile>::first_column() >> (offset & 31) & 1) != 0;
+    auto word = static_cast<uint32_t>(words[half] >> (offset & 32));
+    // Left to itself, the compiler shifts each bit that it tests for, in place of the word.
+    asm("shr.b32 %0, %0, %1;" : "+r"(word) : "r"(Fragment<kTile>::first_column()));
+    return (word >> (offset & 31) & 1) != 0;
+  }
+
+  /// Without what lies past the edges of the matrix, which only some lists leave out.
+  __device__ TileMask within(const Band<kTile>& band, int rows, int columns) const {
+    TileMask inside = *this;
+    inside.is_full = false;
+    for (int half = 0; half < 2; ++half)
+      inside.words[half] &= band.row(half) < rows ? ~uint64_t{0} >> max(64 - columns, 0) : 0;
+    return inside;
   }
 
   bool is_full;

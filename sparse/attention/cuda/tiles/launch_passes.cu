@@ -18,6 +18,7 @@ void run_pass(TilePass pass, const AttentionProblem& p, TileLaunch work) {
   work.splits = owns_keys(pass) ? 1 : p.route.splits;
   work.folds = owns_keys(pass) ? p.route.folds : 1;
   work.own_order = owns_keys(pass) ? p.keys : p.queries, work.streamed_order = owns_keys(pass) ? p.queries : p.keys;
+  work.goes_backwards = pass == TilePass::keys || (pass == TilePass::forward && p.continues);
   std::vector<Buffer> memory;
   if (p.rule.mask.defined()) work.lists = masked_lists(p, work.lists, owns_keys(pass), memory);
   if (work.variant == Variant::staged) {

@@ -47,14 +47,37 @@ struct OnlineSoftmax {
         kept[half] = fast_exp2((tops[half] - finite_top(top)) * to_log2);
         totals[half] *= kept[half];
         tops[half] = top;
-        shifts[half] = finite_top(top) * to_log2;
       }
       out.for_each([&](float& value, int half, int, int) { value *= kept[half]; });
-      subtracts_first = __any_sync(kWholeWarp, fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) > kLargestFusedShift);
-      if (subtracts_first) shifts[0] = shifts[1] = 0;
-      must_look = subtracts_first || __any_sync(kWholeWarp, fminf(tops[0], tops[1]) == -kInfinity<float>);
+      follow_tops();
     }
     if (subtracts_first) scores.for_each([&](float& x, int half, int, int) { x -= finite_top(tops[half]); });
+  }
+
+  __device__ void follow_tops() {
+    for (int half = 0; half < 2; ++half) shifts[half] = finite_top(tops[half]) * to_log2;
+    subtracts_first = __any_sync(kWholeWarp, fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) > kLargestFusedShift);
+    if (subtracts_first) shifts[0] = shifts[1] = 0;
+    must_look = subtracts_first || __any_sync(kWholeWarp, fminf(tops[0], tops[1]) == -kInfinity<float>);
+  }
+
+  /// Takes up two rows where an earlier kernel finished them.
+  template <class T, int kColumns>
+  __device__ void resume(const AttentionProblem& p, const Head& head, int64_t first_row, Fragment<kColumns>& out) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int64_t place = p.place_of(head, first_row + 8 * half);
+      const auto saved = place < 0 ? Statistics<float>() : static_cast<const Statistics<float>*>(p.statistics)[place];
+      const float total = saved.inverse == 0 ? 0 : __frcp_rn(saved.inverse);
+      tops[half] = total == 0 ? -kInfinity<float> : saved.top, totals[half] = total / 4;
+      const T* row = p.out.row<T>(head, place < 0 ? 0 : p.queries.row(first_row + 8 * half)) + out.first_column();
+#pragma unroll
+      for (int column = 0; column < kColumns; column += 8) {
+        const uint32_t pair = place >= 0 && column < p.out.width ? *reinterpret_cast<const uint32_t*>(row + column) : 0;
+        for (int i = 0; i < 2; ++i) out[column / 2 + 2 * half + i] = unpack_half<T>(pair, i) * total;
+      }
+    }
+    follow_tops();
   }
 
   /// Saves one row's statistics, and returns the factor for its result. Each split of the keys has its own.
@@ -62,8 +85,8 @@ struct OnlineSoftmax {
     Statistics<float> saved;
     const float factor =
         finish_row(p.rule, head, blockIdx.y == 0, tops[half], across_lanes(totals[half], Plus(), 4), saved);
-    if (threadIdx.x % 4 == 0 && row < p.q.rows)
-      p.statistics_of<float>(head)[blockIdx.y * p.head_count * p.q.rows + row] = saved;
+    if (const int64_t place = p.place_of(head, row); threadIdx.x % 4 == 0 && place >= 0)
+      static_cast<Statistics<float>*>(p.statistics)[blockIdx.y * p.head_count * p.q.rows + place] = saved;
     return factor;
   }
 

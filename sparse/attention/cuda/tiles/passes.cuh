@@ -30,6 +30,9 @@ class TileWorker {
   __device__ void forward() {
     Result out{};
     OnlineSoftmax softmax{maths_.to_log2};
+    if constexpr (kMayContinue) {
+      if (p_.continues) softmax.resume<T>(p_, band_.head, band_.row(0), out);
+    }
     uint32_t keys[2] = {dropout_key(0), dropout_key(1)};
     volatile float earlier[Result::kSize], earlier_totals[2], earlier_tops[2];
     const auto carry_sums = [&](Carry step) {
@@ -46,9 +49,11 @@ class TileWorker {
     for_tiles<1>(carry_sums, [&](Scores& scores, Scores& /*slopes*/, int left, const TileMask<kTile>& mask) {
       engine_.wait(scores);
       maths_.template adjust<true>(scores, left, mask);
-      if constexpr (kIsHalf<T> && kVariant == Variant::plain && Engine::kWidth <= 64) {
-        engine_.add_product(out, softmax.guess_weights<T>(scores, out), 1);
-        return engine_.wait(out);
+      if constexpr (kIsHalf<T> && Engine::kWidth <= (kVariant == Variant::plain ? 64 : kIsLinked ? 32 : 0)) {
+        if (!maths_.drops()) {
+          engine_.add_product(out, softmax.guess_weights<T>(scores, out), 1);
+          return engine_.wait(out);
+        }
       }
       softmax.exponentiate(scores, out);
       if (maths_.drops()) {
@@ -70,7 +75,7 @@ class TileWorker {
   }
 
   __device__ void differentiate_queries() {
-    const RowRecords records = find_records<T, Engine::kWidth>(p_, band_.head, band_.row(0), launch_.own_order);
+    const RowRecords records = find_records<T, Engine::kWidth>(p_, band_.head, band_.row(0));
     for (int half = 0; half < 2 && blockIdx.y == 0 && threadIdx.x % 4 == 0; ++half)
       write_record(p_, launch_, band_.head, band_.row(half), records.own[half]);
     Result q_grad{};
@@ -82,18 +87,16 @@ class TileWorker {
       engine_.add_product(q_grad, Rounded<T, kTile>(slopes), 0);
       engine_.wait(q_grad);
     });
-    store_rows<T>(p_.q_grad, head_of_part(), band_.row(0), q_grad, {p_.rule.scale.narrow, p_.rule.scale.narrow},
-                  launch_.own_order);
-    watch(p_, q_grad.values);
+    store_gradient(p_.q_grad, head_of_part(), q_grad, p_.rule.scale.narrow);
     if (!maths_.sums_deltas()) return maths_.hand_in_function_sums(0), maths_.hand_in_function_sums(1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       QueryRecord record = records.own[half];
       const float product = maths_.out_grad_dot_out(half, record.delta);
-      const bool is_row = band_.row(half) < p_.q.rows;
-      if (is_row) record.delta = p_.delta_of(band_.head.flat * p_.q.rows + band_.row(half), product);
+      const int64_t place = p_.place_of(band_.head, band_.row(half));
+      if (place >= 0) record.delta = p_.delta_of(place, product);
       maths_.hand_in_function_sums(half, records.own[half].delta - record.delta);
-      if (threadIdx.x % 4 == 0 && is_row) write_record(p_, launch_, band_.head, band_.row(half), record);
+      if (threadIdx.x % 4 == 0 && place >= 0) write_record(p_, launch_, band_.head, band_.row(half), record);
     }
   }
 
@@ -144,7 +147,7 @@ class TileWorker {
   }
 
  private:
-  static constexpr bool kCarries = sizeof(T) == 4;
+  static constexpr bool kCarries = sizeof(T) == 4, kMayContinue = kTile == 64;
 
   /// For each of this group's tiles, starts the products of the own matrices with the streamed ones, and calls
   /// body(first product, second product, the tile's first column, mask).
@@ -180,6 +183,7 @@ class TileWorker {
       if constexpr (Engine::kRunsOn) multiply(), look_ahead();
       const TileMask<kTile> mask(launch_.lists, band_, number);
       if constexpr (!Engine::kRunsOn) multiply();
+      maths_.share_out_positions(left);
       engine_.refill(step);
       body(scores, slopes, left, mask);
       if (kCarries && ++visits % kTilesBetweenCarries == 0)
@@ -192,7 +196,14 @@ class TileWorker {
   __device__ void store_key_rows(const Heads& gradient, Result& rows, float factor) const {
     Head head = band_.head;
     if (launch_.folds > 1) head.query = static_cast<unsigned>(head.query) / static_cast<unsigned>(launch_.folds);
-    store_rows<T>(gradient, head, band_.row(0), rows, {factor, factor}, launch_.own_order);
+    store_gradient(gradient, head, rows, factor);
+  }
+
+  __device__ void store_gradient(const Heads& gradient, const Head& head, Result& rows, float factor) const {
+    if (kMayContinue && p_.continues)
+      store_rows<T, kMayContinue>(gradient, head, band_.row(0), rows, {factor, factor}, launch_.own_order);
+    else
+      store_rows<T>(gradient, head, band_.row(0), rows, {factor, factor}, launch_.own_order);
     watch(p_, rows.values);
   }
 

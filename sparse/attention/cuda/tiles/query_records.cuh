@@ -64,15 +64,23 @@ __device__ void turn_into_weights(Scores& scores, const Records& records, bool h
   scores.for_each([&](float& x, int half, int offset, int) { x = records(half, offset).weight_below_top(x, to_log2); });
 }
 
+/// `place` is the problem's place_of() the query.
+template <class T>
+__device__ QueryRecord record_with(const AttentionProblem& p, int64_t place, float2 saved, float delta) {
+  QueryRecord record{saved.x, -__log2f(saved.y), delta, 0};
+  const float shift = saved.x * (std::numbers::log2e_v<float> * p.rule.unit.narrow);
+  if (kIsHalf<T> && fabsf(shift) <= kLargestFusedShift) record.top = 0, record.shift += shift;
+  return place >= 0 ? record : QueryRecord{0, kInfinity<float>, 0, 0};
+}
+
 /// The kTeam threads that share a query each take a part of its delta. There are no branches, so that the loads for
 /// several queries can overlap.
 template <class T, int kWidth, int kTeam = 4>
-__device__ QueryRecord find_record(const AttentionProblem& p, const Head& head, int64_t wanted_row,
-                                   const SlotOrder& order = {}) {
+__device__ QueryRecord find_record(const AttentionProblem& p, const Head& head, int64_t row) {
   constexpr int kPack = 8;
-  const int64_t row = min(wanted_row, p.q.rows - 1), number = head.flat * p.q.rows + row;
+  const int64_t place = p.place_of(head, row), number = max(place, int64_t{0});
   const float2 saved = __ldg(static_cast<const float2*>(p.statistics) + number);
-  const int64_t index = order.corners == nullptr ? row : max(order.tokens[row], 0);
+  const int64_t index = place < 0 ? 0 : p.queries.row(row);
   const T *out = p.out.row<T>(head, index), *out_grad = p.out_grad.row<T>(head, index);
   float delta = 0;
 #pragma unroll
@@ -83,27 +91,32 @@ __device__ QueryRecord find_record(const AttentionProblem& p, const Head& head, 
     for (int i = 0; i < kPack; ++i) part += a[i] * b[i];
     delta += column == read ? part : 0;
   }
-  delta = p.delta_of(number, across_lanes(delta, Plus(), kTeam));
-  QueryRecord record{saved.x, -__log2f(saved.y), delta, 0};
-  const float shift = saved.x * (std::numbers::log2e_v<float> * p.rule.unit.narrow);
-  if (kIsHalf<T> && fabsf(shift) <= kLargestFusedShift) record.top = 0, record.shift += shift;
-  return row == wanted_row ? record : QueryRecord{0, kInfinity<float>, 0, 0};
+  return record_with<T>(p, place, saved, p.delta_of(number, across_lanes(delta, Plus(), kTeam)));
 }
 
 /// Those of a thread's two rows, with their keys for dropout.
 template <class T, int kWidth>
-__device__ RowRecords find_records(const AttentionProblem& p, const Head& head, int64_t first_row,
-                                   const SlotOrder& order = {}) {
+__device__ RowRecords find_records(const AttentionProblem& p, const Head& head, int64_t first_row) {
   RowRecords records;
+  if (p.continues) {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) records.own[half] = find_record<T, kWidth>(p, head, first_row + 8 * half, order);
+    for (int half = 0; half < 2; ++half) {
+      const int64_t place = p.place_of(head, first_row + 8 * half), number = max(place, int64_t{0});
+      records.own[half] = record_with<T>(p, place, __ldg(static_cast<const float2*>(p.statistics) + number),
+                                         __ldg(static_cast<const float*>(p.deltas) + number));
+    }
+    return records;
+  }
+#pragma unroll
+  for (int half = 0; half < 2; ++half) records.own[half] = find_record<T, kWidth>(p, head, first_row + 8 * half);
   for (int half = 0; half < 2 && p.dropout.drops_any(); ++half)
     records.own[half].dropout_key = p.dropout.row_key(head.flat * p.q.rows + first_row + 8 * half);
   return records;
 }
 
 __device__ inline void keep_delta(const AttentionProblem& p, const Head& head, int64_t row, float delta) {
-  if (p.deltas != nullptr && row < p.q.rows) static_cast<float*>(p.deltas)[head.flat * p.q.rows + row] = delta;
+  if (p.deltas != nullptr && !p.continues && p.place_of(head, row) >= 0)
+    static_cast<float*>(p.deltas)[p.place_of(head, row)] = delta;
 }
 
 __device__ inline void write_record(const AttentionProblem& p, const TileLaunch& launch, const Head& head, int64_t row,

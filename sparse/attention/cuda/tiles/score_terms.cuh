@@ -1,7 +1,7 @@
 #pragma once
 
 #include "lacuna/sparse/attention/cuda/score_functions.cuh"
-#include "lacuna/sparse/attention/cuda/tiles/bands_and_fragments.cuh"
+#include "lacuna/sparse/attention/cuda/tiles/position_shares.cuh"
 
 // Tile kernels apply the score rule to 16 x 16 pairs at a time. That is enough to hide the rule's branches,
 // and few enough that its temporaries fit in the registers.
@@ -139,12 +139,18 @@ struct SquarePairs {
     const int half = Square::half(i);
     int own = static_cast<int>(band.row(half)), streamed = left + Square::first_column(),
         step = column + Square::offset(i);
-    const bool exists = is_whole || (mask.has(half, step) && own < own_rows && streamed + step < streamed_rows);
+    const bool exists = is_whole || mask.has(half, step);
     if (!is_whole) streamed = min(streamed + step, streamed_rows - 1), step = 0;
     own = min(own, own_rows - 1);
     const Head& head = band.head;
-    return kOwnsKeys ? LinkedPair{head.batch, head.query, streamed, step, own, 0, 0, is_whole, false, exists, exists}
-                     : LinkedPair{head.batch, head.query, own, 0, streamed, step, 0, false, is_whole, exists, exists};
+    const LinkedShares &of_row = shares.rows[half], &of_column = shares.columns[i / 4 * 2 + i % 2];
+    if constexpr (kOwnsKeys) {
+      return {head.batch, head.query, streamed, step,   own,    0,          i,
+              is_whole,   false,      exists,   exists, checks, &of_column, &of_row};
+    } else {
+      return {head.batch, head.query, own,    0,      streamed, step,    i,
+              false,      is_whole,   exists, exists, checks,   &of_row, &of_column};
+    }
   }
 
   const ScoreRule& rule;
@@ -154,7 +160,8 @@ struct SquarePairs {
   int left, column;
   /// For a score function: the sizes of the own and the streamed side, and whether all the tile's pairs exist.
   int own_rows, streamed_rows;
-  bool is_whole;
+  bool is_whole, checks;
+  typename PositionShares<kTile, kOwnsKeys>::OfSquare shares;
 
   // Distances grow with the column, unless the rows are the keys.
   static constexpr int kSign = kOwnsKeys ? -1 : 1;

@@ -23,7 +23,9 @@ class TileScores {
         launch_(launch),
         band_(band),
         fetched_(problem, launch, band),
-        starts_(kIsGeneral ? BiasStarts(problem, band.head) : BiasStarts()) {}
+        starts_(kIsGeneral ? BiasStarts(problem, band.head) : BiasStarts()) {
+    if constexpr (kIsGeneral) shares_.find_own(problem, band);
+  }
 
   __device__ void fetch_next() {
     if constexpr (kIsStaged) fetched_.fetch(next_left);
@@ -34,6 +36,10 @@ class TileScores {
     if (!has_function()) return;
     const int at = min(left + static_cast<int>(threadIdx.x % kWarp) * (kTile / 16) / 2, streamed_rows() - 1);
     linked_prefetch(kUsesScore, words_of(p_), linked_pair(band_.head, at, at, true, false), !kOwnsKeys);
+  }
+
+  __device__ void share_out_positions(int left) {
+    if constexpr (kIsGeneral) shares_.find_streamed(p_, band_.head, left);
   }
 
   /// Turns the products into the scores. A plain rule leaves them as they are.
@@ -68,7 +74,7 @@ class TileScores {
   template <class RecordOf, class KeyOf>
   __device__ void differentiate_tile(Scores& weights, Scores& slopes, int left, const TileMask<kTile>& mask,
                                      const RecordOf& record_of, const KeyOf& key_of) {
-    const bool goes_by_squares = kIsGeneral || (kIsComputed && computes(Terms::cap));
+    const bool goes_by_squares = (kIsGeneral && !only_shifts()) || (kIsComputed && computes(Terms::cap));
     const bool have_tops = record_of.have_tops();
     Engine::template wait<1>(weights);
     if (!goes_by_squares) {
@@ -151,24 +157,37 @@ class TileScores {
 
   /// Calls body(the square's first column, its pairs).
   template <Terms kTerms, class Body>
-  __device__ void for_squares(int left, const TileMask<kTile>& mask, const Body& body) const {
-    const auto visit = [&](auto is_whole) {
+  __device__ void for_squares(int left, const TileMask<kTile>& listed, const Body& body) const {
+    const auto visit = [&](auto is_whole, auto checks) {
+      const TileMask<kTile> mask =
+          !is_whole && has_function() ? listed.within(band_, own_rows(), streamed_rows() - left) : listed;
 #pragma unroll
       for (int column = 0; column < kTile; column += 16) {
-        body(column, SquarePairs<T, kTile, kOwnsKeys, kTerms>{p_.rule, band_, starts_, mask, left, column, own_rows(),
-                                                              streamed_rows(), is_whole});
+        body(column,
+             SquarePairs<T, kTile, kOwnsKeys, kTerms>{p_.rule, band_, starts_, mask, left, column, own_rows(),
+                                                      streamed_rows(), is_whole, checks, shares_.of_square(column)});
       }
     };
     if constexpr (kIsLinked && kIsGeneral) {
-      if (mask.is_full && left + kTile <= streamed_rows() && band_.top + (band_.group() + 1) * kTile <= own_rows())
-        return visit(std::true_type());
+      // Checking the indices costs more than the rest, so it is left to one head if that meets them all.
+      if (Engine::kPass == TilePass::forward && may_use(kUsesChecks) &&
+          (band_.head.flat == 0 || words_of(p_)[kEachHeadChecks] != 0))
+        return visit(std::false_type(), std::true_type());
+      if (listed.is_full && left + kTile <= streamed_rows() && band_.top + (band_.group() + 1) * kTile <= own_rows())
+        return visit(std::true_type(), std::false_type());
     }
-    visit(std::false_type());
+    visit(std::false_type(), std::false_type());
   }
 
   __device__ int own_rows() const { return static_cast<int>(kOwnsKeys ? p_.k.rows : p_.q.rows); }
   __device__ int streamed_rows() const { return static_cast<int>(kOwnsKeys ? p_.q.rows : p_.k.rows); }
   __device__ static bool has_function() { return kIsGeneral && may_use(kUsesScore); }
+
+  /// Whether there is nothing but a function that adds to the scores, and this pass finds no gradient of its tables.
+  __device__ bool only_shifts() const {
+    return has_function() && !may_use(kUsesTerms) && !may_use(kUsesSlope) && !sums_deltas() &&
+           !may_use(kOwnsKeys ? kUsesKeysDuty : kUsesQueriesDuty);
+  }
 
   // Where there is nothing but a function, that also does the scaling.
 
@@ -236,9 +255,12 @@ class TileScores {
       slopes.for_each([&](float x, int half, int, int) { row_sums_[half] += x; });
     }
     if (has_function()) {
+      LinkedSums<kUsesScore> terms;
       slopes.for_each([&](float& x, int half, int, int i) {
-        x = function_sums_[half].add_score(p_, pairs.linked(i), kDuty, x, score.value[i], factor_for_function());
+        x = function_sums_[half].add_score(p_, pairs.linked(i), kDuty, x, score.value[i], factor_for_function(),
+                                           &terms);
       });
+      if constexpr (kOwnsKeys) terms.add_square(p_, function_sums_);
     }
     if (!may_use(kUsesTerms)) return;
     if constexpr (kIsGeneral && kOwnsKeys) {
@@ -270,6 +292,7 @@ class TileScores {
   std::conditional_t<kIsStaged, FetchedBiases<T, kTile, kOwnsKeys>, Unused> fetched_;
   const BiasStarts starts_;
   TermSums<float> term_sums_;
+  PositionShares<kTile, kOwnsKeys> shares_;
   /// For a thread's two rows. The second kind has the weights in place of the scores' gradients.
   LinkedSums<kUsesScore> function_sums_[2], unit_sums_[2];
   /// Of the scores' gradients and of the weights, along a thread's two rows.
