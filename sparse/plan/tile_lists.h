@@ -27,6 +27,8 @@ struct TileLists {
   int64_t longest_band;
   double mean_band;
   int64_t most_steps, most_partial_tiles;  ///< In one matrix.
+  /// If all the bands have so many steps, a block finds its own without waiting for `order` and `offsets`. Else 0.
+  int64_t even_length = 0;
 };
 
 struct TilePlan {

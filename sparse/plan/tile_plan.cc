@@ -265,6 +265,8 @@ class Packer {
     for (std::size_t band = 0; band + 1 < bands.offsets.size(); ++band)
       lists.longest_band = std::max(lists.longest_band, bands.offsets[band + 1] - bands.offsets[band]);
     lists.mean_band = static_cast<double>(lists.most_steps) / static_cast<double>(std::max<int64_t>(bands.count, 1));
+    if (bands.offsets.back() == lists.longest_band * (std::ssize(bands.offsets) - 1))
+      lists.even_length = lists.longest_band;
     lists.most_partial_tiles = tiles.most_partial;
     append(lists.offsets, bands.offsets);
     pointers_.emplace_back([&lists](const int64_t* /*words*/) { lists.ends = lists.offsets + 1; });

@@ -51,9 +51,9 @@ void round_to(DType dtype, void* to, const From* from, int64_t count) {
     using Held = std::conditional_t<kIsWhole, int64_t, std::conditional_t<sizeof(Element) == 8, double, float>>;
     int64_t done = 0;
     if constexpr (std::is_same_v<From, float> && hwy::IsSpecialFloat<Element>()) {
-      for (const Tag<float> tag; done + kLanes<float> <= count; done += kLanes<float>) {
-        const auto rounded = hn::DemoteTo(hn::Rebind<Element, Tag<float>>(), hn::LoadU(tag, from + done));
-        hn::StoreU(hn::PromoteTo(tag, rounded), tag, static_cast<float*>(to) + done);
+      for (const Tag<From> tag; done + kLanes<From> <= count; done += kLanes<float>) {
+        const auto rounded = hn::DemoteTo(hn::Rebind<Element, Tag<From>>(), hn::LoadU(tag, from + done));
+        hn::StoreU(hn::PromoteTo(tag, rounded), tag, static_cast<From*>(to) + done);
       }
     }
     constexpr int64_t kStretch = 1024;

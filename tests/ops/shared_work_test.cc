@@ -16,9 +16,9 @@ class SharedWork : public testing::Test {
 };
 
 TEST_F(SharedWork, ProductsHaveTheSameBitsOnAnyNumberOfThreads) {
-  std::mt19937 random(5);
-  const auto up_to = [&](int most) { return static_cast<int64_t>(1 + random() % most); };
   for (int round = 0; round < 24; ++round) {
+    std::mt19937 random(round);
+    const auto up_to = [&](int most) { return static_cast<int64_t>(1 + random() % most); };
     const DType dtype = std::array{DType::f32, DType::bf16, DType::f64}.at(round % 3);
     const int64_t batch = round % 5 == 0 ? 2 : 1, m = up_to(900), n = up_to(600), k = up_to(round % 2 == 0 ? 1700 : 90);
     const auto draw = [&](int64_t rows, int64_t columns) {
@@ -40,10 +40,10 @@ TEST_F(SharedWork, ProductsHaveTheSameBitsOnAnyNumberOfThreads) {
 }
 
 TEST_F(SharedWork, WideJoinsAreFusedPieceByPiece) {
-  std::mt19937 random(7);
-  const auto wide = [&] { return static_cast<int64_t>(128 + random() % 900); };
   set_num_threads(3);
   for (int round = 0; round < 16; ++round) {
+    std::mt19937 random(round);
+    const auto wide = [&] { return static_cast<int64_t>(128 + random() % 900); };
     const DType dtype = kFloats.at(round % kFloats.size());
     const int64_t first = wide(), second = wide(), gap = wide();
     const Tensor x = randn({2, 45, first}, dtype), y = randn({2, 45, second}, dtype), row = randn({45, 1}, dtype);

@@ -19,7 +19,7 @@ void say_that_it_compiles(const AttentionProblem& p) {
   static auto& told = *new std::set<std::string>;
   static std::mutex mutex;
   AttentionProblem forward = p;
-  forward.sums_deltas = false;
+  forward.sums_deltas = false, forward.queries = forward.keys = {};
   const std::scoped_lock lock(mutex);
   if (told.insert(write_linked_source(forward, false, 1, nullptr).text).second)
     std::clog << "lacuna: compiling attention for a new score or product function; later runs will reuse it\n";

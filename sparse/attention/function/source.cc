@@ -71,7 +71,7 @@ class Writer {
         line("add_square(", gradient(which), ", ", run(which, "square"), ", *", run(which, "even"), ", *",
              run(which, "odd"), ");");
     }
-    bodies.square = end_body("");
+    if (program_.channels == 0) bodies.square = end_body("");
     for (int which = 0; which < std::ssize(program_.reads); ++which) finish_gradient(which);
     bodies.finish = end_body("");
     return bodies;

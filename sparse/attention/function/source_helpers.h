@@ -70,11 +70,11 @@ template <class T, bool kIsExact> struct Gradient {
     __builtin_assume(__isGlobal(copy));
     return copy;
   }
-  INLINE void add_even_zero(i64 at, T x) const {
-    if (!kIsExact) atomicAdd(own() + at, x);
-    else if (x != 0) linked_add_exactly((i64*)sums + at, size, x, sizeof(T) == 8);
+  INLINE void add(i64 at, T x) const {
+    if (x == 0) return;
+    if (kIsExact) return linked_add_exactly((i64*)sums + at, size, x, sizeof(T) == 8);
+    atomicAdd(own() + at, x);
   }
-  INLINE void add(i64 at, T x) const { if (x != 0) add_even_zero(at, x); }
   template <int kChannels> INLINE void add_channels(i64 at, const T* x, int column) const {
 #if __CUDA_ARCH__ >= 900
     if constexpr (!kIsExact && sizeof(T) == 4 && kChannels % 4 == 0 && kLanes % 4 == 0) {
@@ -109,15 +109,15 @@ template <class T, class Position> struct Run {
 };
 
 // A table by offset has one element for a diagonal, so in the order 2, 0, 6, 4 every other step is likely to end a run.
-// Each addition that could be skipped takes a branch, so four share one.
+// Each addition takes a branch, so the four unlikely ones are behind a further one.
 template <class To, class Run> INLINE void add_square(const To& to, const Run* square, Run& even, Run& odd) {
   Run ended[8];
   _Pragma("unroll") for (int turn = 0; turn < 8; ++turn) ended[turn] = (turn % 2 ? odd : even).go_on(square[turn ^ 2]);
-  _Pragma("unroll") for (int first = 0; first < 4; first += 2) {
-    const Run* four = ended + first;
-    if ((four[0].sum != 0) | (four[1].sum != 0) | (four[4].sum != 0) | (four[5].sum != 0))
-      _Pragma("unroll") for (int i = 0; i < 6; ++i) if (i % 4 < 2) to.add_even_zero(four[i].at, four[i].sum);
-  }
+  const auto add = [&](int first) {
+    _Pragma("unroll") for (int i = first; i < 8; i += i % 2 ? 3 : 1) to.add(ended[i].at, ended[i].sum);
+  };
+  add(2);
+  if ((ended[0].sum != 0) | (ended[1].sum != 0) | (ended[4].sum != 0) | (ended[5].sum != 0)) add(0);
 }
 )";
 

@@ -94,9 +94,12 @@ struct Band {
     const unsigned in_set = before == launch.last_set ? launch.heads - before : launch.heads_per_set;
     const unsigned turn = before + within % in_set;
     head = problem.head((launch.first_head + (launch.goes_backwards ? launch.heads - 1 - turn : turn)) * launch.folds);
-    const int band = lists.order[problem.pattern_matrix(head.flat) * lists.bands + within / in_set];
-    const int64_t listed = problem.masked_matrix(head.flat) * lists.bands + band, begin = lists.offsets[listed];
-    count = static_cast<int>(lists.ends[listed] - begin);
+    int band = static_cast<int>(within / in_set);
+    if (lists.even_length == 0) band = lists.order[problem.pattern_matrix(head.flat) * lists.bands + band];
+    const int64_t listed = problem.masked_matrix(head.flat) * lists.bands + band;
+    int64_t begin = listed * lists.even_length;
+    count = static_cast<int>(lists.even_length);
+    if (count == 0) begin = lists.offsets[listed], count = static_cast<int>(lists.ends[listed] - begin);
     steps = lists.steps + begin * stride;
     if (launch.splits > 1) {
       const int share = (count + launch.splits - 1) / launch.splits,

@@ -185,6 +185,7 @@ TileLists masked_lists(const AttentionProblem& p, const TileLists& lists, bool o
   launch(compact_kernel, warp.grid(matrices * lists.bands), p, work, warp);
   TileLists masked = lists;
   masked.offsets = work.offsets, masked.ends = work.ends, masked.steps = work.steps, masked.masks = work.masks;
+  masked.even_length = 0;
   return masked;
 }
 
