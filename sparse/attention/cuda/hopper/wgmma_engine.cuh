@@ -1,7 +1,5 @@
 #pragma once
 
-#include <cute/arch/cluster_sm90.hpp>
-
 #include "lacuna/sparse/attention/cuda/hopper/wgmma.cuh"
 #include "lacuna/sparse/attention/cuda/tiles/query_records.cuh"
 
@@ -37,14 +35,14 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
   __device__ WgmmaEngine(const Sources& sources, const TileLaunch& launch, const Band<kTile>& band)
       : sources_(sources), launch_(launch), band_(band) {
     if (band.count == 0) return;
-    on_one_lane(band.warp == 0, [&] {
+    if (threadIdx.x == 0) {
       for (int stage = 0; stage < kStages; ++stage) {
         cute::initialize_barrier(shared().loaded[stage]);
         shared().finished[stage] = 0;
       }
       cute::tma_store_fence();  // Shows the barriers to the copy engine.
       for (int step = 0; step < min(kStages, band.count); ++step) load_stage(step, band.left(step));
-    });
+    }
     __syncthreads();
   }
 
@@ -56,17 +54,17 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
   /// Gives up the stage of the step before. It is called while this step's products run, which hides its latency.
   __device__ void refill(int step) {
     if (step == 0 || step - 1 + kStages >= band_.count) return;
-    const auto load = [&, left = band_.left(step - 1 + kStages)] { load_stage(step - 1 + kStages, left); };
+    const int left = band_.left(step - 1 + kStages);
     if constexpr (kPass == TilePass::keys) {
       // Ordinary reads of the records need a barrier before the load. This pass has one group, so it costs little.
       __syncthreads();
-      on_one_lane(band_.warp == 0, load);
+      if (threadIdx.x == 0) load_stage(step - 1 + kStages, left);
     } else {
       const unsigned last = blockDim.x / kWarp - 1;
       __syncwarp();
-      const bool is_last =
-          threadIdx.x % kWarp == 0 && atomicInc(&shared().finished[(step - 1) % kStages], last) == last;
-      on_one_lane(__any_sync(kWholeWarp, is_last), load);
+      if (threadIdx.x % kWarp == 0 && atomicInc(&shared().finished[(step - 1) % kStages], last) == last) {
+        load_stage(step - 1 + kStages, left);
+      }
     }
     __syncwarp();
   }
@@ -94,13 +92,6 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
     uint64_t loaded[kStages];
     unsigned finished[kStages];  // Counts warps.
   };
-
-  /// Only in this form does ptxas see that there is one lane. Otherwise it puts a loop over the lanes round each load.
-  template <class Body>
-  __device__ static void on_one_lane(bool is_this_warp, const Body& body) {
-    if (!is_this_warp) return;
-    if (cute::elect_one_sync() != 0) body();
-  }
 
   __device__ static Shared& shared() { return Ops::template shared_as<Shared>(); }
   __device__ static Matrix& own(int group, int which) {
