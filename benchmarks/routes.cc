@@ -84,6 +84,7 @@ void add_route_benchmarks() {
   add("cuda", "tiles16", {narrow, blocks(8192, 16), tiles32});
   add("cuda", "tiles32_wide_float32", {{1, 4, 8192, 256}, recent, rows, DType::f32});
   add("cuda", "mixed", {narrow, [](Device) { return window_and_strays(8192); }, tiles64});
+  add("cuda", "windows", {{64, 3, 3136, 32}, [](Device) { return patterns::swin({56, 56}, 7, 3); }, tiles64});
   add("cuda", "gathered", {{1, 16, 8192, 128}, chosen_blocks({1, 16, 8192, 8}, 64), rows});
   add("cuda", "gathered_keys",
       {.q = {1, 16, 8192, 64}, .structure = chosen_blocks({8192, 512}, 1), .rival = rows, .k = Shape(1, 1, 8192, 64)});

@@ -80,18 +80,23 @@ MakeScoring by_offset(double line, int64_t window) {
   };
 }
 
-/// With `left_out`, it takes the best route without that row of the table.
+/// With `left_out`, it takes the best route without that row of the table, and without windows.
 void add(const std::string& device, const std::string& name, const Shape& shape, const std::function<Pattern()>& make,
          const MakeScoring& scoring = plain, const std::string& left_out = "") {
   const auto prepare = [=](Device place) {
     const auto draw = [&] { return leaf(shape, usual_dtype(place), place); };
     const Tensor q = draw(), k = draw(), v = draw();
     const Scoring own = scoring(shape, place);
-    Work work{.forward = [=, pattern = make()] { return attention(q, k, v, pattern, own.options); },
-              .inputs = own.learned};
+    const Pattern pattern = make();
+    Work work{.forward = [=] { return attention(q, k, v, pattern, own.options); }, .inputs = own.learned};
     work.inputs.insert(work.inputs.begin(), {q, k, v});
     const detail::RouteControl control;
     work.forward();
+    if (control.taken.windows != 0 && !left_out.empty()) {
+      AttentionOptions in_boxes = own.options;
+      in_boxes.kernel = AttentionKernel::tiles64;
+      attention(q, k, v, pattern, in_boxes);
+    }
     const detail::Route route = control.next_best.contains(left_out) ? control.next_best.at(left_out) : control.taken;
     work.label = joined(route);
     work.forward = [route, attend = work.forward] {
@@ -139,6 +144,7 @@ void add_score_and_grid_benchmarks() {
   add_grid("dilated", {2, 16, 8192, 64}, [] { return dilated(8192, 256, 8); });
   add_grid("axial", {2, 16, 16384, 64}, [] { return axial({128, 128}); });
   add_grid("swin", {64, 3, 3136, 32}, [] { return swin({56, 56}, 7, 3); });
+  add_grid("swin_bias", {64, 3, 3136, 32}, [] { return swin({56, 56}, 7, 3); }, by_offset(56, 7));
   add_grid("neighbours_3d", {1, 8, 36864, 128}, [] { return local({16, 48, 48}, 5.5, {.p = INFINITY}); });
   add_grid("neighbours_2d", {4, 8, 16384, 32}, [] { return neighbourhood({128, 128}, 13); });
   add_grid("neighbours_2d_bias", {4, 8, 16384, 32}, [] { return neighbourhood({128, 128}, 13); }, by_offset(128, 13));
@@ -146,6 +152,8 @@ void add_score_and_grid_benchmarks() {
   add_grid("other_dilated", {4, 12, 6000, 64}, [] { return causal(6000) & dilated(6000, 300, 5); });
   add_grid("other_axial", {4, 8, 7200, 64}, [] { return axial({90, 80}); });
   add_grid("other_swin", {16, 4, 9216, 32}, [] { return swin({96, 96}, 12, 6); });
+  add_grid("other_swin_bias", {16, 4, 9216, 32}, [] { return swin({96, 96}, 12, 6); }, by_offset(96, 12));
+  add_grid("other_swin_of_10", {12, 6, 9600, 32}, [] { return swin({80, 120}, 10, 5); });
   add_grid("other_neighbours", {8, 4, 7000, 64}, [] { return neighbourhood({70, 100}, 7); });
   add_grid("other_neighbours_3d", {2, 8, 19200, 64}, [] { return local({12, 40, 40}, 4.5, {.p = INFINITY}); });
   add_grid("other_neighbours_bias", {8, 4, 7000, 64}, [] { return neighbourhood({70, 100}, 7); }, by_offset(100, 7));

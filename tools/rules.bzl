@@ -31,6 +31,7 @@ _HAVE_HOPPER_CODE = [
     "repair.cu",
     "staged_biases.cu",
     "tensor_kernels.cu",
+    "windows.cu",
 ]
 
 # A user's function is linked into their kernels while the program runs: see sparse/attention/cuda/linked.cuh.
@@ -45,6 +46,7 @@ _LINKABLE = [
     "tiles32.cu",
     "tiles64_general_sm90.cu",
     "tiles_float32.cu",
+    "windows.cu",
 ]
 
 def _architectures(name, hopper_only):

@@ -31,6 +31,7 @@ class PatternImpl : public std::enable_shared_from_this<PatternImpl> {
   const Csr& csr(Device on) const;
   /// Whether its runs are long enough to be a better description than its columns.
   bool is_structured() const { return structured_; }
+  bool is_born_as_runs() const { return !born_as_csr_; }
   /// Whether it was born as CSR on a GPU, so that the host may never have seen its entries.
   bool is_listed_on_a_gpu() const { return born_as_csr_ && device.is_cuda(); }
 

@@ -151,13 +151,27 @@ TokenGrid fitted_grid(const RunRows& rows, int64_t typical, const std::vector<in
 }
 
 /// The entries that go with one of several steps. A lone one goes with the longest that leads to it from its query.
+/// So does either end of a run, which may be such an entry that happens to touch it.
 Pattern part_with_step(const PatternImpl& pattern, const std::vector<int64_t>& steps, int64_t wanted) {
   const RunRows& rows = pattern.runs();
+  const auto longest = [&](const auto& fits) {
+    const auto step = std::ranges::find_if(steps, fits);
+    return step == steps.end() ? steps.back() : *step;
+  };
   return pattern_by_rows({pattern.height, pattern.width}, [&](RunRows& runs, int64_t row) {
     for (const Run run : rows[row]) {
-      const auto step = std::ranges::find_if(
-          steps, [&](int64_t each) { return run.count > 1 ? run.step == each : (run.first - row) % each == 0; });
-      if ((step == steps.end() ? steps.back() : *step) == wanted) runs.add(run);
+      const int64_t own = longest([&](int64_t step) { return step == run.step; });
+      const auto step_of_end = [&](int64_t key) {
+        if (key == row && run.count > 1) return own;
+        return std::max(own, longest([&](int64_t step) { return (key - row) % step == 0; }));
+      };
+      const bool has_first = step_of_end(run.first) == wanted, has_last = step_of_end(run.last()) == wanted;
+      if (own == wanted) {
+        runs.add(run.within(run.first + (has_first ? 0 : 1), run.last() + (has_last ? 1 : 0)));
+      } else {
+        if (has_first) runs.add(Run::of(run.first, 1));
+        if (has_last && run.count > 1) runs.add(Run::of(run.last(), 1));
+      }
     }
   });
 }
@@ -187,6 +201,12 @@ std::vector<TokenGrid> find_grids(const PatternImpl& pattern) {
 
 const std::vector<TokenGrid>& grids_of(const PatternImpl& pattern) {
   return pattern.plan(Device::cpu(), 0, [&] { return find_grids(pattern); });
+}
+
+int part_count(const PatternImpl& pattern) { return std::max(static_cast<int>(grids_of(pattern).size()), 1); }
+
+const PatternImpl& part_of(const PatternImpl& pattern, int which) {
+  return part_count(pattern) > 1 ? grids_of(pattern)[which].part.value().impl() : pattern;
 }
 
 }  // namespace lacuna::detail

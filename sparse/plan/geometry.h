@@ -35,9 +35,16 @@ struct TokenGrid {
 /// Empty if the pattern shows none.
 const std::vector<TokenGrid>& grids_of(const PatternImpl& pattern);
 
-/// The pattern, or its part, between the slots of one of those grids.
-const Pattern& pattern_of_slots(const PatternImpl& pattern, int which);
-const SlotOrders& slot_orders(const PatternImpl& pattern, int which, Device device);
+/// A pattern with several grids has a part for each. Any other is its own one part.
+int part_count(const PatternImpl& pattern);
+const PatternImpl& part_of(const PatternImpl& pattern, int which);
+
+/// Tokens go into the slots of a grid's boxes, or into those of the rooms of windows.h.
+enum class Packing { boxes, rooms };
+
+/// One of the pattern's parts, between the slots.
+const Pattern& pattern_of_slots(const PatternImpl& pattern, int which, Packing packing = Packing::boxes);
+const SlotOrders& slot_orders(const PatternImpl& pattern, int which, Packing packing, Device device);
 /// Whether all the grids' orders have corners.
 bool has_corners(const PatternImpl& pattern);
 

@@ -11,6 +11,8 @@ namespace lacuna::detail {
 const TilePlan& tile_plan(const PatternImpl& pattern, int tile, Device device, int folds = 1);
 /// Without the lists by column, which take most of the time. The CPU's forward pass needs their masks.
 const TilePlan& forward_tile_plan(const PatternImpl& pattern, int tile, Device device);
+/// Tiles of 16 in bands of one group, for a warp that works alone.
+const TilePlan& strip_plan(const PatternImpl& pattern, Device device);
 
 enum class Along { rows, columns };
 

@@ -1,10 +1,11 @@
-// Puts the tokens of a grid into the slots of its boxes.
+// Puts the tokens of a grid into the slots of its boxes, and those of windows into the slots of their rooms.
 
 #include <algorithm>
 #include <numeric>
 #include <utility>
 
 #include "lacuna/sparse/plan/geometry.h"
+#include "lacuna/sparse/plan/windows.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
@@ -34,8 +35,8 @@ struct HostOrder {
     for (const GridAxis& axis : grid.axes) boxes *= std::ssize(axis.cuts[side]) - 1;
     tokens.assign(boxes * kBox, -1);
     std::vector<int> steps(axes.size());  // Within a box.
-    for (int step = 1; const GridAxis* axis : box_axes(grid))
-      steps[axis - grid.axes.data()] = std::exchange(step, step * axis->side);
+    for (int volume = 1; const GridAxis* axis : box_axes(grid))
+      steps[axis - grid.axes.data()] = std::exchange(volume, volume * axis->side);
     for (int64_t token = 0; token < count; ++token) {
       int64_t box = 0, within = 0;
       for (const std::size_t axis : axes) {
@@ -45,11 +46,18 @@ struct HostOrder {
       }
       tokens[slots[token] = static_cast<int32_t>(box * kBox + within)] = static_cast<int32_t>(token);
     }
+    step = box_axes(grid)[0]->stride;
     find_corners(box_axes(grid));
   }
 
+  explicit HostOrder(const Windows& windows)
+      : slots(windows.slots), tokens(windows.slot_count, -1), room(windows.room) {
+    for (int32_t token = 0; token < std::ssize(slots); ++token) tokens[slots[token]] = token;
+    step = std::max(tokens[1] - tokens[0], 1);
+  }
+
   bool changes_nothing() const {
-    return tokens.size() < slots.size() + kBox && std::ranges::is_sorted(slots) &&
+    return room == 0 && tokens.size() < slots.size() + kBox && std::ranges::is_sorted(slots) &&
            slots.back() == std::ssize(slots) - 1;
   }
 
@@ -78,7 +86,8 @@ struct HostOrder {
   }
 
   HostVector<int32_t> slots, tokens, corners;
-  int line = 0, width = 0, height = 0;
+  int line = 0, width = 0, height = 0, room = 0;
+  int64_t step = 1;  ///< The usual one between the tokens of neighbouring slots.
 };
 
 struct HostOrders {
@@ -87,16 +96,22 @@ struct HostOrders {
   std::array<HostOrder, 2> sides;
 };
 
-const HostOrders& host_orders(const PatternImpl& pattern, int which) {
-  const TokenGrid& grid = grids_of(pattern)[which];
-  return pattern.plan(Device::cpu(), which, [&] {
+int variant_of(int which, Packing packing) { return 2 * which + static_cast<int>(packing); }
+
+const HostOrders& host_orders(const PatternImpl& pattern, int which, Packing packing) {
+  return pattern.plan(Device::cpu(), variant_of(which, packing), [&] {
+    if (packing == Packing::rooms) {
+      const HostOrder order(windows_of(pattern)[which]);
+      return HostOrders{{order, order}};
+    }
+    const TokenGrid& grid = grids_of(pattern)[which];
     return HostOrders{{HostOrder(grid, 0, pattern.height), HostOrder(grid, 1, pattern.width)}};
   });
 }
 
-Pattern between_slots(const RunRows& rows, const HostOrder& queries, const HostOrder& keys, int64_t step) {
+Pattern between_slots(const RunRows& rows, const HostOrder& queries, const HostOrder& keys) {
   // How many keys from each one on, a step apart, take one slot after another.
-  const int64_t count = std::ssize(keys.slots);
+  const int64_t count = std::ssize(keys.slots), step = keys.step;
   HostVector<int32_t> in_a_row(count, 1);
   for (int64_t key = count - step - 1; key >= 0; --key)
     in_a_row[key] += keys.slots[key + step] == keys.slots[key] + 1 ? in_a_row[key + step] : 0;
@@ -119,45 +134,46 @@ Pattern between_slots(const RunRows& rows, const HostOrder& queries, const HostO
 
 }  // namespace
 
-const Pattern& pattern_of_slots(const PatternImpl& pattern, int which) {
-  return pattern.plan(Device::cpu(), which, [&] {
-    const TokenGrid& grid = grids_of(pattern)[which];
-    const RunRows& rows = grid.part ? grid.part->impl().runs() : pattern.runs();
-    const HostOrders& orders = host_orders(pattern, which);
+const Pattern& pattern_of_slots(const PatternImpl& pattern, int which, Packing packing) {
+  return pattern.plan(Device::cpu(), variant_of(which, packing), [&] {
+    const RunRows& rows = part_of(pattern, which).runs();
+    const HostOrders& orders = host_orders(pattern, which, packing);
     if (orders.change_nothing()) return make_pattern({pattern.height, pattern.width}, rows);
-    return between_slots(rows, orders.sides[0], orders.sides[1], box_axes(grid)[0]->stride);
+    return between_slots(rows, orders.sides[0], orders.sides[1]);
   });
 }
 
-const SlotOrders& slot_orders(const PatternImpl& pattern, int which, Device device) {
+const SlotOrders& slot_orders(const PatternImpl& pattern, int which, Packing packing, Device device) {
   struct KeptOrders : SlotOrders {
     std::vector<Tensor> memory;
   };
-  return pattern.plan(device, which, [&] {
+  return pattern.plan(device, variant_of(which, packing), [&] {
     KeptOrders kept;
-    const HostOrders& orders = host_orders(pattern, which);
+    const HostOrders& orders = host_orders(pattern, which, packing);
     if (orders.change_nothing()) return kept;
     const auto keep = [&](const HostVector<int32_t>& list) {
       return list.empty() ? nullptr : elements<int32_t>(kept.memory.emplace_back(upload(list, DType::i32, device)));
     };
-    for (const int side : {0, 1}) {
-      const HostOrder& order = orders.sides[side];
-      (side == 0 ? kept.queries : kept.keys) = {keep(order.tokens),
-                                                keep(order.slots),
-                                                std::ssize(order.slots),
-                                                std::ssize(order.tokens),
-                                                keep(order.corners),
-                                                order.line,
-                                                order.width,
-                                                order.height};
-    }
+    const auto kept_order = [&](const HostOrder& order) {
+      return SlotOrder{keep(order.tokens),
+                       keep(order.slots),
+                       std::ssize(order.slots),
+                       std::ssize(order.tokens),
+                       keep(order.corners),
+                       order.line,
+                       order.width,
+                       order.height,
+                       order.room};
+    };
+    kept.queries = kept_order(orders.sides[0]);
+    kept.keys = packing == Packing::rooms ? kept.queries : kept_order(orders.sides[1]);
     return kept;
   });
 }
 
 bool has_corners(const PatternImpl& pattern) {
   for (int which = 0; which < std::ssize(grids_of(pattern)); ++which) {
-    const auto& [queries, keys] = host_orders(pattern, which).sides;
+    const auto& [queries, keys] = host_orders(pattern, which, Packing::boxes).sides;
     if (queries.corners.empty() || keys.corners.empty()) return false;
   }
   return true;

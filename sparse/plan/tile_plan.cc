@@ -300,10 +300,11 @@ struct KeptPlan : TilePlan {
   Buffer memory;
 };
 
-KeptPlan plan_passes(const PatternImpl& pattern, int tile, Device device, bool is_forward_only, int folds) {
+KeptPlan plan_passes(const PatternImpl& pattern, int tile, Device device, bool is_forward_only, int folds,
+                     bool has_groups = true) {
   KeptPlan plan{};
   const Tiles tiles = std::move(TileCutter(pattern, tile).result);
-  const int groups = device.is_cpu() ? 1 : tile == 16 ? 4 : 2, backward_groups = tile == 64 ? 1 : groups;
+  const int groups = device.is_cpu() || !has_groups ? 1 : tile == 16 ? 4 : 2, backward_groups = tile == 64 ? 1 : groups;
   Packer packer;
   packer.add(plan.forward, best_bands(tiles, groups), tiles);
   const bool rows_differ = !is_forward_only && plan.forward.groups > backward_groups;
@@ -324,6 +325,10 @@ KeptPlan plan_passes(const PatternImpl& pattern, int tile, Device device, bool i
 
 const TilePlan& forward_tile_plan(const PatternImpl& pattern, int tile, Device device) {
   return pattern.plan(device, tile, [&] { return plan_passes(pattern, tile, device, true, 1); });
+}
+
+const TilePlan& strip_plan(const PatternImpl& pattern, Device device) {
+  return pattern.plan(device, 0, [&] { return plan_passes(pattern, 16, device, false, 1, false); });
 }
 
 const TilePlan& tile_plan(const PatternImpl& pattern, int tile, Device device, int folds) {

@@ -24,7 +24,7 @@ TEST(Geometry, FindsBoxesThatMakeFewTiles) {
   EXPECT_EQ(reordered_tiles(dilated_grid({32, 32}, 4)), 16);
   EXPECT_EQ(reordered_tiles(swin({56, 56}, 7)), 64);
   EXPECT_EQ(reordered_tiles(swin({56, 56}, 7, 3)), 81);
-  EXPECT_LE(reordered_tiles(axial({64, 64})), 2 * 65);
+  EXPECT_EQ(reordered_tiles(axial({64, 64})), 2 * 64);
   EXPECT_LE(reordered_tiles(neighbourhood({64, 64}, 9)), 4 * 64);
   EXPECT_LE(reordered_tiles(neighbourhood({64, 64}, 9, {.dilation = 2})), 4 * 64);
   EXPECT_LE(reordered_tiles(local({64, 64}, 4.5)), 4 * 64);
@@ -48,7 +48,7 @@ TEST_P(Grids, AreReorderedWhereThatPays) {
     const Tensor q = zeros({pattern.shape()[0], 16}, {fast_dtype(device()), device()});
     const detail::RouteControl control;
     attention(q, q, q, pattern, {.dropout = dropout});
-    return control.taken.reordered != 0;
+    return control.taken.has_slots();
   };
   for (const Pattern& pattern :
        {dilated(3000, 100, 7), axial({60, 50}), neighbourhood({40, 120}, 11), swin({96, 96}, 8, 4)})
@@ -64,7 +64,7 @@ void on_reordered_routes(const std::function<void()>& first, const std::function
   for (const detail::Route& route : std::vector(control.possible)) {
     SCOPED_TRACE(printed(route));
     control.forced = route;
-    if (route.reordered != 0) body();
+    if (route.has_slots()) body();
   }
 }
 

@@ -72,7 +72,7 @@ class Lister {
           finish_row(p_.rule, head_of(half), true, tops[half], across_lanes(totals[half], Plus(), 4), saved);
       if (leads_row(half)) p_.statistics_of<float>(head_of(half))[query_] = saved;
     }
-    store_rows<T>(across_heads(p_.out), head_, own_row(0), out, factors);
+    store_rows<T>(across_heads(p_.out), head_, {own_row(0), heads_}, out, factors);
   }
 
   __device__ void backward() {
@@ -101,7 +101,8 @@ class Lister {
       for (int job = own_warp(); job < 2 * (kKeys / 16) * (kWidth / 64); job += blockDim.x / kWarp)
         add_to_keys(job % 2, job / 2 % (kKeys / 16) * 16, job / 2 / (kKeys / 16) * 64);
     });
-    store_rows<T>(across_heads(p_.q_grad), head_, own_row(0), q_grad, {p_.rule.scale.narrow, p_.rule.scale.narrow});
+    store_rows<T>(across_heads(p_.q_grad), head_, {own_row(0), heads_}, q_grad,
+                  {p_.rule.scale.narrow, p_.rule.scale.narrow});
   }
 
  private:

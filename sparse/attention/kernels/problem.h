@@ -31,10 +31,11 @@ struct AttentionProblem {
     return static_cast<Statistics<Real>*>(statistics) + head.flat * q.rows;
   }
 
-  /// Where the arrays of [B * H, M] have a query, or -1 if it is past the end or its slot is empty.
-  LACUNA_HOST_DEVICE int64_t place_of(const Head& head, int64_t query) const {
-    const int64_t row = query < q.rows ? queries.row(query) : -1;
-    return row < 0 ? -1 : head.flat * (queries.corners == nullptr ? q.rows : queries.token_count) + row;
+  /// Where q has that query, or -1 if it is past the end or its slot is empty.
+  LACUNA_HOST_DEVICE int row_of(int64_t query) const { return queries.row(query, q.rows); }
+  /// Where the arrays of [B * H, M] have such a row.
+  LACUNA_HOST_DEVICE int64_t place_of(const Head& head, int64_t row) const {
+    return head.flat * (queries.is_in_place ? queries.token_count : q.rows) + row;
   }
 
   /// `query` counts through all the heads.

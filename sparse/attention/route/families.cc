@@ -8,6 +8,7 @@
 #include "lacuna/sparse/attention/route/route.h"
 #include "lacuna/sparse/pattern/tile_layout.h"
 #include "lacuna/sparse/plan/geometry.h"
+#include "lacuna/sparse/plan/windows.h"
 #include "lacuna/tensor/detail/gpu.h"
 
 namespace lacuna {
@@ -107,12 +108,37 @@ Choice cheapest(const Pattern& pattern, const Costs& costs, bool may_be_reordere
   return cost < kLeastGain * whole.cost ? Choice{mixed, cost} : whole;
 }
 
+bool may_reorder(const AttentionCall& call, const AttentionInputs& inputs) {
+  const Tensor& mask = inputs.mask;
+  const bool masks_pairs = mask.defined() && mask.dim() > 1 && mask.size(-1) > 1 && mask.size(-2) > 1;
+  return call.selection() == nullptr && !masks_pairs && !inputs.has_biases() && !inputs.alibi_slopes.defined() &&
+         !inputs.relative_bias.defined() && !call.dropout.drops_any();
+}
+
 Choice choice_for_pattern(const AttentionCall& call, const AttentionInputs& inputs) {
   if (obstacle(mixed, call, inputs) != nullptr || reads_few_keys(inputs, call)) return {rows, 0};
   const int index = costs_index(inputs);
-  const bool may_be_reordered = may_reorder(call, inputs);
+  const bool may_be_reordered = has_boxes(call, inputs);
   return call.pattern().impl().plan(inputs.q.device(), 2 * index + int{may_be_reordered},
                                     [&] { return cheapest(call.pattern(), kCosts[index], may_be_reordered); });
+}
+
+double pairs_in_tiles(const PatternImpl& pattern, int tile) {
+  return static_cast<double>(tile_layout(pattern, tile).nnz()) * tile * tile;
+}
+
+/// With so many pairs in the tiles of its rooms, a pattern's windows take as long as Hopper's tiles of 64.
+double pairs_worth_gathering(const PatternImpl& pattern, int64_t width) {
+  // The bands are so short that their starts and ends count too.
+  constexpr double kSlotInRoom = 120, kSlotInOrder = 220, kSlotInBox = 250;
+  double in_boxes = grids_of(pattern).empty() ? kAbsent : 0;
+  for (const TokenGrid& grid : grids_of(pattern))
+    in_boxes += grid.tiles * SlotOrder::kBox * SlotOrder::kBox + kSlotInBox * grid.slots;
+  const double in_order =
+      pairs_in_tiles(pattern, 64) + kSlotInOrder * static_cast<double>(round_up(pattern.height, 64));
+  double left = std::min(in_order, in_boxes);
+  for (const Windows& part : windows_of(pattern)) left -= kSlotInRoom * static_cast<double>(part.slot_count);
+  return left / (width <= 32 ? 1.75 : 2.5);
 }
 
 /// A gathered tile costs as much however few keys it has.
@@ -188,19 +214,43 @@ AttentionKernel cheapest_family(const AttentionCall& call, const AttentionInputs
     }
     return pays_to_list(call, inputs) ? tiles16 : pays_to_gather(call, inputs) ? tiles64 : rows;
   }
-  return choice_for_pattern(call, inputs).kernel;
+  return pays_to_gather_windows(call, inputs) ? tiles16 : choice_for_pattern(call, inputs).kernel;
 }
 
-bool may_reorder(const AttentionCall& call, const AttentionInputs& inputs) {
-  const Tensor& mask = inputs.mask;
-  const bool masks_pairs = mask.defined() && mask.dim() > 1 && mask.size(-1) > 1 && mask.size(-2) > 1;
-  return call.selection() == nullptr && !masks_pairs && !inputs.has_biases() && !inputs.alibi_slopes.defined() &&
-         !inputs.relative_bias.defined() && !call.dropout.drops_any() && !grids_of(call.pattern().impl()).empty();
+bool has_boxes(const AttentionCall& call, const AttentionInputs& inputs) {
+  return may_reorder(call, inputs) && !grids_of(call.pattern().impl()).empty();
 }
 
 bool pays_to_reorder(const AttentionCall& call, const AttentionInputs& inputs, AttentionKernel kernel) {
   const Choice choice = choice_for_pattern(call, inputs);
   return choice.is_reordered && choice.kernel == kernel;
+}
+
+bool has_room_for_windows(const AttentionCall& call, const AttentionInputs& inputs) {
+  constexpr int kMostElements = 160 * 64;  // Four such matrices fit every GPU's shared memory.
+  const int64_t width = width_of(inputs);
+  if (inputs.q.device().is_cpu() || width > kWidestWindows || !may_reorder(call, inputs) ||
+      obstacle(tiles16, call, inputs) != nullptr)
+    return false;
+  const std::vector<Windows>& parts = windows_of(call.pattern().impl());
+  const auto fits = [&](const Windows& part) { return part.room * round_up(width, 32) <= kMostElements; };
+  return !parts.empty() && std::ranges::all_of(parts, fits);
+}
+
+bool pays_to_gather_windows(const AttentionCall& call, const AttentionInputs& inputs) {
+  if (!has_room_for_windows(call, inputs)) return false;
+  const PatternImpl& pattern = call.pattern().impl();
+  // Tiles in the tokens' own order would have folds.
+  if (heads_of(inputs.k) < heads_of(inputs.q) && grids_of(pattern).empty()) return false;
+  const Costs& costs = kCosts[costs_index(inputs)];
+  const auto entries = static_cast<double>(pattern.nnz);
+  double most_pairs = entries * costs.rows / costs.tiles16;
+  if (costs.tiles64 != kAbsent) most_pairs = std::min(most_pairs, pairs_worth_gathering(pattern, width_of(inputs)));
+  if (entries >= most_pairs) return false;  // That spares the plan.
+  double pairs = 0;
+  for (int part = 0; part < part_count(pattern); ++part)
+    pairs += pairs_in_tiles(pattern_of_slots(pattern, part, Packing::rooms).impl(), SlotOrder::kStrip);
+  return pairs < most_pairs;
 }
 
 bool reads_few_keys(const AttentionInputs& inputs, const AttentionCall& call) {

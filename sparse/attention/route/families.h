@@ -21,10 +21,14 @@ int64_t heads_sharing_lists(const AttentionCall& call, const AttentionInputs& in
 /// The one with the least estimated cost.
 AttentionKernel cheapest_family(const AttentionCall& call, const AttentionInputs& inputs);
 
-/// Whether the pattern lies on a grid, and the call has no option that goes by a pair's place in the matrix.
-bool may_reorder(const AttentionCall& call, const AttentionInputs& inputs);
-/// Whether the cheapest way is that kernel on the boxes of the grid.
+// Tokens can be put into slots only if the call has no option that goes by a pair's place in the matrix.
+
+bool has_boxes(const AttentionCall& call, const AttentionInputs& inputs);
+/// Whether the cheapest way, windows aside, is that kernel on the boxes of the grid.
 bool pays_to_reorder(const AttentionCall& call, const AttentionInputs& inputs, AttentionKernel kernel);
+
+bool has_room_for_windows(const AttentionCall& call, const AttentionInputs& inputs);
+bool pays_to_gather_windows(const AttentionCall& call, const AttentionInputs& inputs);
 
 /// Whether the CPU should leave 16-bit keys and values as they are stored: see StoredKeys.
 bool reads_few_keys(const AttentionInputs& inputs, const AttentionCall& call);

@@ -37,7 +37,9 @@ bool can_stage(S s, R r) {
          (s.rule.bias.defined() ? s.has_full_bias && s.rule.bias.dtype == s.p.dtype : s.rule.key_bias.defined());
 }
 
-bool can_split(S s, R r) { return s.on_gpu && r.tile > 0 && !r.mixed && !r.reordered && !r.gathered && !r.shared_bias; }
+bool can_split(S s, R r) {
+  return s.on_gpu && r.tile > 0 && !r.mixed && !r.has_slots() && !r.gathered && !r.shared_bias;
+}
 
 /// Fewer blocks spend less on starting and ending, but share the work less evenly.
 int best_folds(S s, R r) {
@@ -74,9 +76,13 @@ constexpr std::array kTable{
           return s.selection == nullptr && r.tile > 0 && r.tile == s.parts().tile && s.parts().tiled.nnz() > 0 &&
                  s.parts().scattered.nnz() > 0;
         }},
+    // The tokens fall into small windows, and a GPU's block gathers whole ones into its shared memory.
+    Row{"windows", &Route::windows,
+        [](S s, R r) { return r.tile == 16 && !r.mixed && has_room_for_windows(s.call, s.inputs); },
+        [](S s, R) -> int { return pays_to_gather_windows(s.call, s.inputs); }},
     // The tiles are boxes of the grid that the pattern lies on.
     Row{"reordered", &Route::reordered,
-        [](S s, R r) { return r.tile > 0 && !r.mixed && may_reorder(s.call, s.inputs); },
+        [](S s, R r) { return r.tile > 0 && !r.mixed && !r.windows && has_boxes(s.call, s.inputs); },
         [](S s, R) -> int { return pays_to_reorder(s.call, s.inputs, s.family); }},
     // Hopper's copy engine loads those boxes from where they lie, so nothing is copied first.
     Row{"in_place", &Route::in_place,
@@ -181,7 +187,7 @@ constexpr std::array kTable{
     // takes their queries as one long list, so nothing may tell them apart.
     Row{"folds", &Route::folds,
         [](S s, R r) {
-          if (s.group == 1 || r.tile == 0 || r.mixed || r.reordered || s.rule.has_biases() ||
+          if (s.group == 1 || r.tile == 0 || r.mixed || r.has_slots() || s.rule.has_biases() ||
               s.group > INT32_MAX / round_up(s.p.q.rows, r.tile))
             return false;
           if (!s.on_gpu && !r.lists_keys()) return r.gathered && (r.folds == 1 || r.folds == s.group);

@@ -39,9 +39,10 @@ struct Pass {
     if (route.mixed) {
       const PatternParts& shares = pattern_parts(call.pattern(), inputs);
       parts.push_back({shares.tiled.impl(), true}), parts.push_back({shares.scattered.impl(), false});
-    } else if (route.reordered) {
-      for (int grid = 0; grid < std::ssize(grids_of(whole)); ++grid)
-        parts.push_back({pattern_of_slots(whole, grid).impl(), true, slot_orders(whole, grid, device)});
+    } else if (route.has_slots()) {
+      const Packing packing = route.windows ? Packing::rooms : Packing::boxes;
+      for (int i = 0; i < part_count(whole); ++i)
+        parts.push_back({pattern_of_slots(whole, i, packing).impl(), true, slot_orders(whole, i, packing, device)});
     } else {
       parts.push_back({whole, route.tile > 0});
     }
@@ -52,6 +53,7 @@ struct Pass {
   }
 
   const TilePlan& plan(const Part& part, const Route& route) const {
+    if (route.windows) return strip_plan(part.pattern, device);
     if (device.is_cuda() && call.is_forward_only) return forward_tile_plan(part.pattern, route.tile, device);
     return tile_plan(part.pattern, route.tile, device, is_backward ? route.folds : 1);
   }
@@ -140,7 +142,7 @@ void run_forward(AttentionProblem p, const Pass& pass) {
     part.is_tiled ? pass.run_tiles(p, part)
                   : row_kernels(p.route, device).forward(p, row_lists(part.pattern, Along::rows, false, device));
     // On to the next part, which leaves the sinks to the first.
-    p.rule.sinks = {}, p.continues = p.route.in_place;
+    p.rule.sinks = {}, p.continues = p.route.works_in_place();
     if (p.continues) continue;
     p.out.data = static_cast<std::byte*>(p.out.data) + p.out.batch * p.out.batch_stride * element_size(p.dtype);
     p.statistics =
@@ -192,7 +194,7 @@ AttentionInputs run_backward(Arrangement& arranged, const AttentionInputs& input
   }
   AttentionInputs total;
   for (const Part& part : pass.parts) {
-    p.continues = p.route.in_place && total.q.defined();
+    p.continues = p.route.works_in_place() && total.q.defined();
     if (p.continues) {
       pass.run_tiles(p, part);
       continue;
@@ -285,7 +287,8 @@ Attended attend(const AttentionCall& call, const AttentionInputs& inputs, std::o
       arranged.write(p.out, q, route.packed_heads ? Shape(p.q.batch, p.q.heads, p.q.rows, shape[-1]) : shape);
   const Alarm alarm(p, routed, q.device());
   const Pass pass(routed, inputs, route, false);
-  if (const int64_t parts = std::max<int64_t>(std::ssize(pass.parts), route.splits); parts > 1 && !route.in_place)
+  if (const int64_t parts = std::max<int64_t>(std::ssize(pass.parts), route.splits);
+      parts > 1 && !route.works_in_place())
     run_forward_in_parts(p, pass, parts);
   else
     run_forward(p, pass);
@@ -339,7 +342,7 @@ AttentionInputs attention_gradients(const AttentionCall& call, const AttentionIn
   p.lse_grad = elements<void>(with_rounding);
   const Pass pass(call, inputs, p.route, true);
   const bool keeps_deltas = (q.device().is_cpu() && (p.route.tile == 0 || p.route.mixed || p.route.gathered)) ||
-                            inputs.sinks.defined() || (route.in_place && pass.parts.size() > 1);
+                            inputs.sinks.defined() || (route.works_in_place() && pass.parts.size() > 1);
   const Tensor deltas = keeps_deltas ? empty(leading(q.shape(), 1), attended.statistics.options()) : Tensor();
   p.deltas = elements<void>(deltas);
   const TableGradients tables(p, wanted, q.device());

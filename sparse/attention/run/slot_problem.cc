@@ -9,9 +9,9 @@ SlotProblem::SlotProblem(const AttentionProblem& given, const SlotOrders& orders
   if (orders.queries.tokens == nullptr) return;
   AttentionProblem& p = problem;
   p.queries = orders.queries, p.keys = orders.keys;
-  if (!p.route.in_place) p.queries.corners = p.keys.corners = nullptr;
+  p.queries.is_in_place = p.keys.is_in_place = p.route.works_in_place();
   const auto reorder = [&](Heads& array, const SlotOrder& order, bool is_result) {
-    if (!p.route.in_place) replace(array, order, is_result ? p.dtype : p.input_dtype(), is_result);
+    if (!p.route.works_in_place()) replace(array, order, is_result ? p.dtype : p.input_dtype(), is_result);
     array.rows = order.slot_count;
   };
   reorder(p.q, p.queries, false), reorder(p.k, p.keys, false), reorder(p.v, p.keys, false);
@@ -28,7 +28,7 @@ SlotProblem::SlotProblem(const AttentionProblem& given, const SlotOrders& orders
     if (data != nullptr) replace(array, order, dtype, is_result);
     return array.data;
   };
-  if (!p.route.in_place) {
+  if (!p.route.works_in_place()) {
     p.statistics = reordered(p.statistics, p.head_count, 2, p.queries, DType::f32, !is_backward);
     p.lse_grad = reordered(p.lse_grad, p.head_count, 1, p.queries, DType::f32, false);
     p.deltas = reordered(p.deltas, p.head_count, 1, p.queries, DType::f32, true);

@@ -2,6 +2,7 @@
 
 #include <cute/arch/copy_sm80.hpp>
 
+#include "lacuna/sparse/attention/cuda/ampere/mma_products.cuh"
 #include "lacuna/sparse/attention/cuda/tiles/query_records.cuh"
 
 namespace lacuna::detail::cuda {
@@ -13,14 +14,14 @@ class CopiedStages {
   using Element = T;
   static constexpr int kTile = kTileSize, kWidth = kColumns;
   static constexpr TilePass kPass = kWhich;
-  static constexpr bool kRunsOn = false;
+  static constexpr bool kRunsOn = false, kWorksInPlace = false;
 
   struct Sources {
     explicit Sources(const TileLaunch&) {}
   };
 
   /// The barrier both publishes this step's stage, and frees the last step's for the next load.
-  __device__ void acquire(int step) {
+  __device__ void acquire(int step, int /*left*/) {
     if constexpr (kStages == 1) __syncthreads(), load_stage(step);
     cute::cp_async_wait<std::max(kStages - 2, 0)>();
     __syncthreads();
@@ -44,14 +45,7 @@ class CopiedStages {
   static constexpr int kLanesOnRow = kStages == 1 ? 8 : kPacks;
   static constexpr int kOwnCount = kPass == TilePass::forward ? 1 : 2;
 
-  /// Swizzled, so that the packs that eight lanes read lie in different banks, and a row still fills whole lines.
-  struct Rows {
-    __device__ uint4& operator()(int row, int pack) {
-      return packs[row][pack ^ (sizeof(T) == 4 ? (row & 6) ^ row % 2 * 4 : kPacks < 8 ? row / 2 % 4 : row % 8)];
-    }
-
-    alignas(128) uint4 packs[kTile][kPacks];
-  };
+  using Rows = SharedRows<T, kTile, kWidth>;
   struct Stage {
     Rows rows[2];
     RecordStrip records[kPass == TilePass::keys ? kTile / kStripRows : 1];

@@ -28,31 +28,12 @@ class MmaEngine : public CopiedStages<T, kTile, kWidth, kPass> {
 
   /// out = own[which] streamed[which]^T
   __device__ void multiply_own(Fragment<kTile>& out, int which) const {
-    out = {};
-    const int lane = threadIdx.x % kWarp;
-#pragma unroll
-    for (int depth = 0; depth < kWidth / 8; depth += 2) {
-      uint32_t b[4];
-#pragma unroll
-      for (int column = 0; column < kTile; column += 16) {
-        load_square<false>(b, stage_->rows[which](column + lane / 16 * 8 + lane % 8, depth + lane / 8 % 2));
-        multiply_16<T>(out.values + column / 2, own_[which].words + 2 * depth, b);
-      }
-    }
+    multiply_rows(out, own_[which], stage_->rows[which]);
   }
 
   /// out += left streamed[which]
   __device__ void add_product(Fragment<kWidth>& out, const Rounded<T, kTile>& left, int which) const {
-    const int lane = threadIdx.x % kWarp;
-#pragma unroll
-    for (int depth = 0; depth < kTile; depth += 16) {
-#pragma unroll
-      for (int column = 0; column < kWidth; column += 16) {
-        uint32_t b[4];
-        load_square<true>(b, stage_->rows[which](depth + lane % 16, column / 8 + lane / 16));
-        multiply_16<T>(out.values + column / 2, left.words + depth / 4, b);
-      }
-    }
+    add_weighted_rows(out, left, stage_->rows[which]);
   }
 
  private:

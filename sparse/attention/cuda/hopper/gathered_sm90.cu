@@ -406,7 +406,7 @@ __global__ void records_kernel(const __grid_constant__ AttentionProblem p, Query
   const int64_t number = min(thread_index() / 4, p.head_count * p.q.rows - 1);
   int64_t head = number;
   const int64_t query = take_digit(head, p.q.rows);
-  QueryRecord record = find_record<T, kWidth>(p, p.head(head), query);
+  QueryRecord record = find_record<T, kWidth>(p, p.head(head), static_cast<int>(query));
   if (thread_index() != 4 * number) return;
   if (p.dropout.drops_any()) record.dropout_key = p.dropout.row_key(number);
   records[number] = record;

@@ -108,8 +108,9 @@ class SharingWorker {
       add_product(out[0], scores, 1);
     });
     const Head named = shared().heads[0];
-    store_rows<T>(p_.out, named, row(0), out[0],
-                  {softmax.finish(p_, named, row(0), 0), softmax.finish(p_, named, row(1), 1)});
+    const RowPair rows(row(0), p_.q.rows);
+    store_rows<T>(p_.out, named, rows, out[0],
+                  {softmax.finish(p_, named, rows[0], 0), softmax.finish(p_, named, rows[1], 1)});
   }
 
   __device__ void differentiate_queries() {
@@ -127,7 +128,7 @@ class SharingWorker {
 #pragma unroll
     for (int head = 0; head < kHeads; ++head) {
       if (head < head_count_)
-        store_rows<T>(p_.q_grad, Head(shared().heads[head]), row(0), q_grads[head], {scale(), scale()});
+        store_rows<T>(p_.q_grad, Head(shared().heads[head]), {row(0), p_.q.rows}, q_grads[head], {scale(), scale()});
     }
   }
 
@@ -142,8 +143,8 @@ class SharingWorker {
       add_product(grads[1], scores, 1);
     });
     const Head named = shared().heads[0];
-    store_rows<T>(p_.k_grad, named, row(0), grads[0], {scale(), scale()});
-    store_rows<T>(p_.v_grad, named, row(0), grads[1], {1, 1});
+    store_rows<T>(p_.k_grad, named, {row(0), p_.k.rows}, grads[0], {scale(), scale()});
+    store_rows<T>(p_.v_grad, named, {row(0), p_.k.rows}, grads[1], {1, 1});
   }
 
  private:
@@ -187,13 +188,17 @@ class SharingWorker {
   __device__ void make_records() const {
     const Head named = shared().heads[warp_];
     const int lane = threadIdx.x % kWarp;
-    const auto find = [&](int own_row) { return find_record<T, kWidestSharing, 1>(p_, named, top_ + own_row); };
+    const auto find = [&](int own_row) {
+      return find_record<T, kWidestSharing, 1>(p_, named, p_.row_of(top_ + own_row));
+    };
     QueryRecord records[2] = {find(lane), find(lane + kWarp)};
     for (int half = 0; half < 2; ++half) {
-      if (warp_ < head_count_)
-        write_record(p_, launch_, named, top_ + lane + half * kWarp, records[half]);
-      else
+      if (const int query = top_ + lane + half * kWarp; warp_ < head_count_) {
+        write_record(launch_, named, query, records[half]);
+        keep_delta(p_, named, p_.row_of(query), records[half].delta);
+      } else {
         records[half].shift = kInfinity<float>;
+      }
       shared().own_records[warp_][lane + half * kWarp] = records[half];
     }
     __syncthreads();

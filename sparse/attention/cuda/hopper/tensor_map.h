@@ -15,7 +15,7 @@ inline CUtensorMap tensor_map(const Heads& array, int panel_width, const SlotOrd
   const auto size = [](int64_t value) { return static_cast<cuuint64_t>(value); };
   // A dimension of size 1 may have any stride, but the driver wants a multiple of 16 bytes.
   const auto bytes = [&](int64_t stride, int64_t count) { return size(2 * (count == 1 ? array.width : stride)); };
-  if (order.corners != nullptr) {
+  if (order.is_in_place) {
     const int64_t lines = order.token_count / order.line;
     return tensor_map(array.data,
                       {size(array.width), size(order.line), size(lines), size(array.heads), size(array.batch)},

@@ -64,7 +64,7 @@ struct Wgmma {
   __device__ static void load(Matrix* to, const CUtensorMap (&maps)[kCount], const Heads* arrays, const Head& head,
                               int row, const SlotOrder& order, uint64_t& barrier,
                               cute::TMA::CacheHintSm90 hint = cute::TMA::CacheHintSm90::EVICT_NORMAL) {
-    if (order.corners == nullptr) {
+    if (!order.is_in_place) {
       for (int which = 0; which < kCount; ++which)
         load(to[which], maps[which], arrays[which], head, row, barrier, hint);
       return;

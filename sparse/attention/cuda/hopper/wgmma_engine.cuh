@@ -16,6 +16,7 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
   using Element = T;
   static constexpr int kTile = 64, kWidth = kColumns;
   static constexpr TilePass kPass = kWhich;
+  static constexpr bool kWorksInPlace = true;
   static constexpr int kOwnCount = kPass == TilePass::forward ? 1 : 2;
   using Sources = TileSources<kOwnCount, kWidth>;
 
@@ -23,7 +24,7 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
   static constexpr int most_registers(Variant variant) {
     const bool is_plain = variant == Variant::plain, reads_biases = variant >= Variant::general;
     if (kWidth > kWidestTile || (kWidth > 64 && reads_biases)) return 255;
-    if (kPass == TilePass::forward) return 128;
+    if (kPass == TilePass::forward || (kWidth <= 32 && is_plain)) return 128;
     if (kPass == TilePass::keys) return kWidth <= 32 || (kWidth <= 64 && is_plain) ? 168 : 255;
     return (kWidth <= 64 && is_plain) || (kWidth <= 32 && !reads_biases) ? 128 : 168;
   }
@@ -46,7 +47,7 @@ class WgmmaEngine : public Wgmma<T, kColumns> {
     __syncthreads();
   }
 
-  __device__ void acquire(int step) {
+  __device__ void acquire(int step, int /*left*/) {
     stage_ = step % kStages;
     cute::wait_barrier(shared().loaded[stage_], step / kStages % 2);
   }

@@ -180,7 +180,7 @@ class KeyWorker {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const int slot = band.top + first + 4 * i;
-      indices[i] = slot < to.rows ? static_cast<int>(p_.keys.row(slot)) : -1;
+      indices[i] = p_.keys.row(slot, to.rows);
     }
 #pragma unroll
     for (int left = 0; left < kWidth; left += 64) {

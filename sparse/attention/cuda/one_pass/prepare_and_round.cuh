@@ -123,15 +123,15 @@ class ChoreWorker {
     const int lane = threadIdx.x % kWarp;
     if constexpr (!kHasRegisters) {
       const Heads& array = lane < kStripRows ? p_.out : p_.out_grad;
-      const T* row =
-          array.row<T>(head, max(p_.queries.row(min(int64_t{top + lane % kStripRows}, p_.q.rows - 1)), int64_t{0}));
+      const T* row = array.row<T>(head, max(p_.row_of(top + lane % kStripRows), 0));
       for (int column = 0; column < p_.v.width; column += 64)
         asm volatile("prefetch.global.L2 [%0];" ::"l"(row + column));
     }
     QueryRecord record{};
 #pragma unroll(kHasRegisters ? kTurns : 1)
     for (int turn = 0; turn < kTurns; ++turn) {
-      const QueryRecord found = find_record<T, kWidth, kTeam>(p_, head, top + turn * kRowsAtOnce + lane / kTeam);
+      const QueryRecord found =
+          find_record<T, kWidth, kTeam>(p_, head, p_.row_of(top + turn * kRowsAtOnce + lane / kTeam));
       if (lane % kTeam == turn) record = found;
     }
     const int row = top + lane % kTeam * kRowsAtOnce + lane / kTeam;
@@ -139,13 +139,13 @@ class ChoreWorker {
       if (lane % kTeam < kTurns) {
         const float to_log2 = std::numbers::log2e_v<float> * p_.rule.unit.narrow;
         chores_.addends[2 * int64_t{strip} + row / 8 % 2].set(row % 8, record, to_log2);
-        keep_delta(p_, head, row, record.delta);
       }
       chores_.progress->of_head(strip / chores_.strips_per_head).has_tops.set_if(record.top != 0);
     } else {
       if (p_.dropout.drops_any()) record.dropout_key = p_.dropout.row_key(head.flat * p_.q.rows + row);
-      if (lane % kTeam < kTurns) write_record(p_, launch_, head, row, record);
+      if (lane % kTeam < kTurns) write_record(launch_, head, row, record);
     }
+    if (lane % kTeam < kTurns && p_.deltas != nullptr) keep_delta(p_, head, p_.row_of(row), record.delta);
 #pragma unroll
     for (int word = 0; word < kWords; ++word) sums_of(strip)[word * kWarp] = {};
   }
@@ -162,7 +162,7 @@ class ChoreWorker {
         reinterpret_cast<float4*>(q_grad.values)[word] = __ldcg(sums_of(strip) + (column / 8 + word) * kWarp);
       Heads to = p_.q_grad;
       to.data = static_cast<T*>(to.data) + column, to.width -= column;
-      store_rows<T>(to, head, top + threadIdx.x % kWarp / 4, q_grad, {scale, scale}, p_.queries);
+      store_rows<T>(to, head, {top + threadIdx.x % kWarp / 4, to.rows, p_.queries}, q_grad, {scale, scale});
       watch(p_, q_grad.values);
     }
     // The sums need never be written from the cache to memory.

@@ -37,6 +37,10 @@ struct TileLaunch {
     return left - static_cast<int>(further * padded_queries);
   }
 
+  __device__ Head head(const AttentionProblem& p, unsigned turn) const {
+    return p.head((first_head + (goes_backwards ? heads - 1 - turn : turn)) * folds);
+  }
+
   TileLists lists;
   Heads own[2], streamed[2];
   RecordStrip* records;  ///< [B * H, padded_queries / kStripRows]
@@ -72,6 +76,8 @@ void with_pass(TilePass pass, const Body& body) {
   body.template operator()<TilePass::keys>();
 }
 
+/// With the lists by column, it takes both passes of backward.
+void launch_windows(const AttentionProblem& problem, const TileLaunch& by_row, const TileLaunch* by_column = nullptr);
 void launch_one_pass(const AttentionProblem& problem, const TileLaunch& work);
 
 void attend_sharing(const AttentionProblem& problem);
@@ -80,6 +86,15 @@ void differentiate_sharing(const AttentionProblem& problem, RecordStrip* records
 
 /// The shuffle tells the compiler that the whole warp has one value.
 __device__ inline int own_warp() { return __shfl_sync(kWholeWarp, threadIdx.x / kWarp, 0); }
+
+/// Where the arrays have a thread's two rows, which are 8 apart. It is -1 for one that they lack.
+struct RowPair {
+  __device__ RowPair(int64_t first, int64_t count, const SlotOrder& order = {})
+      : rows{order.row(first, count), order.row(first + 8, count)} {}
+  __device__ int operator[](int half) const { return rows[half]; }
+
+  int rows[2];
+};
 
 /// The work of one block, and a thread's place in it.
 template <int kTile>
@@ -92,8 +107,7 @@ struct Band {
     const unsigned before = min(number / per_set * launch.heads_per_set, launch.last_set);
     const unsigned within = number - before * static_cast<unsigned>(lists.bands);
     const unsigned in_set = before == launch.last_set ? launch.heads - before : launch.heads_per_set;
-    const unsigned turn = before + within % in_set;
-    head = problem.head((launch.first_head + (launch.goes_backwards ? launch.heads - 1 - turn : turn)) * launch.folds);
+    head = launch.head(problem, before + within % in_set);
     int band = static_cast<int>(within / in_set);
     if (lists.even_length == 0) band = lists.order[problem.pattern_matrix(head.flat) * lists.bands + band];
     const int64_t listed = problem.masked_matrix(head.flat) * lists.bands + band;
@@ -110,6 +124,10 @@ struct Band {
     top = band * lists.groups * kTile;
     warp = own_warp();
   }
+
+  /// A band of one group, which one warp takes alone.
+  __device__ Band(const Head& own, int band, const int32_t* list, int length)
+      : head(own), steps(list), stride(2), count(length), top(band * kTile), warp(0) {}
 
   __device__ int group() const { return warp / (kTile / 16); }
   /// A thread holds parts of two rows, 8 apart.
@@ -190,21 +208,33 @@ struct Rounded<float, kColumns> : Fragment<kColumns> {
   __device__ explicit Rounded(const Fragment<kColumns>& from) : Fragment<kColumns>(from) {}
 };
 
+#if __CUDA_ARCH__ >= 900
+inline constexpr bool kHasWideAtomics = true;
+#else
+inline constexpr bool kHasWideAtomics = false;
+#endif
+
+template <class T>
+__device__ void add_pairs(T* to, Pack<uint32_t, 2> pairs) {
+  Pack<float, 4> sums = load_pack<4>(to);
+  for (int i = 0; i < 4; ++i) sums[i] += unpack_half<T>(pairs[i / 2], i % 2);
+  store_pack(to, sums);
+}
+
 /// Writes a fragment, each row times its factor. Neighbouring lanes trade halves, so that stores fill 32-byte sectors.
-/// Hopper can also add it to what is there.
+/// It can also add them to what is there.
 template <class T, bool kAdds = false, int kColumns>
   requires kIsHalf<T>
-__device__ void store_rows(const Heads& to, const Head& head, int64_t first_row, Fragment<kColumns>& from,
-                           const float (&factors)[2], const SlotOrder& order = {}) {
+__device__ void store_rows(const Heads& to, const Head& head, const RowPair& rows, Fragment<kColumns>& from,
+                           const float (&factors)[2]) {
   from.for_each([&](float& value, int half, int, int) { value *= factors[half]; });
   const Rounded<T, kColumns> rounded(from);
   const bool is_odd = threadIdx.x % 2 == 1;
   const int first = threadIdx.x % 4 / 2 * 4 + (is_odd ? 8 : 0), width = static_cast<int>(to.width);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int64_t index = first_row + 8 * half < to.rows ? order.row(first_row + 8 * half) : -1;
-    T* row = to.row<T>(head, index) + first;
-    const int room = index >= 0 ? width - first : 0;
+    T* row = to.row<T>(head, static_cast<unsigned>(rows[half])) + first;
+    const int room = rows[half] >= 0 ? width - first : 0;
 #pragma unroll
     for (int column = 0; column < kColumns; column += 16) {
       const uint32_t left = rounded.words[column / 4 + half], right = rounded.words[column / 4 + 2 + half];
@@ -214,12 +244,15 @@ __device__ void store_rows(const Heads& to, const Head& head, int64_t first_row,
   asm volatile("{ .reg .pred inside; setp.gt.s32 inside, %0, %1; @inside " instruction " [%2], {%3, %4}; }" \
                :                                                                                            \
                : "r"(room), "r"(column), "l"(row + column), "r"(is_odd ? traded : left), "r"(is_odd ? right : traded))
-      if constexpr (!kAdds)
+      if constexpr (!kAdds) {
         LACUNA_IF_INSIDE("st.global.v2.b32");
-      else if constexpr (std::is_same_v<T, __half>)
+      } else if constexpr (!kHasWideAtomics) {
+        if (column < room) add_pairs(row + column, {is_odd ? traded : left, is_odd ? right : traded});
+      } else if constexpr (std::is_same_v<T, __half>) {
         LACUNA_IF_INSIDE("red.relaxed.gpu.global.add.noftz.v2.f16x2");
-      else
+      } else {
         LACUNA_IF_INSIDE("red.relaxed.gpu.global.add.noftz.v2.bf16x2");
+      }
 #undef LACUNA_IF_INSIDE
     }
   }
@@ -227,14 +260,14 @@ __device__ void store_rows(const Heads& to, const Head& head, int64_t first_row,
 
 /// In a result in float32, a thread has 8 neighbours of each 32 columns, and every fourth element is the next of them.
 template <std::same_as<float> T, bool /*never adds*/ = false, int kColumns>
-__device__ void store_rows(const Heads& to, const Head& head, int64_t first_row, Fragment<kColumns>& from,
-                           const float (&factors)[2], const SlotOrder& /*never_in_place*/) {
+__device__ void store_rows(const Heads& to, const Head& head, const RowPair& rows, Fragment<kColumns>& from,
+                           const float (&factors)[2]) {
   from.for_each([&](float& value, int half, int, int) { value *= factors[half]; });
 #pragma unroll
   for (int word = 0; word < kColumns / 8; ++word) {
     const int i = word / 4 * 16 + word % 4, column = word / 4 * 32 + threadIdx.x % 4 * 8 + word % 2 * 4;
-    const int64_t row = first_row + 8 * Fragment<kColumns>::half(i);
-    if (row < to.rows && column < to.width)
+    const int row = rows[Fragment<kColumns>::half(i)];
+    if (row >= 0 && column < to.width)
       store_pack(to.row<T>(head, row) + column, Pack<float, 4>{from[i], from[i + 4], from[i + 8], from[i + 12]});
   }
 }

@@ -8,9 +8,9 @@ namespace {
 
 using namespace cuda;
 
-void run_pass(TilePass pass, const AttentionProblem& p, TileLaunch work) {
-  const int tile = p.route.tile;
-  work.padded_queries = round_up(p.q.rows, tile);
+/// Fills in all but the heads. `memory` keeps what it makes.
+TileLaunch prepared(TilePass pass, const AttentionProblem& p, TileLaunch work, std::vector<Buffer>& memory) {
+  work.padded_queries = round_up(p.q.rows, p.route.tile);
   // The shared kernels leave the pass over the keys to these if a bias by key is learned.
   work.variant = p.route.shared_bias ? Variant::staged : p.route.tile_variant();
   work.dropout_scale = static_cast<float>(p.dropout.scale);
@@ -19,12 +19,18 @@ void run_pass(TilePass pass, const AttentionProblem& p, TileLaunch work) {
   work.folds = owns_keys(pass) ? p.route.folds : 1;
   work.own_order = owns_keys(pass) ? p.keys : p.queries, work.streamed_order = owns_keys(pass) ? p.queries : p.keys;
   work.goes_backwards = pass == TilePass::keys || (pass == TilePass::forward && p.continues);
-  std::vector<Buffer> memory;
   if (p.rule.mask.defined()) work.lists = masked_lists(p, work.lists, owns_keys(pass), memory);
   if (work.variant == Variant::staged) {
     work.staged = room_for_biases(p, owns_keys(pass), owns_keys(pass) ? p.rule.bias.copies : 0, memory);
     stage_biases(p, work.staged);
   }
+  return work;
+}
+
+void run_pass(TilePass pass, const AttentionProblem& p, const TileLaunch& given) {
+  const int tile = p.route.tile;
+  std::vector<Buffer> memory;
+  TileLaunch work = prepared(pass, p, given, memory);
 
   // The streamed matrices share the cache with the own ones, the results, and the end of the set before.
   constexpr int64_t kBytesPerSet = 2 << 20;
@@ -51,13 +57,26 @@ void run_pass(TilePass pass, const AttentionProblem& p, TileLaunch work) {
   if (work.staged.pair_grad != nullptr) unstage_gradient(p, work.staged);
 }
 
+void run_windows(const AttentionProblem& p, const TilePlan& plan, bool is_backward) {
+  std::vector<Buffer> memory;
+  TileLaunch by_row = prepared(TilePass::forward, p, {plan.by_row}, memory);
+  const TileLaunch by_column = is_backward ? prepared(TilePass::keys, p, {plan.by_column}, memory) : by_row;
+  const int64_t together = INT32_MAX / by_row.lists.bands;
+  for (by_row.first_head = 0; by_row.first_head < p.head_count; by_row.first_head += together) {
+    by_row.heads = static_cast<unsigned>(std::min(together, p.head_count - by_row.first_head));
+    launch_windows(p, by_row, is_backward ? &by_column : nullptr);
+  }
+}
+
 void tile_forward(const AttentionProblem& p, const TilePlan& plan) {
+  if (p.route.windows) return run_windows(p, plan, false);
   if (p.route.shared_bias) return attend_sharing(p);
   run_pass(TilePass::forward, p, {plan.forward, {p.q}, {p.k, p.v}});
 }
 
 /// With two passes, no gradient of q, k or v needs atomics.
 void tile_backward(const AttentionProblem& problem, const TilePlan& plan) {
+  if (problem.route.windows) return run_windows(problem, plan, true);
   AttentionProblem p = problem;
   if (p.route.one_pass)
     return run_pass(TilePass::keys_and_queries, p, {plan.by_column_pairs, {p.k, p.v}, {p.q, p.out_grad}});

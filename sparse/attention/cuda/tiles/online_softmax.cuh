@@ -63,30 +63,33 @@ struct OnlineSoftmax {
 
   /// Takes up two rows where an earlier kernel finished them.
   template <class T, int kColumns>
-  __device__ void resume(const AttentionProblem& p, const Head& head, int64_t first_row, Fragment<kColumns>& out) {
+  __device__ void resume(const AttentionProblem& p, const Head& head, const RowPair& rows, Fragment<kColumns>& out) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int64_t place = p.place_of(head, first_row + 8 * half);
-      const auto saved = place < 0 ? Statistics<float>() : static_cast<const Statistics<float>*>(p.statistics)[place];
+      const bool exists = rows[half] >= 0;
+      const int index = max(rows[half], 0);
+      const auto saved =
+          exists ? static_cast<const Statistics<float>*>(p.statistics)[p.place_of(head, index)] : Statistics<float>();
       const float total = saved.inverse == 0 ? 0 : __frcp_rn(saved.inverse);
       tops[half] = total == 0 ? -kInfinity<float> : saved.top, totals[half] = total / 4;
-      const T* row = p.out.row<T>(head, place < 0 ? 0 : p.queries.row(first_row + 8 * half)) + out.first_column();
+      const T* row = p.out.row<T>(head, index) + out.first_column();
 #pragma unroll
       for (int column = 0; column < kColumns; column += 8) {
-        const uint32_t pair = place >= 0 && column < p.out.width ? *reinterpret_cast<const uint32_t*>(row + column) : 0;
+        const uint32_t pair = exists && column < p.out.width ? *reinterpret_cast<const uint32_t*>(row + column) : 0;
         for (int i = 0; i < 2; ++i) out[column / 2 + 2 * half + i] = unpack_half<T>(pair, i) * total;
       }
     }
     follow_tops();
   }
 
-  /// Saves one row's statistics, and returns the factor for its result. Each split of the keys has its own.
-  __device__ float finish(const AttentionProblem& p, const Head& head, int64_t row, int half) const {
+  /// Saves the statistics of a row of q, and returns the factor for its result. Each split of the keys has its own.
+  __device__ float finish(const AttentionProblem& p, const Head& head, int row, int half) const {
     Statistics<float> saved;
     const float factor =
         finish_row(p.rule, head, blockIdx.y == 0, tops[half], across_lanes(totals[half], Plus(), 4), saved);
-    if (const int64_t place = p.place_of(head, row); threadIdx.x % 4 == 0 && place >= 0)
-      static_cast<Statistics<float>*>(p.statistics)[blockIdx.y * p.head_count * p.q.rows + place] = saved;
+    if (threadIdx.x % 4 == 0 && row >= 0)
+      static_cast<Statistics<float>*>(p.statistics)[blockIdx.y * p.head_count * p.q.rows + p.place_of(head, row)] =
+          saved;
     return factor;
   }
 

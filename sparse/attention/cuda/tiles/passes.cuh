@@ -20,18 +20,14 @@ class TileWorker {
   using Result = Fragment<Engine::kWidth>;
 
   __device__ TileWorker(const AttentionProblem& problem, const TileLaunch& launch,
-                        const typename Engine::Sources& sources)
-      : p_(problem),
-        launch_(launch),
-        band_(problem, launch),
-        engine_(sources, launch, band_),
-        maths_(problem, launch, band_) {}
+                        const typename Engine::Sources& sources, const Band<kTile>& band)
+      : p_(problem), launch_(launch), band_(band), engine_(sources, launch, band_), maths_(problem, launch, band_) {}
 
   __device__ void forward() {
     Result out{};
     OnlineSoftmax softmax{maths_.to_log2};
     if constexpr (kMayContinue) {
-      if (p_.continues) softmax.resume<T>(p_, band_.head, band_.row(0), out);
+      if (p_.continues) softmax.resume<T>(p_, band_.head, own_rows(), out);
     }
     uint32_t keys[2] = {dropout_key(0), dropout_key(1)};
     volatile float earlier[Result::kSize], earlier_totals[2], earlier_tops[2];
@@ -67,17 +63,19 @@ class TileWorker {
       engine_.wait(out);
     });
 
+    const RowPair rows = own_rows();
     float factors[2];
     for (int half = 0; half < 2; ++half)
-      factors[half] = maths_.dropout_scale() * softmax.finish(p_, band_.head, band_.row(half), half);
-    store_rows<T>(p_.out, head_of_part(), band_.row(0), out, factors, launch_.own_order);
+      factors[half] = maths_.dropout_scale() * softmax.finish(p_, band_.head, rows[half], half);
+    store_rows<T>(p_.out, head_of_part(), rows, out, factors);
     watch(p_, out.values);
   }
 
   __device__ void differentiate_queries() {
-    const RowRecords records = find_records<T, Engine::kWidth>(p_, band_.head, band_.row(0));
+    RowPair rows = own_rows();
+    const RowRecords records = find_records<T, Engine::kWidth>(p_, band_.head, band_.row(0), rows);
     for (int half = 0; half < 2 && blockIdx.y == 0 && threadIdx.x % 4 == 0; ++half)
-      write_record(p_, launch_, band_.head, band_.row(half), records.own[half]);
+      keep_record(half, rows, records.own[half]);
     Result q_grad{};
     volatile float earlier[Result::kSize];
     const auto carry_sums = [&](Carry step) { carry(step, earlier, q_grad); };
@@ -87,16 +85,16 @@ class TileWorker {
       engine_.add_product(q_grad, Rounded<T, kTile>(slopes), 0);
       engine_.wait(q_grad);
     });
-    store_gradient(p_.q_grad, head_of_part(), q_grad, p_.rule.scale.narrow);
+    rows = own_rows();  // Rather than keep them in registers.
+    store_gradient(p_.q_grad, head_of_part(), rows, q_grad, p_.rule.scale.narrow);
     if (!maths_.sums_deltas()) return maths_.hand_in_function_sums(0), maths_.hand_in_function_sums(1);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       QueryRecord record = records.own[half];
       const float product = maths_.out_grad_dot_out(half, record.delta);
-      const int64_t place = p_.place_of(band_.head, band_.row(half));
-      if (place >= 0) record.delta = p_.delta_of(place, product);
+      if (rows[half] >= 0) record.delta = p_.delta_of(p_.place_of(band_.head, rows[half]), product);
       maths_.hand_in_function_sums(half, records.own[half].delta - record.delta);
-      if (threadIdx.x % 4 == 0 && place >= 0) write_record(p_, launch_, band_.head, band_.row(half), record);
+      if (threadIdx.x % 4 == 0 && rows[half] >= 0) keep_record(half, rows, record);
     }
   }
 
@@ -123,8 +121,9 @@ class TileWorker {
         engine_.wait(v_grad, k_grad);
     });
     maths_.hand_in_sums();
-    if constexpr (!kFindsValuesApart<Engine>) store_key_rows(p_.v_grad, v_grad, maths_.dropout_scale());
-    store_key_rows(p_.k_grad, k_grad, p_.rule.scale.narrow);
+    const RowPair rows = own_rows();
+    if constexpr (!kFindsValuesApart<Engine>) store_key_rows(p_.v_grad, rows, v_grad, maths_.dropout_scale());
+    store_key_rows(p_.k_grad, rows, k_grad, p_.rule.scale.narrow);
   }
 
   __device__ void differentiate_values() {
@@ -143,11 +142,13 @@ class TileWorker {
       engine_.add_product(v_grad, Rounded<T, kTile>(weights), 1);
       engine_.wait(v_grad);
     });
-    store_key_rows(p_.v_grad, v_grad, maths_.dropout_scale());
+    store_key_rows(p_.v_grad, own_rows(), v_grad, maths_.dropout_scale());
   }
 
  private:
-  static constexpr bool kCarries = sizeof(T) == 4, kMayContinue = kTile == 64;
+  /// An engine that holds a whole room of windows has bands of one group, and keeps the records itself.
+  static constexpr bool kIsInRoom = requires(Engine engine) { engine.own_records(); };
+  static constexpr bool kCarries = sizeof(T) == 4, kMayContinue = Engine::kWorksInPlace;
 
   /// For each of this group's tiles, starts the products of the own matrices with the streamed ones, and calls
   /// body(first product, second product, the tile's first column, mask).
@@ -163,12 +164,12 @@ class TileWorker {
       const auto look_ahead = [&] {
         const int next = min(step + 1, band_.count - 1);
         next_number = band_.mask_number(next);
-        if constexpr (kVariant != Variant::plain) maths_.next_left = band_.left(next);
+        if constexpr (kVariant != Variant::plain || kIsInRoom) maths_.next_left = band_.left(next);
       };
       if constexpr (!Engine::kRunsOn) look_ahead();
       maths_.prefetch(left);
-      engine_.acquire(step);
-      if (number == kAbsentTile) {
+      engine_.acquire(step, left);
+      if (!kIsInRoom && number == kAbsentTile) {
         if constexpr (Engine::kRunsOn) look_ahead();
         engine_.refill(step);
         maths_.fetch_next();
@@ -192,25 +193,43 @@ class TileWorker {
     if (kCarries && visits >= kTilesBetweenCarries) carry_sums(Carry::back);
   }
 
-  /// The gradient of the keys or of the values has one head for each fold.
-  __device__ void store_key_rows(const Heads& gradient, Result& rows, float factor) const {
-    Head head = band_.head;
-    if (launch_.folds > 1) head.query = static_cast<unsigned>(head.query) / static_cast<unsigned>(launch_.folds);
-    store_gradient(gradient, head, rows, factor);
+  __device__ RowPair own_rows() const {
+    if constexpr (kIsInRoom)
+      return engine_.own_rows();
+    else
+      return {band_.row(0), (owns_keys(Engine::kPass) ? p_.k : p_.q).rows,
+              kMayContinue ? launch_.own_order : SlotOrder()};
   }
 
-  __device__ void store_gradient(const Heads& gradient, const Head& head, Result& rows, float factor) const {
-    if (kMayContinue && p_.continues)
-      store_rows<T, kMayContinue>(gradient, head, band_.row(0), rows, {factor, factor}, launch_.own_order);
+  __device__ void keep_record(int half, const RowPair& rows, const QueryRecord& record) const {
+    if constexpr (kIsInRoom)
+      write_record(*engine_.own_records(), band_.row(half), record);
     else
-      store_rows<T>(gradient, head, band_.row(0), rows, {factor, factor}, launch_.own_order);
-    watch(p_, rows.values);
+      write_record(launch_, band_.head, band_.row(half), record);
+    keep_delta(p_, band_.head, rows[half], record.delta);
+  }
+
+  /// The gradient of the keys or of the values has one head for each fold.
+  __device__ void store_key_rows(const Heads& to, const RowPair& rows, Result& gradient, float factor) const {
+    Head head = band_.head;
+    if (!kIsInRoom && launch_.folds > 1)
+      head.query = static_cast<unsigned>(head.query) / static_cast<unsigned>(launch_.folds);
+    store_gradient(to, head, rows, gradient, factor);
+  }
+
+  __device__ void store_gradient(const Heads& to, const Head& head, const RowPair& rows, Result& gradient,
+                                 float factor) const {
+    if (kMayContinue && p_.continues)
+      store_rows<T, kMayContinue>(to, head, rows, gradient, {factor, factor});
+    else
+      store_rows<T>(to, head, rows, gradient, {factor, factor});
+    watch(p_, gradient.values);
   }
 
   /// The results of split keys follow each other as further samples would.
   __device__ Head head_of_part() const {
     Head part = band_.head;
-    part.batch += blockIdx.y * p_.q.batch;
+    if constexpr (!kIsInRoom) part.batch += blockIdx.y * p_.q.batch;
     return part;
   }
 
@@ -225,6 +244,13 @@ class TileWorker {
   TileScores<Engine, kVariant, kTerm> maths_;
 };
 
+/// It is then set up while the last blocks run.
+__device__ inline void let_repair_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // The linker is told its limit, which depends on the options.
 #ifdef LACUNA_LINKED
 #define LACUNA_MOST_REGISTERS(count)
@@ -236,10 +262,8 @@ template <class Engine, Variant kVariant, Terms kTerm = Terms::any>
 __global__ void LACUNA_MOST_REGISTERS(Engine::most_registers(kVariant))
     tile_kernel(const __grid_constant__ AttentionProblem problem, const __grid_constant__ TileLaunch launch,
                 const __grid_constant__ typename Engine::Sources sources) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");  // The repair is then set up while the last blocks run.
-#endif
-  TileWorker<Engine, kVariant, kTerm> worker(problem, launch, sources);
+  let_repair_start();
+  TileWorker<Engine, kVariant, kTerm> worker(problem, launch, sources, {problem, launch});
   if constexpr (Engine::kPass == TilePass::forward) worker.forward();
   if constexpr (Engine::kPass == TilePass::queries) worker.differentiate_queries();
   if constexpr (kFindsValuesApart<Engine>) {

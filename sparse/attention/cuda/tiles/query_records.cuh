@@ -64,23 +64,23 @@ __device__ void turn_into_weights(Scores& scores, const Records& records, bool h
   scores.for_each([&](float& x, int half, int offset, int) { x = records(half, offset).weight_below_top(x, to_log2); });
 }
 
-/// `place` is the problem's place_of() the query.
+// Below, a `row` is the problem's row_of() a query.
+
 template <class T>
-__device__ QueryRecord record_with(const AttentionProblem& p, int64_t place, float2 saved, float delta) {
+__device__ QueryRecord record_with(const AttentionProblem& p, int row, float2 saved, float delta) {
   QueryRecord record{saved.x, -__log2f(saved.y), delta, 0};
   const float shift = saved.x * (std::numbers::log2e_v<float> * p.rule.unit.narrow);
   if (kIsHalf<T> && fabsf(shift) <= kLargestFusedShift) record.top = 0, record.shift += shift;
-  return place >= 0 ? record : QueryRecord{0, kInfinity<float>, 0, 0};
+  return row >= 0 ? record : QueryRecord{0, kInfinity<float>, 0, 0};
 }
 
 /// The kTeam threads that share a query each take a part of its delta. There are no branches, so that the loads for
 /// several queries can overlap.
 template <class T, int kWidth, int kTeam = 4>
-__device__ QueryRecord find_record(const AttentionProblem& p, const Head& head, int64_t row) {
+__device__ QueryRecord find_record(const AttentionProblem& p, const Head& head, int row) {
   constexpr int kPack = 8;
-  const int64_t place = p.place_of(head, row), number = max(place, int64_t{0});
+  const int64_t index = static_cast<unsigned>(max(row, 0)), number = p.place_of(head, index);
   const float2 saved = __ldg(static_cast<const float2*>(p.statistics) + number);
-  const int64_t index = place < 0 ? 0 : p.queries.row(row);
   const T *out = p.out.row<T>(head, index), *out_grad = p.out_grad.row<T>(head, index);
   float delta = 0;
 #pragma unroll
@@ -91,43 +91,44 @@ __device__ QueryRecord find_record(const AttentionProblem& p, const Head& head, 
     for (int i = 0; i < kPack; ++i) part += a[i] * b[i];
     delta += column == read ? part : 0;
   }
-  return record_with<T>(p, place, saved, p.delta_of(number, across_lanes(delta, Plus(), kTeam)));
+  return record_with<T>(p, row, saved, p.delta_of(number, across_lanes(delta, Plus(), kTeam)));
 }
 
 /// Those of a thread's two rows, with their keys for dropout.
 template <class T, int kWidth>
-__device__ RowRecords find_records(const AttentionProblem& p, const Head& head, int64_t first_row) {
+__device__ RowRecords find_records(const AttentionProblem& p, const Head& head, int64_t first_row,
+                                   const RowPair& rows) {
   RowRecords records;
   if (p.continues) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const int64_t place = p.place_of(head, first_row + 8 * half), number = max(place, int64_t{0});
-      records.own[half] = record_with<T>(p, place, __ldg(static_cast<const float2*>(p.statistics) + number),
+      const int64_t number = p.place_of(head, max(rows[half], 0));
+      records.own[half] = record_with<T>(p, rows[half], __ldg(static_cast<const float2*>(p.statistics) + number),
                                          __ldg(static_cast<const float*>(p.deltas) + number));
     }
     return records;
   }
 #pragma unroll
-  for (int half = 0; half < 2; ++half) records.own[half] = find_record<T, kWidth>(p, head, first_row + 8 * half);
+  for (int half = 0; half < 2; ++half) records.own[half] = find_record<T, kWidth>(p, head, rows[half]);
   for (int half = 0; half < 2 && p.dropout.drops_any(); ++half)
     records.own[half].dropout_key = p.dropout.row_key(head.flat * p.q.rows + first_row + 8 * half);
   return records;
 }
 
-__device__ inline void keep_delta(const AttentionProblem& p, const Head& head, int64_t row, float delta) {
-  if (p.deltas != nullptr && !p.continues && p.place_of(head, row) >= 0)
-    static_cast<float*>(p.deltas)[p.place_of(head, row)] = delta;
+__device__ inline void keep_delta(const AttentionProblem& p, const Head& head, int row, float delta) {
+  if (p.deltas != nullptr && !p.continues && row >= 0) static_cast<float*>(p.deltas)[p.place_of(head, row)] = delta;
 }
 
-__device__ inline void write_record(const AttentionProblem& p, const TileLaunch& launch, const Head& head, int64_t row,
-                                    const QueryRecord& record) {
-  if (row >= launch.padded_queries) return;
-  RecordStrip& strip = *records_at(launch, head, row);
-  const auto lane = static_cast<unsigned>(row) % 8 / 2,
-             i = static_cast<unsigned>(row) / 8 % 2 * 2 + static_cast<unsigned>(row) % 2;
+__device__ inline void write_record(RecordStrip& strip, int64_t query, const QueryRecord& record) {
+  const auto lane = static_cast<unsigned>(query) % 8 / 2,
+             i = static_cast<unsigned>(query) / 8 % 2 * 2 + static_cast<unsigned>(query) % 2;
   strip.tops[lane][i] = record.top, strip.shifts[lane][i] = record.shift, strip.deltas[lane][i] = record.delta;
   strip.dropout_keys[lane][i] = record.dropout_key;
-  keep_delta(p, head, row, record.delta);
+}
+
+__device__ inline void write_record(const TileLaunch& launch, const Head& head, int64_t query,
+                                    const QueryRecord& record) {
+  if (query < launch.padded_queries) write_record(*records_at(launch, head, query), query, record);
 }
 
 }  // namespace lacuna::detail::cuda
