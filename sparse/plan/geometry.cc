@@ -205,8 +205,10 @@ const std::vector<TokenGrid>& grids_of(const PatternImpl& pattern) {
 
 int part_count(const PatternImpl& pattern) { return std::max(static_cast<int>(grids_of(pattern).size()), 1); }
 
-const PatternImpl& part_of(const PatternImpl& pattern, int which) {
-  return part_count(pattern) > 1 ? grids_of(pattern)[which].part.value().impl() : pattern;
+const RunRows& runs_of_part(const PatternImpl& pattern, int which) {
+  if (grids_of(pattern).empty()) return pattern.runs();
+  const std::optional<Pattern>& part = grids_of(pattern)[which].part;
+  return part ? part->impl().runs() : pattern.runs();
 }
 
 }  // namespace lacuna::detail

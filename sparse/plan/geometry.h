@@ -37,7 +37,7 @@ const std::vector<TokenGrid>& grids_of(const PatternImpl& pattern);
 
 /// A pattern with several grids has a part for each. Any other is its own one part.
 int part_count(const PatternImpl& pattern);
-const PatternImpl& part_of(const PatternImpl& pattern, int which);
+const RunRows& runs_of_part(const PatternImpl& pattern, int which);
 
 /// Tokens go into the slots of a grid's boxes, or into those of the rooms of windows.h.
 enum class Packing { boxes, rooms };

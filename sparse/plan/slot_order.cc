@@ -136,7 +136,7 @@ Pattern between_slots(const RunRows& rows, const HostOrder& queries, const HostO
 
 const Pattern& pattern_of_slots(const PatternImpl& pattern, int which, Packing packing) {
   return pattern.plan(Device::cpu(), variant_of(which, packing), [&] {
-    const RunRows& rows = part_of(pattern, which).runs();
+    const RunRows& rows = runs_of_part(pattern, which);
     const HostOrders& orders = host_orders(pattern, which, packing);
     if (orders.change_nothing()) return make_pattern({pattern.height, pattern.width}, rows);
     return between_slots(rows, orders.sides[0], orders.sides[1]);

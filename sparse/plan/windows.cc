@@ -84,7 +84,7 @@ const std::vector<Windows>& windows_of(const PatternImpl& pattern) {
       return {};
     std::vector<Windows> found;
     for (int which = 0; which < part_count(pattern); ++which) {
-      std::optional<Windows> own = find_windows(part_of(pattern, which).runs());
+      std::optional<Windows> own = find_windows(runs_of_part(pattern, which));
       if (!own) return {};
       found.push_back(std::move(*own));
     }
