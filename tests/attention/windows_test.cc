@@ -68,6 +68,7 @@ class Windows : public testing::Test {
   }
 
   /// Compares the output and the gradients on this route with those of the row kernel in float64.
+  /// A fourth input is a learned term for each key.
   static void expect_right(const Pattern& pattern, const Tensors& inputs, const AttentionOptions& options = {}) {
     Shape shape = inputs[0].shape();
     shape[-1] = inputs[2].size(-1);
@@ -76,14 +77,17 @@ class Windows : public testing::Test {
       Tensors x;
       for (const Tensor& each : inputs) x.push_back(detach(to(each, dtype)).requires_grad(true));
       const detail::RouteControl control(route);
-      const Tensor out = attention(x[0], x[1], x[2], pattern, options);
+      AttentionOptions own = options;
+      if (x.size() > 3)
+        own.score = [&](const Tensor& s, const AttentionPair& at) { return s + to(take(x[3], {at.key}), s.dtype()); };
+      const Tensor out = attention(x[0], x[1], x[2], pattern, own);
       Tensors found = grad(out, x, {.seed = to(upstream, dtype)});
       found.push_back(detach(out));
       return found;
     };
     const Tensors expected = results(DType::f64, {});
     const double tolerance = upstream.dtype() == DType::f16 ? 1e-3 : 8e-3;
-    for (const int is_plain : {1, 0}) {
+    for (int is_plain = 0; is_plain <= (inputs.size() > 3 ? 0 : 1); ++is_plain) {
       const Tensors found = results(upstream.dtype(), {{.tile = 16, .windows = 1, .plain_tiles = is_plain}});
       for (std::size_t i = 0; i < found.size(); ++i) {
         const Tensor error = to(found[i], DType::f64) - expected[i];
@@ -112,6 +116,13 @@ TEST_F(Windows, OfAnyShapeAgreeWithFloat64) {
     const Tensor mask = random() % 3 == 0 ? rand({batch, 1, 1, count}, type.device) < 0.7 : Tensor();
     expect_right(pattern, {draw(2, width), draw(key_heads, width), draw(key_heads, value_width)}, {.mask = mask});
   }
+}
+
+TEST_F(Windows, LearnATermForEachKeyInOnePartOrTwo) {
+  const auto draw = [](const Shape& shape) { return randn(shape, {DType::bf16, Device::cuda()}); };
+  const Shape shape(2, 3, 400, 32);
+  for (const Pattern& pattern : {swin({20, 20}, 7, 3), axial({20, 20})})
+    expect_right(pattern, {draw(shape), draw(shape), draw(shape), draw({400})});
 }
 
 TEST_F(Windows, TakeOverTwoToTheTwentyFourElements) {

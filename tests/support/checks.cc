@@ -124,9 +124,9 @@ AttentionKernel runnable(AttentionKernel wanted, const Tensor& q) {
   if (wanted == AttentionKernel::tiles16 && q.device().is_cuda() && q.dtype() == DType::f32)
     return AttentionKernel::tiles32;
   if (wanted != AttentionKernel::tiles64) return wanted;
-  // The largest tiles that the device has are the choice for a full pattern.
-  const Tensor probe = empty({64, 8}, q.options());
-  return attention_kernel(probe, probe, probe, patterns::full(64, 64));
+  // The largest tiles that the device has are the choice for a large full pattern.
+  const Tensor probe = empty({512, 8}, q.options());
+  return attention_kernel(probe, probe, probe, patterns::full(512, 512));
 }
 
 void on_older_instruction_sets(const std::function<void()>& body) {

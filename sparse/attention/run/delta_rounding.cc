@@ -4,6 +4,7 @@
 #include "lacuna/sparse/attention/route/control.h"
 #include "lacuna/sparse/attention/run/function_tables.h"
 #include "lacuna/sparse/attention/run/run.h"
+#include "lacuna/sparse/plan/geometry.h"
 #include "lacuna/tensor/detail/raw.h"
 
 namespace lacuna::detail {
@@ -16,10 +17,11 @@ bool needs_exact_deltas(const AttentionCall& call, const AttentionInputs& inputs
          (is_by_key || wanted.alibi_slopes.defined() || score_learns_by_row(call));
 }
 
-void sum_deltas_if_possible(AttentionProblem& p, Device device) {
+void sum_deltas_if_possible(AttentionProblem& p, const AttentionCall& call, Device device) {
   Route& route = p.route;
   if (device.is_cpu() || route.tile == 0 || route.gathered || route.reordered || (route.mixed && !route.computed_terms))
     return;
+  if (route.windows && part_count(call.pattern().impl()) > 1) return;  // No kernel sees all of a query's keys.
   route.plain_tiles = route.computed_terms = route.shared_bias = route.staged_biases = route.one_pass = 0;
   route.splits = 1, p.sums_deltas = !route.mixed;
 }

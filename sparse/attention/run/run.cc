@@ -332,7 +332,7 @@ AttentionInputs attention_gradients(const AttentionCall& call, const AttentionIn
   route.packed_heads = 0;
   arranged.take(route);
   const bool is_exact = needs_exact_deltas(call, inputs, wanted);
-  if (is_exact) sum_deltas_if_possible(p, q.device());
+  if (is_exact) sum_deltas_if_possible(p, call, q.device());
   p.out = arranged.read(attended.out);
   p.out_grad = arranged.read(upstream.out);
   p.statistics = attended.statistics.data_ptr();

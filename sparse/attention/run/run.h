@@ -33,7 +33,7 @@ bool needs_exact_deltas(const AttentionCall& call, const AttentionInputs& inputs
 
 /// Changes to a route on which a GPU's tiles add up each delta for themselves, if the problem's can be turned into one.
 /// It never leaves computed_terms, which finds no gradient for ALiBi's slopes.
-void sum_deltas_if_possible(AttentionProblem& problem, Device device);
+void sum_deltas_if_possible(AttentionProblem& problem, const AttentionCall& call, Device device);
 
 /// For the other routes. It attends again in float32, and adds the deltas' errors to `lse_grad`, which kernels subtract
 /// from them.
