@@ -112,7 +112,7 @@ void add_sweep() {
     const std::string option = pick({"plain", "plain", "plain", "dropout", "padding", "bias"});
     const auto options = [=](Device place) {
       AttentionOptions chosen{.dropout = option == "dropout" ? 0.1 : 0};
-      if (option == "bias") chosen.bias = randn({heads, queries, keys}, {dtype, place});
+      if (option == "bias") chosen.bias = randn({1, heads, queries, keys}, {dtype, place});
       const int64_t shortest = keys / 2;
       if (option == "padding")
         chosen.mask =

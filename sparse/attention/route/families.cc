@@ -138,7 +138,7 @@ double pairs_worth_gathering(const PatternImpl& pattern, int64_t width) {
       pairs_in_tiles(pattern, 64) + kSlotInOrder * static_cast<double>(round_up(pattern.height, 64));
   double left = std::min(in_order, in_boxes);
   for (const Windows& part : windows_of(pattern)) left -= kSlotInRoom * static_cast<double>(part.slot_count);
-  return left / (width <= 32 ? 1.75 : 2.5);
+  return left / (width <= 32 ? 1.75 : 2.8);
 }
 
 /// A gathered tile costs as much however few keys it has.
