@@ -148,12 +148,12 @@ void add_score_and_grid_benchmarks() {
   add_grid("neighbours_3d", {1, 8, 36864, 128}, [] { return local({16, 48, 48}, 5.5, {.p = INFINITY}); });
   add_grid("neighbours_2d", {4, 8, 16384, 32}, [] { return neighbourhood({128, 128}, 13); });
   add_grid("neighbours_2d_bias", {4, 8, 16384, 32}, [] { return neighbourhood({128, 128}, 13); }, by_offset(128, 13));
-  // No cost was fitted to these.
-  add_grid("other_dilated", {4, 12, 6000, 64}, [] { return causal(6000) & dilated(6000, 300, 5); });
   add_grid("other_axial", {4, 8, 7200, 64}, [] { return axial({90, 80}); });
   add_grid("other_swin", {16, 4, 9216, 32}, [] { return swin({96, 96}, 12, 6); });
   add_grid("other_swin_bias", {16, 4, 9216, 32}, [] { return swin({96, 96}, 12, 6); }, by_offset(96, 12));
   add_grid("other_swin_of_10", {12, 6, 9600, 32}, [] { return swin({80, 120}, 10, 5); });
+  // No cost was fitted to these.
+  add_grid("other_dilated", {4, 12, 6000, 64}, [] { return causal(6000) & dilated(6000, 300, 5); });
   add_grid("other_neighbours", {8, 4, 7000, 64}, [] { return neighbourhood({70, 100}, 7); });
   add_grid("other_neighbours_3d", {2, 8, 19200, 64}, [] { return local({12, 40, 40}, 4.5, {.p = INFINITY}); });
   add_grid("other_neighbours_bias", {8, 4, 7000, 64}, [] { return neighbourhood({70, 100}, 7); }, by_offset(100, 7));

@@ -6,8 +6,8 @@
 
 namespace lacuna::detail {
 
-/// Queries or keys in an order that fills tiles. Each 64 slots hold a box of the tokens' grid, and some stay empty.
-/// With null lists, the tokens keep their own order.
+/// Queries or keys in an order that fills tiles. Each 64 slots hold a box of the tokens' grid, or each room holds whole
+/// windows, and some slots stay empty. With null lists, the tokens keep their own order.
 struct SlotOrder {
   static constexpr int kBox = 64, kStrip = 16, kLargestRoom = 256;
 
